@@ -1,0 +1,176 @@
+"""What the lease holder does next, and whether an attempt may start."""
+
+from itertools import takewhile
+
+from msgspec import Struct
+
+from deadreckon.projections import authority, memory, reconciliation, settlement
+from deadreckon.projections.ledger import Operation
+from deadreckon.projections.settlement import Confirm, Fail, LookUp, Resend
+from deadreckon.projections.task import Task
+from deadreckon.schemas import events as ev
+from deadreckon.schemas import limits
+
+SLEEP_TOOL = "sleep"
+MAX_SLEEP_SECONDS = 366 * 86_400
+
+
+class Recover(Struct, frozen=True):
+    pass
+
+
+class Dispatch(Struct, frozen=True):
+    """Put these through `gate`. More than one only if they all just read."""
+
+    ops: tuple[Operation, ...]
+
+
+class RunLookup(Struct, frozen=True):
+    op: Operation
+
+
+class CarryDoubt(Struct, frozen=True):
+    op: Operation
+
+
+class AskModel(Struct, frozen=True):
+    pass
+
+
+class Close(Struct, frozen=True):
+    pass
+
+
+class Idle(Struct, frozen=True):
+    until: float | None = None
+    reason: str = ""
+
+
+Action = Recover | Dispatch | RunLookup | CarryDoubt | AskModel | Close | Idle
+
+
+def cannot_recover(task: Task) -> bool:
+    failed = task.failure is not None and task.failure.phase not in ("model", "limit")
+    return failed or task.question is not None or not task.readable or not task.prompt_hash
+
+
+def next_action(task: Task, now: float) -> Action:
+    if cannot_recover(task):
+        return Idle()
+    if task.recovery_wanted or (task.lease is not None and not task.lease.ready):
+        return Recover()
+    if task.in_flight:
+        return Idle()
+    steps = list(reconciliation.steps(task, now))
+    for op, step in steps:
+        if op.order == "lookup" and not isinstance(step, Confirm | Fail):
+            return RunLookup(op)
+        # The order is checked again here: a key may have expired since the reconciler gave it.
+        if op.order == "resend" and isinstance(step, Resend) and not authority.awaits_approval(task, op):
+            return Dispatch((op,))
+        if reconciliation.may_go_on(task, op, now):
+            return CarryDoubt(op)
+    undos = [op for op in task.open.values() if op.undoes is not None and op.told is None]
+    if undos and not isinstance(action := _next_call(task, undos, now), Idle):
+        return action
+    if not task.exchange_over:
+        pending = [op for op in task.batch if op.told is None]
+        return _next_call(task, pending, now) if pending else AskModel()
+    if undos and undos[0].state == "intended":
+        return _next_call(task, undos, now)
+    unsettled = any(isinstance(step, LookUp) or op.id in task.watched for op, step in steps)
+    if not task.closed and not (unsettled and task.answer is not None):
+        return Close()
+    return Idle()
+
+
+def holding(task: Task) -> Operation | None:
+    """The unknown outside action that keeps new ones from starting."""
+    return next(
+        (op for op in task.open.values() if op.state == "unknown" and op.external and not op.doubt_accepted), None
+    )
+
+
+def is_held(task: Task, op: Operation) -> bool:
+    contract = task.contracts.get(op.tool)
+    outside = contract is not None and contract.effect == "external"
+    return outside and op.state == "intended" and op.undoes is None and holding(task) is not None
+
+
+def _not_before(op: Operation) -> tuple[float, str]:
+    if op.attempts:
+        return settlement.retry_at(op), f"{op.id} ({op.tool}) was refused, and backs off before the next attempt"
+    seconds = op.args.value.get("seconds") if op.tool == SLEEP_TOOL and isinstance(op.args.value, dict) else None
+    if isinstance(seconds, int | float) and 0 < seconds <= MAX_SLEEP_SECONDS:
+        return op.intended_at + seconds, f"{op.id} sleeps"
+    return 0.0, ""
+
+
+def _next_call(task: Task, pending: list[Operation], now: float) -> Dispatch | Idle:
+    """Side effects run one at a time, in call order; neighbouring reads run side by side."""
+
+    def ready(op: Operation) -> bool:
+        waits = authority.awaits_approval(task, op) or is_held(task, op) or now < _not_before(op)[0]
+        return op.state == "intended" and not waits
+
+    def reads(op: Operation) -> bool:
+        return op.tool in task.contracts and task.contracts[op.tool].effect == "none" and op.undoes is None
+
+    first = pending[0]
+    if ready(first):
+        together = tuple(takewhile(lambda op: reads(op) and ready(op), pending[: limits.PARALLEL_READS]))
+        return Dispatch(together or (first,))
+    if authority.awaits_approval(task, first):
+        # Put all of the turn's questions at once, so that a person need not come back for each.
+        for op in pending[1:]:
+            asks = op.state == "intended" and authority.lacks_approval(task, op, now) is not None
+            if asks and not authority.awaits_approval(task, op):
+                return Dispatch((op,))
+    elif first.state == "intended" and not is_held(task, first):
+        return Idle(*_not_before(first))
+    return Idle()
+
+
+def refusal(op: Operation, reason: str) -> ev.OperationEvent:
+    """How to turn down an operation whose tool or arguments no longer fit."""
+    if op.state == "intended":
+        return ev.OperationCancelled(op.id, reason)
+    return ev.ApprovalDenied(op.id, f"it cannot be sent again: {reason}")
+
+
+def gate(task: Task, op: Operation, fingerprint: str, epoch: int, now: float) -> ev.OperationEvent | None:
+    """The claim for the operation's next attempt, or what stands in its way. Every attempt passes through here."""
+    contract = reconciliation.contract_today(task, op)
+    if contract is None or not _is_due(task, op, now):
+        return None
+    if op.state == "intended" and (earlier := _repeated(task, op, fingerprint)) is not None:
+        return ev.OperationCancelled(op.id, memory.repeat_refusal(earlier), repeats=earlier.id)
+    if forbidden := authority.lacks_permission(task, op):
+        if op.state == "intended" and op.approval is None and op.request is None:
+            return ev.OperationCancelled(op.id, forbidden)
+        return ev.ApprovalRequested(op.id, task.revision, forbidden)
+    if unapproved := authority.lacks_approval(task, op, now):
+        return ev.ApprovalRequested(op.id, task.revision, unapproved)
+    return ev.AttemptStarted(op.id, len(op.attempts) + 1, epoch, contract, fingerprint)
+
+
+def _is_due(task: Task, op: Operation, now: float) -> bool:
+    if task.in_flight:  # only its neighbours among a turn's reads can be
+        return op.state == "intended" and task.readable and not authority.awaits_approval(task, op)
+    action = next_action(task, now)
+    return isinstance(action, Dispatch) and any(other is op for other in action.ops)
+
+
+def _repeated(task: Task, op: Operation, fingerprint: str) -> Operation | None:
+    twins = [twin for twin in task.by_fingerprint.get(fingerprint, ()) if twin is not op]
+    if unknown := next((twin for twin in twins if twin.state == "unknown"), None):
+        return unknown
+    standing = [twin for twin in twins if twin.state == "confirmed" and twin.undone_by is None]
+    # Naming the latest one means that a replay of this very call is caught in its turn.
+    return standing[-1] if standing and op.repeat_of != standing[-1].id else None
+
+
+def is_dormant(task: Task, now: float) -> bool:
+    """Whether no service has anything to do until the next event."""
+    quiet = next_action(task, now) == Idle() and not task.in_flight and not task.running_jobs
+    return quiet and reconciliation.decide(task, now) is None and reconciliation.next_timer(task, now) is None

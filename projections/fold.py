@@ -1,0 +1,230 @@
+"""`evolve`: how each event changes a task. It works in place, so that an event costs the same at any age."""
+
+from deadreckon.projections import ledger, memory, settlement
+from deadreckon.projections.ledger import Operation
+from deadreckon.projections.task import Compaction, Job, Lease, Said, Task
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.envelope import Event
+from deadreckon.schemas.values import Snapshot
+
+
+def objection(task: Task, body: ev.Body) -> str | None:
+    """Why this event cannot come next, or None if it can. `evolve` accepts whatever passes."""
+    if isinstance(body, ev.TaskSubmitted) == bool(task.prompt_hash) and not isinstance(body, ev.ChainRepaired):
+        return "a task is submitted once, by its first event"
+    match body:
+        case ev.AttemptStarted() | ev.RecoveryFinished() | ev.LeaseReleased() | ev.LeaseExpired() if not task.holds(
+            body.epoch
+        ):
+            return f"FENCED: lease {body.epoch} is not the current one"
+        case ev.LeaseAcquired() if task.lease is not None or body.epoch <= task.epoch:
+            return f"lease {body.epoch} cannot follow lease {task.epoch}"
+        case ev.OperationEvent():
+            op = task.operations.get(body.op)
+            return ledger.objection(op, body) if op else f"there is no {body.op}"
+        case ev.ModelReplied() if body.turn <= task.turns or any(i.op in task.operations for i in body.intents):
+            return f"turn {body.turn} is already answered"
+        case ev.UndoRequested() if body.op in task.operations or body.undoes not in task.operations:
+            return f"{body.op} cannot undo {body.undoes}"
+        case ev.JobEnded() | ev.StopRequested() if body.job is not None and body.job not in task.jobs:
+            return f"there is no {body.job}"
+    return None
+
+
+def evolve(task: Task, event: Event) -> None:
+    body, at, actor = event.body, event.at, event.envelope.actor
+    task.updated_at = at
+    if event.envelope.request is not None:
+        task.requests.add(event.envelope.request)
+    match body:
+        case ev.OperationEvent():
+            _evolve_operation(task, body, at, actor)
+        case ev.ModelReplied():
+            _take_reply(task, body, at)
+        case ev.TaskSubmitted():
+            task.owner, task.created_at = actor, at
+            task.prompt, task.prompt_hash, task.setup = body.prompt, body.prompt_hash, body.setup
+        case ev.TaskResumed():
+            task.setup = body.setup or task.setup
+            task.closed = task.closed and task.failure is None
+            task.failure, task.question, task.cut_short_turns = None, None, 0
+            task.files_choice, task.recovery_wanted = body.files or task.files_choice, True
+            for op in task.open.values():
+                op.look_now = op.state == "unknown"
+        case ev.MessageSent():
+            task.unread.append(Said(task.n, body.text, by_person=True))
+            task.answer, task.failure, task.stopped, task.closed = None, None, False, False
+            task.cut_short_turns = 0
+            task.context_tokens += memory.tokens(body.text.text)
+        case ev.StopRequested():
+            _stop(task, body, at, actor)
+        case ev.TaskFailed():
+            task.failure, task.stall = body, None
+        case ev.TaskStalled():
+            task.stall = body
+        case ev.ExchangeClosed():
+            task.closed, task.stall = True, None
+            _move_pointer(task, body.snapshot, at)
+        case ev.LeaseAcquired():
+            task.epoch, task.lease, task.released = body.epoch, Lease(body.epoch, body.worker), False
+        case ev.LeaseReleased() | ev.LeaseExpired():
+            task.lease, task.stall, task.released = None, None, isinstance(body, ev.LeaseReleased)
+            for op in (*task.open.values(), *task.watched.values(), *task.unverified.values()):
+                if op.order == "lookup" and isinstance(body, ev.LeaseExpired):
+                    op.order, op.lookups_cut_off = None, op.lookups_cut_off + 1
+        case ev.WorkerEnded():
+            for attempt in (attempt for op in task.open.values() for attempt in op.attempts):
+                if attempt.worker == body.worker and attempt.over_at is None:
+                    attempt.over_at = at
+        case ev.RecoveryFinished() if task.lease is not None:
+            task.lease.ready, task.recovery_wanted, task.stall = True, False, None
+            task.uncommitted.clear()
+        case ev.WorkspaceSaved():
+            task.pinned[task.n] = body.snapshot
+        case ev.WorkspaceQuestioned():
+            task.question = body
+        case ev.WorkspaceRecovered():
+            if note := memory.workspace_note(task, body):
+                task.note(note)
+            task.workspace_path, task.files_choice = body.path, None
+            task.uncommitted.clear()
+            _move_pointer(task, body.snapshot, at)
+        case ev.ToolsLoaded():
+            if task.definitions is not None:
+                _revise(task, _tools_change(task, body))
+            task.contracts, task.definitions = body.contracts, body.definitions
+        case ev.PolicyLoaded():
+            task.policy = body.policy
+            _revise(task, "the policy changed")
+        case ev.MemoryCompacted():
+            task.compaction = Compaction(body.keep_from, memory.recap(task, body))
+            task.input_tokens += body.usage.input_tokens
+            task.output_tokens += body.usage.output_tokens
+            task.context_tokens = sum(map(memory.entry_tokens, memory.conversation(task)))
+        case ev.UndoRequested():
+            undone = task.operations[body.undoes]
+            _add(task, Operation(body.op, body.key, undone.tool, undone.args, actor, at, undoes=undone.id))
+            task.closed = False
+        case ev.JobStarted():
+            task.jobs[body.job] = Job(body.job, body.op, body.host, body.command)
+        case ev.JobEnded():
+            task.jobs[body.job].ended = body
+            task.note(f"{body.job} {memory.job_ending(body)}.")
+
+
+def _revise(task: Task, cause: str) -> None:
+    task.revision, task.revision_cause = task.revision + 1, cause
+
+
+def _tools_change(task: Task, body: ev.ToolsLoaded) -> str:
+    before, after = task.contracts.keys(), body.contracts.keys()
+    details = [f"{name} is gone" for name in sorted(before - after)]
+    details += [f"{name} is new" for name in sorted(after - before)]
+    return "the tools changed" + (f" ({', '.join(details[:10])})" if details else "")
+
+
+def _move_pointer(task: Task, snapshot: Snapshot | None, at: float) -> None:
+    if snapshot is not None and (task.snapshot is None or snapshot.id != task.snapshot.id):
+        task.snapshot, task.snapshot_epoch, task.snapshot_at = snapshot, task.epoch, at
+        task.snapshots[task.n] = snapshot
+
+
+def count_op(task: Task, op_id: str) -> None:
+    """See to it that this id is never given out again."""
+    number = op_id.removeprefix("op-")
+    if number.isdecimal() and len(number) < 16:
+        task.last_op = max(task.last_op, int(number))
+
+
+def _add(task: Task, op: Operation) -> None:
+    op.changed_at = op.intended_at
+    task.operations[op.id] = task.open[op.id] = op
+    count_op(task, op.id)
+
+
+def _take_reply(task: Task, body: ev.ModelReplied, at: float) -> None:
+    # Words that arrived while the model was answering belong after its reply.
+    task.memory += [said for said in task.unread if said.n <= body.seen]
+    task.unread = [said for said in task.unread if said.n > body.seen]
+    task.memory.append(body)
+    task.turns, task.stall = body.turn, None
+    task.input_tokens += body.usage.input_tokens
+    task.output_tokens += body.usage.output_tokens
+    counted = body.usage.input_tokens + body.usage.output_tokens
+    task.context_tokens = counted or task.context_tokens + memory.reply_tokens(body)
+    task.cut_short_turns = task.cut_short_turns + 1 if body.cut_short else 0
+    task.batch = []
+    for intent in body.intents:
+        op = Operation(intent.op, intent.key, intent.tool, intent.args, task.owner, at, body.turn, intent.repeat_of)
+        _add(task, op)
+        task.batch.append(op)
+        if intent.problem is not None:
+            _evolve_operation(task, ev.OperationCancelled(op.id, intent.problem), at, "")
+    if body.cut_short:
+        task.note("Your last reply was cut off at the output limit. Go on, in smaller steps.")
+    elif not body.intents and not any(said.by_person for said in task.unread):
+        task.answer = body.text
+
+
+def _stop(task: Task, body: ev.StopRequested, at: float, actor: str) -> None:
+    for job in task.running_jobs:
+        job.stop_requested = job.stop_requested or body.scope == "all" or job.id == body.job
+    if body.scope == "job":
+        return
+    if task.answer is None or not task.closed:
+        task.stopped = True
+    for op in list(task.open.values()):
+        op.halted, op.retry_allowed, op.request = True, False, None
+        if op.state == "intended":
+            _evolve_operation(task, ev.OperationCancelled(op.id, f"{actor} stopped the task"), at, actor)
+        else:
+            _tell(task, op, op.state, op.duplicates)
+
+
+def _evolve_operation(task: Task, body: ev.OperationEvent, at: float, actor: str) -> None:
+    op = task.operations[body.op]
+    state_before, duplicates_before = op.state, op.duplicates
+    ledger.evolve(op, body, at, actor, task.lease.worker if task.lease else "")
+    if isinstance(body, ev.AttemptStarted):
+        task.closed = False
+        if body.contract.effect != "none" and op not in task.uncommitted:
+            task.uncommitted.append(op)
+        if body.attempt == 1 and body.contract.effect == "external" and not body.contract.repeatable:
+            task.by_fingerprint.setdefault(body.fingerprint, []).append(op)
+    elif isinstance(body, ev.OperationConfirmed | ev.OperationFailed | ev.OperationUnknown | ev.AttemptRefused):
+        task.stall = None
+        if body.snapshot is not None or not task.setup.has_workspace:
+            task.uncommitted.clear()
+            _move_pointer(task, body.snapshot, at)
+    if op.undoes is not None and op.state == "confirmed":
+        task.operations[op.undoes].undone_by = op.id
+    index(task, op)
+    _tell(task, op, state_before, duplicates_before)
+
+
+def index(task: Task, op: Operation) -> None:
+    watched = settlement.needs_watching(op)
+    memberships = (
+        (task.open, op.state in ("intended", "attempted", "unknown")),
+        (task.watched, watched),
+        (task.unverified, not watched and settlement.needs_verifying(op)),
+    )
+    for members, belongs in memberships:
+        if belongs:
+            members[op.id] = op
+        else:
+            members.pop(op.id, None)
+
+
+def _tell(task: Task, op: Operation, state_before: ledger.State, duplicates_before: int) -> None:
+    settled = op.id not in task.open
+    if op.told is None:
+        if settled or (op.state == "unknown" and (op.doubt_accepted or op.halted)):
+            op.told, op.told_error = memory.result_text(op), op.state in ("failed", "cancelled")
+            task.context_tokens += memory.tokens(op.told)
+            if op.undoes is not None:
+                task.note(f"{op.actor} asked to undo {op.undoes} ({op.tool}). The undo is {op.state}: {op.told}")
+    elif settled and op.state != state_before:
+        task.note(f"{op.id} ({op.tool}) is now known to be {op.state}: {memory.result_text(op)}")
+    if op.duplicates > duplicates_before:
+        task.note(f"{op.id} ({op.tool}) took effect {op.duplicates + 1} times. Say so in your answer.")

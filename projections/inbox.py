@@ -1,0 +1,101 @@
+"""What needs a person, with the evidence and the command to type."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from deadreckon.projections import authority, status, story
+from deadreckon.projections.ledger import Operation
+from deadreckon.projections.task import Task
+
+
+class Item(Struct, frozen=True, kw_only=True):
+    task: str
+    kind: Literal["unknown", "approval", "duplicate", "workspace", "log", "failure"]
+    op: str | None = None
+    tool: str | None = None
+    args: object = None
+    age_seconds: float
+    text: str
+    evidence: list[str]
+    commands: list[str]
+    hint: str | None = None
+
+
+def bare_tool_hint(tool: str) -> str:
+    return f'{tool} declares no contract, so a person must settle each lost call. If it only reads, say effect="none".'
+
+
+def items(task: Task, now: float) -> list[Item]:
+    found = [item for op in task.operations.values() if (item := _about_operation(task, op, now))]
+    return found if (whole := _about_task(task, now)) is None else [whole, *found]
+
+
+def _about_task(task: Task, now: float) -> Item | None:
+    age = round(max(0.0, now - task.updated_at), 1)
+    if task.strays:
+        return Item(
+            task=task.id,
+            kind="log",
+            age_seconds=age,
+            text="the log is broken, and the break may hide an outside action",
+            evidence=[f"stream message {stray.seq}: {stray.reason}" for stray in task.strays[:5]],
+            commands=[f'deadreckon repair {task.id} --note "..."'],
+        )
+    if task.question is not None:
+        return Item(
+            task=task.id,
+            kind="workspace",
+            age_seconds=age,
+            text=task.question.reason,
+            evidence=list(task.question.changed),
+            commands=[f"deadreckon resume {task.id} --files keep|restore"],
+            hint="restore saves what it replaces first, and prints the command that brings it back.",
+        )
+    if task.failure is not None:
+        commands = [f"deadreckon resume {task.id}"]
+        return Item(
+            task=task.id, kind="failure", age_seconds=age, text=task.failure.reason, evidence=[], commands=commands
+        )
+    return None
+
+
+def _about_operation(task: Task, op: Operation, now: float) -> Item | None:
+    def item(
+        kind: Literal["unknown", "approval", "duplicate"],
+        since: float,
+        text: str,
+        *commands: str,
+        hint: str | None = None,
+    ) -> Item:
+        return Item(
+            task=task.id,
+            kind=kind,
+            op=op.id,
+            tool=op.tool,
+            args=op.args.value,
+            age_seconds=round(max(0.0, now - since), 1),
+            text=f"{op.id} {'undo of ' if op.undoes else ''}{op.tool}({story.brief(op.args, 2000)}) {text}",
+            evidence=[evidence.text for evidence in op.evidence[-8:]],
+            commands=[f"deadreckon {command}" for command in commands],
+            hint=hint,
+        )
+
+    subject = f"{task.id} {op.id}"
+    if op.request is not None and authority.awaits_approval(task, op):
+        return item("approval", op.requested_at, f"waits: {op.request.reason}", f"approve {subject}", f"deny {subject}")
+    if op.state == "unknown" and op.resolved_by is not None and op.doubt_accepted:
+        return None  # a person has seen it; it stays in the status
+    if (question := status.question_about(task, op, now)) is not None:
+        return item(
+            "unknown",
+            op.changed_at,
+            f"may have happened, and {question}. Check, then say which:",
+            f'resolve {subject} --as happened|not-happened|unknown --note "..."',
+            f'resolve {subject} --as not-happened --retry --note "..."',
+            hint=None if op.attempts[-1].contract.declared else bare_tool_hint(op.tool),
+        )
+    if op.duplicates > op.duplicates_seen:
+        text = f"took effect {op.duplicates + 1} times. Remove the extra at the service, then take it off this list:"
+        return item("duplicate", op.changed_at, text, f'resolve {subject} --as happened --note "..."')
+    return None

@@ -1,0 +1,280 @@
+"""Operations: their states, their attempts, and what is known about them."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.contracts import Contract
+from deadreckon.schemas.values import Payload
+
+State = Literal["intended", "attempted", "confirmed", "failed", "unknown", "cancelled"]
+Outcome = Literal["open", "succeeded", "refused", "lost", "absent"]
+
+TRANSITIONS: dict[State, frozenset[State]] = {
+    "intended": frozenset({"attempted", "cancelled"}),
+    # Back to intended after a refusal that invites a retry, such as a 429.
+    "attempted": frozenset({"confirmed", "failed", "unknown", "intended"}),
+    "unknown": frozenset({"confirmed", "failed", "attempted"}),
+    "failed": frozenset({"confirmed"}),
+    "confirmed": frozenset(),
+    "cancelled": frozenset(),
+}
+
+
+class Attempt(Struct):
+    number: int
+    started_at: float
+    epoch: int
+    worker: str
+    contract: Contract
+    outcome: Outcome = "open"
+    reason: str = ""
+    ended_at: float | None = None
+    over_at: float | None = None
+    """When its code was known to have stopped. Until then it may still send."""
+    retry_after: float | None = None
+
+
+class Lookup(Struct, frozen=True):
+    started_at: float
+    ended_at: float
+    found: int
+    error: str | None
+    retry_after: float | None
+    after_attempt: int
+    after_verdict: bool
+
+
+class Evidence(Struct, frozen=True):
+    at: float
+    kind: str
+    actor: str
+    text: str
+
+
+class Approval(Struct, frozen=True):
+    approver: str
+    revision: int
+    expires_at: float
+
+
+class Operation(Struct):
+    id: str
+    key: str
+    tool: str
+    args: Payload
+    actor: str
+    intended_at: float
+    turn: int | None = None
+    repeat_of: str | None = None
+    undoes: str | None = None
+    undone_by: str | None = None
+    state: State = "intended"
+    changed_at: float = 0.0
+    reason: str = ""
+    fingerprint: str | None = None
+    attempts: list[Attempt] = field(default_factory=list)
+    lookups: list[Lookup] = field(default_factory=list)
+    evidence: list[Evidence] = field(default_factory=list)
+    receipt: Payload | None = None
+    printed: Payload | None = None
+    order: ev.Order | None = None
+    asked: bool = False
+    look_now: bool = False
+    lookups_cut_off: int = 0
+    request: ev.ApprovalRequested | None = None
+    requested_at: float = 0.0
+    approval: Approval | None = None
+    retry_allowed: bool = False
+    halted: bool = False
+    """A stop, a denial or an accepted doubt forbids further attempts, short of a person's retry."""
+    resolved_by: str | None = None
+    doubt_accepted: bool = False
+    duplicates_seen: int = 0
+    """How many duplicates a person has taken note of."""
+    told: str | None = None
+    """The result that the model gets. It never changes; later news comes as a note."""
+    told_error: bool = False
+
+    @property
+    def external(self) -> bool:
+        return any(attempt.contract.effect == "external" for attempt in self.attempts)
+
+    @property
+    def lost_attempts(self) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if attempt.outcome == "lost"]
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether an attempt before the current one may have acted outside."""
+        return self.external and any(
+            attempt.outcome in ("lost", "succeeded")
+            for attempt in (self.attempts[:-1] if self.state == "attempted" else self.attempts)
+        )
+
+    @property
+    def under_one_key(self) -> bool:
+        """Whether every attempt began while the service honoured the first one's key."""
+        first = self.attempts[0].started_at
+        return all(a.contract.key_ttl is not None and a.started_at < first + a.contract.key_ttl for a in self.attempts)
+
+    @property
+    def duplicates(self) -> int:
+        """How many effects beyond the first there is evidence of."""
+        if not self.external:
+            return 0
+        returned = 1 if self.under_one_key else sum(attempt.outcome == "succeeded" for attempt in self.attempts)
+        return max(1, returned, *(lookup.found for lookup in self.lookups)) - 1
+
+
+def target_state(op: Operation, body: ev.OperationEvent) -> State | None:
+    """The state that this event moves the operation to, if it moves it."""
+    match body:
+        case ev.AttemptStarted():
+            return "attempted"
+        case ev.AttemptRefused():
+            return "unknown" if op.in_doubt else "intended"
+        case ev.OperationResolved(verdict="happened") if op.duplicates:
+            return None if op.state == "confirmed" else "confirmed"  # a person takes note of the duplicate
+        case ev.OperationConfirmed() | ev.OperationResolved(verdict="happened"):
+            return "confirmed"
+        case ev.OperationFailed() | ev.OperationResolved(verdict="not-happened", retry=False):
+            return "failed"
+        case ev.OperationUnknown():
+            return "unknown"
+        case ev.OperationCancelled():
+            return "cancelled"
+        case ev.ApprovalDenied() if op.state == "intended":
+            return "cancelled"
+    return None
+
+
+def objection(op: Operation, body: ev.OperationEvent) -> str | None:
+    """Why this event cannot follow, or None if it can."""
+    target = target_state(op, body)
+    if target is not None and target not in TRANSITIONS[op.state]:
+        return f"{op.id} cannot go from {op.state} to {target}"
+    match body:
+        case ev.AttemptStarted() if body.attempt != len(op.attempts) + 1:
+            return f"{op.id} has had {len(op.attempts)} attempts, so attempt {body.attempt} is not the next"
+        case ev.EvidenceRecorded() if not 1 <= body.attempt <= len(op.attempts):
+            return f"{op.id} has no attempt {body.attempt}"
+        case ev.OperationFailed() if op.state == "attempted" and op.in_doubt:
+            return f"UNKNOWN-STAYS: a refusal of the retry of {op.id} says nothing about its earlier attempts"
+        case ev.OperationResolved() if op.state not in ("unknown", "failed") and not op.duplicates:
+            return f"{op.id} is {op.state}, so there is nothing to resolve"
+        case ev.StepOrdered() | ev.LookupFinished() | ev.DoubtCarried() if not op.attempts:
+            return f"{op.id} was never attempted"
+    return None
+
+
+def evolve(op: Operation, body: ev.OperationEvent, at: float, actor: str, worker: str) -> None:
+    target = target_state(op, body)
+    _record(op, body, at, actor, worker)
+    if target is not None:
+        op.state, op.changed_at, op.order = target, at, None
+        op.asked = op.retry_allowed = False
+        op.request = None
+
+
+def _record(op: Operation, body: ev.OperationEvent, at: float, actor: str, worker: str) -> None:
+    def note(kind: str, text: str) -> None:
+        op.evidence.append(Evidence(at, kind, actor, text))
+
+    match body:
+        case ev.AttemptStarted():
+            op.attempts.append(Attempt(body.attempt, at, body.epoch, worker, body.contract))
+            op.fingerprint, op.reason = body.fingerprint, ""
+        case ev.AttemptRefused():
+            _end_attempt(op, "refused", at, body.reason, retry_after=body.retry_after)
+            note("refusal", f"attempt {len(op.attempts)} was refused: {body.reason}")
+        case ev.OperationConfirmed():
+            _end_attempt(op, "succeeded", at, "")
+            op.receipt, op.reason = body.receipt, body.evidence or ""
+            if body.evidence:
+                note("verdict", body.evidence)
+        case ev.OperationFailed():
+            if op.state == "unknown":
+                note("verdict", body.reason)
+            _end_attempt(op, "refused", at, body.reason)
+        case ev.OperationUnknown():
+            _end_attempt(op, "lost", at, body.reason, over=body.over, retry_after=body.retry_after)
+            note("lost", f"attempt {len(op.attempts)}: {body.reason}")
+        case ev.OperationCancelled():
+            op.reason = body.reason
+        case ev.OperationResolved():
+            _resolve(op, body, actor)
+            note("person", op.reason)
+        case ev.DoubtCarried():
+            op.doubt_accepted = True
+        case ev.EvidenceRecorded(kind="output"):
+            op.printed = body.content
+        case ev.EvidenceRecorded():
+            _learn_late(op, body, at)
+            note(f"late_{body.kind}", f"attempt {body.attempt} ended with this {body.kind}: {body.content.text[:500]}")
+        case ev.StepOrdered():
+            op.order = body.step
+            op.asked = op.asked or body.step == "ask"
+        case ev.LookupFinished():
+            place = len(op.attempts), op.state in ("confirmed", "failed")
+            op.lookups.append(Lookup(body.started.timestamp(), at, body.found, body.error, body.retry_after, *place))
+            op.order, op.look_now, op.lookups_cut_off = None, False, 0
+            if body.receipts and op.receipt is None:
+                op.receipt = body.receipts[0]
+            seen = ", ".join(receipt.text[:200] for receipt in body.receipts) or "nothing"
+            note("lookup", f"the lookup failed: {body.error}" if body.error else f"the lookup found {seen}")
+        case ev.ApprovalRequested():
+            op.request, op.requested_at, op.approval = body, at, None
+        case ev.ApprovalGranted():
+            op.request, op.approval = None, Approval(actor, body.revision, body.expires.timestamp())
+            note("approval", _with_note(f"approved by {actor}", body.note))
+        case ev.ApprovalDenied():
+            op.request, op.approval, op.halted, op.retry_allowed = None, None, True, False
+            op.reason = _with_note(f"denied by {actor}", body.note)
+            note("denial", op.reason)
+
+
+def _with_note(text: str, note: str) -> str:
+    return f"{text}: {note}" if note else text
+
+
+def _end_attempt(
+    op: Operation, outcome: Outcome, at: float, reason: str, *, over: bool = True, retry_after: float | None = None
+) -> None:
+    op.reason = reason
+    if op.state != "attempted":
+        return
+    attempt = op.attempts[-1]
+    attempt.ended_at, attempt.reason, attempt.retry_after = at, reason, retry_after
+    if attempt.outcome == "open":  # evidence may have come before the commit
+        attempt.outcome = outcome
+    if over and attempt.over_at is None:
+        attempt.over_at = at
+
+
+def _learn_late(op: Operation, body: ev.EvidenceRecorded, at: float) -> None:
+    attempt = op.attempts[body.attempt - 1]
+    attempt.over_at = at
+    if not op.external:
+        return  # ONE-COMMIT: such a result is worth nothing without the files that it describes
+    if body.kind == "receipt":
+        attempt.outcome = "succeeded"
+        op.receipt = op.receipt or body.content
+    elif body.kind == "refusal":
+        attempt.outcome = "refused"
+
+
+def _resolve(op: Operation, body: ev.OperationResolved, actor: str) -> None:
+    op.resolved_by, op.order, op.request = actor, None, None
+    op.reason = _with_note(f"{actor} resolved it as {body.verdict}", body.note)
+    op.retry_allowed, op.duplicates_seen = body.retry, op.duplicates
+    if body.verdict == "happened":
+        op.receipt = op.receipt or Payload(op.reason)
+    elif body.verdict == "unknown":
+        op.doubt_accepted = op.halted = True
+    else:
+        for attempt in op.lost_attempts:
+            attempt.outcome = "absent"
+        if body.retry:
+            op.halted = op.doubt_accepted = op.asked = False

@@ -1,0 +1,158 @@
+"""What the model is told: results, notes, and the conversation that a request is built from."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from deadreckon.projections.ledger import Operation
+from deadreckon.projections.task import Said, Task
+from deadreckon.schemas import events as ev
+from deadreckon.schemas import limits
+from deadreckon.schemas.contracts import REPEAT_ARGUMENT
+from deadreckon.schemas.values import Payload, shorten
+
+DIGEST_CONFIRMED = 40
+NOTE_PREFIX = "[deadreckon] "
+
+
+class Result(Struct, frozen=True):
+    call_id: str
+    text: str
+    error: bool
+
+
+class Turn(Struct, frozen=True):
+    reply: ev.ModelReplied
+    results: tuple[Result, ...]
+
+
+def shown(op: Operation, payload: Payload) -> str:
+    if payload.blob is None:
+        return payload.text
+    return f'{payload.text}\n[{payload.blob.size} bytes in all; read more with read_result(op="{op.id}", offset=...)]'
+
+
+def result_text(op: Operation) -> str:
+    """What there is to say about an operation that is not going to change soon."""
+    if op.state == "confirmed" and op.receipt is not None:
+        receipt = shown(op, op.receipt)
+        return receipt if op.reason in ("", receipt) else f"{receipt}\n[{op.id} happened: {op.reason}]"
+    if op.state == "failed":
+        return f"Error: {op.reason}"
+    if op.state == "cancelled":
+        return f"Not run: {op.reason}"
+    # The tool's own error text stays out: a model that reads "failed" sends it again.
+    text = f"{op.id}: outcome unknown. It may or may not have taken effect."
+    if op.attempts[-1].contract.repeatable:
+        text += " It was cut off and has not been run again. Check what it did, and run it again if that is safe."
+    else:
+        text += " Do not repeat it, and do not report it as done."
+    if op.printed is not None:
+        text += f"\nIt had printed:\n{shown(op, op.printed)}"
+    return text
+
+
+def repeat_refusal(earlier: Operation) -> str:
+    if earlier.state == "confirmed" and earlier.receipt is not None:
+        return (
+            f"this exact action already happened as {earlier.id}. If you mean to do it a second time, call again with "
+            f'{REPEAT_ARGUMENT}="{earlier.id}". Its receipt: {shorten(shown(earlier, earlier.receipt), 3000)}'
+        )
+    return f"this exact action was tried as {earlier.id}, outcome unknown. Only a person can have it repeated."
+
+
+def ledger_digest(task: Task) -> str:
+    """Every open outside action and the latest confirmed ones. A summary cannot contradict this."""
+    outside = [op for op in task.operations.values() if op.external]
+    confirmed = [op for op in outside if op.state == "confirmed" and not op.attempts[-1].contract.repeatable]
+    lines = [f"{_call(op)}: outcome unknown; do not repeat it" for op in outside if op.state == "unknown"]
+    for op in confirmed[-DIGEST_CONFIRMED:]:
+        undone = f", undone by {op.undone_by}" if op.undone_by else ""
+        lines.append(f"{_call(op)}: DONE{undone}, receipt {shorten(op.receipt.text if op.receipt else '', 200)}")
+    if len(confirmed) > DIGEST_CONFIRMED:
+        lines.append(f"and {len(confirmed) - DIGEST_CONFIRMED} earlier outside actions that are done")
+    lines += [f"{job.id} is still running: {shorten(job.command, 200)}" for job in task.running_jobs]
+    return "\n".join(f"- {line}" for line in lines) or "- no outside actions so far"
+
+
+def _call(op: Operation) -> str:
+    return f"{op.id} undo of {op.undoes}" if op.undoes else f"{op.id} {op.tool}({shorten(op.args.text, 200)})"
+
+
+def entries(task: Task, start: int, stop: int | None = None) -> Iterator[Said | Turn]:
+    for entry in task.memory[start:stop]:
+        if isinstance(entry, Said):
+            yield entry
+        else:
+            told = ((intent.call_id, task.operations[intent.op]) for intent in entry.intents)
+            results = (Result(call_id, op.told or "outcome unknown", op.told_error) for call_id, op in told)
+            yield Turn(entry, tuple(results))
+
+
+def conversation(task: Task) -> list[Said | Turn]:
+    """What the next request holds. Between compactions it only grows, which keeps providers' caches valid."""
+    opening = [Said(1, task.prompt, by_person=True)]
+    if (compaction := task.compaction) is None:
+        return [*opening, *entries(task, 0), *task.unread]
+    return [*opening, Said(1, compaction.recap, by_person=False), *entries(task, compaction.keep_from), *task.unread]
+
+
+def recap(task: Task, body: ev.MemoryCompacted) -> Payload:
+    """What stands in for the compacted turns. Whatever happens after it shows as a result or a note."""
+    replaced = task.memory[: body.keep_from]
+    said = [entry.content.text for entry in replaced if isinstance(entry, Said) and entry.by_person]
+    parts = [f"Earlier turns were replaced by this summary:\n{body.summary.text}"]
+    if said:
+        parts.append("The user had also written:\n" + "\n".join(f"- {shorten(text, 1000)}" for text in said[-10:]))
+    parts.append(f"The ledger of outside actions, which overrides the summary:\n{ledger_digest(task)}")
+    return Payload("\n\n".join(parts))
+
+
+def tokens(text: str) -> int:
+    """A rough count."""
+    return len(text) // 4 + 1
+
+
+def echoed_whole(intent: ev.Intent) -> bool:
+    return intent.args.blob is None or intent.args.blob.size <= limits.ECHOED_ARGUMENT_BYTES
+
+
+def reply_tokens(reply: ev.ModelReplied) -> int:
+    whole = [reply.text, *(intent.args for intent in reply.intents if echoed_whole(intent))]
+    return sum(payload.blob.size // 4 if payload.blob else tokens(payload.text) for payload in whole)
+
+
+def entry_tokens(entry: Said | Turn) -> int:
+    if isinstance(entry, Said):
+        return tokens(entry.content.text)
+    return reply_tokens(entry.reply) + sum(tokens(result.text) for result in entry.results)
+
+
+def workspace_note(task: Task, body: ev.WorkspaceRecovered) -> str | None:
+    sentences = []
+    if body.action == "kept":
+        sentences.append("These paths changed outside any recorded result, and were kept: " + ", ".join(body.changed))
+    if body.action == "restored":
+        lost = [f"{op.id} ({op.tool})" for op in task.uncommitted if op.external]
+        if lost:
+            sentences.append(
+                f"The workspace was restored from its last snapshot. Any files written by {', '.join(lost)} are lost."
+            )
+        if body.snapshot.excluded:
+            sentences.append(f"A restore left out these caches: {', '.join(task.setup.exclude)}.")
+        if body.snapshot.skipped:
+            sentences.append(f"A restore could not bring back: {', '.join(body.snapshot.skipped)}.")
+        if body.snapshot.unstable:
+            sentences.append(f"These were restored as read while changing: {', '.join(body.snapshot.unstable)}.")
+    if task.workspace_path not in (None, body.path):
+        sentences.append(
+            f"The workspace moved from {task.workspace_path} to {body.path}. "
+            "Files that hold the old path, such as a venv, may need to be made again."
+        )
+    return "\n".join(sentences) or None
+
+
+def job_ending(ended: ev.JobEnded) -> str:
+    if ended.how == "exited":
+        return f"exited with status {ended.exit_code}"
+    return "was stopped" if ended.how == "stopped" else "is gone: it was lost with its host or its workspace"

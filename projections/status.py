@@ -1,0 +1,93 @@
+"""A task's status and what it waits for, from the ledger and never from the model's words (HONEST-STATUS)."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from deadreckon.projections import authority, dispatch, reconciliation
+from deadreckon.projections.ledger import Operation
+from deadreckon.projections.settlement import AskPerson, LookUp, WaitUntil
+from deadreckon.projections.task import Task
+from deadreckon.schemas.values import Status
+
+FINISHED: frozenset[Status] = frozenset({"completed", "completed_with_doubts", "failed", "stopped"})
+
+
+class Standing(Struct, frozen=True):
+    status: Status
+    waits_for: Literal["person", "worker", "verdict", "timer", "recovery", "upgrade"] | None = None
+    reason: str = ""
+    until: float | None = None
+
+
+def doubts(task: Task) -> list[Operation]:
+    return [op for op in task.operations.values() if op.state == "unknown" or op.duplicates]
+
+
+def ending(task: Task) -> Standing:
+    """The status of a task whose exchange is over."""
+    if task.failure is not None:
+        return Standing("failed", reason=task.failure.reason)
+    if task.stopped:
+        return Standing("stopped")
+    return Standing("completed_with_doubts" if doubts(task) else "completed")
+
+
+def question_about(task: Task, op: Operation, now: float) -> str | None:
+    """Why only a person can settle this unknown operation, if that is so."""
+    if op.state != "unknown":
+        return None
+    step = reconciliation.step_for(task, op, now)
+    if isinstance(step, AskPerson):
+        return step.reason
+    return "no lookup has found it so far" if op.asked and isinstance(step, LookUp) else None
+
+
+def standing(task: Task, now: float) -> Standing:
+    if task.foreign is not None:
+        return Standing("waiting", "upgrade", f"{task.foreign} is from a later release; upgrade deadreckon to go on")
+    if task.strays:
+        stray = task.strays[0]
+        return Standing("needs_decision", "person", f"the log is broken at stream message {stray.seq}: {stray.reason}")
+    if task.failure is not None or task.stopped:
+        return ending(task)
+    if task.question is not None:
+        return Standing("needs_decision", "person", task.question.reason)
+    if task.answer is not None and task.closed:
+        return ending(task)
+    if task.stall is not None:
+        return Standing("waiting", "recovery", task.stall.reason)
+    if (blocked := _blocked(task, now)) is not None:
+        return blocked
+    if task.lease is None:
+        pool = task.setup.pool
+        return Standing("waiting", "worker", f"no worker of pool {pool} has taken it" if pool else "no worker has it")
+    return Standing("running")
+
+
+def _blocked(task: Task, now: float) -> Standing | None:
+    pending = [op for op in task.open.values() if op.told is None or op.retry_allowed]
+    if pending and not task.in_flight:
+        op = pending[0]
+        if dispatch.is_held(task, op):
+            op = dispatch.holding(task) or op
+        if op.request is not None and authority.awaits_approval(task, op):
+            return Standing("needs_decision", "person", f"{op.id}: {op.request.reason}")
+        if (question := question_about(task, op, now)) and not reconciliation.may_go_on(task, op, now):
+            return Standing("needs_decision", "person", f"{op.id} ({op.tool}) may have happened, and {question}")
+    action = dispatch.next_action(task, now)
+    if not isinstance(action, dispatch.Idle) or task.in_flight:
+        return None
+    if action.until is not None:
+        return Standing("waiting", "verdict" if pending[0].attempts else "timer", action.reason, action.until)
+    for op, step in reconciliation.steps(task, now):
+        if isinstance(step, WaitUntil):
+            return Standing("waiting", "verdict", f"{op.id} ({op.tool}): {step.reason}", step.verdict_at or step.at)
+    return None
+
+
+def is_busy(task: Task, now: float) -> bool:
+    """Whether some service has something to do right now."""
+    if not isinstance(dispatch.next_action(task, now), dispatch.Idle):
+        return True
+    return task.readable and (bool(task.in_flight) or reconciliation.decide(task, now) is not None)

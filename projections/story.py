@@ -1,0 +1,88 @@
+"""Each event in a line of plain words."""
+
+from deadreckon.projections import memory
+from deadreckon.projections.task import Task
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.envelope import Event
+from deadreckon.schemas.values import Payload, shorten
+
+
+def brief(payload: Payload, limit: int = 120) -> str:
+    return shorten(" ".join(payload.text[: 4 * limit].split()), limit)
+
+
+def describe(task: Task, event: Event) -> str:
+    """`task` is the state at or after this event."""
+    body, actor = event.body, event.envelope.actor
+    if isinstance(body, ev.OperationEvent) and body.op in task.operations:
+        op = task.operations[body.op]
+        return f"{op.id} {'undo of ' if op.undoes else ''}{op.tool}  {_operation(body, op.args, actor)}"
+    match body:
+        case ev.TaskSubmitted():
+            return f"{actor}: {brief(body.prompt)}"
+        case ev.MessageSent():
+            return f"{actor}: {brief(body.text)}"
+        case ev.TaskResumed():
+            return f"by {actor}" + (f", who chose to {body.files} the files" if body.files else "")
+        case ev.StopRequested():
+            return f"{actor} stopped {body.job or ('everything' if body.scope == 'all' else 'the exchange')}"
+        case ev.TaskFailed() | ev.TaskStalled() | ev.WorkspaceQuestioned():
+            return body.reason
+        case ev.ExchangeClosed():
+            return body.status
+        case ev.ChainRepaired():
+            return f"{actor}: {body.note}"
+        case ev.LeaseAcquired():
+            return f"lease {body.epoch}, worker {body.worker}"
+        case ev.LeaseReleased():
+            return f"lease {body.epoch}"
+        case ev.LeaseExpired():
+            return f"lease {body.epoch}: {body.reason}"
+        case ev.WorkerEnded():
+            return f"worker {body.worker} and what it started are dead"
+        case ev.WorkspaceSaved():
+            return f"the replaced files are saved: deadreckon restore {task.id} --at {event.envelope.n} --to DIR"
+        case ev.WorkspaceRecovered():
+            changed = f": {', '.join(body.changed[:5])}{', …' if body.changed[5:] else ''}" if body.changed else ""
+            return f"{body.action.replace('_', ' ')} {body.path} ({body.snapshot.entries} entries){changed}"
+        case ev.ToolsLoaded():
+            return ", ".join(body.contracts)
+        case ev.RecoveryFinished():
+            return f"in {body.seconds:.2f} s"
+        case ev.ModelReplied():
+            calls = ", ".join(f"{intent.op} {intent.tool}" for intent in body.intents)
+            return f"turn {body.turn}: {calls or brief(body.text)}"
+        case ev.MemoryCompacted():
+            return f"earlier turns were summarized ({body.cause})"
+        case ev.UndoRequested():
+            return f"{actor} asked to undo {body.undoes}, as {body.op}"
+        case ev.JobStarted():
+            return f"{body.job}: {brief(Payload(body.command))}"
+        case ev.JobEnded():
+            return f"{body.job} {memory.job_ending(body)}"
+        case None:
+            return "from a later release"
+    return ""
+
+
+def _operation(body: ev.OperationEvent, args: Payload, actor: str) -> str:
+    match body:
+        case ev.AttemptStarted():
+            return brief(args) if body.attempt == 1 else f"attempt {body.attempt}"
+        case ev.OperationConfirmed():
+            return f"{body.evidence}: {brief(body.receipt)}" if body.evidence else brief(body.receipt)
+        case ev.AttemptRefused() | ev.OperationFailed() | ev.OperationUnknown() | ev.OperationCancelled():
+            return brief(Payload(body.reason), 200)
+        case ev.ApprovalRequested():
+            return body.reason
+        case ev.StepOrdered():
+            return f"{body.step}: {body.reason}"
+        case ev.LookupFinished():
+            return f"cannot tell: {body.error}" if body.error else f"found {body.found}"
+        case ev.EvidenceRecorded():
+            return f"{body.kind} of attempt {body.attempt}: {brief(body.content)}"
+        case ev.OperationResolved():
+            return f"{body.verdict}{', retry' if body.retry else ''}, says {actor}: {body.note}"
+        case ev.ApprovalGranted() | ev.ApprovalDenied():
+            return f"by {actor}" + (f": {body.note}" if body.note else "")
+    return "stays unknown, and the task goes on"

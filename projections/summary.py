@@ -1,0 +1,116 @@
+"""A task as `run`, `resume`, `show` and `list` print it."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from msgspec import Struct
+
+from deadreckon.projections import inbox, memory, status
+from deadreckon.projections.ledger import Operation
+from deadreckon.projections.task import Job, Task
+from deadreckon.schemas.values import Snapshot, Status
+
+
+class OperationSummary(Struct, frozen=True):
+    id: str
+    tool: str
+    state: str
+    attempts: int
+    effect: str | None
+    args: Any
+    receipt: Any
+    reason: str | None
+    key: str
+    duplicates: int
+    undoes: str | None
+    undone_by: str | None
+    evidence: list[dict[str, Any]]
+
+
+class JobSummary(Struct, frozen=True):
+    id: str
+    state: str
+    command: str
+    exit_code: int | None
+    text: str
+
+
+class Overview(Struct, frozen=True):
+    id: str
+    status: Status
+    reason: str | None
+    prompt: str
+    turns: int
+    updated: datetime
+
+
+class Summary(Overview, frozen=True):
+    answer: str | None
+    model: str
+    workspace: str | None
+    tokens: dict[str, int]
+    events: int
+    revision: int
+    snapshot: Snapshot | None
+    saved: list[str]
+    """Commands that bring back what restores replaced."""
+    skipped_messages: list[int]
+    operations: list[OperationSummary]
+    jobs: list[JobSummary]
+    inbox: list[inbox.Item]
+
+
+def _time(at: float) -> datetime:
+    return datetime.fromtimestamp(at, UTC)
+
+
+def of_operation(op: Operation) -> OperationSummary:
+    return OperationSummary(
+        op.id,
+        op.tool,
+        op.state,
+        len(op.attempts),
+        op.attempts[-1].contract.effect if op.attempts else None,
+        op.args.value,
+        op.receipt.value if op.receipt else None,
+        op.reason or None,
+        op.key,
+        op.duplicates,
+        op.undoes,
+        op.undone_by,
+        [{"time": _time(e.at), "kind": e.kind, "actor": e.actor, "text": e.text} for e in op.evidence],
+    )
+
+
+def of_job(job: Job) -> JobSummary:
+    if job.ended is None:
+        return JobSummary(
+            job.id, "running", job.command, None, "is being stopped" if job.stop_requested else "is running"
+        )
+    return JobSummary(job.id, job.ended.how, job.command, job.ended.exit_code, memory.job_ending(job.ended))
+
+
+def overview(task: Task, now: float) -> Overview:
+    standing = status.standing(task, now)
+    return Overview(
+        task.id, standing.status, standing.reason or None, task.prompt.text, task.turns, _time(task.updated_at)
+    )
+
+
+def summarize(task: Task, now: float, answer: str | None) -> Summary:
+    head = overview(task, now)
+    return Summary(
+        **{name: getattr(head, name) for name in Overview.__struct_fields__},
+        answer=answer,
+        model=task.setup.model,
+        workspace=task.workspace_path or task.setup.workspace,
+        tokens={"input": task.input_tokens, "output": task.output_tokens},
+        events=task.n,
+        revision=task.revision,
+        snapshot=task.snapshot,
+        saved=[f"deadreckon restore {task.id} --at {n} --to DIR" for n in task.pinned],
+        skipped_messages=task.skipped,
+        operations=[of_operation(op) for op in task.operations.values()],
+        jobs=[of_job(job) for job in task.jobs.values()],
+        inbox=inbox.items(task, now),
+    )

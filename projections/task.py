@@ -1,0 +1,155 @@
+"""A task's state: everything that its events say."""
+
+from msgspec import Struct, field
+
+from deadreckon.projections.ledger import Operation
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.contracts import Contract
+from deadreckon.schemas.envelope import Event
+from deadreckon.schemas.values import FilesChoice, Payload, Policy, Setup, Snapshot
+
+
+class Lease(Struct):
+    epoch: int
+    worker: str
+    ready: bool = False
+
+
+class Said(Struct, frozen=True):
+    """Words for the model: a person's, or a note from deadreckon."""
+
+    n: int
+    content: Payload
+    by_person: bool
+
+
+class Compaction(Struct, frozen=True):
+    keep_from: int
+    recap: Payload
+
+
+class Job(Struct):
+    id: str
+    op: str
+    host: str
+    command: str
+    stop_requested: bool = False
+    ended: ev.JobEnded | None = None
+
+
+class Stray(Struct, frozen=True):
+    """A stored message that does not continue the chain."""
+
+    seq: int
+    reason: str
+    event: Event | None
+
+
+class Task(Struct):
+    id: str
+
+    # The chain.
+    n: int = 0
+    seq: int = 0
+    hash: str = ""
+    strays: list[Stray] = field(default_factory=list)
+    skipped: list[int] = field(default_factory=list)
+    foreign: str | None = None
+    """The first event that this release cannot read."""
+    requests: set[str] = field(default_factory=set)
+
+    # What was asked, and how it stands.
+    owner: str = ""
+    prompt: Payload = Payload("")
+    prompt_hash: str = ""
+    setup: Setup = Setup(model="")
+    created_at: float = 0.0
+    updated_at: float = 0.0
+    answer: Payload | None = None
+    stopped: bool = False
+    failure: ev.TaskFailed | None = None
+    stall: ev.TaskStalled | None = None
+    closed: bool = False
+
+    # Who works on it, and with what.
+    epoch: int = 0
+    lease: Lease | None = None
+    released: bool = True
+    """False from the moment that a lease is taken until one is given back in good order."""
+    recovery_wanted: bool = False
+    contracts: dict[str, Contract] = field(default_factory=dict)
+    definitions: Payload | None = None
+    policy: Policy = Policy()
+    revision: int = 1
+    revision_cause: str = ""
+
+    # Memory.
+    memory: list[Said | ev.ModelReplied] = field(default_factory=list)
+    unread: list[Said] = field(default_factory=list)
+    compaction: Compaction | None = None
+    turns: int = 0
+    cut_short_turns: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    context_tokens: int = 0
+    """The size of the next request: what the provider last counted, and an estimate of what came since."""
+
+    # The workspace.
+    workspace_path: str | None = None
+    snapshot: Snapshot | None = None
+    snapshot_epoch: int = 0
+    snapshot_at: float = 0.0
+    snapshots: dict[int, Snapshot] = field(default_factory=dict)
+    """Every move of the pointer, by position."""
+    pinned: dict[int, Snapshot] = field(default_factory=dict)
+    uncommitted: list[Operation] = field(default_factory=list)
+    """Operations that may have changed files since the last commit."""
+    question: ev.WorkspaceQuestioned | None = None
+    files_choice: FilesChoice | None = None
+
+    # The ledger. The smaller collections index `operations`, so that no decision has to scan it.
+    operations: dict[str, Operation] = field(default_factory=dict)
+    last_op: int = 0
+    batch: list[Operation] = field(default_factory=list)
+    open: dict[str, Operation] = field(default_factory=dict)
+    watched: dict[str, Operation] = field(default_factory=dict)
+    """Settled operations that late evidence may still bear on."""
+    unverified: dict[str, Operation] = field(default_factory=dict)
+    """Plainly confirmed operations whose lookup is asked once, when the exchange ends."""
+    by_fingerprint: dict[str, list[Operation]] = field(default_factory=dict)
+    jobs: dict[str, Job] = field(default_factory=dict)
+
+    @property
+    def exists(self) -> bool:
+        return self.seq > 0
+
+    @property
+    def readable(self) -> bool:
+        """Whether this release knows all that has happened, and so may act."""
+        return not self.strays and self.foreign is None
+
+    @property
+    def exchange_over(self) -> bool:
+        return self.answer is not None or self.stopped or self.failure is not None
+
+    @property
+    def running_jobs(self) -> list[Job]:
+        return [job for job in self.jobs.values() if job.ended is None]
+
+    @property
+    def in_flight(self) -> list[Operation]:
+        return [op for op in self.open.values() if op.state == "attempted"]
+
+    def holds(self, epoch: int) -> bool:
+        return self.lease is not None and self.lease.epoch == epoch
+
+    def op_id(self, ahead: int = 1) -> str:
+        return f"op-{self.last_op + ahead}"
+
+    def snapshot_at_position(self, n: int) -> Snapshot | None:
+        if n in self.pinned:
+            return self.pinned[n]
+        return next((snapshot for at, snapshot in reversed(self.snapshots.items()) if at <= n), None)
+
+    def note(self, text: str) -> None:
+        self.unread.append(Said(self.n, Payload(text), by_person=False))

@@ -1,0 +1,1 @@
+"""The wire: events, commands, tool contracts and subjects."""

@@ -1,0 +1,92 @@
+"""What users send to `deadreckon.cmd.<name>`, and what comes back."""
+
+from typing import Annotated, ClassVar, Literal
+
+from msgspec import Meta
+
+from deadreckon.schemas.values import FilesChoice, Name, Note, Seconds, Setup, Status, StopScope, Value, Verdict
+
+Text = Annotated[str, Meta(min_length=1)]
+Reason = Annotated[Note, Meta(min_length=1)]
+
+
+class Command(Value, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    NAME: ClassVar[str]
+    task: Name
+    request_id: Name
+    """Sending the same id again has no further effect."""
+    actor: Annotated[str, Meta(min_length=1, max_length=128)]
+    v: Literal[1] = 1
+
+
+class Submit(Command, frozen=True, kw_only=True):
+    NAME = "submit"
+    prompt: Text
+    setup: Setup
+
+
+class Resume(Command, frozen=True, kw_only=True):
+    NAME = "resume"
+    setup: Setup | None = None
+    files: FilesChoice | None = None
+
+
+class Send(Command, frozen=True, kw_only=True):
+    NAME = "send"
+    text: Text
+
+
+class Stop(Command, frozen=True, kw_only=True):
+    NAME = "stop"
+    scope: StopScope = "exchange"
+    job: Name | None = None
+    note: Note = ""
+
+
+class Resolve(Command, frozen=True, kw_only=True):
+    NAME = "resolve"
+    op: Name
+    verdict: Verdict
+    note: Reason
+    retry: bool = False
+
+
+class Approve(Command, frozen=True, kw_only=True):
+    NAME = "approve"
+    op: Name
+    note: Note = ""
+    expires_in: Seconds | None = None
+
+
+class Deny(Command, frozen=True, kw_only=True):
+    NAME = "deny"
+    op: Name
+    note: Note = ""
+
+
+class Undo(Command, frozen=True, kw_only=True):
+    NAME = "undo"
+    op: Name
+    note: Note = ""
+
+
+class Repair(Command, frozen=True, kw_only=True):
+    NAME = "repair"
+    note: Reason
+
+
+COMMANDS: dict[str, type[Command]] = {kind.NAME: kind for kind in Command.__subclasses__()}
+
+
+class Problem(Value, frozen=True):
+    code: str
+    message: str
+
+
+class Reply(Value, frozen=True):
+    ok: bool
+    n: int = 0
+    """The task's position after the command."""
+    changed: bool = False
+    status: Status | None = None
+    error: Problem | None = None

@@ -1,0 +1,36 @@
+"""What a tool promises about an attempt whose outcome is lost."""
+
+from typing import Any, Literal
+
+from deadreckon.schemas.values import Count, Seconds, Value
+
+Effect = Literal["none", "workspace", "external"]
+OnUnknown = Literal["hold", "continue"]
+
+# The argument by which a model says that it means a second, identical outside action.
+REPEAT_ARGUMENT = "repeat_of"
+
+
+class Contract(Value, frozen=True):
+    effect: Effect = "external"
+    key_ttl: Seconds | None = None
+    lookup: bool = False
+    settle_within: Seconds | None = None
+    max_pause: Seconds | None = None
+    timeout: Seconds = 300.0
+    max_attempts: Count = 5
+    approval: bool = False
+    on_unknown: OnUnknown = "hold"
+    undo: bool = False
+    repeatable: bool = False
+    """Exempt from the repeat guard, as commands are."""
+    declared: bool = True
+    """False for a bare @tool, which is external only because it says nothing."""
+
+
+class ToolDefinition(Value, frozen=True):
+    """A tool as the model sees it."""
+
+    name: str
+    description: str
+    parameters: dict[str, Any]

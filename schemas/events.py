@@ -1,0 +1,315 @@
+"""The typed bodies of events. A stored event is for ever: only add types, and fields with defaults."""
+
+from datetime import datetime
+from typing import ClassVar, Literal
+
+from deadreckon.schemas.contracts import Contract
+from deadreckon.schemas.values import (
+    FilesChoice,
+    Payload,
+    Policy,
+    Setup,
+    Snapshot,
+    Status,
+    StopScope,
+    Usage,
+    Value,
+    Verdict,
+)
+
+Phase = Literal["workspace", "tools", "policy", "model", "limit", "store", "worker"]
+WorkspaceAction = Literal["adopted", "unchanged", "kept", "restored", "rolled_back"]
+Order = Literal["resend", "lookup", "ask"]
+
+
+class Body(Value, frozen=True):
+    TYPE: ClassVar[str]
+
+
+class TaskSubmitted(Body, frozen=True):
+    TYPE = "task_submitted"
+    prompt: Payload
+    prompt_hash: str
+    setup: Setup
+
+
+class TaskResumed(Body, frozen=True):
+    """Clears a failure and asks for a recovery. It does not undo a stop."""
+
+    TYPE = "task_resumed"
+    setup: Setup | None = None
+    files: FilesChoice | None = None
+
+
+class MessageSent(Body, frozen=True):
+    TYPE = "message_sent"
+    text: Payload
+
+
+class StopRequested(Body, frozen=True):
+    TYPE = "stop_requested"
+    scope: StopScope
+    job: str | None = None
+    note: str = ""
+
+
+class TaskFailed(Body, frozen=True):
+    TYPE = "task_failed"
+    phase: Phase
+    reason: str
+
+
+class TaskStalled(Body, frozen=True):
+    """The lease holder cannot go on just now, and keeps trying."""
+
+    TYPE = "task_stalled"
+    phase: Phase
+    reason: str
+
+
+class ExchangeClosed(Body, frozen=True):
+    """The work that a prompt or message began is over, and the workspace has been walked once more."""
+
+    TYPE = "exchange_closed"
+    status: Status
+    snapshot: Snapshot | None = None
+
+
+class ChainRepaired(Body, frozen=True):
+    TYPE = "chain_repaired"
+    note: str
+
+
+class LeaseAcquired(Body, frozen=True):
+    TYPE = "lease_acquired"
+    epoch: int
+    worker: str
+
+
+class LeaseReleased(Body, frozen=True):
+    TYPE = "lease_released"
+    epoch: int
+    dormant: bool = False
+    """No service has anything to do until the next event."""
+
+
+class LeaseExpired(Body, frozen=True):
+    TYPE = "lease_expired"
+    epoch: int
+    reason: str
+
+
+class WorkerEnded(Body, frozen=True):
+    """Seen on its own host: the worker's process and all that its attempts started are dead."""
+
+    TYPE = "worker_ended"
+    worker: str
+
+
+class WorkspaceSaved(Body, frozen=True):
+    """A pinned snapshot of what a restore is about to replace."""
+
+    TYPE = "workspace_saved"
+    snapshot: Snapshot
+
+
+class WorkspaceQuestioned(Body, frozen=True):
+    TYPE = "workspace_questioned"
+    reason: str
+    changed: tuple[str, ...] = ()
+
+
+class WorkspaceRecovered(Body, frozen=True):
+    TYPE = "workspace_recovered"
+    action: WorkspaceAction
+    path: str
+    snapshot: Snapshot
+    changed: tuple[str, ...] = ()
+
+
+class ToolsLoaded(Body, frozen=True):
+    TYPE = "tools_loaded"
+    contracts: dict[str, Contract]
+    definitions: Payload
+
+
+class PolicyLoaded(Body, frozen=True):
+    TYPE = "policy_loaded"
+    policy: Policy
+
+
+class RecoveryFinished(Body, frozen=True):
+    TYPE = "recovery_finished"
+    epoch: int
+    seconds: float
+
+
+class Intent(Value, frozen=True):
+    op: str
+    key: str
+    call_id: str
+    tool: str
+    args: Payload
+    repeat_of: str | None = None
+    problem: str | None = None
+    """Why the call could not be read. Such an operation is born cancelled."""
+
+
+class ModelReplied(Body, frozen=True):
+    TYPE = "model_replied"
+    turn: int
+    seen: int
+    """The position of the last event that the request was built from."""
+    model: str
+    text: Payload
+    intents: tuple[Intent, ...] = ()
+    raw: Payload | None = None
+    """The provider's own message, to send back as it came."""
+    usage: Usage = Usage()
+    cut_short: bool = False
+
+
+class MemoryCompacted(Body, frozen=True):
+    TYPE = "memory_compacted"
+    keep_from: int
+    """The index in memory of the first entry that the summary does not replace."""
+    summary: Payload
+    cause: Literal["threshold", "overflow"]
+    usage: Usage = Usage()
+
+
+class OperationEvent(Body, frozen=True):
+    op: str
+
+
+class AttemptStarted(OperationEvent, frozen=True):
+    """The claim."""
+
+    TYPE = "attempt_started"
+    attempt: int
+    epoch: int
+    contract: Contract
+    fingerprint: str
+
+
+class AttemptRefused(OperationEvent, frozen=True):
+    """This attempt did nothing. That says nothing about earlier ones."""
+
+    TYPE = "attempt_refused"
+    reason: str
+    retry_after: float | None = None
+    snapshot: Snapshot | None = None
+
+
+class OperationConfirmed(OperationEvent, frozen=True):
+    TYPE = "operation_confirmed"
+    receipt: Payload
+    snapshot: Snapshot | None = None
+    evidence: str | None = None
+    """What settled it, if not the attempt's own return."""
+
+
+class OperationFailed(OperationEvent, frozen=True):
+    TYPE = "operation_failed"
+    reason: str
+    snapshot: Snapshot | None = None
+
+
+class OperationUnknown(OperationEvent, frozen=True):
+    TYPE = "operation_unknown"
+    reason: str
+    over: bool = False
+    """The attempt's code is known to have stopped."""
+    retry_after: float | None = None
+    snapshot: Snapshot | None = None
+
+
+class OperationCancelled(OperationEvent, frozen=True):
+    TYPE = "operation_cancelled"
+    reason: str
+    repeats: str | None = None
+
+
+class OperationResolved(OperationEvent, frozen=True):
+    TYPE = "operation_resolved"
+    verdict: Verdict
+    note: str
+    retry: bool = False
+
+
+class DoubtCarried(OperationEvent, frozen=True):
+    """The operation stays unknown, and its contract lets the task go on."""
+
+    TYPE = "doubt_carried"
+
+
+class EvidenceRecorded(OperationEvent, frozen=True):
+    """Something learnt about an attempt outside its commit. It moves no result and no pointer."""
+
+    TYPE = "evidence_recorded"
+    attempt: int
+    kind: Literal["receipt", "refusal", "error", "output"]
+    content: Payload
+
+
+class StepOrdered(OperationEvent, frozen=True):
+    TYPE = "step_ordered"
+    step: Order
+    reason: str
+
+
+class LookupFinished(OperationEvent, frozen=True):
+    TYPE = "lookup_finished"
+    started: datetime
+    found: int = 0
+    receipts: tuple[Payload, ...] = ()
+    error: str | None = None
+    retry_after: float | None = None
+
+
+class ApprovalRequested(OperationEvent, frozen=True):
+    TYPE = "approval_requested"
+    revision: int
+    reason: str
+
+
+class ApprovalGranted(OperationEvent, frozen=True):
+    """Holds for this operation's tool and arguments, which never change, at this revision."""
+
+    TYPE = "approval_granted"
+    revision: int
+    expires: datetime
+    note: str = ""
+
+
+class ApprovalDenied(OperationEvent, frozen=True):
+    TYPE = "approval_denied"
+    note: str = ""
+
+
+class UndoRequested(Body, frozen=True):
+    TYPE = "undo_requested"
+    op: str
+    key: str
+    undoes: str
+    note: str = ""
+
+
+class JobStarted(Body, frozen=True):
+    TYPE = "job_started"
+    job: str
+    op: str
+    host: str
+    command: str
+
+
+class JobEnded(Body, frozen=True):
+    TYPE = "job_ended"
+    job: str
+    how: Literal["exited", "stopped", "lost"]
+    exit_code: int | None = None
+
+
+BODIES: dict[str, type[Body]] = {
+    kind.TYPE: kind for kind in (*Body.__subclasses__(), *OperationEvent.__subclasses__()) if kind is not OperationEvent
+}

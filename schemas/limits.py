@@ -1,0 +1,28 @@
+"""Every bound on size or number, in one place. docs/reference.md lists them for users."""
+
+KIB = 1024
+MIB = 1024 * KIB
+
+# NATS drops the connection past max_payload (1 MiB), and counts headers towards it.
+EVENT_BYTES = 900 * KIB
+MESSAGE_BYTES = 512 * KIB
+NOTE_CHARS = 4000
+
+# A larger value goes to the task's store, and the event keeps an excerpt.
+INLINE_BYTES = 32 * KIB
+EXCERPT_BYTES = 16 * KIB
+VALUE_BYTES = 256 * MIB
+# Larger arguments are run whole, but the model is reminded of them by an excerpt.
+ECHOED_ARGUMENT_BYTES = 256 * KIB
+NESTING_LEVELS = 64
+
+CALLS_PER_REPLY = 128
+TOOLS_PER_TASK = 256
+PARALLEL_READS = 8
+RECEIPTS_PER_LOOKUP = 10
+LISTED_PATHS = 50
+JOBS_PER_TASK = 32
+
+SQL_SECONDS = 60
+SQL_RESULT_BYTES = 64 * MIB
+SQL_MEMORY_BYTES = 1024 * MIB

@@ -1,0 +1,100 @@
+"""Values that events and commands share."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from deadreckon.schemas import limits
+from deadreckon.schemas.subjects import NAME_PATTERN
+
+# The lookahead stands in for \Z, which JSON Schema lacks: $ alone accepts a final newline.
+Name = Annotated[str, Meta(pattern=f"^{NAME_PATTERN}$(?!\\n)")]
+Note = Annotated[str, Meta(max_length=limits.NOTE_CHARS)]
+Count = Annotated[int, Meta(gt=0, lt=2**53)]
+Seconds = Annotated[float, Meta(gt=0, le=10 * 365 * 86_400)]
+
+Status = Literal["running", "waiting", "needs_decision", "completed", "completed_with_doubts", "failed", "stopped"]
+FilesChoice = Literal["keep", "restore"]
+Verdict = Literal["happened", "not-happened", "unknown"]
+StopScope = Literal["exchange", "job", "all"]
+
+DEFAULT_EXCLUDES = ("__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache")
+
+
+class Value(Struct, frozen=True, omit_defaults=True):
+    """The base of everything on the wire. Add fields with defaults; never rename or remove one."""
+
+
+class Blob(Value, frozen=True):
+    """Bytes in the task's encrypted store."""
+
+    id: str
+    size: int
+    kind: Literal["json", "bytes"]
+
+
+class Payload(Value, frozen=True):
+    """A JSON value, or an excerpt of it together with the blob that holds all of it."""
+
+    value: Any = None
+    blob: Blob | None = None
+
+    @property
+    def text(self) -> str:
+        return self.value if isinstance(self.value, str) else msgspec.json.encode(self.value).decode()
+
+
+class Snapshot(Value, frozen=True):
+    """A pointer to a durable snapshot. The lists are samples; the snapshot's manifest has them whole."""
+
+    id: str
+    entries: int
+    size: int
+    added_bytes: int = 0
+    excluded: int = 0
+    skipped: tuple[str, ...] = ()
+    unstable: tuple[str, ...] = ()
+
+
+class Usage(Value, frozen=True):
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+class Setup(Value, frozen=True):
+    """How a task runs. Recorded, so that any later process can resume it."""
+
+    model: str
+    model_options: dict[str, Any] = msgspec.field(default_factory=dict)
+    workspace: str | None = None
+    source: str | None = None
+    exclude: tuple[str, ...] = DEFAULT_EXCLUDES
+    tools: tuple[str, ...] = ()
+    directory: str | None = None
+    config: str | None = None
+    pool: Name | None = None
+    strict: bool = False
+    max_turns: Count | None = None
+    max_tokens: Count | None = None
+    compact_at: Count = 100_000
+    command_timeout: Seconds = 600.0
+
+    @property
+    def has_workspace(self) -> bool:
+        return self.workspace is not None or self.source is not None
+
+
+class Policy(Value, frozen=True):
+    """Who may use and approve what. Tool names may be glob patterns; None means everyone."""
+
+    require_approval: tuple[str, ...] = ()
+    approvers: tuple[str, ...] | None = None
+    approval_ttl: Seconds = 86_400.0
+    permissions: dict[str, tuple[str, ...]] | None = None
+
+
+def shorten(text: str, limit: int = limits.NOTE_CHARS) -> str:
+    """Valid Unicode of at most `limit` characters."""
+    text = text[: limit + 1].encode(errors="backslashreplace").decode()
+    return text if len(text) <= limit else text[: limit - 1] + "…"

@@ -1,0 +1,1 @@
+"""The six services. They speak over NATS only, and none imports another."""

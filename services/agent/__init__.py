@@ -1,0 +1,1 @@
+"""Rebuilds memory, asks the model, and records its reply with the operations that it intends."""

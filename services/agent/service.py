@@ -1,0 +1,146 @@
+"""Takes a turn when the lease holder asks for one."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal
+from weakref import WeakValueDictionary
+
+import anyio
+from anyio.abc import TaskStatus
+
+from deadreckon.errors import DeadreckonError, ModelError, StoreError, Unavailable
+from deadreckon.projections.task import Task
+from deadreckon.runtime import rpc
+from deadreckon.runtime.context import Context
+from deadreckon.runtime.groups import alongside
+from deadreckon.runtime.log import TaskLog
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.signals import Live
+from deadreckon.schemas.values import Payload, shorten
+from deadreckon.schemas.work import TakeTurn
+from deadreckon.services.agent import compaction, prompt, providers, recording
+from deadreckon.services.agent.model import Answer, Model, Overflow, Request, Transient
+
+ACTOR = "agent"
+TRIES = 5
+_FIRST_PAUSE_SECONDS = 0.5
+_LONGEST_PAUSE_SECONDS = 120.0
+_CUT_SHORT_TURNS = 3
+_LIVE_CHARS = 16_000
+
+
+def _is_due(task: Task, turn: int) -> bool:
+    answered = all(op.told is not None for op in task.batch)
+    return task.readable and task.turns + 1 == turn and answered and not task.exchange_over
+
+
+def _limit_reached(task: Task) -> str | None:
+    setup, tokens = task.setup, task.input_tokens + task.output_tokens
+    go_on = f"To go on: deadreckon resume {task.id}"
+    if setup.max_turns is not None and task.turns >= setup.max_turns:
+        return f"the limit of {setup.max_turns} turns is reached. {go_on} --max-turns N"
+    if setup.max_tokens is not None and tokens >= setup.max_tokens:
+        return f"{tokens} tokens are used, and the limit is {setup.max_tokens}. {go_on} --max-tokens N"
+    if task.cut_short_turns >= _CUT_SHORT_TURNS:
+        return f"the model's last {_CUT_SHORT_TURNS} replies were cut off. Raise its output limit in [model_options]."
+    return None
+
+
+class Agent:
+    def __init__(
+        self, context: Context, scopes: Sequence[str] = (), open_model: Callable[[str], Model] = providers.open_model
+    ) -> None:
+        self._context, self._scopes, self._open_model = context, scopes, open_model
+        self._models: dict[str, Model] = {}
+        self._busy: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
+        server = rpc.Server(self._context.bus, self._context.worker, TakeTurn, self._handle)
+        await server.serve("agent", self._scopes, task_status=task_status)
+
+    async def _handle(self, request: TakeTurn) -> None:
+        # A new lease holder asks for the turn that we may still be taking for the old one.
+        turnstile = self._busy.setdefault(request.task, asyncio.Lock())
+        async with turnstile, self._context.log.open(request.task, fresh=False) as task:
+            if task.state.seq < request.seq:
+                await task.refresh()
+            due = partial(_is_due, turn=request.turn)
+            if not due(task.state):
+                return
+            failure = None
+            if reason := _limit_reached(task.state):
+                failure = ev.TaskFailed("limit", reason)
+            else:
+                try:
+                    await self._take_turn(task, due)
+                except Unavailable:
+                    raise
+                except DeadreckonError as error:
+                    failure = ev.TaskFailed("model", shorten(str(error)))
+            await task.append(ACTOR, lambda state: failure if due(state) else None)
+
+    async def _take_turn(self, task: TaskLog, due: Callable[[Task], bool]) -> None:
+        async with alongside() as group:
+
+            async def cancel_when_stopped() -> None:
+                await task.until(lambda state: not due(state))
+                group.cancel_scope.cancel()
+
+            group.start_soon(cancel_when_stopped)
+            state = task.state
+            if state.context_tokens > state.setup.compact_at:
+                await self._compact(task, "threshold", due)
+            while True:
+                turn, seen = state.turns + 1, state.n
+                try:
+                    answer = await self._ask(state, await prompt.build(self._context, state))
+                    break
+                except Overflow as error:
+                    if not await self._compact(task, "overflow", due):
+                        raise ModelError(
+                            f"{error}. Nothing is left to compact; use a model with more context."
+                        ) from error
+            reply = await self._store(task, answer, turn, seen)
+            await task.append(ACTOR, lambda state: reply(state) if due(state) else None)
+
+    async def _store(self, task: TaskLog, answer: Answer, turn: int, seen: int) -> Callable[[Task], ev.ModelReplied]:
+        """The answer is paid for, so it waits for a store that is out of order."""
+        while True:
+            try:
+                return await recording.prepare(self._context, task.state, answer, turn, seen)
+            except (StoreError, Unavailable) as error:
+                stalled = ev.TaskStalled("store", shorten(str(error)))
+                await task.append(ACTOR, lambda state: None if state.stall else stalled)  # noqa: B023
+                await anyio.sleep(1)
+
+    async def _compact(
+        self, task: TaskLog, cause: Literal["threshold", "overflow"], due: Callable[[Task], bool]
+    ) -> bool:
+        if (keep_from := compaction.cut(task.state, overflowed=cause == "overflow")) is None:
+            return False
+        summary, usage = await compaction.summarize(task.state, keep_from, partial(self._ask, task.state))
+        compacted = ev.MemoryCompacted(keep_from, Payload(summary), cause, usage)
+        return await task.append(ACTOR, lambda state: compacted if due(state) else None) is not None
+
+    async def _ask(self, task: Task, request: Request) -> Answer:
+        context, spec = self._context, task.setup.model
+        if spec not in self._models:
+            self._models[spec] = await context.machine.in_thread(partial(self._open_model, spec))
+
+        async def on_text(text: str) -> None:
+            if request.turn is not None:
+                await context.show_live(task.id, Live(1, "text", shorten(text, _LIVE_CHARS), request.turn))
+
+        tries = 0
+        while True:
+            try:
+                return await self._models[spec].answer(request, on_text)
+            except Transient as error:
+                tries += 1
+                jitter = 0.5 + context.machine.random_bytes(1)[0] / 510
+                pause = max(_FIRST_PAUSE_SECONDS * 2 ** (tries - 1) * jitter, error.retry_after or 0.0)
+                if tries == TRIES or pause > _LONGEST_PAUSE_SECONDS:
+                    raise ModelError(f"{error} (tried {tries} times)") from error
+                await context.show_live(task.id, Live(1, "retry", shorten(f"{error}; trying again in {pause:.1f} s")))
+                await anyio.sleep(pause)

@@ -1,0 +1,1 @@
+"""Turns commands into events, and issues each task's key."""

@@ -1,0 +1,141 @@
+"""The event that a command becomes. Pure: time and new keys are passed in."""
+
+from datetime import UTC, datetime
+
+from deadreckon.errors import NotFound, Refused, UsageError
+from deadreckon.projections import authority
+from deadreckon.projections.ledger import Operation
+from deadreckon.projections.task import Task
+from deadreckon.schemas import commands as cmd
+from deadreckon.schemas import envelope
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.values import Payload, Setup
+from deadreckon.storage.jsonable import problem_with
+
+
+def decide(task: Task, command: cmd.Command, now: float, new_key: str) -> ev.Body | None:
+    """None means that the task is already as the command wants it."""
+    if command.request_id in task.requests:
+        return None
+    match command:
+        case cmd.Submit():
+            if task.exists:
+                raise Refused(f"there is a task {task.id} already. Choose another id, or: deadreckon resume {task.id}")
+            return ev.TaskSubmitted(
+                Payload(command.prompt), envelope.digest(command.prompt.encode()), _checked(command.setup)
+            )
+        case cmd.Resume():
+            if command.setup is not None and _checked(command.setup).has_workspace != task.setup.has_workspace:
+                raise UsageError(f"{task.id} cannot gain or lose a workspace. Start a new task.")
+            return ev.TaskResumed(command.setup if command.setup != task.setup else None, command.files)
+        case cmd.Send():
+            return ev.MessageSent(Payload(command.text))
+        case cmd.Stop():
+            return _stop(task, command)
+        case cmd.Resolve():
+            return _resolve(task, _operation(task, command.op), command)
+        case cmd.Approve():
+            return _approve(task, _operation(task, command.op), command, now)
+        case cmd.Deny():
+            return _deny(task, _operation(task, command.op), command)
+        case cmd.Undo():
+            return _undo(task, _operation(task, command.op), command, new_key)
+        case cmd.Repair():
+            if not task.strays:
+                raise Refused(f"the log of {task.id} is whole; there is nothing to repair")
+            return ev.ChainRepaired(command.note)
+    raise AssertionError(command)
+
+
+def _checked(setup: Setup) -> Setup:
+    provider, _, name = setup.model.partition(":")
+    if provider not in ("openai", "anthropic", "script") or not name:
+        raise UsageError(f"{setup.model!r} is not a model. Write openai:NAME, anthropic:NAME or script:FILE.")
+    if setup.workspace is not None and (setup.source is not None or not setup.workspace.startswith("/")):
+        raise UsageError("give either a workspace, by its absolute path, or a source to copy, and not both")
+    if problem := problem_with(setup.model_options):
+        raise UsageError(f"model_options cannot be stored: {problem}")
+    return setup
+
+
+def _operation(task: Task, op_id: str) -> Operation:
+    if op_id not in task.operations:
+        raise NotFound(f"{task.id} has no operation {op_id}. See them with: deadreckon show {task.id}")
+    return task.operations[op_id]
+
+
+def _require_approver(task: Task, actor: str) -> None:
+    if not authority.may_approve(task.policy, actor):
+        named = ", ".join(task.policy.approvers or ()) or "nobody"
+        raise Refused(f"{actor} may not decide for {task.id}. Its policy names as approvers: {named}.")
+
+
+def _stop(task: Task, command: cmd.Stop) -> ev.StopRequested | None:
+    if (command.scope == "job") != (command.job is not None):
+        raise UsageError('name a job if the scope is "job", and only then')
+    if command.job is not None:
+        if command.job not in task.jobs:
+            raise NotFound(f"{task.id} has no {command.job}. See its jobs with: deadreckon show {task.id}")
+        needed = task.jobs[command.job].ended is None
+    else:
+        at_rest = task.stopped or (task.answer is not None and task.closed)
+        needed = not at_rest or any(not op.halted for op in task.open.values())
+        needed = needed or (command.scope == "all" and bool(task.running_jobs))
+    return ev.StopRequested(command.scope, command.job, command.note) if needed else None
+
+
+def _resolve(task: Task, op: Operation, command: cmd.Resolve) -> ev.OperationResolved:
+    _require_approver(task, command.actor)
+    if command.retry and command.verdict != "not-happened":
+        raise UsageError("--retry goes with --as not-happened: only what did not happen is tried again")
+    adds_to_record = (op.state == "failed" and op.external) or op.duplicates > op.duplicates_seen
+    if op.state != "unknown" and not (adds_to_record and command.verdict == "happened"):
+        because = f" ({op.reason})" if op.reason else ""
+        raise Refused(f"{task.id}: {op.id} is {op.state}{because}, so there is nothing to resolve")
+    if op.receipt is not None and command.verdict != "happened":
+        raise Refused(f"{task.id}: {op.id} has a receipt, so it happened: {op.receipt.text[:200]}")
+    if command.retry and task.stopped:
+        raise Refused(f"{task.id} is stopped, and sends nothing. Continue it first: deadreckon send {task.id} TEXT")
+    return ev.OperationResolved(op.id, command.verdict, command.note, command.retry)
+
+
+def _awaits_answer(task: Task, op: Operation, now: float) -> bool:
+    may_run = op.state == "intended" or (op.state == "unknown" and op.request is not None)
+    return may_run and (op.request is not None or authority.lacks_approval(task, op, now) is not None)
+
+
+def _approve(task: Task, op: Operation, command: cmd.Approve, now: float) -> ev.ApprovalGranted | None:
+    _require_approver(task, command.actor)
+    if not _awaits_answer(task, op, now):
+        if op.approval is not None and op.state != "cancelled":
+            return None
+        raise Refused(f"{task.id}: {op.id} is {op.state} and waits for no approval")
+    if forbidden := authority.lacks_permission(task, op):
+        raise Refused(f"{task.id}: {forbidden}. Change the policy and resume the task, or deny {op.id}.")
+    expires = now + min(command.expires_in or task.policy.approval_ttl, task.policy.approval_ttl)
+    return ev.ApprovalGranted(op.id, task.revision, datetime.fromtimestamp(expires, UTC), command.note)
+
+
+def _deny(task: Task, op: Operation, command: cmd.Deny) -> ev.ApprovalDenied | None:
+    _require_approver(task, command.actor)
+    if op.state == "cancelled":
+        return None
+    if op.state != "intended" and op.request is None:
+        raise Refused(f"{task.id}: {op.id} is {op.state}, so it is too late to deny it")
+    return ev.ApprovalDenied(op.id, command.note)
+
+
+def _undo(task: Task, op: Operation, command: cmd.Undo, key: str) -> ev.UndoRequested:
+    if op.state != "confirmed" or op.undoes is not None:
+        what = "an undo itself" if op.undoes else op.state
+        raise Refused(f"{task.id}: {op.id} is {what}. Only a confirmed action can be undone.")
+    if op.tool not in task.contracts or not task.contracts[op.tool].undo:
+        raise Refused(
+            f"{task.id}: {op.tool} has no undo. Reverse {op.id} at the service, or add @{op.tool}.undo and resume."
+        )
+    for earlier in task.operations.values():
+        if earlier.undoes == op.id and earlier.state not in ("failed", "cancelled"):
+            raise Refused(f"{task.id}: {op.id} has an undo already: {earlier.id}, which is {earlier.state}")
+    if not authority.may_use(task.policy, command.actor, op.tool):
+        raise Refused(f"{task.id}: the policy does not let {command.actor} use {op.tool}")
+    return ev.UndoRequested(task.op_id(), key, op.id, command.note)

@@ -1,0 +1,1 @@
+"""Holds the lease, claims, runs tools, and commits result and snapshot together."""

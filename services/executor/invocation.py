@@ -1,0 +1,103 @@
+"""Calls a function, sync or async, and turns however it ends into an outcome."""
+
+import inspect
+import logging
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import anyio
+from anyio.abc import TaskGroup
+
+from deadreckon.errors import describe
+from deadreckon.runtime.ports import Machine
+from deadreckon.schemas.values import shorten
+from deadreckon.storage.jsonable import jsonable
+from deadreckon.tools import Rejected, Uncertain
+
+logger = logging.getLogger(__name__)
+
+# A coroutine is cancelled at its timeout, and gets this long to end.
+_GRACE_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kind: Literal["receipt", "refusal", "error"]
+    value: Any
+    """A receipt as JSON or bytes, or else the reason."""
+    retry_after: float | None = None
+    timed_out: bool = False
+    over: bool = True
+
+
+def _returned(value: object) -> Outcome:
+    return Outcome("receipt", bytes(value) if isinstance(value, bytes | bytearray) else jsonable(value))
+
+
+def _raised(error: BaseException) -> Outcome:
+    if isinstance(error, Rejected | Uncertain):
+        reason = shorten(describe(error).partition(": ")[2] or "no reason given")
+        return Outcome("refusal" if isinstance(error, Rejected) else "error", reason, error.retry_after)
+    logger.debug("a tool raised", exc_info=error)
+    return Outcome("error", shorten(describe(error)))
+
+
+def _timed_out(timeout: float, *, over: bool) -> Outcome:
+    return Outcome("error", f"it timed out after {timeout:g} s", timed_out=True, over=over)
+
+
+async def invoke_built_in(function: Callable[[], Awaitable[object]]) -> Outcome:
+    """On our own loop: these use the log, and keep their own time."""
+    try:
+        return _returned(await function())
+    except Exception as error:
+        return _raised(error)
+
+
+async def _run(machine: Machine, function: Callable[[], Any], timeout: float) -> Outcome:
+    def call() -> Outcome | Awaitable[object]:
+        try:
+            value = function()
+        except BaseException as error:  # sys.exit in a tool must not end the worker
+            return _raised(error)
+        return value if inspect.isawaitable(value) else _returned(value)
+
+    started = await machine.in_thread(call)
+    if isinstance(started, Outcome):
+        return started
+
+    async def finish() -> Outcome:
+        with anyio.move_on_after(timeout) as scope:
+            try:
+                return _returned(await started)
+            except BaseException as error:
+                if not scope.cancel_called:
+                    return _raised(error)
+        return _timed_out(timeout, over=True)
+
+    return await machine.in_tool_loop(finish)
+
+
+async def invoke(
+    machine: Machine,
+    function: Callable[[], Any],
+    timeout: float,
+    stragglers: TaskGroup,
+    on_late: Callable[[Outcome], Awaitable[None]] | None = None,
+) -> Outcome:
+    """A thread cannot be ended. If it outlives the timeout, `on_late` gets whatever it comes to."""
+    outcomes: list[Outcome] = []
+    done, waiting = anyio.Event(), True
+
+    async def run() -> None:
+        outcomes.append(await _run(machine, function, timeout))
+        done.set()
+        if not waiting and on_late is not None:
+            await on_late(outcomes[0])
+
+    stragglers.start_soon(run)
+    with anyio.move_on_after(timeout + min(_GRACE_SECONDS, timeout / 4)):
+        await done.wait()
+    waiting = False
+    return outcomes[0] if outcomes else _timed_out(timeout, over=False)

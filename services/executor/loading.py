@@ -1,0 +1,79 @@
+"""Loads a user's tools from files and modules."""
+
+import hashlib
+import importlib
+import sys
+import threading
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from deadreckon.errors import DeadreckonError, ToolError, describe
+from deadreckon.schemas import limits
+from deadreckon.settings import is_file_reference
+from deadreckon.tools import Tool
+
+BUILT_IN = frozenset(
+    {"shell", "read_file", "write_file", "edit_file", "read_result", "sleep", "start_job", "job_output", "stop_job"}
+)
+_importing = threading.Lock()
+
+
+def _add_to_path(folder: str) -> None:
+    # Last, so that a file in the workspace cannot shadow a library that we import later.
+    if folder not in sys.path:
+        sys.path.append(folder)
+    importlib.invalidate_caches()
+
+
+def _run_file(path: Path) -> ModuleType:
+    """Run the file, once for each version of it."""
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise ToolError(f"cannot read the tools file {path}: {error.strerror}") from error
+    name = f"deadreckon_tools_{hashlib.sha256(bytes(path) + source).hexdigest()[:12]}"
+    if name not in sys.modules:
+        _add_to_path(str(path.parent))
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(path)
+        try:
+            exec(compile(source, path, "exec", dont_inherit=True), module.__dict__)
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
+
+
+def _import(reference: str, directory: str | None) -> ModuleType:
+    try:
+        if is_file_reference(reference):
+            return _run_file(Path(reference))
+        if directory is not None:
+            _add_to_path(directory)
+        return importlib.import_module(reference)
+    except (Exception, SystemExit) as error:
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == reference]
+        if isinstance(error, DeadreckonError) and not lines:
+            raise
+        where = f"{reference}, line {lines[-1]}" if lines else reference
+        cause = str(error) if isinstance(error, DeadreckonError) else describe(error)
+        raise ToolError(f"the tools in {where} do not load: {cause}") from error
+
+
+def load_tools(references: Iterable[str], directory: str | None) -> dict[str, Tool[..., Any]]:
+    tools: dict[str, Tool[..., Any]] = {}
+    for reference in references:
+        with _importing:
+            found = [value for value in vars(_import(reference, directory)).values() if isinstance(value, Tool)]
+        if not found:
+            raise ToolError(f"{reference} holds no tools. Put @tool, from deadreckon, on the functions to offer.")
+        for tool in found:
+            if tool.name in BUILT_IN or tools.setdefault(tool.name, tool) is not tool:
+                raise ToolError(f"{reference}: there is a tool named {tool.name} already. Rename one, or pass name=.")
+            _ = tool.contract  # refuses a contract that makes no sense
+    if len(tools) > limits.TOOLS_PER_TASK:
+        raise ToolError(f"{len(tools)} tools are past the limit of {limits.TOOLS_PER_TASK} for one task")
+    return tools

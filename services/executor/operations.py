@@ -1,0 +1,184 @@
+"""Attempts and lookups: claim, invoke, commit."""
+
+import hashlib
+import inspect
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+
+from deadreckon.errors import DeadreckonError, WorkspaceGone
+from deadreckon.projections import dispatch
+from deadreckon.projections.ledger import Operation
+from deadreckon.projections.task import Task
+from deadreckon.schemas import events as ev
+from deadreckon.schemas import limits
+from deadreckon.schemas.values import Payload, Snapshot, shorten
+from deadreckon.services.executor.command_tools import clear_spool
+from deadreckon.services.executor.footprint import leaving_footprint
+from deadreckon.services.executor.invocation import Outcome, invoke, invoke_built_in
+from deadreckon.services.executor.lease import ACTOR, Fenced, Lease
+from deadreckon.services.executor.loading import BUILT_IN
+from deadreckon.services.executor.toolset import Toolset
+from deadreckon.storage import payloads
+from deadreckon.tools import Call, InvalidArguments, Signature
+
+_LONGEST_PAUSE_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    signature: Signature
+    arguments: dict[str, Any]
+    fingerprint: str
+
+
+class Operations:
+    def __init__(self, lease: Lease, toolset: Toolset, stragglers: TaskGroup) -> None:
+        self._lease, self._toolset, self._stragglers = lease, toolset, stragglers
+        self._context = lease.context
+
+    def _call(self, op: Operation, attempt: int) -> Call:
+        state = self._lease.state
+        undoes_key = state.operations[op.undoes].key if op.undoes else None
+        return Call(op.key, attempt, self._lease.folder, state.id, op.id, undoes_key)
+
+    async def _prepare(self, op: Operation) -> _Prepared:
+        """From the stored arguments, so that every attempt sends the same."""
+        state = self._lease.state
+        if (tool := self._toolset.tools.get(op.tool)) is None:
+            raise InvalidArguments(f"there is no tool named {op.tool!r}. There are: {', '.join(self._toolset.tools)}.")
+        try:
+            arguments, canonical = tool.validate(await self._context.unpack(state.id, op.args))
+        except InvalidArguments as error:
+            raise InvalidArguments(f"the arguments do not fit {op.tool}: {error}") from error
+        if op.undoes is None:
+            return _Prepared(tool.signature, arguments, _fingerprint(op.tool, canonical))
+        if tool.undo_signature is None:
+            raise InvalidArguments(f"{op.tool} no longer has an undo")
+        receipt = await self._context.unpack(state.id, state.operations[op.undoes].receipt or Payload())
+        return _Prepared(tool.undo_signature, arguments | {"receipt": receipt}, _fingerprint("undo", op.key.encode()))
+
+    async def attempt(self, op: Operation) -> None:
+        lease, machine = self._lease, self._context.machine
+        try:
+            prepared = await self._prepare(op)
+        except InvalidArguments as error:
+            reason = shorten(str(error))
+            await lease.decide(lambda _: dispatch.refusal(op, reason) if op.state in ("intended", "unknown") else None)
+            return
+        event = await lease.decide(
+            lambda state: dispatch.gate(state, op, prepared.fingerprint, lease.epoch, machine.now())
+        )
+        if event is None or not isinstance(claim := event.body, ev.AttemptStarted):
+            return
+        # CLAIM-FIRST: the attempt is durably in the log.
+        if not lease.held:
+            await self._keep_as_evidence(op, claim.attempt, Outcome("refusal", "its worker lost the lease first"))
+            raise Fenced
+        files = self._toolset.files
+        touched = files.touched_by(op.tool, prepared.arguments) if files else None
+        async with AsyncExitStack() as stack:
+            if claim.contract.effect == "workspace":
+                await stack.enter_async_context(leaving_footprint(lease.spool / op.id, touched))
+            function = prepared.signature.bind(self._call(op, claim.attempt), prepared.arguments)
+            outcome = await self._invoke(op, claim, prepared.signature, function)
+        await self._commit(op, claim, outcome, touched)
+        if claim.contract.effect == "workspace" or claim.contract.repeatable:
+            clear_spool(lease.spool / op.id)
+
+    async def _invoke(
+        self, op: Operation, claim: ev.AttemptStarted, signature: Signature, function: Callable[[], Any]
+    ) -> Outcome:
+        if op.tool in BUILT_IN and inspect.iscoroutinefunction(signature.function):
+            return await invoke_built_in(function)
+        on_late = partial(self._keep_as_evidence, op, claim.attempt)
+        return await invoke(self._context.machine, function, claim.contract.timeout, self._stragglers, on_late)
+
+    async def _keep_as_evidence(self, op: Operation, attempt: int, outcome: Outcome) -> None:
+        """Needs neither the lease nor the store."""
+        if outcome.over:
+            evidence = ev.EvidenceRecorded(op.id, attempt, outcome.kind, payloads.bounded(outcome.value))
+            async with self._context.log.open(self._lease.state.id, fresh=False) as task:
+                while not await task.append(ACTOR, lambda state: evidence if state.readable else None):
+                    await task.until(lambda state: state.readable)
+
+    async def _commit(
+        self, op: Operation, claim: ev.AttemptStarted, outcome: Outcome, touched: tuple[bytes, ...] | None
+    ) -> None:
+        lease, kept, pause = self._lease, False, 0.25
+        try:
+            while True:
+                try:
+                    content = await self._context.pack(lease.state.id, outcome.value)
+                    # ONE-COMMIT: a crash after this line leaves only an orphan pack.
+                    snapshot = await lease.checkpoint(touched) if claim.contract.effect != "none" else None
+                    break
+                except WorkspaceGone:
+                    raise
+                except DeadreckonError as error:
+                    if not kept:  # a receipt is never lost for want of a snapshot
+                        await self._keep_as_evidence(op, claim.attempt, outcome)
+                        kept = True
+                    await lease.stall("store", error)
+                    await anyio.sleep(pause)
+                    pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+            await lease.decide(lambda state: _result(state, op, outcome, content, snapshot))
+        except (Fenced, WorkspaceGone):
+            if not kept:
+                await self._keep_as_evidence(op, claim.attempt, outcome)
+            raise
+
+    async def look_up(self, op: Operation) -> None:
+        started = datetime.fromtimestamp(self._context.machine.now(), UTC)
+        try:
+            prepared = await self._prepare(op)
+            tool = self._toolset.tools[op.tool]
+            if tool.lookup_signature is None:
+                raise InvalidArguments(f"{op.tool} no longer has a lookup")
+            function = tool.lookup_signature.bind(self._call(op, len(op.attempts)), prepared.arguments)
+            outcome = await invoke(self._context.machine, function, tool.contract.timeout, self._stragglers)
+        except InvalidArguments as error:
+            outcome = Outcome("error", shorten(str(error)))
+        if outcome.kind != "receipt":
+            finished = ev.LookupFinished(op.id, started, error=outcome.value, retry_after=outcome.retry_after)
+        elif not isinstance(outcome.value, list):
+            # Reading None as "nothing found" would turn a forgotten return into a duplicate.
+            error_text = f"it must return a list of receipts, and returned {payloads.bounded(outcome.value, 200).text}"
+            finished = ev.LookupFinished(op.id, started, error=error_text)
+        else:
+            receipts = [await self._receipt(value) for value in outcome.value[: limits.RECEIPTS_PER_LOOKUP]]
+            finished = ev.LookupFinished(op.id, started, len(outcome.value), tuple(receipts))
+        await self._lease.append(finished)
+
+    async def _receipt(self, value: object) -> Payload:
+        try:
+            return await self._context.pack(self._lease.state.id, value)
+        except DeadreckonError:
+            return payloads.bounded(value)
+
+
+def _fingerprint(tool: str, canonical: bytes) -> str:
+    return hashlib.sha256(tool.encode() + b"\0" + canonical).hexdigest()[:32]
+
+
+def _result(state: Task, op: Operation, outcome: Outcome, content: Payload, snapshot: Snapshot | None) -> ev.Body:
+    contract = op.attempts[-1].contract
+    may_retry = len(op.attempts) < contract.max_attempts and not op.halted and op.resolved_by is None
+    if outcome.kind == "receipt":
+        return ev.OperationConfirmed(op.id, content, snapshot)
+    if outcome.kind == "refusal":
+        if op.in_doubt or (outcome.retry_after is not None and may_retry):
+            return ev.AttemptRefused(op.id, outcome.value, outcome.retry_after, snapshot)
+        return ev.OperationFailed(op.id, outcome.value, snapshot)
+    if op.external or (contract.effect == "none" and outcome.timed_out and may_retry):
+        return ev.OperationUnknown(op.id, outcome.value, outcome.over, outcome.retry_after, snapshot)
+    left_files = snapshot is not None and state.snapshot is not None and snapshot.id != state.snapshot.id
+    return ev.OperationFailed(
+        op.id, outcome.value + (". Its changes to files so far remain." if left_files else ""), snapshot
+    )

@@ -1,0 +1,49 @@
+"""The tools of one task: the built-in ones and the user's."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from deadreckon.host import markers
+from deadreckon.projections.dispatch import MAX_SLEEP_SECONDS, SLEEP_TOOL
+from deadreckon.services.executor.command_tools import Commands
+from deadreckon.services.executor.file_tools import Files, Offset, page
+from deadreckon.services.executor.lease import Lease
+from deadreckon.tools import Rejected, Tool, tool
+
+
+@dataclass(frozen=True)
+class Toolset:
+    tools: dict[str, Tool[..., Any]]
+    files: Files | None
+
+
+def _task_tools(lease: Lease) -> list[Tool[..., Any]]:
+    @tool(effect="none")
+    async def read_result(op: str, offset: Offset = 0) -> str:
+        """Read a page of an earlier operation's long result. offset is in bytes."""
+        earlier = lease.state.operations.get(op)
+        if earlier is None or (payload := earlier.receipt or earlier.printed) is None:
+            raise Rejected(f"{op} has no result")
+        if (blob := payload.blob) is None:
+            data = payload.text.encode()
+        else:
+            repository = await lease.context.repository(lease.state.id)
+            data = await lease.context.machine.in_thread(lambda: repository.get_blob(blob.id))
+        return page(data[offset:], offset, len(data))
+
+    @tool(effect="none", name=SLEEP_TOOL)
+    async def sleep(seconds: Annotated[float, Meta(ge=0, le=MAX_SLEEP_SECONDS)]) -> str:
+        """Wait this long. The wait survives restarts, so it may be hours or days."""
+        return f"Slept for {seconds:g} s."  # dispatch has waited, by a timer that it derives from the log
+
+    return [read_result, sleep]
+
+
+def assemble(lease: Lease, users_tools: dict[str, Tool[..., Any]]) -> Toolset:
+    built_in, files = _task_tools(lease), None
+    if (folder := lease.folder) is not None:
+        files = Files(folder, markers.private_paths(folder, lease.context.home.path, lease.context.store.folder))
+        built_in = [*Commands(lease, folder).tools(), *files.tools(), *built_in]
+    return Toolset({each.name: each for each in built_in} | users_tools, files)

@@ -1,0 +1,1 @@
+"""Projects the stream into tables, and answers SQL over them with DuckDB."""

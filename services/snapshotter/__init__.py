@@ -1,0 +1,1 @@
+"""Checkpoints and restores workspaces. It runs beside an executor, on the same disk."""

@@ -1,0 +1,3 @@
+from deadreckon.cli.main import main
+
+main()

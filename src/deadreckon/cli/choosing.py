@@ -1,0 +1,66 @@
+"""Which task a `run` means."""
+
+from pathlib import Path
+
+from deadreckon.client import Client
+from deadreckon.errors import NotFound, UsageError
+from deadreckon.host import markers
+from deadreckon.projections import status
+from deadreckon.projections.task import Task
+from deadreckon.runtime.context import Context
+from deadreckon.schemas.envelope import digest
+from deadreckon.schemas.values import Setup
+
+
+def files_are_lost(context: Context, task: Task) -> bool:
+    """Whether the task's folder on this host is missing, emptied or half restored."""
+    if task.snapshot is None or task.workspace_path is None:
+        return False
+    folder = Path(task.workspace_path)
+    marker = markers.read(context.home, folder)
+    if marker is not None and marker.task != task.id:
+        return False
+    vacant = markers.is_vacant(folder, markers.private_paths(folder, context.home.path, context.store.folder))
+    return (vacant and (task.snapshot.entries > 0 or not folder.exists())) or (marker is not None and marker.restoring)
+
+
+def _is_unfinished(context: Context, task: Task) -> bool:
+    standing = status.standing(task, context.machine.now()).status
+    if standing == "stopped":
+        return False
+    # A run that died before it printed its result, or whose files are gone, has not delivered.
+    return standing == "failed" or standing not in status.FINISHED or not task.released or files_are_lost(context, task)
+
+
+async def by_id(client: Client, task_id: str, prompt: str, *, new: bool) -> Task | None:
+    try:
+        task = await client.task(task_id)
+    except NotFound:
+        return None
+    if new:
+        raise UsageError(f"there is a task {task_id} already. Choose another id, or drop --new to attach to it.")
+    if task.prompt_hash not in ("", digest(prompt.encode())):
+        raise UsageError(
+            f"{task_id} was started with another prompt: {task.prompt.text[:100]!r}. "
+            f"Choose another id, or add to it with: deadreckon send {task_id} TEXT"
+        )
+    return task
+
+
+async def by_prompt(client: Client, prompt: str, setup: Setup) -> tuple[Task | None, Task | None]:
+    """The newest unfinished task with this prompt and workspace, and the newest of all that have them."""
+    wanted = (digest(prompt.encode()), setup.workspace, setup.source)
+    tasks = [
+        await client.task(task_id)
+        async for task_id, first in client.submissions()
+        if (first.prompt_hash, first.setup.workspace, first.setup.source) == wanted
+    ]
+    tasks.sort(key=lambda task: task.created_at, reverse=True)
+    return next((task for task in tasks if _is_unfinished(client.context, task)), None), next(iter(tasks), None)
+
+
+async def fresh_id(client: Client, prompt: str, setup: Setup) -> str:
+    """Derived from the prompt and workspace, so that two equal commands at the same moment make one task."""
+    stem = "t-" + digest(repr((prompt, setup.workspace, setup.source)).encode())[:6]
+    taken = set(await client.ids())
+    return next(name for n in range(1, len(taken) + 2) if (name := stem if n == 1 else f"{stem}-{n}") not in taken)

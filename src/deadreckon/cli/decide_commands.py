@@ -1,0 +1,145 @@
+"""Commands by which a person steers a task. Each is recorded with who gave it."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from deadreckon.cli import options
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_why = click.option("--note", default="", metavar="TEXT", help="Why, for the record.")
+_evidence = click.option("--note", required=True, metavar="TEXT", help="What you checked, for the record.")
+
+
+def _common(command: F) -> F:
+    return options.actor(options.then_resume(options.as_json(command)))
+
+
+def _send(name: str, **fields: Any) -> int:
+    from deadreckon.cli import deciding
+
+    return deciding.send(name, **fields)
+
+
+@click.command()
+@options.task_id
+@click.argument("text")
+@_common
+def send(**fields: Any) -> int:
+    """Steer a running task, or continue a finished one.
+
+    \b
+    Examples:
+      deadreckon send fix-1 "Leave the lock file alone"
+      deadreckon send fix-1 "Now add a test" --resume
+    """
+    return _send("send", **fields)
+
+
+@click.command()
+@options.task_id
+@options.op_id
+@click.option("--as", "verdict", required=True, type=click.Choice(["happened", "not-happened", "unknown"], False))
+@click.option("--retry", is_flag=True, help="With not-happened: allow one new attempt.")
+@_evidence
+@_common
+def resolve(**fields: Any) -> int:
+    """Say what became of an unknown operation.
+
+    `not-happened` fails it. `unknown` lets the task go on with the doubt on record.
+
+    \b
+    Examples:
+      deadreckon resolve fix-1 op-2 --as happened --note "ticket 41 exists"
+      deadreckon resolve fix-1 op-2 --as not-happened --retry --note "nothing in the sent folder"
+    """
+    return _send("resolve", **fields)
+
+
+@click.command()
+@options.task_id
+@options.op_id
+@click.option("--expires-in", type=float, metavar="SECONDS", help="Sooner than the policy's approval_ttl.")
+@_why
+@_common
+def approve(**fields: Any) -> int:
+    """Allow an operation, with exactly the arguments that `inbox` shows.
+
+    \b
+    Example:
+      deadreckon approve pay-7 op-3 --note "matches the invoice" --resume
+    """
+    return _send("approve", **fields)
+
+
+@click.command()
+@options.task_id
+@options.op_id
+@_why
+@_common
+def deny(**fields: Any) -> int:
+    """Refuse an operation that has not run. The model is told, with your note.
+
+    \b
+    Example:
+      deadreckon deny pay-7 op-3 --note "wrong account"
+    """
+    return _send("deny", **fields)
+
+
+@click.command()
+@options.task_id
+@options.op_id
+@_why
+@_common
+def undo(**fields: Any) -> int:
+    """Run the undo of a confirmed operation, as a new operation in the ledger.
+
+    \b
+    Example:
+      deadreckon undo fix-1 op-2 --note "filed in the wrong project" --resume
+    """
+    return _send("undo", **fields)
+
+
+@click.command()
+@options.task_id
+@_evidence
+@_common
+def repair(**fields: Any) -> int:
+    """Let a task go on after a break in its log. Outside actions that the break may hide become unknown.
+
+    \b
+    Example:
+      deadreckon repair fix-1 --note "a script published to the event subject by mistake"
+    """
+    return _send("repair", **fields)
+
+
+@click.command()
+@options.task_id
+@click.option("--job", metavar="JOB", help="Stop this job and nothing else.")
+@click.option("--all", "everything", is_flag=True, help="Stop the exchange and every job.")
+@_why
+@options.actor
+@options.as_json
+def stop(task_id: str, job: str | None, everything: bool, note: str, actor: str | None, as_json: bool) -> int:
+    """End the current exchange. Jobs keep running, unless you say --job or --all.
+
+    \b
+    Examples:
+      deadreckon stop fix-1
+      deadreckon stop fix-1 --job job-2
+      deadreckon stop fix-1 --all
+    """
+    if job is not None and everything:
+        raise click.UsageError("give --job or --all, not both")
+    from deadreckon.cli import deciding, session
+
+    scope = "job" if job is not None else "all" if everything else "exchange"
+    return session.with_client(deciding.stop, task_id, scope, job, note, as_json, actor=actor)
+
+
+COMMANDS = (send, resolve, approve, deny, undo, repair, stop)

@@ -1,0 +1,1 @@
+"""`deadreckon demo`: a scripted model, and everything else real."""

@@ -1,0 +1,65 @@
+"""The `deadreckon` command. Only this module turns errors into exit statuses."""
+
+import os
+import sys
+from typing import NoReturn
+
+import click
+
+from deadreckon.cli import decide_commands, read_commands, run_commands, serve_commands
+from deadreckon.cli.terminal import clean
+from deadreckon.errors import DeadreckonError, UsageError
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="deadreckon")
+def cli() -> None:
+    """Run an AI agent whose memory, workspace and ledger of outside actions survive any crash.
+
+    \b
+    Examples:
+      deadreckon demo
+      deadreckon run "Fix the failing test" --model openai:gpt-5 --workspace .
+      deadreckon inbox
+
+    \b
+    Exit status: 0 completed; 1 failed, stopped or an error; 2 usage;
+    3 needs a decision, or completed with doubts; 4 not finished yet.
+    """
+
+
+for module in (run_commands, read_commands, decide_commands, serve_commands):
+    for command in module.COMMANDS:
+        cli.add_command(command)
+
+
+def _fail(code: str, message: str, status: int) -> int:
+    click.echo(f"deadreckon: {clean(message)}", err=True)
+    if "--json" in sys.argv[1:]:
+        from deadreckon.cli.terminal import print_json
+
+        print_json({"error": {"code": code, "message": clean(message)}})
+    return status
+
+
+def _run() -> int:
+    try:
+        return int(cli.main(prog_name="deadreckon", standalone_mode=False) or 0)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except click.Abort:
+        return 130
+    except DeadreckonError as error:
+        return _fail(error.code, str(error), 2 if isinstance(error, UsageError) else 1)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        if error.errno is None:
+            raise
+        return _fail("error", f"{error.filename or 'a write failed'}: {error.strerror}. Mend that, and try again.", 1)
+
+
+def main() -> NoReturn:
+    sys.exit(_run())

@@ -1,0 +1,96 @@
+"""What `list`, `show`, `events`, `inbox`, `result` and `sql` do."""
+
+from deadreckon.cli import views
+from deadreckon.cli.terminal import duration, inform, print_bytes, print_json, print_text, results, table
+from deadreckon.client import Client
+from deadreckon.errors import NotFound
+from deadreckon.projections import chain, status, summary
+from deadreckon.projections import inbox as inbox_items
+from deadreckon.projections.task import Task
+from deadreckon.schemas.values import Payload
+from deadreckon.storage.jsonable import as_text, jsonable
+
+_CLOSING_SECONDS = 2.0
+
+
+async def list_tasks(client: Client, as_json: bool) -> None:
+    now = client.context.machine.now
+    tasks = [summary.overview(await client.task(task_id), now()) for task_id in await client.ids()]
+    tasks.sort(key=lambda task: task.updated, reverse=True)
+    if as_json:
+        print_json(tasks)
+    elif tasks:
+        rows = [(t.id, t.status, t.turns, f"{duration(now() - t.updated.timestamp())} ago", t.prompt) for t in tasks]
+        print_text(table(("ID", "STATUS", "TURNS", "UPDATED", "PROMPT"), rows, 64))
+    else:
+        inform("There are no tasks yet. Start one with: deadreckon run PROMPT --model MODEL")
+
+
+async def show(client: Client, task_id: str, as_json: bool) -> None:
+    task = await client.task(task_id)
+    shown = await client.summary(task)
+    if as_json:
+        print_json(shown)
+        return
+    print_text(views.details(shown))
+    if task.setup.pool is None and task.lease is None and shown.status == "waiting" and task.readable:
+        print_text(f"\nGo on with: deadreckon resume {task.id}")
+
+
+async def events(client: Client, task_id: str, follow: bool, as_json: bool) -> None:
+    log, replayed = client.context.log, Task(task_id)
+    await client.task(task_id)
+    async with log.following(task_id), log.open(task_id) as live:
+        while True:
+            async for page in log.history(task_id, replayed.seq):
+                for stored in page:
+                    if (event := chain.accept(replayed, stored.seq, stored.data)) is None:
+                        inform(f"stream message {stored.seq} is a stray: {replayed.strays[-1].reason}")
+                    elif as_json:
+                        print_bytes(event.data.replace(b"\n", b" ") + b"\n")
+                    else:
+                        print_text(f"{event.envelope.time.astimezone():%H:%M:%S} {views.event_line(replayed, event)}")
+            ended = status.standing(replayed, client.context.machine.now()).status in status.FINISHED
+            if not follow or (ended and replayed.lease is None):
+                return
+            await live.changed(replayed.seq, _CLOSING_SECONDS if ended else None)
+            if ended and live.state.seq == replayed.seq and not replayed.in_flight:
+                return
+
+
+async def inbox(client: Client, as_json: bool) -> None:
+    items = []
+    for task_id in await client.ids():
+        items += inbox_items.items(await client.task(task_id), client.context.machine.now())
+    items.sort(key=lambda item: item.age_seconds, reverse=True)
+    if as_json:
+        print_json(items)
+    else:
+        print_text("\n\n".join(map(views.inbox_item, items)) or "Nothing needs a person.")
+
+
+async def result(client: Client, task_id: str, op_id: str, as_json: bool) -> None:
+    op = (await client.task(task_id)).operations.get(op_id)
+    if op is None or (payload := op.receipt or op.printed) is None:
+        raise NotFound(f"{task_id} has no result for {op_id}. See its operations with: deadreckon show {task_id}")
+    if as_json:
+        print_json(jsonable(await client.context.unpack(task_id, payload)))
+        return
+    data = payload.text.encode()
+    if payload.blob is not None:
+        data = (await client.context.repository(task_id)).get_blob(payload.blob.id)
+    if results().isatty():
+        print_text(as_text(data))
+    else:
+        print_bytes(data)
+
+
+async def sql(client: Client, query: str, as_json: bool) -> None:
+    columns, rows = await client.sql(query)
+    if as_json:
+        names: list[str] = []
+        for column in columns:  # a join may give two columns one name
+            names.append(column if column not in names else f"{column}:{len(names) + 1}")
+        print_json([dict(zip(names, row, strict=True)) for row in rows])
+    else:
+        print_text(table(columns, [[None if cell is None else Payload(cell).text for cell in row] for row in rows]))

@@ -1,0 +1,96 @@
+"""Commands that run a task."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+from deadreckon.cli import options
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _running_options(command: F) -> F:
+    for option in (
+        options.as_json,
+        click.option(
+            "--files",
+            type=click.Choice(["keep", "restore"]),
+            help="If the workspace differs from the last commit: keep it, or save it aside and restore the commit.",
+        ),
+        click.option("--strict", is_flag=True, default=None, help="Wait for a person after a cut-off command, too."),
+        click.option("--max-tokens", type=int, metavar="N", help="Fail once N tokens are used, over all restarts."),
+        click.option("--max-turns", type=int, metavar="N", help="Fail after N model turns, over all restarts."),
+        options.wait,
+        click.option("--pool", metavar="NAME", help="Hand the task to that pool's workers."),
+        click.option("--detach", is_flag=True, help="Go on in the background."),
+        options.tools,
+        click.option("--workspace", metavar="DIR", help="Work in this folder, in place."),
+        click.option("--model", metavar="MODEL", help="openai:NAME, anthropic:NAME or script:FILE."),
+    ):
+        command = option(command)
+    return command
+
+
+@click.command()
+@click.argument("prompt")
+@click.option("--id", "task_id", metavar="ID", help="Name the task. If it exists, attach to it.")
+@click.option("--from", "source", metavar="DIR_OR_GIT_URL", help="Work on a copy or a clone of this.")
+@click.option("--new", is_flag=True, help="Start a new task even if an unfinished one has this prompt.")
+@_running_options
+def run(prompt: str, task_id: str | None, source: str | None, new: bool, **flags: Any) -> int:
+    """Run a task, or go on with it: the same command again resumes.
+
+    \b
+    Examples:
+      deadreckon run "Fix the failing test" --model openai:gpt-5 --workspace .
+      deadreckon run "Triage the logs" --id triage-1 --model anthropic:claude-sonnet-4-5 --tools tools.py
+      deadreckon run "Bump the dependencies" --model openai:gpt-5 --from ../app --detach
+    """
+    from deadreckon.cli import running
+
+    return running.run(prompt, task_id, source, new, running.Flags(**flags))
+
+
+@click.command()
+@options.task_id
+@_running_options
+def resume(task_id: str, **flags: Any) -> int:
+    """Go on with a task, with the model, tools and workspace that it recorded.
+
+    \b
+    Examples:
+      deadreckon resume fix-1
+      deadreckon resume fix-1 --max-turns 200
+    """
+    from deadreckon.cli import running
+
+    return running.resume(task_id, running.Flags(**flags))
+
+
+@click.command(hidden=True)
+@options.task_id
+def supervise(task_id: str) -> int:
+    """What --detach leaves behind."""
+    from deadreckon.cli import running
+
+    return running.supervise(task_id)
+
+
+@click.command()
+@options.as_json
+def demo(as_json: bool) -> int:
+    """Kill an agent just after it filed a ticket, delete its files, and watch it recover.
+
+    It needs git, and no API key. It works in a temporary folder, and leaves nothing behind.
+
+    \b
+    Example:
+      deadreckon demo
+    """
+    from deadreckon.cli.demo import story
+
+    return story.play(as_json)
+
+
+COMMANDS = (run, resume, supervise, demo)

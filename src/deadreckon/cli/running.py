@@ -1,0 +1,268 @@
+"""What `run` and `resume` do: pick the task, tell control, host its workers, and report."""
+
+import logging
+import math
+import os
+import sys
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import anyio
+from msgspec.structs import replace
+
+from deadreckon import settings as configuration
+from deadreckon.cli import choosing, session, terminal, views
+from deadreckon.cli.following import Follower
+from deadreckon.cli.terminal import inform
+from deadreckon.client import Client
+from deadreckon.errors import Refused, UsageError
+from deadreckon.host import background, processes
+from deadreckon.projections import inbox, status
+from deadreckon.projections.task import Task
+from deadreckon.runtime.groups import alongside
+from deadreckon.runtime.log import check_id
+from deadreckon.schemas.commands import Resume, Submit
+from deadreckon.schemas.values import FilesChoice, Setup
+from deadreckon.services.agent import providers
+from deadreckon.services.agent.script_model import read_script
+from deadreckon.services.agent.service import Agent
+from deadreckon.services.executor.loading import load_tools
+from deadreckon.services.executor.service import Executor
+from deadreckon.services.snapshotter.service import Snapshotter
+from deadreckon.settings import Settings, absolute
+
+EXIT_STATUS = {"completed": 0, "failed": 1, "stopped": 1, "needs_decision": 3, "completed_with_doubts": 3}
+NOT_FINISHED = 4
+
+_RECORDED = ("model", "model_options", "tools", "exclude", "max_turns", "max_tokens", "compact_at", "command_timeout")
+
+
+@dataclass(frozen=True)
+class Flags:
+    model: str | None = None
+    workspace: str | None = None
+    tools: tuple[str, ...] = ()
+    detach: bool = False
+    pool: str | None = None
+    wait: float | None = None
+    max_turns: int | None = None
+    max_tokens: int | None = None
+    strict: bool | None = None
+    files: FilesChoice | None = None
+    as_json: bool = False
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("model", "tools", "wait", "max_turns", "max_tokens")}
+
+
+def tool_references(tools: Sequence[str]) -> tuple[str, ...]:
+    return tuple(str(absolute(each)) if configuration.is_file_reference(each) else each for each in tools)
+
+
+def check_tools(references: Sequence[str], directory: str | None) -> None:
+    for tool in load_tools(references, directory).values():
+        if not tool.contract.declared:
+            inform(f"Hint: {inbox.bare_tool_hint(tool.name)}")
+
+
+def _changes(settings: Settings, flags: Flags, names: Sequence[str]) -> dict[str, Any]:
+    """The parts of a setup that the user has stated."""
+    changes = {name: getattr(settings, name) for name in names}
+    if changes.get("model", "").startswith("script:") and changes["model"] != "script:":
+        changes["model"] = f"script:{absolute(changes['model'].removeprefix('script:'))}"
+    if "tools" in changes:
+        changes |= {"tools": tool_references(settings.tools), "directory": str(configuration.current_directory())}
+    if flags.workspace is not None:
+        changes |= {"workspace": str(_workspace(flags.workspace, settings.home)), "source": None}
+    if flags.pool is not None:
+        if flags.tools:
+            raise UsageError("a pool's workers bring their own tools. Pass --tools to `up` or `serve executor`.")
+        changes |= {"pool": check_id(flags.pool), "tools": ()}
+    return changes | ({"strict": True} if flags.strict else {})
+
+
+def _workspace(given: str, home: Path) -> Path:
+    folder = absolute(given)
+    if not given or (folder.exists() and not folder.is_dir()):
+        raise UsageError(f"the workspace {given!r} is not a folder")
+    if folder.is_relative_to(home):
+        raise UsageError(
+            f"the workspace {folder} lies in DEADRECKON_HOME, which no snapshot may hold. Move one of them."
+        )
+    return folder
+
+
+def _source(given: str) -> str:
+    if os.path.isdir(os.path.expanduser(given)) or ":" not in given:
+        return str(absolute(given))
+    return given
+
+
+def _check_new(setup: Setup) -> None:
+    """Refuse what cannot work before a task exists. A task that exists may need its files back first."""
+    if not setup.model:
+        raise UsageError("name a model: --model openai:NAME, anthropic:NAME or script:FILE")
+    if setup.pool is not None:
+        return
+    providers.check(setup.model)
+    if setup.model.startswith("script:"):
+        read_script(Path(setup.model.removeprefix("script:")))
+    if setup.source is not None and setup.source.startswith("/") and not os.path.isdir(setup.source):
+        raise UsageError(f"--from {setup.source} is neither a folder nor a Git URL")
+    check_tools(setup.tools, setup.directory)
+    if setup.workspace is not None and not (folder := Path(setup.workspace)).exists():
+        if not folder.parent.is_dir():
+            raise UsageError(f"the workspace {folder} does not exist, and nor does the folder above it")
+        folder.mkdir(exist_ok=True)
+        inform(f"Created the workspace {folder}.")
+
+
+def run(prompt: str, task_id: str | None, source: str | None, new: bool, flags: Flags) -> int:
+    if not prompt.strip() or prompt.encode(errors="replace").decode() != prompt:
+        raise UsageError("the prompt must be text in UTF-8, and not empty")
+    if source is not None and flags.workspace is not None:
+        raise UsageError("give --workspace to work in place or --from to work on a copy, not both")
+    settings = configuration.load(**flags.settings)
+    changes = _changes(settings, flags, [name for name in _RECORDED if name in settings.given])
+    changes |= {"config": str(settings.config)} if settings.config else {}
+    setup = replace(Setup(model=""), **changes | {"source": _source(source) if source is not None else None})
+    if task_id is not None:
+        check_id(task_id)
+
+    async def pick(client: Client) -> str:
+        while True:
+            if task_id is not None:
+                task, earlier = await choosing.by_id(client, task_id, prompt, new=new), None
+            else:
+                task, earlier = (None, None) if new else await choosing.by_prompt(client, prompt, setup)
+            if task is not None:
+                return await _attach(client, task, changes, flags.files)
+            _check_new(setup)
+            chosen = task_id or await choosing.fresh_id(client, prompt, setup)
+            try:
+                await client.command(Submit, chosen, prompt=prompt, setup=setup)
+            except Refused:
+                continue  # another run made it just now
+            inform(
+                f"{chosen}: started"
+                + (f"; {earlier.id}, with the same prompt, was already finished" if earlier else "")
+            )
+            if not setup.has_workspace:
+                inform("It has no file or shell tools, since neither --workspace nor --from is given.")
+            return chosen
+
+    return _execute(settings, flags, pick, task_id)
+
+
+def resume(task_id: str, flags: Flags) -> int:
+    settings = configuration.load(**flags.settings)
+    # Flags alone: a deadreckon.toml where the user happens to stand must not reshape the task.
+    changes = _changes(settings, flags, [name for name in _RECORDED if flags.settings.get(name)])
+
+    async def pick(client: Client) -> str:
+        return await _attach(client, await client.task(task_id), changes, flags.files)
+
+    return _execute(settings, flags, pick, check_id(task_id))
+
+
+def supervise(task_id: str) -> int:
+    async def pick(_: Client) -> str:
+        return task_id
+
+    return _execute(replace(configuration.load(), wait=math.inf), Flags(), pick, task_id)
+
+
+async def _attach(client: Client, task: Task, changes: dict[str, Any], files: FilesChoice | None) -> str:
+    now = client.context.machine.now()
+    standing, setup = status.standing(task, now).status, replace(task.setup, **changes)
+    finished = standing in status.FINISHED and standing != "failed"
+    lost = setup.pool is None and (
+        choosing.files_are_lost(client.context, task) or setup.workspace != task.setup.workspace
+    )
+    if setup.pool is None and not finished and task.answer is None:
+        providers.check(setup.model)
+    if not task.readable:
+        return task.id
+    if task.lease is not None and not finished and standing != "failed":
+        inform(f"{task.id}: attached; a worker has it")
+        wanted = setup != task.setup or files is not None or standing == "needs_decision"
+    elif finished:
+        inform(f"{task.id}: attached; it was already finished" + (", and its files are being restored" if lost else ""))
+        wanted = lost or setup != task.setup or bool(task.open) or (task.lease is None and not task.released)
+    else:
+        inform(f"{task.id}: resumed after {task.turns} turns")
+        wanted = True
+    if wanted:
+        await client.command(Resume, task.id, setup=setup, files=files)
+    return task.id
+
+
+def _execute(settings: Settings, flags: Flags, pick: Callable[[Client], Awaitable[str]], task_id: str | None) -> int:
+    terminal.reserve_stdout()
+    session.set_up_logging(logging.INFO)
+    outage = max(settings.wait, session.OUTAGE_SECONDS)
+
+    async def work() -> int:
+        nonlocal task_id
+        async with session.client(settings, outage) as client:
+            task_id = await pick(client)
+            return await (_detach(client, task_id, flags) if flags.detach else _host(client, task_id, flags))
+
+    def interrupted() -> int:
+        again = f"deadreckon resume {task_id}" if task_id else "the same command"
+        inform(f"\nInterrupted; nothing is lost. To go on: {again}")
+        if flags.as_json:
+            terminal.print_json({"id": task_id, "status": "waiting", "answer": None, "interrupted": True})
+        return NOT_FINISHED
+
+    return anyio.run(session.until_signalled, work, interrupted)
+
+
+async def _detach(client: Client, task_id: str, flags: Flags) -> int:
+    task = await client.task(task_id)
+    if task.setup.pool is None:
+        background.detach(client.context.home, ["supervise", task_id], dict(os.environ), f"task-{task_id}")
+    inform(f"{task_id}: goes on in the background. Watch it with: deadreckon events {task_id} --follow")
+    if flags.as_json:
+        terminal.print_json(await client.summary(task))
+    else:
+        terminal.print_text(task_id)
+    return 0
+
+
+async def _host(client: Client, task_id: str, flags: Flags) -> int:
+    context = client.context
+    async with context.log.following(task_id), context.log.open(task_id) as task, alongside() as workers:
+        follower = Follower(context, task)
+        async with follower.showing():
+            if task.state.setup.pool is None:
+                os.environ[processes.OWNER_VARIABLE] = context.worker  # marks whatever a tool starts
+                for service in (Snapshotter(context), Agent(context), Executor(context)):
+                    await workers.start(service.run)
+            await follower.until_rest(context.settings.wait)
+        # The lease is given back only after this, so that a run that dies now is attached to and not repeated.
+        return await _report(client, task.state, flags.as_json, seen=follower.streamed_turn == task.state.turns)
+
+
+async def _report(client: Client, task: Task, as_json: bool, *, seen: bool) -> int:
+    summary = await client.summary(task)
+    if as_json:
+        terminal.print_json(summary)
+    elif summary.answer and not (seen and terminal.results().isatty() and sys.stderr.isatty()):
+        terminal.print_text(summary.answer)
+    needs = [item for item in summary.inbox if item.kind != "failure"]
+    inform(f"{task.id}: {summary.status}" if needs and task.failure is None else views.headline(summary))
+    for item in needs:
+        inform(views.inbox_item(item))
+    for job in task.running_jobs:
+        inform(f"{job.id} is still running. To end it: deadreckon stop {task.id} --job {job.id}")
+    if summary.status == "stopped":
+        inform(f"To continue it: deadreckon send {task.id} TEXT --resume")
+    elif summary.status in ("failed", "waiting", "running") and "deadreckon resume" not in (summary.reason or ""):
+        inform(f"Nothing is lost. To go on: deadreckon resume {task.id}")
+    if task.foreign or (task.stall is not None and task.stall.phase == "store"):
+        return 1
+    return EXIT_STATUS.get(summary.status, NOT_FINISHED)

@@ -1,0 +1,78 @@
+"""The frame around a command: settings, a connection, and signals."""
+
+import logging
+import signal
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import anyio
+
+from deadreckon import settings as configuration
+from deadreckon.client import Client
+from deadreckon.host.background import SHARED_SERVICES
+from deadreckon.runtime.connection import connect
+from deadreckon.runtime.groups import alongside
+from deadreckon.runtime.log import Log
+from deadreckon.runtime.ports import LogRefused
+from deadreckon.settings import Settings
+
+T = TypeVar("T")
+
+OUTAGE_SECONDS = 20.0
+_FULL_DISK_SECONDS = 5.0
+
+
+def set_up_logging(level: int, form: str = "deadreckon: %(message)s") -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(form))
+    logger = logging.getLogger("deadreckon")
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(level)
+
+
+async def until_signalled(work: Callable[[], Awaitable[T]], instead: Callable[[], T]) -> T:
+    """A first Ctrl-C or SIGTERM winds the work up in good order; a second ends the process."""
+    results: list[T] = []
+    async with alongside() as group:
+
+        async def watch(*, task_status: Any) -> None:
+            numbers = [signal.SIGINT, signal.SIGTERM]
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+                numbers.append(signal.SIGHUP)
+            with anyio.open_signal_receiver(*numbers) as received:
+                task_status.started()
+                await anext(received)
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            group.cancel_scope.cancel()
+
+        await group.start(watch)
+        results.append(await work())
+    return results[0] if results else instead()
+
+
+async def _give_up_on_outage(log: Log, seconds: float) -> None:
+    while True:
+        await anyio.sleep(0.25)
+        if (trouble := log.trouble) is not None:
+            limit = _FULL_DISK_SECONDS if isinstance(trouble.error, LogRefused) else seconds
+            if anyio.current_time() - trouble.since > limit:
+                raise trouble.error
+
+
+@asynccontextmanager
+async def client(settings: Settings, outage: float = OUTAGE_SECONDS) -> AsyncIterator[Client]:
+    async with connect(settings, SHARED_SERVICES) as context, alongside() as group:
+        group.start_soon(_give_up_on_outage, context.log, outage)
+        yield Client(context)
+
+
+def with_client(action: Callable[..., Awaitable[T]], *arguments: object, actor: str | None = None) -> T:
+    settings = configuration.load(actor=actor)
+    set_up_logging(logging.WARNING)
+
+    async def main() -> T:
+        async with client(settings) as connected:
+            return await action(connected, *arguments)
+
+    return anyio.run(main)

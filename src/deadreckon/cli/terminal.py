@@ -1,0 +1,69 @@
+"""Printing. Text from models and tools is never allowed to steer the terminal."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import TextIO
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+_results: TextIO | None = None
+
+
+def clean(text: str) -> str:
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def reserve_stdout() -> None:
+    """From here on, whatever a user's tool prints goes to stderr, and stdout holds only our result."""
+    global _results
+    if _results is None:
+        sys.stdout.flush()
+        _results = os.fdopen(os.dup(1), "w", encoding=sys.stdout.encoding)
+        os.dup2(2, 1)
+
+
+def results() -> TextIO:
+    return _results or sys.stdout
+
+
+def print_bytes(data: bytes) -> None:
+    results().buffer.write(data)
+    results().buffer.flush()
+
+
+def print_json(value: object) -> None:
+    import msgspec
+
+    print_bytes(msgspec.json.encode(value) + b"\n")
+
+
+def print_text(text: str) -> None:
+    print_bytes(clean(text).encode(results().encoding, "backslashreplace") + b"\n")
+
+
+def inform(text: str, end: str = "\n") -> None:
+    """Progress, on stderr. A reader that has gone away must not end the task."""
+    try:
+        print(clean(text), end=end, file=sys.stderr, flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
+def one_line(text: str, width: int) -> str:
+    flat = clean(" ".join(text.split()))
+    return flat if len(flat) <= width else flat[: width - 1] + "…"
+
+
+def table(header: Sequence[str], rows: Sequence[Sequence[object]], width: int = 80) -> str:
+    cells = [[one_line("" if cell is None else str(cell), width) for cell in row] for row in (header, *rows)]
+    widths = [max(len(row[i]) for row in cells) for i in range(len(header))]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s"

@@ -1,0 +1,66 @@
+"""Tasks as text for people."""
+
+from deadreckon.cli.terminal import duration, table
+from deadreckon.projections import story
+from deadreckon.projections.inbox import Item
+from deadreckon.projections.summary import OperationSummary, Summary
+from deadreckon.projections.task import Task
+from deadreckon.schemas.envelope import Event
+from deadreckon.schemas.values import Payload
+
+
+def event_line(task: Task, event: Event) -> str:
+    return f"{event.envelope.n:>4} {event.envelope.type:<21}{story.describe(task, event)}".rstrip()
+
+
+def inbox_item(item: Item) -> str:
+    lines = [f"{item.task}, {duration(item.age_seconds)} ago: {item.text}"]
+    lines += [f"    - {' '.join(evidence.split())}" for evidence in item.evidence]
+    lines += [f"  {command}" for command in item.commands]
+    return "\n".join([*lines, *([f"  Hint: {item.hint}"] if item.hint else [])])
+
+
+def headline(summary: Summary) -> str:
+    return f"{summary.id}: {summary.status}" + (f": {summary.reason}" if summary.reason else "")
+
+
+def _outcome(op: OperationSummary) -> str:
+    marks = [f"DUPLICATED {op.duplicates}x"] if op.duplicates else []
+    marks += [f"undone by {op.undone_by}"] if op.undone_by else []
+    return "; ".join([*marks, op.reason or (Payload(op.receipt).text if op.state == "confirmed" else "")])
+
+
+def ledger(operations: list[OperationSummary]) -> str:
+    rows = [
+        (
+            op.id,
+            f"undo {op.undoes}" if op.undoes else op.tool,
+            op.state,
+            op.attempts,
+            Payload(op.args).text,
+            _outcome(op),
+        )
+        for op in operations
+    ]
+    return table(("OP", "TOOL", "STATE", "ATTEMPTS", "ARGUMENTS", "RESULT"), rows, 48)
+
+
+def details(summary: Summary) -> str:
+    tokens = summary.tokens
+    lines = [headline(summary), f"prompt     {summary.prompt}"]
+    lines.append(
+        f"model      {summary.model}, {summary.turns} turns, {tokens['input']} tokens in, {tokens['output']} out"
+    )
+    if summary.workspace is not None:
+        lines.append(f"workspace  {summary.workspace}")
+    if (snapshot := summary.snapshot) is not None:
+        lines.append(f"snapshot   {snapshot.id[:12]}, {snapshot.entries} entries, {snapshot.size} bytes")
+        lines += [f"skipped    {path}" for path in snapshot.skipped]
+        lines += [f"unstable   {path}" for path in snapshot.unstable]
+    lines += [f"saved      {command}" for command in summary.saved]
+    if summary.skipped_messages:
+        lines.append(f"strays     stream messages {summary.skipped_messages[:20]} are not part of the chain")
+    lines += [f"{job.id:<10} {job.text}: {job.command}" for job in summary.jobs]
+    blocks = ["\n".join(lines), *([ledger(summary.operations)] if summary.operations else [])]
+    blocks += [summary.answer] if summary.answer else []
+    return "\n\n".join([*blocks, *map(inbox_item, summary.inbox)])

@@ -1,0 +1,98 @@
+"""What a user's side does over NATS: send commands, read tasks, and query."""
+
+from collections.abc import AsyncIterator
+from contextlib import suppress
+from typing import Any
+
+import anyio
+import msgspec
+
+from deadreckon import errors
+from deadreckon.errors import Unavailable, UsageError
+from deadreckon.projections import summary
+from deadreckon.projections.task import Task
+from deadreckon.runtime import rpc
+from deadreckon.runtime.context import Context
+from deadreckon.runtime.log import check_id
+from deadreckon.runtime.ports import NoAnswer
+from deadreckon.schemas import envelope, limits, subjects
+from deadreckon.schemas.commands import Command, Reply
+from deadreckon.schemas.events import TaskSubmitted
+from deadreckon.schemas.work import Query, Review, Rows
+
+# Long enough for the background services to start on a busy machine.
+_PATIENCE_SECONDS = 20.0
+
+
+class Client:
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self._calls = rpc.Caller(context.bus, context.machine, _PATIENCE_SECONDS)
+
+    async def command(self, kind: type[Command], task: str, **fields: Any) -> Reply:
+        """Send until answered. The request id makes that harmless."""
+        context = self.context
+        request_id = context.machine.random_bytes(12).hex()
+        command = kind(task=check_id(task), request_id=request_id, actor=context.settings.actor, **fields)
+        try:
+            data = msgspec.json.encode(command)
+        except UnicodeEncodeError as error:
+            raise UsageError(f"{error.object[:80]!a} is not valid UTF-8 text") from error
+        if len(data) > limits.MESSAGE_BYTES:
+            raise UsageError(
+                f"a command may hold {limits.MESSAGE_BYTES} bytes. Put long text in a file in the workspace."
+            )
+        deadline, delay, maybe_done = anyio.current_time() + _PATIENCE_SECONDS, 0.005, False
+        while True:
+            try:
+                reply = msgspec.json.decode(
+                    await context.bus.request(subjects.command(kind.NAME), data, 10), type=Reply
+                )
+            except Unavailable as error:
+                maybe_done = maybe_done or isinstance(error, NoAnswer)
+                if anyio.current_time() > deadline:
+                    doubt = f" The command may have been carried out; see: deadreckon show {task}" if maybe_done else ""
+                    raise Unavailable(
+                        f"control does not answer ({error}). Start it: deadreckon serve control.{doubt}"
+                    ) from error
+                await anyio.sleep(delay)
+                delay = min(1.5 * delay, 0.25)
+                continue
+            if reply.error is not None:
+                raise errors.from_code(reply.error.code, reply.error.message)
+            return reply
+
+    async def review(self, task: Task) -> None:
+        """Have the reconciler look now, so that a dead worker is not shown as running."""
+        if task.readable and (task.lease is not None or task.running_jobs or task.in_flight):
+            with suppress(Unavailable):
+                await self._calls.call("reconciler", subjects.SHARED, Review(task.id), type(None))
+
+    async def task(self, task_id: str) -> Task:
+        async with self.context.log.open(task_id) as task:
+            await self.review(task.state)
+            await task.refresh()
+            return task.state
+
+    async def ids(self) -> list[str]:
+        return await self.context.log.patiently(self.context.log.stream.tasks)
+
+    async def submissions(self) -> AsyncIterator[tuple[str, TaskSubmitted]]:
+        """How each task began, without folding it."""
+        log = self.context.log
+        for task_id in await self.ids():
+            for stored in await log.patiently(lambda: log.stream.read(task_id, 0, 1)):  # noqa: B023
+                with suppress(envelope.Unreadable):
+                    if isinstance(body := envelope.decode(stored.data).body, TaskSubmitted):
+                        yield task_id, body
+
+    async def summary(self, task: Task) -> summary.Summary:
+        answer = await self.context.unpack(task.id, task.answer) if task.answer is not None else None
+        return summary.summarize(task, self.context.machine.now(), answer)
+
+    async def sql(self, query: str) -> tuple[tuple[str, ...], list[list[Any]]]:
+        data = query.encode(errors="replace")
+        if len(data) > limits.MESSAGE_BYTES or data.decode() != query:
+            raise UsageError(f"a query must be valid UTF-8 of at most {limits.MESSAGE_BYTES} bytes")
+        rows = await self._calls.call("projector", subjects.SHARED, Query(query), Rows)
+        return rows.columns, msgspec.json.decode(rows.json)

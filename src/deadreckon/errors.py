@@ -1,0 +1,76 @@
+"""Errors that a user can act on. Each message gives the subject, the facts and the way out."""
+
+from typing import ClassVar
+
+
+class DeadreckonError(Exception):
+    code: ClassVar[str] = "error"
+
+
+class UsageError(DeadreckonError):
+    """A flag, setting or command is not valid."""
+
+    code = "invalid"
+
+
+class NotFound(DeadreckonError):
+    code = "not_found"
+
+
+class Refused(DeadreckonError):
+    """The command is valid, but not for the task as it stands."""
+
+    code = "refused"
+
+
+class Unavailable(DeadreckonError):
+    """The server or a service does not answer. Trying again is safe."""
+
+    code = "unavailable"
+
+
+class StoreError(DeadreckonError):
+    """The store cannot be read or written just now."""
+
+    code = "store"
+
+
+class Damaged(DeadreckonError):
+    """Stored data is missing, altered, or not for this key."""
+
+    code = "damaged"
+
+
+class WorkspaceError(DeadreckonError):
+    code = "workspace"
+
+
+class WorkspaceGone(WorkspaceError):
+    """The folder was deleted or replaced under a live task."""
+
+    code = "workspace_gone"
+
+
+class ToolError(DeadreckonError):
+    """A tool cannot be defined or loaded."""
+
+    code = "tool"
+
+
+class ModelError(DeadreckonError):
+    code = "model"
+
+
+def from_code(code: str, message: str) -> DeadreckonError:
+    """The error that another process reported."""
+    kinds: tuple[type[DeadreckonError], ...] = (*DeadreckonError.__subclasses__(), WorkspaceGone)
+    return next((kind for kind in kinds if kind.code == code), DeadreckonError)(message)
+
+
+def describe(error: BaseException) -> str:
+    """An exception from a user's code, on one line, even if its own __str__ is broken."""
+    try:
+        text = str(error)
+    except Exception:
+        text = ""
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

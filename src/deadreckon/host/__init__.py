@@ -1,0 +1,1 @@
+"""This machine: the home folder, its locks, processes, and the embedded NATS server."""

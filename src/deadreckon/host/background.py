@@ -1,0 +1,89 @@
+"""Starts, in the background, whichever of the shared services this home lacks."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from collections.abc import Iterable
+
+from deadreckon.errors import Unavailable
+from deadreckon.host import processes
+from deadreckon.host.home import Home
+from deadreckon.host.locks import Lock
+from deadreckon.settings import Settings
+from deadreckon.storage import files
+
+SHARED_SERVICES = ("control", "reconciler", "projector")
+_LOG_BYTES = 1024 * 1024
+
+
+def server_label(settings: Settings) -> str:
+    """One home may be used with several servers; what belongs to one of them carries this in its name."""
+    address = settings.nats_url.rpartition("@")[2].encode() if settings.nats_url else None
+    return f"-{hashlib.sha256(address).hexdigest()[:12]}" if address else ""
+
+
+def role_lock(home: Home, settings: Settings, role: str) -> Lock:
+    return home.lock(role + ("" if role == "nats" else server_label(settings)))
+
+
+class Background:
+    """While one of these is open, the home's background services do not exit as idle."""
+
+    def __init__(self, home: Home, settings: Settings) -> None:
+        self._home, self._settings = home, settings
+        self._started: list[subprocess.Popen[bytes]] = []
+        self._in_use = home.lock("users")
+        self._in_use.acquire(shared=True, wait=True)
+
+    def close(self) -> None:
+        self._in_use.release()
+
+    def ensure(self, roles: Iterable[str]) -> None:
+        """Does not wait for them to answer. Raises if the last start that we made failed."""
+        for process in [process for process in self._started if process.poll() is not None]:
+            self._started.remove(process)
+            if process.returncode > 0:
+                raise Unavailable(self._last_words())
+        # Each role's lock passes to the child, so that no second caller starts the same role meanwhile.
+        locks = {role: role_lock(self._home, self._settings, role) for role in roles}
+        taken = {role: lock.descriptor for role, lock in locks.items() if lock.acquire() and lock.descriptor}
+        try:
+            if taken:
+                self._start(taken)
+        finally:
+            for lock in locks.values():
+                lock.release()
+
+    def _start(self, descriptors: dict[str, int]) -> None:
+        if "nats" in descriptors:
+            (self._home.run / "nats.url").unlink(missing_ok=True)
+        passed = {"DEADRECKON_CONFIG": os.devnull, "DEADRECKON_HOME": str(self._home.path)}
+        for name in ("nats_url", "store", "lease_seconds", "idle_seconds"):
+            passed[f"DEADRECKON_{name.upper()}"] = str(getattr(self._settings, name) or "")
+        roles = [f"{role}={descriptor}" for role, descriptor in descriptors.items()]
+        environ = processes.command_environment(os.environ) | passed
+        self._started.append(detach(self._home, ["background", *roles], environ, "services", descriptors.values()))
+
+    def _last_words(self) -> str:
+        log = self._home.logs / "services.log"
+        lines = log.read_text(errors="replace").strip().splitlines()
+        return f"the background services stopped: {lines[-1] if lines else 'is the disk full?'} See {log}."
+
+
+def detach(
+    home: Home, arguments: list[str], environ: dict[str, str], log_name: str, descriptors: Iterable[int] = ()
+) -> subprocess.Popen[bytes]:
+    """Run a deadreckon command that outlives this process and its terminal."""
+    files.make_folder(home.logs)
+    log = home.logs / f"{log_name}.log"
+    with open(log, "wb" if log.exists() and log.stat().st_size > _LOG_BYTES else "ab") as output:
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", "deadreckon", *arguments],
+            env={name: value for name, value in environ.items() if name != processes.OWNER_VARIABLE},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=list(descriptors),
+            start_new_session=True,
+        )

@@ -1,0 +1,83 @@
+"""DEADRECKON_HOME, and the host that it stands for."""
+
+import hashlib
+import os
+import secrets
+import socket
+import time
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+
+from deadreckon.errors import DeadreckonError
+from deadreckon.host.locks import Lock
+from deadreckon.storage import files
+
+_LAYOUT_VERSION = b"1\n"
+# A younger file may be one that its worker is just about to lock.
+_YOUNG_LOCK_SECONDS = 3600
+
+
+class Home:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.run = path / "run"
+        self.keys = path / "keys"
+        self.nats = path / "nats"
+        self.logs = path / "logs"
+        self.cache = path / "cache"
+        self.markers = path / "markers"
+        self.projections = path / "projections"
+        self.workspaces = path / "workspaces"
+
+    def prepare(self) -> None:
+        try:
+            is_new = not self.path.exists() or not any(self.path.iterdir())
+            version = files.read_or_create(self.path / "version", _LAYOUT_VERSION)
+            if is_new:  # it may lie in a repository, and must never be committed with it
+                files.read_or_create(self.path / ".gitignore", b"*\n")
+        except OSError as error:
+            raise DeadreckonError(
+                f"cannot write to {self.path}: {error.strerror}. Make room, or set DEADRECKON_HOME to another folder."
+            ) from error
+        if version != _LAYOUT_VERSION:
+            raise DeadreckonError(
+                f"{self.path} is from a later release, or is no home. Upgrade, or use another folder."
+            )
+
+    @cached_property
+    def host(self) -> str:
+        """Names this home on this machine; a copy of it elsewhere is another host."""
+        seed = files.read_or_create(self.path / "host", secrets.token_hex(16).encode())
+        return hashlib.sha256(seed + socket.gethostname().encode()).hexdigest()[:10]
+
+    def lock(self, name: str) -> Lock:
+        return Lock(self.run / f"{name}.lock")
+
+    def spool(self, task: str) -> Path:
+        """Output of the task's commands and jobs, which outlives a worker."""
+        return self.path / "spool" / task
+
+    def enlist(self, token: str) -> tuple[str, Lock]:
+        """A new worker's id, and the lock that shows it alive. Never release that: a tool's thread may still send."""
+        for path in self.run.glob("workers/*.lock"):
+            with suppress(OSError):
+                if time.time() - path.stat().st_mtime > _YOUNG_LOCK_SECONDS:
+                    self.is_dead(path.stem)  # which removes the file
+        worker = f"{self.host}-{token}"
+        lock = self.lock(f"workers/{worker}")
+        lock.acquire(wait=True)
+        return worker, lock
+
+    def is_dead(self, worker: str) -> bool:
+        """True only on proof, which needs the worker to have run on this host."""
+        if not worker.startswith(f"{self.host}-"):
+            return False
+        lock = self.lock(f"workers/{worker}")
+        if lock.is_held():
+            return False
+        lock.path.unlink(missing_ok=True)
+        return True
+
+    def folder_key(self, folder: Path) -> str:
+        return hashlib.sha256(os.fsencode(folder)).hexdigest()[:24]

@@ -1,0 +1,86 @@
+"""A marker, kept outside the tree, says which task a folder holds and whether a restore was under way."""
+
+import fcntl
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+import psutil
+from msgspec import Struct
+
+from deadreckon.host.home import Home
+from deadreckon.storage import files
+
+_FS_IOC_GETVERSION = 0x80087601
+
+
+class Marker(Struct, frozen=True):
+    v: int
+    task: str
+    epoch: int
+    snapshot: str | None
+    """What the folder held when this lease took it over."""
+    restoring: bool
+    identity: str | None
+    boot: str
+
+
+def boot_id() -> str:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return str(int(psutil.boot_time()))
+
+
+def identity(folder: Path) -> str | None:
+    """Tells a folder from another made at the same path. The inode number alone is reused at once."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    try:
+        status = os.fstat(descriptor)
+        generation = str(getattr(status, "st_birthtime", ""))
+        if sys.platform == "linux":
+            with suppress(OSError):
+                generation = fcntl.ioctl(descriptor, _FS_IOC_GETVERSION, bytes(8)).hex()
+        return f"{status.st_ino}:{generation}"
+    finally:
+        os.close(descriptor)
+
+
+def read(home: Home, folder: Path) -> Marker | None:
+    try:
+        return msgspec.json.decode((home.markers / home.folder_key(folder)).read_bytes(), type=Marker)
+    except (FileNotFoundError, msgspec.DecodeError):
+        return None
+
+
+def write(home: Home, folder: Path, task: str, epoch: int, snapshot: str | None, *, restoring: bool) -> Marker:
+    marker = Marker(1, task, epoch, snapshot, restoring, identity(folder), boot_id())
+    files.write_file(home.markers / home.folder_key(folder), msgspec.json.encode(marker))
+    return marker
+
+
+def private_paths(folder: Path, *own: Path | None) -> frozenset[bytes]:
+    """Those of our own folders that lie inside this one, relative to it."""
+    real = (Path(os.path.realpath(path)) for path in own if path is not None)
+    return frozenset(os.fsencode(path.relative_to(folder)) for path in real if path.is_relative_to(folder))
+
+
+def is_vacant(folder: Path, private: frozenset[bytes]) -> bool:
+    """Whether the folder is missing, or holds nothing but the way to our own folders."""
+    pending = [b""]
+    while pending:
+        relative = pending.pop()
+        try:
+            names = os.listdir(os.path.join(os.fsencode(folder), relative))
+        except FileNotFoundError:
+            continue
+        for path in {os.path.join(relative, name) for name in names} - private:
+            if not any(own.startswith(path + b"/") for own in private):
+                return False
+            pending.append(path)
+    return True

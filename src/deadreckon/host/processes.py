@@ -1,0 +1,106 @@
+"""Starts commands so that they can be found again, and ends them with all their descendants."""
+
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from deadreckon.storage import files
+
+# Children inherit this tag through daemonizing and through their parent's death, which no process id does.
+OWNER_VARIABLE = "DR_PROCESS_OWNER"
+
+_WITHHELD_PREFIXES = ("DEADRECKON_", "NATS_", "OPENAI_", "ANTHROPIC_")
+_GRACE_SECONDS = 1.0
+_KILL_SECONDS = 5.0
+
+# The outer shell keeps the tag even if the command clears its environment, and leaves the exit status behind.
+_WRAPPER = '"$1" -c "$3"; status=$?; echo $status >"$2.exit"; exit $status'
+_INLINE_COMMAND_BYTES = 64 * 1024
+
+
+def command_environment(environ: Mapping[str, str]) -> dict[str, str]:
+    """The environment without our credentials and the model's key."""
+    return {name: value for name, value in environ.items() if not name.startswith(_WITHHELD_PREFIXES)}
+
+
+def spawn(command: str, folder: Path, stem: Path, owner: str) -> subprocess.Popen[bytes]:
+    """Start a command in its own session. It prints to `<stem>.out`, a file, so a lingering child blocks nobody."""
+    files.make_folder(stem.parent)
+    Path(f"{stem}.exit").unlink(missing_ok=True)
+    shell = shutil.which("bash") or "/bin/sh"
+    if len(command.encode()) > _INLINE_COMMAND_BYTES:  # past what one argument may hold
+        files.write_file(Path(f"{stem}.sh"), command.encode(), durable=False)
+        command = f". {shlex.quote(f'{stem}.sh')}"
+    Path(f"{stem}.out").unlink(missing_ok=True)
+    with open(f"{stem}.out", "ab") as output:
+        return subprocess.Popen(
+            ["/bin/sh", "-c", _WRAPPER, "sh", shell, stem, command],
+            cwd=folder,
+            env=command_environment(os.environ) | {OWNER_VARIABLE: owner, "PWD": str(folder)},
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+
+
+def exit_status(stem: Path) -> int | None:
+    try:
+        return int(Path(f"{stem}.exit").read_text())
+    except (OSError, ValueError):
+        return None
+
+
+def owned(owner: str, session: int | None = None) -> list[psutil.Process]:
+    """Live processes tagged `owner` or `owner/...`, those in a session that one leads, and their descendants."""
+    sessions = {session}
+    everyone: list[tuple[psutil.Process, int]] = []
+    found: dict[int, psutil.Process] = {}
+    for pid in psutil.pids():
+        with suppress(psutil.Error, OSError):
+            process, its_session = psutil.Process(pid), os.getsid(pid)
+            everyone.append((process, its_session))
+            if pid != os.getpid() and f"{process.environ().get(OWNER_VARIABLE)}/".startswith(f"{owner}/"):
+                found[pid] = process
+                sessions.add(pid if its_session == pid else session)
+    found |= {process.pid: process for process, its_session in everyone if its_session in sessions}
+    for process in list(found.values()):
+        with suppress(psutil.Error):
+            found |= {child.pid: child for child in process.children(recursive=True)}
+    return [process for process in found.values() if _lives(process) and process.pid != os.getpid()]
+
+
+def _lives(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def end(owner: str, session: int | None = None) -> int:
+    """End them all: politely, then by force. Returns how many there were."""
+    started = time.monotonic()
+    seen: set[psutil.Process] = set()
+    while living := {*owned(owner, session), *filter(_lives, seen)}:
+        waited = time.monotonic() - started
+        if waited > _KILL_SECONDS:
+            raise TimeoutError(f"processes {sorted(process.pid for process in living)} outlive SIGKILL")
+        # Parents first: a shell that saw its child die would go on to its next command.
+        for process in sorted(living - seen if waited < _GRACE_SECONDS else living, key=_age):
+            with suppress(psutil.Error):
+                process.send_signal(signal.SIGTERM if waited < _GRACE_SECONDS else signal.SIGKILL)
+        seen |= living
+        time.sleep(0.01)
+    return len(seen)
+
+
+def _age(process: psutil.Process) -> tuple[float, int]:
+    return process.create_time(), process.pid

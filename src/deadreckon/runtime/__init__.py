@@ -1,0 +1,1 @@
+"""What services share: the bus, the log, the clock, and requests between them."""

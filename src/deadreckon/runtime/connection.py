@@ -1,0 +1,97 @@
+"""Connects a process to the real world, starting in the background what its home lacks."""
+
+import secrets
+from collections.abc import AsyncIterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing, suppress
+
+import anyio
+
+from deadreckon.errors import Unavailable
+from deadreckon.host import nats_server
+from deadreckon.host.background import Background, role_lock
+from deadreckon.host.home import Home
+from deadreckon.runtime.context import Context
+from deadreckon.runtime.groups import alongside
+from deadreckon.runtime.jetstream import JetStream
+from deadreckon.runtime.log import Log
+from deadreckon.runtime.machine import RealMachine
+from deadreckon.runtime.nats_bus import NatsBus, check_url
+from deadreckon.runtime.ports import NoResponders
+from deadreckon.schemas import subjects
+from deadreckon.settings import Settings
+from deadreckon.storage.store import open_store
+
+_KEEP_UP_SECONDS = 1.0
+
+
+async def _missing(bus: NatsBus, home: Home, settings: Settings, services: Sequence[str]) -> list[str]:
+    """On someone else's server we start services only if no control is there: a deployment has its own keys."""
+    missing = []
+    for service in services:
+        with suppress(Unavailable):
+            try:
+                await bus.request(subjects.work(service), b"", 2)
+            except NoResponders:
+                missing.append(service)
+    return missing if "control" in missing or role_lock(home, settings, "control").is_held() else []
+
+
+@asynccontextmanager
+async def connect(
+    settings: Settings, services: Sequence[str] = (), *, keeps_alive: bool = True
+) -> AsyncIterator[Context]:
+    """`services` are kept running in the background for as long as this lasts."""
+    home = Home(settings.home)
+    store = open_store(settings.store, home.path)
+    if settings.nats_url:
+        check_url(settings.nats_url)
+    home.prepare()
+    with ExitStack() as stack:
+        background = stack.enter_context(closing(Background(home, settings))) if keeps_alive else None
+        roles = [] if settings.nats_url else ["nats", *services]
+
+        async def locate() -> str:
+            with anyio.move_on_after(nats_server.START_SECONDS):
+                while True:
+                    if background is not None:
+                        background.ensure(roles)
+                    if url := settings.nats_url or nats_server.url(home):
+                        return url
+                    await anyio.sleep(0.01)
+            raise Unavailable(f"the embedded NATS server did not start. See {home.logs}.")
+
+        async def keep_up() -> None:
+            while background is not None:
+                await anyio.sleep(_KEEP_UP_SECONDS)
+                with suppress(Unavailable, OSError):
+                    background.ensure(roles)
+
+        bus = NatsBus(locate)
+        stream = JetStream(bus)
+        try:
+            await _first_contact(bus, stream, embedded=not settings.nats_url)
+            if settings.nats_url and background is not None:
+                roles += await _missing(bus, home, settings, services)
+                background.ensure(roles)
+            machine, (worker, _) = RealMachine(), home.enlist(secrets.token_hex(6))
+            log = Log(stream, bus, machine)
+            async with alongside() as group:
+                group.start_soon(bus.stay_connected)
+                group.start_soon(keep_up)
+                yield Context(settings, home, worker, bus, log, store, machine)
+        finally:
+            await bus.close()
+
+
+async def _first_contact(bus: NatsBus, stream: JetStream, *, embedded: bool) -> None:
+    """An embedded server that we find may be one that is just dying; its successor is worth waiting for."""
+    deadline = anyio.current_time() + (10.0 if embedded else 0.0)
+    while True:
+        try:
+            await bus.connect()
+            return await stream.prepare()
+        except Unavailable:
+            if anyio.current_time() >= deadline:
+                raise
+            await bus.close()
+            await anyio.sleep(0.05)

@@ -1,0 +1,253 @@
+"""Tasks folded from the stream, and the one function that appends to it."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime
+from typing import NamedTuple, TypeVar
+
+import anyio
+import msgspec
+
+from deadreckon.errors import Damaged, NotFound, Unavailable, UsageError
+from deadreckon.projections import chain, fold, notices
+from deadreckon.projections.task import Task
+from deadreckon.runtime.groups import alongside
+from deadreckon.runtime.ports import Bus, Conflict, LogRefused, Machine, Stored, Stream
+from deadreckon.schemas import envelope, subjects
+from deadreckon.schemas.envelope import Event
+from deadreckon.schemas.events import Body, ChainRepaired
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+SWEEP_SECONDS = 2.0
+_IDLE_TASKS_KEPT = 64
+
+Decide = Callable[[Task], Body | None]
+
+
+class Trouble(NamedTuple):
+    since: float
+    error: Unavailable
+
+
+def check_id(task: str) -> str:
+    if not subjects.is_name(task):
+        raise UsageError(f"{task!r} is not a valid id. Use 1 to 64 of A-Z, a-z, 0-9, _ and -.")
+    return task
+
+
+class Log:
+    """One process's view of the stream. Every call waits out an outage; callers that cannot, set a deadline."""
+
+    def __init__(self, stream: Stream, bus: Bus, machine: Machine) -> None:
+        self.stream, self.bus, self.machine = stream, bus, machine
+        self.scope: str | None = None
+        self.trouble: Trouble | None = None
+        self.on_event: list[Callable[[str], None]] = []
+        """Called with the id of a task that has a new event."""
+        self._tasks: dict[str, TaskLog] = {}
+        self._idle: OrderedDict[str, None] = OrderedDict()
+        self._cursor = 0
+
+    def note_trouble(self, error: Unavailable) -> None:
+        if self.trouble is None:
+            logger.info("%s; trying again", error)
+        keeps_cause = self.trouble is not None and isinstance(self.trouble.error, LogRefused)
+        if not keeps_cause:
+            self.trouble = Trouble(self.trouble.since if self.trouble else anyio.current_time(), error)
+
+    async def patiently(self, call: Callable[[], Awaitable[T]]) -> T:
+        delay = 0.02
+        while True:
+            try:
+                result = await call()
+            except Unavailable as error:
+                self.note_trouble(error)
+                await anyio.sleep(delay)
+                delay = min(2 * delay, 1.0)
+            else:
+                if self.trouble is not None and not isinstance(self.trouble.error, LogRefused):
+                    self.trouble = None
+                return result
+
+    async def history(self, task: str | None, after: int = 0) -> AsyncIterator[list[Stored]]:
+        """Pages of everything stored after this sequence, up to at least what the leader had when we asked."""
+        last = await self.patiently(lambda: self.stream.last(task))
+        if task is not None and after > (last.seq if last else 0):
+            raise Damaged(
+                f"{task}: the server has lost events that it acknowledged. Bring its data back from a backup."
+            )
+        while last is not None and after < last.seq:
+            if page := await self.patiently(lambda: self.stream.read(task, after)):  # noqa: B023
+                yield page
+                after = page[-1].seq
+            else:
+                await anyio.sleep(0.05)
+                last = await self.patiently(lambda: self.stream.last(task))
+
+    @asynccontextmanager
+    async def following(self, scope: str | None = None) -> AsyncIterator[None]:
+        """Meanwhile, wake whoever waits on this task, or on any. A sweep makes up for deliveries that were lost."""
+        self.scope = scope
+        async with self.stream.deliveries(scope) as deliveries, alongside() as group:
+            last = await self.patiently(lambda: self.stream.last(scope))
+            self._cursor = last.seq if last else 0
+            group.start_soon(self._receive, deliveries)
+            group.start_soon(self._sweep)
+            yield
+
+    async def _receive(self, deliveries: AsyncIterator[Stored]) -> None:
+        async for stored in deliveries:
+            if self._cursor == (stored.previous if self.scope else stored.seq - 1):
+                self._cursor = stored.seq
+            self._announce(stored)
+
+    async def _sweep(self) -> None:
+        while True:
+            await anyio.sleep(SWEEP_SECONDS)
+            async for page in self.history(self.scope, self._cursor):
+                self._cursor = max(self._cursor, page[-1].seq)
+                for stored in page:
+                    self._announce(stored)
+
+    def _announce(self, stored: Stored) -> None:
+        if subjects.is_name(stored.task):
+            if (task := self._tasks.get(stored.task)) is not None:
+                task.hear(stored)
+            for callback in self.on_event:
+                callback(stored.task)
+
+    @asynccontextmanager
+    async def open(self, task_id: str, *, must_exist: bool = True, fresh: bool = True) -> AsyncIterator["TaskLog"]:
+        """The task as the leader has it; with `fresh` off, as far as deliveries have brought it."""
+        task = self._tasks.get(check_id(task_id)) or self._tasks.setdefault(task_id, TaskLog(self, task_id))
+        task.users += 1
+        self._idle.pop(task_id, None)
+        try:
+            if fresh or task.behind or not task.state.exists:
+                await task.refresh()
+            if must_exist and not task.state.exists:
+                raise NotFound(f"there is no task {task_id}. See which there are with: deadreckon list")
+            yield task
+        finally:
+            task.users -= 1
+            if task.users == 0:
+                self._idle[task_id] = None
+                while len(self._idle) > _IDLE_TASKS_KEPT:
+                    del self._tasks[self._idle.popitem(last=False)[0]]
+
+
+class TaskLog:
+    def __init__(self, log: Log, task_id: str) -> None:
+        self.state = Task(task_id)
+        self.users = 0
+        self.on_event: list[Callable[[Event], None]] = []
+        self._log = log
+        self._heard = 0
+        self._changed = anyio.Event()
+        self._appending = anyio.Lock(fast_acquire=True)
+        self._pending: Event | None = None
+
+    @property
+    def behind(self) -> bool:
+        return self._heard > self.state.seq
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._changed = anyio.Event()
+
+    def _fold(self, seq: int, data: bytes) -> None:
+        if seq <= self.state.seq:
+            return
+        message: bytes | Event = data
+        if self._pending is not None and self._pending.data == data:
+            message, self._pending = self._pending, None
+        event = chain.accept(self.state, seq, message)
+        self._wake()
+        if event is not None:
+            for callback in self.on_event:
+                callback(event)
+
+    def hear(self, stored: Stored) -> None:
+        if stored.previous == self.state.seq:
+            self._fold(stored.seq, stored.data)
+        elif stored.seq > max(self._heard, self.state.seq):
+            self._heard = stored.seq
+            self._wake()
+
+    async def refresh(self) -> None:
+        async for page in self._log.history(self.state.id, self.state.seq):
+            for stored in page:
+                self._fold(stored.seq, stored.data)
+
+    async def changed(self, since: int, timeout: float | None = None) -> None:
+        """Return once the state is past this stream sequence, or the timeout is over."""
+        with anyio.move_on_after(timeout):
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            while self.state.seq <= since and not self.behind:
+                await self._changed.wait()
+        if self.behind:
+            await self.refresh()
+
+    async def until(self, condition: Callable[[Task], bool]) -> None:
+        while not condition(self.state):
+            await self.changed(self.state.seq)
+
+    async def append(self, actor: str, decide: Decide, request: str | None = None) -> Event | None:
+        """Append what `decide` makes of the state, if anything. When another writer was first, decide again.
+
+        The guard on the append is the fence: no event is stored after a state that its writer did not see.
+        """
+        async with self._appending:
+            while True:
+                if self.behind:
+                    await self.refresh()
+                if (body := decide(self.state)) is None:
+                    return None
+                event = self._seal(body, actor, request)
+                if await self._store(event):
+                    break
+        if (notice := notices.notice_for(self.state, event)) is not None:
+            await self._log.bus.publish(subjects.notice(notice.kind, notice.task), msgspec.json.encode(notice))
+        return event
+
+    def _seal(self, body: Body, actor: str, request: str | None) -> Event:
+        state, machine = self.state, self._log.machine
+        # An event appended after a stray would bridge it, and so hide whatever the stray stands for.
+        if state.foreign or (state.strays and not isinstance(body, ChainRepaired)):
+            raise Damaged(f"{state.id} cannot be changed until it is mended. See: deadreckon show {state.id}")
+        if (objection := fold.objection(state, body)) is not None:
+            raise AssertionError(f"{state.id}: refusing to append {body.TYPE}: {objection}")
+        return envelope.seal(
+            body,
+            task=state.id,
+            n=chain.next_position(state),
+            event_id=machine.random_bytes(12).hex(),
+            time=datetime.fromtimestamp(machine.now(), UTC),
+            actor=actor,
+            prev=state.hash,
+            request=request,
+        )
+
+    async def _store(self, event: Event) -> bool:
+        """True if the event is in the log, False if it never can be."""
+        log, expected, delay = self._log, self.state.seq, 0.0
+        self._pending = event
+        while self.state.seq == expected:
+            try:
+                self._fold(
+                    await log.stream.append(self.state.id, event.data, event.envelope.type, expected), event.data
+                )
+                log.trouble = None
+            except (Conflict, Unavailable) as error:
+                # Neither says that it was not stored: an earlier try may have landed. The leader knows.
+                if isinstance(error, Unavailable):
+                    log.note_trouble(error)
+                await anyio.sleep(delay)
+                delay = min(2 * delay + 0.02, 1.0)
+                await self.refresh()
+        landed, self._pending = self._pending is None, None
+        return landed

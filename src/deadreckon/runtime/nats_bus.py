@@ -1,0 +1,215 @@
+"""The bus over nats-py, which no other module imports.
+
+Reconnecting is done here and not by the library: it would send buffered publishes late, give up after
+sixty tries, and never learn that the embedded server came back on another port.
+"""
+
+import logging
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+import anyio
+import nats.errors
+from anyio.streams.memory import MemoryObjectSendStream
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from deadreckon.errors import Unavailable, UsageError
+from deadreckon.runtime.ports import Message, NoAnswer, NoResponders
+
+logger = logging.getLogger(__name__)
+
+_HEADER_ALLOWANCE_BYTES = 1024
+_BACKLOG_MESSAGES = 16_384
+
+
+def redacted(urls: str) -> str:
+    return ",".join(url.rpartition("@")[2] for url in urls.split(","))
+
+
+def check_url(urls: str) -> None:
+    for url in urls.split(","):
+        with suppress(ValueError):
+            parts = urlsplit(url if "://" in url else f"nats://{url}")
+            if parts.scheme in ("nats", "tls") and parts.hostname and parts.port != 0 and " " not in url:
+                continue
+        raise UsageError(
+            f"nats_url ({redacted(url)}) is not a NATS address. Write it as nats://USER:PASSWORD@HOST:PORT."
+        )
+
+
+def _message(raw: Msg) -> Message:
+    return Message(raw.subject, raw.data, raw.reply, raw.headers or {})
+
+
+@dataclass(eq=False)
+class _Listener:
+    subject: str
+    queue: str
+    sink: MemoryObjectSendStream[Message]
+    subscription: Subscription | None = None
+
+    async def attach(self, client: Client) -> None:
+        self.subscription = await client.subscribe(self.subject, self.queue, cb=self._deliver)
+
+    async def _deliver(self, raw: Msg) -> None:
+        # Dropping is safe: a delivery only wakes, and a request is sent again.
+        with suppress(anyio.WouldBlock, anyio.BrokenResourceError, anyio.ClosedResourceError):
+            self.sink.send_nowait(_message(raw))
+
+
+class NatsBus:
+    def __init__(self, locate: Callable[[], Awaitable[str]]) -> None:
+        self._locate = locate
+        self._client: Client | None = None
+        self._lost = anyio.Event()
+        self._listeners: list[_Listener] = []
+        self._requests: set[anyio.CancelScope] = set()
+        self._address = ""
+        self.server_version = ""
+        self.down_since: float | None = None
+
+    async def connect(self) -> None:
+        url = await self._locate()
+        self._address = redacted(url)
+        client, lost = Client(), anyio.Event()
+        errors: list[Exception] = []
+
+        async def on_error(error: Exception) -> None:
+            errors[:] = [error]
+            logger.debug("NATS: %s", error)
+
+        async def on_closed() -> None:
+            lost.set()
+
+        try:
+            with anyio.fail_after(10):
+                await client.connect(
+                    url.split(","),
+                    error_cb=on_error,
+                    closed_cb=on_closed,
+                    disconnected_cb=on_closed,
+                    allow_reconnect=False,
+                    max_reconnect_attempts=1,
+                    reconnect_time_wait=0,
+                    ping_interval=5,
+                    max_outstanding_pings=3,
+                )
+                for listener in list(self._listeners):
+                    await listener.attach(client)
+                for listener in [listener for listener in self._listeners if listener.subscription is None]:
+                    await listener.attach(client)
+        except (nats.errors.Error, OSError) as error:
+            cause = errors[0] if errors else error
+            raise Unavailable(
+                f"cannot reach the NATS server at {self._address}: {str(cause) or 'it does not answer'}. "
+                "Check that it runs and that DEADRECKON_NATS_URL is right; unset that to use the embedded server."
+            ) from error
+        version = client.connected_server_version
+        self.server_version = f"{version.major}.{version.minor}.{version.patch}"
+        self._client, self._lost, self.down_since = client, lost, None
+
+    async def stay_connected(self) -> None:
+        while True:
+            await self._lost.wait()
+            self._client, self.down_since = None, anyio.current_time()
+            for listener in self._listeners:
+                listener.subscription = None
+            for scope in self._requests:
+                scope.cancel()
+            delay = 0.02
+            while self._client is None:
+                await anyio.sleep(delay)
+                delay = min(2 * delay, 1.0)
+                with suppress(Unavailable):
+                    await self.connect()
+
+    async def close(self) -> None:
+        if self._client is not None:
+            with anyio.move_on_after(1, shield=True), suppress(nats.errors.Error, OSError):
+                await self._client.close()
+
+    def down(self) -> Unavailable:
+        return Unavailable(f"the connection to the NATS server at {self._address} is down")
+
+    def _connected(self, size: int = 0) -> Client:
+        if self._client is None or not self._client.is_connected:
+            raise self.down()
+        # The library counts only the body, and the server answers an excess by dropping the connection.
+        if size + _HEADER_ALLOWANCE_BYTES > self._client.max_payload:
+            raise UsageError(f"a message of {size} bytes is past the server's limit of {self._client.max_payload}")
+        return self._client
+
+    async def publish(self, subject: str, data: bytes, reply: str = "") -> None:
+        await anyio.lowlevel.checkpoint_if_cancelled()  # the library's publish can swallow a cancellation
+        with suppress(Unavailable, nats.errors.Error, OSError):
+            await self._connected(len(data)).publish(subject, data, reply)
+
+    async def request(self, subject: str, data: bytes, timeout: float) -> bytes:
+        return (await self.exchange(subject, data, timeout)).data
+
+    async def exchange(
+        self, subject: str, data: bytes, timeout: float, headers: Mapping[str, str] | None = None
+    ) -> Message:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        client = self._connected(len(data))
+        with anyio.CancelScope() as scope:
+            self._requests.add(scope)
+            try:
+                return _message(await client.request(subject, data, timeout, headers=dict(headers or {}) or None))
+            except nats.errors.NoRespondersError:
+                raise NoResponders(f"nothing serves {subject} at {self._address}") from None
+            except TimeoutError:
+                raise NoAnswer(f"{subject} at {self._address} gave no answer in {timeout:g} s") from None
+            except (nats.errors.Error, OSError):
+                pass
+            finally:
+                self._requests.discard(scope)
+        raise self.down()
+
+    async def gather(
+        self, subject: str, data: bytes, timeout: float, is_last: Callable[[Message], bool]
+    ) -> list[Message]:
+        """A request that has many replies."""
+        inbox = self._connected().new_inbox()
+        replies = []
+        with anyio.move_on_after(timeout) as scope:
+            self._requests.add(scope)
+            try:
+                async with self._listen(inbox, "", math.inf) as messages:
+                    await self.publish(subject, data, inbox)
+                    async for message in messages:
+                        replies.append(message)
+                        if is_last(message):
+                            return replies
+            finally:
+                self._requests.discard(scope)
+        raise NoAnswer(f"{subject} at {self._address} did not finish its answer")
+
+    @asynccontextmanager
+    async def subscribe(self, subject: str, queue: str = "") -> AsyncIterator[AsyncIterator[Message]]:
+        async with self._listen(subject, queue, _BACKLOG_MESSAGES) as messages:
+            with suppress(Unavailable, nats.errors.Error, OSError):
+                await self._connected().flush(5)  # from here on, other connections reach it too
+            yield messages
+
+    @asynccontextmanager
+    async def _listen(self, subject: str, queue: str, backlog: float) -> AsyncIterator[AsyncIterator[Message]]:
+        sink, source = anyio.create_memory_object_stream[Message](backlog)
+        listener = _Listener(subject, queue, sink)
+        self._listeners.append(listener)
+        try:
+            with suppress(Unavailable, nats.errors.Error, OSError):
+                await listener.attach(self._connected())
+            yield source
+        finally:
+            self._listeners.remove(listener)
+            sink.close()
+            source.close()
+            if listener.subscription is not None:
+                with anyio.move_on_after(1, shield=True), suppress(nats.errors.Error, OSError):
+                    await listener.subscription.unsubscribe()

@@ -1,0 +1,137 @@
+"""Settings: flags win over the environment, and the environment over deadreckon.toml."""
+
+import codecs
+import difflib
+import getpass
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct
+
+from deadreckon.errors import UsageError
+from deadreckon.schemas.values import DEFAULT_EXCLUDES, Count, Policy, Seconds
+
+FILE_NAME = "deadreckon.toml"
+_TABLES = ("policy", "model_options")
+_LISTS = ("tools", "exclude")
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    home: Path
+    config: Path | None = None
+    nats_url: str | None = None
+    store: str | None = None
+    actor: Annotated[str, Meta(min_length=1, max_length=128)] = "user"
+    model: str | None = None
+    model_options: dict[str, Any] = msgspec.field(default_factory=dict)
+    tools: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = DEFAULT_EXCLUDES
+    max_turns: Count | None = None
+    max_tokens: Count | None = None
+    compact_at: Count = 100_000
+    command_timeout: Seconds = 600.0
+    wait: Annotated[float, Meta(ge=0, le=1e9)] = 120.0
+    lease_seconds: Seconds = 10.0
+    idle_seconds: Seconds = 10.0
+    policy: Policy = Policy()
+    given: frozenset[str] = frozenset()
+    """The settings that were set, and are not just defaults."""
+
+
+_TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
+NAMES = tuple(name for name in _TYPES if name not in ("home", "config", "given"))
+
+
+def read_text(path: Path) -> str:
+    """A file that a person typed, whatever byte order mark their editor gave it."""
+    try:
+        data = path.read_bytes()
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from error
+
+
+def current_directory() -> Path:
+    try:
+        return Path.cwd()
+    except FileNotFoundError:
+        raise UsageError("the current directory no longer exists. Change to one that does, and try again.") from None
+
+
+def absolute(path: str | Path, base: Path | None = None) -> Path:
+    expanded = Path(os.path.expanduser(path))
+    return Path(os.path.realpath(expanded if expanded.is_absolute() else (base or current_directory()) / expanded))
+
+
+def is_file_reference(tools: str) -> bool:
+    return tools.lower().endswith(".py") or "/" in tools
+
+
+def _known(table: Mapping[str, Any], names: Iterable[str], where: str) -> dict[str, Any]:
+    known = {}
+    for written, value in table.items():
+        name = written.lower().replace("-", "_")
+        if name not in names:
+            close = difflib.get_close_matches(name, list(names), n=1)
+            remedy = f"Did you mean {close[0]}?" if close else f"The settings are: {', '.join(names)}."
+            raise UsageError(f"{where}: there is no setting {written!r}. {remedy}")
+        known[name] = value
+    return known
+
+
+def _convert(name: str, value: object, where: str) -> Any:
+    try:
+        return msgspec.convert(value, _TYPES[name], strict=False)
+    except msgspec.ValidationError as error:
+        shown = "" if name in _TABLES else f" = {value!r}"
+        raise UsageError(f"{where}: {name}{shown} is not valid: {error}") from error
+
+
+def read_file(path: Path) -> dict[str, Any]:
+    try:
+        table = _known(tomllib.loads(read_text(path)), NAMES, str(path))
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f"{path} is not valid TOML: {error}") from error
+    if isinstance(table.get("policy"), dict):
+        table["policy"] = _known(table["policy"], Policy.__struct_fields__, f"{path} [policy]")
+    values = {name: _convert(name, value, str(path)) for name, value in table.items()}
+    if "tools" in values:
+        values["tools"] = tuple(str(absolute(t, path.parent)) if is_file_reference(t) else t for t in values["tools"])
+    if values.get("store") and "://" not in values["store"]:
+        values["store"] = str(absolute(values["store"], path.parent))
+    return values
+
+
+def _find_file(home: Path, environ: Mapping[str, str]) -> Path | None:
+    if named := environ.get("DEADRECKON_CONFIG"):
+        return absolute(named)
+    return next((absolute(path) for path in (Path(FILE_NAME), home / FILE_NAME) if os.path.isfile(path)), None)
+
+
+def _login_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return f"uid-{os.getuid()}"
+
+
+def load(environ: Mapping[str, str] = os.environ, **flags: object) -> Settings:
+    home = absolute(environ.get("DEADRECKON_HOME") or "~/.deadreckon")
+    config = _find_file(home, environ)
+    values = read_file(config) if config else {}
+    for name in NAMES:
+        variable = f"DEADRECKON_{name.upper()}"
+        if name not in _TABLES and (text := environ.get(variable)):
+            values[name] = _convert(name, text.split(",") if name in _LISTS else text, variable)
+    for name, value in flags.items():
+        if value is not None and value != ():
+            values[name] = _convert(name, value, "--" + name.replace("_", "-"))
+    if values.get("store") and "://" not in values["store"]:
+        values["store"] = str(absolute(values["store"]))
+    return Settings(home=home, config=config, given=frozenset(values), **{"actor": _login_name(), **values})

@@ -1,0 +1,145 @@
+"""The bus and the stream in memory. They pass the same contract suite as NATS."""
+
+import itertools
+import math
+from bisect import bisect_right
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, Literal, NamedTuple
+
+import anyio
+from anyio.streams.memory import MemoryObjectSendStream
+
+from deadreckon.errors import Unavailable
+from deadreckon.runtime.ports import Conflict, Message, NoAnswer, NoResponders, Stored
+from deadreckon.schemas import subjects
+
+_HOP_SECONDS = 0.0005
+
+AppendHook = Callable[[Literal["before", "after"], str], None]
+
+
+class _Subscription(NamedTuple):
+    connection: "Connection"
+    tokens: list[str]
+    queue: str
+    sink: MemoryObjectSendStream[Any]
+
+
+class Network:
+    """What a NATS server holds."""
+
+    def __init__(self) -> None:
+        self.messages: dict[str | None, list[Stored]] = {None: []}
+        self.subscriptions: list[_Subscription] = []
+        self.loses_deliveries = False
+        self.numbers = itertools.count()
+
+    def route(self, subject: str, item: object) -> int:
+        """Returns how many got it."""
+        tokens, receivers = subject.split("."), []
+        groups: dict[str, list[_Subscription]] = {}
+        for each in self.subscriptions:
+            fits = len(each.tokens) == len(tokens) and all(
+                a in ("*", b) for a, b in zip(each.tokens, tokens, strict=True)
+            )
+            if fits and each.connection.up:
+                (groups.setdefault(each.queue, []) if each.queue else receivers).append(each)
+        receivers += [group[next(self.numbers) % len(group)] for group in groups.values()]
+        for receiver in receivers:
+            receiver.sink.send_nowait(item)
+        return len(receivers)
+
+    def store(self, task: str, data: bytes) -> int:
+        """Unguarded, as anyone with the right to publish could."""
+        own = self.messages.setdefault(task, [])
+        stored = Stored(task, len(self.messages[None]) + 1, data)
+        if not self.loses_deliveries:
+            self.route(subjects.committed(task), stored._replace(previous=own[-1].seq if own else 0))
+        own.append(stored)
+        self.messages[None].append(stored)
+        return stored.seq
+
+
+class Connection:
+    """One process's bus and stream."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self.up = True
+        self.on_append: list[AppendHook] = []
+        """A hook may take the connection down, or raise, to lose a request or its acknowledgement."""
+
+    def _check(self) -> None:
+        if not self.up:
+            raise Unavailable("the connection is down")
+
+    async def _hop(self) -> None:
+        await anyio.sleep(_HOP_SECONDS)
+        self._check()
+
+    @contextmanager
+    def _listen(self, subject: str, queue: str = "") -> Iterator[AsyncIterator[Any]]:
+        sink, source = anyio.create_memory_object_stream[Any](math.inf)
+        subscription = _Subscription(self, subject.split("."), queue, sink)
+        self._network.subscriptions.append(subscription)
+        with sink, source:
+            try:
+                yield source
+            finally:
+                self._network.subscriptions.remove(subscription)
+
+    async def publish(self, subject: str, data: bytes) -> None:
+        await anyio.lowlevel.checkpoint()
+        if self.up:
+            self._network.route(subject, Message(subject, data))
+
+    async def request(self, subject: str, data: bytes, timeout: float) -> bytes:
+        await self._hop()
+        inbox = f"{subjects.INBOX_PREFIX}{next(self._network.numbers)}"
+        with self._listen(inbox) as replies, anyio.move_on_after(timeout):
+            if not self._network.route(subject, Message(subject, data, inbox)):
+                raise NoResponders(f"nothing serves {subject}")
+            return bytes((await anext(replies)).data)
+        self._check()
+        raise NoAnswer(f"{subject} gave no answer")
+
+    @asynccontextmanager
+    async def subscribe(self, subject: str, queue: str = "") -> AsyncIterator[AsyncIterator[Message]]:
+        with self._listen(subject, queue) as messages:
+            yield messages
+
+    @asynccontextmanager
+    async def deliveries(self, task: str | None) -> AsyncIterator[AsyncIterator[Stored]]:
+        with self._listen(subjects.committed(task or subjects.EVERY)) as stored:
+            yield stored
+
+    def _pass(self, moment: Literal["before", "after"], event_type: str) -> None:
+        for hook in list(self.on_append):
+            hook(moment, event_type)
+        self._check()
+
+    async def append(self, task: str, data: bytes, event_type: str, expected: int) -> int:
+        await self._hop()
+        self._pass("before", event_type)
+        own = self._network.messages.get(task)
+        if expected != (own[-1].seq if own else 0):
+            raise Conflict
+        seq = self._network.store(task, data)
+        self._pass("after", event_type)
+        await self._hop()
+        return seq
+
+    async def read(self, task: str | None, after: int, limit: int = 4096) -> list[Stored]:
+        await self._hop()
+        messages = self._network.messages.get(task, [])
+        start = bisect_right(messages, after, key=lambda stored: stored.seq)
+        return messages[start : start + limit]
+
+    async def last(self, task: str | None) -> Stored | None:
+        await self._hop()
+        return next(reversed(self._network.messages.get(task, [])), None)
+
+    async def tasks(self) -> list[str]:
+        await self._hop()
+        return [task for task in self._network.messages if task is not None]

@@ -1,0 +1,74 @@
+"""Runs the real services as processes that can be killed, over one network, store and clock in memory.
+
+Homes and workspaces stay on disk. Commands need real time, so `shell` cannot be used here.
+"""
+
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup, TaskStatus
+
+from deadreckon.host.home import Home
+from deadreckon.host.locks import Lock
+from deadreckon.runtime.context import Context
+from deadreckon.runtime.groups import alongside, task_group
+from deadreckon.runtime.log import Log
+from deadreckon.settings import Settings
+from deadreckon.sim.clock import SimulatedMachine
+from deadreckon.sim.network import Connection, Network
+from deadreckon.sim.store import MemoryStore
+
+Service = Callable[[Context], Callable[..., Coroutine[Any, Any, Any]]]
+
+
+@dataclass
+class Process:
+    context: Context
+    connection: Connection
+    alive: Lock
+    scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+
+    def kill(self) -> None:
+        """The connection goes first, so that nothing that its clean-up says is heard."""
+        self.connection.up = False
+        self.scope.cancel()
+        self.alive.release()
+
+
+class World:
+    def __init__(self, group: TaskGroup, seed: int) -> None:
+        self.network, self.store, self.machine = Network(), MemoryStore(), SimulatedMachine(seed)
+        self.processes: list[Process] = []
+        self._group = group
+
+    async def start(self, settings: Settings, *services: Service, scope: str | None = None) -> Process:
+        home, connection = Home(settings.home), Connection(self.network)
+        worker, alive = home.enlist(self.machine.random_bytes(6).hex())
+        log = Log(connection, connection, self.machine)
+        process = Process(Context(settings, home, worker, connection, log, self.store, self.machine), connection, alive)
+        self.processes.append(process)
+
+        async def live(*, task_status: TaskStatus[None]) -> None:
+            with process.scope:
+                async with log.following(scope), task_group() as group:
+                    for service in services:
+                        await group.start(service(process.context))
+                    task_status.started()
+                    await anyio.sleep_forever()
+
+        await self._group.start(live)
+        return process
+
+
+@asynccontextmanager
+async def world(seed: int = 0) -> AsyncIterator[World]:
+    async with alongside() as group:
+        made = World(group, seed)
+        try:
+            yield made
+        finally:
+            for process in made.processes:
+                process.kill()

@@ -1,0 +1,114 @@
+"""Reads one file into chunks."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+
+from pyfastcdc import FastCDC
+
+from deadreckon.snapshots.tree import Entry
+from deadreckon.storage.repository import PackWriter
+
+MIN_CHUNK_BYTES = 256 * 1024
+AVERAGE_CHUNK_BYTES = 1024 * 1024
+MAX_CHUNK_BYTES = 4 * 1024 * 1024
+_TRIES = 3
+
+Signature = tuple[int, int, int, int]
+
+
+def signature(status: os.stat_result) -> Signature:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def read_xattrs(descriptor: int) -> tuple[tuple[bytes, bytes], ...]:
+    if not hasattr(os, "listxattr"):
+        return ()
+    try:
+        # Security labels belong to the host, and only root could put them back.
+        names = [name for name in os.listxattr(descriptor) if not name.startswith(("security.", "trusted."))]
+        return tuple(sorted((os.fsencode(name), os.getxattr(descriptor, name)) for name in names))
+    except OSError as error:
+        if error.errno in (errno.ENOTSUP, errno.ENODATA):
+            return ()
+        raise
+
+
+def data_ranges(size: int, holes: tuple[tuple[int, int], ...]) -> Iterator[tuple[int, int]]:
+    """Start and end of each stretch between the holes."""
+    position = 0
+    for start, length in (*holes, (size, 0)):
+        if start > position:
+            yield position, start
+        position = start + length
+
+
+def _holes(descriptor: int, status: os.stat_result) -> tuple[tuple[int, int], ...]:
+    if status.st_blocks * 512 >= status.st_size:
+        return ()
+    holes, position = [], 0
+    while position < status.st_size:
+        try:
+            data = min(os.lseek(descriptor, position, os.SEEK_DATA), status.st_size)
+        except OSError as error:
+            if error.errno != errno.ENXIO:
+                return ()
+            data = status.st_size
+        if data > position:
+            holes.append((position, data - position))
+        try:
+            position = os.lseek(descriptor, data, os.SEEK_HOLE) if data < status.st_size else data
+        except OSError:  # truncated meanwhile, which the caller notices
+            break
+    return tuple(holes)
+
+
+class _Range:
+    """Exactly so many bytes of a file, padded with zeros if it shrinks meanwhile."""
+
+    def __init__(self, descriptor: int, start: int, end: int) -> None:
+        self._descriptor, self._position, self._end = descriptor, start, end
+
+    def read(self, n: int) -> bytes:
+        wanted = min(n, self._end - self._position)
+        data = os.pread(self._descriptor, wanted, self._position)
+        while len(data) < wanted:
+            data += os.pread(self._descriptor, wanted - len(data), self._position + len(data)) or bytes(
+                wanted - len(data)
+            )
+        self._position += wanted
+        return data
+
+
+def _chunks(descriptor: int, start: int, end: int, writer: PackWriter) -> Iterator[bytes]:
+    source = _Range(descriptor, start, end)
+    if end - start <= MIN_CHUNK_BYTES:
+        yield writer.add(source.read(end - start))
+        return
+    seed = writer.repository.cipher.chunker_seed
+    chunker = FastCDC(AVERAGE_CHUNK_BYTES, min_size=MIN_CHUNK_BYTES, max_size=MAX_CHUNK_BYTES, seed=seed)
+    whole = end - start <= 2 * MAX_CHUNK_BYTES
+    for chunk in chunker.cut_buf(source.read(end - start)) if whole else chunker.cut_stream(source):
+        yield writer.add(bytes(chunk.data))
+
+
+def read_file(root: int, path: bytes, writer: PackWriter) -> tuple[Entry, Signature]:
+    """The file, and its signature from before the read. The caller checks that this still holds."""
+    # O_NONBLOCK: it may have become a FIFO since the walk saw it.
+    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=root)
+    try:
+        for _ in range(_TRIES):
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                raise FileNotFoundError(errno.ENOENT, "no longer a file")
+            holes = _holes(descriptor, status)
+            ranges = data_ranges(status.st_size, holes)
+            content = tuple(chunk for start, end in ranges for chunk in _chunks(descriptor, start, end, writer))
+            xattrs = read_xattrs(descriptor)
+            if signature(os.fstat(descriptor)) == signature(status):
+                break
+    finally:
+        os.close(descriptor)
+    name, mode = path.rpartition(b"/")[2], stat.S_IMODE(status.st_mode)
+    return Entry(name, "file", mode, status.st_mtime_ns, status.st_size, content, 0, xattrs, holes), signature(status)

@@ -1,0 +1,216 @@
+"""Makes a folder equal to a snapshot, touching only what differs and writing through no link."""
+
+import errno
+import os
+import stat
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from deadreckon.errors import Damaged, WorkspaceError
+from deadreckon.snapshots import tree
+from deadreckon.snapshots.cache import TICK_NS, Listing, Seen, StatCache, trusted
+from deadreckon.snapshots.progress import Progress, in_batches
+from deadreckon.snapshots.reading import Signature, data_ranges, read_xattrs, signature
+from deadreckon.snapshots.scan import FOLDER_FLAGS, Exclusions
+from deadreckon.snapshots.tree import Difference, Entry, Manifest
+from deadreckon.storage.repository import Repository
+
+
+def restore(
+    repository: Repository,
+    folder: Path,
+    target: Manifest,
+    current: Manifest | None,
+    cache: StatCache,
+    exclusions: Exclusions,
+    progress: Progress,
+) -> list[str]:
+    """Returns what could not be put back. `current` must hold all that is in the folder (NOTHING-DESTROYED)."""
+    differences = list(tree.differences(repository, current.root if current else None, target.root))
+    for _, _, new in differences:  # find a missing pack before anything is touched
+        for chunk in new.content if new is not None and new.kind == "file" else ():
+            repository.locate(chunk)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        root = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            job = _Restore(repository, root, exclusions.private, progress)
+            job.run(differences)
+            job.remember(cache)
+            return job.dropped
+        finally:
+            os.close(root)
+    except OSError as error:
+        name = tree.shown(os.fsencode(error.filename or ""))
+        remedy = "No snapshot holds what is in it; move it away" if error.errno == errno.ENOTEMPTY else "Mend that"
+        raise WorkspaceError(
+            f"cannot restore {name} in {folder}: {error.strerror}. {remedy}, and try again."
+        ) from error
+
+
+def _is_folder(entry: Entry | None) -> bool:
+    return entry is not None and entry.kind == "folder"
+
+
+class _Restore:
+    def __init__(self, repository: Repository, root: int, private: frozenset[bytes], progress: Progress) -> None:
+        self.repository, self.root, self.private, self.progress = repository, root, private, progress
+        self.dropped: list[str] = []
+        self.written: dict[bytes, tuple[Entry, Signature]] = {}
+
+    def run(self, differences: list[Difference]) -> None:
+        if self.private:
+            differences = [d for d in differences if not any(_within(d.path, own) for own in self.private)]
+        for path, old, _ in differences:
+            if old is not None and old.kind == "folder" and old.mode & stat.S_IRWXU != stat.S_IRWXU:
+                os.chmod(path or b".", old.mode | stat.S_IRWXU, dir_fd=self.root)
+        for path, old, new in reversed(differences):
+            if old is not None and not (_is_folder(old) and _is_folder(new)):
+                self._remove(path, old)
+        wanted = [(path, new) for path, _, new in differences if new is not None]
+        for path, old, new in differences:
+            if path and _is_folder(new) and not _is_folder(old):
+                self._make_folder(path)
+        self._write_files([(path, entry) for path, entry in wanted if entry.kind == "file"])
+        # Symbolic links come last, so that nothing can be written through one.
+        for path, entry in wanted:
+            if entry.kind == "link":
+                self._clear(path)
+                os.symlink(entry.content[0], path, dir_fd=self.root)
+                os.utime(path, ns=(entry.mtime_ns, entry.mtime_ns), dir_fd=self.root, follow_symlinks=False)
+        for path, entry in reversed(wanted):
+            if entry.kind == "folder":
+                self._finish_folder(path, entry)
+
+    def _clear(self, path: bytes) -> None:
+        """Remove a FIFO or a socket: no snapshot holds one, and it holds no bytes."""
+        with suppress(FileNotFoundError):
+            mode = os.stat(path, dir_fd=self.root, follow_symlinks=False).st_mode
+            if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
+                os.unlink(path, dir_fd=self.root)
+
+    def _remove(self, path: bytes, entry: Entry) -> None:
+        self.progress.advance()
+        if entry.kind != "folder":
+            os.unlink(path, dir_fd=self.root)
+        elif not any(_within(own, path) for own in self.private):
+            descriptor = os.open(path, FOLDER_FLAGS, dir_fd=self.root)
+            try:
+                for name in os.listdir(descriptor):
+                    self._clear(tree.join(path, os.fsencode(name)))
+            finally:
+                os.close(descriptor)
+            os.rmdir(path, dir_fd=self.root)
+
+    def _make_folder(self, path: bytes) -> None:
+        try:
+            os.mkdir(path, 0o700, dir_fd=self.root)
+        except FileExistsError:
+            if not any(_within(own, path) for own in self.private):
+                self._clear(path)
+                os.mkdir(path, 0o700, dir_fd=self.root)
+
+    def _write_files(self, files: list[tuple[bytes, Entry]]) -> None:
+        paths = {path for path, _ in files}
+        sources: dict[bytes, bytes] = {}
+        originals, further_names = [], []
+        for path, entry in files:
+            if entry.inode and entry.inode not in paths and self._is_plain_path(entry.inode):
+                sources.setdefault(entry.inode, entry.inode)
+            if entry.inode and sources.setdefault(entry.inode, path) != path:
+                further_names.append((path, entry))
+            else:
+                originals.append((path, entry))
+        self.progress.total_bytes += sum(entry.size for _, entry in originals)
+        in_batches(originals, lambda item: item[1].size, self._write_batch)
+        for path, entry in further_names:
+            self._clear(path)
+            os.link(sources[entry.inode], path, src_dir_fd=self.root, dst_dir_fd=self.root, follow_symlinks=False)
+
+    def _is_plain_path(self, path: bytes) -> bool:
+        """Whether this path from a snapshot names a file inside the root, with no link on the way."""
+        walked = b""
+        for name in path.split(b"/"):
+            walked = tree.join(walked, name)
+            try:
+                mode = os.stat(walked, dir_fd=self.root, follow_symlinks=False).st_mode
+            except (OSError, ValueError):
+                return False
+            if name in (b"", b".", b"..") or stat.S_ISLNK(mode) or walked in self.private:
+                return False
+        return stat.S_ISREG(mode)
+
+    def _write_batch(self, batch: Sequence[tuple[bytes, Entry]]) -> None:
+        chunks = self.repository.get_many(chunk for _, entry in batch for chunk in entry.content)
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        for path, entry in batch:
+            try:
+                descriptor = os.open(path, flags, 0o600, dir_fd=self.root)
+            except FileExistsError:
+                self._clear(path)
+                descriptor = os.open(path, flags, 0o600, dir_fd=self.root)
+            try:
+                self._fill(descriptor, path, entry, chunks)
+                self._set_attributes(descriptor, path, entry)
+                self.written[path] = entry, signature(os.fstat(descriptor))
+            except BaseException:
+                os.unlink(path, dir_fd=self.root)  # never leave a wrong file
+                raise
+            finally:
+                os.close(descriptor)
+
+    def _fill(self, descriptor: int, path: bytes, entry: Entry, chunks: Iterator[bytes]) -> None:
+        remaining = len(entry.content)
+        for position, end in data_ranges(entry.size, entry.holes):
+            while position < end and remaining:
+                data, remaining = memoryview(next(chunks)), remaining - 1
+                self.progress.advance(len(data))
+                while data:
+                    written = os.pwrite(descriptor, data, position)
+                    data, position = data[written:], position + written
+            if position != end:
+                remaining = -1
+                break
+        if remaining:
+            raise Damaged(f"the chunks of {tree.shown(path)} in the snapshot do not add up to its size")
+        if entry.holes:
+            os.ftruncate(descriptor, entry.size)
+
+    def _finish_folder(self, path: bytes, entry: Entry) -> None:
+        descriptor = os.open(path or b".", FOLDER_FLAGS, dir_fd=self.root)
+        try:
+            for name in dict(read_xattrs(descriptor)).keys() - dict(entry.xattrs).keys():
+                with suppress(OSError):
+                    os.removexattr(descriptor, name)
+            self._set_attributes(descriptor, path, entry)
+        except PermissionError:  # another user's folder that we may write in, such as a mount point
+            self.dropped.append(f"the mode and time of {tree.shown(path)}")
+        finally:
+            os.close(descriptor)
+
+    def _set_attributes(self, descriptor: int, path: bytes, entry: Entry) -> None:
+        for name, value in entry.xattrs:
+            try:
+                os.setxattr(descriptor, name, value)
+            except (OSError, AttributeError):
+                self.dropped.append(f"the attribute {tree.shown(name)} of {tree.shown(path)}")
+        os.fchmod(descriptor, entry.mode)
+        os.utime(descriptor, ns=(entry.mtime_ns, entry.mtime_ns))
+
+    def remember(self, cache: StatCache) -> None:
+        """Spare the next scan from reading what was just written."""
+        time.sleep(TICK_NS / 1e9)  # so that any later write gets a later time
+        now_ns = time.time_ns()
+        for listing in cache.listings.values():
+            listing.own = None
+        for path, (entry, written_as) in self.written.items():
+            folder, _, name = path.rpartition(b"/")
+            if not entry.inode and not (entry.xattrs and self.dropped):
+                cache.listings.setdefault(folder, Listing()).children[name] = Seen(entry, trusted(written_as, now_ns))
+        cache.snapshot = None
+
+
+def _within(path: bytes, folder: bytes) -> bool:
+    return path == folder or path.startswith(folder + b"/")

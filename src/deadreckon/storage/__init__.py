@@ -1,0 +1,1 @@
+"""The object store, and a task's encrypted repository in it."""

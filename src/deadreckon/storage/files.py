@@ -1,0 +1,54 @@
+"""Durable, private files."""
+
+import os
+import secrets
+from contextlib import suppress
+from pathlib import Path
+
+TEMPORARY_PREFIX = ".tmp-"
+
+
+def sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def make_folder(folder: Path) -> None:
+    """Like mkdir -p, but each new folder is private and survives a power cut."""
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(mode=0o700, exist_ok=True)
+        sync_folder(folder.parent)
+
+
+def write_file(path: Path, data: bytes, *, replace: bool = True, durable: bool = True) -> bool:
+    """Write all of it or none of it, for the user's eyes only. False if it exists and `replace` is off."""
+    make_folder(path.parent)
+    temporary = path.with_name(TEMPORARY_PREFIX + secrets.token_hex(8))
+    try:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(data)
+            file.flush()
+            if durable:
+                os.fsync(file.fileno())
+        try:
+            (os.replace if replace else os.link)(temporary, path)
+            written = True
+        except FileExistsError:
+            written = False
+    finally:
+        with suppress(FileNotFoundError):
+            temporary.unlink()
+    if durable:  # also when another writer won: it may have died before this step
+        sync_folder(path.parent)
+    return written
+
+
+def read_or_create(path: Path, initial: bytes) -> bytes:
+    """The file's contents, which are `initial` unless another process was first."""
+    if not path.exists():
+        write_file(path, initial, replace=False)
+    return path.read_bytes()
