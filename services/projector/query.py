@@ -47,7 +47,7 @@ def run(segments: Segments, sql: str) -> Rows:
             # With access to its own folder, any other statement could overwrite the projection.
             if len(statements) != 1 or statements[0].type != duckdb.StatementType.SELECT:
                 raise UsageError(f"sql takes exactly one SELECT. The views are: {_VIEWS}.")
-            return _fetch(connection.sql(sql))
+            return _fetch(connection.execute(sql))
         except duckdb.InterruptException as error:
             raise UsageError(f"the query ran past the limit of {limits.SQL_SECONDS} s. Narrow it.") from error
         except duckdb.Error as error:
@@ -57,13 +57,13 @@ def run(segments: Segments, sql: str) -> Rows:
             timer.cancel()
 
 
-def _fetch(relation: duckdb.DuckDBPyRelation) -> Rows:
-    columns, kinds = tuple(relation.columns), [str(kind) for kind in relation.types]
-    if any("TIME ZONE" in kind for kind in kinds):  # Python would need pytz for these
-        casts = (f"#{i}::VARCHAR" if "TIME ZONE" in kind else f"#{i}" for i, kind in enumerate(kinds, 1))
-        relation = relation.select(", ".join(casts))
+def _fetch(result: duckdb.DuckDBPyConnection) -> Rows:
+    columns, kinds = (
+        tuple(column[0] for column in result.description),
+        [str(column[1]) for column in result.description],
+    )
     encoded, size = [], 0
-    while rows := relation.fetchmany(256):
+    while rows := result.fetchmany(256):
         for row in rows:
             encoded.append(msgspec.json.encode([_cell(value, kind) for value, kind in zip(row, kinds, strict=True)]))
             size += len(encoded[-1])

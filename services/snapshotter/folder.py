@@ -62,13 +62,13 @@ class Folder:
 
     def _own_marker(self) -> markers.Marker | None:
         marker = markers.read(self._home, self._path)
-        ours = marker is not None and marker.task == self._task and marker.identity == markers.identity(self._path)
+        ours = marker is not None and self._task in marker.epochs and marker.identity == markers.identity(self._path)
         return marker if ours else None
 
     def _check_fence(self, request: FolderRequest) -> None:
         marker = self._own_marker()
-        if marker is not None and marker.epoch > request.epoch:
-            raise WorkspaceError(f"{self._path} now belongs to lease {marker.epoch}")
+        if marker is not None and marker.epochs[self._task] > request.epoch:
+            raise WorkspaceError(f"{self._path} now belongs to a later lease")
 
     def inspect(self, request: Inspect, progress: Progress) -> Found:
         if markers.is_vacant(self._path, self._private(self._path)):
@@ -79,7 +79,8 @@ class Folder:
             changes = self._changes(str(request.committed), snapshot.id)
         if (marker := self._own_marker()) is None:
             return Found(snapshot, changes)
-        return Found(snapshot, changes, marker.epoch, marker.restoring, rebooted=marker.boot != markers.boot_id())
+        rebooted = marker.boot != markers.boot_id()
+        return Found(snapshot, changes, marker.epochs[self._task], marker.restoring, rebooted)
 
     def _changes(self, old: str, new: str) -> tuple[Change, ...]:
         roots = (tree.load_manifest(self._repository, snapshot).root for snapshot in (old, new))

@@ -35,6 +35,8 @@ class Call:
     workspace: Path | None = None
     task: str = ""
     op: str = ""
+    intended_at: float = 0.0
+    """When the model asked for it, in seconds since 1970. No attempt is older."""
     undoes_key: str | None = None
     """In an undo, the key of the operation that is being undone."""
 
@@ -179,8 +181,8 @@ class Tool(Generic[P, R]):
             parsed = msgspec.convert(arguments, self._arguments, dec_hook=_decode_model)
         except msgspec.ValidationError as error:
             raise InvalidArguments(str(error)) from error
-        canonical = msgspec.json.encode(parsed, order="sorted", enc_hook=_encode_model)
-        return msgspec.structs.asdict(parsed), canonical
+        plain = msgspec.to_builtins(parsed, order="deterministic", enc_hook=_encode_model)
+        return msgspec.structs.asdict(parsed), msgspec.json.encode(plain, order="sorted")
 
 
 def _arguments_struct(name: str, signature: Signature) -> type[msgspec.Struct]:

@@ -19,7 +19,8 @@ _FS_IOC_GETVERSION = 0x80087601
 class Marker(Struct, frozen=True):
     v: int
     task: str
-    epoch: int
+    epochs: dict[str, int]
+    """The last lease here of each task that has worked on these files, taking turns."""
     snapshot: str | None
     """What the folder held when this lease took it over."""
     restoring: bool
@@ -58,10 +59,12 @@ def read(home: Home, folder: Path) -> Marker | None:
         return None
 
 
-def write(home: Home, folder: Path, task: str, epoch: int, snapshot: str | None, *, restoring: bool) -> Marker:
-    marker = Marker(1, task, epoch, snapshot, restoring, identity(folder), boot_id())
+def write(home: Home, folder: Path, task: str, epoch: int, snapshot: str | None, *, restoring: bool) -> None:
+    earlier, current = read(home, folder), identity(folder)
+    carries_on = earlier is not None and earlier.identity == current and not (restoring or earlier.restoring)
+    epochs = (earlier.epochs if earlier and carries_on else {}) | {task: epoch}
+    marker = Marker(1, task, epochs, snapshot, restoring, current, boot_id())
     files.write_file(home.markers / home.folder_key(folder), msgspec.json.encode(marker))
-    return marker
 
 
 def private_paths(folder: Path, *own: Path | None) -> frozenset[bytes]:

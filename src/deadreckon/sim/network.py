@@ -37,7 +37,8 @@ class Network:
 
     def route(self, subject: str, item: object) -> int:
         """Returns how many got it."""
-        tokens, receivers = subject.split("."), []
+        tokens = subject.split(".")
+        receivers: list[_Subscription] = []
         groups: dict[str, list[_Subscription]] = {}
         for each in self.subscriptions:
             fits = len(each.tokens) == len(tokens) and all(

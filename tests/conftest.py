@@ -1,0 +1,63 @@
+import socket
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from deadreckon.host import nats_server
+from deadreckon.host.home import Home
+
+pytest.register_assert_rewrite("support")
+
+from support.model_server import ModelServer  # noqa: E402
+from support.rig import Rig  # noqa: E402
+from support.service import Service  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture
+def rig(tmp_path):
+    made = Rig(tmp_path)
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def service(rig):
+    with Service() as server:
+        rig.env["SERVICE_URL"] = server.url
+        yield server
+
+
+@pytest.fixture
+def model(rig):
+    with ModelServer() as server:
+        rig.env |= {"OPENAI_BASE_URL": f"{server.url}/v1", "OPENAI_API_KEY": "openai-secret"}
+        rig.env |= {"ANTHROPIC_BASE_URL": server.url, "ANTHROPIC_API_KEY": "anthropic-secret"}
+        yield server
+
+
+@pytest.fixture
+def nats_url(tmp_path):
+    """A real server, and nothing else."""
+    home = Home(tmp_path / "server")
+    with home.lock("nats") as lock:
+        lock.acquire()
+        with nats_server.running(home, lock):
+            yield nats_server.url(home)
+
+
+@pytest.fixture
+def closed_port():
+    """A port that is ours, and on which nothing listens."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield reserved.getsockname()[1]

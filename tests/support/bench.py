@@ -1,0 +1,195 @@
+"""The real services over the in-memory log, store and clock."""
+
+import dataclasses
+import functools
+import inspect
+import json
+import secrets
+import sys
+from types import ModuleType
+
+import anyio
+from msgspec.structs import replace
+
+from deadreckon.client import Client
+from deadreckon.projections import inbox, status
+from deadreckon.runtime.ports import NoAnswer
+from deadreckon.schemas import commands, envelope
+from deadreckon.schemas.values import Setup
+from deadreckon.services.agent.model import Answer, PastReply, ToolCall
+from deadreckon.services.agent.service import Agent
+from deadreckon.services.control.service import Control
+from deadreckon.services.executor.service import Executor
+from deadreckon.services.reconciler.service import Reconciler
+from deadreckon.services.snapshotter.service import Snapshotter
+from deadreckon.settings import Settings
+from deadreckon.sim import clock
+from deadreckon.sim.world import world
+
+PATIENCE = 3600
+
+
+class Bench:
+    """One task, "t", and workers that the test starts and kills."""
+
+    def __init__(self, made, root):
+        self.world, self.root = made, root
+        self.workspace, self.config = root / "workspace", root / "deadreckon.toml"
+        self.settings = Settings(home=root / "home", actor="tester")
+        self.script, self.requests, self.summaries = [], [], []
+        self.worker = None
+        self.module = ModuleType(f"bench_tools_{secrets.token_hex(4)}")
+
+    async def open(self):
+        self.workspace.mkdir(parents=True)
+        self.hub = await self.start_hub()
+        self.user = await self.world.start(self.settings)
+
+    async def start_hub(self):
+        return await self.world.start(self.settings, lambda c: Control(c).run, lambda c: Reconciler(c).run)
+
+    def deploy(self, *tools):
+        """The tools that the next worker finds."""
+        sys.modules[self.module.__name__] = self.module = ModuleType(self.module.__name__)
+        vars(self.module).update({tool.name: tool for tool in tools})
+
+    async def answer(self, request, on_text):
+        messages = await request.messages()
+        if request.turn is None:
+            self.summaries.append(messages[0])
+            return Answer("Send the report next.")
+        self.requests.append((request.turn, messages))
+        reply = self.script[request.turn - 1]
+        reply = await reply(messages) if callable(reply) else reply
+        calls = [ToolCall(f"c{request.turn}_{i}", c["tool"], c["args"]) for i, c in enumerate(reply.get("calls", ()))]
+        return Answer(reply.get("text", ""), calls)
+
+    async def submit(self, script, *tools, workspace=False, **setup):
+        self.script = list(script)
+        self.deploy(*tools)
+        setup = Setup(
+            "script:bench",
+            tools=(self.module.__name__,) if tools else (),
+            workspace=str(self.workspace) if workspace else None,
+            config=str(self.config),
+            **setup,
+        )
+        await self.command("submit", prompt="do it", setup=setup)
+
+    async def command(self, name, /, actor="tester", **fields):
+        client = Client(dataclasses.replace(self.user.context, settings=replace(self.settings, actor=actor)))
+        return await client.command(commands.COMMANDS[name], "t", **fields)
+
+    async def start_worker(self, host="home"):
+        self.worker = await self.world.start(
+            replace(self.settings, home=self.root / host),
+            lambda c: Snapshotter(c).run,
+            lambda c: Agent(c, open_model=lambda _: self).run,
+            lambda c: Executor(c).run,
+            scope="t",
+        )
+        return self.worker
+
+    def kill_at(self, moment, event_type, count=1):
+        """Kill the current worker around its append of this event."""
+        worker, seen = self.worker, []
+
+        def hook(*point):
+            seen.append(point)
+            if seen.count((moment, event_type)) == count:
+                worker.kill()
+
+        worker.connection.on_append.append(hook)
+
+    def lose_acknowledgements(self, process):
+        def hook(moment, _):
+            if moment == "after":
+                raise NoAnswer("the acknowledgement was lost")
+
+        process.connection.on_append.append(hook)
+
+    async def until(self, condition):
+        with anyio.move_on_after(PATIENCE):
+            async with self.user.context.log.open("t") as task:
+                while not condition(task.state):
+                    await task.changed(task.state.seq, 1)
+                self.task = task.state
+                return task.state
+        raise AssertionError(f"it never came about; the last events are {self.types()[-12:]}")
+
+    async def death(self):
+        await self.until(lambda _: not self.worker.connection.up)
+
+    async def rest(self):
+        """Wait until the task has ended or needs a person, and return its status."""
+
+        def rests(task):
+            now = self.world.machine.now()
+            return not status.is_busy(task, now) and status.standing(task, now).status not in ("running", "waiting")
+
+        await self.until(rests)
+        return self.standing.status
+
+    async def run(self, script, *tools, **setup):
+        await self.submit(script, *tools, **setup)
+        await self.start_worker()
+        return await self.rest()
+
+    async def restart(self, host="home", **resume):
+        """As `resume` does after a kill."""
+        self.worker.kill()
+        await self.command("resume", **resume)
+        await self.start_worker(host)
+        return await self.rest()
+
+    @property
+    def standing(self):
+        return status.standing(self.task, self.world.machine.now())
+
+    @property
+    def inbox(self):
+        return inbox.items(self.task, self.world.machine.now())
+
+    @property
+    def ledger(self):
+        return [(op.tool, op.state, len(op.attempts)) for op in self.task.operations.values()]
+
+    def events(self):
+        return [envelope.decode(stored.data) for stored in self.world.network.messages["t"]]
+
+    def types(self):
+        return [json.loads(stored.data)["type"] for stored in self.world.network.messages["t"]]
+
+    def results(self):
+        """Every tool result in the model's last request."""
+        return [
+            call.result for message in self.requests[-1][1] if isinstance(message, PastReply) for call in message.calls
+        ]
+
+    def heard(self):
+        """Everything else that the last request told the model."""
+        return "\n".join(message for message in self.requests[-1][1] if isinstance(message, str))
+
+
+def simulate(root, story, seed=0):
+    async def main():
+        async with world(seed) as made:
+            bench = Bench(made, root)
+            await bench.open()
+            await story(bench)
+
+    clock.run(main)
+
+
+def simulated(test):
+    """Runs `async def test(bench, ...)` on virtual time."""
+
+    @functools.wraps(test)
+    def run(tmp_path, caplog, **arguments):
+        simulate(tmp_path, lambda bench: test(bench, **arguments))
+        assert not [record.getMessage() for record in caplog.records if record.exc_info]
+
+    extra = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("tmp_path", "caplog")]
+    run.__signature__ = inspect.Signature([*extra, *list(inspect.signature(test).parameters.values())[1:]])
+    del run.__wrapped__
+    return run

@@ -1,0 +1,177 @@
+"""One contract for each port, over the real thing and over what stands for it in memory."""
+
+import json
+from contextlib import asynccontextmanager
+
+import anyio
+import pytest
+
+from deadreckon.errors import DeadreckonError, UsageError
+from deadreckon.runtime.jetstream import JetStream
+from deadreckon.runtime.machine import RealMachine
+from deadreckon.runtime.nats_bus import NatsBus
+from deadreckon.runtime.ports import Conflict, NoAnswer, NoResponders, Stored
+from deadreckon.sim.clock import SimulatedMachine
+from deadreckon.sim.network import Connection, Network
+from deadreckon.sim.store import MemoryStore
+from deadreckon.storage.folder import FolderStore
+
+pytestmark = pytest.mark.anyio
+
+
+@asynccontextmanager
+async def connected(url):
+    async def locate():
+        return url
+
+    bus = NatsBus(locate)
+    await bus.connect()
+    try:
+        yield bus
+    finally:
+        await bus.close()
+
+
+@pytest.fixture(params=["nats", "memory"])
+async def ports(request):
+    if request.param == "memory":
+        connection = Connection(Network())
+        yield connection, connection
+        return
+    async with connected(request.getfixturevalue("nats_url")) as bus:
+        await JetStream(bus).prepare()
+        yield bus, JetStream(bus)
+
+
+async def test_an_append_is_stored_only_after_the_expected_message(ports):
+    _, stream = ports
+    first = await stream.append("a", b"1", "x", 0)
+    other = await stream.append("ab", b"2", "x", 0)
+    for stale in (0, other, 99):
+        with pytest.raises(Conflict):
+            await stream.append("a", b"lost", "x", stale)
+    third = await stream.append("a", b"3", "x", first)
+
+    assert await stream.read("a", 0) == [Stored("a", first, b"1"), Stored("a", third, b"3")]
+    assert [stored.data for stored in await stream.read(None, first)] == [b"2", b"3"]
+    assert [stored.data for stored in await stream.read(None, 0, 2)] == [b"1", b"2"]
+    assert await stream.read("a", third) == await stream.read("none", 0) == []
+    assert (await stream.last("ab"), await stream.last("none")) == (Stored("ab", other, b"2"), None)
+    assert (await stream.last(None)).seq == third
+    assert sorted(await stream.tasks()) == ["a", "ab"]
+
+
+async def test_one_of_many_racing_appends_wins(ports):
+    _, stream = ports
+    winners = []
+
+    async def race(i):
+        try:
+            await stream.append("a", b"%d" % i, "x", 0)
+            winners.append(b"%d" % i)
+        except Conflict:
+            pass
+
+    async with anyio.create_task_group() as group:
+        for i in range(20):
+            group.start_soon(race, i)
+
+    assert [stored.data for stored in await stream.read("a", 0)] == winners
+    assert len(winners) == 1
+
+
+async def test_only_stored_messages_are_delivered(ports):
+    _, stream = ports
+    async with stream.deliveries("a") as deliveries:
+        first = await stream.append("a", b"1", "x", 0)
+        await stream.append("b", b"other", "x", 0)
+        with pytest.raises(Conflict):
+            await stream.append("a", b"refused", "x", 0)
+        second = await stream.append("a", b"2", "x", first)
+
+        assert await anext(deliveries) == Stored("a", first, b"1", 0)
+        assert await anext(deliveries) == Stored("a", second, b"2", first)
+
+
+async def test_requests(ports):
+    bus, _ = ports
+    with pytest.raises(NoResponders):
+        await bus.request("s.one", b"", 30)
+    async with bus.subscribe("s.*", "q") as messages, anyio.create_task_group() as group:
+        with pytest.raises(NoAnswer):
+            await bus.request("s.one", b"ignored", 0.01)
+        assert (await anext(messages)).data == b"ignored"
+
+        async def echo():
+            message = await anext(messages)
+            await bus.publish(message.reply, message.subject.encode() + message.data)
+
+        group.start_soon(echo)
+        assert await bus.request("s.two", b"!", 30) == b"s.two!"
+
+
+async def test_a_message_past_the_servers_limit_does_not_drop_the_connection(nats_url):
+    async with connected(nats_url) as bus:
+        stream = JetStream(bus)
+        await stream.prepare()
+        with pytest.raises(UsageError, match="limit"):
+            await stream.append("a", bytes(2**20 - 10), "x", 0)
+        assert await stream.append("a", b"1", "x", 0) == 1
+
+
+async def test_long_histories_come_in_pages(nats_url):
+    async with connected(nats_url) as bus:
+        stream, seq = JetStream(bus), 0
+        await stream.prepare()
+        for _ in range(12):
+            seq = await stream.append("a", bytes(900_000), "x", seq)
+        page = await stream.read("a", 0)
+        assert 1 < len(page) < 12
+        assert len(page) + len(await stream.read("a", page[-1].seq)) == 12
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [
+        ("discard", "old"),
+        ("max_age", 10**12),
+        ("persist_mode", "async"),
+        ("max_msgs_per_subject", 5),
+        ("storage", "memory"),
+    ],
+)
+async def test_a_stream_that_could_lose_events_is_refused(nats_url, setting, value):
+    async with connected(nats_url) as bus:
+        config = {"name": "DEADRECKON", "subjects": ["deadreckon.events.*"], "discard": "new", setting: value}
+        assert "error" not in json.loads(
+            await bus.request("$JS.API.STREAM.CREATE.DEADRECKON", json.dumps(config).encode(), 30)
+        )
+        with pytest.raises(DeadreckonError, match=setting):
+            await JetStream(bus).prepare()
+
+
+@pytest.mark.parametrize("kind", ["folder", "memory"])
+def test_store(kind, tmp_path):
+    store = FolderStore(tmp_path) if kind == "folder" else MemoryStore()
+    assert (store.get("a/x"), store.sizes("a/")) == (None, {})
+    assert store.put("a/x", b"0123456789")
+    assert not store.put("a/x", b"an overwrite")
+    store.put("a/deeper/y", b"")
+    store.put("ab/z", b"")
+
+    assert store.sizes("a/") == {"a/x": 10}
+    assert [store.get("a/x"), store.get("a/x", 8), store.get("a/x", 2, 3)] == [b"0123456789", b"89", b"234"]
+    assert (store.get("a/x", 8, 99), store.get("a/x", 99), store.get("ab/z")) == (b"89", b"", b"")
+
+
+@pytest.mark.parametrize("machine", [RealMachine(), SimulatedMachine(1)], ids=["real", "simulated"])
+async def test_machine(machine):
+    async def seven():
+        return 7
+
+    before = machine.now()
+    assert (await machine.in_thread(lambda: 7), await machine.in_tool_loop(seven)) == (7, 7)
+    with pytest.raises(ZeroDivisionError):
+        await machine.in_thread(lambda: 1 / 0)
+    assert machine.now() > before
+    assert len({machine.random_bytes(16) for _ in range(9)}) == 9
