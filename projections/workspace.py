@@ -31,8 +31,10 @@ def plan(task: Task, found: Found, footprint: Footprint | None) -> Plan:
     owned = task.setup.workspace is None
     if task.snapshot is None:
         return Plan("seed" if owned else "adopted")
-    if found.snapshot is None or found.half_restored:
+    if found.half_restored:
         return Plan("restored")
+    if found.snapshot is None:
+        return Plan("unchanged" if task.snapshot.entries == 0 and found.marked_epoch is not None else "restored")
     if not found.changes:
         return Plan("unchanged")
     if task.files_choice is not None:

@@ -64,7 +64,7 @@ class FolderRequest(Value, frozen=True):
 
 
 class Inspect(FolderRequest, frozen=True, tag="inspect"):
-    committed: str | None
+    committed: str
 
 
 class Seed(FolderRequest, frozen=True, tag="seed"):

@@ -71,12 +71,9 @@ class Folder:
             raise WorkspaceError(f"{self._path} now belongs to a later lease")
 
     def inspect(self, request: Inspect, progress: Progress) -> Found:
-        if markers.is_vacant(self._path, self._private(self._path)):
-            return Found(None)
-        snapshot = self._take(self._fresh_cache(), request.exclude, progress)
-        changes: tuple[Change, ...] = ()
-        if request.committed not in (None, snapshot.id):
-            changes = self._changes(str(request.committed), snapshot.id)
+        vacant = markers.is_vacant(self._path, self._private(self._path))
+        snapshot = None if vacant else self._take(self._fresh_cache(), request.exclude, progress)
+        changes = self._changes(request.committed, snapshot.id) if snapshot else ()
         if (marker := self._own_marker()) is None:
             return Found(snapshot, changes)
         rebooted = marker.boot != markers.boot_id()

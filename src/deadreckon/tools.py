@@ -5,7 +5,7 @@ import math
 import re
 import typing
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar, overload
 
@@ -68,8 +68,21 @@ def _decode_model(kind: type, value: object) -> object:
     raise TypeError(f"Expected `{kind.__name__}`")
 
 
-def _encode_model(value: object) -> object:
-    return value.model_dump(mode="json") if hasattr(value, "model_dump") else str(value)
+def _canonical(value: Any) -> Any:
+    """Plain values, with every default filled in and every set in order."""
+    if isinstance(value, msgspec.Struct):
+        return _canonical(msgspec.structs.asdict(value))
+    if is_dataclass(value):
+        return {field.name: _canonical(getattr(value, field.name)) for field in fields(value)}
+    if hasattr(value, "model_dump"):
+        return _canonical(value.model_dump())
+    if isinstance(value, dict):
+        return {str(key): _canonical(item) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(_canonical, value), key=repr)
+    if isinstance(value, list | tuple):
+        return [_canonical(item) for item in value]
+    return msgspec.to_builtins(value, enc_hook=str)
 
 
 class Signature:
@@ -181,8 +194,7 @@ class Tool(Generic[P, R]):
             parsed = msgspec.convert(arguments, self._arguments, dec_hook=_decode_model)
         except msgspec.ValidationError as error:
             raise InvalidArguments(str(error)) from error
-        plain = msgspec.to_builtins(parsed, order="deterministic", enc_hook=_encode_model)
-        return msgspec.structs.asdict(parsed), msgspec.json.encode(plain, order="sorted")
+        return msgspec.structs.asdict(parsed), msgspec.json.encode(_canonical(parsed), order="sorted")
 
 
 def _arguments_struct(name: str, signature: Signature) -> type[msgspec.Struct]:
@@ -194,9 +206,9 @@ def _arguments_struct(name: str, signature: Signature) -> type[msgspec.Struct]:
             default = msgspec.field(default_factory=default.copy)
         return parameter.name, parameter.annotation, default
 
-    fields = [field(parameter) for parameter in signature.parameters.values()]
+    specs = [field(parameter) for parameter in signature.parameters.values()]
     try:
-        return msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True)
+        return msgspec.defstruct("Arguments", specs, kw_only=True, forbid_unknown_fields=True)
     except TypeError as error:
         raise ToolError(f"{name}: {error}") from error
 

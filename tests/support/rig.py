@@ -85,6 +85,7 @@ class Rig:
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
         self.env |= GIT_ENVIRONMENT | {"DEADRECKON_HOME": str(self.home), "DEADRECKON_ACTOR": "tester"}
         self.env |= {"TEST_RIG": secrets.token_hex(8), "AWS_EC2_METADATA_DISABLED": "true", "NO_PROXY": "127.0.0.1"}
+        self.env["PYTHONPATH"] = str(SUPPORT.parent)
         self._commands = []
 
     def start(self, *arguments, crash=None, env=(), prefix=()):

@@ -1,0 +1,93 @@
+"""A conditional S3 put: it creates an object, and never replaces one."""
+
+from pathlib import Path
+from typing import Any
+
+from deadreckon.tools import Call, Rejected, Tool, Uncertain, tool
+
+_METADATA = "deadreckon-key"
+_TIMEOUT_SECONDS = 120
+_LARGEST_PUT_BYTES = 5 * 1024**3
+
+
+def _source(call: Call, path: str) -> Path:
+    root = call.workspace.resolve() if call.workspace else None
+    source = (root / path).resolve() if root and "\0" not in path else None
+    if root is None or source is None or not source.is_relative_to(root) or not source.is_file():
+        raise Rejected(f"{path} is not a file in the workspace")
+    if source.stat().st_size > _LARGEST_PUT_BYTES:
+        raise Rejected(f"{path} is past the limit of {_LARGEST_PUT_BYTES} bytes for one put")
+    return source
+
+
+def s3_put(
+    bucket: str,
+    prefix: str = "",
+    *,
+    key_ttl: float = 86_400,
+    approval: bool = False,
+    name: str = "s3_put",
+    **client_options: Any,
+) -> Tool[..., Any]:
+    """`key_ttl` is how long nobody deletes a new object. `client_options` go to boto3, as `endpoint_url` does."""
+    import boto3
+    from botocore import exceptions
+    from botocore.config import Config
+
+    config = Config(
+        retries={"total_max_attempts": 1},
+        read_timeout=_TIMEOUT_SECONDS,
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+    )
+    client = boto3.Session().client("s3", config=config, **client_options)
+
+    def status_of(error: exceptions.ClientError) -> int:
+        return error.response["ResponseMetadata"]["HTTPStatusCode"]
+
+    def ours(key: str, to: str) -> list[dict[str, str]]:
+        try:
+            head = client.head_object(Bucket=bucket, Key=prefix + to)
+        except exceptions.ClientError as error:
+            if status_of(error) == 404:
+                return []
+            raise  # without the right to list, a missing object is a 403, which proves nothing
+        marker = {field.lower(): value for field, value in head["Metadata"].items()}.get(_METADATA)
+        return [{"bucket": bucket, "key": prefix + to, "etag": head["ETag"]}] if marker == key else []
+
+    description = f"Upload a file from the workspace as a new object under s3://{bucket}/{prefix}."
+
+    @tool(effect="external", key_ttl=key_ttl, timeout=3600, approval=approval, name=name, description=description)
+    def put(call: Call, path: str, to: str) -> dict[str, str]:
+        if any(part in ("", ".", "..") for part in to.split("/")):
+            raise Rejected("`to` must be a plain name, such as reports/today.csv")
+        try:
+            with open(_source(call, path), "rb") as body:
+                metadata = {_METADATA: call.key}
+                done = client.put_object(Bucket=bucket, Key=prefix + to, Body=body, IfNoneMatch="*", Metadata=metadata)
+        except (exceptions.EndpointConnectionError, exceptions.ConnectTimeoutError) as error:
+            raise Rejected(str(error), retry_after=0) from error
+        except (exceptions.NoCredentialsError, exceptions.ParamValidationError) as error:
+            raise Rejected(str(error)) from error
+        except exceptions.ClientError as error:
+            if status_of(error) == 412:  # the object in the way may be our own first attempt
+                if found := ours(call.key, to):
+                    return found[0]
+                raise Rejected(f"{prefix + to} exists already. Choose another name.") from error
+            if 400 <= status_of(error) < 500:
+                raise Rejected(str(error), retry_after=0 if status_of(error) in (409, 429) else None) from error
+            raise Uncertain(str(error)) from error
+        return {"bucket": bucket, "key": prefix + to, "etag": done["ETag"]}
+
+    @put.lookup
+    def find(call: Call, to: str) -> list[dict[str, str]]:
+        return ours(call.key, to)
+
+    @put.undo
+    def delete(call: Call, to: str) -> dict[str, str]:
+        if not (found := ours(str(call.undoes_key), to)):
+            raise Rejected(f"{prefix + to} is no longer the object that was put")
+        client.delete_object(Bucket=bucket, Key=prefix + to, IfMatch=found[0]["etag"])
+        return {"deleted": prefix + to}
+
+    return put
