@@ -63,6 +63,8 @@ def _salvage(task: Task, repair: Event) -> None:
         task.n = event.envelope.n
         if isinstance(body, ev.LeaseAcquired):
             task.lease = None
+        elif (snapshot := getattr(body, "snapshot", None)) is not None:
+            task.generation = max(task.generation, snapshot.generation)
         elif isinstance(body, ev.AttemptStarted) and not task.holds(body.epoch):
             task.epoch, task.lease = body.epoch, Lease(body.epoch, "")
         if isinstance(body, ev.OperationEvent) and body.op not in task.operations:

@@ -97,12 +97,13 @@ def is_held(task: Task, op: Operation) -> bool:
     return outside and op.state == "intended" and op.undoes is None and holding(task) is not None
 
 
-def _not_before(op: Operation) -> tuple[float, str]:
+def _not_before(task: Task, op: Operation) -> tuple[float, str]:
     if op.attempts:
         return settlement.retry_at(op), f"{op.id} ({op.tool}) was refused, and backs off before the next attempt"
     seconds = op.args.value.get("seconds") if op.tool == SLEEP_TOOL and isinstance(op.args.value, dict) else None
     if isinstance(seconds, int | float) and 0 < seconds <= MAX_SLEEP_SECONDS:
-        return op.intended_at + seconds, f"{op.id} sleeps"
+        earlier = takewhile(lambda other: other is not op, task.batch)
+        return max([op.intended_at, *(other.changed_at for other in earlier)]) + seconds, f"{op.id} sleeps"
     return 0.0, ""
 
 
@@ -110,11 +111,12 @@ def _next_call(task: Task, pending: list[Operation], now: float) -> Dispatch | I
     """Side effects run one at a time, in call order; neighbouring reads run side by side."""
 
     def ready(op: Operation) -> bool:
-        waits = authority.awaits_approval(task, op) or is_held(task, op) or now < _not_before(op)[0]
+        waits = authority.awaits_approval(task, op) or is_held(task, op) or now < _not_before(task, op)[0]
         return op.state == "intended" and not waits
 
     def reads(op: Operation) -> bool:
-        return op.tool in task.contracts and task.contracts[op.tool].effect == "none" and op.undoes is None
+        contract = task.contracts.get(op.tool)
+        return contract is not None and contract.effect == "none" and op.undoes is None and op.tool != SLEEP_TOOL
 
     first = pending[0]
     if ready(first):
@@ -127,7 +129,7 @@ def _next_call(task: Task, pending: list[Operation], now: float) -> Dispatch | I
             if asks and not authority.awaits_approval(task, op):
                 return Dispatch((op,))
     elif first.state == "intended" and not is_held(task, first):
-        return Idle(*_not_before(first))
+        return Idle(*_not_before(task, first))
     return Idle()
 
 

@@ -2,7 +2,7 @@
 
 from deadreckon.projections import ledger, memory, settlement
 from deadreckon.projections.ledger import Operation
-from deadreckon.projections.task import Compaction, Job, Lease, Said, Task
+from deadreckon.projections.task import Compaction, Job, Kept, Lease, Said, Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.values import Snapshot
@@ -12,7 +12,11 @@ def objection(task: Task, body: ev.Body) -> str | None:
     """Why this event cannot come next, or None if it can. `evolve` accepts whatever passes."""
     if isinstance(body, ev.TaskSubmitted) == bool(task.prompt_hash) and not isinstance(body, ev.ChainRepaired):
         return "a task is submitted once, by its first event"
+    if (snapshot := getattr(body, "snapshot", None)) is not None and snapshot.generation != task.generation:
+        return "its snapshot was begun before a clean-up, and may rely on what that removes"
     match body:
+        case ev.SnapshotPinned() if body.at not in task.snapshots:
+            return f"event {body.at} has no snapshot"
         case ev.AttemptStarted() | ev.RecoveryFinished() | ev.LeaseReleased() | ev.LeaseExpired() if not task.holds(
             body.epoch
         ):
@@ -33,7 +37,8 @@ def objection(task: Task, body: ev.Body) -> str | None:
 
 def evolve(task: Task, event: Event) -> None:
     body, at, actor = event.body, event.at, event.envelope.actor
-    task.updated_at = at
+    if not isinstance(body, ev.CleanupStarted | ev.CleanupFinished):
+        task.updated_at = at
     if event.envelope.request is not None:
         task.requests.add(event.envelope.request)
     match body:
@@ -80,13 +85,27 @@ def evolve(task: Task, event: Event) -> None:
             task.lease.ready, task.recovery_wanted, task.stall = True, False, None
             task.uncommitted.clear()
         case ev.WorkspaceSaved():
-            task.pinned[task.n] = body.snapshot
+            task.snapshots[task.n] = Kept(body.snapshot, at, saved=True, pinned=True)
+        case ev.CheckpointFailed() if body.blocking:
+            task.stall = ev.TaskStalled("store", body.reason)
+        case ev.SnapshotPinned():
+            task.snapshots[body.at].pinned = body.pinned
+        case ev.CleanupStarted():
+            task.generation += 1
+            task.retired.update(body.packs)
+            for n in task.snapshots.keys() & body.expired:
+                task.snapshots[n].expired = True
+        case ev.CleanupFinished():
+            task.retired.difference_update(body.removed)
+            task.pack_bytes = body.stored_bytes
         case ev.WorkspaceQuestioned():
             task.question = body
         case ev.WorkspaceRecovered():
             if note := memory.workspace_note(task, body):
                 task.note(note)
             task.workspace_path, task.files_choice = body.path, None
+            for op in task.uncommitted:
+                op.changes_kept = body.action == "kept" and not op.external
             task.uncommitted.clear()
             _move_pointer(task, body.snapshot, at)
         case ev.ToolsLoaded():
@@ -124,9 +143,16 @@ def _tools_change(task: Task, body: ev.ToolsLoaded) -> str:
 
 
 def _move_pointer(task: Task, snapshot: Snapshot | None, at: float) -> None:
-    if snapshot is not None and (task.snapshot is None or snapshot.id != task.snapshot.id):
-        task.snapshot, task.snapshot_epoch, task.snapshot_at = snapshot, task.epoch, at
-        task.snapshots[task.n] = snapshot
+    if snapshot is None:
+        return
+    if task.snapshot is None or snapshot.id != task.snapshot.id:
+        task.snapshot_epoch, task.snapshot_at = task.epoch, at
+        task.snapshots[task.n] = Kept(snapshot, at)
+    elif snapshot.git is None:
+        return  # the same files, so their Git state still holds
+    task.snapshot, task.pack_bytes = snapshot, snapshot.stored_bytes or task.pack_bytes
+    if snapshot.git is not None:
+        task.git = task.n, snapshot.git
 
 
 def count_op(task: Task, op_id: str) -> None:
@@ -186,7 +212,7 @@ def _evolve_operation(task: Task, body: ev.OperationEvent, at: float, actor: str
     state_before, duplicates_before = op.state, op.duplicates
     ledger.evolve(op, body, at, actor, task.lease.worker if task.lease else "")
     if isinstance(body, ev.AttemptStarted):
-        task.closed = False
+        task.closed, op.claimed_n = False, task.n
         if body.contract.effect != "none" and op not in task.uncommitted:
             task.uncommitted.append(op)
         if body.attempt == 1 and body.contract.effect == "external" and not body.contract.repeatable:

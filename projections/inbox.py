@@ -49,8 +49,8 @@ def _about_task(task: Task, now: float) -> Item | None:
             age_seconds=age,
             text=task.question.reason,
             evidence=list(task.question.changed),
-            commands=[f"deadreckon resume {task.id} --files keep|restore"],
-            hint="restore saves what it replaces first, and prints the command that brings it back.",
+            commands=[f"deadreckon resume {task.id} --files {'|'.join(task.question.choices)}"],
+            hint="Whatever is replaced is saved first, and the command that brings it back is printed.",
         )
     if task.failure is not None:
         commands = [f"deadreckon resume {task.id}"]

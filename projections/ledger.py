@@ -72,12 +72,18 @@ class Operation(Struct):
     undone_by: str | None = None
     state: State = "intended"
     changed_at: float = 0.0
+    claimed_n: int = 0
+    """The position of its last claim."""
     reason: str = ""
     fingerprint: str | None = None
     attempts: list[Attempt] = field(default_factory=list)
     lookups: list[Lookup] = field(default_factory=list)
     evidence: list[Evidence] = field(default_factory=list)
     receipt: Payload | None = None
+    by_word_alone: bool = False
+    """A person confirmed it and gave no receipt, so their note stands in for one."""
+    changes_kept: bool = False
+    """It was cut off, and a person chose to keep what it had done to the workspace."""
     printed: Payload | None = None
     order: ev.Order | None = None
     asked: bool = False
@@ -270,7 +276,8 @@ def _resolve(op: Operation, body: ev.OperationResolved, actor: str) -> None:
     op.reason = _with_note(f"{actor} resolved it as {body.verdict}", body.note)
     op.retry_allowed, op.duplicates_seen = body.retry, op.duplicates
     if body.verdict == "happened":
-        op.receipt = op.receipt or Payload(op.reason)
+        op.by_word_alone = op.receipt is None and body.receipt is None
+        op.receipt = op.receipt or body.receipt or Payload(op.reason)
     elif body.verdict == "unknown":
         op.doubt_accepted = op.halted = True
     else:

@@ -128,22 +128,34 @@ def entry_tokens(entry: Said | Turn) -> int:
     return reply_tokens(entry.reply) + sum(tokens(result.text) for result in entry.results)
 
 
+def changed_files_since(task: Task, n: int) -> list[Operation]:
+    return [op for op in task.operations.values() if op.claimed_n > n and op.attempts[-1].contract.effect != "none"]
+
+
+def named(ops: list[Operation]) -> str:
+    more = len(ops) - limits.LISTED_PATHS
+    return ", ".join(f"{op.id} ({op.tool})" for op in ops[: limits.LISTED_PATHS]) + (
+        f" and {more} more" if more > 0 else ""
+    )
+
+
 def workspace_note(task: Task, body: ev.WorkspaceRecovered) -> str | None:
     sentences = []
     if body.action == "kept":
         sentences.append("These paths changed outside any recorded result, and were kept: " + ", ".join(body.changed))
-    if body.action == "restored":
-        lost = [f"{op.id} ({op.tool})" for op in task.uncommitted if op.external]
-        if lost:
-            sentences.append(
-                f"The workspace was restored from its last snapshot. Any files written by {', '.join(lost)} are lost."
-            )
-        if body.snapshot.excluded:
-            sentences.append(f"A restore left out these caches: {', '.join(task.setup.exclude)}.")
-        if body.snapshot.skipped:
-            sentences.append(f"A restore could not bring back: {', '.join(body.snapshot.skipped)}.")
-        if body.snapshot.unstable:
-            sentences.append(f"These were restored as read while changing: {', '.join(body.snapshot.unstable)}.")
+    if body.action == "rebuilt":
+        sentences.append(
+            "The workspace was rebuilt from Git: the commit and the uncommitted changes are back. Ignored files such "
+            "as dependencies and build output, stashes, other local branches and Git's own settings are not."
+        )
+    lost = [op for op in task.uncommitted if op.external] if body.action in ("restored", "rebuilt") else []
+    if body.as_of is not None:
+        sentences.append("The last commit of the workspace could not be read, and a person accepted an older one.")
+        lost = changed_files_since(task, body.as_of)
+    if lost:
+        sentences.append(f"The workspace was brought back. Any files written by {named(lost)} are lost.")
+    if body.left_out:
+        sentences.append(f"Not brought back: {'; '.join(body.left_out)}.")
     if task.workspace_path not in (None, body.path):
         sentences.append(
             f"The workspace moved from {task.workspace_path} to {body.path}. "

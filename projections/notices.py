@@ -17,6 +17,7 @@ _KINDS: dict[type[ev.Body], str] = {
     ev.StopRequested: "stopped",
     ev.TaskFailed: "failed",
     ev.TaskStalled: "stalled",
+    ev.CheckpointFailed: "checkpoint",
     ev.ExchangeClosed: "finished",
 }
 
@@ -25,6 +26,8 @@ def _kind(task: Task, body: ev.Body) -> str | None:
     match body:
         case ev.StepOrdered(step="ask"):
             return "decision"
+        case ev.CleanupFinished() if body.damage:
+            return "damage"
         case ev.LookupFinished() if body.found > 1:
             return "duplicate"
         case ev.EvidenceRecorded(kind="receipt") | ev.OperationConfirmed() if task.operations[body.op].duplicates:

@@ -124,6 +124,8 @@ def _retry(op: Operation, now: float, reason: str, until: float | None = None) -
 
 
 def _run_again(op: Operation, contract: Contract, now: float) -> Step | None:
+    if op.changes_kept:
+        return Fail("it was cut off and not run again, since a person kept the files. Check what it had changed.")
     if op.halted:
         return None if op.doubt_accepted else Fail("it was cut off and stopped, and it acts on nothing outside")
     if blocked := _why_no_retry(op, contract):
@@ -156,7 +158,7 @@ def _settle_outside_action(op: Operation, contract: Contract, now: float) -> Ste
         return LookUp("a person resumed the task") if op.look_now else AskPerson("its lookup may be killing its worker")
     if deadline is not None:
         return AskPerson(blocked or "the service may no longer honour its key")
-    return AskPerson("its tool has no key and no lookup")
+    return AskPerson("it was cut off" if contract.repeatable else "its tool has no key and no lookup")
 
 
 def _visible_by(attempt: Attempt, contract: Contract) -> float | None:

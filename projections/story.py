@@ -26,7 +26,20 @@ def describe(task: Task, event: Event) -> str:
             return f"by {actor}" + (f", who chose to {body.files} the files" if body.files else "")
         case ev.StopRequested():
             return f"{actor} stopped {body.job or ('everything' if body.scope == 'all' else 'the exchange')}"
-        case ev.TaskFailed() | ev.TaskStalled() | ev.WorkspaceQuestioned():
+        case ev.ShadowCompared():
+            verdict = (
+                f"the snapshot failed: {body.error}" if body.error else f"the snapshot lacks {body.lost_by_snapshot}"
+            )
+            return f"{verdict}; Git lost {body.lost_by_git} files: {', '.join(body.lost_by_git_paths[:5])}"
+        case ev.SnapshotPinned():
+            return f"{actor} {'pinned' if body.pinned else 'unpinned'} the snapshot of event {body.at}"
+        case ev.CleanupStarted():
+            return f"{len(body.expired)} snapshots expire, and {len(body.packs) + len(body.blobs)} objects are to go"
+        case ev.CleanupFinished():
+            return "; ".join((f"freed {body.freed_bytes} bytes", *body.damage))
+        case ev.PhasesRecorded():
+            return ", ".join(f"{each.phase} {each.failure or 'ok'}" for each in body.phases)
+        case ev.TaskFailed() | ev.TaskStalled() | ev.CheckpointFailed() | ev.WorkspaceQuestioned():
             return body.reason
         case ev.ExchangeClosed():
             return body.status

@@ -108,7 +108,11 @@ def summarize(task: Task, now: float, answer: str | None) -> Summary:
         events=task.n,
         revision=task.revision,
         snapshot=task.snapshot,
-        saved=[f"deadreckon restore {task.id} --at {n} --to DIR" for n in task.pinned],
+        saved=[
+            f"deadreckon restore {task.id} --at {n} --to DIR"
+            for n, kept in task.snapshots.items()
+            if kept.saved and not kept.expired
+        ],
         skipped_messages=task.skipped,
         operations=[of_operation(op) for op in task.operations.values()],
         jobs=[of_job(job) for job in task.jobs.values()],

@@ -27,11 +27,11 @@ def _columns(**names_by_type: str) -> dict[str, str]:
 
 
 TABLES = {
-    "events": Table(_columns(BIGINT="n", VARCHAR="id type actor op", TIMESTAMP="time", JSON="body")),
+    "events": Table(_columns(BIGINT="n bytes", VARCHAR="id type actor op", TIMESTAMP="time", JSON="body")),
     "tasks": Table(
         _columns(
-            VARCHAR="status reason prompt answer model workspace pool owner",
-            BIGINT="n turns input_tokens output_tokens",
+            VARCHAR="status reason prompt answer model workspace pool owner unreadable",
+            BIGINT="n turns input_tokens output_tokens pack_bytes kept_snapshots",
             TIMESTAMP="created_at updated_at",
         ),
         ("task",),
@@ -67,6 +67,7 @@ def event_row(seq: int, event: Event) -> Row:
         "task": header.task,
         "seq": seq,
         "n": header.n,
+        "bytes": len(event.data),
         "id": header.id,
         "type": header.type,
         "actor": header.actor,
@@ -89,6 +90,9 @@ def task_row(task: Task) -> Row:
         "workspace": task.workspace_path,
         "pool": task.setup.pool,
         "owner": task.owner,
+        "unreadable": "later_release" if task.foreign else "broken_log" if task.strays else None,
+        "pack_bytes": task.pack_bytes,
+        "kept_snapshots": sum(not (kept.expired or kept.snapshot.git_only) for kept in task.snapshots.values()),
         "n": task.n,
         "turns": task.turns,
         "input_tokens": task.input_tokens,

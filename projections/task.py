@@ -6,7 +6,7 @@ from deadreckon.projections.ledger import Operation
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract
 from deadreckon.schemas.envelope import Event
-from deadreckon.schemas.values import FilesChoice, Payload, Policy, Setup, Snapshot
+from deadreckon.schemas.values import FilesChoice, GitState, Payload, Policy, Setup, Snapshot
 
 
 class Lease(Struct):
@@ -35,6 +35,15 @@ class Job(Struct):
     command: str
     stop_requested: bool = False
     ended: ev.JobEnded | None = None
+
+
+class Kept(Struct):
+    snapshot: Snapshot
+    at: float
+    saved: bool = False
+    """It holds what a restore replaced, and was never the task's commit."""
+    pinned: bool = False
+    expired: bool = False
 
 
 class Stray(Struct, frozen=True):
@@ -99,9 +108,14 @@ class Task(Struct):
     snapshot: Snapshot | None = None
     snapshot_epoch: int = 0
     snapshot_at: float = 0.0
-    snapshots: dict[int, Snapshot] = field(default_factory=dict)
-    """Every move of the pointer, by position."""
-    pinned: dict[int, Snapshot] = field(default_factory=dict)
+    snapshots: dict[int, Kept] = field(default_factory=dict)
+    """Every move of the pointer, and every save before a restore, by position."""
+    git: tuple[int, GitState] | None = None
+    """The last state that Git reconstruction can reach, and its position."""
+    generation: int = 0
+    retired: set[str] = field(default_factory=set)
+    """Packs that the janitor is removing."""
+    pack_bytes: int = 0
     uncommitted: list[Operation] = field(default_factory=list)
     """Operations that may have changed files since the last commit."""
     question: ev.WorkspaceQuestioned | None = None
@@ -146,10 +160,11 @@ class Task(Struct):
     def op_id(self, ahead: int = 1) -> str:
         return f"op-{self.last_op + ahead}"
 
-    def snapshot_at_position(self, n: int) -> Snapshot | None:
-        if n in self.pinned:
-            return self.pinned[n]
-        return next((snapshot for at, snapshot in reversed(self.snapshots.items()) if at <= n), None)
+    def snapshot_position(self, n: int) -> int | None:
+        """The position of the snapshot that holds the files as of event `n`."""
+        if n in self.snapshots:
+            return n
+        return next((at for at, kept in reversed(self.snapshots.items()) if at <= n and not kept.saved), None)
 
     def note(self, text: str) -> None:
         self.unread.append(Said(self.n, Payload(text), by_person=False))

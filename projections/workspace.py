@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from deadreckon.projections.task import Task
 from deadreckon.schemas.events import WorkspaceAction
+from deadreckon.schemas.values import Mode, Snapshot
 from deadreckon.schemas.work import Change, Found
 
 
@@ -27,7 +28,12 @@ class Plan(Struct, frozen=True):
     reason: str = ""
 
 
-def plan(task: Task, found: Found, footprint: Footprint | None) -> Plan:
+def git_decides(committed: Snapshot, mode: Mode) -> bool:
+    """A recovery can use only what the last commit holds, whatever the mode has become since."""
+    return committed.git_only or (mode != "enabled" and committed.git is not None)
+
+
+def plan(task: Task, found: Found, footprint: Footprint | None, mode: Mode) -> Plan:
     owned = task.setup.workspace is None
     if task.snapshot is None:
         return Plan("seed" if owned else "adopted")
@@ -40,7 +46,7 @@ def plan(task: Task, found: Found, footprint: Footprint | None) -> Plan:
     if task.files_choice is not None:
         return Plan("kept" if task.files_choice == "keep" else "restored")
     if found.marked_epoch is None:
-        if owned or any(found.snapshot.id == earlier.id for earlier in task.snapshots.values()):
+        if owned or any(found.snapshot.id == earlier.snapshot.id for earlier in task.snapshots.values()):
             return Plan("restored")
         return Plan("ask", "the workspace is not the folder that the task last worked in, and its files differ")
     if found.marked_epoch < task.snapshot_epoch:
@@ -50,6 +56,10 @@ def plan(task: Task, found: Found, footprint: Footprint | None) -> Plan:
     cut_off = next((op for op in task.uncommitted if not op.external and op.state != "confirmed"), None)
     if cut_off is None:
         return Plan("kept")
-    if owned or (footprint is not None and all(footprint.covers(change) for change in found.changes)):
+    if owned:
+        return Plan("rolled_back")
+    if git_decides(task.snapshot, mode):
+        return Plan("ask", f"{cut_off.id} ({cut_off.tool}) was cut off, and Git cannot roll back a folder in place")
+    if footprint is not None and all(footprint.covers(change) for change in found.changes):
         return Plan("rolled_back")
     return Plan("ask", f"{cut_off.id} ({cut_off.tool}) was cut off, but not every change in the workspace is its own")

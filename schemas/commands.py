@@ -1,10 +1,10 @@
 """What users send to `deadreckon.cmd.<name>`, and what comes back."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
 
-from deadreckon.schemas.values import FilesChoice, Name, Note, Seconds, Setup, Status, StopScope, Value, Verdict
+from deadreckon.schemas.values import Count, FilesChoice, Name, Note, Seconds, Setup, Status, StopScope, Value, Verdict
 
 Text = Annotated[str, Meta(min_length=1)]
 Reason = Annotated[Note, Meta(min_length=1)]
@@ -49,6 +49,7 @@ class Resolve(Command, frozen=True, kw_only=True):
     verdict: Verdict
     note: Reason
     retry: bool = False
+    receipt: Any = None
 
 
 class Approve(Command, frozen=True, kw_only=True):
@@ -67,6 +68,13 @@ class Deny(Command, frozen=True, kw_only=True):
 class Undo(Command, frozen=True, kw_only=True):
     NAME = "undo"
     op: Name
+    note: Note = ""
+
+
+class Pin(Command, frozen=True, kw_only=True):
+    NAME = "pin"
+    at: Count | None = None
+    pinned: bool = True
     note: Note = ""
 
 

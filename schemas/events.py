@@ -18,7 +18,8 @@ from deadreckon.schemas.values import (
 )
 
 Phase = Literal["workspace", "tools", "policy", "model", "limit", "store", "worker"]
-WorkspaceAction = Literal["adopted", "unchanged", "kept", "restored", "rolled_back"]
+WorkspaceAction = Literal["adopted", "unchanged", "kept", "restored", "rolled_back", "rebuilt", "fell_back"]
+RecoveryPhase = Literal["authorization", "replay", "restore", "fallback", "reconcile"]
 Order = Literal["resend", "lookup", "ask"]
 
 
@@ -117,6 +118,7 @@ class WorkspaceQuestioned(Body, frozen=True):
     TYPE = "workspace_questioned"
     reason: str
     changed: tuple[str, ...] = ()
+    choices: tuple[FilesChoice, ...] = ("keep", "restore")
 
 
 class WorkspaceRecovered(Body, frozen=True):
@@ -125,6 +127,56 @@ class WorkspaceRecovered(Body, frozen=True):
     path: str
     snapshot: Snapshot
     changed: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
+    """What did not come back."""
+    as_of: int | None = None
+    """After a fallback, the position of the commit whose files these are."""
+
+
+class ShadowCompared(Body, frozen=True):
+    """What Git rebuilt, beside the same commit's snapshot restored aside."""
+
+    TYPE = "shadow_compared"
+    error: str | None = None
+    """Why the snapshot did not come back exactly."""
+    lost_by_git: int = 0
+    lost_by_snapshot: int = 0
+    lost_by_git_paths: tuple[str, ...] = ()
+    lost_by_snapshot_paths: tuple[str, ...] = ()
+
+
+class CheckpointFailed(Body, frozen=True):
+    TYPE = "checkpoint_failed"
+    kind: str
+    reason: str
+    blocking: bool = True
+    """The task runs no further tool until a checkpoint succeeds. Not so in shadow mode."""
+
+
+class SnapshotPinned(Body, frozen=True):
+    TYPE = "snapshot_pinned"
+    at: int
+    pinned: bool = True
+    note: str = ""
+
+
+class CleanupStarted(Body, frozen=True):
+    """From here on no commit may rely on these objects, nor on any snapshot that was begun earlier."""
+
+    TYPE = "cleanup_started"
+    expired: tuple[int, ...] = ()
+    """The positions of the snapshots that are no longer kept."""
+    packs: tuple[str, ...] = ()
+    blobs: tuple[str, ...] = ()
+
+
+class CleanupFinished(Body, frozen=True):
+    TYPE = "cleanup_finished"
+    removed: tuple[str, ...]
+    freed_bytes: int
+    stored_bytes: int
+    damage: tuple[str, ...] = ()
+    dormant: bool = False
 
 
 class ToolsLoaded(Body, frozen=True):
@@ -138,10 +190,27 @@ class PolicyLoaded(Body, frozen=True):
     policy: Policy
 
 
+class PhaseRecord(Value, frozen=True):
+    phase: RecoveryPhase
+    seconds: float
+    failure: str | None = None
+    """The kind of failure, such as denied, store, damaged, git or needs_person."""
+    reason: str | None = None
+
+
 class RecoveryFinished(Body, frozen=True):
     TYPE = "recovery_finished"
     epoch: int
     seconds: float
+    phases: tuple[PhaseRecord, ...] = ()
+
+
+class PhasesRecorded(Body, frozen=True):
+    """Those of a recovery that did not finish, or the reconcile phase, which comes after."""
+
+    TYPE = "phases_recorded"
+    epoch: int
+    phases: tuple[PhaseRecord, ...]
 
 
 class Intent(Value, frozen=True):
@@ -235,6 +304,7 @@ class OperationResolved(OperationEvent, frozen=True):
     verdict: Verdict
     note: str
     retry: bool = False
+    receipt: Payload | None = None
 
 
 class DoubtCarried(OperationEvent, frozen=True):

@@ -23,6 +23,12 @@ RECEIPTS_PER_LOOKUP = 10
 LISTED_PATHS = 50
 JOBS_PER_TASK = 32
 
+# For Git reconstruction: the local commits, and the files that a patch covers.
+GIT_BYTES = 16 * MIB
+# What one clean-up may name in its event. The next takes the rest.
+CLEANUP_OBJECTS = 4000
+CLEANUP_SNAPSHOTS = 40_000
+
 SQL_SECONDS = 60
 SQL_RESULT_BYTES = 64 * MIB
 SQL_MEMORY_BYTES = 1024 * MIB

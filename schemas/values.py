@@ -15,7 +15,8 @@ Count = Annotated[int, Meta(gt=0, lt=2**53)]
 Seconds = Annotated[float, Meta(gt=0, le=10 * 365 * 86_400)]
 
 Status = Literal["running", "waiting", "needs_decision", "completed", "completed_with_doubts", "failed", "stopped"]
-FilesChoice = Literal["keep", "restore"]
+FilesChoice = Literal["keep", "restore", "snapshot", "git"]
+Mode = Literal["enabled", "shadow", "disabled"]
 Verdict = Literal["happened", "not-happened", "unknown"]
 StopScope = Literal["exchange", "job", "all"]
 
@@ -45,6 +46,25 @@ class Payload(Value, frozen=True):
         return self.value if isinstance(self.value, str) else msgspec.json.encode(self.value).decode()
 
 
+class Attachment(Value, frozen=True):
+    digest: str
+    data: bytes = b""
+    blob: Blob | None = None
+
+
+class GitState(Value, frozen=True):
+    """What Git reconstruction needs. The patch leads from `head` to the working files."""
+
+    is_repository: bool = False
+    remote: str | None = None
+    branch: str | None = None
+    head: str | None = None
+    commits: Attachment | None = None
+    """A bundle of the commits that the remote lacks."""
+    patch: Attachment | None = None
+    lacks: tuple[str, ...] = ()
+
+
 class Snapshot(Value, frozen=True):
     """A pointer to a durable snapshot. The lists are samples; the snapshot's manifest has them whole."""
 
@@ -52,9 +72,16 @@ class Snapshot(Value, frozen=True):
     entries: int
     size: int
     added_bytes: int = 0
+    stored_bytes: int = 0
+    """The size of all of the task's packs."""
     excluded: int = 0
     skipped: tuple[str, ...] = ()
     unstable: tuple[str, ...] = ()
+    git: GitState | None = None
+    git_only: bool = False
+    """No snapshot was stored, and `id` is a digest of `git`."""
+    generation: int = 0
+    """How many clean-ups had begun when it was taken. It may be committed only while that is still so."""
 
 
 class Usage(Value, frozen=True):
@@ -70,6 +97,9 @@ class Setup(Value, frozen=True):
     workspace: str | None = None
     source: str | None = None
     exclude: tuple[str, ...] = DEFAULT_EXCLUDES
+    cachedir_tag: bool = False
+    snapshots: Mode | None = None
+    """None leaves it to the worker's own setting."""
     tools: tuple[str, ...] = ()
     directory: str | None = None
     config: str | None = None
@@ -83,6 +113,15 @@ class Setup(Value, frozen=True):
     @property
     def has_workspace(self) -> bool:
         return self.workspace is not None or self.source is not None
+
+
+class Retention(Value, frozen=True):
+    """A snapshot is kept if either rule keeps it."""
+
+    keep_last: Annotated[int, Meta(ge=0, lt=2**53)] = 100
+    keep_days: Annotated[float, Meta(ge=0, le=1e6)] = 30.0
+    grace_seconds: Annotated[float, Meta(ge=0, le=1e9)] = 3600.0
+    """Younger packs are spared, so that a long checkpoint need not start over. Safety does not depend on it."""
 
 
 class Policy(Value, frozen=True):

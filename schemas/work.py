@@ -5,7 +5,8 @@ from typing import Literal
 from msgspec import Raw
 
 from deadreckon.schemas.commands import Problem
-from deadreckon.schemas.values import Name, Snapshot, Value
+from deadreckon.schemas.events import ShadowCompared
+from deadreckon.schemas.values import GitState, Mode, Name, Retention, Snapshot, Value
 
 
 class WorkRequest(Value, frozen=True):
@@ -25,12 +26,66 @@ class WorkReply(Value, frozen=True):
     error: Problem | None = None
 
 
+Role = Literal["read", "values", "snapshots"]
+
+
 class GrantAccess(Value, frozen=True, tag="grant_access"):
     task: Name
+    role: Role
+    epoch: int = 0
+    """For the role "snapshots": the lease that the caller works under."""
+    store: str | None = None
+    """The store that the caller was told to use, if any."""
+
+
+class Credentials(Value, frozen=True):
+    access_key: str
+    secret_key: str
+    token: str
+    endpoint: str | None
+    region: str | None
+    seconds: float
+    """How long they last from now; a duration, so that clocks need not agree."""
 
 
 class Access(Value, frozen=True):
     key: bytes
+    store: str
+    credentials: Credentials | None = None
+
+
+class Clean(Value, frozen=True, tag="clean"):
+    task: Name
+    retention: Retention
+    store: str | None = None
+    dry_run: bool = False
+    scrub: bool = False
+
+
+class Cleaned(Value, frozen=True, omit_defaults=False):
+    task: str
+    expired_snapshots: int = 0
+    removed_objects: int = 0
+    freed_bytes: int = 0
+    stored_bytes: int = 0
+    damage: tuple[str, ...] = ()
+
+
+class RotateKey(Value, frozen=True, tag="rotate_key"):
+    pass
+
+
+class Probe(Value, frozen=True, tag="probe"):
+    store: str | None = None
+
+
+class Finding(Value, frozen=True):
+    check: str
+    result: Literal["ok", "not enforced", "broken"]
+    detail: str
+
+
+ControlRequest = GrantAccess | Clean | RotateKey | Probe
 
 
 class TakeTurn(Value, frozen=True, tag="take_turn"):
@@ -56,15 +111,29 @@ class Rows(Value, frozen=True):
     """A JSON list with one list of values a row."""
 
 
-class FolderRequest(Value, frozen=True):
+class Place(Value, frozen=True):
+    """A task's folder, and the terms on which it is worked on just now."""
+
     task: Name
     path: str
     epoch: int
-    exclude: tuple[str, ...]
+    exclude: tuple[str, ...] = ()
+    cachedir_tag: bool = False
+    mode: Mode = "enabled"
+    generation: int = 0
+    retired: tuple[str, ...] = ()
+
+
+class FolderRequest(Value, frozen=True):
+    place: Place
+
+
+class Authorize(FolderRequest, frozen=True, tag="authorize"):
+    pass
 
 
 class Inspect(FolderRequest, frozen=True, tag="inspect"):
-    committed: str
+    committed: Snapshot
 
 
 class Seed(FolderRequest, frozen=True, tag="seed"):
@@ -76,6 +145,13 @@ class Checkpoint(FolderRequest, frozen=True, tag="checkpoint"):
     only: tuple[bytes, ...] | None = None
     """The only paths that changed since `parent`, if that is known."""
     adopt: bool = False
+    with_git: bool = False
+    last_git: GitState | None = None
+
+
+class Taken(Value, frozen=True):
+    snapshot: Snapshot
+    shadow_problem: Problem | None = None
 
 
 class Save(FolderRequest, frozen=True, tag="save"):
@@ -83,11 +159,31 @@ class Save(FolderRequest, frozen=True, tag="save"):
 
 
 class Restore(FolderRequest, frozen=True, tag="restore"):
+    """Answered with what did not come back."""
+
     target: str
     saved: str | None
 
 
-SnapshotterRequest = Inspect | Seed | Checkpoint | Save | Restore
+class FindIntact(FolderRequest, frozen=True, tag="find_intact"):
+    candidates: tuple[str, ...]
+
+
+class Rebuild(FolderRequest, frozen=True, tag="rebuild"):
+    """By Git. The folder is left as it is if there are losses that were not accepted."""
+
+    git: GitState
+    saved: str | None
+    accept_losses: bool
+    compare_with: str | None = None
+
+
+class Rebuilt(Value, frozen=True):
+    losses: tuple[str, ...]
+    comparison: ShadowCompared | None = None
+
+
+SnapshotterRequest = Authorize | Inspect | Seed | Checkpoint | Save | Restore | FindIntact | Rebuild
 
 
 class Change(Value, frozen=True):

@@ -1,3 +1,4 @@
+import os
 import socket
 
 import pytest
@@ -8,6 +9,7 @@ from deadreckon.host.home import Home
 
 pytest.register_assert_rewrite("support")
 
+from support import programs  # noqa: E402
 from support.model_server import ModelServer  # noqa: E402
 from support.rig import Rig  # noqa: E402
 from support.service import Service  # noqa: E402
@@ -61,3 +63,19 @@ def closed_port():
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         yield reserved.getsockname()[1]
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with programs.seaweedfs(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """A real S3 server, with this process's AWS settings pointing at it."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    for name, value in s3_server.environment.items():
+        monkeypatch.setenv(name, value)
+    return s3_server

@@ -15,6 +15,7 @@ from deadreckon.sim.clock import SimulatedMachine
 from deadreckon.sim.network import Connection, Network
 from deadreckon.sim.store import MemoryStore
 from deadreckon.storage.folder import FolderStore
+from deadreckon.storage.locations import open_store
 
 pytestmark = pytest.mark.anyio
 
@@ -150,18 +151,25 @@ async def test_a_stream_that_could_lose_events_is_refused(nats_url, setting, val
             await JetStream(bus).prepare()
 
 
-@pytest.mark.parametrize("kind", ["folder", "memory"])
-def test_store(kind, tmp_path):
+@pytest.mark.parametrize("kind", ["folder", "memory", "s3", "versioned s3"])
+def test_store(kind, tmp_path, request):
     store = FolderStore(tmp_path) if kind == "folder" else MemoryStore()
-    assert (store.get("a/x"), store.sizes("a/")) == (None, {})
+    if "s3" in kind:
+        store = open_store(request.getfixturevalue("s3").new_store(versioned=kind != "s3"))
+    assert (store.get("a/x"), store.listing("a/")) == (None, {})
     assert store.put("a/x", b"0123456789")
     assert not store.put("a/x", b"an overwrite")
     store.put("a/deeper/y", b"")
     store.put("ab/z", b"")
 
-    assert store.sizes("a/") == {"a/x": 10}
+    assert {name: listed.size for name, listed in store.listing("a/").items()} == {"a/x": 10}
     assert [store.get("a/x"), store.get("a/x", 8), store.get("a/x", 2, 3)] == [b"0123456789", b"89", b"234"]
     assert (store.get("a/x", 8, 99), store.get("a/x", 99), store.get("ab/z")) == (b"89", b"", b"")
+
+    store.put("a/xy", b"")
+    store.delete("a/x")
+    store.delete("a/x")
+    assert (store.get("a/x"), list(store.listing("a/"))) == (None, ["a/xy"])
 
 
 @pytest.mark.parametrize("machine", [RealMachine(), SimulatedMachine(1)], ids=["real", "simulated"])

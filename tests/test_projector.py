@@ -9,7 +9,17 @@ from support.bench import simulated
 from support.scripts import DONE, use, write
 from support.trees import walk, wipe
 
-VIEWS = ("events", "tasks", "operations", "attempts", "messages", "snapshots", "recoveries")
+VIEWS = (
+    "events",
+    "tasks",
+    "operations",
+    "attempts",
+    "messages",
+    "snapshots",
+    "recoveries",
+    "storage",
+    "recovery_phases",
+)
 
 
 async def start(bench):

@@ -10,43 +10,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deadreckon.errors import Damaged
-from deadreckon.sim.store import MemoryStore
-from deadreckon.snapshots import scan, tree
-from deadreckon.snapshots.cache import StatCache
-from deadreckon.snapshots.progress import Progress
-from deadreckon.snapshots.restore import restore
 from deadreckon.snapshots.scan import Exclusions
 from deadreckon.snapshots.tree import Entry, Manifest
-from deadreckon.storage.repository import PackWriter, Repository
+from deadreckon.storage.packing import PackWriter
+from support.engine import Engine
 from support.trees import walk
-
-KEY = bytes(32)
-
-
-class Engine:
-    def __init__(self, root):
-        self.root, self.folder, self.store = root, root / "tree", MemoryStore()
-        self.repository, self.cache, self.copies = Repository(self.store, "t", KEY), StatCache(), 0
-        self.folder.mkdir()
-
-    def take(self, only=None, exclusions=None):
-        self.progress = Progress()
-        return scan.take(self.repository, self.folder, self.cache, exclusions or Exclusions(), self.progress, only)
-
-    def copy(self, snapshot_id, key=KEY):
-        """A cold restore to a new folder."""
-        self.copies += 1
-        repository, target = Repository(self.store, "t", key), self.root / f"copy-{self.copies}"
-        repository.refresh_index()
-        restore(
-            repository, target, tree.load_manifest(repository, snapshot_id), None, StatCache(), Exclusions(), Progress()
-        )
-        return target
-
-    def go_back(self, snapshot, exclusions=None):
-        exclusions = exclusions or Exclusions()
-        target, current = (tree.load_manifest(self.repository, s.id) for s in (snapshot, self.take(None, exclusions)))
-        restore(self.repository, self.folder, target, current, self.cache, exclusions, Progress())
 
 
 @pytest.fixture
@@ -97,28 +65,6 @@ def test_the_first_snapshot_after_a_restore_reads_nothing(engine):
     assert (engine.take().id, engine.progress.total_bytes) == (snapshot.id, 0)
 
 
-def test_odd_names_links_modes_and_holes_come_back(engine):
-    root = os.fsencode(engine.folder)
-    for name in (b"\xff\xfe", b"new\nline", "é".encode(), "e\u0301".encode(), b"n" * 255, b"x.sock"):
-        with open(root + b"/" + name, "wb") as file:
-            file.write(name)
-    for name, target in ((b"dangling", b"\xff/nowhere"), (b"loop", b"loop"), (b"out", b"..")):
-        os.symlink(target, root + b"/" + name)
-    (engine.folder / "empty").mkdir(0o700)
-    (engine.folder / "x.sock").chmod(0o755)
-    os.link(engine.folder / "x.sock", engine.folder / "second name")
-    with open(engine.folder / "sparse", "wb") as file:
-        file.seek(2**26)
-        file.write(b"middle")
-        file.truncate(2**27)
-
-    copy = engine.copy(engine.take().id)
-
-    assert walk(copy) == walk(engine.folder)
-    assert (copy / "x.sock").samefile(copy / "second name")
-    assert (copy / "sparse").stat().st_blocks <= (engine.folder / "sparse").stat().st_blocks + 64
-
-
 def test_what_is_left_out_is_listed(engine, monkeypatch):
     for path in ("src/__pycache__/a.pyc", "logs/a.log", "src/logs/kept.log", "home/key", "ignored/kept"):
         (engine.folder / path).parent.mkdir(parents=True, exist_ok=True)
@@ -165,7 +111,7 @@ def test_a_damaged_pack_gives_an_error_and_never_a_wrong_file(engine, harm):
 def test_no_manifest_can_write_outside_its_target(engine, names):
     writer = PackWriter(engine.repository)
     node = writer.add(msgspec.msgpack.encode([Entry(name, "file", 0o644, 0) for name in names]))
-    manifest = writer.add(msgspec.msgpack.encode(Manifest(1, Entry(b"", "folder", 0o755, 0, content=(node,)))))
+    manifest = writer.add(msgspec.msgpack.encode(Manifest(1, Entry(b"", "folder", 0o755, 0, content=(node,)), b"")))
     writer.flush()
 
     with pytest.raises(Damaged, match="no folder can have"):
@@ -227,3 +173,15 @@ def test_random_edits_snapshots_and_restores_agree_with_a_walk(tmp_path_factory,
             history.append((engine.take([path.encode()] if kind == "file tool" else None), seen(engine.folder)))
     for snapshot, expected in history[-3:]:
         assert seen(engine.copy(snapshot.id)) == expected
+
+
+def test_an_old_snapshot_takes_about_as_few_reads_as_a_new_one(engine):
+    for i in range(320):
+        (engine.folder / f"{i % 20}").mkdir(exist_ok=True)
+        (engine.folder / f"{i % 20}/{i}").write_text(str(i))
+        snapshot = engine.take([f"{i % 20}/{i}".encode()])
+    reads, get = [], engine.store.get
+    engine.store.get = lambda *arguments: reads.append(arguments) or get(*arguments)
+
+    assert walk(engine.copy(snapshot.id)) == walk(engine.folder)
+    assert (len(engine.store.objects), len(reads) < 32) == (320, True)

@@ -138,7 +138,13 @@ def test_one_live_task_a_folder(rig, service):
     first = rig.start(*rig.task([use("keyed", text="a"), DONE], id="first"))
     gate.reached()
 
-    assert "the task first is working in" in rig.cli(*rig.task([DONE], id="second"), status=1).err
+    (rig.workspace / "inner").mkdir()
+    for folder, message in (
+        (rig.workspace, "the task first"),
+        (rig.workspace / "inner", "the task first"),
+        (rig.root, "inside"),
+    ):
+        assert message in rig.cli(*rig.task([DONE], "--workspace", folder, id="second", workspace=False), status=1).err
     gate.open()
     first.wait()
-    rig.cli("resume", "second")
+    rig.cli(*rig.task([DONE], id="second"))

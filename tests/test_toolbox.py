@@ -6,7 +6,6 @@ import subprocess
 import threading
 from contextlib import closing
 
-import boto3
 import pytest
 from aiosmtpd.controller import Controller
 
@@ -286,19 +285,18 @@ def test_a_push_is_found_under_later_commits_and_overwrites_nothing(tmp_path, re
 
 
 @simulated
-async def test_s3_put(bench):
+async def test_s3_put(bench, s3):
     (bench.workspace / "report").write_text("figures")
-    with programs.seaweedfs(bench.root) as options:
-        put, s3 = toolbox.s3_put("bucket", "out/", **options), boto3.client("s3", **options)
-        assert await crash_and_recover(bench, put, {"path": "report", "to": "r.csv"}) == "completed"
-        op = bench.task.operations["op-1"]
+    put = toolbox.s3_put("bucket", "out/")
+    assert await crash_and_recover(bench, put, {"path": "report", "to": "r.csv"}) == "completed"
+    op = bench.task.operations["op-1"]
 
-        assert put(Call(op.key, workspace=bench.workspace), "report", "r.csv") == op.receipt.value, "a 412 of our own"
-        for arguments in (("report", "r.csv"), ("../s3.json", "x"), ("report", "../x")):
-            with pytest.raises(Rejected):
-                put(Call("another", workspace=bench.workspace), *arguments)
-        assert s3.get_object(Bucket="bucket", Key="out/r.csv")["Body"].read() == b"figures"
-        assert (await undo(bench), s3.list_objects_v2(Bucket="bucket")["KeyCount"]) == ("confirmed", 0)
+    assert put(Call(op.key, workspace=bench.workspace), "report", "r.csv") == op.receipt.value, "a 412 of our own"
+    for arguments in (("report", "r.csv"), ("../home/host", "x"), ("report", "../x")):
+        with pytest.raises(Rejected):
+            put(Call("another", workspace=bench.workspace), *arguments)
+    assert s3.client.get_object(Bucket="bucket", Key="out/r.csv")["Body"].read() == b"figures"
+    assert (await undo(bench), s3.versions("s3://bucket/out")) == ("confirmed", [])
 
 
 @pytest.fixture(params=["sqlite", "postgres"])

@@ -10,11 +10,6 @@ from msgspec.structs import replace
 
 from deadreckon import Call, tool
 from deadreckon.host import markers
-from deadreckon.snapshots import tree
-from deadreckon.snapshots.cache import StatCache
-from deadreckon.snapshots.progress import Progress
-from deadreckon.snapshots.restore import restore
-from deadreckon.snapshots.scan import Exclusions
 from support.bench import simulated
 from support.scripts import DONE, use, write
 from support.trees import contents, wipe
@@ -30,13 +25,8 @@ async def cut_off(bench, *point, **setup):
 
 
 async def saved_files(bench):
-    (snapshot,) = bench.task.pinned.values()
-    repository, folder = await bench.user.context.repository("t"), bench.root / "saved"
-    repository.refresh_index()
-    restore(
-        repository, folder, tree.load_manifest(repository, snapshot.id), None, StatCache(), Exclusions(), Progress()
-    )
-    return contents(folder)
+    (saved,) = [kept for kept in bench.task.snapshots.values() if kept.saved]
+    return contents(await bench.export(saved.snapshot))
 
 
 @simulated
@@ -167,7 +157,7 @@ async def test_a_missing_pack_fails_loudly_and_no_tool_runs_on_old_files(bench):
     wipe(bench.workspace)
     name, pack = bench.world.store.objects.popitem()
 
-    assert await bench.restart() == "failed"
+    assert await bench.restart() == "needs_decision"
     assert "missing" in bench.standing.reason
     assert (len(bench.requests), bench.workspace.exists()) == (2, False)
 

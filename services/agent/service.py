@@ -101,8 +101,9 @@ class Agent:
                         raise ModelError(
                             f"{error}. Nothing is left to compact; use a model with more context."
                         ) from error
-            reply = await self._store(task, answer, turn, seen)
-            await task.append(ACTOR, lambda state: reply(state) if due(state) else None)
+            while due(state):  # a clean-up that begins meanwhile may take what we stored for an orphan
+                generation, reply = state.generation, await self._store(task, answer, turn, seen)
+                await task.append(ACTOR, lambda s: reply(s) if due(s) and s.generation == generation else None)  # noqa: B023
 
     async def _store(self, task: TaskLog, answer: Answer, turn: int, seen: int) -> Callable[[Task], ev.ModelReplied]:
         """The answer is paid for, so it waits for a store that is out of order."""

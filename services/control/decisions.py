@@ -7,9 +7,10 @@ from deadreckon.projections import authority
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
 from deadreckon.schemas import commands as cmd
-from deadreckon.schemas import envelope
+from deadreckon.schemas import envelope, limits
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Payload, Setup
+from deadreckon.storage import payloads
 from deadreckon.storage.jsonable import problem_with
 
 
@@ -40,6 +41,8 @@ def decide(task: Task, command: cmd.Command, now: float, new_key: str) -> ev.Bod
             return _deny(task, _operation(task, command.op), command)
         case cmd.Undo():
             return _undo(task, _operation(task, command.op), command, new_key)
+        case cmd.Pin():
+            return _pin(task, command)
         case cmd.Repair():
             if not task.strays:
                 raise Refused(f"the log of {task.id} is whole; there is nothing to repair")
@@ -92,11 +95,14 @@ def _resolve(task: Task, op: Operation, command: cmd.Resolve) -> ev.OperationRes
     if op.state != "unknown" and not (adds_to_record and command.verdict == "happened"):
         because = f" ({op.reason})" if op.reason else ""
         raise Refused(f"{task.id}: {op.id} is {op.state}{because}, so there is nothing to resolve")
+    receipt = None if command.receipt is None else payloads.inline(command.receipt)
+    if command.receipt is not None and (command.verdict != "happened" or not receipt or problem_with(command.receipt)):
+        raise UsageError(f"a receipt goes with --as happened, and is JSON of at most {limits.INLINE_BYTES} bytes")
     if op.receipt is not None and command.verdict != "happened":
         raise Refused(f"{task.id}: {op.id} has a receipt, so it happened: {op.receipt.text[:200]}")
     if command.retry and task.stopped:
         raise Refused(f"{task.id} is stopped, and sends nothing. Continue it first: deadreckon send {task.id} TEXT")
-    return ev.OperationResolved(op.id, command.verdict, command.note, command.retry)
+    return ev.OperationResolved(op.id, command.verdict, command.note, command.retry, receipt)
 
 
 def _awaits_answer(task: Task, op: Operation, now: float) -> bool:
@@ -125,14 +131,21 @@ def _deny(task: Task, op: Operation, command: cmd.Deny) -> ev.ApprovalDenied | N
     return ev.ApprovalDenied(op.id, command.note)
 
 
+def _pin(task: Task, command: cmd.Pin) -> ev.SnapshotPinned | None:
+    at = task.snapshot_position(command.at or task.n)
+    if at is None or (command.at or 0) > task.n or task.snapshots[at].snapshot.git_only:
+        raise NotFound(f"{task.id} has no snapshot as of event {command.at or task.n}")
+    if task.snapshots[at].expired:
+        raise Refused(f"{task.id}: the snapshot of event {at} has expired")
+    return ev.SnapshotPinned(at, command.pinned, command.note) if task.snapshots[at].pinned != command.pinned else None
+
+
 def _undo(task: Task, op: Operation, command: cmd.Undo, key: str) -> ev.UndoRequested:
     if op.state != "confirmed" or op.undoes is not None:
         what = "an undo itself" if op.undoes else op.state
         raise Refused(f"{task.id}: {op.id} is {what}. Only a confirmed action can be undone.")
     if op.tool not in task.contracts or not task.contracts[op.tool].undo:
-        raise Refused(
-            f"{task.id}: {op.tool} has no undo. Reverse {op.id} at the service, or add @{op.tool}.undo and resume."
-        )
+        raise Refused(f"{task.id}: {op.tool} has no undo, so {op.id} must be reversed by hand")
     for earlier in task.operations.values():
         if earlier.undoes == op.id and earlier.state not in ("failed", "cancelled"):
             raise Refused(f"{task.id}: {op.id} has an undo already: {earlier.id}, which is {earlier.state}")

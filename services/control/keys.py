@@ -1,6 +1,9 @@
 """Each task's repository key, kept wrapped by the master key. No key ever appears in an event."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from deadreckon.errors import Damaged
 from deadreckon.host.home import Home
@@ -10,25 +13,52 @@ from deadreckon.storage.cipher import KEY_BYTES, Cipher
 
 class Keys:
     def __init__(self, home: Home) -> None:
+        self._home = home
         self._master = home.keys / "master.key"
         self._tasks = home.keys / "tasks"
 
-    def _missing(self, what: object) -> Damaged:
-        return Damaged(f"{what} is missing, and snapshots cannot be read without it. Bring it back from a backup.")
+    @contextmanager
+    def _locked(self, *, shared: bool = True) -> Iterator[None]:
+        with self._home.lock("keys") as lock:
+            lock.acquire(shared=shared, wait=True)
+            yield
 
-    def _wrapper(self) -> Cipher:
-        if not self._master.exists():
-            raise self._missing(self._master)
-        return Cipher(self._master.read_bytes())
+    def _read(self, path: Path, what: object) -> bytes:
+        if not path.exists():
+            raise Damaged(f"{what} is missing, and snapshots cannot be read without it. Bring it back from a backup.")
+        return path.read_bytes()
+
+    def _masters(self) -> list[Cipher]:
+        """The current one first. There are more only while a rotation is unfinished."""
+        data = self._read(self._master, self._master)
+        return [Cipher(data[start : start + KEY_BYTES]) for start in range(0, max(1, len(data)), KEY_BYTES)]
+
+    def _unwrap(self, task: str) -> bytes:
+        what = f"the key of {task} ({self._tasks / task})"
+        wrapped = self._read(self._tasks / task, what)
+        for master in self._masters():
+            with suppress(Damaged):
+                return master.open(wrapped, task.encode(), what)
+        raise Damaged(f"{self._master} does not open {what}. Bring both back from one backup.")
 
     def create(self, task: str) -> None:
         """Harmless if the task has a key already."""
-        if not self._tasks.exists():  # a new master key would orphan the keys that the lost one wrapped
-            files.read_or_create(self._master, os.urandom(KEY_BYTES))
-        files.read_or_create(self._tasks / task, self._wrapper().seal(os.urandom(KEY_BYTES), task.encode()))
+        with self._locked():
+            if not self._tasks.exists():  # a new master key would orphan the keys that the lost one wrapped
+                files.read_or_create(self._master, os.urandom(KEY_BYTES))
+            files.read_or_create(self._tasks / task, self._masters()[0].seal(os.urandom(KEY_BYTES), task.encode()))
 
     def get(self, task: str) -> bytes:
-        path = self._tasks / task
-        if not path.exists():
-            raise self._missing(f"the key of {task} ({path})")
-        return self._wrapper().open(path.read_bytes(), task.encode(), f"the key of {task} ({path})")
+        with self._locked():
+            return self._unwrap(task)
+
+    def rotate(self) -> int:
+        """Wrap every task's key with a new master key. At each moment of it, every one can be opened."""
+        with self._locked(shared=False):
+            keys = {path.name: self._unwrap(path.name) for path in self._tasks.glob("[!.]*")}
+            new = os.urandom(KEY_BYTES)
+            files.write_file(self._master, new + (self._master.read_bytes() if keys else b""))
+            for task, key in keys.items():
+                files.write_file(self._tasks / task, Cipher(new).seal(key, task.encode()))
+            files.write_file(self._master, new)
+            return len(keys)

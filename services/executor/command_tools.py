@@ -39,13 +39,13 @@ def clear_spool(stem: Path) -> None:
 
 
 class Commands:
-    def __init__(self, lease: Lease, folder: Path) -> None:
-        self._lease, self._folder = lease, folder
+    def __init__(self, lease: Lease, folder: Path, withheld: tuple[str, ...]) -> None:
+        self._lease, self._folder, self._withheld = lease, folder, withheld
         self._machine = lease.context.machine
 
     def _spawn(self, command: str, stem: Path, owner: str) -> subprocess.Popen[bytes]:
         try:
-            return processes.spawn(command, self._folder, stem, owner)
+            return processes.spawn(command, self._folder, stem, owner, self._withheld)
         except (OSError, ValueError) as error:
             raise Rejected(f"the command could not be started: {error}") from error
 

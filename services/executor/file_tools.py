@@ -45,6 +45,7 @@ def _refusing(path: str) -> Iterator[None]:
 class Files:
     def __init__(self, root: Path, private: frozenset[bytes]) -> None:
         self._root = Path(os.path.realpath(root))
+        self.private = private
         self._private = [self._root / os.fsdecode(path) for path in private]
 
     def _resolve(self, path: str) -> Path:

@@ -10,6 +10,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from deadreckon.errors import describe
+from deadreckon.host import processes
 from deadreckon.runtime.ports import Machine
 from deadreckon.schemas.values import shorten
 from deadreckon.storage.jsonable import jsonable
@@ -63,6 +64,7 @@ async def _run(machine: Machine, function: Callable[[], Any], timeout: float) ->
             return _raised(error)
         return value if inspect.isawaitable(value) else _returned(value)
 
+    began = machine.now()
     started = await machine.in_thread(call)
     if isinstance(started, Outcome):
         return started
@@ -74,6 +76,8 @@ async def _run(machine: Machine, function: Callable[[], Any], timeout: float) ->
             except BaseException as error:
                 if not scope.cancel_called:
                     return _raised(error)
+        while processes.children_since(began):  # cancelling the wait for one leaves it running
+            await anyio.sleep(0.1)
         return _timed_out(timeout, over=True)
 
     return await machine.in_tool_loop(finish)

@@ -1,18 +1,19 @@
 """One executor's hold on one task."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
+from deadreckon.errors import Denied
 from deadreckon.projections.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.log import Decide, TaskLog
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
-from deadreckon.schemas.values import Snapshot, shorten
-from deadreckon.schemas.work import Checkpoint
+from deadreckon.schemas.values import Mode, Snapshot, shorten
+from deadreckon.schemas.work import Checkpoint, Place, Taken
 
-T = TypeVar("T")
 ACTOR = "executor"
 
 
@@ -64,16 +65,52 @@ class Lease:
         await self.decide(lambda state: None if state.stall else ev.TaskStalled(phase, shorten(str(error))))
 
     @property
-    def place(self) -> tuple[str, str, int, tuple[str, ...]]:
-        """What every request to the snapshotter begins with."""
-        return self.state.id, str(self.folder), self.epoch, self.state.setup.exclude
+    def mode(self) -> Mode:
+        return self.state.setup.snapshots or self.context.settings.snapshots
 
-    async def ask_snapshotter(self, request: object, result: type[T]) -> T:
-        if not self.held:
-            raise Fenced
-        return await self.context.calls.call("snapshotter", self.snapshotter, request, result)
+    @property
+    def place(self) -> Place:
+        state, setup = self.state, self.state.setup
+        terms = setup.exclude, setup.cachedir_tag, self.mode, state.generation, tuple(state.retired)
+        return Place(state.id, str(self.folder), self.epoch, *terms)
 
-    async def checkpoint(self, only: tuple[bytes, ...] | None = None) -> Snapshot | None:
-        if self.state.snapshot is None or self.folder is None:
+    async def ask_snapshotter(self, request: object, result: Any) -> Any:
+        try:
+            if self.held:
+                return await self.context.calls.call("snapshotter", self.snapshotter, request, result)
+        except Denied:
+            await self.task.refresh()
+            if self.held:
+                raise
+        raise Fenced
+
+    async def checkpoint(
+        self, only: tuple[bytes, ...] | None = None, *, adopt: bool = False, with_git: bool = False
+    ) -> Snapshot | None:
+        if self.folder is None:
             return None
-        return await self.ask_snapshotter(Checkpoint(*self.place, self.state.snapshot.id, only), Snapshot)
+        parent, git = self.state.snapshot, self.state.git
+        with_git = with_git and (parent is None or parent.git is None)
+        request = Checkpoint(self.place, parent.id if parent else None, only, adopt, with_git, git[1] if git else None)
+        taken: Taken = await self.ask_snapshotter(request, Taken)
+        if (problem := taken.shadow_problem) is not None:
+            await self.append(ev.CheckpointFailed(problem.code, shorten(problem.message), blocking=False))
+        return taken.snapshot
+
+    async def commit(
+        self, take: Callable[[], Awaitable[Snapshot | None]], record: Callable[[Snapshot | None], ev.Body | None]
+    ) -> None:
+        """ONE-COMMIT: the snapshot is durable first, so a crash between leaves only an orphan pack.
+
+        If a clean-up began meanwhile the snapshot may rely on what that removes, and is taken again.
+        """
+        while True:
+            snapshot = await take()
+
+            def outdated(state: Task, snapshot: Snapshot | None = snapshot) -> bool:
+                return snapshot is not None and snapshot.generation != state.generation
+
+            if await self.decide(lambda state: None if outdated(state) else record(snapshot)):  # noqa: B023
+                return
+            if not outdated(self.state):
+                return

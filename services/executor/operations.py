@@ -2,8 +2,9 @@
 
 import hashlib
 import inspect
+import logging
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -11,11 +12,13 @@ from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
+from anyio.streams.memory import MemoryObjectSendStream
 
 from deadreckon.errors import DeadreckonError, WorkspaceGone
 from deadreckon.projections import dispatch
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
+from deadreckon.runtime.groups import alongside
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import Payload, Snapshot, shorten
@@ -28,7 +31,11 @@ from deadreckon.services.executor.toolset import Toolset
 from deadreckon.storage import payloads
 from deadreckon.tools import Call, InvalidArguments, Signature
 
+logger = logging.getLogger(__name__)
+
 _LONGEST_PAUSE_SECONDS = 30.0
+_SLOW_COMMIT_SECONDS = 0.5
+_LAST_WORDS_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,10 @@ class Operations:
             return _Prepared(tool.signature, arguments, _fingerprint(op.tool, canonical))
         if tool.undo_signature is None:
             raise InvalidArguments(f"{op.tool} no longer has an undo")
-        receipt = await self._context.unpack(state.id, state.operations[op.undoes].receipt or Payload())
+        undone = state.operations[op.undoes]
+        if undone.by_word_alone and "receipt" in tool.undo_signature.parameters:
+            raise InvalidArguments(f"the undo needs a receipt, and {undone.id} was resolved without --receipt")
+        receipt = await self._context.unpack(state.id, undone.receipt or Payload())
         return _Prepared(tool.undo_signature, arguments | {"receipt": receipt}, _fingerprint("undo", op.key.encode()))
 
     async def attempt(self, op: Operation) -> None:
@@ -97,8 +107,19 @@ class Operations:
     ) -> Outcome:
         if op.tool in BUILT_IN and inspect.iscoroutinefunction(signature.function):
             return await invoke_built_in(function)
-        on_late = partial(self._keep_as_evidence, op, claim.attempt)
-        return await invoke(self._context.machine, function, claim.contract.timeout, self._stragglers, on_late)
+        machine, timeout = self._context.machine, claim.contract.timeout
+        if claim.contract.effect != "workspace":
+            on_late = partial(self._keep_as_evidence, op, claim.attempt)
+            return await invoke(machine, function, timeout, self._stragglers, on_late)
+        # While its thread runs it may write, so nothing else may begin.
+        sink, late = anyio.create_memory_object_stream[Outcome](1)
+        with sink, late:
+            outcome = await invoke(machine, function, timeout, self._stragglers, partial(_offer, sink))
+            if not outcome.over:
+                await self._lease.stall(
+                    "tools", TimeoutError(f"{op.id} ({op.tool}) is past its timeout, and still runs")
+                )
+            return outcome if outcome.over else await late.receive()
 
     async def _keep_as_evidence(self, op: Operation, attempt: int, outcome: Outcome) -> None:
         """Needs neither the lease nor the store."""
@@ -111,27 +132,50 @@ class Operations:
     async def _commit(
         self, op: Operation, claim: ev.AttemptStarted, outcome: Outcome, touched: tuple[bytes, ...] | None
     ) -> None:
-        lease, kept, pause = self._lease, False, 0.25
+        lease, kept, content, pause = self._lease, False, None, 0.25
+
+        async def keep() -> None:
+            nonlocal kept
+            if not kept:
+                await self._keep_as_evidence(op, claim.attempt, outcome)
+                kept = True
+
+        async def keep_if_slow() -> None:
+            await anyio.sleep(_SLOW_COMMIT_SECONDS)
+            await keep()
+
+        async def take() -> Snapshot | None:
+            nonlocal content
+            async with alongside() as group:
+                if op.external and not claim.contract.repeatable:
+                    group.start_soon(keep_if_slow)
+                content = content or await self._context.pack(lease.state.id, outcome.value)
+                return await lease.checkpoint(touched) if claim.contract.effect != "none" else None
+
         try:
             while True:
                 try:
-                    content = await self._context.pack(lease.state.id, outcome.value)
-                    # ONE-COMMIT: a crash after this line leaves only an orphan pack.
-                    snapshot = await lease.checkpoint(touched) if claim.contract.effect != "none" else None
-                    break
+                    return await lease.commit(take, lambda taken: _result(lease.state, op, outcome, content, taken))
                 except WorkspaceGone:
                     raise
                 except DeadreckonError as error:
-                    if not kept:  # a receipt is never lost for want of a snapshot
-                        await self._keep_as_evidence(op, claim.attempt, outcome)
-                        kept = True
-                    await lease.stall("store", error)
+                    await keep()  # a receipt is never lost for want of a snapshot
+                    if lease.state.stall is None or lease.state.stall.phase != "store":
+                        await lease.append(ev.CheckpointFailed(error.code, shorten(str(error))))
                     await anyio.sleep(pause)
                     pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-            await lease.decide(lambda state: _result(state, op, outcome, content, snapshot))
         except (Fenced, WorkspaceGone):
-            if not kept:
-                await self._keep_as_evidence(op, claim.attempt, outcome)
+            await keep()
+            raise
+        except anyio.get_cancelled_exc_class():
+            if op.external and op.state == "attempted":
+                with anyio.move_on_after(_LAST_WORDS_SECONDS, shield=True):
+                    await keep()
+                if not kept:
+                    said = payloads.bounded(outcome.value, 2000).text
+                    logger.warning(
+                        "%s (%s) ended with this %s, which the log did not take: %r", op.id, op.tool, outcome.kind, said
+                    )
             raise
 
     async def look_up(self, op: Operation) -> None:
@@ -163,14 +207,21 @@ class Operations:
             return payloads.bounded(value)
 
 
+async def _offer(sink: MemoryObjectSendStream[Outcome], outcome: Outcome) -> None:
+    with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
+        await sink.send(outcome)
+
+
 def _fingerprint(tool: str, canonical: bytes) -> str:
     return hashlib.sha256(tool.encode() + b"\0" + canonical).hexdigest()[:32]
 
 
-def _result(state: Task, op: Operation, outcome: Outcome, content: Payload, snapshot: Snapshot | None) -> ev.Body:
+def _result(
+    state: Task, op: Operation, outcome: Outcome, content: Payload | None, snapshot: Snapshot | None
+) -> ev.Body:
     contract = op.attempts[-1].contract
     may_retry = len(op.attempts) < contract.max_attempts and not op.halted and op.resolved_by is None
-    if outcome.kind == "receipt":
+    if outcome.kind == "receipt" and content is not None:
         return ev.OperationConfirmed(op.id, content, snapshot)
     if outcome.kind == "refusal":
         if op.in_doubt or (outcome.retry_after is not None and may_retry):

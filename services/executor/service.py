@@ -28,6 +28,8 @@ class Executor:
     def __init__(self, context: Context, pool: str | None = None, tools: Sequence[str] = ()) -> None:
         self._context, self._pool = context, pool
         self._pool_tools = tools if pool is not None else None
+        self.draining = anyio.Event()
+        """Once set, what is in flight is seen to its end and nothing new begins."""
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         context = self._context
@@ -73,7 +75,7 @@ class Executor:
         context = self._context
         lease = Lease(context, task, epoch, context.home.host if self._pool else context.worker)
         try:
-            await Session(lease, self._pool_tools, stragglers).run()
+            await Session(lease, self._pool_tools, stragglers, self.draining).run()
         finally:
             with anyio.move_on_after(_RELEASE_SECONDS, shield=True):
                 await task.append(ACTOR, self._release)

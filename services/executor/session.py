@@ -1,12 +1,14 @@
 """The work under one lease."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 
+import anyio
 from anyio.abc import TaskGroup
 
-from deadreckon.errors import Unavailable, WorkspaceError, WorkspaceGone
-from deadreckon.host.locks import Lock
+from deadreckon.errors import Unavailable, WorkspaceGone
+from deadreckon.host import folder_claim, markers
 from deadreckon.projections import dispatch, reconciliation, status
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
@@ -16,9 +18,11 @@ from deadreckon.schemas import events as ev
 from deadreckon.schemas import subjects
 from deadreckon.schemas.values import Snapshot, shorten
 from deadreckon.schemas.work import TakeTurn
+from deadreckon.services.executor.file_tools import Files
 from deadreckon.services.executor.lease import ACTOR, Fenced, Lease
 from deadreckon.services.executor.operations import Operations
-from deadreckon.services.executor.recovery import PhaseFailed, load_policy, phase, recover
+from deadreckon.services.executor.phases import PhaseFailed, phase
+from deadreckon.services.executor.recovery import load_policy, recover
 
 POLL_SECONDS = 0.5
 LONGEST_SLEEP_SECONDS = 60.0
@@ -26,11 +30,17 @@ _LINGER_SECONDS = 30.0
 
 
 class Session:
-    def __init__(self, lease: Lease, pool_tools: Sequence[str] | None, stragglers: TaskGroup) -> None:
+    def __init__(
+        self, lease: Lease, pool_tools: Sequence[str] | None, stragglers: TaskGroup, draining: anyio.Event
+    ) -> None:
+        self._draining = draining
         self._lease, self._pool_tools, self._stragglers = lease, pool_tools, stragglers
         self._context, self._state = lease.context, lease.state
         self._operations: Operations | None = None
-        self._folder_lock: Lock | None = None
+        self._folder_locks = ExitStack()
+        self._files: Files | None = None
+        self._identity: str | None = None
+        self._reconciling_since: float | None = None
 
     async def run(self) -> None:
         try:
@@ -39,14 +49,18 @@ class Session:
                 while self._lease.held and await self._step():
                     pass
         finally:
-            if self._folder_lock is not None:
-                self._folder_lock.release()
+            self._folder_locks.close()
 
     async def _step(self) -> bool:
         """Do the next thing. False if the lease is no longer needed."""
         lease, seen = self._lease, self._state.seq
         try:
             action = dispatch.next_action(self._state, self._context.machine.now())
+            await self._note_reconciled(action)
+            if self._state.seq != seen:
+                return True
+            if self._draining.is_set():
+                await anyio.sleep_forever()
             if isinstance(action, dispatch.Idle):
                 return await self._idle(action, seen)
             await self._act(action)
@@ -66,7 +80,12 @@ class Session:
                 self._claim_folder()
                 tools = await recover(lease, self._pool_tools)
                 self._operations = Operations(lease, tools, self._stragglers) if tools else None
+                self._files = tools.files if tools else None
+                self._identity = markers.identity(lease.folder) if lease.folder else None
+                unsettled = any(op.state != "intended" for op in state.open.values())
+                self._reconciling_since = anyio.current_time() if tools and unsettled else None
             case dispatch.Dispatch(ops=ops):
+                self._check_folder()
                 await load_policy(lease, in_pool=self._pool_tools is not None)
                 with phase("store"):
                     await self._attempt(ops)
@@ -83,9 +102,9 @@ class Session:
                         "agent", scope, TakeTurn(state.id, state.turns + 1, state.seq), type(None)
                     )
             case dispatch.Close():
+                self._check_folder()
                 with phase("workspace"):
-                    snapshot = await lease.checkpoint()
-                await lease.decide(lambda state: self._closing(state, snapshot))
+                    await lease.commit(lambda: lease.checkpoint(with_git=True), partial(self._closing, state))
 
     async def _attempt(self, ops: Sequence[Operation]) -> None:
         assert self._operations is not None
@@ -108,20 +127,34 @@ class Session:
         return ev.ExchangeClosed(status.ending(state).status, snapshot) if due else None
 
     def _claim_folder(self) -> None:
-        """One live task a folder."""
-        if self._folder_lock is not None:
-            self._folder_lock.release()
-        if (folder := self._lease.folder) is None:
+        self._folder_locks.close()
+        if (folder := self._lease.folder) is not None:
+            with phase("workspace"):
+                self._folder_locks = folder_claim.claim(self._context.home, folder, self._state.id)
+
+    def _check_folder(self) -> None:
+        """No tool may see a folder that was deleted, replaced or emptied since the last commit."""
+        folder, committed = self._lease.folder, self._state.snapshot
+        if folder is None or committed is None or self._files is None:
             return
-        home = self._context.home
-        lock = self._folder_lock = home.lock(f"folders/{home.folder_key(folder)}")
-        with phase("workspace"):
-            if lock.acquire():
-                lock.path.write_text(self._state.id)
-            elif (holder := lock.path.read_text()) != self._state.id:  # else a fenced worker of this very task
-                raise WorkspaceError(
-                    f"the task {holder} is working in {folder}. Let it finish, or use --from to work on a copy."
-                )
+        ways_to_ours = sum(path.count(b"/") for path in self._files.private)
+        emptied = committed.entries > ways_to_ours and markers.is_vacant(folder, self._files.private)
+        if emptied or markers.identity(folder) != self._identity:
+            raise WorkspaceGone(str(folder))
+
+    async def _note_reconciled(self, action: dispatch.Action) -> None:
+        """The last phase of a recovery ends when what it found open is settled, or is left to a person."""
+        if self._reconciling_since is None or isinstance(action, dispatch.Recover):
+            return
+        state, now = self._state, self._context.machine.now()
+        unsettled = [op for op in state.open.values() if op.state != "intended"]
+        questions = [question for op in unsettled if (question := status.question_about(state, op, now))]
+        if len(questions) == len(unsettled):
+            seconds, self._reconciling_since = round(anyio.current_time() - self._reconciling_since, 4), None
+            record = ev.PhaseRecord(
+                "reconcile", seconds, *(("needs_person", shorten(questions[0])) if questions else ())
+            )
+            await self._lease.append(ev.PhasesRecorded(self._lease.epoch, (record,)))
 
     async def _idle(self, idle: dispatch.Idle, seen: int) -> bool:
         state, now = self._state, self._context.machine.now()

@@ -26,11 +26,7 @@ def _task_tools(lease: Lease) -> list[Tool[..., Any]]:
         earlier = lease.state.operations.get(op)
         if earlier is None or (payload := earlier.receipt or earlier.printed) is None:
             raise Rejected(f"{op} has no result")
-        if (blob := payload.blob) is None:
-            data = payload.text.encode()
-        else:
-            repository = await lease.context.repository(lease.state.id)
-            data = await lease.context.machine.in_thread(lambda: repository.get_blob(blob.id))
+        data = await lease.context.unpack_bytes(lease.state.id, payload)
         return page(data[offset:], offset, len(data))
 
     @tool(effect="none", name=SLEEP_TOOL)
@@ -41,9 +37,11 @@ def _task_tools(lease: Lease) -> list[Tool[..., Any]]:
     return [read_result, sleep]
 
 
-def assemble(lease: Lease, users_tools: dict[str, Tool[..., Any]]) -> Toolset:
-    built_in, files = _task_tools(lease), None
+async def assemble(lease: Lease, users_tools: dict[str, Tool[..., Any]]) -> Toolset:
+    built_in, files, context = _task_tools(lease), None, lease.context
     if (folder := lease.folder) is not None:
-        files = Files(folder, markers.private_paths(folder, lease.context.home.path, lease.context.store.folder))
-        built_in = [*Commands(lease, folder).tools(), *files.tools(), *built_in]
+        store_folder = await context.with_repository(lease.state.id, "values", lambda granted: granted.store.folder)
+        files = Files(folder, markers.private_paths(folder, context.home.path, store_folder))
+        commands = Commands(lease, folder, withheld=("AWS_",) if store_folder is None else ())
+        built_in = [*commands.tools(), *files.tools(), *built_in]
     return Toolset({each.name: each for each in built_in} | users_tools, files)

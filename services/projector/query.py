@@ -14,7 +14,7 @@ from deadreckon.schemas.work import Rows
 from deadreckon.services.projector.segments import Segments, connect, literal
 from deadreckon.storage.jsonable import jsonable
 
-_VIEWS = "events, tasks, operations, attempts, messages, snapshots, recoveries"
+_VIEWS = "events, tasks, operations, attempts, messages, snapshots, recoveries and more (SHOW TABLES)"
 
 
 def _open(segments: Segments) -> duckdb.DuckDBPyConnection:

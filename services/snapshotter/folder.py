@@ -1,91 +1,135 @@
 """One task's folder on this host. Methods block, and run one at a time."""
 
+import hashlib
 import os
 import shutil
 import subprocess
+import tempfile
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from deadreckon.errors import WorkspaceError, WorkspaceGone
+import msgspec
+from msgspec.structs import replace
+
+from deadreckon.errors import Damaged, StoreError, WorkspaceError, WorkspaceGone
 from deadreckon.host import markers, processes
 from deadreckon.host.home import Home
-from deadreckon.schemas.values import Snapshot
-from deadreckon.schemas.work import Change, Checkpoint, FolderRequest, Found, Inspect, Restore, Seed
-from deadreckon.snapshots import cache, scan, tree
+from deadreckon.schemas import work
+from deadreckon.schemas.commands import Problem
+from deadreckon.schemas.values import GitState, Snapshot
+from deadreckon.schemas.work import Change, Found, Place
+from deadreckon.services.snapshotter import git_route
+from deadreckon.snapshots import cache, git_state, scan, tree, upkeep
 from deadreckon.snapshots.cache import StatCache
 from deadreckon.snapshots.progress import Progress
 from deadreckon.snapshots.restore import restore
 from deadreckon.snapshots.scan import Exclusions
+from deadreckon.snapshots.tree import Manifest
+from deadreckon.storage import files
 from deadreckon.storage.repository import Repository
 
 _CACHE_SAVED_EVERY_SECONDS = 30.0
 _CACHE_WORTH_BYTES = 16 * 1024 * 1024
+_SETTLE_SECONDS = 0.05
+_SETTLE_TRIES = 600
 
 
 class Folder:
-    def __init__(self, home: Home, repository: Repository, task: str, path: Path, worker: str) -> None:
-        self._home, self._repository, self._task, self._path, self._worker = home, repository, task, path, worker
-        self._cache_path = home.cache / f"{task}-{home.folder_key(path)}"
+    def __init__(self, home: Home, repository: Repository, place: Place, worker: str) -> None:
+        self.repository, self.place, self.progress = repository, place, Progress()
+        """The caller sets these anew for each request."""
+        self._home, self._path, self._worker = home, Path(place.path), worker
+        self._cache_path = home.cache / f"{place.task}-{home.folder_key(self._path)}"
         self._cache: StatCache | None = None
         self._cache_saved_at = float("-inf")
+        self._indexed: tuple[int, int] | None = None
+        self._entries = 0
 
-    def _private(self, folder: Path) -> frozenset[bytes]:
-        return markers.private_paths(folder, self._home.path, self._repository.store.folder)
+    def _private(self, folder: Path | None = None) -> frozenset[bytes]:
+        return markers.private_paths(folder or self._path, self._home.path, self.repository.store.folder)
 
-    def _exclusions(self, patterns: tuple[str, ...]) -> Exclusions:
-        return Exclusions(patterns, self._private(self._path))
-
-    def _fresh_cache(self) -> StatCache:
-        """The cache, checked against what the store holds now."""
-        self._repository.refresh_index()
-        self._cache = self._cache or cache.load(self._cache_path, self._repository)
-        cache.forget_unstored(self._cache, self._repository)
+    def _known(self, *, fresh: bool = False) -> StatCache:
+        """The cache, checked against the store under each new lease and after each clean-up has begun."""
+        if fresh or self._cache is None or self._indexed != (self.place.epoch, self.place.generation):
+            self.repository.refresh_index(self.place.retired)
+            self._cache = self._cache or cache.load(self._cache_path, self.repository)
+            cache.forget_unstored(self._cache, self.repository)
+            self._indexed = self.place.epoch, self.place.generation
         return self._cache
 
-    def _keep_cache(self, progress: Progress) -> None:
-        due = time.monotonic() - self._cache_saved_at > _CACHE_SAVED_EVERY_SECONDS
-        if self._cache is not None and progress.done_bytes and (due or progress.done_bytes > _CACHE_WORTH_BYTES):
+    def _keep_cache(self) -> None:
+        due, done = time.monotonic() - self._cache_saved_at > _CACHE_SAVED_EVERY_SECONDS, self.progress.done_bytes
+        if self._cache is not None and done and (due or done > _CACHE_WORTH_BYTES):
             self._cache_saved_at = time.monotonic()
             with suppress(OSError):
-                cache.save(self._cache, self._cache_path, self._repository)
+                cache.save(self._cache, self._cache_path, self.repository)
 
-    def _take(
-        self, known: StatCache, patterns: tuple[str, ...], progress: Progress, only: tuple[bytes, ...] | None = None
-    ) -> Snapshot:
-        snapshot = scan.take(self._repository, self._path, known, self._exclusions(patterns), progress, only)
-        self._keep_cache(progress)
-        return snapshot
+    def _take(self, *, everything: bool = False, only: tuple[bytes, ...] | None = None) -> Snapshot:
+        place, private = self.place, self._private()
+        exclusions = Exclusions((), private) if everything else Exclusions(place.exclude, private, place.cachedir_tag)
+        snapshot = scan.take(self.repository, self._path, self._known(), exclusions, self.progress, only)
+        if only is None:
+            self._keep_cache()
+        self._entries = snapshot.entries
+        return replace(snapshot, generation=place.generation)
 
-    def _mark(self, request: FolderRequest, snapshot: str | None, *, restoring: bool) -> None:
-        markers.write(self._home, self._path, self._task, request.epoch, snapshot, restoring=restoring)
+    def _take_settled(self, only: tuple[bytes, ...] | None) -> Snapshot:
+        """Wait out a removal that is under way: `rm -rf` takes the root last, and half a tree must not be committed."""
+        entries, added = self._entries, 0
+        for _ in range(_SETTLE_TRIES):
+            snapshot = self._take(only=only)
+            added += snapshot.added_bytes
+            if snapshot.entries >= entries:
+                break
+            entries, only = snapshot.entries, None
+            time.sleep(_SETTLE_SECONDS)
+        return replace(snapshot, added_bytes=added)
+
+    def _git_only(self, git: GitState) -> Snapshot:
+        digest = hashlib.sha256(msgspec.json.encode(git)).hexdigest()
+        return Snapshot(digest, 0, 0, git=git, git_only=True, generation=self.place.generation)
+
+    def _mark(self, snapshot: str | None, *, restoring: bool) -> None:
+        markers.write(self._home, self._path, self.place.task, self.place.epoch, snapshot, restoring=restoring)
 
     def _own_marker(self) -> markers.Marker | None:
-        marker = markers.read(self._home, self._path)
-        ours = marker is not None and self._task in marker.epochs and marker.identity == markers.identity(self._path)
-        return marker if ours else None
+        return markers.read_own(self._home, self._path, self.place.task)
 
-    def _check_fence(self, request: FolderRequest) -> None:
-        marker = self._own_marker()
-        if marker is not None and marker.epochs[self._task] > request.epoch:
+    def _check_fence(self) -> None:
+        if (marker := self._own_marker()) is not None and marker.epochs[self.place.task] > self.place.epoch:
             raise WorkspaceError(f"{self._path} now belongs to a later lease")
 
-    def inspect(self, request: Inspect, progress: Progress) -> Found:
-        vacant = markers.is_vacant(self._path, self._private(self._path))
-        snapshot = None if vacant else self._take(self._fresh_cache(), request.exclude, progress)
-        changes = self._changes(request.committed, snapshot.id) if snapshot else ()
+    def authorize(self, _: work.Authorize) -> None:
+        with suppress(StoreError) if self.place.mode != "enabled" else nullcontext():
+            self._known(fresh=True)
+
+    def inspect(self, request: work.Inspect) -> Found:
+        committed, snapshot, paths = request.committed, None, []
+        vacant = markers.is_vacant(self._path, self._private())
+        if not vacant and committed.git is not None and (committed.git_only or self.place.mode == "disabled"):
+            git = git_state.capture(self.repository, self._path, self._private(), committed.git)
+            snapshot = self._git_only(git)
+            differing = git_state.changed_paths(self.repository, self._path, committed.git, git)
+            paths = [Change(path, "changed") for path in differing] if git != committed.git else []
+        elif not vacant:
+            snapshot = self._take()
+            paths = self._differences(committed.id, snapshot.id) if snapshot.id != committed.id else []
+        changes = tuple(replace(change, at_ns=self._changed_at(change.path)) for change in paths)
         if (marker := self._own_marker()) is None:
             return Found(snapshot, changes)
-        rebooted = marker.boot != markers.boot_id()
-        return Found(snapshot, changes, marker.epochs[self._task], marker.restoring, rebooted)
-
-    def _changes(self, old: str, new: str) -> tuple[Change, ...]:
-        roots = (tree.load_manifest(self._repository, snapshot).root for snapshot in (old, new))
-        return tuple(
-            Change(d.path, "removed" if d.new is None else "changed" if d.old else "added", self._changed_at(d.path))
-            for d in tree.differences(self._repository, *roots)
-            if not tree.only_touched(d)
+        return Found(
+            snapshot, changes, marker.epochs[self.place.task], marker.restoring, marker.boot != markers.boot_id()
         )
+
+    def _differences(self, old: str, new: str) -> list[Change]:
+        try:
+            roots = [tree.load_manifest(self.repository, snapshot).root for snapshot in (old, new)]
+            return [
+                Change(d.path, d.kind) for d in tree.differences(self.repository, *roots) if not tree.only_touched(d)
+            ]
+        except Damaged:
+            return [Change(b"", "changed")]  # the folder may be the best copy that is left
 
     def _changed_at(self, path: bytes) -> int:
         """For a path that is gone, its nearest folder tells."""
@@ -97,58 +141,110 @@ class Folder:
                     return 0
                 path = path.rpartition(b"/")[0]
 
-    def checkpoint(self, request: Checkpoint, progress: Progress) -> Snapshot:
-        self._check_fence(request)
+    def checkpoint(self, request: work.Checkpoint) -> work.Taken:
+        self._check_fence()
+        if request.adopt and markers.identity(self._path) is None:
+            raise WorkspaceError(f"the workspace {self._path} is missing. Put it back, and resume the task.")
+        mode, snapshot, problem = self.place.mode, None, None
+        try:
+            if mode != "disabled":
+                exact = self._known().snapshot == request.parent
+                snapshot = self._take() if request.adopt else self._take_settled(request.only if exact else None)
+        except StoreError as error:
+            if mode == "enabled":
+                raise
+            problem = Problem(error.code, str(error))
+        if snapshot is None or mode == "shadow" or request.with_git:
+            git = git_state.capture(self.repository, self._path, self._private(), request.last_git)
+            snapshot = self._git_only(git) if snapshot is None else replace(snapshot, git=git)
         if request.adopt:
-            if markers.identity(self._path) is None:
-                raise WorkspaceError(f"the workspace {self._path} is missing. Put it back, and resume the task.")
-            snapshot = self._take(self._fresh_cache(), request.exclude, progress)
-            self._mark(request, snapshot.id, restoring=False)
-            return snapshot
-        known = self._cache or self._fresh_cache()
-        snapshot = self._take(
-            known, request.exclude, progress, request.only if known.snapshot == request.parent else None
-        )
-        if self._own_marker() is None:  # checked last, since it may have gone during the walk
+            self._mark(snapshot.id, restoring=False)
+        elif self._own_marker() is None:  # checked last, since it may have gone during the walk
             raise WorkspaceGone(f"the workspace {self._path} was replaced")
-        return snapshot
+        return work.Taken(snapshot, problem)
 
-    def save(self, progress: Progress) -> Snapshot | None:
-        if markers.identity(self._path) is None:
+    def save(self, _: work.Save | None = None) -> Snapshot | None:
+        return None if markers.is_vacant(self._path, self._private()) else self._take(everything=True)
+
+    def find_intact(self, request: work.FindIntact) -> str | None:
+        self._known(fresh=True)
+        return upkeep.newest_intact(self.repository, request.candidates)
+
+    def _as_saved(self, saved: str | None) -> Manifest | None:
+        """What is in the folder, provided that it is still what was saved."""
+        self._check_fence()
+        if markers.is_vacant(self._path, self._private()):
             return None
-        return self._take(self._fresh_cache(), (), progress)
-
-    def restore(self, request: Restore, progress: Progress) -> list[str]:
-        self._check_fence(request)
-        now = self.save(progress)
-        if now is not None and now.entries and now.id != request.saved:
+        if (now := self._take(everything=True)).entries and now.id != saved:
             raise WorkspaceError(f"{self._path} keeps changing. End whatever writes to it, and resume the task.")
-        return self._replace(request, request.target, now.id if now else None, progress)
+        return tree.load_manifest(self.repository, now.id)
 
-    def _replace(self, request: FolderRequest, target_id: str, current_id: str | None, progress: Progress) -> list[str]:
-        known = self._fresh_cache()
-        target = tree.load_manifest(self._repository, target_id)
-        current = tree.load_manifest(self._repository, current_id) if current_id else None
-        self._path.mkdir(parents=True, exist_ok=True)
-        self._mark(request, target_id, restoring=True)
-        dropped = restore(self._repository, self._path, target, current, known, self._exclusions(()), progress)
-        self._mark(request, target_id, restoring=False)
-        self._keep_cache(progress)
-        return dropped
+    def _replace(self, target: Manifest, target_id: str | None, current: Manifest | None) -> list[str]:
+        """Leaves the marker at `restoring`."""
 
-    def seed(self, request: Seed, progress: Progress) -> None:
-        """Fill a folder that the worker owns, and in which no tool has run yet."""
-        self._check_fence(request)
-        source = Path(request.source)
-        current = self.save(progress)
-        if source.is_absolute() and source.is_dir() and not _is_bare_repository(source):
-            exclusions = Exclusions(request.exclude, self._private(source))
-            copied = scan.take(self._repository, source, StatCache(), exclusions, progress)
-            self._replace(request, copied.id, current.id if current else None, progress)
-            return
+        def begin() -> None:
+            self._path.mkdir(parents=True, exist_ok=True)
+            self._mark(target_id, restoring=True)
+
+        exclusions = Exclusions((), self._private())
+        return restore(self.repository, self._path, target, current, self._known(), exclusions, self.progress, begin)
+
+    def restore(self, request: work.Restore) -> list[str]:
+        current = self._as_saved(request.saved)
+        target = tree.load_manifest(self.repository, request.target)
+        left_out = tree.load_left_out(self.repository, target)
+        dropped = self._replace(target, request.target, current)
+        self._mark(request.target, restoring=False)
+        self._keep_cache()
+        missing = [f"{tree.shown(path)} ({why})" for path, why in left_out.skipped] + dropped
+        missing += [
+            f"the exact state of {tree.shown(path)}, which changed while it was read" for path in target.unstable
+        ]
+        return [*tree.sample(missing), *tree.sample([f"{tree.shown(path)} (excluded)" for path in left_out.excluded])]
+
+    def rebuild(self, request: work.Rebuild) -> work.Rebuilt:
+        area = self._home.cache / f"scratch-{self._home.folder_key(self._path)}"
+        shutil.rmtree(area, ignore_errors=True)  # of a rebuild that was killed
+        files.make_folder(area)
+        with tempfile.TemporaryDirectory(dir=area) as scratch:
+            (built := Path(scratch, "git")).mkdir()
+            losses, comparison = git_state.reconstruct(self.repository, request.git, built), None
+            if request.compare_with is not None:
+                comparison = git_route.compare(
+                    self.repository, request.compare_with, built, Path(scratch, "aside"), self.progress
+                )
+            if request.accept_losses or not losses:
+                self._move_in(built, self._as_saved(request.saved))
+        return work.Rebuilt(tuple(losses), comparison)
+
+    def _move_in(self, built: Path, current: Manifest | None) -> None:
         if current is not None:
-            shutil.rmtree(self._path)
-        self._clone(request.source)
+            self._replace(replace(current, root=tree.emptied(self.repository, current.root)), None, current)
+        self._path.mkdir(parents=True, exist_ok=True)
+        self._mark(None, restoring=True)
+        for entry in built.iterdir():
+            if (self._path / entry.name).is_dir():  # it is on the way to our home
+                shutil.copytree(entry, self._path / entry.name, symlinks=True, dirs_exist_ok=True)
+            else:
+                shutil.move(entry, self._path / entry.name)
+        self._mark(None, restoring=False)
+
+    def seed(self, request: work.Seed) -> None:
+        """Fill a folder that the worker owns, and in which no tool has run yet."""
+        self._check_fence()
+        source = Path(request.source)
+        if self._path.exists():
+            with tempfile.TemporaryDirectory(
+                dir=self._path.parent, prefix="."
+            ) as doomed:  # it removes read-only ones too
+                self._path.rename(Path(doomed, "half-seeded"))
+        if not source.is_absolute() or not source.is_dir() or _is_bare_repository(source):
+            return self._clone(request.source)
+        exclusions = Exclusions(self.place.exclude, self._private(source), self.place.cachedir_tag)
+        self._known()
+        copied = scan.take(self.repository, source, StatCache(), exclusions, self.progress)
+        self._replace(tree.load_manifest(self.repository, copied.id), copied.id, None)
+        return self._mark(copied.id, restoring=False)
 
     def _clone(self, url: str) -> None:
         environment = processes.command_environment(os.environ)

@@ -2,8 +2,8 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 import anyio
 from anyio.abc import TaskStatus
@@ -15,8 +15,19 @@ from deadreckon.schemas import work
 from deadreckon.schemas.signals import Live
 from deadreckon.services.snapshotter.folder import Folder
 from deadreckon.snapshots.progress import Progress
+from deadreckon.storage.repository import Repository
 
 _FOLDERS_KEPT = 64
+_JOBS: dict[type, tuple[Callable[[Folder, Any], object], str]] = {
+    work.Authorize: (Folder.authorize, "opening the store"),
+    work.Inspect: (Folder.inspect, "reading the workspace"),
+    work.Seed: (Folder.seed, "copying the source"),
+    work.Checkpoint: (Folder.checkpoint, "taking a snapshot"),
+    work.Save: (Folder.save, "saving what is in the workspace"),
+    work.Restore: (Folder.restore, "restoring the workspace"),
+    work.FindIntact: (Folder.find_intact, "looking for a snapshot that is whole"),
+    work.Rebuild: (Folder.rebuild, "rebuilding the workspace from Git"),
+}
 
 
 class Snapshotter:
@@ -28,42 +39,32 @@ class Snapshotter:
         server = rpc.Server(self._context.bus, self._context.worker, work.SnapshotterRequest, self._handle)
         await server.serve("snapshotter", self._scopes, task_status=task_status)
 
-    async def _folder(self, request: work.FolderRequest) -> Folder:
-        context, key = self._context, (request.task, request.path)
+    def _folder(self, place: work.Place, repository: Repository) -> Folder:
+        key = place.task, place.path
         if key not in self._folders:
-            repository = await context.repository(request.task)
-            self._folders[key] = Folder(context.home, repository, request.task, Path(request.path), context.worker)
+            self._folders[key] = Folder(self._context.home, repository, place, self._context.worker)
             if len(self._folders) > _FOLDERS_KEPT:
                 self._folders.popitem(last=False)
         self._folders.move_to_end(key)
         return self._folders[key]
 
     async def _handle(self, request: work.SnapshotterRequest) -> object:
-        folder, progress, home = await self._folder(request), Progress(), self._context.home
-        job: Callable[[Progress], object]
-        match request:
-            case work.Inspect():
-                job, doing = partial(folder.inspect, request), "reading the workspace"
-            case work.Checkpoint():
-                job, doing = partial(folder.checkpoint, request), "taking a snapshot"
-            case work.Save():
-                job, doing = folder.save, "saving what is in the workspace"
-            case work.Restore():
-                job, doing = partial(folder.restore, request), "restoring the workspace"
-            case work.Seed():
-                job, doing = partial(folder.seed, request), "copying the source"
+        context, place, progress = self._context, request.place, Progress()
+        job, doing = _JOBS[type(request)]
+        async with context.grants.repository(place.task, "snapshots", place.epoch) as granted, alongside() as group:
+            folder = self._folder(place, granted)
 
-        def exclusively() -> object:
-            with home.lock(f"folders/{home.folder_key(Path(request.path))}.busy") as lock:
-                lock.acquire(wait=True)
-                return job(progress)
+            def exclusively() -> object:
+                with context.home.lock(f"folders/{context.home.folder_key(Path(place.path))}.busy") as lock:
+                    lock.acquire(wait=True)
+                    folder.repository.store, folder.place, folder.progress = granted.store, place, progress
+                    return job(folder, request)
 
-        try:
-            async with alongside() as group:
-                group.start_soon(self._report, request.task, doing, progress)
-                result = await self._context.machine.in_thread(exclusively)
-        finally:
-            progress.abandoned = True
+            group.start_soon(self._report, place.task, doing, progress)
+            try:
+                result = await context.machine.in_thread(exclusively)
+            finally:
+                progress.abandoned = True
         return result
 
     async def _report(self, task: str, doing: str, progress: Progress) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 import msgspec
@@ -18,7 +18,9 @@ from deadreckon.runtime.ports import NoAnswer
 from deadreckon.schemas import envelope, limits, subjects
 from deadreckon.schemas.commands import Command, Reply
 from deadreckon.schemas.events import TaskSubmitted
-from deadreckon.schemas.work import Query, Review, Rows
+from deadreckon.schemas.work import ControlRequest, Query, Review, Rows
+
+T = TypeVar("T")
 
 # Long enough for the background services to start on a busy machine.
 _PATIENCE_SECONDS = 20.0
@@ -87,8 +89,11 @@ class Client:
                         yield task_id, body
 
     async def summary(self, task: Task) -> summary.Summary:
-        answer = await self.context.unpack(task.id, task.answer) if task.answer is not None else None
+        answer = await self.context.unpack(task.id, task.answer, "read") if task.answer is not None else None
         return summary.summarize(task, self.context.machine.now(), answer)
+
+    async def ask_control(self, request: ControlRequest, result: type[T]) -> T:
+        return await self._calls.call("control", subjects.SHARED, request, result)
 
     async def sql(self, query: str) -> tuple[tuple[str, ...], list[list[Any]]]:
         data = query.encode(errors="replace")

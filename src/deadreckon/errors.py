@@ -35,6 +35,12 @@ class StoreError(DeadreckonError):
     code = "store"
 
 
+class Denied(StoreError):
+    """The store, or control, does not allow this access."""
+
+    code = "denied"
+
+
 class Damaged(DeadreckonError):
     """Stored data is missing, altered, or not for this key."""
 
@@ -63,7 +69,7 @@ class ModelError(DeadreckonError):
 
 def from_code(code: str, message: str) -> DeadreckonError:
     """The error that another process reported."""
-    kinds: tuple[type[DeadreckonError], ...] = (*DeadreckonError.__subclasses__(), WorkspaceGone)
+    kinds: tuple[type[DeadreckonError], ...] = (*DeadreckonError.__subclasses__(), WorkspaceGone, Denied)
     return next((kind for kind in kinds if kind.code == code), DeadreckonError)(message)
 
 

@@ -13,10 +13,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from deadreckon.errors import UsageError
-from deadreckon.schemas.values import DEFAULT_EXCLUDES, Count, Policy, Seconds
+from deadreckon.schemas.values import Count, Mode, Policy, Retention, Seconds
 
 FILE_NAME = "deadreckon.toml"
-_TABLES = ("policy", "model_options")
+_TABLES = ("policy", "retention", "model_options")
 _LISTS = ("tools", "exclude")
 
 
@@ -25,11 +25,17 @@ class Settings(Struct, frozen=True, kw_only=True):
     config: Path | None = None
     nats_url: str | None = None
     store: str | None = None
+    store_role: Annotated[str, Meta(pattern="^arn:[a-z-]+:iam:")] | None = None
     actor: Annotated[str, Meta(min_length=1, max_length=128)] = "user"
     model: str | None = None
     model_options: dict[str, Any] = msgspec.field(default_factory=dict)
     tools: tuple[str, ...] = ()
-    exclude: tuple[str, ...] = DEFAULT_EXCLUDES
+    exclude: tuple[str, ...] = ()
+    default_excludes: bool = True
+    cachedir_tag: bool = False
+    snapshots: Mode = "enabled"
+    retention: Retention = Retention()
+    gc_hours: Annotated[float, Meta(ge=0, le=1e6)] = 24.0
     max_turns: Count | None = None
     max_tokens: Count | None = None
     compact_at: Count = 100_000
@@ -87,6 +93,7 @@ def _known(table: Mapping[str, Any], names: Iterable[str], where: str) -> dict[s
 
 def _convert(name: str, value: object, where: str) -> Any:
     try:
+        value = value.lower() if name == "snapshots" and isinstance(value, str) else value
         return msgspec.convert(value, _TYPES[name], strict=False)
     except msgspec.ValidationError as error:
         shown = "" if name in _TABLES else f" = {value!r}"
@@ -98,14 +105,22 @@ def read_file(path: Path) -> dict[str, Any]:
         table = _known(tomllib.loads(read_text(path)), NAMES, str(path))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from error
-    if isinstance(table.get("policy"), dict):
-        table["policy"] = _known(table["policy"], Policy.__struct_fields__, f"{path} [policy]")
+    for name in ("policy", "retention"):
+        if isinstance(table.get(name), dict):
+            table[name] = _known(table[name], _TYPES[name].__struct_fields__, f"{path} [{name}]")
     values = {name: _convert(name, value, str(path)) for name, value in table.items()}
     if "tools" in values:
         values["tools"] = tuple(str(absolute(t, path.parent)) if is_file_reference(t) else t for t in values["tools"])
     if values.get("store") and "://" not in values["store"]:
         values["store"] = str(absolute(values["store"], path.parent))
     return values
+
+
+def _parsed(name: str, text: str, variable: str) -> object:
+    try:
+        return msgspec.json.decode(text) if name in _TABLES else text.split(",") if name in _LISTS else text
+    except msgspec.DecodeError as error:
+        raise UsageError(f"{variable} must be a JSON object: {error}") from error
 
 
 def _find_file(home: Path, environ: Mapping[str, str]) -> Path | None:
@@ -127,8 +142,8 @@ def load(environ: Mapping[str, str] = os.environ, **flags: object) -> Settings:
     values = read_file(config) if config else {}
     for name in NAMES:
         variable = f"DEADRECKON_{name.upper()}"
-        if name not in _TABLES and (text := environ.get(variable)):
-            values[name] = _convert(name, text.split(",") if name in _LISTS else text, variable)
+        if name != "policy" and (text := environ.get(variable)):
+            values[name] = _convert(name, _parsed(name, text, variable), variable)
     for name, value in flags.items():
         if value is not None and value != ():
             values[name] = _convert(name, value, "--" + name.replace("_", "-"))

@@ -194,7 +194,10 @@ class Tool(Generic[P, R]):
             parsed = msgspec.convert(arguments, self._arguments, dec_hook=_decode_model)
         except msgspec.ValidationError as error:
             raise InvalidArguments(str(error)) from error
-        return msgspec.structs.asdict(parsed), msgspec.json.encode(_canonical(parsed), order="sorted")
+        values, parameters = msgspec.structs.asdict(parsed), self.signature.parameters
+        # Defaults stay out, so that a deploy that adds an optional parameter does not blind the repeat guard.
+        stated = {name: value for name, value in values.items() if value != parameters[name].default}
+        return values, msgspec.json.encode(_canonical(stated), order="sorted")
 
 
 def _arguments_struct(name: str, signature: Signature) -> type[msgspec.Struct]:

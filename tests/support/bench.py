@@ -15,16 +15,23 @@ from deadreckon.client import Client
 from deadreckon.projections import inbox, status
 from deadreckon.runtime.ports import NoAnswer
 from deadreckon.schemas import commands, envelope
-from deadreckon.schemas.values import Setup
+from deadreckon.schemas.values import Retention, Setup
+from deadreckon.schemas.work import Clean, Cleaned
 from deadreckon.services.agent.model import Answer, PastReply, ToolCall
 from deadreckon.services.agent.service import Agent
 from deadreckon.services.control.service import Control
 from deadreckon.services.executor.service import Executor
+from deadreckon.services.projector.service import Projector
 from deadreckon.services.reconciler.service import Reconciler
 from deadreckon.services.snapshotter.service import Snapshotter
 from deadreckon.settings import Settings
 from deadreckon.sim import clock
 from deadreckon.sim.world import world
+from deadreckon.snapshots import tree
+from deadreckon.snapshots.cache import StatCache
+from deadreckon.snapshots.progress import Progress
+from deadreckon.snapshots.restore import restore
+from deadreckon.snapshots.scan import Exclusions
 
 PATIENCE = 3600
 
@@ -37,7 +44,7 @@ class Bench:
         self.workspace, self.config = root / "workspace", root / "deadreckon.toml"
         self.settings = Settings(home=root / "home", actor="tester")
         self.script, self.requests, self.summaries = [], [], []
-        self.worker = None
+        self.worker = self.projector = None
         self.module = ModuleType(f"bench_tools_{secrets.token_hex(4)}")
 
     async def open(self):
@@ -141,6 +148,27 @@ class Bench:
         await self.command("resume", **resume)
         await self.start_worker(host)
         return await self.rest()
+
+    async def export(self, snapshot):
+        """A cold restore to a new folder."""
+        folder = self.root / f"export-{secrets.token_hex(4)}"
+
+        def write(repository):
+            repository.refresh_index()
+            manifest = tree.load_manifest(repository, snapshot.id)
+            restore(repository, folder, manifest, None, StatCache(), Exclusions(), Progress())
+
+        await self.user.context.with_repository("t", "read", write)
+        return folder
+
+    async def gc(self, dry_run=False, scrub=False, **rules):
+        retention = Retention(**{"keep_last": 1, "keep_days": 0, "grace_seconds": 0} | rules)
+        return await Client(self.user.context).ask_control(Clean("t", retention, None, dry_run, scrub), Cleaned)
+
+    async def sql(self, query):
+        if self.projector is None:
+            self.projector = await self.world.start(self.settings, lambda context: Projector(context).run)
+        return (await Client(self.user.context).sql(query))[1]
 
     @property
     def standing(self):

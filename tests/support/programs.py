@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import shutil
 import subprocess
 import tempfile
@@ -71,23 +72,68 @@ def postgres():
             server.wait()
 
 
+ROLE = "arn:aws:iam::role/worker"
+
+
+def _allow(**statement):
+    return {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", **statement}]}
+
+
+class S3:
+    def __init__(self, port):
+        self.environment = {
+            "AWS_ENDPOINT_URL": f"http://127.0.0.1:{port}",
+            "AWS_ACCESS_KEY_ID": "test",
+            "AWS_SECRET_ACCESS_KEY": "s3-secret",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "NO_PROXY": "127.0.0.1",
+        }
+        options = {"aws_access_key_id": "test", "aws_secret_access_key": "s3-secret", "region_name": "us-east-1"}
+        self.client = boto3.client("s3", endpoint_url=self.environment["AWS_ENDPOINT_URL"], **options)
+
+    def new_store(self, versioned=True):
+        return f"s3://{'versioned' if versioned else 'bucket'}/{secrets.token_hex(4)}"
+
+    def versions(self, store):
+        bucket, prefix = store.removeprefix("s3://").split("/")
+        return [
+            each["Key"] for each in self.client.list_object_versions(Bucket=bucket, Prefix=prefix).get("Versions", ())
+        ]
+
+
 @contextmanager
 def seaweedfs(folder):
-    """Yields boto3's options for a server with the bucket "bucket"."""
+    """A server with STS, a role that allows everything, and the buckets "bucket" and "versioned"."""
     weed, ports = program("weed", "seaweedfs"), free_ports(8)
-    identity = {"name": "test", "credentials": [{"accessKey": "test", "secretKey": "secret"}], "actions": ["Admin"]}
+    identity = {"name": "test", "credentials": [{"accessKey": "test", "secretKey": "s3-secret"}], "actions": ["Admin"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    command = [weed, "server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-dir=.", "-s3", "-s3.config=s3.json"]
-    command += ["-master.telemetry=false", "-master.volumeSizeLimitMB=64", "-volume.max=32", "-s3.port.iceberg=0"]
+    role = {"roleName": "worker", "roleArn": ROLE, "attachedPolicies": ["all"]}
+    iam = {
+        "sts": {
+            "tokenDuration": "1h",
+            "maxSessionLength": "12h",
+            "issuer": "test",
+            "signingKey": secrets.token_hex(22),
+        },
+        "policies": [
+            {"name": "all", "document": _allow(Action=["s3:*"], Resource=["arn:aws:s3:::*", "arn:aws:s3:::*/*"])}
+        ],
+        "roles": [role | {"trustPolicy": _allow(Principal="*", Action=["sts:AssumeRole"])}],
+    }
+    (folder / "iam.json").write_text(json.dumps(iam))
+    command = [weed, "server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-dir=.", "-master.telemetry=false"]
+    command += ["-s3", "-s3.config=s3.json", "-s3.iam.config=iam.json", "-s3.port.iceberg=0"]
+    command += ["-master.volumeSizeLimitMB=1024", "-volume.max=64"]
     names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
     command += [f"-{name}={port}" for name, port in zip(names, ports, strict=True)]
-    options = {"endpoint_url": f"http://127.0.0.1:{ports[0]}", "region_name": "us-east-1"}
-    options |= {"aws_access_key_id": "test", "aws_secret_access_key": "secret"}
-    client = boto3.client("s3", config=botocore.config.Config(retries={"total_max_attempts": 1}), **options)
+    server = S3(ports[0])
 
     def ready():
         with suppress(botocore.exceptions.ClientError):
-            return listens(ports[0]) and client.create_bucket(Bucket="bucket")
+            return listens(ports[0]) and server.client.create_bucket(Bucket="bucket")
 
     with _serving(command, folder, ready):
-        yield options
+        server.client.create_bucket(Bucket="versioned")
+        server.client.put_bucket_versioning(Bucket="versioned", VersioningConfiguration={"Status": "Enabled"})
+        yield server

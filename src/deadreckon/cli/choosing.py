@@ -10,6 +10,7 @@ from deadreckon.projections.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.values import Setup
+from deadreckon.storage import locations
 
 
 def files_are_lost(context: Context, task: Task) -> bool:
@@ -20,8 +21,11 @@ def files_are_lost(context: Context, task: Task) -> bool:
     marker = markers.read(context.home, folder)
     if marker is not None and marker.task != task.id:
         return False
-    vacant = markers.is_vacant(folder, markers.private_paths(folder, context.home.path, context.store.folder))
-    return (vacant and (task.snapshot.entries > 0 or not folder.exists())) or (marker is not None and marker.restoring)
+    store = None if locations.is_s3(context.store_location) else Path(context.store_location)
+    vacant = markers.is_vacant(folder, markers.private_paths(folder, context.home.path, store))
+    return (vacant and (task.snapshot.entries > 0 or task.snapshot.git_only or not folder.exists())) or (
+        marker is not None and marker.restoring
+    )
 
 
 def _is_unfinished(context: Context, task: Task) -> bool:

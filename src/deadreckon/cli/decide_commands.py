@@ -1,5 +1,6 @@
 """Commands by which a person steers a task. Each is recorded with who gave it."""
 
+import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -43,9 +44,12 @@ def send(**fields: Any) -> int:
 @options.op_id
 @click.option("--as", "verdict", required=True, type=click.Choice(["happened", "not-happened", "unknown"], False))
 @click.option("--retry", is_flag=True, help="With not-happened: allow one new attempt.")
+@click.option(
+    "--receipt", metavar="JSON", help="With happened: what the tool would have returned. An undo may need it."
+)
 @_evidence
 @_common
-def resolve(**fields: Any) -> int:
+def resolve(receipt: str | None, **fields: Any) -> int:
     """Say what became of an unknown operation.
 
     `not-happened` fails it. `unknown` lets the task go on with the doubt on record.
@@ -55,7 +59,11 @@ def resolve(**fields: Any) -> int:
       deadreckon resolve fix-1 op-2 --as happened --note "ticket 41 exists"
       deadreckon resolve fix-1 op-2 --as not-happened --retry --note "nothing in the sent folder"
     """
-    return _send("resolve", **fields)
+    try:
+        parsed = None if receipt is None else json.loads(receipt)
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"it is not JSON: {error}", param_hint="--receipt") from error
+    return _send("resolve", receipt=parsed, **fields)
 
 
 @click.command()
@@ -142,4 +150,20 @@ def stop(task_id: str, job: str | None, everything: bool, note: str, actor: str 
     return session.with_client(deciding.stop, task_id, scope, job, note, as_json, actor=actor)
 
 
-COMMANDS = (send, resolve, approve, deny, undo, repair, stop)
+@click.command()
+@options.task_id
+@click.option("--at", type=click.IntRange(min=1), metavar="N", help="The snapshot as of event N.  [default: the last]")
+@click.option("--remove", is_flag=True, help="Unpin it.")
+@_why
+@_common
+def pin(remove: bool, **fields: Any) -> int:
+    """Keep a snapshot, whatever the retention rules say.
+
+    \b
+    Example:
+      deadreckon pin fix-1 --at 12 --note "the build that we shipped"
+    """
+    return _send("pin", pinned=not remove, **fields)
+
+
+COMMANDS = (pin, send, resolve, approve, deny, undo, repair, stop)

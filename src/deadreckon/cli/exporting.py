@@ -1,8 +1,11 @@
 """What `restore` does."""
 
+import gzip
 import os
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import IO, cast
 
 import anyio
 
@@ -13,53 +16,83 @@ from deadreckon.projections.task import Task
 from deadreckon.runtime.groups import alongside
 from deadreckon.schemas.values import Snapshot
 from deadreckon.settings import absolute
-from deadreckon.snapshots import tree
+from deadreckon.snapshots import archive, git_state, tree
 from deadreckon.snapshots.cache import StatCache
 from deadreckon.snapshots.progress import Progress
 from deadreckon.snapshots.restore import restore
 from deadreckon.snapshots.scan import Exclusions
+from deadreckon.snapshots.tree import Manifest
 from deadreckon.storage.repository import Repository
 
 
 def snapshot_at(task: Task, at: int | None) -> Snapshot:
     if at is not None and at > task.n:
         raise NotFound(f"{task.id} has {task.n} events, so there is no event {at}")
-    if (snapshot := task.snapshot if at is None else task.snapshot_at_position(at)) is None:
+    if (position := task.snapshot_position(task.n + 1 if at is None else at)) is None:
         first = f" until event {next(iter(task.snapshots))}" if task.snapshots else ""
         raise NotFound(f"{task.id} has no snapshot{first}")
-    return snapshot
+    if task.snapshots[position].expired:
+        later = next(n for n, kept in task.snapshots.items() if n > position and not kept.expired)
+        raise NotFound(f"{task.id}: the snapshot of event {position} has expired. The next that is kept is at {later}.")
+    return task.snapshots[position].snapshot
 
 
-def _write(repository: Repository, snapshot: Snapshot, folder: Path, progress: Progress) -> list[str]:
+def _is_archive(target: Path) -> bool:
+    return target.name.lower().endswith((".tar", ".tar.gz", ".tgz"))
+
+
+def _write_archive(repository: Repository, manifest: Manifest, target: Path, progress: Progress) -> None:
+    with open(target, "xb") as file, ExitStack() as stack:
+        try:
+            zipped = target.suffix.lower() != ".tar"
+            output = cast(IO[bytes], stack.enter_context(gzip.GzipFile("", "wb", 6, file))) if zipped else file
+            archive.write_tar(repository, manifest, output, progress)
+        except BaseException:
+            target.unlink()  # half an archive would pass for a whole one
+            raise
+
+
+def _write(snapshot: Snapshot, target: Path, progress: Progress, repository: Repository) -> list[str]:
+    if snapshot.git_only and snapshot.git is not None:
+        if _is_archive(target):
+            raise Refused("snapshots were disabled at that point, and Git can rebuild only into a folder")
+        target.mkdir(parents=True, exist_ok=True)
+        return [*git_state.reconstruct(repository, snapshot.git, target), "whatever Git ignores"]
     repository.refresh_index()
     manifest = tree.load_manifest(repository, snapshot.id)
-    return restore(repository, folder, manifest, None, StatCache(), Exclusions(), progress)
+    if _is_archive(target):
+        _write_archive(repository, manifest, target, progress)
+        return []
+    return restore(repository, target, manifest, None, StatCache(), Exclusions(), progress)
 
 
-async def restore_files(client: Client, task_id: str, target: str, at: int | None, as_json: bool) -> None:
-    task, folder, progress = await client.task(task_id), absolute(target), Progress()
+async def restore_files(client: Client, task_id: str, given: str, at: int | None, as_json: bool) -> None:
+    task, target, progress = await client.task(task_id), absolute(given), Progress()
     snapshot = snapshot_at(task, at)
-    if folder.exists() and (not folder.is_dir() or os.listdir(folder)):
-        raise Refused(f"{folder} is not empty, and a restore destroys nothing. Name a new or an empty folder.")
+    if target.exists() and (_is_archive(target) or not target.is_dir() or os.listdir(target)):
+        raise Refused(
+            f"{target} is not empty, and a restore destroys nothing. Name a new file, or a new or empty folder."
+        )
 
     async def report() -> None:
         while True:
             await anyio.sleep(2)
             inform(f"restoring{progress}")
 
-    repository = await client.context.repository(task_id)
     async with alongside() as group:
         group.start_soon(report)
-        dropped = await client.context.machine.in_thread(partial(_write, repository, snapshot, folder, progress))
-    for line in (*snapshot.skipped, *tree.sample(dropped)):
+        dropped = await client.context.with_repository(task_id, "read", partial(_write, snapshot, target, progress))
+    excluded = [f"{snapshot.excluded} excluded paths"] if snapshot.excluded else []
+    for line in (*snapshot.skipped, *tree.sample(dropped), *excluded):
         inform(f"not restored: {line}")
     for line in snapshot.unstable:
         inform(f"was changing while it was read: {line}")
-    if task.workspace_path not in (None, str(folder)):
+    if task.workspace_path not in (None, str(target)):
         inform(
             f"These files were made at {task.workspace_path}. Any that hold that path, such as a venv, work only there."
         )
     if as_json:
-        print_json({"id": task_id, "to": tree.shown(os.fsencode(folder)), "snapshot": snapshot, "dropped": dropped})
+        print_json({"id": task_id, "to": tree.shown(os.fsencode(target)), "snapshot": snapshot, "dropped": dropped})
     else:
-        print_text(f"{task_id}: restored {snapshot.entries} entries ({snapshot.size} bytes) to {folder}")
+        what = "what Git holds" if snapshot.git_only else f"{snapshot.entries} entries ({snapshot.size} bytes)"
+        print_text(f"{task_id}: restored {what} to {target}")

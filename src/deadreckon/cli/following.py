@@ -28,6 +28,7 @@ _QUIET = (
     ev.ToolsLoaded,
     ev.PolicyLoaded,
     ev.RecoveryFinished,
+    ev.PhasesRecorded,
     ev.TaskResumed,
     ev.WorkerEnded,
     # These end the run, and are printed as its result.
@@ -42,6 +43,7 @@ class Follower:
     def __init__(self, context: Context, task: TaskLog) -> None:
         self._context, self._task = context, task
         self._mid_line = False
+        self._snapshot = task.state.snapshot
         self.streamed_turn = 0
 
     def _end_line(self) -> None:
@@ -56,9 +58,15 @@ class Follower:
     def _on_event(self, event: Event) -> None:
         if not isinstance(event.body, _QUIET):
             self._say(views.event_line(self._task.state, event))
-        if isinstance(event.body, ev.WorkspaceRecovered):
-            for line in event.body.snapshot.skipped:
-                self._say(f"     not in the snapshot: {line}")
+        snapshot, before = getattr(event.body, "snapshot", None), self._snapshot
+        if snapshot is None or snapshot.git_only or isinstance(event.body, ev.WorkspaceSaved):
+            return
+        for line in set(snapshot.skipped) - set(before.skipped if before else ()):
+            self._say(f"     not in the snapshot: {line}")
+        if before is not None and snapshot.entries < before.entries // 2:
+            command = f"deadreckon restore {self._task.state.id} --at {event.envelope.n - 1} --to DIR"
+            self._say(f"     {before.entries} entries shrank to {snapshot.entries}. To get them back: {command}")
+        self._snapshot = snapshot
 
     async def _show_live(self, *, task_status: TaskStatus[None]) -> None:
         async with self._context.bus.subscribe(subjects.live(self._task.state.id)) as messages:

@@ -2,12 +2,13 @@
 
 import os
 import sys
+import threading
 from typing import NoReturn
 
 import click
 
-from deadreckon.cli import decide_commands, read_commands, run_commands, serve_commands
-from deadreckon.cli.terminal import clean
+from deadreckon.cli import decide_commands, read_commands, run_commands, serve_commands, store_commands
+from deadreckon.cli.terminal import clean, print_json
 from deadreckon.errors import DeadreckonError, UsageError
 
 
@@ -28,17 +29,19 @@ def cli() -> None:
     """
 
 
-for module in (run_commands, read_commands, decide_commands, serve_commands):
+for module in (run_commands, read_commands, decide_commands, store_commands, serve_commands):
     for command in module.COMMANDS:
         cli.add_command(command)
 
 
+def _print_as_json(code: str, message: str) -> None:
+    if "--json" in sys.argv[1:]:
+        print_json({"error": {"code": code, "message": clean(message)}})
+
+
 def _fail(code: str, message: str, status: int) -> int:
     click.echo(f"deadreckon: {clean(message)}", err=True)
-    if "--json" in sys.argv[1:]:
-        from deadreckon.cli.terminal import print_json
-
-        print_json({"error": {"code": code, "message": clean(message)}})
+    _print_as_json(code, message)
     return status
 
 
@@ -47,6 +50,7 @@ def _run() -> int:
         return int(cli.main(prog_name="deadreckon", standalone_mode=False) or 0)
     except click.ClickException as error:
         error.show()
+        _print_as_json(UsageError.code, error.format_message())
         return error.exit_code
     except click.Abort:
         return 130
@@ -62,4 +66,10 @@ def _run() -> int:
 
 
 def main() -> NoReturn:
-    sys.exit(_run())
+    status = _run()
+    if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread()):
+        # A tool that timed out has left a thread behind, and Python would wait for it.
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+    sys.exit(status)

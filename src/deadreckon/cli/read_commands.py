@@ -83,33 +83,15 @@ def result(task_id: str, op: str, as_json: bool) -> None:
 
 
 @click.command()
-@options.task_id
-@click.option("--to", "target", required=True, metavar="DIR", help="A folder that is missing or empty.")
-@click.option("--at", type=click.IntRange(min=1), metavar="N", help="The files as of event N.  [default: the last]")
-@options.as_json
-def restore(task_id: str, target: str, at: int | None, as_json: bool) -> None:
-    """Write a task's files to a folder of your choice.
-
-    \b
-    Examples:
-      deadreckon restore fix-1 --to /tmp/fix-1
-      deadreckon restore fix-1 --at 12 --to /tmp/before
-    """
-    from deadreckon.cli import exporting, session
-
-    session.with_client(exporting.restore_files, task_id, target, at, as_json)
-
-
-@click.command()
 @click.argument("query")
 @options.as_json
 def sql(query: str, as_json: bool) -> None:
-    """Run one SELECT over the views: events, tasks, operations, attempts, messages, snapshots, recoveries.
+    """Run one SELECT over the views: events, tasks, operations, attempts, messages, snapshots and more.
 
     \b
     Examples:
       deadreckon sql "SELECT task, op, tool FROM operations WHERE state = 'unknown'"
-      deadreckon sql "DESCRIBE attempts"
+      deadreckon sql "SHOW TABLES"
     """
     from deadreckon.cli import reading, session
 
@@ -139,4 +121,4 @@ def schema(folder: Path | None, as_json: bool) -> None:
     return print_json(sorted(documents())) if as_json else None
 
 
-COMMANDS = (list_tasks, show, events, inbox, result, restore, sql, schema)
+COMMANDS = (list_tasks, show, events, inbox, result, sql, schema)

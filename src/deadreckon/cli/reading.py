@@ -74,11 +74,9 @@ async def result(client: Client, task_id: str, op_id: str, as_json: bool) -> Non
     if op is None or (payload := op.receipt or op.printed) is None:
         raise NotFound(f"{task_id} has no result for {op_id}. See its operations with: deadreckon show {task_id}")
     if as_json:
-        print_json(jsonable(await client.context.unpack(task_id, payload)))
+        print_json(jsonable(await client.context.unpack(task_id, payload, "read")))
         return
-    data = payload.text.encode()
-    if payload.blob is not None:
-        data = (await client.context.repository(task_id)).get_blob(payload.blob.id)
+    data = await client.context.unpack_bytes(task_id, payload, "read")
     if results().isatty():
         print_text(as_text(data))
     else:

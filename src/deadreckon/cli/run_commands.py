@@ -15,8 +15,9 @@ def _running_options(command: F) -> F:
         options.as_json,
         click.option(
             "--files",
-            type=click.Choice(["keep", "restore"]),
-            help="If the workspace differs from the last commit: keep it, or save it aside and restore the commit.",
+            type=click.Choice(["keep", "restore", "snapshot", "git"]),
+            help="If the workspace differs from the last commit: keep it, or save it aside and restore the commit. "
+            "If the commit is lost: fall back to the newest whole snapshot, or to Git.",
         ),
         click.option("--strict", is_flag=True, default=None, help="Wait for a person after a cut-off command, too."),
         click.option("--max-tokens", type=int, metavar="N", help="Fail once N tokens are used, over all restarts."),
@@ -24,6 +25,10 @@ def _running_options(command: F) -> F:
         options.wait,
         click.option("--pool", metavar="NAME", help="Hand the task to that pool's workers."),
         click.option("--detach", is_flag=True, help="Go on in the background."),
+        click.option(
+            "--snapshots", type=click.Choice(["enabled", "shadow", "disabled"]), help="This task's rollout mode."
+        ),
+        click.option("--exclude", multiple=True, metavar="GLOB", help="Leave this out of snapshots too. Repeatable."),
         options.tools,
         click.option("--workspace", metavar="DIR", help="Work in this folder, in place."),
         click.option("--model", metavar="MODEL", help="openai:NAME, anthropic:NAME or script:FILE."),

@@ -18,13 +18,14 @@ from deadreckon.cli.following import Follower
 from deadreckon.cli.terminal import inform
 from deadreckon.client import Client
 from deadreckon.errors import Refused, UsageError
-from deadreckon.host import background, processes
-from deadreckon.projections import inbox, status
+from deadreckon.host import background, folder_claim, processes
+from deadreckon.projections import inbox, memory, status
+from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
 from deadreckon.runtime.groups import alongside
-from deadreckon.runtime.log import check_id
+from deadreckon.runtime.log import TaskLog, check_id
 from deadreckon.schemas.commands import Resume, Submit
-from deadreckon.schemas.values import FilesChoice, Setup
+from deadreckon.schemas.values import DEFAULT_EXCLUDES, FilesChoice, Mode, Setup
 from deadreckon.services.agent import providers
 from deadreckon.services.agent.script_model import read_script
 from deadreckon.services.agent.service import Agent
@@ -35,8 +36,19 @@ from deadreckon.settings import Settings, absolute
 
 EXIT_STATUS = {"completed": 0, "failed": 1, "stopped": 1, "needs_decision": 3, "completed_with_doubts": 3}
 NOT_FINISHED = 4
+_DRAIN_SECONDS = 10.0
 
-_RECORDED = ("model", "model_options", "tools", "exclude", "max_turns", "max_tokens", "compact_at", "command_timeout")
+_RECORDED = (
+    "model",
+    "model_options",
+    "tools",
+    "exclude",
+    "cachedir_tag",
+    "max_turns",
+    "max_tokens",
+    "compact_at",
+    "command_timeout",
+)
 
 
 @dataclass(frozen=True)
@@ -49,13 +61,15 @@ class Flags:
     wait: float | None = None
     max_turns: int | None = None
     max_tokens: int | None = None
+    exclude: tuple[str, ...] = ()
+    snapshots: Mode | None = None
     strict: bool | None = None
     files: FilesChoice | None = None
     as_json: bool = False
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("model", "tools", "wait", "max_turns", "max_tokens")}
+        return {name: getattr(self, name) for name in ("model", "tools", "wait", "max_turns", "max_tokens", "exclude")}
 
 
 def tool_references(tools: Sequence[str]) -> tuple[str, ...]:
@@ -75,6 +89,10 @@ def _changes(settings: Settings, flags: Flags, names: Sequence[str]) -> dict[str
         changes["model"] = f"script:{absolute(changes['model'].removeprefix('script:'))}"
     if "tools" in changes:
         changes |= {"tools": tool_references(settings.tools), "directory": str(configuration.current_directory())}
+    if "exclude" in changes or not settings.default_excludes:
+        changes["exclude"] = (*(DEFAULT_EXCLUDES if settings.default_excludes else ()), *settings.exclude)
+    if flags.snapshots is not None:
+        changes["snapshots"] = flags.snapshots
     if flags.workspace is not None:
         changes |= {"workspace": str(_workspace(flags.workspace, settings.home)), "source": None}
     if flags.pool is not None:
@@ -96,6 +114,8 @@ def _workspace(given: str, home: Path) -> Path:
 
 
 def _source(given: str) -> str:
+    if not given:
+        raise UsageError("--from is empty. Name a folder or a Git URL.")
     if os.path.isdir(os.path.expanduser(given)) or ":" not in given:
         return str(absolute(given))
     return given
@@ -139,9 +159,13 @@ def run(prompt: str, task_id: str | None, source: str | None, new: bool, flags: 
             else:
                 task, earlier = (None, None) if new else await choosing.by_prompt(client, prompt, setup)
             if task is not None:
+                if setup.source is not None and setup.source != task.setup.source:
+                    raise UsageError(f"{task.id} was not started with --from {source}. Choose another id.")
                 return await _attach(client, task, changes, flags.files)
             _check_new(setup)
             chosen = task_id or await choosing.fresh_id(client, prompt, setup)
+            if setup.workspace is not None and setup.pool is None:
+                folder_claim.claim(client.context.home, Path(setup.workspace), chosen).close()
             try:
                 await client.command(Submit, chosen, prompt=prompt, setup=setup)
             except Refused:
@@ -205,20 +229,35 @@ def _execute(settings: Settings, flags: Flags, pick: Callable[[Client], Awaitabl
     session.set_up_logging(logging.INFO)
     outage = max(settings.wait, session.OUTAGE_SECONDS)
 
+    hosted: list[tuple[Executor, TaskLog]] = []
+
     async def work() -> int:
         nonlocal task_id
         async with session.client(settings, outage) as client:
             task_id = await pick(client)
-            return await (_detach(client, task_id, flags) if flags.detach else _host(client, task_id, flags))
+            return await (_detach(client, task_id, flags) if flags.detach else _host(client, task_id, flags, hosted))
+
+    def outside_calls(task: Task) -> list[Operation]:
+        return [op for op in task.in_flight if op.external and not op.attempts[-1].contract.repeatable]
+
+    async def let_calls_finish() -> None:
+        for executor, task in hosted:
+            executor.draining.set()
+            if calls := outside_calls(task.state):
+                inform(f"\nWaiting up to {_DRAIN_SECONDS:g} s for {memory.named(calls)}. Ctrl-C again ends it now.")
+                with anyio.move_on_after(_DRAIN_SECONDS):
+                    await task.until(lambda state: not outside_calls(state))
 
     def interrupted() -> int:
+        cut_off = [op for _, task in hosted for op in task.state.open.values() if op.external and op.told is None]
+        doubt = f" The outcome of {memory.named(cut_off)} is unknown for now." if cut_off else ""
         again = f"deadreckon resume {task_id}" if task_id else "the same command"
-        inform(f"\nInterrupted; nothing is lost. To go on: {again}")
+        inform(f"\nInterrupted.{doubt} To go on: {again}")
         if flags.as_json:
             terminal.print_json({"id": task_id, "status": "waiting", "answer": None, "interrupted": True})
         return NOT_FINISHED
 
-    return anyio.run(session.until_signalled, work, interrupted)
+    return anyio.run(session.until_signalled, work, interrupted, let_calls_finish)
 
 
 async def _detach(client: Client, task_id: str, flags: Flags) -> int:
@@ -233,14 +272,15 @@ async def _detach(client: Client, task_id: str, flags: Flags) -> int:
     return 0
 
 
-async def _host(client: Client, task_id: str, flags: Flags) -> int:
+async def _host(client: Client, task_id: str, flags: Flags, hosted: list[tuple[Executor, TaskLog]]) -> int:
     context = client.context
     async with context.log.following(task_id), context.log.open(task_id) as task, alongside() as workers:
         follower = Follower(context, task)
         async with follower.showing():
             if task.state.setup.pool is None:
-                os.environ[processes.OWNER_VARIABLE] = context.worker  # marks whatever a tool starts
-                for service in (Snapshotter(context), Agent(context), Executor(context)):
+                processes.own_children(context.worker, context.home.untracked(context.worker))
+                hosted.append((executor := Executor(context), task))
+                for service in (Snapshotter(context), Agent(context), executor):
                     await workers.start(service.run)
             await follower.until_rest(context.settings.wait)
         # The lease is given back only after this, so that a run that dies now is attached to and not repeated.

@@ -15,7 +15,7 @@ from deadreckon import settings as configuration
 from deadreckon.cli import terminal
 from deadreckon.errors import Unavailable
 from deadreckon.host import nats_server, processes
-from deadreckon.host.background import SHARED_SERVICES, role_lock
+from deadreckon.host.background import FINGERPRINT_FILE, SHARED_SERVICES, role_lock
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
 from deadreckon.schemas import subjects
@@ -63,8 +63,12 @@ async def _take(lock: Lock) -> None:
 
 
 async def _watch_server(home: Home, server: "subprocess.Popen[bytes]") -> None:
-    while server.poll() is None:
-        await anyio.sleep(_POLL_SECONDS)
+    with open(home.logs / "nats.log", "rb") as log:
+        while server.poll() is None:
+            # After a full disk it stores nothing more until it is restarted, which whoever needs it then does.
+            if b"critical write error" in log.read().lower():
+                raise Unavailable(f"the NATS server cannot write to {home.nats}. Make room on that disk.")
+            await anyio.sleep(_POLL_SECONDS)
     raise Unavailable(f"the NATS server ended with status {server.returncode}. See {home.logs / 'nats.log'}.")
 
 
@@ -101,7 +105,8 @@ def _host(
                     context.log.following(),
                     alongside() as group,
                 ):
-                    os.environ[processes.OWNER_VARIABLE] = context.worker
+                    if "executor" in names:
+                        processes.own_children(context.worker, home.untracked(context.worker))
                     for name in (name for name in names if name != "nats"):
                         if name == "projector" and locks[name].descriptor is None:
                             group.start_soon(take_over_projection, context)
@@ -164,7 +169,7 @@ def background(descriptors: dict[str, int]) -> None:
 async def _until_idle(home: Home, seconds: float, _: "Context") -> None:
     """Returns holding the users' lock, so that a newcomer waits for our exit and then starts afresh."""
     users, used_at = home.lock("users"), anyio.current_time()
-    while users.path.exists():  # else the home was deleted
+    while (home.run / FINGERPRINT_FILE).exists():  # else we are outdated, or the home was deleted
         if users.acquire():
             if anyio.current_time() - used_at >= seconds:
                 return

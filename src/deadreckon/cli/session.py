@@ -1,15 +1,18 @@
 """The frame around a command: settings, a connection, and signals."""
 
 import logging
+import shutil
 import signal
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import anyio
 
 from deadreckon import settings as configuration
 from deadreckon.client import Client
+from deadreckon.errors import Unavailable
 from deadreckon.host.background import SHARED_SERVICES
 from deadreckon.runtime.connection import connect
 from deadreckon.runtime.groups import alongside
@@ -21,6 +24,7 @@ T = TypeVar("T")
 
 OUTAGE_SECONDS = 20.0
 _FULL_DISK_SECONDS = 5.0
+_FULL_DISK_BYTES = 256 * 1024
 
 
 def set_up_logging(level: int, form: str = "deadreckon: %(message)s") -> None:
@@ -31,7 +35,9 @@ def set_up_logging(level: int, form: str = "deadreckon: %(message)s") -> None:
     logger.setLevel(level)
 
 
-async def until_signalled(work: Callable[[], Awaitable[T]], instead: Callable[[], T]) -> T:
+async def until_signalled(
+    work: Callable[[], Awaitable[T]], instead: Callable[[], T], first: Callable[[], Awaitable[None]] | None = None
+) -> T:
     """A first Ctrl-C or SIGTERM winds the work up in good order; a second ends the process."""
     results: list[T] = []
     async with alongside() as group:
@@ -44,6 +50,8 @@ async def until_signalled(work: Callable[[], Awaitable[T]], instead: Callable[[]
                 task_status.started()
                 await anext(received)
             signal.signal(signal.SIGINT, signal.SIG_DFL)
+            if first is not None:
+                await first()
             group.cancel_scope.cancel()
 
         await group.start(watch)
@@ -51,19 +59,24 @@ async def until_signalled(work: Callable[[], Awaitable[T]], instead: Callable[[]
     return results[0] if results else instead()
 
 
-async def _give_up_on_outage(log: Log, seconds: float) -> None:
+async def _give_up_on_outage(log: Log, home: Path, seconds: float) -> None:
     while True:
         await anyio.sleep(0.25)
         if (trouble := log.trouble) is not None:
-            limit = _FULL_DISK_SECONDS if isinstance(trouble.error, LogRefused) else seconds
+            full = home.exists() and shutil.disk_usage(home).free < _FULL_DISK_BYTES
+            limit = _FULL_DISK_SECONDS if full or isinstance(trouble.error, LogRefused) else seconds
             if anyio.current_time() - trouble.since > limit:
-                raise trouble.error
+                raise (
+                    Unavailable(f"the disk that holds {home} is full. Make room, and try again.")
+                    if full
+                    else trouble.error
+                )
 
 
 @asynccontextmanager
 async def client(settings: Settings, outage: float = OUTAGE_SECONDS) -> AsyncIterator[Client]:
     async with connect(settings, SHARED_SERVICES) as context, alongside() as group:
-        group.start_soon(_give_up_on_outage, context.log, outage)
+        group.start_soon(_give_up_on_outage, context.log, settings.home, outage)
         yield Client(context)
 
 

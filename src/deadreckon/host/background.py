@@ -4,7 +4,11 @@ import hashlib
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Iterable
+from contextlib import suppress
+
+import msgspec
 
 from deadreckon.errors import Unavailable
 from deadreckon.host import processes
@@ -14,6 +18,10 @@ from deadreckon.settings import Settings
 from deadreckon.storage import files
 
 SHARED_SERVICES = ("control", "reconciler", "projector")
+FINGERPRINT_FILE = "services.settings"
+
+_PASSED = ("nats_url", "store", "store_role", "lease_seconds", "idle_seconds", "gc_hours")
+_RETIRE_SECONDS = 10.0
 _LOG_BYTES = 1024 * 1024
 
 
@@ -34,7 +42,30 @@ class Background:
         self._home, self._settings = home, settings
         self._started: list[subprocess.Popen[bytes]] = []
         self._in_use = home.lock("users")
+        self._retire_if_outdated()
         self._in_use.acquire(shared=True, wait=True)
+
+    def _passed_settings(self) -> dict[str, str]:
+        passed = {"DEADRECKON_HOME": str(self._home.path), "DEADRECKON_CONFIG": os.devnull}
+        for name in _PASSED:
+            value = getattr(self._settings, name)
+            passed[f"DEADRECKON_{name.upper()}"] = "" if value is None else str(value)
+        return passed | {"DEADRECKON_RETENTION": msgspec.json.encode(self._settings.retention).decode()}
+
+    def _fingerprint(self) -> bytes:
+        cloud = sorted(item for item in os.environ.items() if item[0].startswith("AWS_") and self._settings.store)
+        terms = self._settings.store, self._settings.store_role, self._settings.lease_seconds, self._settings.retention
+        return hashlib.sha256(repr((terms, cloud)).encode()).hexdigest().encode()
+
+    def _retire_if_outdated(self) -> None:
+        """Services that only linger, and were started with other settings, make way for new ones."""
+        started_with = self._home.run / FINGERPRINT_FILE
+        with suppress(FileNotFoundError), self._home.lock("users") as alone:
+            if started_with.read_bytes() != self._fingerprint() and alone.acquire():
+                started_with.unlink()
+                control, deadline = role_lock(self._home, self._settings, "control"), time.monotonic() + _RETIRE_SECONDS
+                while control.is_held() and time.monotonic() < deadline:
+                    time.sleep(0.01)
 
     def close(self) -> None:
         self._in_use.release()
@@ -58,11 +89,9 @@ class Background:
     def _start(self, descriptors: dict[str, int]) -> None:
         if "nats" in descriptors:
             (self._home.run / "nats.url").unlink(missing_ok=True)
-        passed = {"DEADRECKON_CONFIG": os.devnull, "DEADRECKON_HOME": str(self._home.path)}
-        for name in ("nats_url", "store", "lease_seconds", "idle_seconds"):
-            passed[f"DEADRECKON_{name.upper()}"] = str(getattr(self._settings, name) or "")
+        files.write_file(self._home.run / FINGERPRINT_FILE, self._fingerprint(), durable=False)
         roles = [f"{role}={descriptor}" for role, descriptor in descriptors.items()]
-        environ = processes.command_environment(os.environ) | passed
+        environ = processes.command_environment(os.environ) | self._passed_settings()
         self._started.append(detach(self._home, ["background", *roles], environ, "services", descriptors.values()))
 
     def _last_words(self) -> str:

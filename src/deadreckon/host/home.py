@@ -79,5 +79,9 @@ class Home:
         lock.path.unlink(missing_ok=True)
         return True
 
+    def untracked(self, worker: str) -> Path:
+        """Exists if the worker started a process that cannot be found again."""
+        return self.run / "workers" / f"{worker}.untracked"
+
     def folder_key(self, folder: Path) -> str:
         return hashlib.sha256(os.fsencode(folder)).hexdigest()[:24]

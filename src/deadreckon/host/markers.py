@@ -1,5 +1,6 @@
 """A marker, kept outside the tree, says which task a folder holds and whether a restore was under way."""
 
+import ctypes
 import fcntl
 import os
 import sys
@@ -14,6 +15,8 @@ from deadreckon.host.home import Home
 from deadreckon.storage import files
 
 _FS_IOC_GETVERSION = 0x80087601
+_AT_EMPTY_PATH = 0x1000
+_STATX_BTIME = 0x800
 
 
 class Marker(Struct, frozen=True):
@@ -35,6 +38,14 @@ def boot_id() -> str:
         return str(int(psutil.boot_time()))
 
 
+def _birth_time(descriptor: int) -> str:
+    """By statx, which Python does not offer. Overlay file systems give this, and no generation number."""
+    statx, result = getattr(ctypes.CDLL(None), "statx", None), ctypes.create_string_buffer(256)
+    if statx is None or statx(descriptor, b"", _AT_EMPTY_PATH, _STATX_BTIME, result):
+        return ""
+    return result.raw[80:92].hex() if int.from_bytes(result.raw[:4], sys.byteorder) & _STATX_BTIME else ""
+
+
 def identity(folder: Path) -> str | None:
     """Tells a folder from another made at the same path. The inode number alone is reused at once."""
     try:
@@ -47,6 +58,7 @@ def identity(folder: Path) -> str | None:
         if sys.platform == "linux":
             with suppress(OSError):
                 generation = fcntl.ioctl(descriptor, _FS_IOC_GETVERSION, bytes(8)).hex()
+            generation = generation or _birth_time(descriptor)
         return f"{status.st_ino}:{generation}"
     finally:
         os.close(descriptor)
@@ -57,6 +69,12 @@ def read(home: Home, folder: Path) -> Marker | None:
         return msgspec.json.decode((home.markers / home.folder_key(folder)).read_bytes(), type=Marker)
     except (FileNotFoundError, msgspec.DecodeError):
         return None
+
+
+def read_own(home: Home, folder: Path, task: str) -> Marker | None:
+    """The marker, if this very folder is one that the task has worked in."""
+    marker = read(home, folder)
+    return marker if marker is not None and task in marker.epochs and marker.identity == identity(folder) else None
 
 
 def write(home: Home, folder: Path, task: str, epoch: int, snapshot: str | None, *, restoring: bool) -> None:

@@ -5,10 +5,12 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -26,12 +28,35 @@ _WRAPPER = '"$1" -c "$3"; status=$?; echo $status >"$2.exit"; exit $status'
 _INLINE_COMMAND_BYTES = 64 * 1024
 
 
-def command_environment(environ: Mapping[str, str]) -> dict[str, str]:
+def command_environment(environ: Mapping[str, str], withheld: tuple[str, ...] = ()) -> dict[str, str]:
     """The environment without our credentials and the model's key."""
-    return {name: value for name, value in environ.items() if not name.startswith(_WITHHELD_PREFIXES)}
+    return {name: value for name, value in environ.items() if not name.startswith(_WITHHELD_PREFIXES + withheld)}
 
 
-def spawn(command: str, folder: Path, stem: Path, owner: str) -> subprocess.Popen[bytes]:
+def own_children(worker: str, untracked: Path) -> None:
+    """Tag whatever this process starts. If a tool starts something without the tag, leave word of that first."""
+    os.environ[OWNER_VARIABLE] = worker
+
+    def watch(event: str, arguments: tuple[Any, ...]) -> None:
+        replaces_environment = event in ("subprocess.Popen", "os.posix_spawn") and arguments[-1] is not None
+        if replaces_environment and OWNER_VARIABLE not in map(os.fsdecode, arguments[-1]):
+            untracked.touch()
+
+    sys.addaudithook(watch)
+
+
+def children_since(moment: float) -> list[psutil.Process]:
+    """Live processes that tools have started since then. Commands and jobs, which have sessions of their own, aside."""
+    found = []
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error, OSError):
+            # Start times are known to about a second.
+            if child.create_time() >= moment - 1.5 and _lives(child) and os.getsid(child.pid) == os.getsid(0):
+                found.append(child)
+    return found
+
+
+def spawn(command: str, folder: Path, stem: Path, owner: str, withheld: tuple[str, ...]) -> subprocess.Popen[bytes]:
     """Start a command in its own session. It prints to `<stem>.out`, a file, so a lingering child blocks nobody."""
     files.make_folder(stem.parent)
     Path(f"{stem}.exit").unlink(missing_ok=True)
@@ -44,7 +69,7 @@ def spawn(command: str, folder: Path, stem: Path, owner: str) -> subprocess.Pope
         return subprocess.Popen(
             ["/bin/sh", "-c", _WRAPPER, "sh", shell, stem, command],
             cwd=folder,
-            env=command_environment(os.environ) | {OWNER_VARIABLE: owner, "PWD": str(folder)},
+            env=command_environment(os.environ, withheld) | {OWNER_VARIABLE: owner, "PWD": str(folder)},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

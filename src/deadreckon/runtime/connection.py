@@ -19,7 +19,7 @@ from deadreckon.runtime.nats_bus import NatsBus, check_url
 from deadreckon.runtime.ports import NoResponders
 from deadreckon.schemas import subjects
 from deadreckon.settings import Settings
-from deadreckon.storage.store import open_store
+from deadreckon.storage import locations
 
 _KEEP_UP_SECONDS = 1.0
 
@@ -42,7 +42,7 @@ async def connect(
 ) -> AsyncIterator[Context]:
     """`services` are kept running in the background for as long as this lasts."""
     home = Home(settings.home)
-    store = open_store(settings.store, home.path)
+    locations.normalized(settings.store, home.path)  # refuses one that is not valid
     if settings.nats_url:
         check_url(settings.nats_url)
     home.prepare()
@@ -78,7 +78,7 @@ async def connect(
             async with alongside() as group:
                 group.start_soon(bus.stay_connected)
                 group.start_soon(keep_up)
-                yield Context(settings, home, worker, bus, log, store, machine)
+                yield Context(settings, home, worker, bus, log, locations.open_store, machine)
         finally:
             await bus.close()
 

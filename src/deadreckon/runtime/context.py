@@ -1,27 +1,27 @@
 """All that a service is given."""
 
 import uuid
-from collections import OrderedDict
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, TypeVar
 
 import msgspec
 
 from deadreckon.host.home import Home
 from deadreckon.runtime import rpc
+from deadreckon.runtime.access import Grants, OpenStore
 from deadreckon.runtime.log import Log
 from deadreckon.runtime.ports import Bus, Machine
 from deadreckon.schemas import limits, subjects
 from deadreckon.schemas.signals import Live
 from deadreckon.schemas.values import Payload
-from deadreckon.schemas.work import Access, GrantAccess
+from deadreckon.schemas.work import Role
 from deadreckon.settings import Settings
-from deadreckon.storage import payloads
+from deadreckon.storage import locations, payloads
 from deadreckon.storage.repository import Repository
-from deadreckon.storage.store import Store
 
-_KEYS_KEPT = 1024
+T = TypeVar("T")
 
 
 @dataclass
@@ -31,9 +31,8 @@ class Context:
     worker: str
     bus: Bus
     log: Log
-    store: Store
+    open_store: OpenStore
     machine: Machine
-    _keys: OrderedDict[str, bytes] = field(default_factory=OrderedDict)
 
     @property
     def calls(self) -> rpc.Caller:
@@ -45,20 +44,35 @@ class Context:
     async def show_live(self, task: str, live: Live) -> None:
         await self.bus.publish(subjects.live(task), msgspec.json.encode(live))
 
-    async def repository(self, task: str) -> Repository:
-        if task not in self._keys:
-            self._keys[task] = (await self.calls.call("control", subjects.SHARED, GrantAccess(task), Access)).key
-            if len(self._keys) > _KEYS_KEPT:
-                self._keys.popitem(last=False)
-        return Repository(self.store, task, self._keys[task])
+    @property
+    def store_location(self) -> str:
+        return locations.normalized(self.settings.store, self.home.path)
+
+    @property
+    def named_store(self) -> str | None:
+        """The store that this process was told to use. If none, it uses control's."""
+        return self.store_location if self.settings.store else None
+
+    @cached_property
+    def grants(self) -> Grants:
+        return Grants(self.calls, self.machine, self.open_store, self.named_store)
+
+    async def with_repository(self, task: str, role: Role, function: Callable[[Repository], T]) -> T:
+        async with self.grants.repository(task, role) as repository:
+            return await self.machine.in_thread(partial(function, repository))
 
     async def pack(self, task: str, value: Any, limit: int = limits.INLINE_BYTES) -> Payload:
         """`value` is JSON or bytes. Whatever the payload refers to is durable when this returns."""
         if (payload := payloads.inline(value, limit)) is not None:
             return payload
-        return await self.machine.in_thread(partial(payloads.spill, await self.repository(task), value, limit))
+        return await self.with_repository(task, "values", lambda repository: payloads.spill(repository, value, limit))
 
-    async def unpack(self, task: str, payload: Payload) -> Any:
-        if payload.blob is None:
+    async def unpack(self, task: str, payload: Payload, role: Role = "values") -> Any:
+        if (blob := payload.blob) is None:
             return payload.value
-        return await self.machine.in_thread(partial(payloads.whole, await self.repository(task), payload.blob))
+        return await self.with_repository(task, role, lambda repository: payloads.whole(repository, blob))
+
+    async def unpack_bytes(self, task: str, payload: Payload, role: Role = "values") -> bytes:
+        if (blob := payload.blob) is None:
+            return payload.text.encode()
+        return await self.with_repository(task, role, lambda repository: repository.get_blob(blob.id))

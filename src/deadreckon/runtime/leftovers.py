@@ -59,7 +59,8 @@ async def reap_dead_workers(context: Context, task: TaskLog, actor: str) -> None
     for worker in sorted(_unaccounted(task.state)):
         if worker != context.worker and context.home.is_dead(worker):
             await context.machine.in_thread(partial(processes.end, worker))
-            await task.append(actor, partial(_worker_ended, worker))
+            if not context.home.untracked(worker).exists():  # else a child that we cannot find may still send
+                await task.append(actor, partial(_worker_ended, worker))
 
 
 def _worker_ended(worker: str, task: Task) -> ev.WorkerEnded | None:
@@ -69,4 +70,6 @@ def _worker_ended(worker: str, task: Task) -> ev.WorkerEnded | None:
 def has_any(context: Context, task: Task) -> bool:
     """Whether this host has something of the task's that may end with no event to say so."""
     here = f"{context.home.host}-"
-    return bool(local_jobs(context, task)) or any(worker.startswith(here) for worker in _unaccounted(task))
+    return bool(local_jobs(context, task)) or any(
+        worker.startswith(here) and not context.home.untracked(worker).exists() for worker in _unaccounted(task)
+    )

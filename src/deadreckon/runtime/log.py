@@ -31,6 +31,8 @@ Decide = Callable[[Task], Body | None]
 class Trouble(NamedTuple):
     since: float
     error: Unavailable
+    appending: bool
+    """Then a read that succeeds does not end it."""
 
 
 def check_id(task: str) -> str:
@@ -52,12 +54,13 @@ class Log:
         self._idle: OrderedDict[str, None] = OrderedDict()
         self._cursor = 0
 
-    def note_trouble(self, error: Unavailable) -> None:
-        if self.trouble is None:
+    def note_trouble(self, error: Unavailable, *, appending: bool = False) -> None:
+        earlier = self.trouble
+        if earlier is None:
             logger.info("%s; trying again", error)
-        keeps_cause = self.trouble is not None and isinstance(self.trouble.error, LogRefused)
-        if not keeps_cause:
-            self.trouble = Trouble(self.trouble.since if self.trouble else anyio.current_time(), error)
+            self.trouble = Trouble(anyio.current_time(), error, appending)
+        elif not isinstance(earlier.error, LogRefused):
+            self.trouble = Trouble(earlier.since, error, appending or earlier.appending)
 
     async def patiently(self, call: Callable[[], Awaitable[T]]) -> T:
         delay = 0.02
@@ -69,7 +72,7 @@ class Log:
                 await anyio.sleep(delay)
                 delay = min(2 * delay, 1.0)
             else:
-                if self.trouble is not None and not isinstance(self.trouble.error, LogRefused):
+                if self.trouble is not None and not self.trouble.appending:
                     self.trouble = None
                 return result
 
@@ -147,6 +150,7 @@ class TaskLog:
         self.on_event: list[Callable[[Event], None]] = []
         self._log = log
         self._heard = 0
+        self._replay_seconds = 0.0
         self._changed = anyio.Event()
         self._appending = anyio.Lock(fast_acquire=True)
         self._pending: Event | None = None
@@ -178,10 +182,17 @@ class TaskLog:
             self._heard = stored.seq
             self._wake()
 
+    def take_replay_seconds(self) -> float:
+        """The time spent reading and folding since this was last asked."""
+        seconds, self._replay_seconds = self._replay_seconds, 0.0
+        return seconds
+
     async def refresh(self) -> None:
+        started = anyio.current_time()
         async for page in self._log.history(self.state.id, self.state.seq):
             for stored in page:
                 self._fold(stored.seq, stored.data)
+        self._replay_seconds += anyio.current_time() - started
 
     async def changed(self, since: int, timeout: float | None = None) -> None:
         """Return once the state is past this stream sequence, or the timeout is over."""
@@ -241,13 +252,13 @@ class TaskLog:
                 self._fold(
                     await log.stream.append(self.state.id, event.data, event.envelope.type, expected), event.data
                 )
-                log.trouble = None
             except (Conflict, Unavailable) as error:
                 # Neither says that it was not stored: an earlier try may have landed. The leader knows.
                 if isinstance(error, Unavailable):
-                    log.note_trouble(error)
+                    log.note_trouble(error, appending=True)
                 await anyio.sleep(delay)
                 delay = min(2 * delay + 0.02, 1.0)
                 await self.refresh()
+        log.trouble = None  # something was stored
         landed, self._pending = self._pending is None, None
         return landed

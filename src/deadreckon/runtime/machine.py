@@ -5,7 +5,7 @@ import os
 import threading
 import time
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, TypeVar
@@ -30,13 +30,13 @@ def _in_daemon_thread(function: Callable[[], T]) -> Future[T]:
     return result
 
 
-class _TrackingExecutor(ThreadPoolExecutor):
-    """Cancelling `asyncio.to_thread` leaves its thread running, and that thread may still send."""
+class _ToolLoop(asyncio.SelectorEventLoop):
+    """Cancelling the wait for a thread leaves it running, and it may still send. So each is noted."""
 
-    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        future = _in_daemon_thread(lambda: fn(*args, **kwargs))
+    def run_in_executor(self, executor: Any, func: Callable[..., T], *args: Any) -> "asyncio.Future[T]":  # type: ignore[override]
+        future = executor.submit(func, *args) if executor else _in_daemon_thread(lambda: func(*args))
         _offloaded.get([]).append(future)
-        return future
+        return asyncio.wrap_future(future, loop=self)
 
 
 class RealMachine:
@@ -52,8 +52,7 @@ class RealMachine:
     @cached_property
     def _tool_loop(self) -> asyncio.AbstractEventLoop:
         """A loop of its own, so that a coroutine that blocks cannot silence our heartbeat."""
-        loop = asyncio.new_event_loop()
-        loop.set_default_executor(_TrackingExecutor())
+        loop = _ToolLoop()
         threading.Thread(target=loop.run_forever, daemon=True).start()
         return loop
 

@@ -35,7 +35,7 @@ def problem(error: Exception) -> Problem:
     if isinstance(error, DeadreckonError):
         return Problem(error.code, str(error))
     if isinstance(error, OSError):
-        return Problem("error", f"{error.filename or 'a file'}: {error.strerror or error}")
+        return Problem("error", f"{error.filename or 'a file in DEADRECKON_HOME'}: {error.strerror or error}")
     logger.error("a request hit a bug", exc_info=error)
     return Problem("bug", f"{errors.describe(error)}. This is a bug in deadreckon; the service logged its traceback.")
 

@@ -10,7 +10,7 @@ from deadreckon.errors import DeadreckonError
 from deadreckon.runtime.groups import task_group
 from deadreckon.runtime.log import Log, TaskLog
 from deadreckon.schemas import envelope
-from deadreckon.schemas.events import LeaseReleased
+from deadreckon.schemas.events import CleanupFinished, LeaseReleased
 
 logger = logging.getLogger(__name__)
 
@@ -19,7 +19,7 @@ async def _is_dormant(log: Log, task: str) -> bool:
     last = await log.patiently(lambda: log.stream.last(task))
     with suppress(envelope.Unreadable):
         body = envelope.decode(last.data).body if last else None
-        return isinstance(body, LeaseReleased) and body.dormant
+        return isinstance(body, LeaseReleased | CleanupFinished) and body.dormant
     return False
 
 

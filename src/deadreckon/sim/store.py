@@ -1,6 +1,7 @@
-"""The store in memory. It passes the same contract suite as the folder."""
+"""The store in memory. It passes the same contract suite as the folder and S3."""
 
 from deadreckon.errors import StoreError
+from deadreckon.storage.store import Listed
 
 
 class MemoryStore:
@@ -21,5 +22,10 @@ class MemoryStore:
     def get(self, name: str, start: int = 0, length: int | None = None) -> bytes | None:
         return self.objects[name][start:][:length] if name in self.objects else None
 
-    def sizes(self, prefix: str) -> dict[str, int]:
-        return {name: len(data) for name, data in self.objects.items() if name.rpartition("/")[0] + "/" == prefix}
+    def listing(self, prefix: str) -> dict[str, Listed]:
+        return {
+            name: Listed(len(data), 0) for name, data in self.objects.items() if name.rpartition("/")[0] + "/" == prefix
+        }
+
+    def delete(self, name: str) -> None:
+        self.objects.pop(name, None)

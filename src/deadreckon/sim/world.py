@@ -13,6 +13,7 @@ from anyio.abc import TaskGroup, TaskStatus
 
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
+from deadreckon.runtime.access import OpenStore
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import alongside, task_group
 from deadreckon.runtime.log import Log
@@ -41,6 +42,7 @@ class Process:
 class World:
     def __init__(self, group: TaskGroup, seed: int) -> None:
         self.network, self.store, self.machine = Network(), MemoryStore(), SimulatedMachine(seed)
+        self.open_store: OpenStore = lambda *_: self.store
         self.processes: list[Process] = []
         self._group = group
 
@@ -48,7 +50,9 @@ class World:
         home, connection = Home(settings.home), Connection(self.network)
         worker, alive = home.enlist(self.machine.random_bytes(6).hex())
         log = Log(connection, connection, self.machine)
-        process = Process(Context(settings, home, worker, connection, log, self.store, self.machine), connection, alive)
+        process = Process(
+            Context(settings, home, worker, connection, log, self.open_store, self.machine), connection, alive
+        )
         self.processes.append(process)
 
         async def live(*, task_status: TaskStatus[None]) -> None:

@@ -38,6 +38,8 @@ class StatCache(Struct):
     listings: dict[bytes, Listing] = field(default_factory=dict)
     snapshot: str | None = None
     """The snapshot that the listings describe, if they describe one exactly."""
+    left_out: tuple[bytes, int, tuple[str, ...]] | None = None
+    """Of that snapshot: the id of its LeftOut, how many paths it excluded, and a sample of those that it skipped."""
 
 
 def trusted(signature: Signature, scanned_ns: int) -> Signature | None:
@@ -60,10 +62,9 @@ def load(path: Path, repository: Repository) -> StatCache:
 
 def forget_unstored(cache: StatCache, repository: Repository) -> None:
     """A file whose chunks have left the store must be read again."""
-    index = repository.index
     for listing in cache.listings.values():
         listing.own = None
         for seen in listing.children.values():
-            if seen.entry.kind == "file" and not all(chunk in index for chunk in seen.entry.content):
+            if seen.entry.kind == "file" and not all(map(repository.has, seen.entry.content)):
                 seen.signature = None
     cache.snapshot = None

@@ -1,15 +1,5 @@
 """Long work in a thread: how far it is, and a way to end it."""
 
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
-
-T = TypeVar("T")
-
-_THREADS = 4
-_BATCH_BYTES = 8 * 1024 * 1024
-_BATCH_FILES = 256
-
 
 class Abandoned(Exception):
     """Nobody waits for this work any more."""
@@ -28,38 +18,3 @@ class Progress:
         if self.abandoned:
             raise Abandoned
         self.done_bytes += size
-
-
-def _batches(items: Sequence[T], size_of: Callable[[T], int]) -> Iterator[Sequence[T]]:
-    start = size = 0
-    for end, item in enumerate(items, 1):
-        size += size_of(item)
-        if size >= _BATCH_BYTES or end - start >= _BATCH_FILES or end == len(items):
-            yield items[start:end]
-            start, size = end, 0
-
-
-def in_batches(items: Sequence[T], size_of: Callable[[T], int], work: Callable[[Sequence[T]], None]) -> None:
-    """Run `work` over runs of neighbouring items, in threads if there is more than one run."""
-    batches = list(_batches(items, size_of))[::-1]
-    errors: list[BaseException] = []
-
-    def drain() -> None:
-        while not errors:
-            try:
-                batch = batches.pop()
-            except IndexError:
-                return
-            try:
-                work(batch)
-            except BaseException as error:
-                errors.append(error)
-
-    helpers = [threading.Thread(target=drain, daemon=True) for _ in range(min(_THREADS, len(batches)) - 1)]
-    for helper in helpers:
-        helper.start()
-    drain()
-    for helper in helpers:
-        helper.join()
-    if errors:
-        raise errors[0]

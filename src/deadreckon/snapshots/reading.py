@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pyfastcdc import FastCDC
 
 from deadreckon.snapshots.tree import Entry
-from deadreckon.storage.repository import PackWriter
+from deadreckon.storage.packing import PackWriter
 
 MIN_CHUNK_BYTES = 256 * 1024
 AVERAGE_CHUNK_BYTES = 1024 * 1024
@@ -90,7 +90,7 @@ def _chunks(descriptor: int, start: int, end: int, writer: PackWriter) -> Iterat
     chunker = FastCDC(AVERAGE_CHUNK_BYTES, min_size=MIN_CHUNK_BYTES, max_size=MAX_CHUNK_BYTES, seed=seed)
     whole = end - start <= 2 * MAX_CHUNK_BYTES
     for chunk in chunker.cut_buf(source.read(end - start)) if whole else chunker.cut_stream(source):
-        yield writer.add(bytes(chunk.data))
+        yield writer.add(chunk.data)
 
 
 def read_file(root: int, path: bytes, writer: PackWriter) -> tuple[Entry, Signature]:

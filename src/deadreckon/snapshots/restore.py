@@ -4,17 +4,18 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from deadreckon.errors import Damaged, WorkspaceError
 from deadreckon.snapshots import tree
 from deadreckon.snapshots.cache import TICK_NS, Listing, Seen, StatCache, trusted
-from deadreckon.snapshots.progress import Progress, in_batches
+from deadreckon.snapshots.progress import Progress
 from deadreckon.snapshots.reading import Signature, data_ranges, read_xattrs, signature
 from deadreckon.snapshots.scan import FOLDER_FLAGS, Exclusions
 from deadreckon.snapshots.tree import Difference, Entry, Manifest
+from deadreckon.storage.batches import in_batches
 from deadreckon.storage.repository import Repository
 
 
@@ -26,6 +27,7 @@ def restore(
     cache: StatCache,
     exclusions: Exclusions,
     progress: Progress,
+    begin: Callable[[], None] = lambda: None,
 ) -> list[str]:
     """Returns what could not be put back. `current` must hold all that is in the folder (NOTHING-DESTROYED)."""
     differences = list(tree.differences(repository, current.root if current else None, target.root))
@@ -33,6 +35,7 @@ def restore(
         for chunk in new.content if new is not None and new.kind == "file" else ():
             repository.locate(chunk)
     try:
+        begin()
         folder.mkdir(parents=True, exist_ok=True)
         root = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
@@ -124,6 +127,7 @@ class _Restore:
             else:
                 originals.append((path, entry))
         self.progress.total_bytes += sum(entry.size for _, entry in originals)
+        originals.sort(key=lambda item: self.repository.locate(item[1].content[0]) if item[1].content else ())
         in_batches(originals, lambda item: item[1].size, self._write_batch)
         for path, entry in further_names:
             self._clear(path)

@@ -17,12 +17,15 @@ from deadreckon.errors import WorkspaceError, WorkspaceGone
 from deadreckon.schemas.values import Snapshot
 from deadreckon.snapshots import tree
 from deadreckon.snapshots.cache import Listing, Seen, StatCache, trusted
-from deadreckon.snapshots.progress import Progress, in_batches
+from deadreckon.snapshots.progress import Progress
 from deadreckon.snapshots.reading import Signature, read_file, read_xattrs, signature
-from deadreckon.snapshots.tree import Entry, Manifest, join
-from deadreckon.storage.repository import PackWriter, Repository
+from deadreckon.snapshots.tree import Entry, LeftOut, Manifest, join
+from deadreckon.storage.batches import in_batches
+from deadreckon.storage.packing import PackWriter
+from deadreckon.storage.repository import Repository
 
 FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+_CACHEDIR_SIGNATURE = b"Signature: 8a477f597d28d172789f06886806bc55"
 _VANISHED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 _SKIPPED = {errno.EACCES: "not readable", errno.EPERM: "not readable", errno.ENAMETOOLONG: "past the longest path"}
 
@@ -33,6 +36,8 @@ class Exclusions:
     """Globs. One with a slash matches a path from the root; one without matches a name at any depth."""
     private: frozenset[bytes] = frozenset()
     """Paths of our own, such as the home, which are never read, restored or removed."""
+    cachedir_tag: bool = False
+    """Also leave out folders that hold a CACHEDIR.TAG."""
 
 
 def _matcher(patterns: list[str]) -> re.Pattern[bytes] | None:
@@ -67,7 +72,7 @@ class _Scan:
     ) -> None:
         self.root, self.cache, self.progress = root, cache, progress
         self.writer = PackWriter(repository)
-        self.private = exclusions.private
+        self.private, self.cachedir_tag = exclusions.private, exclusions.cachedir_tag
         patterns = [pattern.rstrip("/") for pattern in exclusions.patterns]
         self.excluded_names = _matcher([pattern for pattern in patterns if "/" not in pattern])
         self.excluded_paths = _matcher([pattern.lstrip("/") for pattern in patterns if "/" in pattern])
@@ -81,7 +86,7 @@ class _Scan:
         self.unstable: set[bytes] = set()
 
     def run(self, only: Collection[bytes] | None) -> Snapshot:
-        partial = only is not None and self.cache.snapshot is not None and not self._any_linked(only)
+        partial = only is not None and self.cache.snapshot is not None and not self._needs_walk(only)
         self._walk(_by_folder(only) if only is not None and partial else None)
         self.progress.total_bytes += sum(size for _, _, size in self.to_read)
         in_batches(self.to_read, lambda item: item[2], self._read_files)
@@ -89,25 +94,48 @@ class _Scan:
         if not partial:
             self._name_inodes()
         root = self._write_nodes()
-        listings = self.cache.listings | self.listings if partial else self.listings
-        manifest = Manifest(
-            tree.FORMAT_VERSION,
-            root,
-            tuple(sorted(path for listing in listings.values() for path in listing.excluded)),
-            tuple(sorted(item for listing in listings.values() for item in listing.skipped)),
-            tuple(sorted(self.unstable)),
-        )
-        snapshot_id = self.writer.add(msgspec.msgpack.encode(manifest))
+        left_out, excluded, skipped = self._write_left_out(partial)
+        unstable = tuple(sorted(self.unstable))
+        snapshot_id = self.writer.add(msgspec.msgpack.encode(Manifest(tree.FORMAT_VERSION, root, left_out, unstable)))
         self.writer.flush()
         # Only now: a cache must never name a chunk that is not stored.
-        self.cache.listings, self.cache.snapshot = listings, None if self.unstable else snapshot_id.hex()
-        return tree.pointer(snapshot_id, manifest, self.writer.added_bytes)
+        if partial:
+            self.cache.listings.update(self.listings)
+        else:
+            self.cache.listings = self.listings
+        self.cache.snapshot, self.cache.left_out = (
+            None if unstable else snapshot_id.hex(),
+            (left_out, excluded, skipped),
+        )
+        return Snapshot(
+            id=snapshot_id.hex(),
+            entries=root.below,
+            size=root.size,
+            added_bytes=self.writer.added_bytes,
+            stored_bytes=self.writer.repository.stored_bytes,
+            excluded=excluded,
+            skipped=skipped,
+            unstable=tree.sample([tree.shown(path) for path in unstable]),
+        )
 
-    def _any_linked(self, paths: Collection[bytes]) -> bool:
-        """A change to one name of a file bears on its other names, which only a walk finds."""
+    def _write_left_out(self, partial: bool) -> tuple[bytes, int, tuple[str, ...]]:
+        def as_before(path: bytes, listing: Listing) -> bool:
+            before = self.cache.listings.get(path) or Listing()
+            return (set(listing.excluded), set(listing.skipped)) == (set(before.excluded), set(before.skipped))
+
+        if partial and self.cache.left_out and all(as_before(*item) for item in self.listings.items()):
+            return self.cache.left_out
+        listings = (self.cache.listings | self.listings if partial else self.listings).values()
+        excluded = tuple(sorted(path for listing in listings for path in listing.excluded))
+        skipped = tuple(sorted(item for listing in listings for item in listing.skipped))
+        object_id = self.writer.add(msgspec.msgpack.encode(LeftOut(excluded, skipped)))
+        return object_id, len(excluded), tree.sample([f"{tree.shown(path)} ({why})" for path, why in skipped])
+
+    def _needs_walk(self, paths: Collection[bytes]) -> bool:
+        """A change to one name of a file bears on its other names, and a new tag on its whole folder."""
         for folder, _, name in (path.rpartition(b"/") for path in paths):
             seen = self.cache.listings.get(folder, Listing()).children.get(name)
-            if seen is not None and seen.linked:
+            if (seen is not None and seen.linked) or name == b"CACHEDIR.TAG":
                 return True
         return False
 
@@ -168,7 +196,9 @@ class _Scan:
         elif len(path) > self.longest_path:
             listing.skipped.append((path, f"its path is past the limit of {self.longest_path} bytes"))
         elif stat.S_ISDIR(mode):
-            return True
+            if not (self.cachedir_tag and _is_tagged(name, descriptor)):
+                return True
+            listing.excluded.append(path)
         elif stat.S_ISREG(mode):
             if status.st_nlink > 1:
                 self.linked.setdefault(status.st_ino, []).append((folder, name))
@@ -243,6 +273,15 @@ class _Scan:
                 self.listings[path.rpartition(b"/")[0]].children[own.entry.name] = Seen(own.entry, None)
         assert own is not None
         return own.entry
+
+
+def _is_tagged(name: bytes, parent: int) -> bool:
+    try:
+        descriptor = os.open(name + b"/CACHEDIR.TAG", os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=parent)
+        with open(descriptor, "rb") as tag:
+            return tag.read(len(_CACHEDIR_SIGNATURE)) == _CACHEDIR_SIGNATURE
+    except OSError:
+        return False
 
 
 def _by_folder(paths: Collection[bytes]) -> dict[bytes, set[bytes]]:

@@ -1,6 +1,6 @@
 """What a snapshot is made of: a manifest, a tree of folder nodes, and chunks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 import msgspec
@@ -8,8 +8,9 @@ from msgspec import Struct
 
 from deadreckon.errors import Damaged
 from deadreckon.schemas import limits
-from deadreckon.schemas.values import Snapshot, shorten
+from deadreckon.schemas.values import shorten
 from deadreckon.storage.jsonable import as_text
+from deadreckon.storage.packing import PackWriter
 from deadreckon.storage.repository import Repository
 
 FORMAT_VERSION = 1
@@ -33,11 +34,16 @@ class Entry(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     """For a file with several names in the tree: the first of them."""
 
 
+class LeftOut(Struct, frozen=True):
+    excluded: tuple[bytes, ...] = ()
+    skipped: tuple[tuple[bytes, str], ...] = ()
+
+
 class Manifest(Struct, frozen=True):
     version: int
     root: Entry
-    excluded: tuple[bytes, ...] = ()
-    skipped: tuple[tuple[bytes, str], ...] = ()
+    left_out: bytes
+    """The id of a LeftOut. It seldom changes, so most snapshots share one."""
     unstable: tuple[bytes, ...] = ()
 
 
@@ -45,6 +51,10 @@ class Difference(NamedTuple):
     path: bytes
     old: Entry | None
     new: Entry | None
+
+    @property
+    def kind(self) -> Literal["added", "changed", "removed"]:
+        return "removed" if self.new is None else "changed" if self.old else "added"
 
 
 _NODE = msgspec.msgpack.Decoder(list[Entry])
@@ -63,16 +73,8 @@ def sample(lines: list[str]) -> tuple[str, ...]:
     return (*lines[: limits.LISTED_PATHS], *([f"and {more} more"] if more > 0 else []))
 
 
-def pointer(snapshot_id: bytes, manifest: Manifest, added_bytes: int = 0) -> Snapshot:
-    return Snapshot(
-        id=snapshot_id.hex(),
-        entries=manifest.root.below,
-        size=manifest.root.size,
-        added_bytes=added_bytes,
-        excluded=len(manifest.excluded),
-        skipped=sample([f"{shown(path)} ({why})" for path, why in manifest.skipped]),
-        unstable=sample([shown(path) for path in manifest.unstable]),
-    )
+def load_left_out(repository: Repository, manifest: Manifest) -> LeftOut:
+    return msgspec.msgpack.decode(repository.get(manifest.left_out), type=LeftOut)
 
 
 def load_manifest(repository: Repository, snapshot_id: str) -> Manifest:
@@ -86,14 +88,12 @@ def load_manifest(repository: Repository, snapshot_id: str) -> Manifest:
         raise Damaged(f"snapshot {snapshot_id[:12]} has no valid manifest: {error}") from error
 
 
-def children(repository: Repository, folder: Entry | None) -> dict[bytes, Entry]:
-    """A folder's entries. No name that passes can lead outside the folder."""
-    if folder is None or folder.kind != "folder":
-        return {}
+def _children(node: bytes) -> dict[bytes, Entry]:
+    """No name that passes can lead outside its folder."""
     try:
-        entries = _NODE.decode(repository.get(folder.content[0]))
-    except (msgspec.DecodeError, IndexError) as error:
-        raise Damaged(f"the folder {shown(folder.name)} in the snapshot has no valid node: {error}") from error
+        entries = _NODE.decode(node)
+    except msgspec.DecodeError as error:
+        raise Damaged(f"a folder in the snapshot has no valid node: {error}") from error
     by_name = {entry.name: entry for entry in entries}
     for entry in entries:
         unsafe = entry.name in (b"", b".", b"..") or b"/" in entry.name or b"\0" in entry.name
@@ -102,19 +102,33 @@ def children(repository: Repository, folder: Entry | None) -> dict[bytes, Entry]
     return by_name
 
 
+def read_nodes(repository: Repository, folders: Iterable[Entry | None]) -> Iterator[tuple[bytes, dict[bytes, Entry]]]:
+    """Each distinct node's id and entries, read in the order in which they are stored."""
+    nodes = sorted({each.content[0] for each in folders if each and each.kind == "folder"}, key=repository.locate)
+    return zip(nodes, map(_children, repository.get_many(nodes)), strict=True)
+
+
 def differences(repository: Repository, old: Entry | None, new: Entry | None) -> Iterator[Difference]:
-    """Every path whose entry differs, parents first. Equal folders are not opened."""
-    pending = [Difference(b"", old, new)] if old != new else []
-    while pending:
-        difference = pending.pop()
-        yield difference
-        path, old, new = difference
-        if old is not None and new is not None and old.content == new.content:
-            continue
-        before, after = children(repository, old), children(repository, new)
-        for name in sorted(before.keys() | after.keys(), reverse=True):
-            if before.get(name) != after.get(name):
-                pending.append(Difference(join(path, name), before.get(name), after.get(name)))
+    """Every path whose entry differs, level by level. Equal folders are not opened."""
+    level = [Difference(b"", old, new)] if old != new else []
+    while level:
+        yield from level
+        differing = [d for d in level if d.old is None or d.new is None or d.old.content != d.new.content]
+        nodes = dict(read_nodes(repository, (entry for d in differing for entry in (d.old, d.new))))
+        level = []
+        for path, *sides in differing:
+            before, after = (nodes[side.content[0]] if side and side.kind == "folder" else {} for side in sides)
+            for name in sorted(before.keys() | after.keys()):
+                if before.get(name) != after.get(name):
+                    level.append(Difference(join(path, name), before.get(name), after.get(name)))
+
+
+def emptied(repository: Repository, folder: Entry) -> Entry:
+    """The same folder with nothing in it."""
+    writer = PackWriter(repository)
+    node = writer.add(msgspec.msgpack.encode([]))
+    writer.flush()
+    return msgspec.structs.replace(folder, content=(node,), size=0, below=0)
 
 
 def only_touched(difference: Difference) -> bool:

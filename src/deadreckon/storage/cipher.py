@@ -35,17 +35,17 @@ class Cipher:
         self._id_key = derive("ids")
         self.chunker_seed = int.from_bytes(derive("chunking")[:7], "big")
 
-    def identify(self, data: bytes) -> bytes:
+    def identify(self, data: bytes | memoryview) -> bytes:
         return blake3(data, key=self._id_key).digest()
 
-    def seal(self, data: bytes, label: bytes) -> bytes:
+    def seal(self, data: bytes | memoryview, label: bytes) -> bytes:
         """The label is authenticated, so that one object cannot stand in for another."""
         nonce = os.urandom(_NONCE_BYTES)
         return _VERSION + nonce + self._aead.encrypt(nonce, _codecs.compressor.compress(data), _VERSION + label)
 
-    def open(self, sealed: bytes, label: bytes, what: str) -> bytes:
+    def open(self, sealed: bytes | memoryview, label: bytes, what: str) -> bytes:
         nonce, body = sealed[1 : 1 + _NONCE_BYTES], memoryview(sealed)[1 + _NONCE_BYTES :]
         try:
-            return _codecs.decompressor.decompress(self._aead.decrypt(nonce, body, sealed[:1] + label))
+            return _codecs.decompressor.decompress(self._aead.decrypt(nonce, body, bytes(sealed[:1]) + label))
         except (InvalidTag, ValueError, zstandard.ZstdError) as error:
             raise Damaged(f"{what} is damaged, or the key is not its own. Bring it back from a backup.") from error

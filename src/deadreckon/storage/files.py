@@ -5,8 +5,6 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
-TEMPORARY_PREFIX = ".tmp-"
-
 
 def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
@@ -27,7 +25,7 @@ def make_folder(folder: Path) -> None:
 def write_file(path: Path, data: bytes, *, replace: bool = True, durable: bool = True) -> bool:
     """Write all of it or none of it, for the user's eyes only. False if it exists and `replace` is off."""
     make_folder(path.parent)
-    temporary = path.with_name(TEMPORARY_PREFIX + secrets.token_hex(8))
+    temporary = path.with_name(f".tmp-{secrets.token_hex(8)}")
     try:
         with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(data)

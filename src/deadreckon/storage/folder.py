@@ -1,10 +1,12 @@
 """The store as a local folder."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from deadreckon.errors import StoreError
 from deadreckon.storage import files
+from deadreckon.storage.store import Listed
 
 
 class FolderStore:
@@ -34,15 +36,24 @@ class FolderStore:
         except OSError as error:
             raise self._out_of_order("read", error) from error
 
-    def sizes(self, prefix: str) -> dict[str, int]:
+    def listing(self, prefix: str) -> dict[str, Listed]:
+        listed = {}
         try:
             with os.scandir(self._folder / prefix) as entries:
-                kept = (e for e in entries if e.is_file() and not e.name.startswith(files.TEMPORARY_PREFIX))
-                sizes = {prefix + entry.name: entry.stat().st_size for entry in kept}
+                for entry in entries:
+                    with suppress(FileNotFoundError):
+                        if entry.is_file():
+                            listed[prefix + entry.name] = Listed(entry.stat().st_size, entry.stat().st_mtime)
             # A writer may have died between naming an object and syncing its folder; callers rely on what they list.
             files.sync_folder(self._folder / prefix)
         except FileNotFoundError:
             return {}
         except OSError as error:
             raise self._out_of_order("read", error) from error
-        return sizes
+        return listed
+
+    def delete(self, name: str) -> None:
+        try:
+            (self._folder / name).unlink(missing_ok=True)
+        except OSError as error:
+            raise self._out_of_order("delete from", error) from error

@@ -2,20 +2,23 @@
 
 import secrets
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import msgspec
+from msgspec import Struct
 
 from deadreckon.errors import Damaged
+from deadreckon.storage.batches import in_batches
 from deadreckon.storage.cipher import Cipher
-from deadreckon.storage.store import Store
+from deadreckon.storage.locations import task_prefix
+from deadreckon.storage.store import Listed, Store
 
-PACK_BYTES = 16 * 1024 * 1024
 _LENGTH_BYTES = 4
 _TAIL_GUESS_BYTES = 32 * 1024
 _GAP_BYTES = 256 * 1024
-_CONTENTS = msgspec.msgpack.Decoder(list[tuple[bytes, int]])
+_MERGED = "m"
 
 
 class Location(NamedTuple):
@@ -24,17 +27,37 @@ class Location(NamedTuple):
     length: int
 
 
+class Trailer(Struct, frozen=True, array_like=True):
+    contents: list[tuple[bytes, int]]
+    """The id and length of each object, in order."""
+    merges: tuple[str, ...] = ()
+    """Packs whose objects are all here too, so that a reader need not open them."""
+
+    def locations(self, pack: str) -> Iterator[tuple[bytes, Location]]:
+        start = 0
+        for object_id, length in self.contents:
+            yield object_id, Location(pack, start, length)
+            start += length
+
+
 class Repository:
     def __init__(self, store: Store, task: str, key: bytes) -> None:
         self.store = store
         self.cipher = Cipher(key)
-        self.prefix = f"tasks/{task}/"
+        self.prefix = task_prefix(task)
         self.index: dict[bytes, Location] = {}
-        self._packs: set[str] = set()
-        self._unreadable: list[str] = []
+        self.trailers: dict[str, Trailer] = {}
+        self.listed: dict[str, Listed] = {}
+        self.unreadable: list[str] = []
+        self.retired: frozenset[str] = frozenset()
+        """Packs that the janitor is removing. They may be read, but nothing new may rely on them."""
+        self.small_packs: dict[str, dict[bytes, bytes]] = {}
+        """Those that we wrote lately, for PackWriter to merge."""
+        self._refreshing = threading.Lock()
 
     def put_blob(self, data: bytes) -> str:
-        blob_id = self.cipher.identify(data)
+        """Under a random name, so that an orphan can be removed with no fear that a writer has come to share it."""
+        blob_id = secrets.token_bytes(32)
         self.store.put(f"{self.prefix}blobs/{blob_id.hex()}", self.cipher.seal(data, blob_id))
         return blob_id.hex()
 
@@ -44,44 +67,75 @@ class Repository:
             raise Damaged(f"{name} is missing from the store. Bring it back from a backup.")
         return self.cipher.open(sealed, bytes.fromhex(blob_id), name)
 
-    def refresh_index(self) -> None:
-        """Learn of packs that others wrote, and forget those that are gone."""
-        sizes = self.store.sizes(f"{self.prefix}packs/")
-        if self._packs - sizes.keys():
-            self.index, self._packs = {}, set()
-        self._unreadable = []
-        for name in sizes.keys() - self._packs:
-            try:
-                self._register(name, self._read_contents(name, sizes[name]))
-            except Damaged:
-                self._unreadable.append(name)  # an error only if something in it is needed
+    def pack_name(self, pack: str) -> str:
+        return f"{self.prefix}packs/{pack}"
 
-    def _read_contents(self, name: str, size: int) -> list[tuple[bytes, int]]:
+    @property
+    def stored_bytes(self) -> int:
+        return sum(listed.size for listed in self.listed.values())
+
+    def refresh_index(self, retired: Collection[str] | None = None, *, thorough: bool = False) -> None:
+        """Learn of packs that others wrote, and forget those that are gone. `thorough` opens merged ones too."""
+        with self._refreshing:
+            self.retired = self.retired if retired is None else frozenset(retired)
+            everything = self.store.listing(self.pack_name(""))
+            listed = {name.rpartition("/")[2]: each for name, each in everything.items()}
+            listed = {pack: each for pack, each in listed.items() if not pack.startswith(".")}
+            trailers = {pack: trailer for pack, trailer in self.trailers.items() if pack in listed}
+            unreadable = self._open([pack for pack in listed if pack.startswith(_MERGED)], listed, trailers)
+            merged = {pack for name, each in trailers.items() if name not in self.retired for pack in each.merges}
+            others = [pack for pack in listed if not pack.startswith(_MERGED) and (thorough or pack not in merged)]
+            unreadable += self._open(others, listed, trailers)
+            index: dict[bytes, Location] = {}
+            for pack in sorted(trailers, key=lambda pack: (pack not in self.retired, listed[pack].size, pack)):
+                index.update(trailers[pack].locations(pack))  # the last wins
+            self.index, self.trailers, self.listed, self.unreadable = index, trailers, listed, unreadable
+
+    def _open(self, packs: list[str], listed: dict[str, Listed], trailers: dict[str, Trailer]) -> list[str]:
+        """Returns those that cannot be read, which is an error only if something in them is needed."""
+        unreadable = []
+
+        def read(batch: Sequence[str]) -> None:
+            for pack in batch:
+                try:
+                    trailers[pack] = self._read_trailer(pack, listed[pack].size)
+                except Damaged:
+                    unreadable.append(pack)
+
+        in_batches([pack for pack in packs if pack not in trailers], lambda _: 2**21, read)
+        return unreadable
+
+    def _read_trailer(self, pack: str, size: int) -> Trailer:
+        name = self.pack_name(pack)
         tail = self.store.get(name, max(0, size - _TAIL_GUESS_BYTES)) or b""
         length = int.from_bytes(tail[-_LENGTH_BYTES:], "big") + _LENGTH_BYTES
         if length > len(tail):
             tail = self.store.get(name, max(0, size - length)) or b""
-        return _CONTENTS.decode(self.cipher.open(tail[-length:-_LENGTH_BYTES], _pack_label(name), name))
+        plain = self.cipher.open(tail[-length:-_LENGTH_BYTES], b"pack " + pack.encode(), name)
+        return msgspec.msgpack.decode(plain, type=Trailer)
 
-    def _register(self, name: str, contents: Iterable[tuple[bytes, int]]) -> None:
-        start = 0
-        for object_id, length in contents:
-            self.index[object_id] = Location(name, start, length)
-            start += length
-        self._packs.add(name)
+    def put_pack(self, sealed: dict[bytes, bytes], merges: tuple[str, ...] = ()) -> str:
+        pack = (_MERGED if merges else "") + secrets.token_hex(16)
+        trailer = Trailer([(object_id, len(data)) for object_id, data in sealed.items()], merges)
+        tail = self.cipher.seal(msgspec.msgpack.encode(trailer), b"pack " + pack.encode())
+        data = b"".join((*sealed.values(), tail, len(tail).to_bytes(_LENGTH_BYTES, "big")))
+        self.store.put(self.pack_name(pack), data)
+        self.trailers[pack], self.listed[pack] = trailer, Listed(len(data), float("inf"))
+        self.index.update(trailer.locations(pack))
+        return pack
 
-    def put_pack(self, sealed: dict[bytes, bytes]) -> int:
-        name = f"{self.prefix}packs/{secrets.token_hex(16)}"
-        contents = [(object_id, len(data)) for object_id, data in sealed.items()]
-        trailer = self.cipher.seal(msgspec.msgpack.encode(contents), _pack_label(name))
-        pack = b"".join((*sealed.values(), trailer, len(trailer).to_bytes(_LENGTH_BYTES, "big")))
-        self.store.put(name, pack)
-        self._register(name, contents)
-        return len(pack)
+    def has(self, object_id: bytes) -> bool:
+        """Whether a new snapshot may rely on this object without storing it again."""
+        location = self.index.get(object_id)
+        return location is not None and location.pack not in self.retired
 
     def locate(self, object_id: bytes) -> Location:
         if object_id not in self.index:
-            cause = f"{self._unreadable[0]} is damaged or not for this key" if self._unreadable else "a pack is missing"
+            self.refresh_index(thorough=True)  # the janitor may have moved it while we listed
+        if object_id not in self.index:
+            cause = (
+                f"pack {self.unreadable[0]} is damaged or not for this key" if self.unreadable else "a pack is missing"
+            )
             raise Damaged(
                 f"the store lacks object {object_id.hex()[:12]} under {self.prefix}: {cause}. "
                 "Bring it back from a backup."
@@ -96,7 +150,7 @@ class Repository:
         run: list[tuple[bytes, Location]] = []
         for object_id in object_ids:
             location = self.locate(object_id)
-            if run and not _continues(run[0][1], run[-1][1], location):
+            if run and not _continues(run[-1][1], location):
                 yield from self._read_run(run)
                 run = []
             run.append((object_id, location))
@@ -105,51 +159,31 @@ class Repository:
 
     def _read_run(self, run: list[tuple[bytes, Location]]) -> Iterator[bytes]:
         first, last = run[0][1], run[-1][1]
-        span = self.store.get(first.pack, first.start, last.start + last.length - first.start)
-        if span is None:
-            raise Damaged(f"{first.pack} is missing from the store. Bring it back from a backup.")
+        span = self.store.get(self.pack_name(first.pack), first.start, last.start + last.length - first.start)
+        if span is None:  # repacked since we listed
+            self.refresh_index(thorough=True)
+            if first.pack not in self.listed:
+                yield from self.get_many(object_id for object_id, _ in run)
+                return
+        view = memoryview(span or b"")
         for object_id, (pack, start, length) in run:
-            yield self.cipher.open(span[start - first.start : start - first.start + length], object_id, pack)
+            try:
+                yield self.cipher.open(view[start - first.start :][:length], object_id, self.pack_name(pack))
+            except Damaged:
+                if (data := self._another_copy(object_id, pack)) is None:
+                    raise
+                yield data
+
+    def _another_copy(self, wanted: bytes, damaged_pack: str) -> bytes | None:
+        self.refresh_index(thorough=True)
+        for pack, trailer in list(self.trailers.items()):
+            for object_id, location in trailer.locations(pack) if pack != damaged_pack else ():
+                if object_id == wanted:
+                    sealed = self.store.get(self.pack_name(pack), location.start, location.length)
+                    with suppress(Damaged):
+                        return self.cipher.open(sealed or b"", wanted, pack)
+        return None
 
 
-def _pack_label(name: str) -> bytes:
-    return b"pack " + name.rpartition("/")[2].encode()
-
-
-def _continues(first: Location, last: Location, following: Location) -> bool:
-    return following.pack == first.pack and last.start <= following.start <= last.start + last.length + _GAP_BYTES
-
-
-class PackWriter:
-    """Gathers new objects into packs, from any number of threads. They are durable once `flush` returns."""
-
-    def __init__(self, repository: Repository) -> None:
-        self.repository = repository
-        self.added_bytes = 0
-        self._lock = threading.Lock()
-        self._taken: set[bytes] = set()
-        self._sealed: dict[bytes, bytes] = {}
-        self._size = 0
-
-    def add(self, data: bytes) -> bytes:
-        object_id = self.repository.cipher.identify(data)
-        with self._lock:
-            if object_id in self.repository.index or object_id in self._taken:
-                return object_id
-            self._taken.add(object_id)
-        sealed = self.repository.cipher.seal(data, object_id)
-        with self._lock:
-            self._sealed[object_id] = sealed
-            self._size += len(sealed)
-            full = self._size >= PACK_BYTES
-        if full:
-            self.flush()
-        return object_id
-
-    def flush(self) -> None:
-        with self._lock:
-            sealed, self._sealed, self._size = self._sealed, {}, 0
-        if sealed:
-            size = self.repository.put_pack(sealed)
-            with self._lock:
-                self.added_bytes += size
+def _continues(last: Location, following: Location) -> bool:
+    return following.pack == last.pack and last.start <= following.start <= last.start + last.length + _GAP_BYTES

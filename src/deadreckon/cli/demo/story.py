@@ -15,6 +15,7 @@ from typing import Any
 from deadreckon.cli.demo.tickets import TicketService
 from deadreckon.cli.terminal import inform, print_json, print_text
 from deadreckon.errors import DeadreckonError
+from deadreckon.host.background import FINGERPRINT_FILE
 from deadreckon.host.home import Home
 
 _STEP_SECONDS = 60.0
@@ -123,8 +124,8 @@ class _Demo:
 
 
 def _let_services_exit(home: Home) -> None:
-    """They take the loss of this file for the loss of their home."""
-    home.lock("users").path.unlink(missing_ok=True)
+    """They exit when this file is gone."""
+    (home.run / FINGERPRINT_FILE).unlink(missing_ok=True)
     deadline = time.monotonic() + _STEP_SECONDS
     while home.lock("nats").is_held() and time.monotonic() < deadline:
         time.sleep(0.02)

@@ -1,0 +1,71 @@
+"""What `diff` does."""
+
+import difflib
+from typing import Any
+
+from deadreckon.cli.exporting import snapshot_at
+from deadreckon.cli.terminal import inform, print_json, print_text
+from deadreckon.client import Client
+from deadreckon.errors import Refused
+from deadreckon.snapshots import archive, tree
+from deadreckon.snapshots.tree import Difference, Entry
+from deadreckon.storage.jsonable import as_text
+from deadreckon.storage.repository import Repository
+
+_TEXT_BYTES = 1024 * 1024
+
+
+def _lines(repository: Repository, entry: Entry | None) -> list[str] | None:
+    """None if it is no text, or too long to compare."""
+    if entry is None or entry.kind == "folder":
+        return []
+    if entry.size > _TEXT_BYTES:
+        return None
+    data = entry.content[0] if entry.kind == "link" else b"".join(archive.contents(repository, entry))
+    return None if b"\0" in data else as_text(data).splitlines()
+
+
+def _aspects(old: Entry, new: Entry) -> list[str]:
+    fields = {"kind": "kind", "content": "content", "holes": "content", "mode": "mode", "xattrs": "attributes"}
+    differing = {label for name, label in fields.items() if getattr(old, name) != getattr(new, name)}
+    differing -= {"content"} if old.kind == new.kind == "folder" else set()
+    return sorted(differing) or ["links" if old.inode != new.inode else "time"]
+
+
+def _describe(repository: Repository, difference: Difference, with_patch: bool) -> dict[str, Any]:
+    path, old, new = difference
+    entry, name = new or old, as_text(path or b".")
+    row: dict[str, Any] = {"path": name, "change": difference.kind, "kind": entry and entry.kind}
+    row["aspects"] = _aspects(old, new) if old and new else []
+    if with_patch:
+        before, after = _lines(repository, old), _lines(repository, new)
+        text = before is not None and after is not None
+        row["patch"] = (
+            "\n".join(difflib.unified_diff(before or [], after or [], name, name, lineterm="")) if text else None
+        )
+    return row
+
+
+async def diff(
+    client: Client, task_id: str, start: int | None, end: int | None, with_patch: bool, as_json: bool
+) -> None:
+    task = await client.task(task_id)
+    first = next((n for n, kept in task.snapshots.items() if not kept.expired and not kept.saved), None)
+    snapshots = snapshot_at(task, start or first), snapshot_at(task, end)
+    if any(snapshot.git_only for snapshot in snapshots):
+        raise Refused(f"{task_id} had snapshots disabled at that point. Restore both points, and compare the folders.")
+
+    def compare(repository: Repository) -> list[dict[str, Any]]:
+        repository.refresh_index()
+        roots = [tree.load_manifest(repository, snapshot.id).root for snapshot in snapshots]
+        differences = sorted(tree.differences(repository, *roots), key=lambda each: each.path)
+        return [_describe(repository, each, with_patch) for each in differences if not tree.only_touched(each)]
+
+    rows = await client.context.with_repository(task_id, "read", compare)
+    if as_json:
+        return print_json(rows)
+    for row in rows:
+        aspects = f" ({', '.join(row['aspects'])})" if row["aspects"] else ""
+        path = row["path"].replace("\n", "\\n") + ("/" if row["kind"] == "folder" else "")
+        print_text(f"{row['change']:<8}{path}{aspects}" + (f"\n{row['patch']}" if row.get("patch") else ""))
+    return None if rows else inform("No file differs.")

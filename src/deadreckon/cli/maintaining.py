@@ -1,0 +1,65 @@
+"""What `gc`, `doctor` and `rotate-key` do."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from deadreckon.cli.terminal import inform, print_json, print_text, table
+from deadreckon.client import Client
+from deadreckon.errors import Damaged, NotFound, Refused, StoreError, UsageError
+from deadreckon.runtime.log import check_id
+from deadreckon.schemas.values import Retention
+from deadreckon.schemas.work import Clean, Cleaned, Finding, Probe, RotateKey
+
+
+async def gc(
+    client: Client, task_ids: Sequence[str], rules: dict[str, float | None], dry_run: bool, scrub: bool, as_json: bool
+) -> int:
+    context = client.context
+    stated = {name: value for name, value in rules.items() if value is not None}
+    try:
+        retention = msgspec.convert(msgspec.structs.asdict(context.settings.retention) | stated, Retention)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"the rules for what to keep are not valid: {error}") from error
+    results = []
+    for task_id in [*map(check_id, task_ids)] or sorted(await client.ids()):
+        if scrub:
+            inform(f"{task_id}: verifying")
+        try:
+            results.append(
+                await client.ask_control(Clean(task_id, retention, context.named_store, dry_run, scrub), Cleaned)
+            )
+        except (Damaged, NotFound, Refused, StoreError) as error:
+            results.append(Cleaned(task_id, damage=(f"not cleaned: {error}",)))
+    if as_json:
+        print_json({"dry_run": dry_run, "freed_bytes": sum(each.freed_bytes for each in results), "tasks": results})
+    else:
+        rows = [(r.task, r.expired_snapshots, r.removed_objects, r.freed_bytes, r.stored_bytes) for r in results]
+        print_text(table(("TASK", "EXPIRED", "REMOVED", "BYTES FREED", "BYTES LEFT"), rows))
+        if dry_run:
+            print_text("This was a dry run: nothing changed.")
+    for result in results:
+        for line in result.damage:
+            inform(f"{result.task}: {line}")
+    return 1 if any(result.damage for result in results) else 0
+
+
+async def doctor(client: Client, as_json: bool) -> int:
+    # Connecting has already refused a server or a stream that could lose events.
+    findings = [Finding("log", "ok", "the NATS server's version and the stream's settings are safe")]
+    if client.context.settings.nats_url:
+        findings.append(Finding("syncing", "not enforced", "a client cannot see it: check for sync_interval: always"))
+    findings += await client.ask_control(Probe(client.context.named_store), list[Finding])
+    if as_json:
+        print_json(findings)
+    else:
+        print_text(table(("CHECK", "RESULT", "DETAIL"), [(f.check, f.result, f.detail) for f in findings], 1000))
+    return 1 if any(finding.result == "broken" for finding in findings) else 0
+
+
+async def rotate_key(client: Client, as_json: bool) -> None:
+    count = await client.ask_control(RotateKey(), int)
+    if as_json:
+        print_json({"rewrapped": count})
+    else:
+        print_text(f"The master key is replaced, and the keys of {count} tasks are wrapped anew. Back up keys/ again.")

@@ -1,0 +1,25 @@
+"""One live task a folder, counting the folders inside and around it."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from deadreckon.errors import WorkspaceError
+from deadreckon.host.home import Home
+
+
+def claim(home: Home, folder: Path, task: str) -> ExitStack:
+    """Locks that last until the result is closed, or the process dies."""
+    with ExitStack() as locks:
+        for place in (folder, *(() if folder.is_relative_to(home.path) else folder.parents)):
+            lock = locks.enter_context(home.lock(f"folders/{home.folder_key(place)}"))
+            if lock.acquire(shared=place != folder):
+                if place == folder:
+                    lock.path.write_text(task)
+                continue
+            holder = lock.path.read_text() if lock.is_held() else None
+            if holder != task:  # else it is a fenced worker of this very task
+                who = (
+                    f"the task {holder} is working in {place}" if holder else f"another task is working inside {place}"
+                )
+                raise WorkspaceError(f"{who}. Let it finish, or use --from to work on a copy.")
+        return locks.pop_all()

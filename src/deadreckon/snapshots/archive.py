@@ -1,0 +1,66 @@
+"""Writes a snapshot as a POSIX tar file, which needs no deadreckon to open."""
+
+import io
+import os
+import tarfile
+from collections.abc import Iterator
+from typing import IO, Any
+
+from deadreckon.snapshots import tree
+from deadreckon.snapshots.progress import Progress
+from deadreckon.snapshots.reading import data_ranges
+from deadreckon.snapshots.tree import Entry, Manifest
+from deadreckon.storage.repository import Repository
+
+_ZEROS_BYTES = 1024 * 1024
+_TYPES = {"file": tarfile.REGTYPE, "folder": tarfile.DIRTYPE, "link": tarfile.SYMTYPE}
+
+
+def contents(repository: Repository, entry: Entry) -> Iterator[bytes]:
+    """A file's bytes in pieces, with its holes filled."""
+    chunks, position = repository.get_many(entry.content), 0
+    for start, end in (*data_ranges(entry.size, entry.holes), (entry.size, entry.size)):
+        while position < end:
+            piece = bytes(min(_ZEROS_BYTES, start - position)) if position < start else next(chunks)
+            position += len(piece)
+            yield piece
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, pieces: Iterator[bytes]) -> None:
+        self._pieces, self._rest = pieces, memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._pieces, b""))
+        count = min(len(buffer), len(self._rest))
+        buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        return count
+
+
+def _header(path: bytes, entry: Entry) -> tarfile.TarInfo:
+    header = tarfile.TarInfo(os.fsdecode(path))
+    header.type, header.mode = _TYPES[entry.kind], 0o777 if entry.kind == "link" else entry.mode
+    header.mtime = max(0, entry.mtime_ns // 10**9)
+    seconds, nanoseconds = divmod(abs(entry.mtime_ns), 10**9)
+    attributes = {f"SCHILY.xattr.{os.fsdecode(name)}": os.fsdecode(value) for name, value in entry.xattrs}
+    header.pax_headers = {"mtime": f"{'-' if entry.mtime_ns < 0 else ''}{seconds}.{nanoseconds:09}", **attributes}
+    header.linkname = os.fsdecode(entry.content[0]) if entry.kind == "link" else ""
+    return header
+
+
+def write_tar(repository: Repository, manifest: Manifest, output: IO[bytes], progress: Progress) -> None:
+    entries = [(path, new) for path, _, new in tree.differences(repository, None, manifest.root) if path and new]
+    progress.total_bytes += manifest.root.size
+    first_names: dict[bytes, bytes] = {}
+    with tarfile.open(fileobj=output, mode="w|", format=tarfile.PAX_FORMAT) as archive:
+        # A folder's contents must follow it at once, or tar sets its time too early.
+        for path, entry in sorted(entries, key=lambda item: item[0].split(b"/")):
+            header = _header(path, entry)
+            if entry.inode and first_names.setdefault(entry.inode, path) != path:
+                header.type, header.linkname = tarfile.LNKTYPE, os.fsdecode(first_names[entry.inode])
+            header.size = entry.size if header.isreg() else 0
+            archive.addfile(header, io.BufferedReader(_Reader(contents(repository, entry))) if header.isreg() else None)
+            progress.advance(header.size)

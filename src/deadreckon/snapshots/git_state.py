@@ -1,0 +1,163 @@
+"""Git reconstruction: a workspace as its remote, its commit, its local commits and a patch."""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterable
+from pathlib import Path
+
+from deadreckon.errors import WorkspaceError
+from deadreckon.schemas import limits
+from deadreckon.schemas.values import Attachment, Blob, GitState, shorten
+from deadreckon.storage.repository import Repository
+
+_INLINE_BYTES = 8 * limits.KIB
+_REMOTE_SECONDS = 3600
+_DIFF = ("diff", "--binary", "--no-renames", "--no-ext-diff", "--no-textconv", "--no-color", "--ignore-submodules")
+_SETTINGS = (
+    "core.fsmonitor=false",
+    "core.quotePath=false",
+    "core.splitIndex=false",
+    "gc.auto=0",
+    "maintenance.auto=false",
+)
+_NOT_OURS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY", "GIT_ALTERNATE_OBJECT_DIRECTORIES")
+
+
+class _Git:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.environment = {name: value for name, value in os.environ.items() if name not in _NOT_OURS}
+        self.environment |= {"GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0"}
+        self.complaint = ""
+
+    def run(self, *arguments: str | bytes, feed: bytes = b"") -> bytes | None:
+        """What it printed, or None if it failed."""
+        settings = [part for setting in _SETTINGS for part in ("-c", setting)]
+        command = ["git", "-C", os.fspath(self._folder), *settings, *arguments]
+        try:
+            done = subprocess.run(
+                command, input=feed, capture_output=True, env=self.environment, timeout=_REMOTE_SECONDS
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            self.complaint = str(error)
+            return None
+        self.complaint = shorten(" ".join(done.stderr.decode(errors="replace").split()), 300)
+        return None if done.returncode else done.stdout
+
+    def line(self, *arguments: str) -> str | None:
+        return (self.run(*arguments) or b"").decode(errors="replace").strip() or None
+
+    def has(self, commit: str) -> bool:
+        return self.run("cat-file", "-e", f"{commit}^{{commit}}") is not None
+
+
+def _attach(repository: Repository, data: bytes | None, previous: Attachment | None) -> Attachment | None:
+    if not data:
+        return None
+    digest = hashlib.sha256(data).hexdigest()
+    if previous is not None and previous.digest == digest:
+        return previous
+    if len(data) <= _INLINE_BYTES:
+        return Attachment(digest, data)
+    return Attachment(digest, blob=Blob(repository.put_blob(data), len(data), "bytes"))
+
+
+def _attached(repository: Repository, attachment: Attachment | None) -> bytes:
+    return (
+        b"" if attachment is None else repository.get_blob(attachment.blob.id) if attachment.blob else attachment.data
+    )
+
+
+def capture(repository: Repository, folder: Path, private: Iterable[bytes], previous: GitState | None) -> GitState:
+    """It writes nothing in the folder, not even to Git's index."""
+    git, previous = _Git(folder), previous or GitState()
+    if not (folder / ".git").exists() or git.run("rev-parse", "--git-dir") is None:
+        return GitState(lacks=(f"every file: the workspace is no Git repository. {git.complaint}".strip(),))
+    head, branch = git.line("rev-parse", "-q", "--verify", "HEAD"), git.line("symbolic-ref", "-q", "--short", "HEAD")
+    remotes = (git.line("remote") or "").split()
+    name = "origin" if "origin" in remotes else next(iter(remotes), None)
+    url = git.line("remote", "get-url", "--", name) if name else None
+    if url is not None:  # events are not encrypted, so a token in the address stays out of them
+        url = re.sub(r"^(https?://)[^/]*@", r"\1", url) if ":" in url else os.path.normpath(folder / url)
+    local = ["HEAD", *(["--not", f"--remotes={name}"] if name else [])]
+    lacks: list[str] = []
+    commits = previous.commits if (head, url) == (previous.head, previous.remote) and not previous.lacks else None
+    if head and commits is None and git.line("rev-list", "-1", *local):
+        size = int(git.line("rev-list", "--objects", "--disk-usage", *local) or 0)
+        bundle = git.run("bundle", "create", "-q", "-", *local) if size <= limits.GIT_BYTES else None
+        commits = _attach(repository, bundle, None)
+        lacks += [] if bundle else [f"the local commits: {git.complaint or f'they are past {limits.GIT_BYTES} bytes'}"]
+    patch = _uncommitted(git, folder, head, private)
+    lacks += [] if patch is not None else [f"the uncommitted changes: {git.complaint}"]
+    return GitState(True, url, branch, head, commits, _attach(repository, patch, previous.patch), tuple(lacks))
+
+
+def _uncommitted(git: _Git, folder: Path, head: str | None, private: Iterable[bytes]) -> bytes | None:
+    """Tracked and untracked files against the commit, through an index and an object folder of our own."""
+    index, objects = (
+        git.line("rev-parse", "--path-format=absolute", "--git-path", part) for part in ("index", "objects")
+    )
+    base = head or git.line("hash-object", "-t", "tree", os.devnull) or ""
+    paths: tuple[str | bytes, ...] = ("--", ".", *(b":(exclude,literal)" + path for path in private))
+    untracked = git.run("ls-files", "-z", "--others", "--exclude-standard", *paths) or b""
+    with tempfile.TemporaryDirectory() as scratch:
+        if index and os.path.exists(index):
+            shutil.copy2(index, f"{scratch}/index")
+        git.environment |= {"GIT_INDEX_FILE": f"{scratch}/index", "GIT_OBJECT_DIRECTORY": scratch}
+        # A name that ends in a slash is a nested repository. With the real objects in sight, `add` would touch them.
+        if files := [name for name in untracked.split(b"\0") if name and not name.endswith(b"/")]:
+            adding = ("--literal-pathspecs", "add", "-N", "--pathspec-from-file=-", "--pathspec-file-nul")
+            if git.run(*adding, feed=b"\0".join(files)) is None:
+                return None
+        git.environment["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = f'"{objects}"'
+        changed = (git.run("diff", "--name-only", "-z", base, *paths) or b"").split(b"\0")
+        present = (os.path.join(os.fsencode(folder), name) for name in changed if name)
+        if sum(os.lstat(path).st_size for path in present if os.path.lexists(path)) > limits.GIT_BYTES:
+            git.complaint = f"the changed files are past {limits.GIT_BYTES} bytes"
+            return None
+        return git.run(*_DIFF, "--src-prefix=a/", "--dst-prefix=b/", base, *paths)
+
+
+def changed_paths(repository: Repository, folder: Path, old: GitState, new: GitState) -> list[bytes]:
+    def sections(state: GitState) -> set[bytes]:
+        return set((b"\n" + _attached(repository, state.patch).rstrip(b"\n")).split(b"\ndiff --git ")[1:])
+
+    headings = (section.partition(b"\n")[0] for section in sections(old) ^ sections(new))
+    paths = {heading[len(heading) // 2 + 1 :].strip(b'"').removeprefix(b"b/") for heading in headings}
+    if old.head and new.head:
+        paths.update((_Git(folder).run("diff", "--name-only", "-z", old.head, new.head) or b"").split(b"\0"))
+    return sorted(paths - {b""}) or [b".git"]
+
+
+def reconstruct(repository: Repository, state: GitState, folder: Path) -> list[str]:
+    """Fill an empty folder. Returns what is known to be lost, beyond all that Git never sees."""
+    git, losses = _Git(folder), list(state.lacks)
+    if not state.is_repository:
+        return losses
+    if git.run("init", "-q", *(["--object-format=sha256"] if len(state.head or "") == 64 else [])) is None:
+        raise WorkspaceError(f"git cannot make a repository: {git.complaint}")
+    unreachable = None
+    if state.remote is not None:
+        git.run("remote", "add", "--", "origin", state.remote)
+        if git.run("fetch", "-q", "--tags", "origin") is None:
+            unreachable = f"the remote cannot be fetched: {git.complaint}"
+    if state.commits is not None:
+        (bundle := folder / ".git" / "local.bundle").write_bytes(_attached(repository, state.commits))
+        git.run("fetch", "-q", "--", str(bundle), "HEAD")
+        bundle.unlink()
+    commit = state.head
+    if commit is not None and not git.has(commit):
+        losses.append(f"commit {commit[:12]}, since {unreachable or 'the remote no longer has what it needs'}")
+        commit = git.line("rev-parse", "-q", "--verify", f"refs/remotes/origin/{state.branch}")
+    if state.branch is not None:
+        git.run("symbolic-ref", "HEAD", f"refs/heads/{state.branch}")
+    checkout = ("reset", "-q", "--hard") if state.branch is not None else ("checkout", "-q", "--detach")
+    if commit is not None and git.run(*checkout, commit) is None:
+        losses.append(f"the files of commit {commit[:12]}: {git.complaint}")
+    if state.patch and git.run("apply", "--whitespace=nowarn", feed=_attached(repository, state.patch)) is None:
+        losses.append(f"the uncommitted changes: the patch no longer applies ({git.complaint})")
+    return losses

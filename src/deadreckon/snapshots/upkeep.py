@@ -1,0 +1,117 @@
+"""Finds what snapshots still need, verifies it, and moves it out of packs that are to go."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+
+from deadreckon.errors import Damaged
+from deadreckon.snapshots import tree
+from deadreckon.storage.packing import PACKS_PER_MERGE, SMALL_PACK_BYTES, PackWriter
+from deadreckon.storage.repository import Repository
+
+_SPARSE_SHARE = 0.5
+_FEW_SMALL_PACKS = PACKS_PER_MERGE // 4
+
+
+@dataclass
+class Marks:
+    """The objects that some snapshots reach."""
+
+    repository: Repository
+    objects: set[bytes] = field(default_factory=set)
+    _opened: set[bytes] = field(default_factory=set)
+
+    def add(self, snapshot_ids: Iterable[str]) -> None:
+        """Raises Damaged if a tree cannot be read, since then nobody knows what it needs."""
+        level = []
+        for snapshot_id in snapshot_ids:
+            manifest = tree.load_manifest(self.repository, snapshot_id)
+            self.objects |= {bytes.fromhex(snapshot_id), manifest.left_out}
+            level.append(manifest.root)
+        while level:
+            fresh = [folder for folder in level if folder.content[0] not in self._opened]
+            level = []
+            for node, children in tree.read_nodes(self.repository, fresh):
+                self._opened.add(node)
+                self.objects.add(node)
+                for entry in children.values():
+                    if entry.kind == "file":
+                        self.objects.update(entry.content)
+                    elif entry.kind == "folder":
+                        level.append(entry)
+
+
+def newest_intact(repository: Repository, snapshot_ids: Iterable[str]) -> str | None:
+    """The first of these whose every object can be read."""
+    verified: set[bytes] = set()
+    bad: set[bytes] = set()
+    for snapshot_id in snapshot_ids:
+        marks, reading = Marks(repository), None
+        try:
+            marks.add([snapshot_id])
+            if marks.objects & bad:
+                continue
+            pending = sorted(marks.objects - verified, key=repository.locate)
+            objects = repository.get_many(pending)
+            for reading in pending:
+                next(objects)
+                verified.add(reading)
+        except Damaged:
+            bad |= {reading} if reading else set()
+            continue
+        return snapshot_id
+    return None
+
+
+def wasteful_packs(repository: Repository, live: Collection[bytes], written_before: float) -> list[str]:
+    """Packs that are mostly dead, and small ones if there are many."""
+    used: Counter[str] = Counter()
+    for object_id in live:
+        if (location := repository.index.get(object_id)) is not None:
+            used[location.pack] += location.length
+    old = [pack for pack in repository.trailers if repository.listed[pack].written_at <= written_before]
+    held = {pack: sum(length for _, length in repository.trailers[pack].contents) for pack in old}
+    sparse = {pack for pack in old if used[pack] < _SPARSE_SHARE * held[pack]}
+    small = {pack for pack in old if pack not in sparse and held[pack] < SMALL_PACK_BYTES}
+    return sorted(sparse | (small if len(small) > _FEW_SMALL_PACKS else set()))
+
+
+def intact_objects(repository: Repository, pack: str, wanted: Collection[bytes]) -> dict[bytes, bytes]:
+    """Those of the wanted objects that this pack holds and that verify, still sealed."""
+    locations = [item for item in repository.trailers[pack].locations(pack) if item[0] in wanted]
+    data = repository.store.get(repository.pack_name(pack)) if locations else None
+    intact = {}
+    for object_id, (_, start, length) in locations:
+        try:
+            sealed = (data or b"")[start : start + length]
+            repository.cipher.open(sealed, object_id, pack)
+        except Damaged:
+            continue
+        intact[object_id] = sealed
+    return intact
+
+
+def damaged_packs(repository: Repository, live: Collection[bytes]) -> list[str]:
+    """Reads every copy of every live object."""
+    return [
+        pack
+        for pack, trailer in sorted(repository.trailers.items())
+        if len(intact_objects(repository, pack, live)) < sum(object_id in live for object_id, _ in trailer.contents)
+    ]
+
+
+def evacuate(repository: Repository, live: Collection[bytes]) -> list[str]:
+    """See to it that live objects in retired packs have a verified copy elsewhere. Returns the packs that may go."""
+    doomed = {pack: trailer for pack, trailer in repository.trailers.items() if pack in repository.retired}
+    needed = {object_id for trailer in doomed.values() for object_id, _ in trailer.contents if object_id in live}
+    for pack in {repository.index[object_id].pack for object_id in needed} - repository.retired:
+        needed -= intact_objects(repository, pack, needed).keys()
+    writer = PackWriter(repository)
+    for pack in sorted(doomed, key=lambda pack: repository.listed[pack].written_at):
+        for object_id, sealed in intact_objects(repository, pack, needed).items():
+            writer.add_sealed(object_id, sealed)
+            needed.remove(object_id)
+    writer.flush()
+    return [
+        pack for pack, trailer in doomed.items() if not any(object_id in needed for object_id, _ in trailer.contents)
+    ]

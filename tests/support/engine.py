@@ -1,0 +1,39 @@
+"""The snapshot engine on a folder of its own."""
+
+
+
+from deadreckon.sim.store import MemoryStore
+from deadreckon.snapshots import scan, tree
+from deadreckon.snapshots.cache import StatCache
+from deadreckon.snapshots.progress import Progress
+from deadreckon.snapshots.restore import restore
+from deadreckon.snapshots.scan import Exclusions
+from deadreckon.storage.repository import Repository
+
+KEY = bytes(32)
+
+
+class Engine:
+    def __init__(self, root):
+        self.root, self.folder, self.store = root, root / "tree", MemoryStore()
+        self.repository, self.cache, self.copies = Repository(self.store, "t", KEY), StatCache(), 0
+        self.folder.mkdir()
+
+    def take(self, only=None, exclusions=None, progress=None):
+        self.progress = progress or Progress()
+        return scan.take(self.repository, self.folder, self.cache, exclusions or Exclusions(), self.progress, only)
+
+    def copy(self, snapshot_id, key=KEY):
+        """A cold restore to a new folder."""
+        self.copies += 1
+        repository, target = Repository(self.store, "t", key), self.root / f"copy-{self.copies}"
+        repository.refresh_index()
+        restore(
+            repository, target, tree.load_manifest(repository, snapshot_id), None, StatCache(), Exclusions(), Progress()
+        )
+        return target
+
+    def go_back(self, snapshot, exclusions=None, progress=None):
+        exclusions = exclusions or Exclusions()
+        target, current = (tree.load_manifest(self.repository, s.id) for s in (snapshot, self.take(None, exclusions)))
+        restore(self.repository, self.folder, target, current, self.cache, exclusions, progress or Progress())
