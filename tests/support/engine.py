@@ -1,7 +1,5 @@
 """The snapshot engine on a folder of its own."""
 
-
-
 from deadreckon.sim.store import MemoryStore
 from deadreckon.snapshots import scan, tree
 from deadreckon.snapshots.cache import StatCache

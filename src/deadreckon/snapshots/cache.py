@@ -38,6 +38,8 @@ class StatCache(Struct):
     listings: dict[bytes, Listing] = field(default_factory=dict)
     snapshot: str | None = None
     """The snapshot that the listings describe, if they describe one exactly."""
+    terms: object = None
+    """The exclusions under which the listings were made."""
     left_out: tuple[bytes, int, tuple[str, ...]] | None = None
     """Of that snapshot: the id of its LeftOut, how many paths it excluded, and a sample of those that it skipped."""
 

@@ -3,7 +3,8 @@
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from operator import attrgetter
 
 from pyfastcdc import FastCDC
 
@@ -18,8 +19,7 @@ _TRIES = 3
 Signature = tuple[int, int, int, int]
 
 
-def signature(status: os.stat_result) -> Signature:
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+signature: Callable[[os.stat_result], Signature] = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 
 
 def read_xattrs(descriptor: int) -> tuple[tuple[bytes, bytes], ...]:

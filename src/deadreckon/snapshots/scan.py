@@ -6,7 +6,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -73,6 +73,9 @@ class _Scan:
         self.root, self.cache, self.progress = root, cache, progress
         self.writer = PackWriter(repository)
         self.private, self.cachedir_tag = exclusions.private, exclusions.cachedir_tag
+        self.terms = exclusions
+        # A tag inside a folder changes what its parent holds, with no change to the parent.
+        self.same_terms = cache.terms == exclusions and not exclusions.cachedir_tag
         patterns = [pattern.rstrip("/") for pattern in exclusions.patterns]
         self.excluded_names = _matcher([pattern for pattern in patterns if "/" not in pattern])
         self.excluded_paths = _matcher([pattern.lstrip("/") for pattern in patterns if "/" in pattern])
@@ -86,7 +89,12 @@ class _Scan:
         self.unstable: set[bytes] = set()
 
     def run(self, only: Collection[bytes] | None) -> Snapshot:
-        partial = only is not None and self.cache.snapshot is not None and not self._needs_walk(only)
+        partial = (
+            only is not None
+            and self.cache.snapshot is not None
+            and self.cache.terms == self.terms
+            and not self._needs_walk(only)
+        )
         self._walk(_by_folder(only) if only is not None and partial else None)
         self.progress.total_bytes += sum(size for _, _, size in self.to_read)
         in_batches(self.to_read, lambda item: item[2], self._read_files)
@@ -107,6 +115,7 @@ class _Scan:
             None if unstable else snapshot_id.hex(),
             (left_out, excluded, skipped),
         )
+        self.cache.terms = self.terms
         return Snapshot(
             id=snapshot_id.hex(),
             entries=root.below,
@@ -174,11 +183,20 @@ class _Scan:
             entry = Entry(name, "folder", mode, status.st_mtime_ns, xattrs=read_xattrs(descriptor))
             listing.own = Seen(entry, trusted(signature(status), self.started_ns))
             self.changed.add(path)
-        subfolders = []
-        for name in sorted(only if only is not None else map(os.fsencode, os.listdir(descriptor))):
+        names: Iterable[bytes]
+        if only is not None:
+            names = sorted(only)
+        elif listing.own is before.own and self.same_terms and not before.skipped:
+            names, listing.excluded = before.children, before.excluded  # no name has come or gone
+        else:
+            names = sorted(map(os.fsencode, os.listdir(descriptor)))
+        subfolders, known, children, same_terms = [], before.children, listing.children, self.same_terms
+        for name in names:  # the hot loop: most entries leave it at the first test
             try:
-                status = os.stat(name, dir_fd=descriptor, follow_symlinks=False)
-                if self._take(path, name, status, before.children.get(name), descriptor):
+                status, seen = os.stat(name, dir_fd=descriptor, follow_symlinks=False), known.get(name)
+                if same_terms and seen is not None and status.st_nlink == 1 and seen.signature == signature(status):
+                    children[name] = seen
+                elif self._take(path, name, status, seen, descriptor):
                     subfolders.append(join(path, name))
             except OSError as error:
                 self._leave_out(path, name, error)
