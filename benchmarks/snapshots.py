@@ -200,7 +200,8 @@ def stores(scratch: Path, on_s3: bool) -> Iterator[Callable[[], str | None]]:
     (scratch / "s3").mkdir()
     with programs.seaweedfs(scratch / "s3") as server:
         os.environ.update(server.environment)
-        locations.open_store(server.new_store()).put("warm-up", b"so that the server has made its volumes")
+        for _ in range(8):  # a new server stalls once, while it makes its volumes
+            locations.open_store(server.new_store()).put("warm-up", os.urandom(2**24))
         yield server.new_store
 
 

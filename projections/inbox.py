@@ -48,7 +48,7 @@ def _about_task(task: Task, now: float) -> Item | None:
             kind="workspace",
             age_seconds=age,
             text=task.question.reason,
-            evidence=list(task.question.changed),
+            evidence=list(task.question.details),
             commands=[f"deadreckon resume {task.id} --files {'|'.join(task.question.choices)}"],
             hint="Whatever is replaced is saved first, and the command that brings it back is printed.",
         )

@@ -117,7 +117,7 @@ class WorkspaceSaved(Body, frozen=True):
 class WorkspaceQuestioned(Body, frozen=True):
     TYPE = "workspace_questioned"
     reason: str
-    changed: tuple[str, ...] = ()
+    details: tuple[str, ...] = ()
     choices: tuple[FilesChoice, ...] = ("keep", "restore")
 
 

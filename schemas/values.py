@@ -47,8 +47,10 @@ class Payload(Value, frozen=True):
 
 
 class Attachment(Value, frozen=True):
+    """Encrypted bytes: in the event if they are few, so that they outlive the store."""
+
     digest: str
-    data: bytes = b""
+    sealed: bytes = b""
     blob: Blob | None = None
 
 

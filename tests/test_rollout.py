@@ -78,6 +78,7 @@ async def test_the_mode_can_be_set_for_all_of_a_workers_tasks(bench):
 async def test_recording_git_state_writes_nothing_and_a_persons_edits_are_kept(bench, mode):
     await crash(bench, mode, use("sh", command=WORK + "; : >empty; git add empty; : >another"))
     before = walk(bench.workspace)
+    assert b"new file" not in bench.task.snapshot.git.patch.sealed != b""
     assert await bench.restart() == "completed"
     assert (walk(bench.workspace), bench.heard()) == (before, "do it")
 

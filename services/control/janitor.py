@@ -9,7 +9,7 @@ import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import anyio
 
@@ -34,6 +34,15 @@ _CHECK_SECONDS = 60.0
 _BLOB_REFERENCE = re.compile(rb'"blob":\{"id":"([0-9a-f]{64})"')
 
 
+class _Plan(NamedTuple):
+    expiring: tuple[int, ...]
+    packs: tuple[str, ...]
+    blobs: dict[str, int]
+    """Orphans, with their sizes."""
+    epoch: int
+    damage: tuple[str, ...]
+
+
 class Cleanup:
     """One pass over one task. It may be killed at any point; the next pass takes up what it left."""
 
@@ -54,9 +63,21 @@ class Cleanup:
         await self._do(self._marks.add, kept)
 
     async def run(self) -> Cleaned:
-        state, repository, request = self._task.state, self._repository, self._request
+        state = self._task.state
         if not state.readable:
             raise Refused(f"the log of {state.id} cannot be read, so nobody knows what it needs. See: deadreckon show")
+        plan = await self._plan()
+        if self._request.dry_run:
+            return self._estimate(plan)
+        event = await self._task.append(ACTOR, partial(self._announcement, plan))
+        await self._do(self._remove_litter)
+        if event is None and not state.retired and not plan.damage:
+            return Cleaned(state.id, stored_bytes=self._repository.stored_bytes)
+        started = event.body if event and isinstance(event.body, ev.CleanupStarted) else ev.CleanupStarted()
+        return await self._finish(started, plan)
+
+    async def _plan(self) -> _Plan:
+        state, repository, request = self._task.state, self._repository, self._request
         expiring = retention.expiring(state, request.retention, self._now)
         try:
             await self._mark(without=expiring)
@@ -64,48 +85,37 @@ class Cleanup:
             if request.scrub and not request.dry_run:
                 await self._retire_damaged()
             raise
-        live, before = self._marks.objects, repository.stored_bytes
-        missing = sum(object_id not in repository.index for object_id in live)
+        live = self._marks.objects
         damaged = await self._do(upkeep.damaged_packs, repository, live) if request.scrub else []
         damage = [f"pack {pack} is damaged" for pack in (*repository.unreadable, *damaged)]
-        damage += [f"{missing} objects that snapshots need are missing"] if missing else []
-        blobs, epoch = await self._do(repository.store.listing, f"{repository.prefix}blobs/"), state.epoch
-        at_rest = state.lease is None and state.exchange_over
-        referenced = await self._referenced_blobs()
-        damage += await self._do(self._damaged_blobs, referenced) if request.scrub else []
-        orphans = [
-            name for name, each in blobs.items() if name[-64:] not in referenced and each.written_at <= self._old
-        ]
-        orphans = orphans[: limits.CLEANUP_OBJECTS] if at_rest else []
+        if missing := len(live - repository.index.keys()):
+            damage.append(f"{missing} objects that snapshots need are missing")
         # A damaged pack is retired too, so that the next checkpoint stores its contents anew.
-        packs = [*damaged, *upkeep.wasteful_packs(repository, live, self._old)]
-        packs = [pack for pack in dict.fromkeys(packs) if pack not in state.retired][: limits.CLEANUP_OBJECTS]
-        if request.dry_run:
-            going = (state.retired | set(packs)) & repository.listed.keys()
-            moved = sum(
-                repository.index[i].length for i in live if i in repository.index and repository.index[i].pack in going
-            )
-            freed = sum(repository.listed[pack].size for pack in going) - moved
-            size = sum(blobs[name].size for name in orphans)
-            return Cleaned(
-                state.id, len(expiring), len(going) + len(orphans), freed + size, before - freed, tuple(damage)
-            )
+        packs = dict.fromkeys([*damaged, *upkeep.wasteful_packs(repository, live, self._old)])
+        fresh = [pack for pack in packs if pack not in state.retired][: limits.CLEANUP_OBJECTS]
+        epoch, referenced = state.epoch, await self._referenced_blobs()
+        if request.scrub:
+            unreadable = await self._do(lambda: [blob for blob in sorted(referenced) if not self._opens(blob)])
+            damage += [f"blob {blob} is missing or damaged" for blob in unreadable]
+        orphans = await self._do(self._orphans, referenced) if state.lease is None and state.exchange_over else {}
+        return _Plan(expiring, tuple(fresh), orphans, epoch, tree.sample(damage))
 
-        def start(state: Task) -> ev.CleanupStarted | None:
-            still = set(retention.expiring(state, request.retention, self._now))  # a pin may have come meanwhile
-            # Only a worker, with the agent that it asks, stores blobs.
-            unused = [name.rpartition("/")[2] for name in orphans if state.lease is None and state.epoch == epoch]
-            event = ev.CleanupStarted(tuple(n for n in expiring if n in still), tuple(packs), tuple(unused))
-            return event if event != ev.CleanupStarted() else None
+    def _estimate(self, plan: _Plan) -> Cleaned:
+        repository = self._repository
+        going = (self._task.state.retired | set(plan.packs)) & repository.listed.keys()
+        places = (repository.index[object_id] for object_id in self._marks.objects & repository.index.keys())
+        moved = sum(place.length for place in places if place.pack in going)
+        freed = sum(repository.listed[pack].size for pack in going) - moved
+        counts = len(plan.expiring), len(going) + len(plan.blobs)
+        sizes = freed + sum(plan.blobs.values()), repository.stored_bytes - freed
+        return Cleaned(self._task.state.id, *counts, *sizes, plan.damage)
 
-        event = await self._task.append(ACTOR, start)
-        started = event.body if event and isinstance(event.body, ev.CleanupStarted) else ev.CleanupStarted()
-        await self._do(self._remove_litter)
-        if event is None and not state.retired and not damage:
-            return Cleaned(state.id, stored_bytes=before)
-        return await self._finish(
-            started, tree.sample(damage), {name.rpartition("/")[2]: b.size for name, b in blobs.items()}
-        )
+    def _announcement(self, plan: _Plan, state: Task) -> ev.CleanupStarted | None:
+        still = set(retention.expiring(state, self._request.retention, self._now))  # a pin may have come meanwhile
+        # Only a worker, with the agent that it asks, stores blobs.
+        blobs = tuple(plan.blobs) if state.lease is None and state.epoch == plan.epoch else ()
+        event = ev.CleanupStarted(tuple(n for n in plan.expiring if n in still), plan.packs, blobs)
+        return event if event != ev.CleanupStarted() else None
 
     async def _retire_damaged(self) -> None:
         """With a tree unreadable nothing can be removed, but later checkpoints must stop relying on the damage."""
@@ -113,8 +123,8 @@ class Cleanup:
         packs = tuple(pack for pack in damaged if pack not in self._task.state.retired)[: limits.CLEANUP_OBJECTS]
         await self._task.append(ACTOR, lambda _: ev.CleanupStarted(packs=packs) if packs else None)
 
-    async def _finish(self, started: ev.CleanupStarted, damage: tuple[str, ...], blob_sizes: dict[str, int]) -> Cleaned:
-        repository = self._repository
+    async def _finish(self, started: ev.CleanupStarted, plan: _Plan) -> Cleaned:
+        repository, damage = self._repository, plan.damage
         await self._mark()
         before = repository.stored_bytes
         removable = await self._do(upkeep.evacuate, repository, self._marks.objects)
@@ -122,7 +132,7 @@ class Cleanup:
         for name in (*map(repository.pack_name, removable), *(f"{repository.prefix}blobs/{blob}" for blob in unused)):
             await self._do(repository.store.delete, name)
         stored = repository.stored_bytes - sum(repository.listed[pack].size for pack in removable)
-        freed = before - stored + sum(blob_sizes[blob] for blob in unused)
+        freed = before - stored + sum(plan.blobs[blob] for blob in unused)
         gone = tuple(sorted({*removable, *(repository.retired - repository.listed.keys())}))
 
         def finish(state: Task) -> ev.CleanupFinished:
@@ -139,14 +149,19 @@ class Cleanup:
             match.decode() async for page in pages for stored in page for match in _BLOB_REFERENCE.findall(stored.data)
         }
 
-    def _damaged_blobs(self, referenced: set[str]) -> list[str]:
-        damage = []
-        for blob_id in sorted(referenced):
-            try:
-                self._repository.get_blob(blob_id)
-            except Damaged:
-                damage.append(f"blob {blob_id} is missing or damaged")
-        return damage
+    def _opens(self, blob_id: str) -> bool:
+        try:
+            self._repository.get_blob(blob_id)
+        except (Damaged, ValueError):
+            return False
+        return True
+
+    def _orphans(self, referenced: set[str]) -> dict[str, int]:
+        """One that our key does not open is not ours to remove."""
+        listing = self._repository.store.listing(f"{self._repository.prefix}blobs/")
+        old = {name.rpartition("/")[2]: each.size for name, each in listing.items() if each.written_at <= self._old}
+        unused = sorted(old.keys() - referenced)[: limits.CLEANUP_OBJECTS]
+        return {blob: old[blob] for blob in unused if self._opens(blob)}
 
     def _remove_litter(self) -> None:
         store = self._repository.store

@@ -20,6 +20,7 @@ from deadreckon.schemas.commands import Problem
 from deadreckon.schemas.values import GitState, Snapshot
 from deadreckon.schemas.work import Change, Found, Place
 from deadreckon.services.snapshotter import git_route
+from deadreckon.settings import command_environment
 from deadreckon.snapshots import cache, git_state, scan, tree, upkeep
 from deadreckon.snapshots.cache import StatCache
 from deadreckon.snapshots.progress import Progress
@@ -247,7 +248,7 @@ class Folder:
         return self._mark(copied.id, restoring=False)
 
     def _clone(self, url: str) -> None:
-        environment = processes.command_environment(os.environ)
+        environment = command_environment(os.environ)
         environment |= {"GIT_TERMINAL_PROMPT": "0", processes.OWNER_VARIABLE: f"{self._worker}/clone"}
         command = ["git", "clone", "--quiet", "--no-hardlinks", "--", url, str(self._path)]
         try:

@@ -17,6 +17,7 @@ from deadreckon.schemas.values import Count, Mode, Policy, Retention, Seconds
 
 FILE_NAME = "deadreckon.toml"
 _TABLES = ("policy", "retention", "model_options")
+_WITHHELD_PREFIXES = ("DEADRECKON_", "NATS_", "OPENAI_", "ANTHROPIC_")
 _LISTS = ("tools", "exclude")
 
 
@@ -61,6 +62,11 @@ def read_text(path: Path) -> str:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from error
+
+
+def command_environment(environ: Mapping[str, str], withheld: tuple[str, ...] = ()) -> dict[str, str]:
+    """The environment without our credentials and the model's key."""
+    return {name: value for name, value in environ.items() if not name.startswith(_WITHHELD_PREFIXES + withheld)}
 
 
 def current_directory() -> Path:

@@ -18,9 +18,9 @@ def send(name: str, task_id: str, actor: str | None, then_resume: bool, as_json:
     session.with_client(_send, name, task_id, fields, as_json, then_resume, actor=actor)
     if not then_resume:
         return 0
-    from deadreckon.cli import running
+    from deadreckon.cli import running, setups
 
-    return running.resume(task_id, running.Flags(as_json=as_json))
+    return running.resume(task_id, setups.Flags(as_json=as_json))
 
 
 async def _send(client: Client, name: str, task_id: str, fields: dict[str, Any], as_json: bool, resumes: bool) -> None:

@@ -1,5 +1,6 @@
 """The `deadreckon` command. Only this module turns errors into exit statuses."""
 
+import errno
 import os
 import sys
 import threading
@@ -62,7 +63,8 @@ def _run() -> int:
     except OSError as error:
         if error.errno is None:
             raise
-        return _fail("error", f"{error.filename or 'a write failed'}: {error.strerror}. Mend that, and try again.", 1)
+        remedy = "Make room on the disk of DEADRECKON_HOME" if error.errno == errno.ENOSPC else "Mend that"
+        return _fail("error", f"{error.filename or 'a write failed'}: {error.strerror}. {remedy}, and try again.", 1)
 
 
 def main() -> NoReturn:

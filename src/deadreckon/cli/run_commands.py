@@ -52,9 +52,9 @@ def run(prompt: str, task_id: str | None, source: str | None, new: bool, **flags
       deadreckon run "Triage the logs" --id triage-1 --model anthropic:claude-sonnet-4-5 --tools tools.py
       deadreckon run "Bump the dependencies" --model openai:gpt-5 --from ../app --detach
     """
-    from deadreckon.cli import running
+    from deadreckon.cli import running, setups
 
-    return running.run(prompt, task_id, source, new, running.Flags(**flags))
+    return running.run(prompt, task_id, source, new, setups.Flags(**flags))
 
 
 @click.command()
@@ -68,9 +68,9 @@ def resume(task_id: str, **flags: Any) -> int:
       deadreckon resume fix-1
       deadreckon resume fix-1 --max-turns 200
     """
-    from deadreckon.cli import running
+    from deadreckon.cli import running, setups
 
-    return running.resume(task_id, running.Flags(**flags))
+    return running.resume(task_id, setups.Flags(**flags))
 
 
 @click.command(hidden=True)

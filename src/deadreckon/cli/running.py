@@ -4,8 +4,7 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,131 +12,29 @@ import anyio
 from msgspec.structs import replace
 
 from deadreckon import settings as configuration
-from deadreckon.cli import choosing, session, terminal, views
+from deadreckon.cli import choosing, session, setups, terminal, views
 from deadreckon.cli.following import Follower
+from deadreckon.cli.setups import Flags
 from deadreckon.cli.terminal import inform
 from deadreckon.client import Client
 from deadreckon.errors import Refused, UsageError
 from deadreckon.host import background, folder_claim, processes
-from deadreckon.projections import inbox, memory, status
+from deadreckon.projections import memory, status
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
 from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.log import TaskLog, check_id
 from deadreckon.schemas.commands import Resume, Submit
-from deadreckon.schemas.values import DEFAULT_EXCLUDES, FilesChoice, Mode, Setup
+from deadreckon.schemas.values import FilesChoice, Setup
 from deadreckon.services.agent import providers
-from deadreckon.services.agent.script_model import read_script
 from deadreckon.services.agent.service import Agent
-from deadreckon.services.executor.loading import load_tools
 from deadreckon.services.executor.service import Executor
 from deadreckon.services.snapshotter.service import Snapshotter
-from deadreckon.settings import Settings, absolute
+from deadreckon.settings import Settings
 
 EXIT_STATUS = {"completed": 0, "failed": 1, "stopped": 1, "needs_decision": 3, "completed_with_doubts": 3}
 NOT_FINISHED = 4
 _DRAIN_SECONDS = 10.0
-
-_RECORDED = (
-    "model",
-    "model_options",
-    "tools",
-    "exclude",
-    "cachedir_tag",
-    "max_turns",
-    "max_tokens",
-    "compact_at",
-    "command_timeout",
-)
-
-
-@dataclass(frozen=True)
-class Flags:
-    model: str | None = None
-    workspace: str | None = None
-    tools: tuple[str, ...] = ()
-    detach: bool = False
-    pool: str | None = None
-    wait: float | None = None
-    max_turns: int | None = None
-    max_tokens: int | None = None
-    exclude: tuple[str, ...] = ()
-    snapshots: Mode | None = None
-    strict: bool | None = None
-    files: FilesChoice | None = None
-    as_json: bool = False
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("model", "tools", "wait", "max_turns", "max_tokens", "exclude")}
-
-
-def tool_references(tools: Sequence[str]) -> tuple[str, ...]:
-    return tuple(str(absolute(each)) if configuration.is_file_reference(each) else each for each in tools)
-
-
-def check_tools(references: Sequence[str], directory: str | None) -> None:
-    for tool in load_tools(references, directory).values():
-        if not tool.contract.declared:
-            inform(f"Hint: {inbox.bare_tool_hint(tool.name)}")
-
-
-def _changes(settings: Settings, flags: Flags, names: Sequence[str]) -> dict[str, Any]:
-    """The parts of a setup that the user has stated."""
-    changes = {name: getattr(settings, name) for name in names}
-    if changes.get("model", "").startswith("script:") and changes["model"] != "script:":
-        changes["model"] = f"script:{absolute(changes['model'].removeprefix('script:'))}"
-    if "tools" in changes:
-        changes |= {"tools": tool_references(settings.tools), "directory": str(configuration.current_directory())}
-    if "exclude" in changes or not settings.default_excludes:
-        changes["exclude"] = (*(DEFAULT_EXCLUDES if settings.default_excludes else ()), *settings.exclude)
-    if flags.snapshots is not None:
-        changes["snapshots"] = flags.snapshots
-    if flags.workspace is not None:
-        changes |= {"workspace": str(_workspace(flags.workspace, settings.home)), "source": None}
-    if flags.pool is not None:
-        if flags.tools:
-            raise UsageError("a pool's workers bring their own tools. Pass --tools to `up` or `serve executor`.")
-        changes |= {"pool": check_id(flags.pool), "tools": ()}
-    return changes | ({"strict": True} if flags.strict else {})
-
-
-def _workspace(given: str, home: Path) -> Path:
-    folder = absolute(given)
-    if not given or (folder.exists() and not folder.is_dir()):
-        raise UsageError(f"the workspace {given!r} is not a folder")
-    if folder.is_relative_to(home):
-        raise UsageError(
-            f"the workspace {folder} lies in DEADRECKON_HOME, which no snapshot may hold. Move one of them."
-        )
-    return folder
-
-
-def _source(given: str) -> str:
-    if not given:
-        raise UsageError("--from is empty. Name a folder or a Git URL.")
-    if os.path.isdir(os.path.expanduser(given)) or ":" not in given:
-        return str(absolute(given))
-    return given
-
-
-def _check_new(setup: Setup) -> None:
-    """Refuse what cannot work before a task exists. A task that exists may need its files back first."""
-    if not setup.model:
-        raise UsageError("name a model: --model openai:NAME, anthropic:NAME or script:FILE")
-    if setup.pool is not None:
-        return
-    providers.check(setup.model)
-    if setup.model.startswith("script:"):
-        read_script(Path(setup.model.removeprefix("script:")))
-    if setup.source is not None and setup.source.startswith("/") and not os.path.isdir(setup.source):
-        raise UsageError(f"--from {setup.source} is neither a folder nor a Git URL")
-    check_tools(setup.tools, setup.directory)
-    if setup.workspace is not None and not (folder := Path(setup.workspace)).exists():
-        if not folder.parent.is_dir():
-            raise UsageError(f"the workspace {folder} does not exist, and nor does the folder above it")
-        folder.mkdir(exist_ok=True)
-        inform(f"Created the workspace {folder}.")
 
 
 def run(prompt: str, task_id: str | None, source: str | None, new: bool, flags: Flags) -> int:
@@ -146,14 +43,16 @@ def run(prompt: str, task_id: str | None, source: str | None, new: bool, flags: 
     if source is not None and flags.workspace is not None:
         raise UsageError("give --workspace to work in place or --from to work on a copy, not both")
     settings = configuration.load(**flags.settings)
-    changes = _changes(settings, flags, [name for name in _RECORDED if name in settings.given])
+    changes = setups.stated(settings, flags, [name for name in setups.RECORDED if name in settings.given])
     changes |= {"config": str(settings.config)} if settings.config else {}
-    setup = replace(Setup(model=""), **changes | {"source": _source(source) if source is not None else None})
+    setup = replace(Setup(model=""), **changes | {"source": setups.source_of(source) if source is not None else None})
     if task_id is not None:
         check_id(task_id)
 
     async def pick(client: Client) -> str:
         while True:
+            # Chosen before we look: if an equal run gets in between, we collide with it and then attach.
+            chosen = task_id or await choosing.fresh_id(client, prompt, setup)
             if task_id is not None:
                 task, earlier = await choosing.by_id(client, task_id, prompt, new=new), None
             else:
@@ -162,8 +61,7 @@ def run(prompt: str, task_id: str | None, source: str | None, new: bool, flags: 
                 if setup.source is not None and setup.source != task.setup.source:
                     raise UsageError(f"{task.id} was not started with --from {source}. Choose another id.")
                 return await _attach(client, task, changes, flags.files)
-            _check_new(setup)
-            chosen = task_id or await choosing.fresh_id(client, prompt, setup)
+            setups.check_new(setup)
             if setup.workspace is not None and setup.pool is None:
                 folder_claim.claim(client.context.home, Path(setup.workspace), chosen).close()
             try:
@@ -184,7 +82,7 @@ def run(prompt: str, task_id: str | None, source: str | None, new: bool, flags: 
 def resume(task_id: str, flags: Flags) -> int:
     settings = configuration.load(**flags.settings)
     # Flags alone: a deadreckon.toml where the user happens to stand must not reshape the task.
-    changes = _changes(settings, flags, [name for name in _RECORDED if flags.settings.get(name)])
+    changes = setups.stated(settings, flags, [name for name in setups.RECORDED if flags.settings.get(name)])
 
     async def pick(client: Client) -> str:
         return await _attach(client, await client.task(task_id), changes, flags.files)

@@ -121,16 +121,16 @@ def _host(
 
 
 def serve(names: Sequence[str], tools: Sequence[str], pool: str, as_json: bool) -> None:
-    from deadreckon.cli import running
+    from deadreckon.cli import setups
     from deadreckon.runtime.log import check_id
 
     settings = configuration.load(tools=tools)
     home = Home(settings.home)
     check_id(pool)
     terminal.reserve_stdout()
-    references = running.tool_references(settings.tools)
+    references = setups.tool_references(settings.tools)
     if "executor" in names:
-        running.check_tools(references, str(configuration.current_directory()))
+        setups.check_tools(references, str(configuration.current_directory()))
     if settings.nats_url:
         names = [name for name in names if name != "nats" or len(names) == 1]
     home.prepare()

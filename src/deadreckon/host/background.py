@@ -14,7 +14,7 @@ from deadreckon.errors import Unavailable
 from deadreckon.host import processes
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
-from deadreckon.settings import Settings
+from deadreckon.settings import Settings, command_environment
 from deadreckon.storage import files
 
 SHARED_SERVICES = ("control", "reconciler", "projector")
@@ -91,7 +91,7 @@ class Background:
             (self._home.run / "nats.url").unlink(missing_ok=True)
         files.write_file(self._home.run / FINGERPRINT_FILE, self._fingerprint(), durable=False)
         roles = [f"{role}={descriptor}" for role, descriptor in descriptors.items()]
-        environ = processes.command_environment(os.environ) | self._passed_settings()
+        environ = command_environment(os.environ) | self._passed_settings()
         self._started.append(detach(self._home, ["background", *roles], environ, "services", descriptors.values()))
 
     def _last_words(self) -> str:

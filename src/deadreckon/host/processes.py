@@ -7,30 +7,24 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from deadreckon.settings import command_environment
 from deadreckon.storage import files
 
 # Children inherit this tag through daemonizing and through their parent's death, which no process id does.
 OWNER_VARIABLE = "DR_PROCESS_OWNER"
 
-_WITHHELD_PREFIXES = ("DEADRECKON_", "NATS_", "OPENAI_", "ANTHROPIC_")
 _GRACE_SECONDS = 1.0
 _KILL_SECONDS = 5.0
 
 # The outer shell keeps the tag even if the command clears its environment, and leaves the exit status behind.
 _WRAPPER = '"$1" -c "$3"; status=$?; echo $status >"$2.exit"; exit $status'
 _INLINE_COMMAND_BYTES = 64 * 1024
-
-
-def command_environment(environ: Mapping[str, str], withheld: tuple[str, ...] = ()) -> dict[str, str]:
-    """The environment without our credentials and the model's key."""
-    return {name: value for name, value in environ.items() if not name.startswith(_WITHHELD_PREFIXES + withheld)}
 
 
 def own_children(worker: str, untracked: Path) -> None:

@@ -1,6 +1,5 @@
 """Git reconstruction: a workspace as its remote, its commit, its local commits and a patch."""
 
-import hashlib
 import os
 import re
 import shutil
@@ -12,6 +11,7 @@ from pathlib import Path
 from deadreckon.errors import WorkspaceError
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import Attachment, Blob, GitState, shorten
+from deadreckon.settings import command_environment
 from deadreckon.storage.repository import Repository
 
 _INLINE_BYTES = 8 * limits.KIB
@@ -30,7 +30,8 @@ _NOT_OURS = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE", "GIT_OBJECT_DIRECTORY
 class _Git:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self.environment = {name: value for name, value in os.environ.items() if name not in _NOT_OURS}
+        # The agent can configure filters, which Git then runs.
+        self.environment = command_environment(os.environ, ("AWS_", *_NOT_OURS))
         self.environment |= {"GIT_OPTIONAL_LOCKS": "0", "GIT_TERMINAL_PROMPT": "0"}
         self.complaint = ""
 
@@ -58,18 +59,20 @@ class _Git:
 def _attach(repository: Repository, data: bytes | None, previous: Attachment | None) -> Attachment | None:
     if not data:
         return None
-    digest = hashlib.sha256(data).hexdigest()
+    digest = repository.cipher.identify(data).hex()
     if previous is not None and previous.digest == digest:
         return previous
     if len(data) <= _INLINE_BYTES:
-        return Attachment(digest, data)
+        return Attachment(digest, repository.cipher.seal(data, bytes.fromhex(digest)))
     return Attachment(digest, blob=Blob(repository.put_blob(data), len(data), "bytes"))
 
 
 def _attached(repository: Repository, attachment: Attachment | None) -> bytes:
-    return (
-        b"" if attachment is None else repository.get_blob(attachment.blob.id) if attachment.blob else attachment.data
-    )
+    if attachment is None:
+        return b""
+    if attachment.blob is not None:
+        return repository.get_blob(attachment.blob.id)
+    return repository.cipher.open(attachment.sealed, bytes.fromhex(attachment.digest), "the Git state")
 
 
 def capture(repository: Repository, folder: Path, private: Iterable[bytes], previous: GitState | None) -> GitState:

@@ -30,27 +30,28 @@ def restore(
     begin: Callable[[], None] = lambda: None,
 ) -> list[str]:
     """Returns what could not be put back. `current` must hold all that is in the folder (NOTHING-DESTROYED)."""
-    differences = list(tree.differences(repository, current.root if current else None, target.root))
-    for _, _, new in differences:  # find a missing pack before anything is touched
-        for chunk in new.content if new is not None and new.kind == "file" else ():
-            repository.locate(chunk)
-    try:
-        begin()
-        folder.mkdir(parents=True, exist_ok=True)
-        root = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    with repository.reading_a_whole_tree():
+        differences = list(tree.differences(repository, current.root if current else None, target.root))
+        for _, _, new in differences:  # find a missing pack before anything is touched
+            for chunk in new.content if new is not None and new.kind == "file" else ():
+                repository.locate(chunk)
         try:
-            job = _Restore(repository, root, exclusions.private, progress)
-            job.run(differences)
-            job.remember(cache)
-            return job.dropped
-        finally:
-            os.close(root)
-    except OSError as error:
-        name = tree.shown(os.fsencode(error.filename or ""))
-        remedy = "No snapshot holds what is in it; move it away" if error.errno == errno.ENOTEMPTY else "Mend that"
-        raise WorkspaceError(
-            f"cannot restore {name} in {folder}: {error.strerror}. {remedy}, and try again."
-        ) from error
+            begin()
+            folder.mkdir(parents=True, exist_ok=True)
+            root = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                job = _Restore(repository, root, exclusions.private, progress)
+                job.run(differences)
+                job.remember(cache)
+                return job.dropped
+            finally:
+                os.close(root)
+        except OSError as error:
+            name = tree.shown(os.fsencode(error.filename or ""))
+            remedy = "No snapshot holds what is in it; move it away" if error.errno == errno.ENOTEMPTY else "Mend that"
+            raise WorkspaceError(
+                f"cannot restore {name} in {folder}: {error.strerror}. {remedy}, and try again."
+            ) from error
 
 
 def _is_folder(entry: Entry | None) -> bool:

@@ -6,7 +6,7 @@ import os
 import re
 import stat
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -183,20 +183,19 @@ class _Scan:
             entry = Entry(name, "folder", mode, status.st_mtime_ns, xattrs=read_xattrs(descriptor))
             listing.own = Seen(entry, trusted(signature(status), self.started_ns))
             self.changed.add(path)
-        names: Iterable[bytes]
         if only is not None:
             names = sorted(only)
-        elif listing.own is before.own and self.same_terms and not before.skipped:
-            names, listing.excluded = before.children, before.excluded  # no name has come or gone
+        elif listing.own is before.own and self.same_terms and not before.skipped:  # no name has come or gone
+            listing.children, listing.excluded = before.children.copy(), before.excluded
+            names = _changed_names(before.children, descriptor)
         else:
             names = sorted(map(os.fsencode, os.listdir(descriptor)))
-        subfolders, known, children, same_terms = [], before.children, listing.children, self.same_terms
-        for name in names:  # the hot loop: most entries leave it at the first test
+        subfolders = []
+        for name in names:
+            listing.children.pop(name, None)
             try:
-                status, seen = os.stat(name, dir_fd=descriptor, follow_symlinks=False), known.get(name)
-                if same_terms and seen is not None and status.st_nlink == 1 and seen.signature == signature(status):
-                    children[name] = seen
-                elif self._take(path, name, status, seen, descriptor):
+                status = os.stat(name, dir_fd=descriptor, follow_symlinks=False)
+                if self._take(path, name, status, before.children.get(name), descriptor):
                     subfolders.append(join(path, name))
             except OSError as error:
                 self._leave_out(path, name, error)
@@ -291,6 +290,19 @@ class _Scan:
                 self.listings[path.rpartition(b"/")[0]].children[own.entry.name] = Seen(own.entry, None)
         assert own is not None
         return own.entry
+
+
+def _changed_names(known: dict[bytes, Seen], folder: int) -> list[bytes]:
+    """The hot loop of a walk: which entries need a closer look?"""
+    lstat = os.lstat
+    try:
+        return [
+            name
+            for name, seen in known.items()
+            if seen.linked or seen.signature is None or seen.signature != signature(lstat(name, dir_fd=folder))
+        ]
+    except OSError:
+        return list(known)
 
 
 def _is_tagged(name: bytes, parent: int) -> bool:

@@ -1,12 +1,13 @@
 """Spreads blocking work over a few threads."""
 
+import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
 
-_THREADS = 4
+_THREADS = min(8, (os.cpu_count() or 1) + 1)
 _BATCH_BYTES = 8 * 1024 * 1024
 _BATCH_FILES = 256
 

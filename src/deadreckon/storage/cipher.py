@@ -14,7 +14,7 @@ KEY_BYTES = 32
 ID_BYTES = 32
 _NONCE_BYTES = 12
 _VERSION = b"\x01"
-_LEVEL = 3
+_LEVEL = 2
 
 
 class _Codecs(threading.local):

@@ -3,7 +3,7 @@
 import secrets
 import threading
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 import msgspec
@@ -18,6 +18,7 @@ from deadreckon.storage.store import Listed, Store
 _LENGTH_BYTES = 4
 _TAIL_GUESS_BYTES = 32 * 1024
 _GAP_BYTES = 256 * 1024
+_FETCHED_BYTES = 96 * 1024 * 1024
 _MERGED = "m"
 
 
@@ -53,6 +54,7 @@ class Repository:
         """Packs that the janitor is removing. They may be read, but nothing new may rely on them."""
         self.small_packs: dict[str, dict[bytes, bytes]] = {}
         """Those that we wrote lately, for PackWriter to merge."""
+        self._fetched: dict[str, bytes] | None = None
         self._refreshing = threading.Lock()
 
     def put_blob(self, data: bytes) -> str:
@@ -157,9 +159,30 @@ class Repository:
         if run:
             yield from self._read_run(run)
 
+    @contextmanager
+    def reading_a_whole_tree(self) -> Iterator[None]:
+        """Meanwhile each merged pack is fetched once, since every level of an old tree has nodes in most of them."""
+        self._fetched = {}
+        try:
+            yield
+        finally:
+            self._fetched = None
+
+    def _span(self, pack: str, start: int, end: int) -> bytes | None:
+        fetched = self._fetched
+        if fetched is None or not pack.startswith(_MERGED):
+            return self.store.get(self.pack_name(pack), start, end - start)
+        if pack not in fetched:
+            if sum(map(len, list(fetched.values()))) > _FETCHED_BYTES:
+                return self.store.get(self.pack_name(pack), start, end - start)
+            if (data := self.store.get(self.pack_name(pack))) is None:
+                return None
+            fetched[pack] = data
+        return fetched[pack][start:end]
+
     def _read_run(self, run: list[tuple[bytes, Location]]) -> Iterator[bytes]:
         first, last = run[0][1], run[-1][1]
-        span = self.store.get(self.pack_name(first.pack), first.start, last.start + last.length - first.start)
+        span = self._span(first.pack, first.start, last.start + last.length)
         if span is None:  # repacked since we listed
             self.refresh_index(thorough=True)
             if first.pack not in self.listed:

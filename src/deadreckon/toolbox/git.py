@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from deadreckon.errors import ToolError
-from deadreckon.host.processes import command_environment
+from deadreckon.settings import command_environment
 from deadreckon.tools import Call, Rejected, Tool, tool
 
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")

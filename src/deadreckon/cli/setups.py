@@ -1,0 +1,119 @@
+"""Turns flags and settings into a task's setup, and refuses one that cannot work."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from deadreckon import settings as configuration
+from deadreckon.cli.terminal import inform
+from deadreckon.errors import UsageError
+from deadreckon.projections import inbox
+from deadreckon.runtime.log import check_id
+from deadreckon.schemas.values import DEFAULT_EXCLUDES, FilesChoice, Mode, Setup
+from deadreckon.services.agent import providers
+from deadreckon.services.agent.script_model import read_script
+from deadreckon.services.executor.loading import load_tools
+from deadreckon.settings import Settings, absolute
+
+RECORDED = (
+    "model",
+    "model_options",
+    "tools",
+    "exclude",
+    "cachedir_tag",
+    "max_turns",
+    "max_tokens",
+    "compact_at",
+    "command_timeout",
+)
+
+
+@dataclass(frozen=True)
+class Flags:
+    model: str | None = None
+    workspace: str | None = None
+    tools: tuple[str, ...] = ()
+    detach: bool = False
+    pool: str | None = None
+    wait: float | None = None
+    max_turns: int | None = None
+    max_tokens: int | None = None
+    exclude: tuple[str, ...] = ()
+    snapshots: Mode | None = None
+    strict: bool | None = None
+    files: FilesChoice | None = None
+    as_json: bool = False
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("model", "tools", "wait", "max_turns", "max_tokens", "exclude")}
+
+
+def tool_references(tools: Sequence[str]) -> tuple[str, ...]:
+    return tuple(str(absolute(each)) if configuration.is_file_reference(each) else each for each in tools)
+
+
+def check_tools(references: Sequence[str], directory: str | None) -> None:
+    for tool in load_tools(references, directory).values():
+        if not tool.contract.declared:
+            inform(f"Hint: {inbox.bare_tool_hint(tool.name)}")
+
+
+def stated(settings: Settings, flags: Flags, names: Sequence[str]) -> dict[str, Any]:
+    """The parts of a setup that the user has stated."""
+    changes = {name: getattr(settings, name) for name in names}
+    if changes.get("model", "").startswith("script:") and changes["model"] != "script:":
+        changes["model"] = f"script:{absolute(changes['model'].removeprefix('script:'))}"
+    if "tools" in changes:
+        changes |= {"tools": tool_references(settings.tools), "directory": str(configuration.current_directory())}
+    if "exclude" in changes or not settings.default_excludes:
+        changes["exclude"] = (*(DEFAULT_EXCLUDES if settings.default_excludes else ()), *settings.exclude)
+    if flags.snapshots is not None:
+        changes["snapshots"] = flags.snapshots
+    if flags.workspace is not None:
+        changes |= {"workspace": str(_workspace(flags.workspace, settings.home)), "source": None}
+    if flags.pool is not None:
+        if flags.tools:
+            raise UsageError("a pool's workers bring their own tools. Pass --tools to `up` or `serve executor`.")
+        changes |= {"pool": check_id(flags.pool), "tools": ()}
+    return changes | ({"strict": True} if flags.strict else {})
+
+
+def _workspace(given: str, home: Path) -> Path:
+    folder = absolute(given)
+    if not given or (folder.exists() and not folder.is_dir()):
+        raise UsageError(f"the workspace {given!r} is not a folder")
+    if folder.is_relative_to(home):
+        raise UsageError(
+            f"the workspace {folder} lies in DEADRECKON_HOME, which no snapshot may hold. Move one of them."
+        )
+    return folder
+
+
+def source_of(given: str) -> str:
+    if not given:
+        raise UsageError("--from is empty. Name a folder or a Git URL.")
+    if os.path.isdir(os.path.expanduser(given)) or ":" not in given:
+        return str(absolute(given))
+    return given
+
+
+def check_new(setup: Setup) -> None:
+    """Refuse what cannot work before a task exists. A task that exists may need its files back first."""
+    if not setup.model:
+        raise UsageError("name a model: --model openai:NAME, anthropic:NAME or script:FILE")
+    if setup.pool is not None:
+        return
+    providers.check(setup.model)
+    if setup.model.startswith("script:"):
+        read_script(Path(setup.model.removeprefix("script:")))
+    if setup.source is not None and setup.source.startswith("/") and not os.path.isdir(setup.source):
+        raise UsageError(f"--from {setup.source} is neither a folder nor a Git URL")
+    check_tools(setup.tools, setup.directory)
+    if setup.workspace is not None and not (folder := Path(setup.workspace)).exists():
+        if not folder.parent.is_dir():
+            raise UsageError(f"the workspace {folder} does not exist, and nor does the folder above it")
+        folder.mkdir(exist_ok=True)
+        inform(f"Created the workspace {folder}.")
