@@ -39,6 +39,7 @@ def test_ordinary_variations_of_the_files(load, tmp_path, encoding):
         ("max_turns = 0", {}, "max_turns = 0 is not valid"),
         ("wait = nan", {}, "wait = nan is not valid"),
         ("[policy]\naprovers = []", {}, "Did you mean approvers"),
+        ('snapshots = "on"', {}, "one of enabled, shadow, disabled"),
         ("wait = ", {}, "not valid TOML"),
         ("", {"DEADRECKON_WAIT": "soon"}, "DEADRECKON_WAIT"),
         ("", {"DEADRECKON_CONFIG": "/no/such/file"}, "cannot read"),

@@ -7,7 +7,7 @@ import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import msgspec
 from msgspec import Meta, Struct
@@ -103,7 +103,8 @@ def _convert(name: str, value: object, where: str) -> Any:
         return msgspec.convert(value, _TYPES[name], strict=False)
     except msgspec.ValidationError as error:
         shown = "" if name in _TABLES else f" = {value!r}"
-        raise UsageError(f"{where}: {name}{shown} is not valid: {error}") from error
+        cause = f"write one of {', '.join(get_args(Mode))}" if name == "snapshots" else error
+        raise UsageError(f"{where}: {name}{shown} is not valid: {cause}") from error
 
 
 def read_file(path: Path) -> dict[str, Any]:
