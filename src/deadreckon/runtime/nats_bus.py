@@ -71,7 +71,6 @@ class NatsBus:
         self._requests: set[anyio.CancelScope] = set()
         self._address = ""
         self.server_version = ""
-        self.down_since: float | None = None
 
     async def connect(self) -> None:
         url = await self._locate()
@@ -111,12 +110,12 @@ class NatsBus:
             ) from error
         version = client.connected_server_version
         self.server_version = f"{version.major}.{version.minor}.{version.patch}"
-        self._client, self._lost, self.down_since = client, lost, None
+        self._client, self._lost = client, lost
 
     async def stay_connected(self) -> None:
         while True:
             await self._lost.wait()
-            self._client, self.down_since = None, anyio.current_time()
+            self._client = None
             for listener in self._listeners:
                 listener.subscription = None
             for scope in self._requests:
