@@ -154,6 +154,11 @@ class Task(Struct):
     def in_flight(self) -> list[Operation]:
         return [op for op in self.open.values() if op.state == "attempted"]
 
+    @property
+    def unsettled(self) -> list[Operation]:
+        """Operations that are in flight or unknown."""
+        return [op for op in self.open.values() if op.state != "intended"]
+
     def holds(self, epoch: int) -> bool:
         return self.lease is not None and self.lease.epoch == epoch
 

@@ -3,16 +3,15 @@
 import os
 from pathlib import Path
 
-from deadreckon.errors import ModelError, UsageError
+from deadreckon.errors import ModelError
 from deadreckon.services.agent.model import Model
 from deadreckon.services.agent.script_model import ScriptModel
+from deadreckon.settings import split_model
 
 
 def check(spec: str) -> None:
     """Refuse a model that cannot work, without asking it."""
-    provider, _, name = spec.partition(":")
-    if provider not in ("openai", "anthropic", "script") or not name:
-        raise UsageError(f"{spec!r} is not a model. Write openai:NAME, anthropic:NAME or script:FILE.")
+    provider, _ = split_model(spec)
     if provider == "openai" and not (os.environ.get("OPENAI_API_KEY") or os.environ.get("OPENAI_BASE_URL")):
         raise ModelError(f"{spec} needs a key. Set OPENAI_API_KEY, or OPENAI_BASE_URL for a server that needs none.")
     if provider == "anthropic" and not (os.environ.get("ANTHROPIC_API_KEY") or os.environ.get("ANTHROPIC_AUTH_TOKEN")):
@@ -21,7 +20,7 @@ def check(spec: str) -> None:
 
 def open_model(spec: str) -> Model:
     check(spec)
-    provider, _, name = spec.partition(":")
+    provider, name = split_model(spec)
     if provider == "openai":
         from deadreckon.services.agent.openai_model import OpenAIModel
 

@@ -10,6 +10,7 @@ from deadreckon.schemas import commands as cmd
 from deadreckon.schemas import envelope, limits
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Payload, Setup
+from deadreckon.settings import split_model
 from deadreckon.storage import payloads
 from deadreckon.storage.jsonable import problem_with
 
@@ -51,9 +52,7 @@ def decide(task: Task, command: cmd.Command, now: float, new_key: str) -> ev.Bod
 
 
 def _checked(setup: Setup) -> Setup:
-    provider, _, name = setup.model.partition(":")
-    if provider not in ("openai", "anthropic", "script") or not name:
-        raise UsageError(f"{setup.model!r} is not a model. Write openai:NAME, anthropic:NAME or script:FILE.")
+    split_model(setup.model)
     if setup.workspace is not None and (setup.source is not None or not setup.workspace.startswith("/")):
         raise UsageError("give either a workspace, by its absolute path, or a source to copy, and not both")
     if problem := problem_with(setup.model_options):

@@ -45,7 +45,7 @@ async def recover(lease: Lease, pool_tools: Sequence[str] | None) -> Toolset | N
             raise
         await lease.append(failure.__cause__.question)
         return None
-    if not any(op.state != "intended" for op in state.open.values()):  # else the session records it
+    if not state.unsettled:  # else the session records it
         records.append(ev.PhaseRecord("reconcile", 0.0))
     await lease.append(ev.RecoveryFinished(lease.epoch, round(anyio.current_time() - started, 3), tuple(records)))
     return tools

@@ -82,8 +82,7 @@ class Session:
                 self._operations = Operations(lease, tools, self._stragglers) if tools else None
                 self._files = tools.files if tools else None
                 self._identity = markers.identity(lease.folder) if lease.folder else None
-                unsettled = any(op.state != "intended" for op in state.open.values())
-                self._reconciling_since = anyio.current_time() if tools and unsettled else None
+                self._reconciling_since = anyio.current_time() if tools and state.unsettled else None
             case dispatch.Dispatch(ops=ops):
                 self._check_folder()
                 await load_policy(lease, in_pool=self._pool_tools is not None)
@@ -147,9 +146,8 @@ class Session:
         if self._reconciling_since is None or isinstance(action, dispatch.Recover):
             return
         state, now = self._state, self._context.machine.now()
-        unsettled = [op for op in state.open.values() if op.state != "intended"]
-        questions = [question for op in unsettled if (question := status.question_about(state, op, now))]
-        if len(questions) == len(unsettled):
+        questions = [question for op in state.unsettled if (question := status.question_about(state, op, now))]
+        if len(questions) == len(state.unsettled):
             seconds, self._reconciling_since = round(anyio.current_time() - self._reconciling_since, 4), None
             record = ev.PhaseRecord(
                 "reconcile", seconds, *(("needs_person", shorten(questions[0])) if questions else ())

@@ -164,7 +164,7 @@ class Folder:
             raise WorkspaceGone(f"the workspace {self._path} was replaced")
         return work.Taken(snapshot, problem)
 
-    def save(self, _: work.Save | None = None) -> Snapshot | None:
+    def save(self, _: work.Save) -> Snapshot | None:
         return None if markers.is_vacant(self._path, self._private()) else self._take(everything=True)
 
     def find_intact(self, request: work.FindIntact) -> str | None:

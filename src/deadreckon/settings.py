@@ -81,6 +81,13 @@ def absolute(path: str | Path, base: Path | None = None) -> Path:
     return Path(os.path.realpath(expanded if expanded.is_absolute() else (base or current_directory()) / expanded))
 
 
+def split_model(spec: str) -> tuple[str, str]:
+    provider, _, name = spec.partition(":")
+    if provider not in ("openai", "anthropic", "script") or not name:
+        raise UsageError(f"{spec!r} is not a model. Write openai:NAME, anthropic:NAME or script:FILE.")
+    return provider, name
+
+
 def is_file_reference(tools: str) -> bool:
     return tools.lower().endswith(".py") or "/" in tools
 
