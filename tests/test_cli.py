@@ -128,3 +128,19 @@ def pay(call: Call):
     task = rig.cli(*run).json
     assert (task["operations"][0]["receipt"], (rig.root / "calls").read_text()) == ("receipt", "paid")
     assert task["snapshot"]["size"] == 500_000
+
+
+def test_exclusions_and_the_rollout_mode_as_flags_and_settings(rig):
+    (rig.workspace / "__pycache__").mkdir()
+    for name in ("__pycache__/a", "a.log", "kept"):
+        (rig.workspace / name).write_text("x")
+    for task, env, expected in (
+        ("a", {}, ["kept"]),
+        ("b", {"DEADRECKON_DEFAULT_EXCLUDES": "false"}, ["__pycache__/a", "kept"]),
+    ):
+        rig.cli(*rig.task([DONE], "--exclude", "*.log", id=task, tools=None), env=env)
+        rig.cli("restore", task, "--to", task)
+        assert sorted(contents(rig.root / task)) == expected
+
+    assert rig.cli(*rig.task([DONE], "--snapshots", "disabled", tools=None)).json["snapshot"]["git_only"]
+    assert rig.cli("gc", "--dry-run", "--json").json["dry_run"]
