@@ -23,14 +23,15 @@ def may_approve(policy: Policy, actor: str) -> bool:
 
 
 def lacks_permission(task: Task, op: Operation) -> str | None:
-    return None if may_use(task.policy, op.actor, op.tool) else f"the policy does not let {op.actor} use {op.tool}"
+    allowed = op.revokes or may_use(task.policy, op.actor, op.tool)
+    return None if allowed else f"the policy does not let {op.actor} use {op.tool}"
 
 
 def lacks_approval(task: Task, op: Operation, now: float) -> str | None:
     """Why the operation needs an approval before its next attempt, or None."""
     contract = task.contracts.get(op.tool)
     required = (contract is not None and contract.approval) or _matches(op.tool, task.policy.require_approval)
-    if op.undoes is not None and may_approve(task.policy, op.actor):
+    if op.revokes or (op.undoes is not None and may_approve(task.policy, op.actor)):
         return None
     # A deploy that drops the requirement does not answer a question that was already put.
     if not required and op.request is None and op.approval is None:

@@ -1,7 +1,7 @@
 """Checks each stored message against the hash chain before it is folded. Nothing here raises (NEVER-STUCK)."""
 
 from deadreckon.projections import fold
-from deadreckon.projections.ledger import Attempt, Evidence
+from deadreckon.projections.ledger import Attempt, cast_doubt
 from deadreckon.projections.task import Lease, Stray, Task
 from deadreckon.schemas import envelope
 from deadreckon.schemas import events as ev
@@ -36,7 +36,7 @@ def _break_in_chain(task: Task, event: Event) -> str | None:
     header = event.envelope
     if header.task != task.id:
         return f"it belongs to task {header.task!r}"
-    if isinstance(event.body, ev.ChainRepaired) and header.n > task.n:
+    if isinstance(event.body, ev.ChainRepaired | ev.TaskErased) and header.n > task.n and task.erasure is None:
         return None
     if header.n != task.n + 1 or header.prev != task.hash:
         return f"it does not follow event {task.n}"
@@ -76,9 +76,7 @@ def _salvage(task: Task, repair: Event) -> None:
     for op in list(task.open.values()):
         if op.state != "attempted" and task.contracts.get(op.tool, Contract()).effect == "external":
             reason = "a break in the log may hide an attempt"
-            op.attempts.append(Attempt(len(op.attempts) + 1, repair.at, 0, "", Contract(), "lost", reason, repair.at))
-            op.state, op.changed_at, op.reason = "unknown", repair.at, reason
-            op.order, op.request, op.retry_allowed = None, None, False
-            op.evidence.append(Evidence(repair.at, "lost", repair.envelope.actor, reason))
+            attempt = Attempt(len(op.attempts) + 1, repair.at, 0, "", Contract(), "lost", reason, repair.at)
+            cast_doubt(op, attempt, repair.at, repair.envelope.actor)
     if unplaced:
         task.note(f"Part of the record was lost. These calls ran, and what they did is unknown: {sorted(unplaced)}")

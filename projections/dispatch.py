@@ -51,7 +51,7 @@ Action = Recover | Dispatch | RunLookup | CarryDoubt | AskModel | Close | Idle
 
 def cannot_recover(task: Task) -> bool:
     failed = task.failure is not None and task.failure.phase not in ("model", "limit")
-    return failed or task.question is not None or not task.readable or not task.prompt_hash
+    return failed or task.question is not None or task.hold is not None or not task.readable or not task.prompt_hash
 
 
 def next_action(task: Task, now: float) -> Action:
@@ -70,7 +70,7 @@ def next_action(task: Task, now: float) -> Action:
             return Dispatch((op,))
         if reconciliation.may_go_on(task, op, now):
             return CarryDoubt(op)
-    undos = [op for op in task.open.values() if op.undoes is not None and op.told is None]
+    undos = [op for op in task.open.values() if op.by_person and op.told is None]
     if undos and not isinstance(action := _next_call(task, undos, now), Idle):
         return action
     if not task.exchange_over:
@@ -84,6 +84,10 @@ def next_action(task: Task, now: float) -> Action:
     return Idle()
 
 
+def needs_worker(task: Task, now: float) -> bool:
+    return task.lease is None and not isinstance(next_action(task, now), Idle)
+
+
 def holding(task: Task) -> Operation | None:
     """The unknown outside action that keeps new ones from starting."""
     return next(
@@ -94,7 +98,7 @@ def holding(task: Task) -> Operation | None:
 def is_held(task: Task, op: Operation) -> bool:
     contract = task.contracts.get(op.tool)
     outside = contract is not None and contract.effect == "external"
-    return outside and op.state == "intended" and op.undoes is None and holding(task) is not None
+    return outside and op.state == "intended" and not op.by_person and holding(task) is not None
 
 
 def _not_before(task: Task, op: Operation) -> tuple[float, str]:
@@ -116,7 +120,7 @@ def _next_call(task: Task, pending: list[Operation], now: float) -> Dispatch | I
 
     def reads(op: Operation) -> bool:
         contract = task.contracts.get(op.tool)
-        return contract is not None and contract.effect == "none" and op.undoes is None and op.tool != SLEEP_TOOL
+        return contract is not None and contract.effect == "none" and not op.by_person and op.tool != SLEEP_TOOL
 
     first = pending[0]
     if ready(first):

@@ -1,15 +1,18 @@
 """`evolve`: how each event changes a task. It works in place, so that an event costs the same at any age."""
 
-from deadreckon.projections import ledger, memory, settlement
-from deadreckon.projections.ledger import Operation
-from deadreckon.projections.task import Compaction, Job, Kept, Lease, Said, Task
+from deadreckon.projections import ledger, memory, reconciliation, settlement
+from deadreckon.projections.ledger import Attempt, Operation
+from deadreckon.projections.task import Compaction, Job, Kept, Lease, Said, Task, Withdrawal
 from deadreckon.schemas import events as ev
+from deadreckon.schemas.contracts import Contract
 from deadreckon.schemas.envelope import Event
-from deadreckon.schemas.values import Snapshot
+from deadreckon.schemas.values import Payload, Snapshot
 
 
 def objection(task: Task, body: ev.Body) -> str | None:
     """Why this event cannot come next, or None if it can. `evolve` accepts whatever passes."""
+    if task.erasure is not None or isinstance(body, ev.TaskErased):
+        return "nothing follows an erasure" if task.erasure else None
     if isinstance(body, ev.TaskSubmitted) == bool(task.prompt_hash) and not isinstance(body, ev.ChainRepaired):
         return "a task is submitted once, by its first event"
     if (snapshot := getattr(body, "snapshot", None)) is not None and snapshot.generation != task.generation:
@@ -30,6 +33,10 @@ def objection(task: Task, body: ev.Body) -> str | None:
             return f"turn {body.turn} is already answered"
         case ev.UndoRequested() if body.op in task.operations or body.undoes not in task.operations:
             return f"{body.op} cannot undo {body.undoes}"
+        case ev.RevokeRequested() if body.op in task.operations:
+            return f"there is a {body.op} already"
+        case ev.LeaseAcquired() if task.hold is not None:
+            return "the task is held"
         case ev.JobEnded() | ev.StopRequested() if body.job is not None and body.job not in task.jobs:
             return f"there is no {body.job}"
     return None
@@ -60,6 +67,7 @@ def evolve(task: Task, event: Event) -> None:
             task.unread.append(Said(task.n, body.text, by_person=True))
             task.answer, task.failure, task.stopped, task.closed = None, None, False, False
             task.cut_short_turns = 0
+            _give_access_back(task)
             task.context_tokens += memory.tokens(body.text.text)
         case ev.StopRequested():
             _stop(task, body, at, actor)
@@ -72,8 +80,10 @@ def evolve(task: Task, event: Event) -> None:
             _move_pointer(task, body.snapshot, at)
         case ev.LeaseAcquired():
             task.epoch, task.lease, task.released = body.epoch, Lease(body.epoch, body.worker), False
+            task.last_worker, task.stall = body.worker, None
         case ev.LeaseReleased() | ev.LeaseExpired():
-            task.lease, task.stall, task.released = None, None, isinstance(body, ev.LeaseReleased)
+            end_lease(task, at)
+            task.released = isinstance(body, ev.LeaseReleased)
             for op in (*task.open.values(), *task.watched.values(), *task.unverified.values()):
                 if op.order == "lookup" and isinstance(body, ev.LeaseExpired):
                     op.order, op.lookups_cut_off = None, op.lookups_cut_off + 1
@@ -83,7 +93,17 @@ def evolve(task: Task, event: Event) -> None:
                     attempt.over_at = at
         case ev.RecoveryFinished() if task.lease is not None:
             task.lease.ready, task.recovery_wanted, task.stall = True, False, None
-            task.uncommitted.clear()
+            if task.has_access(body.epoch):  # else the workspace was left as it was
+                task.uncommitted.clear()
+        case ev.TaskHeld():
+            _hold(task, body, at, actor)
+        case ev.HoldReleased():
+            task.hold = None
+            task.note("The record came back from a backup, so you may have done more than you remember. " + body.note)
+        case ev.TaskErased():
+            blank = Task(task.id, task.n, task.seq, task.hash, erasure=event, created_at=at, updated_at=at)
+            for name in Task.__struct_fields__:
+                setattr(task, name, getattr(blank, name))
         case ev.WorkspaceSaved():
             task.snapshots[task.n] = Kept(body.snapshot, at, saved=True, pinned=True)
         case ev.CheckpointFailed() if body.blocking:
@@ -103,7 +123,7 @@ def evolve(task: Task, event: Event) -> None:
         case ev.WorkspaceRecovered():
             if note := memory.workspace_note(task, body):
                 task.note(note)
-            task.workspace_path, task.files_choice = body.path, None
+            task.workspace_path, task.workspace_epoch, task.files_choice = body.path, task.epoch, None
             for op in task.uncommitted:
                 op.changes_kept = body.action == "kept" and not op.external
             task.uncommitted.clear()
@@ -111,7 +131,7 @@ def evolve(task: Task, event: Event) -> None:
         case ev.ToolsLoaded():
             if task.definitions is not None:
                 _revise(task, _tools_change(task, body))
-            task.contracts, task.definitions = body.contracts, body.definitions
+            task.contracts, task.definitions, task.reach = body.contracts, body.definitions, body.reach
         case ev.PolicyLoaded():
             task.policy = body.policy
             _revise(task, "the policy changed")
@@ -124,11 +144,40 @@ def evolve(task: Task, event: Event) -> None:
             undone = task.operations[body.undoes]
             _add(task, Operation(body.op, body.key, undone.tool, undone.args, actor, at, undoes=undone.id))
             task.closed = False
+            _give_access_back(task)
+        case ev.RevokeRequested():
+            _add(task, Operation(body.op, body.key, body.tool, Payload({}), actor, at, revokes=True))
+            task.closed = False
         case ev.JobStarted():
             task.jobs[body.job] = Job(body.job, body.op, body.host, body.command)
         case ev.JobEnded():
             task.jobs[body.job].ended = body
             task.note(f"{body.job} {memory.job_ending(body)}.")
+
+
+def end_lease(task: Task, at: float) -> None:
+    if task.lease is not None:
+        task.lease_ended_at = at
+    if task.withdrawal is not None and task.withdrawal.last_access_at is None:
+        task.withdrawal.last_access_at = at
+    task.lease, task.stall = None, None
+
+
+def _give_access_back(task: Task) -> None:
+    if task.withdrawal is not None:
+        task.withdrawal, task.recovery_wanted = None, True
+
+
+def _hold(task: Task, body: ev.TaskHeld, at: float, actor: str) -> None:
+    """Any outside action that was still to come may have been attempted after the backup was taken."""
+    end_lease(task, at)
+    task.hold, task.epoch = body, max(task.epoch, body.epoch)
+    for op in list(task.open.values()):
+        contract = reconciliation.contract_today(task, op) or Contract()
+        if op.state != "attempted" and contract.effect == "external" and not op.halted:
+            reason = "the backup may lack an attempt"
+            attempt = Attempt(len(op.attempts) + 1, body.since.timestamp(), 0, "", contract, "lost", reason, at)
+            ledger.cast_doubt(op, attempt, at, actor)
 
 
 def _revise(task: Task, cause: str) -> None:
@@ -145,6 +194,7 @@ def _tools_change(task: Task, body: ev.ToolsLoaded) -> str:
 def _move_pointer(task: Task, snapshot: Snapshot | None, at: float) -> None:
     if snapshot is None:
         return
+    task.committed_at = at
     if task.snapshot is None or snapshot.id != task.snapshot.id:
         task.snapshot_epoch, task.snapshot_at = task.epoch, at
         task.snapshots[task.n] = Kept(snapshot, at)
@@ -197,6 +247,8 @@ def _stop(task: Task, body: ev.StopRequested, at: float, actor: str) -> None:
         job.stop_requested = job.stop_requested or body.scope == "all" or job.id == body.job
     if body.scope == "job":
         return
+    if body.scope == "all" and task.withdrawal is None:
+        task.withdrawal = Withdrawal(task.epoch, body.credential_seconds, None if task.lease else task.lease_ended_at)
     if task.answer is None or not task.closed:
         task.stopped = True
     for op in list(task.open.values()):
@@ -250,6 +302,8 @@ def _tell(task: Task, op: Operation, state_before: ledger.State, duplicates_befo
             task.context_tokens += memory.tokens(op.told)
             if op.undoes is not None:
                 task.note(f"{op.actor} asked to undo {op.undoes} ({op.tool}). The undo is {op.state}: {op.told}")
+            elif op.revokes:
+                task.note(f"{op.actor} asked to withdraw the access of {op.tool}. That is {op.state}: {op.told}")
     elif settled and op.state != state_before:
         task.note(f"{op.id} ({op.tool}) is now known to be {op.state}: {memory.result_text(op)}")
     if op.duplicates > duplicates_before:

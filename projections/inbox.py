@@ -11,7 +11,7 @@ from deadreckon.projections.task import Task
 
 class Item(Struct, frozen=True, kw_only=True):
     task: str
-    kind: Literal["unknown", "approval", "duplicate", "workspace", "log", "failure"]
+    kind: Literal["unknown", "approval", "duplicate", "workspace", "log", "held", "failure"]
     op: str | None = None
     tool: str | None = None
     args: object = None
@@ -42,6 +42,16 @@ def _about_task(task: Task, now: float) -> Item | None:
             evidence=[f"stream message {stray.seq}: {stray.reason}" for stray in task.strays[:5]],
             commands=[f'deadreckon repair {task.id} --note "..."'],
         )
+    if task.hold is not None:
+        return Item(
+            task=task.id,
+            kind="held",
+            age_seconds=age,
+            text=status.standing(task, now).reason,
+            evidence=[f"its tools that act outside: {', '.join(_outside_tools(task)) or 'none'}"],
+            commands=[f'deadreckon release {task.id} --note "..."', f"deadreckon stop {task.id}"],
+            hint="Check those services first. The model will take its lost turns again, and it gets your note.",
+        )
     if task.question is not None:
         return Item(
             task=task.id,
@@ -60,6 +70,10 @@ def _about_task(task: Task, now: float) -> Item | None:
     return None
 
 
+def _outside_tools(task: Task) -> list[str]:
+    return [name for name, contract in task.contracts.items() if contract.effect == "external"]
+
+
 def _about_operation(task: Task, op: Operation, now: float) -> Item | None:
     def item(
         kind: Literal["unknown", "approval", "duplicate"],
@@ -75,7 +89,7 @@ def _about_operation(task: Task, op: Operation, now: float) -> Item | None:
             tool=op.tool,
             args=op.args.value,
             age_seconds=round(max(0.0, now - since), 1),
-            text=f"{op.id} {'undo of ' if op.undoes else ''}{op.tool}({story.brief(op.args, 2000)}) {text}",
+            text=f"{op.id} {op.title}({story.brief(op.args, 2000)}) {text}",
             evidence=[evidence.text for evidence in op.evidence[-8:]],
             commands=[f"deadreckon {command}" for command in commands],
             hint=hint,

@@ -70,6 +70,8 @@ class Operation(Struct):
     repeat_of: str | None = None
     undoes: str | None = None
     undone_by: str | None = None
+    revokes: bool = False
+    """It withdraws the tool's access, and is no call of the tool."""
     state: State = "intended"
     changed_at: float = 0.0
     claimed_n: int = 0
@@ -102,6 +104,14 @@ class Operation(Struct):
     told: str | None = None
     """The result that the model gets. It never changes; later news comes as a note."""
     told_error: bool = False
+
+    @property
+    def by_person(self) -> bool:
+        return self.undoes is not None or self.revokes
+
+    @property
+    def title(self) -> str:
+        return f"{'undo of ' if self.undoes else 'revoke of ' if self.revokes else ''}{self.tool}"
 
     @property
     def external(self) -> bool:
@@ -285,3 +295,11 @@ def _resolve(op: Operation, body: ev.OperationResolved, actor: str) -> None:
             attempt.outcome = "absent"
         if body.retry:
             op.halted = op.doubt_accepted = op.asked = False
+
+
+def cast_doubt(op: Operation, attempt: Attempt, at: float, actor: str) -> None:
+    """Suppose an attempt that a gap in the log may hide."""
+    op.attempts.append(attempt)
+    op.state, op.changed_at, op.reason = "unknown", at, attempt.reason
+    op.order, op.request, op.retry_allowed = None, None, False
+    op.evidence.append(Evidence(at, "lost", actor, attempt.reason))

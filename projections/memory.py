@@ -76,7 +76,7 @@ def ledger_digest(task: Task) -> str:
 
 
 def _call(op: Operation) -> str:
-    return f"{op.id} undo of {op.undoes}" if op.undoes else f"{op.id} {op.tool}({shorten(op.args.text, 200)})"
+    return f"{op.id} undo of {op.undoes}" if op.undoes else f"{op.id} {op.title}({shorten(op.args.text, 200)})"
 
 
 def entries(task: Task, start: int, stop: int | None = None) -> Iterator[Said | Turn]:
@@ -156,7 +156,7 @@ def workspace_note(task: Task, body: ev.WorkspaceRecovered) -> str | None:
         sentences.append(f"The workspace was brought back. Any files written by {named(lost)} are lost.")
     if body.left_out:
         sentences.append(f"Not brought back: {'; '.join(body.left_out)}.")
-    if task.workspace_path not in (None, body.path):
+    if task.workspace_path not in (None, body.path) and not body.sandboxed:
         sentences.append(
             f"The workspace moved from {task.workspace_path} to {body.path}. "
             "Files that hold the old path, such as a venv, may need to be made again."

@@ -2,20 +2,24 @@
 
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from deadreckon.projections import settlement
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.settlement import AskPerson, Confirm, Fail, LookUp, Resend, Step, WaitUntil
 from deadreckon.projections.task import Task
 from deadreckon.schemas import events as ev
-from deadreckon.schemas.contracts import Contract
+from deadreckon.schemas import limits
+from deadreckon.schemas.contracts import Contract, Reach
 
 
 def contract_today(task: Task, op: Operation) -> Contract | None:
     contract = task.contracts.get(op.tool)
-    if contract is None or op.undoes is None:
+    if contract is None or not op.by_person:
         return contract
-    # The tool's key and lookup describe the action, not its undo.
-    return Contract(timeout=contract.timeout, max_attempts=contract.max_attempts) if contract.undo else None
+    # The tool's key and lookup describe the action, not its undo or its revoke.
+    offered = task.reach.get(op.tool, Reach()).revoke if op.revokes else contract.undo
+    return Contract(timeout=contract.timeout, max_attempts=contract.max_attempts) if offered else None
 
 
 def step_for(task: Task, op: Operation, now: float) -> Step | None:
@@ -23,7 +27,15 @@ def step_for(task: Task, op: Operation, now: float) -> Step | None:
     if op.id in task.unverified:
         due = task.answer is not None and today is not None and today.lookup and not op.lookups_cut_off
         return LookUp("checking that it took effect only once") if due else None
+    if task.setup.pool is not None and today is not None and op.state == "unknown":
+        today = _with_skew(settlement.effective(op, today))
     return settlement.next_step(op, today, now)
+
+
+def _with_skew(contract: Contract) -> Contract:
+    """In a pool one host's clock stamps an attempt, and another's its resend or its lookup."""
+    skew, ttl, settle = limits.CLOCK_SKEW_SECONDS, contract.key_ttl, contract.settle_within
+    return replace(contract, key_ttl=ttl - skew if ttl and ttl > skew else None, settle_within=settle and settle + skew)
 
 
 def steps(task: Task, now: float) -> Iterator[tuple[Operation, Step]]:

@@ -44,11 +44,18 @@ def question_about(task: Task, op: Operation, now: float) -> str | None:
 
 
 def standing(task: Task, now: float) -> Standing:
+    if (erasure := task.erasure) is not None:
+        return Standing("stopped", reason=f"erased by {erasure.envelope.actor} on {erasure.envelope.time:%Y-%m-%d}")
     if task.foreign is not None:
         return Standing("waiting", "upgrade", f"{task.foreign} is from a later release; upgrade deadreckon to go on")
     if task.strays:
         stray = task.strays[0]
         return Standing("needs_decision", "person", f"the log is broken at stream message {stray.seq}: {stray.reason}")
+    if task.hold is not None:
+        since = f"{task.hold.since:%Y-%m-%d %H:%M:%S} UTC"
+        return Standing(
+            "needs_decision", "person", f"it came back from a backup, and what it did after {since} is lost"
+        )
     if task.failure is not None or task.stopped:
         return ending(task)
     if task.question is not None:
@@ -56,7 +63,7 @@ def standing(task: Task, now: float) -> Standing:
     if task.answer is not None and task.closed:
         return ending(task)
     if task.stall is not None:
-        return Standing("waiting", "recovery", task.stall.reason)
+        return Standing("waiting", "recovery" if task.lease else "worker", task.stall.reason)
     if (blocked := _blocked(task, now)) is not None:
         return blocked
     if task.lease is None:

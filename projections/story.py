@@ -16,7 +16,7 @@ def describe(task: Task, event: Event) -> str:
     body, actor = event.body, event.envelope.actor
     if isinstance(body, ev.OperationEvent) and body.op in task.operations:
         op = task.operations[body.op]
-        return f"{op.id} {'undo of ' if op.undoes else ''}{op.tool}  {_operation(body, op.args, actor)}"
+        return f"{op.id} {op.title}  {_operation(body, op.args, actor)}"
     match body:
         case ev.TaskSubmitted():
             return f"{actor}: {brief(body.prompt)}"
@@ -43,7 +43,13 @@ def describe(task: Task, event: Event) -> str:
             return body.reason
         case ev.ExchangeClosed():
             return body.status
-        case ev.ChainRepaired():
+        case ev.TaskHeld():
+            return f"restored from a backup of {body.since:%Y-%m-%d %H:%M:%S} UTC"
+        case ev.TaskErased():
+            return f"{actor} erased {event.envelope.n - 1} events: {body.note}"
+        case ev.RevokeRequested():
+            return f"{actor} asked to withdraw the access of {body.tool}, as {body.op}"
+        case ev.ChainRepaired() | ev.HoldReleased():
             return f"{actor}: {body.note}"
         case ev.LeaseAcquired():
             return f"lease {body.epoch}, worker {body.worker}"

@@ -24,6 +24,7 @@ class OperationSummary(Struct, frozen=True):
     duplicates: int
     undoes: str | None
     undone_by: str | None
+    revokes: bool
     evidence: list[dict[str, Any]]
 
 
@@ -33,6 +34,15 @@ class JobSummary(Struct, frozen=True):
     command: str
     exit_code: int | None
     text: str
+
+
+class Access(Struct, frozen=True):
+    withdrawn: bool
+    text: str
+    credentials_end: datetime | None
+    """When the last store credentials that control issued for the task expire, at the latest."""
+    revoke: list[str]
+    """Commands that withdraw tools' access at their services."""
 
 
 class Overview(Struct, frozen=True):
@@ -57,6 +67,7 @@ class Summary(Overview, frozen=True):
     skipped_messages: list[int]
     operations: list[OperationSummary]
     jobs: list[JobSummary]
+    access: Access
     inbox: list[inbox.Item]
 
 
@@ -78,6 +89,7 @@ def of_operation(op: Operation) -> OperationSummary:
         op.duplicates,
         op.undoes,
         op.undone_by,
+        op.revokes,
         [{"time": _time(e.at), "kind": e.kind, "actor": e.actor, "text": e.text} for e in op.evidence],
     )
 
@@ -88,6 +100,24 @@ def of_job(job: Job) -> JobSummary:
             job.id, "running", job.command, None, "is being stopped" if job.stop_requested else "is running"
         )
     return JobSummary(job.id, job.ended.how, job.command, job.ended.exit_code, memory.job_ending(job.ended))
+
+
+def of_access(task: Task, now: float) -> Access:
+    done = {op.tool for op in task.operations.values() if op.revokes and op.state not in ("failed", "cancelled")}
+    offers = [f"deadreckon revoke {task.id} {name}" for name, r in task.reach.items() if r.revoke and name not in done]
+    if (withdrawal := task.withdrawal) is None:
+        return Access(False, "the task's worker may use its store", None, offers)
+    text, ends = "control gives no new worker the task's key or credentials", None
+    if (seconds := withdrawal.credential_seconds) is None:
+        text += "; workers reach the store with their own rights, which only you can withdraw"
+    elif withdrawal.last_access_at is None:
+        text += f"; those of its present worker last up to {seconds / 60:.0f} min after it lets go"
+    elif (left := withdrawal.last_access_at + seconds - now) > 0:
+        ends = _time(now + left)
+        text += f"; those that were issued last up to {left / 60:.0f} min more, until {ends:%H:%M:%S} UTC"
+    else:
+        text += "; all that were issued have expired"
+    return Access(True, text, ends, offers)
 
 
 def overview(task: Task, now: float) -> Overview:
@@ -116,5 +146,6 @@ def summarize(task: Task, now: float, answer: str | None) -> Summary:
         skipped_messages=task.skipped,
         operations=[of_operation(op) for op in task.operations.values()],
         jobs=[of_job(job) for job in task.jobs.values()],
+        access=of_access(task, now),
         inbox=inbox.items(task, now),
     )

@@ -9,7 +9,7 @@ from deadreckon.projections.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
 
-VERSION = 1
+VERSION = 2
 """Raise this when a table or the fold changes: projections of another version are rebuilt."""
 
 Row = dict[str, Any]
@@ -40,6 +40,7 @@ TABLES = {
         _columns(
             VARCHAR="op tool state effect key reason undoes undone_by told",
             BIGINT="turn attempts duplicates",
+            BOOLEAN="revokes",
             JSON="args receipt",
             TIMESTAMP="intended_at changed_at",
         ),
@@ -114,6 +115,7 @@ def operation_row(task: Task, op: Operation) -> Row:
         "reason": op.reason or None,
         "undoes": op.undoes,
         "undone_by": op.undone_by,
+        "revokes": op.revokes,
         "told": op.told,
         "turn": op.turn,
         "attempts": len(op.attempts),
@@ -148,11 +150,11 @@ def attempt_rows(task: Task, op: Operation) -> list[Row]:
 def touched_operations(task: Task, event: Event) -> list[str]:
     """The operations whose rows this event may have changed."""
     match event.body:
-        case ev.OperationEvent(op=op) | ev.UndoRequested(op=op) if op in task.operations:
+        case ev.OperationEvent(op=op) | ev.UndoRequested(op=op) | ev.RevokeRequested(op=op) if op in task.operations:
             undoes = task.operations[op].undoes
             return [op, undoes] if undoes else [op]
         case ev.ModelReplied(intents=intents):
             return [intent.op for intent in intents if intent.op in task.operations]
-        case ev.StopRequested() | ev.ChainRepaired():
+        case ev.StopRequested() | ev.ChainRepaired() | ev.TaskHeld():
             return list(task.operations)
     return []

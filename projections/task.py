@@ -4,7 +4,7 @@ from msgspec import Struct, field
 
 from deadreckon.projections.ledger import Operation
 from deadreckon.schemas import events as ev
-from deadreckon.schemas.contracts import Contract
+from deadreckon.schemas.contracts import Contract, Reach
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.values import FilesChoice, GitState, Payload, Policy, Setup, Snapshot
 
@@ -46,6 +46,15 @@ class Kept(Struct):
     expired: bool = False
 
 
+class Withdrawal(Struct):
+    """After `stop --all`, only the lease that was under way gets keys and credentials, to record what it had begun."""
+
+    epoch: int
+    credential_seconds: float | None
+    last_access_at: float | None
+    """None while that lease lasts."""
+
+
 class Stray(Struct, frozen=True):
     """A stored message that does not continue the chain."""
 
@@ -79,14 +88,20 @@ class Task(Struct):
     failure: ev.TaskFailed | None = None
     stall: ev.TaskStalled | None = None
     closed: bool = False
+    hold: ev.TaskHeld | None = None
+    erasure: Event | None = None
 
     # Who works on it, and with what.
     epoch: int = 0
     lease: Lease | None = None
+    last_worker: str = ""
+    lease_ended_at: float = 0.0
+    withdrawal: Withdrawal | None = None
     released: bool = True
     """False from the moment that a lease is taken until one is given back in good order."""
     recovery_wanted: bool = False
     contracts: dict[str, Contract] = field(default_factory=dict)
+    reach: dict[str, Reach] = field(default_factory=dict)
     definitions: Payload | None = None
     policy: Policy = Policy()
     revision: int = 1
@@ -106,6 +121,9 @@ class Task(Struct):
     # The workspace.
     workspace_path: str | None = None
     snapshot: Snapshot | None = None
+    workspace_epoch: int = 0
+    """The lease that last took over a folder."""
+    committed_at: float = 0.0
     snapshot_epoch: int = 0
     snapshot_at: float = 0.0
     snapshots: dict[int, Kept] = field(default_factory=dict)
@@ -140,7 +158,7 @@ class Task(Struct):
     @property
     def readable(self) -> bool:
         """Whether this release knows all that has happened, and so may act."""
-        return not self.strays and self.foreign is None
+        return not self.strays and self.foreign is None and self.erasure is None
 
     @property
     def exchange_over(self) -> bool:
@@ -161,6 +179,10 @@ class Task(Struct):
 
     def holds(self, epoch: int) -> bool:
         return self.lease is not None and self.lease.epoch == epoch
+
+    def has_access(self, epoch: int) -> bool:
+        """Whether this lease may use the task's store."""
+        return self.holds(epoch) and (self.withdrawal is None or self.withdrawal.epoch == epoch)
 
     def op_id(self, ahead: int = 1) -> str:
         return f"op-{self.last_op + ahead}"

@@ -10,7 +10,7 @@ FROM stored.tasks;
 
 CREATE VIEW operations AS
 SELECT task, op, tool, state, attempts, effect, turn, args, receipt, reason, duplicates, undoes, undone_by, key,
-       intended_at, changed_at
+       intended_at, changed_at, revokes
 FROM stored.operations;
 
 CREATE VIEW attempts AS

@@ -4,7 +4,19 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
 
-from deadreckon.schemas.values import Count, FilesChoice, Name, Note, Seconds, Setup, Status, StopScope, Value, Verdict
+from deadreckon.schemas.values import (
+    Actor,
+    Count,
+    FilesChoice,
+    Name,
+    Note,
+    Seconds,
+    Setup,
+    Status,
+    StopScope,
+    Value,
+    Verdict,
+)
 
 Text = Annotated[str, Meta(min_length=1)]
 Reason = Annotated[Note, Meta(min_length=1)]
@@ -15,7 +27,9 @@ class Command(Value, frozen=True, kw_only=True, forbid_unknown_fields=True):
     task: Name
     request_id: Name
     """Sending the same id again has no further effect."""
-    actor: Annotated[str, Meta(min_length=1, max_length=128)]
+    token: str | None = None
+    actor: Actor | None = None
+    """Who sends it, on a server that asks for no token. With a token, the actor is the token's."""
     v: Literal[1] = 1
 
 
@@ -83,12 +97,24 @@ class Repair(Command, frozen=True, kw_only=True):
     note: Reason
 
 
+class Release(Command, frozen=True, kw_only=True):
+    NAME = "release"
+    note: Reason
+
+
+class Revoke(Command, frozen=True, kw_only=True):
+    NAME = "revoke"
+    tool: Name
+    note: Note = ""
+
+
 COMMANDS: dict[str, type[Command]] = {kind.NAME: kind for kind in Command.__subclasses__()}
 
 
 class Problem(Value, frozen=True):
     code: str
     message: str
+    retry_after: float | None = None
 
 
 class Reply(Value, frozen=True):

@@ -28,6 +28,17 @@ class Contract(Value, frozen=True):
     """False for a bare @tool, which is external only because it says nothing."""
 
 
+class Reach(Value, frozen=True):
+    """What a tool says about the access that it uses. No recovery depends on it."""
+
+    resource: str | None = None
+    revoked_by: str | None = None
+    activity_log: str | None = None
+    reversible: bool | None = None
+    revoke: bool = False
+    """The tool has a function that withdraws its access."""
+
+
 class ToolDefinition(Value, frozen=True):
     """A tool as the model sees it."""
 

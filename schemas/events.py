@@ -3,7 +3,9 @@
 from datetime import datetime
 from typing import ClassVar, Literal
 
-from deadreckon.schemas.contracts import Contract
+import msgspec
+
+from deadreckon.schemas.contracts import Contract, Reach
 from deadreckon.schemas.values import (
     FilesChoice,
     Payload,
@@ -52,6 +54,8 @@ class StopRequested(Body, frozen=True):
     scope: StopScope
     job: str | None = None
     note: str = ""
+    credential_seconds: float | None = None
+    """With the scope "all": how long the store credentials that control issues last, if it issues any."""
 
 
 class TaskFailed(Body, frozen=True):
@@ -79,6 +83,29 @@ class ExchangeClosed(Body, frozen=True):
 class ChainRepaired(Body, frozen=True):
     TYPE = "chain_repaired"
     note: str
+
+
+class TaskHeld(Body, frozen=True):
+    """The log came back from a backup, and lacks whatever the task did after `since`."""
+
+    TYPE = "task_held"
+    since: datetime
+    epoch: int
+    """Beyond any lease that the lost events may have given."""
+
+
+class HoldReleased(Body, frozen=True):
+    TYPE = "hold_released"
+    note: str
+
+
+class TaskErased(Body, frozen=True):
+    """The tombstone. The events before it are removed; its `n` and `prev` say how many there were, and their hash."""
+
+    TYPE = "task_erased"
+    note: str
+    outside_actions: int = 0
+    unknown: int = 0
 
 
 class LeaseAcquired(Body, frozen=True):
@@ -131,6 +158,8 @@ class WorkspaceRecovered(Body, frozen=True):
     """What did not come back."""
     as_of: int | None = None
     """After a fallback, the position of the commit whose files these are."""
+    sandboxed: bool = False
+    """Then commands see it at one path, wherever it lies."""
 
 
 class ShadowCompared(Body, frozen=True):
@@ -183,6 +212,7 @@ class ToolsLoaded(Body, frozen=True):
     TYPE = "tools_loaded"
     contracts: dict[str, Contract]
     definitions: Payload
+    reach: dict[str, Reach] = msgspec.field(default_factory=dict)
 
 
 class PolicyLoaded(Body, frozen=True):
@@ -362,6 +392,14 @@ class UndoRequested(Body, frozen=True):
     op: str
     key: str
     undoes: str
+    note: str = ""
+
+
+class RevokeRequested(Body, frozen=True):
+    TYPE = "revoke_requested"
+    op: str
+    key: str
+    tool: str
     note: str = ""
 
 

@@ -6,6 +6,7 @@ MIB = 1024 * KIB
 # NATS drops the connection past max_payload (1 MiB), and counts headers towards it.
 EVENT_BYTES = 900 * KIB
 MESSAGE_BYTES = 512 * KIB
+SETUP_BYTES = 128 * KIB
 NOTE_CHARS = 4000
 
 # A larger value goes to the task's store, and the event keeps an excerpt.
@@ -32,3 +33,8 @@ CLEANUP_SNAPSHOTS = 40_000
 SQL_SECONDS = 60
 SQL_RESULT_BYTES = 64 * MIB
 SQL_MEMORY_BYTES = 1024 * MIB
+
+# How far the clocks of a pool's hosts may be apart, for a contract's times to hold. No lease depends on it.
+CLOCK_SKEW_SECONDS = 1.0
+BURST_SECONDS = 5.0
+SHORTEST_SECRET_CHARS = 8

@@ -5,8 +5,21 @@ import re
 STREAM = "DEADRECKON"
 TYPE_HEADER = "Deadreckon-Type"
 INBOX_PREFIX = "_INBOX."
+# What the server makes of a reply subject in another account.
+IMPORTED_REPLY_PREFIX = "_R_."
+# The server sets this header on every request that crosses from another account.
+CROSSED_HEADER = "Nats-Request-Info"
+AUTH_CALLOUT = "$SYS.REQ.USER.AUTH"
+AUTH_REPLY_PREFIX = "$SYS._INBOX."
+SERVER_REPORT = "$SYS.REQ.SERVER.PING.JSZ"
+CONNECTION_REPORT = "$SYS.REQ.SERVER.PING.CONNZ"
+# Not a valid name, so that no task can have it.
+RESTORE_MARK = "restore~"
+PRESENCE = "deadreckon.presence"
 EVERY = "*"
 SHARED = "all"
+GRANTS = ("values", "snapshots")
+"""The names under which control serves workers' requests for access."""
 
 NAME_PATTERN = "[A-Za-z0-9_-]{1,64}"
 _NAME = re.compile(NAME_PATTERN)
@@ -46,8 +59,22 @@ def pool_scope(pool: str) -> str:
     return f"pool-{pool}"
 
 
-def heartbeat(worker: str) -> str:
-    return f"deadreckon.heartbeat.{worker}"
+def heartbeat(worker_or_host: str) -> str:
+    return f"deadreckon.heartbeat.{worker_or_host}"
+
+
+def kick(server: str) -> str:
+    return f"$SYS.REQ.SERVER.{server}.KICK"
+
+
+def stream_api(endpoint: str, *, imported: bool = False) -> str:
+    """In an account that has no JetStream the usual prefix is taken, so an import has one of ours."""
+    return f"{'deadreckon.log' if imported else '$JS.API'}.{endpoint}.{STREAM}"
+
+
+def inbox(user: str) -> str:
+    """Each NATS user hears only the replies under its own prefix."""
+    return f"{INBOX_PREFIX}{user}"
 
 
 def last_token(subject: str) -> str:

@@ -19,6 +19,8 @@ FilesChoice = Literal["keep", "restore", "snapshot", "git"]
 Mode = Literal["enabled", "shadow", "disabled"]
 Verdict = Literal["happened", "not-happened", "unknown"]
 StopScope = Literal["exchange", "job", "all"]
+ActorRole = Literal["submit", "approve", "audit", "administer"]
+Actor = Annotated[str, Meta(min_length=1, max_length=128)]
 
 DEFAULT_EXCLUDES = ("__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache")
 
@@ -91,6 +93,21 @@ class Usage(Value, frozen=True):
     output_tokens: int = 0
 
 
+class Sandbox(Value, frozen=True):
+    """What a sandboxed command gets beyond the workspace and the system's programs."""
+
+    network: bool = False
+    shared: tuple[str, ...] = ()
+    """Folders that it may write, and that no snapshot holds."""
+    readable: tuple[str, ...] = ()
+    environment: tuple[str, ...] = ()
+
+    @property
+    def sealed(self) -> bool:
+        """Whether a command can change nothing but the workspace."""
+        return not self.network and not self.shared
+
+
 class Setup(Value, frozen=True):
     """How a task runs. Recorded, so that any later process can resume it."""
 
@@ -111,6 +128,7 @@ class Setup(Value, frozen=True):
     max_tokens: Count | None = None
     compact_at: Count = 100_000
     command_timeout: Seconds = 600.0
+    sandbox: Sandbox | None = None
 
     @property
     def has_workspace(self) -> bool:

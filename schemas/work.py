@@ -1,12 +1,13 @@
 """Requests between services, in MessagePack. They are no public interface."""
 
-from typing import Literal
+from datetime import datetime
+from typing import Annotated, Literal
 
-from msgspec import Raw
+from msgspec import Meta, Raw
 
 from deadreckon.schemas.commands import Problem
 from deadreckon.schemas.events import ShadowCompared
-from deadreckon.schemas.values import GitState, Mode, Name, Retention, Snapshot, Value
+from deadreckon.schemas.values import Actor, ActorRole, GitState, Mode, Name, Note, Retention, Seconds, Snapshot, Value
 
 
 class WorkRequest(Value, frozen=True):
@@ -14,7 +15,7 @@ class WorkRequest(Value, frozen=True):
 
     id: str
     body: Raw = Raw()
-    offset: int = 0
+    offset: Annotated[int, Meta(ge=0)] = 0
     v: Literal[1] = 1
 
 
@@ -29,7 +30,14 @@ class WorkReply(Value, frozen=True):
 Role = Literal["read", "values", "snapshots"]
 
 
-class GrantAccess(Value, frozen=True, tag="grant_access"):
+class Authenticated(Value, frozen=True, kw_only=True):
+    """A request that a person makes of control."""
+
+    token: str | None = None
+    actor: Actor | None = None
+
+
+class GrantAccess(Authenticated, frozen=True, tag="grant_access"):
     task: Name
     role: Role
     epoch: int = 0
@@ -54,7 +62,7 @@ class Access(Value, frozen=True):
     credentials: Credentials | None = None
 
 
-class Clean(Value, frozen=True, tag="clean"):
+class Clean(Authenticated, frozen=True, tag="clean"):
     task: Name
     retention: Retention
     store: str | None = None
@@ -69,13 +77,15 @@ class Cleaned(Value, frozen=True, omit_defaults=False):
     freed_bytes: int = 0
     stored_bytes: int = 0
     damage: tuple[str, ...] = ()
+    suspended: bool = False
+    """The task is held after the restore of a backup."""
 
 
-class RotateKey(Value, frozen=True, tag="rotate_key"):
+class RotateKey(Authenticated, frozen=True, tag="rotate_key"):
     pass
 
 
-class Probe(Value, frozen=True, tag="probe"):
+class Probe(Authenticated, frozen=True, tag="probe"):
     store: str | None = None
 
 
@@ -85,7 +95,64 @@ class Finding(Value, frozen=True):
     detail: str
 
 
-ControlRequest = GrantAccess | Clean | RotateKey | Probe
+class Erase(Authenticated, frozen=True, tag="erase"):
+    task: Name
+    note: Annotated[Note, Meta(min_length=1)]
+    despite_unknowns: bool = False
+    store: str | None = None
+
+
+class Erased(Value, frozen=True, omit_defaults=False):
+    id: str
+    events: int
+    objects: int
+
+
+class CreateToken(Authenticated, frozen=True, tag="create_token"):
+    holder: Actor
+    roles: Annotated[tuple[ActorRole, ...], Meta(min_length=1)]
+    expires_in: Seconds | None = None
+
+
+class RevokeTokens(Authenticated, frozen=True, tag="revoke_tokens"):
+    id_or_holder: Actor
+
+
+class ListTokens(Authenticated, frozen=True, tag="list_tokens"):
+    pass
+
+
+class Token(Value, frozen=True, omit_defaults=False):
+    id: str
+    actor: str
+    roles: tuple[ActorRole, ...]
+    created: datetime
+    created_by: str
+    expires: datetime | None = None
+    revoked: datetime | None = None
+    revoked_by: str | None = None
+
+
+class Query(Authenticated, frozen=True, tag="query"):
+    sql: str
+
+
+ControlRequest = GrantAccess | Clean | RotateKey | Probe | Erase | CreateToken | RevokeTokens | ListTokens | Query
+
+
+class Presence(Value, frozen=True):
+    """A service's heartbeat. It only steers who tries first; the log decides who acts."""
+
+    worker: str
+    service: str
+    pool: str | None = None
+    tools: tuple[str, ...] = ()
+    full: bool = False
+    queued: int = 0
+    leaving: bool = False
+    keys: str | None = None
+    """Names the key folder that a control works with."""
+    v: Literal[1] = 1
 
 
 class TakeTurn(Value, frozen=True, tag="take_turn"):
@@ -99,10 +166,6 @@ class Review(Value, frozen=True, tag="review"):
     """Asks the reconciler to bring a task up to date now."""
 
     task: Name
-
-
-class Query(Value, frozen=True, tag="query"):
-    sql: str
 
 
 class Rows(Value, frozen=True):

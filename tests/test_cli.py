@@ -17,9 +17,11 @@ def test_the_demo(rig):
 
 
 def test_every_command_shows_an_example_and_takes_json():
-    for command in (command for command in cli.commands.values() if not command.hidden):
-        assert f"deadreckon {command.name}" in command.help
-        assert "--json" in [flag for parameter in command.params for flag in parameter.opts]
+    for top in (command for command in cli.commands.values() if not command.hidden):
+        named = {f"{top.name} {name}": each for name, each in getattr(top, "commands", {}).items()} or {top.name: top}
+        for name, command in named.items():
+            assert f"deadreckon {name}" in command.help
+            assert "--json" in [flag for parameter in command.params for flag in parameter.opts]
 
 
 def test_neither_help_nor_a_scripted_run_imports_the_heavy_libraries():

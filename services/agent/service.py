@@ -11,10 +11,11 @@ from anyio.abc import TaskStatus
 
 from deadreckon.errors import DeadreckonError, ModelError, StoreError, Unavailable
 from deadreckon.projections.task import Task
-from deadreckon.runtime import rpc
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.log import TaskLog
+from deadreckon.runtime.ports import Message
+from deadreckon.runtime.service import Endpoint, Service
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.signals import Live
 from deadreckon.schemas.values import Payload, shorten
@@ -47,19 +48,27 @@ def _limit_reached(task: Task) -> str | None:
     return None
 
 
-class Agent:
+class Agent(Service):
     def __init__(
         self, context: Context, scopes: Sequence[str] = (), open_model: Callable[[str], Model] = providers.open_model
     ) -> None:
-        self._context, self._scopes, self._open_model = context, scopes, open_model
+        self._context, self._open_model = context, open_model
+        self._server = context.server("agent", scopes, TakeTurn, self._handle)
+        self._asking = anyio.Semaphore(context.settings.concurrency)
         self._models: dict[str, Model] = {}
         self._busy: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
-        server = rpc.Server(self._context.bus, self._context.worker, TakeTurn, self._handle)
-        await server.serve("agent", self._scopes, task_status=task_status)
+        await self._server.serve(task_status=task_status)
 
-    async def _handle(self, request: TakeTurn) -> None:
+    @property
+    def endpoints(self) -> list[Endpoint]:
+        return [self._server.endpoint]
+
+    async def drain(self) -> None:
+        await self._server.drain()
+
+    async def _handle(self, request: TakeTurn, _: Message) -> None:
         # A new lease holder asks for the turn that we may still be taking for the old one.
         turnstile = self._busy.setdefault(request.task, asyncio.Lock())
         async with turnstile, self._context.log.open(request.task, fresh=False) as task:
@@ -74,7 +83,7 @@ class Agent:
             else:
                 try:
                     await self._take_turn(task, due)
-                except Unavailable:
+                except (Unavailable, StoreError):
                     raise
                 except DeadreckonError as error:
                     failure = ev.TaskFailed("model", shorten(str(error)))
@@ -111,6 +120,8 @@ class Agent:
             try:
                 return await recording.prepare(self._context, task.state, answer, turn, seen)
             except (StoreError, Unavailable) as error:
+                if task.state.lease is None:  # the next holder asks again
+                    raise
                 stalled = ev.TaskStalled("store", shorten(str(error)))
                 await task.append(ACTOR, lambda state: None if state.stall else stalled)  # noqa: B023
                 await anyio.sleep(1)
@@ -136,7 +147,8 @@ class Agent:
         tries = 0
         while True:
             try:
-                return await self._models[spec].answer(request, on_text)
+                async with self._asking:
+                    return await self._models[spec].answer(request, on_text)
             except Transient as error:
                 tries += 1
                 jitter = 0.5 + context.machine.random_bytes(1)[0] / 510

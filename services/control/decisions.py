@@ -2,6 +2,8 @@
 
 from datetime import UTC, datetime
 
+import msgspec
+
 from deadreckon.errors import NotFound, Refused, UsageError
 from deadreckon.projections import authority
 from deadreckon.projections.ledger import Operation
@@ -15,10 +17,14 @@ from deadreckon.storage import payloads
 from deadreckon.storage.jsonable import problem_with
 
 
-def decide(task: Task, command: cmd.Command, now: float, new_key: str) -> ev.Body | None:
+def decide(
+    task: Task, command: cmd.Command, actor: str, now: float, new_key: str, credential_seconds: float | None
+) -> ev.Body | None:
     """None means that the task is already as the command wants it."""
     if command.request_id in task.requests:
         return None
+    if task.erasure is not None:
+        raise Refused(f"{task.id} was erased. Its id cannot be used again.")
     match command:
         case cmd.Submit():
             if task.exists:
@@ -33,17 +39,24 @@ def decide(task: Task, command: cmd.Command, now: float, new_key: str) -> ev.Bod
         case cmd.Send():
             return ev.MessageSent(Payload(command.text))
         case cmd.Stop():
-            return _stop(task, command)
+            return _stop(task, command, credential_seconds)
         case cmd.Resolve():
-            return _resolve(task, _operation(task, command.op), command)
+            return _resolve(task, _operation(task, command.op), command, actor)
         case cmd.Approve():
-            return _approve(task, _operation(task, command.op), command, now)
+            return _approve(task, _operation(task, command.op), command, actor, now)
         case cmd.Deny():
-            return _deny(task, _operation(task, command.op), command)
+            return _deny(task, _operation(task, command.op), command, actor)
         case cmd.Undo():
-            return _undo(task, _operation(task, command.op), command, new_key)
+            return _undo(task, _operation(task, command.op), command, actor, new_key)
         case cmd.Pin():
             return _pin(task, command)
+        case cmd.Revoke():
+            return _revoke(task, command, new_key)
+        case cmd.Release():
+            _require_approver(task, actor)
+            if task.hold is None:
+                raise Refused(f"{task.id} is not held; there is nothing to release")
+            return ev.HoldReleased(command.note)
         case cmd.Repair():
             if not task.strays:
                 raise Refused(f"the log of {task.id} is whole; there is nothing to repair")
@@ -55,6 +68,8 @@ def _checked(setup: Setup) -> Setup:
     split_model(setup.model)
     if setup.workspace is not None and (setup.source is not None or not setup.workspace.startswith("/")):
         raise UsageError("give either a workspace, by its absolute path, or a source to copy, and not both")
+    if len(msgspec.json.encode(setup)) > limits.SETUP_BYTES:
+        raise UsageError(f"a task's setup may hold {limits.SETUP_BYTES} bytes")
     if problem := problem_with(setup.model_options):
         raise UsageError(f"model_options cannot be stored: {problem}")
     return setup
@@ -72,7 +87,7 @@ def _require_approver(task: Task, actor: str) -> None:
         raise Refused(f"{actor} may not decide for {task.id}. Its policy names as approvers: {named}.")
 
 
-def _stop(task: Task, command: cmd.Stop) -> ev.StopRequested | None:
+def _stop(task: Task, command: cmd.Stop, credential_seconds: float | None) -> ev.StopRequested | None:
     if (command.scope == "job") != (command.job is not None):
         raise UsageError('name a job if the scope is "job", and only then')
     if command.job is not None:
@@ -82,12 +97,13 @@ def _stop(task: Task, command: cmd.Stop) -> ev.StopRequested | None:
     else:
         at_rest = task.stopped or (task.answer is not None and task.closed)
         needed = not at_rest or any(not op.halted for op in task.open.values())
-        needed = needed or (command.scope == "all" and bool(task.running_jobs))
-    return ev.StopRequested(command.scope, command.job, command.note) if needed else None
+        needed = needed or (command.scope == "all" and (bool(task.running_jobs) or task.withdrawal is None))
+    seconds = credential_seconds if command.scope == "all" else None
+    return ev.StopRequested(command.scope, command.job, command.note, seconds) if needed else None
 
 
-def _resolve(task: Task, op: Operation, command: cmd.Resolve) -> ev.OperationResolved:
-    _require_approver(task, command.actor)
+def _resolve(task: Task, op: Operation, command: cmd.Resolve, actor: str) -> ev.OperationResolved:
+    _require_approver(task, actor)
     if command.retry and command.verdict != "not-happened":
         raise UsageError("--retry goes with --as not-happened: only what did not happen is tried again")
     adds_to_record = (op.state == "failed" and op.external) or op.duplicates > op.duplicates_seen
@@ -109,8 +125,8 @@ def _awaits_answer(task: Task, op: Operation, now: float) -> bool:
     return may_run and (op.request is not None or authority.lacks_approval(task, op, now) is not None)
 
 
-def _approve(task: Task, op: Operation, command: cmd.Approve, now: float) -> ev.ApprovalGranted | None:
-    _require_approver(task, command.actor)
+def _approve(task: Task, op: Operation, command: cmd.Approve, actor: str, now: float) -> ev.ApprovalGranted | None:
+    _require_approver(task, actor)
     if not _awaits_answer(task, op, now):
         if op.approval is not None and op.state != "cancelled":
             return None
@@ -121,8 +137,8 @@ def _approve(task: Task, op: Operation, command: cmd.Approve, now: float) -> ev.
     return ev.ApprovalGranted(op.id, task.revision, datetime.fromtimestamp(expires, UTC), command.note)
 
 
-def _deny(task: Task, op: Operation, command: cmd.Deny) -> ev.ApprovalDenied | None:
-    _require_approver(task, command.actor)
+def _deny(task: Task, op: Operation, command: cmd.Deny, actor: str) -> ev.ApprovalDenied | None:
+    _require_approver(task, actor)
     if op.state == "cancelled":
         return None
     if op.state != "intended" and op.request is None:
@@ -139,7 +155,7 @@ def _pin(task: Task, command: cmd.Pin) -> ev.SnapshotPinned | None:
     return ev.SnapshotPinned(at, command.pinned, command.note) if task.snapshots[at].pinned != command.pinned else None
 
 
-def _undo(task: Task, op: Operation, command: cmd.Undo, key: str) -> ev.UndoRequested:
+def _undo(task: Task, op: Operation, command: cmd.Undo, actor: str, key: str) -> ev.UndoRequested:
     if op.state != "confirmed" or op.undoes is not None:
         what = "an undo itself" if op.undoes else op.state
         raise Refused(f"{task.id}: {op.id} is {what}. Only a confirmed action can be undone.")
@@ -148,6 +164,16 @@ def _undo(task: Task, op: Operation, command: cmd.Undo, key: str) -> ev.UndoRequ
     for earlier in task.operations.values():
         if earlier.undoes == op.id and earlier.state not in ("failed", "cancelled"):
             raise Refused(f"{task.id}: {op.id} has an undo already: {earlier.id}, which is {earlier.state}")
-    if not authority.may_use(task.policy, command.actor, op.tool):
-        raise Refused(f"{task.id}: the policy does not let {command.actor} use {op.tool}")
+    if not authority.may_use(task.policy, actor, op.tool):
+        raise Refused(f"{task.id}: the policy does not let {actor} use {op.tool}")
     return ev.UndoRequested(task.op_id(), key, op.id, command.note)
+
+
+def _revoke(task: Task, command: cmd.Revoke, key: str) -> ev.RevokeRequested:
+    offering = [name for name, reach in task.reach.items() if reach.revoke]
+    if command.tool not in offering:
+        raise Refused(f"{task.id}: {command.tool} has no revoke. Tools that do: {', '.join(offering) or 'none'}.")
+    for earlier in task.open.values():
+        if earlier.revokes and earlier.tool == command.tool:
+            raise Refused(f"{task.id}: {command.tool} has a revoke already: {earlier.id}, which is {earlier.state}")
+    return ev.RevokeRequested(task.op_id(), key, command.tool, command.note)

@@ -66,6 +66,8 @@ class Cleanup:
         state = self._task.state
         if not state.readable:
             raise Refused(f"the log of {state.id} cannot be read, so nobody knows what it needs. See: deadreckon show")
+        if state.hold is not None:  # what looks like an orphan may be the only record of its lost work
+            return Cleaned(state.id, suspended=True)
         plan = await self._plan()
         if self._request.dry_run:
             return self._estimate(plan)

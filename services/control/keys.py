@@ -7,6 +7,7 @@ from pathlib import Path
 
 from deadreckon.errors import Damaged
 from deadreckon.host.home import Home
+from deadreckon.host.locks import Lock
 from deadreckon.storage import files
 from deadreckon.storage.cipher import KEY_BYTES, Cipher
 
@@ -19,7 +20,7 @@ class Keys:
 
     @contextmanager
     def _locked(self, *, shared: bool = True) -> Iterator[None]:
-        with self._home.lock("keys") as lock:
+        with Lock(self._home.keys / ".lock") as lock:
             lock.acquire(shared=shared, wait=True)
             yield
 
@@ -40,6 +41,17 @@ class Keys:
             with suppress(Damaged):
                 return master.open(wrapped, task.encode(), what)
         raise Damaged(f"{self._master} does not open {what}. Bring both back from one backup.")
+
+    def folder_id(self) -> str:
+        """Tells one folder of keys from another."""
+        return files.read_or_create(self._home.keys / ".id", os.urandom(8).hex().encode()).decode()
+
+    def destroy(self, task: str) -> None:
+        """Whatever copy of the task's objects survives anywhere can then no longer be read."""
+        with self._locked():
+            (self._tasks / task).unlink(missing_ok=True)
+            if self._tasks.exists():
+                files.sync_folder(self._tasks)
 
     def create(self, task: str) -> None:
         """Harmless if the task has a key already."""

@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import anyio
 from msgspec import Meta
 
-from deadreckon.host import processes
+from deadreckon.host import processes, sandbox
+from deadreckon.host.sandbox import Jail
 from deadreckon.projections import memory
 from deadreckon.projections.task import Job
 from deadreckon.runtime import leftovers
@@ -22,6 +23,7 @@ from deadreckon.services.executor.lease import ACTOR, Lease
 from deadreckon.tools import Call, Rejected, Tool, tool
 
 LONGEST_COMMAND_SECONDS = 86_400
+COMMAND_TOOLS = ("shell", "start_job")
 
 
 def printed(stem: Path) -> bytes:
@@ -39,13 +41,13 @@ def clear_spool(stem: Path) -> None:
 
 
 class Commands:
-    def __init__(self, lease: Lease, folder: Path, withheld: tuple[str, ...]) -> None:
-        self._lease, self._folder, self._withheld = lease, folder, withheld
+    def __init__(self, lease: Lease, folder: Path, withheld: tuple[str, ...], jail: Jail | None) -> None:
+        self._lease, self._folder, self._withheld, self._jail = lease, folder, withheld, jail
         self._machine = lease.context.machine
 
     def _spawn(self, command: str, stem: Path, owner: str) -> subprocess.Popen[bytes]:
         try:
-            return processes.spawn(command, self._folder, stem, owner, self._withheld)
+            return processes.spawn(command, self._folder, stem, owner, self._withheld, self._jail)
         except (OSError, ValueError) as error:
             raise Rejected(f"the command could not be started: {error}") from error
 
@@ -105,9 +107,11 @@ class Commands:
         return self._lease.state.jobs[job]
 
     def tools(self) -> list[Tool[..., Any]]:
-        lease = self._lease
+        lease, jail = self._lease, self._jail
         on_unknown: OnUnknown = "hold" if lease.state.setup.strict else "continue"
         command_tool = partial(tool, effect="external", on_unknown=on_unknown, repeatable=True)
+        if jail is not None and jail.terms.sealed:
+            command_tool = partial(tool, effect="workspace", repeatable=True)
 
         @command_tool(timeout=LONGEST_COMMAND_SECONDS)
         async def shell(
@@ -130,7 +134,7 @@ class Commands:
             found = self._job(job)
             await leftovers.tend_jobs(lease.context, lease.task, ACTOR)
             output = lease.spool / f"{found.id}.out"
-            text = read_page(output, offset) if output.exists() else "[its output is not on this host]"
+            text = read_page(output.open("rb"), offset) if output.exists() else "[its output is not on this host]"
             return f"{job} {memory.job_ending(found.ended) if found.ended else 'is running'}.\n{text}"
 
         @tool(effect="none")  # ending a job twice is harmless
@@ -141,4 +145,10 @@ class Commands:
             await leftovers.tend_jobs(lease.context, lease.task, ACTOR)
             return f"{job} has ended."
 
+        if jail is not None:
+            shell.description += (
+                f"\nIt runs in a sandbox {'with' if jail.terms.network else 'with no'} network. "
+                f"It can write only {', '.join((str(sandbox.WORKSPACE), *jail.terms.shared))}, "
+                "and a /tmp that is emptied after each command."
+            )
         return [shell, start_job, job_output, stop_job]

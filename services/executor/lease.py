@@ -1,7 +1,7 @@
 """One executor's hold on one task."""
 
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,10 @@ from deadreckon.projections.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.log import Decide, TaskLog
 from deadreckon.schemas import events as ev
+from deadreckon.schemas import subjects
 from deadreckon.schemas.envelope import Event
-from deadreckon.schemas.values import Mode, Snapshot, shorten
-from deadreckon.schemas.work import Checkpoint, Place, Taken
+from deadreckon.schemas.values import Mode, Payload, Sandbox, Snapshot, shorten
+from deadreckon.schemas.work import Checkpoint, Place, Taken, TakeTurn
 
 ACTOR = "executor"
 
@@ -26,8 +27,13 @@ class Lease:
     context: Context
     task: TaskLog
     epoch: int
-    snapshotter: str
-    """The scope on which this host's snapshotter listens."""
+    in_pool: bool
+    folder: Path | None = None
+    """Set by each recovery."""
+
+    def __post_init__(self) -> None:
+        # Services in our own process come first.
+        self._calls = replace(self.context.calls, familiar=dict.fromkeys(("agent", "snapshotter"), self.context.worker))
 
     @property
     def state(self) -> Task:
@@ -38,11 +44,20 @@ class Lease:
         return self.state.holds(self.epoch) and self.state.readable
 
     @property
-    def folder(self) -> Path | None:
-        setup = self.state.setup
-        if setup.workspace is not None:
-            return Path(setup.workspace)
-        return self.context.home.workspaces / self.state.id if setup.source is not None else None
+    def has_access(self) -> bool:
+        """Without it a lease only runs lookups and revokes, and leaves the workspace and the store alone."""
+        return self.state.withdrawal is None or self.state.withdrawal.epoch == self.epoch
+
+    @property
+    def sandbox(self) -> Sandbox | None:
+        """In a pool whose workers have one, a task can give up what they allow but not add to it."""
+        asked, own = self.state.setup.sandbox, self.context.settings.sandbox_terms
+        if own is None or not self.in_pool:
+            return asked
+        if asked is None:
+            return own
+        shared = tuple(path for path in asked.shared if path in own.shared)
+        return Sandbox(own.network and asked.network, shared, own.readable, own.environment)
 
     @property
     def spool(self) -> Path:
@@ -66,7 +81,8 @@ class Lease:
 
     @property
     def mode(self) -> Mode:
-        return self.state.setup.snapshots or self.context.settings.snapshots
+        # Git obeys the workspace's own configuration, so running it there would let a command out of the sandbox.
+        return "enabled" if self.sandbox else self.state.setup.snapshots or self.context.settings.snapshots
 
     @property
     def place(self) -> Place:
@@ -77,12 +93,21 @@ class Lease:
     async def ask_snapshotter(self, request: object, result: Any) -> Any:
         try:
             if self.held:
-                return await self.context.calls.call("snapshotter", self.snapshotter, request, result)
+                scope = self.context.home.host if self.in_pool else self.context.worker
+                return await self._calls.call("snapshotter", scope, request, result)
         except Denied:
             await self.task.refresh()
             if self.held:
                 raise
         raise Fenced
+
+    async def ask_agent(self) -> None:
+        state = self.state
+        scope = subjects.pool_scope(state.setup.pool) if self.in_pool and state.setup.pool else self.context.worker
+        await self._calls.call("agent", scope, TakeTurn(state.id, state.turns + 1, state.seq), type(None))
+
+    async def pack(self, value: object) -> Payload:
+        return await self.context.pack(self.state.id, value) if self.has_access else self.context.excerpt(value)
 
     async def checkpoint(
         self, only: tuple[bytes, ...] | None = None, *, adopt: bool = False, with_git: bool = False
@@ -90,7 +115,7 @@ class Lease:
         if self.folder is None:
             return None
         parent, git = self.state.snapshot, self.state.git
-        with_git = with_git and (parent is None or parent.git is None)
+        with_git = with_git and self.sandbox is None and (parent is None or parent.git is None)
         request = Checkpoint(self.place, parent.id if parent else None, only, adopt, with_git, git[1] if git else None)
         taken: Taken = await self.ask_snapshotter(request, Taken)
         if (problem := taken.shadow_problem) is not None:

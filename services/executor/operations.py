@@ -14,7 +14,7 @@ import anyio
 from anyio.abc import TaskGroup
 from anyio.streams.memory import MemoryObjectSendStream
 
-from deadreckon.errors import DeadreckonError, WorkspaceGone
+from deadreckon.errors import DeadreckonError, Denied, WorkspaceGone
 from deadreckon.projections import dispatch
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
@@ -28,7 +28,6 @@ from deadreckon.services.executor.invocation import Outcome, invoke, invoke_buil
 from deadreckon.services.executor.lease import ACTOR, Fenced, Lease
 from deadreckon.services.executor.loading import BUILT_IN
 from deadreckon.services.executor.toolset import Toolset
-from deadreckon.storage import payloads
 from deadreckon.tools import Call, InvalidArguments, Signature
 
 logger = logging.getLogger(__name__)
@@ -60,6 +59,10 @@ class Operations:
         state = self._lease.state
         if (tool := self._toolset.tools.get(op.tool)) is None:
             raise InvalidArguments(f"there is no tool named {op.tool!r}. There are: {', '.join(self._toolset.tools)}.")
+        if op.revokes:
+            if tool.revoke_signature is None:
+                raise InvalidArguments(f"{op.tool} no longer has a revoke")
+            return _Prepared(tool.revoke_signature, {}, _fingerprint("revoke", op.key.encode()))
         try:
             arguments, canonical = tool.validate(await self._context.unpack(state.id, op.args))
         except InvalidArguments as error:
@@ -124,10 +127,12 @@ class Operations:
     async def _keep_as_evidence(self, op: Operation, attempt: int, outcome: Outcome) -> None:
         """Needs neither the lease nor the store."""
         if outcome.over:
-            evidence = ev.EvidenceRecorded(op.id, attempt, outcome.kind, payloads.bounded(outcome.value))
+            evidence = ev.EvidenceRecorded(op.id, attempt, outcome.kind, self._context.excerpt(outcome.value))
             async with self._context.log.open(self._lease.state.id, fresh=False) as task:
                 while not await task.append(ACTOR, lambda state: evidence if state.readable else None):
-                    await task.until(lambda state: state.readable)
+                    await task.until(lambda state: state.readable or state.erasure is not None)
+                    if task.state.erasure is not None:
+                        return
 
     async def _commit(
         self, op: Operation, claim: ev.AttemptStarted, outcome: Outcome, touched: tuple[bytes, ...] | None
@@ -149,7 +154,7 @@ class Operations:
             async with alongside() as group:
                 if op.external and not claim.contract.repeatable:
                     group.start_soon(keep_if_slow)
-                content = content or await self._context.pack(lease.state.id, outcome.value)
+                content = content or await lease.pack(outcome.value)
                 return await lease.checkpoint(touched) if claim.contract.effect != "none" else None
 
         try:
@@ -172,7 +177,7 @@ class Operations:
                 with anyio.move_on_after(_LAST_WORDS_SECONDS, shield=True):
                     await keep()
                 if not kept:
-                    said = payloads.bounded(outcome.value, 2000).text
+                    said = self._context.excerpt(outcome.value, 2000).text
                     logger.warning(
                         "%s (%s) ended with this %s, which the log did not take: %r", op.id, op.tool, outcome.kind, said
                     )
@@ -187,13 +192,14 @@ class Operations:
                 raise InvalidArguments(f"{op.tool} no longer has a lookup")
             function = tool.lookup_signature.bind(self._call(op, len(op.attempts)), prepared.arguments)
             outcome = await invoke(self._context.machine, function, tool.contract.timeout, self._stragglers)
-        except InvalidArguments as error:
+        except (InvalidArguments, Denied) as error:
             outcome = Outcome("error", shorten(str(error)))
         if outcome.kind != "receipt":
             finished = ev.LookupFinished(op.id, started, error=outcome.value, retry_after=outcome.retry_after)
         elif not isinstance(outcome.value, list):
             # Reading None as "nothing found" would turn a forgotten return into a duplicate.
-            error_text = f"it must return a list of receipts, and returned {payloads.bounded(outcome.value, 200).text}"
+            returned = self._context.excerpt(outcome.value, 200).text
+            error_text = f"it must return a list of receipts, and returned {returned}"
             finished = ev.LookupFinished(op.id, started, error=error_text)
         else:
             receipts = [await self._receipt(value) for value in outcome.value[: limits.RECEIPTS_PER_LOOKUP]]
@@ -202,9 +208,9 @@ class Operations:
 
     async def _receipt(self, value: object) -> Payload:
         try:
-            return await self._context.pack(self._lease.state.id, value)
+            return await self._lease.pack(value)
         except DeadreckonError:
-            return payloads.bounded(value)
+            return self._context.excerpt(value)
 
 
 async def _offer(sink: MemoryObjectSendStream[Outcome], outcome: Outcome) -> None:

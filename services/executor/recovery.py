@@ -9,8 +9,11 @@ import msgspec
 
 from deadreckon import settings
 from deadreckon.errors import Unavailable
+from deadreckon.host import processes, sandbox
+from deadreckon.host.home import host_of
 from deadreckon.runtime import leftovers
 from deadreckon.schemas import events as ev
+from deadreckon.schemas.contracts import Reach
 from deadreckon.schemas.values import Policy
 from deadreckon.schemas.work import Authorize
 from deadreckon.services.executor import toolset
@@ -30,14 +33,18 @@ async def recover(lease: Lease, pool_tools: Sequence[str] | None) -> Toolset | N
     started, context, state = anyio.current_time(), lease.context, lease.state
     records = [ev.PhaseRecord("replay", round(lease.task.take_replay_seconds(), 4))]
     try:
+        if lease.folder is not None and lease.sandbox is not None:
+            with phase("workspace"):
+                await context.machine.in_thread(sandbox.find)
         await _recover_files(lease, records)
         with phase("tools"):
             references = state.setup.tools if pool_tools is None else pool_tools
             directory = state.setup.directory if pool_tools is None else None
             users_tools = await context.machine.in_thread(partial(load_tools, references, directory))
-            tools = await toolset.assemble(lease, users_tools)
-            await _record_tools(lease, tools)
-        await load_policy(lease, in_pool=pool_tools is not None)
+            tools = await toolset.assemble(lease, users_tools, references)
+            if lease.has_access:
+                await _record_tools(lease, tools)
+        await load_policy(lease)
     except (PhaseFailed, Unavailable) as failure:
         if state.stall is None:  # once, however long an outage lasts
             await lease.append(ev.PhasesRecorded(lease.epoch, tuple(records)))
@@ -72,11 +79,12 @@ async def _end_leftovers(lease: Lease) -> None:
     for job in state.running_jobs:
         if job.host != context.home.host:
             await leftovers.end_job(context, lease.task, job, ACTOR, ev.JobEnded(job.id, "lost"))
-    for op in [op for op in state.uncommitted if op.tool == "shell" and op.printed is None]:
-        if output := await context.machine.in_thread(partial(printed, lease.spool / op.id)):
-            await lease.append(
-                ev.EvidenceRecorded(op.id, len(op.attempts), "output", await context.pack(state.id, output))
-            )
+    for op in [op for op in state.uncommitted if op.tool == "shell"]:
+        last = op.attempts[-1]
+        if last.over_at is None and host_of(last.worker) == context.home.host:  # its worker may be only paused
+            await context.machine.in_thread(partial(processes.end, f"{last.worker}/{op.key}"))
+        if op.printed is None and (output := await context.machine.in_thread(partial(printed, lease.spool / op.id))):
+            await lease.append(ev.EvidenceRecorded(op.id, len(op.attempts), "output", await lease.pack(output)))
 
 
 async def _record_tools(lease: Lease, tools: Toolset) -> None:
@@ -84,12 +92,15 @@ async def _record_tools(lease: Lease, tools: Toolset) -> None:
     contracts = {name: tool.contract for name, tool in tools.tools.items()}
     described = msgspec.json.decode(msgspec.json.encode([tool.definition for tool in tools.tools.values()]))
     recorded = await context.unpack(state.id, state.definitions) if state.definitions else None
-    if (contracts, described) != (state.contracts, recorded):
-        await lease.append(ev.ToolsLoaded(contracts, await context.pack(state.id, described, _DEFINITIONS_BYTES)))
+    reach = {name: tool.reach for name, tool in tools.tools.items() if tool.reach != Reach()}
+    if (contracts, context.log.mask.value(described), reach) != (state.contracts, recorded, state.reach):
+        definitions = await context.pack(state.id, described, _DEFINITIONS_BYTES)
+        await lease.append(ev.ToolsLoaded(contracts, definitions, reach))
 
 
-async def load_policy(lease: Lease, *, in_pool: bool) -> None:
+async def load_policy(lease: Lease) -> None:
     """Read the policy as it is now. If its file is gone, the last one stands."""
+    in_pool = lease.in_pool
     recorded = None if in_pool else lease.state.setup.config
     path = Path(recorded) if recorded else lease.context.settings.config
     if path is not None and path.is_file():

@@ -5,48 +5,121 @@ from contextlib import suppress
 from functools import partial
 
 import anyio
+import msgspec
 from anyio.abc import TaskGroup, TaskStatus
 
+from deadreckon.host import traces
 from deadreckon.projections import dispatch
 from deadreckon.projections.task import Task
 from deadreckon.runtime import leftovers, rpc
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.groups import task_group
+from deadreckon.runtime.groups import alongside, task_group
 from deadreckon.runtime.log import TaskLog
-from deadreckon.runtime.supervision import for_each_task
+from deadreckon.runtime.ports import Stored
+from deadreckon.runtime.roster import BEAT_SECONDS, Roster
+from deadreckon.runtime.service import Metric, Service
+from deadreckon.runtime.supervision import Supervisor
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import subjects
+from deadreckon.schemas.work import Presence
+from deadreckon.services.executor import placement
+from deadreckon.services.executor.eviction import Evictor
 from deadreckon.services.executor.lease import ACTOR, Lease
+from deadreckon.services.executor.loading import load_tools
 from deadreckon.services.executor.session import LONGEST_SLEEP_SECONDS, Session
 
 _RELEASE_SECONDS = 2.0
+_HEAD_START_SECONDS = 0.15
+_WRITTEN_WITH_NO_LEASE = {kind.TYPE for kind in (ev.LeaseReleased, ev.EvidenceRecorded, ev.JobEnded, ev.WorkerEnded)}
 
 
-class Executor:
+class _Heading(msgspec.Struct):
+    type: str
+    actor: str
+    request: str | None = None
+
+
+def _may_free_a_task(stored: Stored) -> bool:
+    """What a lease holder and its agent write concerns no other executor, which so need not fold the task."""
+    with suppress(msgspec.DecodeError, RecursionError, UnicodeError):
+        head = msgspec.json.decode(stored.data, type=_Heading)
+        return head.request is not None or head.actor not in (ACTOR, "agent") or head.type in _WRITTEN_WITH_NO_LEASE
+    return True
+
+
+class Executor(Service):
     """Serves a pool with the given tools; or, with no pool, the log's one task with the tools that it names."""
 
     def __init__(self, context: Context, pool: str | None = None, tools: Sequence[str] = ()) -> None:
         self._context, self._pool = context, pool
         self._pool_tools = tools if pool is not None else None
+        self._tool_names: tuple[str, ...] = ()
+        self._roster = Roster(context.bus, self._presence)
+        self._evictor = Evictor(context, pool) if pool is not None else None
+        self._slots = anyio.CapacityLimiter(context.settings.concurrency)
+        self._queued = 0
         self.draining = anyio.Event()
         """Once set, what is in flight is seen to its end and nothing new begins."""
 
+    def _presence(self) -> Presence:
+        load = self._slots.available_tokens < 1, self._queued, self.draining.is_set()
+        return Presence(self._context.worker, "executor", self._pool, self._tool_names, *load)
+
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         context = self._context
-        async with context.bus.subscribe(subjects.heartbeat(context.worker)) as pings, task_group() as group:
-            group.start_soon(for_each_task, context.log, partial(self._attend, group))
+        async with task_group() as group:
+            await group.start(self._answer_heartbeats, context.worker)
+            if self._evictor is None:
+                task_status.started()
+                await Supervisor(context.log, partial(self._attend, group)).run()
+                return
+            self._tool_names = tuple(await context.machine.in_thread(partial(load_tools, self._pool_tools or (), None)))
+            await group.start(self._answer_heartbeats, context.home.host)
+            group.start_soon(self._evictor.run)
+            async with self._roster.attending():
+                task_status.started()
+                await Supervisor(context.log, partial(self._attend, group), wakes=_may_free_a_task).run()
+
+    async def _answer_heartbeats(self, name: str, *, task_status: TaskStatus[None]) -> None:
+        """A question to the host names a worker, whose lock we can see."""
+        context = self._context
+        async with context.bus.subscribe(subjects.heartbeat(name)) as pings:
             task_status.started()
             async for ping in pings:
-                await rpc.answer(context.bus, ping, b"")
+                is_dead = bool(ping.data) and context.home.is_dead(ping.data.decode(errors="replace"))
+                await rpc.answer(context.bus, ping, b"dead" if is_dead else b"")
+
+    async def drain(self) -> None:
+        self.draining.set()
+        await self._roster.announce()
+        while self._slots.borrowed_tokens:
+            await anyio.sleep(0.02)
+
+    def describe(self) -> dict[str, str]:
+        terms, leases = self._context.settings.sandbox_terms, self._slots.borrowed_tokens
+        return {
+            "pool": self._pool or "",
+            "tools": ",".join(self._tool_names),
+            "sandbox": "off" if terms is None else "sealed" if terms.sealed else "on",
+            "load": f"{leases}/{self._slots.total_tokens}" + (" draining" if self.draining.is_set() else ""),
+        }
+
+    async def measure(self) -> list[Metric]:
+        evicted = self._evictor.evicted if self._evictor else 0
+        return [
+            Metric("leases", "gauge", "Tasks that this executor holds", self._slots.borrowed_tokens),
+            Metric("lease_limit", "gauge", "Tasks that it may hold", self._slots.total_tokens),
+            Metric("queued_tasks", "gauge", "Tasks that wait for it to have room", self._queued),
+            Metric("workspaces_evicted", "counter", "Idle workspaces that it removed", evicted),
+        ]
 
     async def _attend(self, stragglers: TaskGroup, task: TaskLog) -> None:
         context, state = self._context, task.state
-        while state.readable and state.setup.pool == self._pool:
+        while state.readable and state.setup.pool == self._pool and not self.draining.is_set():
             seen = state.seq
             await task.append(ACTOR, self._release)  # one that an error left behind
-            if event := await task.append(ACTOR, self._acquire):
-                assert isinstance(event.body, ev.LeaseAcquired)
-                await self._hold(task, event.body.epoch, stragglers)
+            if self._has_work(state):
+                await self._take(task, stragglers)
                 continue
             if state.lease is not None:
                 return
@@ -59,12 +132,55 @@ class Executor:
                 if action.until is None:
                     return
                 await task.changed(seen, min(action.until - now, LONGEST_SLEEP_SECONDS))
+        if state.erasure is not None:
+            await context.machine.in_thread(partial(traces.erase, context.home, state.id))
 
-    def _acquire(self, state: Task) -> ev.LeaseAcquired | None:
-        if state.lease is not None or state.setup.pool != self._pool:
-            return None
-        idle = isinstance(dispatch.next_action(state, self._context.machine.now()), dispatch.Idle)
-        return None if idle else ev.LeaseAcquired(state.epoch + 1, self._context.worker)
+    def _has_work(self, state: Task) -> bool:
+        wanted = state.setup.pool == self._pool and dispatch.needs_worker(state, self._context.machine.now())
+        return wanted and not self.draining.is_set()
+
+    async def _take(self, task: TaskLog, stragglers: TaskGroup) -> None:
+        if self._pool is not None and not await self._our_turn(task):
+            return
+        if not await self._wait_for_room(task):
+            return
+        try:
+            if self._slots.available_tokens < 1:
+                await self._roster.announce()
+            acquire = ev.LeaseAcquired(task.state.epoch + 1, self._context.worker)
+            if await task.append(ACTOR, lambda s: acquire if self._has_work(s) and s.epoch < acquire.epoch else None):
+                await self._hold(task, acquire.epoch, stragglers)
+        finally:
+            self._slots.release_on_behalf_of(task)
+
+    async def _our_turn(self, task: TaskLog) -> bool:
+        place = placement.place_in_line(task.state, self._context.worker, self._roster.members("executor", self._pool))
+        if place != 0:
+            epoch = task.state.epoch
+            with anyio.move_on_after(BEAT_SECONDS if place is None else place * _HEAD_START_SECONDS):
+                await task.until(lambda state: state.epoch != epoch or not self._has_work(state))
+                return False
+        return place is not None
+
+    async def _wait_for_room(self, task: TaskLog) -> bool:
+        """First come, first served. False if another executor takes the task meanwhile."""
+        with suppress(anyio.WouldBlock):
+            self._slots.acquire_on_behalf_of_nowait(task)
+            return True
+        got_room, self._queued = False, self._queued + 1
+        try:
+            async with alongside() as race:
+
+                async def leave_when_taken() -> None:
+                    await task.until(lambda state: not self._has_work(state))
+                    race.cancel_scope.cancel()
+
+                race.start_soon(leave_when_taken)
+                await self._slots.acquire_on_behalf_of(task)
+                got_room = True
+        finally:
+            self._queued -= 1
+        return got_room
 
     def _release(self, state: Task) -> ev.LeaseReleased | None:
         if state.lease is None or state.lease.worker != self._context.worker or not state.readable:
@@ -72,10 +188,9 @@ class Executor:
         return ev.LeaseReleased(state.epoch, dispatch.is_dormant(state, self._context.machine.now()))
 
     async def _hold(self, task: TaskLog, epoch: int, stragglers: TaskGroup) -> None:
-        context = self._context
-        lease = Lease(context, task, epoch, context.home.host if self._pool else context.worker)
+        lease = Lease(self._context, task, epoch, in_pool=self._pool is not None)
         try:
-            await Session(lease, self._pool_tools, stragglers, self.draining).run()
+            await Session(lease, self._pool_tools, stragglers, self.draining, lambda: self._queued > 0).run()
         finally:
             with anyio.move_on_after(_RELEASE_SECONDS, shield=True):
                 await task.append(ACTOR, self._release)

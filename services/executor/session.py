@@ -1,23 +1,22 @@
 """The work under one lease."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
 
-from deadreckon.errors import Unavailable, WorkspaceGone
-from deadreckon.host import folder_claim, markers
+from deadreckon.errors import StoreError, Unavailable, WorkspaceGone
+from deadreckon.host import markers
 from deadreckon.projections import dispatch, reconciliation, status
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
 from deadreckon.runtime import leftovers
 from deadreckon.runtime.groups import task_group
 from deadreckon.schemas import events as ev
-from deadreckon.schemas import subjects
 from deadreckon.schemas.values import Snapshot, shorten
-from deadreckon.schemas.work import TakeTurn
+from deadreckon.services.executor import folders
 from deadreckon.services.executor.file_tools import Files
 from deadreckon.services.executor.lease import ACTOR, Fenced, Lease
 from deadreckon.services.executor.operations import Operations
@@ -27,13 +26,20 @@ from deadreckon.services.executor.recovery import load_policy, recover
 POLL_SECONDS = 0.5
 LONGEST_SLEEP_SECONDS = 60.0
 _LINGER_SECONDS = 30.0
+_LONGEST_PAUSE_SECONDS = 5.0
 
 
 class Session:
     def __init__(
-        self, lease: Lease, pool_tools: Sequence[str] | None, stragglers: TaskGroup, draining: anyio.Event
+        self,
+        lease: Lease,
+        pool_tools: Sequence[str] | None,
+        stragglers: TaskGroup,
+        draining: anyio.Event,
+        is_crowded: Callable[[], bool],
     ) -> None:
-        self._draining = draining
+        self._draining, self._is_crowded = draining, is_crowded
+        self._pause = POLL_SECONDS
         self._lease, self._pool_tools, self._stragglers = lease, pool_tools, stragglers
         self._context, self._state = lease.context, lease.state
         self._operations: Operations | None = None
@@ -60,11 +66,19 @@ class Session:
             if self._state.seq != seen:
                 return True
             if self._draining.is_set():
+                if lease.in_pool:
+                    return False
                 await anyio.sleep_forever()
             if isinstance(action, dispatch.Idle):
                 return await self._idle(action, seen)
             await self._act(action)
+            self._pause = POLL_SECONDS
         except PhaseFailed as failure:
+            if lease.in_pool and isinstance(failure.__cause__, StoreError):  # nobody is there to resume it
+                await lease.stall("store", failure)
+                await lease.task.changed(self._state.seq, self._pause)
+                self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+                return True
             await lease.append(ev.TaskFailed(failure.phase, shorten(str(failure))))
             return not self._state.in_flight
         except Unavailable as error:
@@ -85,7 +99,7 @@ class Session:
                 self._reconciling_since = anyio.current_time() if tools and state.unsettled else None
             case dispatch.Dispatch(ops=ops):
                 self._check_folder()
-                await load_policy(lease, in_pool=self._pool_tools is not None)
+                await load_policy(lease)
                 with phase("store"):
                     await self._attempt(ops)
             case dispatch.RunLookup(op=op) if self._operations:
@@ -94,12 +108,8 @@ class Session:
             case dispatch.CarryDoubt(op=op):
                 await lease.decide(lambda _: ev.DoubtCarried(op.id) if op.state == "unknown" else None)
             case dispatch.AskModel():
-                pool = state.setup.pool if self._pool_tools is not None else None
-                scope = subjects.pool_scope(pool) if pool else self._context.worker
                 with phase("model"):
-                    await self._context.calls.call(
-                        "agent", scope, TakeTurn(state.id, state.turns + 1, state.seq), type(None)
-                    )
+                    await lease.ask_agent()
             case dispatch.Close():
                 self._check_folder()
                 with phase("workspace"):
@@ -127,9 +137,9 @@ class Session:
 
     def _claim_folder(self) -> None:
         self._folder_locks.close()
-        if (folder := self._lease.folder) is not None:
-            with phase("workspace"):
-                self._folder_locks = folder_claim.claim(self._context.home, folder, self._state.id)
+        with phase("workspace"):
+            folders.check_allowed(self._lease)
+            self._lease.folder, self._folder_locks = folders.claim(self._lease)
 
     def _check_folder(self) -> None:
         """No tool may see a folder that was deleted, replaced or emptied since the last commit."""
@@ -161,9 +171,10 @@ class Session:
         await leftovers.tend_jobs(self._context, self._lease.task, ACTOR)
         timers = [at - now for at in (idle.until, reconciliation.next_timer(state, now)) if at is not None]
         # A `run` keeps its lease until it has printed the result; a pool's worker only while more is about to come.
-        soon = min(timers, default=_LINGER_SECONDS) < _LINGER_SECONDS or status.is_busy(state, now)
+        linger = 0.0 if self._is_crowded() else _LINGER_SECONDS
+        soon = min(timers, default=linger) < linger or status.is_busy(state, now)
         if self._pool_tools is not None and not soon and not state.running_jobs:
             return False
-        longest = POLL_SECONDS if state.running_jobs else LONGEST_SLEEP_SECONDS
+        longest = POLL_SECONDS if state.running_jobs or self._lease.in_pool else LONGEST_SLEEP_SECONDS
         await self._lease.task.changed(seen, min(longest, idle.until - now if idle.until else longest))
         return True

@@ -1,15 +1,20 @@
 """The tools of one task: the built-in ones and the user's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 from msgspec import Meta
 
-from deadreckon.host import markers
+from deadreckon.host import markers, sandbox
+from deadreckon.host.sandbox import Jail
 from deadreckon.projections.dispatch import MAX_SLEEP_SECONDS, SLEEP_TOOL
 from deadreckon.services.executor.command_tools import Commands
 from deadreckon.services.executor.file_tools import Files, Offset, page
 from deadreckon.services.executor.lease import Lease
+from deadreckon.settings import is_file_reference
+from deadreckon.storage import locations
 from deadreckon.tools import Rejected, Tool, tool
 
 
@@ -37,11 +42,27 @@ def _task_tools(lease: Lease) -> list[Tool[..., Any]]:
     return [read_result, sleep]
 
 
-async def assemble(lease: Lease, users_tools: dict[str, Tool[..., Any]]) -> Toolset:
+async def _store_folder(lease: Lease) -> Path | None:
+    if locations.is_s3(lease.context.named_store):
+        return None
+    return await lease.context.with_repository(lease.state.id, "values", lambda granted: granted.store.folder)
+
+
+def _jail(lease: Lease, folder: Path, store_folder: Path | None, references: Sequence[str]) -> Jail | None:
+    if lease.sandbox is None:
+        return None
+    settings = lease.context.settings
+    hidden = (*sandbox.private_to(settings), *([store_folder] if store_folder else []))
+    obeyed = (*filter(is_file_reference, references), settings.config, lease.state.setup.config)
+    return Jail(lease.sandbox, folder, hidden, tuple({Path(path) for path in obeyed if path}))
+
+
+async def assemble(lease: Lease, users_tools: dict[str, Tool[..., Any]], references: Sequence[str]) -> Toolset:
     built_in, files, context = _task_tools(lease), None, lease.context
     if (folder := lease.folder) is not None:
-        store_folder = await context.with_repository(lease.state.id, "values", lambda granted: granted.store.folder)
-        files = Files(folder, markers.private_paths(folder, context.home.path, store_folder))
-        commands = Commands(lease, folder, withheld=("AWS_",) if store_folder is None else ())
+        store_folder = await _store_folder(lease)
+        jail = _jail(lease, folder, store_folder, references)
+        files = Files(folder, markers.private_paths(folder, context.home.path, store_folder), jail)
+        commands = Commands(lease, folder, ("AWS_",) if store_folder is None else (), jail)
         built_in = [*commands.tools(), *files.tools(), *built_in]
     return Toolset({each.name: each for each in built_in} | users_tools, files)

@@ -126,6 +126,7 @@ class WorkspaceRecovery:
 
         def recovered(snapshot: Snapshot | None) -> ev.WorkspaceRecovered:
             assert snapshot is not None
-            return ev.WorkspaceRecovered(action, str(lease.folder), snapshot, self._changed, left_out, as_of)
+            details = self._changed, left_out, as_of, lease.sandbox is not None
+            return ev.WorkspaceRecovered(action, str(lease.folder), snapshot, *details)
 
         await lease.commit(lambda: lease.checkpoint(adopt=True, with_git=action == "adopted"), recovered)

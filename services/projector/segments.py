@@ -6,6 +6,7 @@ No process holds a lock on a segment, so any DuckDB can read them.
 
 import os
 import secrets
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -92,10 +93,14 @@ class Segments:
         newest = f" QUALIFY row_number() OVER (PARTITION BY {', '.join(table.key)} ORDER BY seq DESC) = 1"
         return f"SELECT * FROM read_parquet([{paths}], hive_partitioning = false)" + (newest if table.key else "")
 
-    def commit(self, rows: dict[str, list[Row]], seq: int, digest: str) -> None:
+    def commit(self, rows: dict[str, list[Row]], seq: int, digest: str, erased: Sequence[str] = ()) -> None:
+        """Every earlier row of an `erased` task goes."""
         files.make_folder(self.folder)
         tables = dict(self.manifest.tables)
         with connect() as connection:
+            for name in [name for name in tables if erased]:
+                others = f"FROM ({self.select(name)}) WHERE task NOT IN ({', '.join(map(literal, erased))})"
+                tables[name] = [self._write(connection, name, others, sum(each.rows for each in tables[name]))]
             for name, new_rows in rows.items():
                 if new_rows:
                     segments = [*tables.get(name, ()), self._ingest(connection, name, new_rows)]

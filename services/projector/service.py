@@ -11,23 +11,26 @@ from deadreckon.host.background import server_label
 from deadreckon.projections import chain, tables
 from deadreckon.projections.tables import Row
 from deadreckon.projections.task import Task
-from deadreckon.runtime import rpc
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import task_group
-from deadreckon.runtime.ports import Stored
+from deadreckon.runtime.ports import Message, Stored
+from deadreckon.runtime.service import Endpoint, Metric, Service
 from deadreckon.schemas import envelope, subjects
+from deadreckon.schemas.events import TaskErased
 from deadreckon.schemas.work import Query, Rows
+from deadreckon.services.projector import metrics
 from deadreckon.services.projector.segments import Manifest, Segments
 
 logger = logging.getLogger(__name__)
 
 _GATHER_SECONDS = 2.0
+_MEASURE_SECONDS = 2.0
 _EVENTS_PER_COMMIT = 50_000
 _BYTES_PER_COMMIT = 64 * 1024 * 1024
 _TASKS_KEPT = 256
 
 
-class Projector:
+class Projector(Service):
     """One at a time may work on a home's projection; the caller holds the lock for that."""
 
     def __init__(self, context: Context) -> None:
@@ -36,14 +39,17 @@ class Projector:
         self._tasks: OrderedDict[str, Task] = OrderedDict()
         self._lock = anyio.Lock()
         self._news = anyio.Event()
+        self._behind_since: float | None = None
+        self._measured: list[Metric] = []
+        self._server = context.server("projector", [subjects.SHARED], Query, self._query)
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         context = self._context
         self._segments.load()
-        context.log.on_event.append(lambda _: self._news.set())
+        self._behind_since = anyio.current_time()
+        context.log.on_event.append(self._hear)
         async with task_group() as group:
-            server = rpc.Server(context.bus, context.worker, Query, self._query)
-            await group.start(server.serve, "projector", [subjects.SHARED])
+            await group.start(self._server.serve)
             task_status.started()
             while True:
                 await anyio.sleep(_GATHER_SECONDS)
@@ -55,7 +61,31 @@ class Projector:
                     logger.warning("the projection is behind: %s", error)
                 await self._news.wait()
 
-    async def _query(self, request: Query) -> Rows:
+    @property
+    def endpoints(self) -> list[Endpoint]:
+        return [self._server.endpoint]
+
+    def _hear(self, _: Stored) -> None:
+        self._behind_since = self._behind_since or anyio.current_time()
+        self._news.set()
+
+    async def measure(self) -> list[Metric]:
+        """From the projection as it stands. If it is busy, the figures of the last time."""
+        context = self._context
+        with anyio.move_on_after(_MEASURE_SECONDS):
+            async with self._lock:
+                with anyio.CancelScope(shield=True):  # the segments must stay while the query reads them
+                    run = partial(_run_query, self._segments)
+                    self._measured = await context.machine.in_thread(partial(metrics.read, run, context.machine.now()))
+        events = max(0, context.log.heard - self._segments.manifest.seq)
+        seconds = anyio.current_time() - self._behind_since if events and self._behind_since else 0.0
+        return [
+            Metric("projector_lag_events", "gauge", "Events that the projection lacks", events),
+            Metric("projector_lag_seconds", "gauge", "For how long it has been behind", seconds),
+            *self._measured,
+        ]
+
+    async def _query(self, request: Query, _: Message) -> Rows:
         """Sees every event that was acknowledged before it was asked."""
         async with self._lock:
             await self._catch_up()
@@ -63,8 +93,12 @@ class Projector:
 
     async def _is_current_stream(self) -> bool:
         log, manifest = self._context.log, self._segments.manifest
-        page = await log.patiently(lambda: log.stream.read(None, manifest.seq - 1, 1))
-        return bool(page) and envelope.digest(page[0].data) == manifest.digest
+        while not (page := await log.patiently(lambda: log.stream.read(None, manifest.seq - 1, 1))):
+            last = await log.patiently(lambda: log.stream.last(None))
+            if last is None or last.seq < manifest.seq:
+                return False
+            await anyio.sleep(0.05)  # a replica that lags has answered
+        return envelope.digest(page[0].data) == manifest.digest
 
     async def _catch_up(self) -> None:
         segments = self._segments
@@ -72,6 +106,7 @@ class Projector:
             segments.manifest = Manifest()
             self._tasks.clear()
         batch: list[Stored] = []
+        began = anyio.current_time()
         try:
             async for page in self._context.log.history(None, segments.manifest.seq):
                 batch += page
@@ -80,6 +115,7 @@ class Projector:
                     batch = []
             if batch:
                 await self._project(batch)
+            self._behind_since = began if self._context.log.heard > segments.manifest.seq else None
         except BaseException:
             self._tasks.clear()  # they are ahead of the manifest
             raise
@@ -102,7 +138,9 @@ class Projector:
         states = {task_id: await self._state(task_id) for task_id in {stored.task: None for stored in named}}
 
         def commit() -> None:
-            self._segments.commit(_rows(states, named), batch[-1].seq, envelope.digest(batch[-1].data))
+            rows, digest = _rows(states, named), envelope.digest(batch[-1].data)
+            erased = [row["task"] for row in rows["events"] if row["type"] == TaskErased.TYPE]
+            self._segments.commit(rows, batch[-1].seq, digest, erased)
 
         await self._context.machine.in_thread(commit)
         while len(self._tasks) > _TASKS_KEPT:
@@ -117,7 +155,9 @@ def _rows(states: dict[str, Task], batch: list[Stored]) -> dict[str, list[Row]]:
         if (event := chain.accept(task, stored.seq, stored.data)) is not None:
             events.append(tables.event_row(stored.seq, event))
             touched |= dict.fromkeys((task.id, op) for op in tables.touched_operations(task, event))
-    operations = [(states[task_id], states[task_id].operations[op]) for task_id, op in touched]
+    erased = {task.id: task.n for task in states.values() if task.erasure is not None}
+    events = [row for row in events if row["n"] >= erased.get(row["task"], 0)]
+    operations = [(states[task_id], states[task_id].operations[op]) for task_id, op in touched if task_id not in erased]
     return {
         "events": events,
         "tasks": [tables.task_row(task) for task in states.values()],

@@ -1,54 +1,131 @@
 """Whether a lease's holder is still there. Only our own clock is read, so clocks need not agree."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Literal
 
 import anyio
+from anyio.abc import TaskGroup
 
 from deadreckon.errors import Unavailable
+from deadreckon.host.home import host_of
+from deadreckon.projections.task import Task
 from deadreckon.runtime.context import Context
+from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.ports import NoAnswer, NoResponders
 from deadreckon.schemas import subjects
 
+_TICK_SECONDS = 0.1
+_TICKS_A_PING = 2
+# A worker whose node died is on another well within this.
+_DISCONNECTED_SECONDS = 0.4
+# After an outage of NATS itself, workers get this long to come back.
+_CALM_SECONDS = 2.0
+_LEADER_SECONDS = 2.0
+# The rest is for the takeover.
+_SHARE_OF_LEASE = 0.9
+
+Verdict = Literal["dead", "silent", "disconnected"]
+
 
 @dataclass
-class _Silence:
-    seconds: float = 0.0
-    asked_at: float = float("-inf")
+class _Signs:
+    dead: bool = False
+    silent: float = 0.0
+    disconnected: float | None = None
+    verdict: Verdict | None = None
+    alarms: set[anyio.CancelScope] = field(default_factory=set)
+    wanted_at: float = 0.0
 
 
 class Liveness:
-    def __init__(self, context: Context) -> None:
-        self._context = context
-        self._lease_seconds = context.settings.lease_seconds
-        self.interval = min(1.0, self._lease_seconds / 4)
-        self._workers: dict[str, _Silence] = {}
+    def __init__(self, context: Context, group: TaskGroup) -> None:
+        self._context, self._group = context, group
+        self._limit = context.settings.lease_seconds * _SHARE_OF_LEASE
+        self._workers: dict[str, _Signs] = {}
+        self._calm_at = anyio.current_time() + _CALM_SECONDS
 
-    def why_gone(self, worker: str) -> str | None:
-        if self._context.home.is_dead(worker):
+    def why_gone(self, task: Task) -> str | None:
+        """Why the task's lease should end."""
+        if task.lease is None:
+            return None
+        verdict = self._workers.get(task.lease.worker, _Signs()).verdict
+        if verdict == "dead" or self._context.home.is_dead(task.lease.worker):
             return "its worker's process is dead"
-        silence = self._workers.get(worker)
-        return (
-            f"its worker was silent for {self._lease_seconds:g} s"
-            if silence and silence.seconds >= self._lease_seconds
-            else None
-        )
+        if verdict == "silent":
+            return f"its worker was silent for {self._limit:g} s"
+        # If this is wrong it costs a recovery. With an outside attempt open, it could cost a question to a person.
+        if verdict == "disconnected" and not any(op.external for op in task.in_flight):
+            return "its worker's connection is gone, and no outside attempt was open"
+        return None
 
-    async def watch(self, worker: str) -> None:
-        """Ask the worker for a sign of life, unless that was just done."""
-        now = anyio.current_time()
+    @contextmanager
+    def watching(self, worker: str) -> Iterator[None]:
+        """The block is cut short when there is news of the worker."""
         if worker not in self._workers:
-            self._workers = {w: s for w, s in self._workers.items() if now - s.asked_at < 2 * self._lease_seconds}
-        silence = self._workers.setdefault(worker, _Silence())
-        elapsed = now - silence.asked_at
-        if elapsed < self.interval:
-            return
-        silence.asked_at = now
+            self._workers[worker] = _Signs()
+            self._group.start_soon(self._watch, worker, self._workers[worker])
+        signs = self._workers[worker]
+        with anyio.CancelScope() as alarm:
+            signs.alarms.add(alarm)
+            try:
+                yield
+            finally:
+                signs.alarms.remove(alarm)
+                signs.wanted_at = anyio.current_time()
+
+    async def _watch(self, worker: str, signs: _Signs) -> None:
+        ticks, counted_at = 0, anyio.current_time()
+        async with alongside() as pings:
+            while signs.alarms or anyio.current_time() - signs.wanted_at < _CALM_SECONDS:
+                if ticks % _TICKS_A_PING == 0:
+                    pings.start_soon(self._ping, worker, signs)
+                await anyio.sleep(_TICK_SECONDS)
+                ticks, now = ticks + 1, anyio.current_time()
+                # A long gap means that we were paused ourselves, and that is not the worker's silence.
+                elapsed, counted_at = min(now - counted_at, 3 * _TICK_SECONDS), now
+                signs.silent += elapsed
+                signs.disconnected = None if signs.disconnected is None else signs.disconnected + elapsed
+                signs.dead = signs.dead or self._context.home.is_dead(worker)
+                if not signs.dead and signs.silent > _DISCONNECTED_SECONDS and not await self._has_leader():
+                    self._start_over()
+                if signs.verdict != (verdict := self._verdict(signs)):
+                    signs.verdict = verdict
+                    for alarm in signs.alarms:
+                        alarm.cancel()
+            del self._workers[worker]
+
+    def _verdict(self, signs: _Signs) -> Verdict | None:
+        if signs.dead or signs.silent >= self._limit:
+            return "dead" if signs.dead else "silent"
+        gone = (signs.disconnected or 0.0) > _DISCONNECTED_SECONDS
+        return "disconnected" if gone and anyio.current_time() >= self._calm_at else None
+
+    async def _has_leader(self) -> bool:
+        with anyio.move_on_after(_LEADER_SECONDS), suppress(Unavailable):
+            await self._context.log.stream.last(subjects.RESTORE_MARK)
+            return True
+        return False
+
+    def _start_over(self) -> None:
+        """The trouble is ours or the server's, so every worker gets a whole lease time anew."""
+        self._calm_at = anyio.current_time() + _CALM_SECONDS
+        for signs in self._workers.values():
+            signs.silent, signs.disconnected = 0.0, None
+
+    async def _ping(self, worker: str, signs: _Signs) -> None:
+        bus = self._context.bus
         try:
-            await self._context.bus.request(subjects.heartbeat(worker), b"", self.interval)
-        except (NoResponders, NoAnswer):
-            # A long gap means that we were paused ourselves, and that is not the worker's silence.
-            silence.seconds += elapsed if elapsed < 3 * self.interval else 0.0
-            return
+            await bus.request(subjects.heartbeat(worker), b"", self._limit)  # a busy worker's late answer counts
+        except NoResponders:
+            signs.disconnected = signs.disconnected or 0.0
+            with suppress(Unavailable):  # a worker on its host can look at its lock
+                if await bus.request(subjects.heartbeat(host_of(worker)), worker.encode(), 1) == b"dead":
+                    signs.dead = True
+        except NoAnswer:
+            pass
         except Unavailable:
-            pass  # with our own connection down, the worker gets a whole lease time anew
-        silence.seconds = 0.0
+            self._start_over()
+        else:
+            signs.silent, signs.disconnected = 0.0, None

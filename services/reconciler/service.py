@@ -1,18 +1,25 @@
-"""Keeps every unfinished task's ledger moving."""
+"""Keeps every unfinished task's ledger moving. Reconcilers divide the tasks among them."""
+
+from contextlib import nullcontext
+from functools import partial
 
 import anyio
 from anyio.abc import TaskStatus
 
-from deadreckon.projections import reconciliation
+from deadreckon.host import traces
+from deadreckon.projections import dispatch, reconciliation
 from deadreckon.projections.task import Task
-from deadreckon.runtime import leftovers, rpc
+from deadreckon.runtime import leftovers
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import task_group
 from deadreckon.runtime.log import TaskLog
-from deadreckon.runtime.supervision import for_each_task
+from deadreckon.runtime.ports import Message
+from deadreckon.runtime.roster import BEAT_SECONDS, Roster, affinity
+from deadreckon.runtime.service import Endpoint, Metric, Service
+from deadreckon.runtime.supervision import Supervisor
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import subjects
-from deadreckon.schemas.work import Review
+from deadreckon.schemas.work import Presence, Review
 from deadreckon.services.reconciler.liveness import Liveness
 
 ACTOR = "reconciler"
@@ -21,58 +28,92 @@ _POLL_SECONDS = 0.25
 _LONGEST_SLEEP_SECONDS = 60.0
 
 
-class Reconciler:
+class Reconciler(Service):
+    _liveness: Liveness
+
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._liveness = Liveness(context)
+        self._roster = Roster(context.bus, partial(Presence, context.worker, "reconciler"))
+        self._supervisor = Supervisor(context.log, self._attend, is_ours=self._is_ours)
+        self._server = context.server("reconciler", [subjects.SHARED], Review, self._review)
+        self._expired = 0
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
-        context = self._context
-        async with task_group() as group:
-            server = rpc.Server(context.bus, context.worker, Review, self._review)
-            await group.start(server.serve, "reconciler", [subjects.SHARED])
+        async with task_group() as group, self._roster.attending():
+            self._liveness = Liveness(self._context, group)
+            self._roster.on_change = lambda other: self._supervisor.rescan() if other.service == "reconciler" else None
+            await group.start(self._server.serve)
             task_status.started()
-            await for_each_task(context.log, self._attend)
+            await self._supervisor.run()
 
-    async def _review(self, request: Review) -> None:
+    @property
+    def endpoints(self) -> list[Endpoint]:
+        return [self._server.endpoint]
+
+    async def measure(self) -> list[Metric]:
+        return [Metric("leases_expired", "counter", "Leases that this reconciler ended", self._expired)]
+
+    def _is_ours(self, task: str) -> bool:
+        """If two think so at once, the guard on the append still lets only one of them act."""
+        workers = [each.worker for each in self._roster.members("reconciler")]
+        return len(workers) == 1 or min(workers, key=partial(affinity, task)) == self._context.worker
+
+    async def _review(self, request: Review, _: Message) -> None:
         async with self._context.log.open(request.task) as task:
             await self._check_processes(task)
             await self._settle(task)
 
     async def _attend(self, task: TaskLog) -> None:
-        state, poll_at = task.state, 0.0
-        async with task_group() as group:
-            while state.readable:
-                seen, held = state.seq, state.lease is not None
-                if not held or anyio.current_time() >= poll_at:
-                    poll_at = anyio.current_time() + min(_POLL_SECONDS, self._liveness.interval)
-                    await self._check_processes(task)
-                    if state.lease is not None:
-                        group.start_soon(self._liveness.watch, state.lease.worker)
-                await self._settle(task)
-                now = self._context.machine.now()
-                waits = []
-                if (timer := reconciliation.next_timer(state, now)) is not None:
-                    waits.append(min(timer - now, _LONGEST_SLEEP_SECONDS))
-                if state.lease is not None:
-                    waits.append(poll_at - anyio.current_time())
-                elif leftovers.has_any(self._context, state):
-                    waits.append(self._liveness.interval)
-                if state.readable and reconciliation.decide(state, now) is not None:
-                    continue  # a timer ran out just now
-                if not waits and state.seq == seen:
-                    return
-                await task.changed(seen, max(0.001, min(waits, default=0.0)))
+        context, state, poll_at = self._context, task.state, 0.0
+        while state.readable and self._is_ours(state.id):
+            seen = state.seq
+            if state.lease is None or anyio.current_time() >= poll_at:
+                poll_at = anyio.current_time() + _POLL_SECONDS
+                await self._check_processes(task)
+            await self._settle(task)
+            now = context.machine.now()
+            if state.readable and reconciliation.decide(state, now) is not None:
+                continue  # a timer ran out just now
+            if (wait := self._next_look(state, now)) is None and state.seq == seen:
+                return
+            if state.lease is not None and self._liveness.why_gone(state) and state.readable:
+                poll_at = 0.0
+                continue
+            with self._liveness.watching(state.lease.worker) if state.lease else nullcontext():
+                await task.changed(seen, max(0.001, wait or 0.0))
+        if state.erasure is not None:
+            await context.machine.in_thread(partial(traces.erase, context.home, state.id))
+
+    def _next_look(self, state: Task, now: float) -> float | None:
+        """In how many seconds something may be due with no event to say so."""
+        waits = [_LONGEST_SLEEP_SECONDS] if state.lease is not None else []
+        action = dispatch.next_action(state, now) if state.setup.pool and state.lease is None else dispatch.Idle()
+        for timer in (reconciliation.next_timer(state, now), getattr(action, "until", None)):
+            waits += [] if timer is None else [min(timer - now, _LONGEST_SLEEP_SECONDS)]
+        if not isinstance(action, dispatch.Idle) and state.stall is None:
+            waits.append(2 * BEAT_SECONDS)
+        if leftovers.has_any(self._context, state):
+            waits.append(_POLL_SECONDS if state.lease else 1.0)
+        return min(waits, default=None)
 
     async def _check_processes(self, task: TaskLog) -> None:
         if task.state.readable:
-            await task.append(ACTOR, self._expiry)
+            self._expired += await task.append(ACTOR, self._expiry) is not None
             await leftovers.reap_dead_workers(self._context, task, ACTOR)
             await leftovers.tend_jobs(self._context, task, ACTOR)
+            await task.append(ACTOR, self._unserved)
 
     def _expiry(self, state: Task) -> ev.LeaseExpired | None:
-        reason = self._liveness.why_gone(state.lease.worker) if state.lease else None
+        reason = self._liveness.why_gone(state)
         return ev.LeaseExpired(state.epoch, reason) if reason else None
+
+    def _unserved(self, state: Task) -> ev.TaskStalled | None:
+        pool, roster = state.setup.pool, self._roster
+        if pool is None or state.stall is not None or not roster.is_complete or roster.members("executor", pool):
+            return None
+        remedy = f"Start one: deadreckon serve agent executor snapshotter --pool {pool}"
+        stall = ev.TaskStalled("worker", f"no worker of pool {pool} is running. {remedy}")
+        return stall if dispatch.needs_worker(state, self._context.machine.now()) else None
 
     async def _settle(self, task: TaskLog) -> None:
         while await task.append(ACTOR, lambda state: reconciliation.decide(state, self._context.machine.now())):

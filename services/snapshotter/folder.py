@@ -171,12 +171,16 @@ class Folder:
         self._known(fresh=True)
         return upkeep.newest_intact(self.repository, request.candidates)
 
-    def _as_saved(self, saved: str | None) -> Manifest | None:
+    def _as_saved(self, saved: str | None, target: str | None) -> Manifest | None:
         """What is in the folder, provided that it is still what was saved."""
         self._check_fence()
         if markers.is_vacant(self._path, self._private()):
             return None
-        if (now := self._take(everything=True)).entries and now.id != saved:
+        # A snapshotter that died in this very restore has left its own work, and the request has come again.
+        marker = self._own_marker()
+        left = marker and marker.restoring and (marker.epochs[self.place.task], marker.snapshot)
+        ours = left == (self.place.epoch, target)
+        if (now := self._take(everything=True)).entries and now.id != saved and not ours and now.id != target:
             raise WorkspaceError(f"{self._path} keeps changing. End whatever writes to it, and resume the task.")
         return tree.load_manifest(self.repository, now.id)
 
@@ -191,7 +195,7 @@ class Folder:
         return restore(self.repository, self._path, target, current, self._known(), exclusions, self.progress, begin)
 
     def restore(self, request: work.Restore) -> list[str]:
-        current = self._as_saved(request.saved)
+        current = self._as_saved(request.saved, request.target)
         target = tree.load_manifest(self.repository, request.target)
         left_out = tree.load_left_out(self.repository, target)
         dropped = self._replace(target, request.target, current)
@@ -215,7 +219,7 @@ class Folder:
                     self.repository, request.compare_with, built, Path(scratch, "aside"), self.progress
                 )
             if request.accept_losses or not losses:
-                self._move_in(built, self._as_saved(request.saved))
+                self._move_in(built, self._as_saved(request.saved, None))
         return work.Rebuilt(tuple(losses), comparison)
 
     def _move_in(self, built: Path, current: Manifest | None) -> None:

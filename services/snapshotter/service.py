@@ -8,16 +8,17 @@ from typing import Any
 import anyio
 from anyio.abc import TaskStatus
 
-from deadreckon.runtime import rpc
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import alongside
+from deadreckon.runtime.ports import Message
+from deadreckon.runtime.service import Endpoint, Service
 from deadreckon.schemas import work
 from deadreckon.schemas.signals import Live
 from deadreckon.services.snapshotter.folder import Folder
 from deadreckon.snapshots.progress import Progress
 from deadreckon.storage.repository import Repository
 
-_FOLDERS_KEPT = 64
+_FOLDERS_KEPT = 128
 _JOBS: dict[type, tuple[Callable[[Folder, Any], object], str]] = {
     work.Authorize: (Folder.authorize, "opening the store"),
     work.Inspect: (Folder.inspect, "reading the workspace"),
@@ -30,14 +31,18 @@ _JOBS: dict[type, tuple[Callable[[Folder, Any], object], str]] = {
 }
 
 
-class Snapshotter:
+class Snapshotter(Service):
     def __init__(self, context: Context, scopes: Sequence[str] = ()) -> None:
-        self._context, self._scopes = context, scopes
+        self._context = context
+        self._server = context.server("snapshotter", scopes, work.SnapshotterRequest, self._handle)
         self._folders: OrderedDict[tuple[str, str], Folder] = OrderedDict()
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
-        server = rpc.Server(self._context.bus, self._context.worker, work.SnapshotterRequest, self._handle)
-        await server.serve("snapshotter", self._scopes, task_status=task_status)
+        await self._server.serve(task_status=task_status)
+
+    @property
+    def endpoints(self) -> list[Endpoint]:
+        return [self._server.endpoint]
 
     def _folder(self, place: work.Place, repository: Repository) -> Folder:
         key = place.task, place.path
@@ -48,7 +53,7 @@ class Snapshotter:
         self._folders.move_to_end(key)
         return self._folders[key]
 
-    async def _handle(self, request: work.SnapshotterRequest) -> object:
+    async def _handle(self, request: work.SnapshotterRequest, _: Message) -> object:
         context, place, progress = self._context, request.place, Progress()
         job, doing = _JOBS[type(request)]
         async with context.grants.repository(place.task, "snapshots", place.epoch) as granted, alongside() as group:

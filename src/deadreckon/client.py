@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import anyio
 import msgspec
+from msgspec.structs import replace
 
 from deadreckon import errors
 from deadreckon.errors import Unavailable, UsageError
@@ -24,20 +25,29 @@ T = TypeVar("T")
 
 # Long enough for the background services to start on a busy machine.
 _PATIENCE_SECONDS = 20.0
+_FREE_TEXT = ("prompt", "text", "note", "receipt")
 
 
 class Client:
     def __init__(self, context: Context) -> None:
         self.context = context
         self._calls = rpc.Caller(context.bus, context.machine, _PATIENCE_SECONDS)
+        token = context.settings.token
+        self._identity: dict[str, Any] = {"token": token} if token else {"actor": context.settings.actor}
 
     async def command(self, kind: type[Command], task: str, **fields: Any) -> Reply:
         """Send until answered. The request id makes that harmless."""
         context = self.context
         request_id = context.machine.random_bytes(12).hex()
-        command = kind(task=check_id(task), request_id=request_id, actor=context.settings.actor, **fields)
+        mask = context.log.mask
+        fields = {name: mask.value(value) if name in _FREE_TEXT else value for name, value in fields.items()}
+        command = kind(task=check_id(task), request_id=request_id, **self._identity, **fields)
         try:
             data = msgspec.json.encode(command)
+            if mask.finds_in(fields.get("setup")):
+                raise UsageError(
+                    "the task's setup, which is recorded as it is, holds a secret. Pass it some other way."
+                )
         except UnicodeEncodeError as error:
             raise UsageError(f"{error.object[:80]!a} is not valid UTF-8 text") from error
         if len(data) > limits.MESSAGE_BYTES:
@@ -60,9 +70,11 @@ class Client:
                 await anyio.sleep(delay)
                 delay = min(1.5 * delay, 0.25)
                 continue
-            if reply.error is not None:
-                raise errors.from_code(reply.error.code, reply.error.message)
-            return reply
+            if (error_reply := reply.error) is None:
+                return reply
+            if error_reply.retry_after is None or anyio.current_time() + error_reply.retry_after > deadline:
+                raise errors.from_code(error_reply.code, error_reply.message, error_reply.retry_after)
+            await anyio.sleep(error_reply.retry_after)
 
     async def review(self, task: Task) -> None:
         """Have the reconciler look now, so that a dead worker is not shown as running."""
@@ -93,11 +105,11 @@ class Client:
         return summary.summarize(task, self.context.machine.now(), answer)
 
     async def ask_control(self, request: ControlRequest, result: type[T]) -> T:
-        return await self._calls.call("control", subjects.SHARED, request, result)
+        return await self._calls.call("control", subjects.SHARED, replace(request, **self._identity), result)
 
     async def sql(self, query: str) -> tuple[tuple[str, ...], list[list[Any]]]:
         data = query.encode(errors="replace")
         if len(data) > limits.MESSAGE_BYTES or data.decode() != query:
             raise UsageError(f"a query must be valid UTF-8 of at most {limits.MESSAGE_BYTES} bytes")
-        rows = await self._calls.call("projector", subjects.SHARED, Query(query), Rows)
+        rows = await self.ask_control(Query(query), Rows)
         return rows.columns, msgspec.json.decode(rows.json)

@@ -23,6 +23,28 @@ class Refused(DeadreckonError):
     code = "refused"
 
 
+class Unauthenticated(DeadreckonError):
+    """There is no token, or it is not valid."""
+
+    code = "unauthenticated"
+
+
+class Forbidden(DeadreckonError):
+    """The caller is known, and lacks the right."""
+
+    code = "forbidden"
+
+
+class Overloaded(DeadreckonError):
+    """Past a limit of rate or backlog. Nothing was done."""
+
+    code = "overloaded"
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
 class Unavailable(DeadreckonError):
     """The server or a service does not answer. Trying again is safe."""
 
@@ -67,8 +89,10 @@ class ModelError(DeadreckonError):
     code = "model"
 
 
-def from_code(code: str, message: str) -> DeadreckonError:
+def from_code(code: str, message: str, retry_after: float | None = None) -> DeadreckonError:
     """The error that another process reported."""
+    if code == Overloaded.code:
+        return Overloaded(message, retry_after)
     kinds: tuple[type[DeadreckonError], ...] = (*DeadreckonError.__subclasses__(), WorkspaceGone, Denied)
     return next((kind for kind in kinds if kind.code == code), DeadreckonError)(message)
 

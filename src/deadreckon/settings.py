@@ -7,27 +7,38 @@ import os
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
 
 from deadreckon.errors import UsageError
-from deadreckon.schemas.values import Count, Mode, Policy, Retention, Seconds
+from deadreckon.schemas.values import Actor, Count, Mode, Policy, Retention, Sandbox, Seconds
 
 FILE_NAME = "deadreckon.toml"
 _TABLES = ("policy", "retention", "model_options")
 _WITHHELD_PREFIXES = ("DEADRECKON_", "NATS_", "OPENAI_", "ANTHROPIC_")
-_LISTS = ("tools", "exclude")
+_LISTS = ("tools", "exclude", "secrets", "folders", "sandbox_shared", "sandbox_readable", "sandbox_environment")
+_PATHS = ("nats_credentials", "nats_ca", "nats_cert", "nats_key", "token_file")
+_PATH_LISTS = ("folders", "sandbox_shared", "sandbox_readable")
+_CHOICES = ("snapshots", "log_format")
 
 
 class Settings(Struct, frozen=True, kw_only=True):
     home: Path
     config: Path | None = None
     nats_url: str | None = None
+    nats_credentials: str | None = None
+    nats_ca: str | None = None
+    nats_cert: str | None = None
+    nats_key: str | None = None
+    replicas: Annotated[int, Meta(ge=1, le=5)] = 1
+    token: str | None = None
+    token_file: str | None = None
+    require_tokens: bool = False
     store: str | None = None
     store_role: Annotated[str, Meta(pattern="^arn:[a-z-]+:iam:")] | None = None
-    actor: Annotated[str, Meta(min_length=1, max_length=128)] = "user"
+    actor: Actor = "user"
     model: str | None = None
     model_options: dict[str, Any] = msgspec.field(default_factory=dict)
     tools: tuple[str, ...] = ()
@@ -44,9 +55,34 @@ class Settings(Struct, frozen=True, kw_only=True):
     wait: Annotated[float, Meta(ge=0, le=1e9)] = 120.0
     lease_seconds: Seconds = 10.0
     idle_seconds: Seconds = 10.0
+    concurrency: Annotated[int, Meta(ge=1, le=10_000)] = 32
+    drain_seconds: Seconds = 30.0
+    evict_seconds: Seconds = 3600.0
+    warm_workspaces: Annotated[int, Meta(ge=0)] = 100
+    rate_limit: Annotated[float, Meta(ge=1, le=1e9)] = 200.0
+    queue_limit: Count = 1000
+    folders: tuple[str, ...] | None = None
+    sandbox: bool = False
+    sandbox_network: bool = False
+    sandbox_shared: tuple[str, ...] = ()
+    sandbox_readable: tuple[str, ...] = ()
+    sandbox_environment: tuple[str, ...] = ()
+    secrets: tuple[str, ...] = ()
+    listen: str | None = None
+    log_format: Literal["text", "json"] = "text"
     policy: Policy = Policy()
     given: frozenset[str] = frozenset()
     """The settings that were set, and are not just defaults."""
+
+    @property
+    def sandbox_terms(self) -> Sandbox | None:
+        terms = self.sandbox_network, self.sandbox_shared, self.sandbox_readable, self.sandbox_environment
+        return Sandbox(*terms) if self.sandbox else None
+
+    @property
+    def is_outside_client(self) -> bool:
+        """Whether the token is all that this process has. It can then command and read, and host no service."""
+        return bool(self.token and self.nats_url and "@" not in self.nats_url and not self.nats_credentials)
 
 
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
@@ -106,11 +142,11 @@ def _known(table: Mapping[str, Any], names: Iterable[str], where: str) -> dict[s
 
 def _convert(name: str, value: object, where: str) -> Any:
     try:
-        value = value.lower() if name == "snapshots" and isinstance(value, str) else value
+        value = value.lower() if name in _CHOICES and isinstance(value, str) else value
         return msgspec.convert(value, _TYPES[name], strict=False)
     except msgspec.ValidationError as error:
-        shown = "" if name in _TABLES else f" = {value!r}"
-        cause = f"write one of {', '.join(get_args(Mode))}" if name == "snapshots" else error
+        shown = "" if name in (*_TABLES, "token") else f" = {value!r}"
+        cause = f"write one of {', '.join(get_args(_TYPES[name]))}" if name in _CHOICES else error
         raise UsageError(f"{where}: {name}{shown} is not valid: {cause}") from error
 
 
@@ -125,14 +161,23 @@ def read_file(path: Path) -> dict[str, Any]:
     values = {name: _convert(name, value, str(path)) for name, value in table.items()}
     if "tools" in values:
         values["tools"] = tuple(str(absolute(t, path.parent)) if is_file_reference(t) else t for t in values["tools"])
-    if values.get("store") and "://" not in values["store"]:
-        values["store"] = str(absolute(values["store"], path.parent))
+    return _anchored(values, path.parent)
+
+
+def _anchored(values: dict[str, Any], base: Path | None) -> dict[str, Any]:
+    for name, value in values.items():
+        if value and (name in _PATHS or (name == "store" and "://" not in value)):
+            values[name] = str(absolute(value, base))
+        elif value and name in _PATH_LISTS:
+            values[name] = tuple(str(absolute(each, base)) for each in value)
     return values
 
 
 def _parsed(name: str, text: str, variable: str) -> object:
     try:
-        return msgspec.json.decode(text) if name in _TABLES else text.split(",") if name in _LISTS else text
+        if name in _LISTS:
+            return [part.strip() for part in text.split(",") if part.strip()]
+        return msgspec.json.decode(text) if name in _TABLES else text
     except msgspec.DecodeError as error:
         raise UsageError(f"{variable} must be a JSON object: {error}") from error
 
@@ -161,6 +206,7 @@ def load(environ: Mapping[str, str] = os.environ, **flags: object) -> Settings:
     for name, value in flags.items():
         if value is not None and value != ():
             values[name] = _convert(name, value, "--" + name.replace("_", "-"))
-    if values.get("store") and "://" not in values["store"]:
-        values["store"] = str(absolute(values["store"]))
+    values = _anchored(values, None)
+    if token := values.get("token") or (values.get("token_file") and read_text(Path(values["token_file"]))):
+        values["token"] = token.strip()
     return Settings(home=home, config=config, given=frozenset(values), **{"actor": _login_name(), **values})

@@ -12,7 +12,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, overload
 import msgspec
 
 from deadreckon.errors import ToolError, describe
-from deadreckon.schemas.contracts import REPEAT_ARGUMENT, Contract, Effect, OnUnknown, ToolDefinition
+from deadreckon.schemas.contracts import REPEAT_ARGUMENT, Contract, Effect, OnUnknown, Reach, ToolDefinition
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -125,14 +125,15 @@ class Signature:
 class Tool(Generic[P, R]):
     """What `@tool` makes of a function. Calling it calls the function, with no ledger."""
 
-    def __init__(self, function: Callable[P, R], name: str, description: str, contract: Contract) -> None:
+    def __init__(self, function: Callable[P, R], name: str, description: str, contract: Contract, reach: Reach) -> None:
         self.function = function
         self.name = name
         self.__doc__ = self.description = description
         self.signature = Signature(function)
         self.lookup_signature: Signature | None = None
         self.undo_signature: Signature | None = None
-        self._contract = contract
+        self.revoke_signature: Signature | None = None
+        self._contract, self._reach = contract, reach
         if self.signature.takes_any:
             raise ToolError(f"{name}: a model cannot be told what **keywords takes. Name each parameter.")
         if REPEAT_ARGUMENT in self.signature.parameters:
@@ -148,21 +149,25 @@ class Tool(Generic[P, R]):
 
     def lookup(self, function: F) -> F:
         """Register the function that lists every receipt visible for `call.key`, and raises if it cannot tell."""
-        self.lookup_signature = self._companion(function, "lookup", set())
+        self.lookup_signature = self._companion(function, "lookup", set(self.signature.parameters))
         return function
 
     def undo(self, function: F) -> F:
         """Register the function that takes a `receipt` and compensates for it."""
-        self.undo_signature = self._companion(function, "undo", {"receipt"})
+        self.undo_signature = self._companion(function, "undo", {"receipt", *self.signature.parameters})
         return function
 
-    def _companion(self, function: Callable[..., Any], role: str, extra: set[str]) -> Signature:
-        if self._contract.effect != "external":
+    def revoke(self, function: F) -> F:
+        """Register the function that withdraws this tool's access at the receiving service. Only a person runs it."""
+        self.revoke_signature = self._companion(function, "revoke", set())
+        return function
+
+    def _companion(self, function: Callable[..., Any], role: str, offered: set[str]) -> Signature:
+        if self._contract.effect != "external" and role != "revoke":
             raise ToolError(
                 f"{self.name}: only an external tool has a {role}, and its effect is {self._contract.effect!r}"
             )
         signature = Signature(function)
-        offered = self.signature.parameters.keys() | extra
         if unknown := signature.required() - offered:
             raise ToolError(f"{self.name}: its {role} asks for {sorted(unknown)}, but can only get {sorted(offered)}")
         return signature
@@ -180,6 +185,10 @@ class Tool(Generic[P, R]):
         return msgspec.structs.replace(
             self._contract, lookup=has_lookup, undo=self.undo_signature is not None, declared=declared
         )
+
+    @property
+    def reach(self) -> Reach:
+        return msgspec.structs.replace(self._reach, revoke=self.revoke_signature is not None)
 
     @property
     def definition(self) -> ToolDefinition:
@@ -272,6 +281,10 @@ def tool(
     approval: bool | None = None,
     on_unknown: OnUnknown | None = None,
     repeatable: bool | None = None,
+    resource: str | None = None,
+    revoked_by: str | None = None,
+    activity_log: str | None = None,
+    reversible: bool | None = None,
     name: str | None = None,
     description: str | None = None,
 ) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
@@ -294,10 +307,15 @@ def tool(
         tool_name = name or target.__name__
         if not _TOOL_NAME.fullmatch(tool_name):
             raise ToolError(f"{tool_name!r} cannot name a tool. Pass name= with 1 to 64 of A-Z, a-z, 0-9, _ and -.")
-        options = set(Contract.__struct_fields__) - {"lookup", "undo", "declared"}
+        options = {*Contract.__struct_fields__, *Reach.__struct_fields__} - {"lookup", "undo", "declared", "revoke"}
         if unknown := sorted(terms.keys() - options):
             raise ToolError(f"{tool_name}: @tool has no option {unknown[0]}. It has: {', '.join(sorted(options))}.")
-        contract = _checked_contract(tool_name, {term: value for term, value in terms.items() if value is not None})
-        return Tool(target, tool_name, description or inspect.getdoc(target) or "", contract)
+        stated = {term: value for term, value in terms.items() if value is not None}
+        try:
+            reach = msgspec.convert(stated, Reach)
+        except msgspec.ValidationError as error:
+            raise ToolError(f"{tool_name}: {error}") from error
+        contract = _checked_contract(tool_name, stated)
+        return Tool(target, tool_name, description or inspect.getdoc(target) or "", contract, reach)
 
     return decorate if function is None else decorate(function)

@@ -15,7 +15,7 @@ from deadreckon.storage import locations
 
 def files_are_lost(context: Context, task: Task) -> bool:
     """Whether the task's folder on this host is missing, emptied or half restored."""
-    if task.snapshot is None or task.workspace_path is None:
+    if task.snapshot is None or task.workspace_path is None or task.withdrawal is not None:
         return False
     folder = Path(task.workspace_path)
     marker = markers.read(context.home, folder)

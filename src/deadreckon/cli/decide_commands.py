@@ -1,14 +1,12 @@
 """Commands by which a person steers a task. Each is recorded with who gave it."""
 
 import json
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from deadreckon.cli import options
-
-F = TypeVar("F", bound=Callable[..., Any])
+from deadreckon.cli.options import F
 
 _why = click.option("--note", default="", metavar="TEXT", help="Why, for the record.")
 _evidence = click.option("--note", required=True, metavar="TEXT", help="What you checked, for the record.")
@@ -128,8 +126,37 @@ def repair(**fields: Any) -> int:
 
 @click.command()
 @options.task_id
+@_evidence
+@_common
+def release(**fields: Any) -> int:
+    """Let a task go on that is held since the restore of a backup. The model gets your note.
+
+    \b
+    Example:
+      deadreckon release fix-1 --note "ticket 41 was filed after the backup; nothing else"
+    """
+    return _send("release", **fields)
+
+
+@click.command()
+@options.task_id
+@click.argument("tool")
+@_why
+@_common
+def revoke(**fields: Any) -> int:
+    """Run a tool's revoke, which withdraws its access at the service, as an operation in the ledger.
+
+    \b
+    Example:
+      deadreckon revoke fix-1 create_ticket --resume
+    """
+    return _send("revoke", **fields)
+
+
+@click.command()
+@options.task_id
 @click.option("--job", metavar="JOB", help="Stop this job and nothing else.")
-@click.option("--all", "everything", is_flag=True, help="Stop the exchange and every job.")
+@click.option("--all", "everything", is_flag=True, help="Stop every job too, and withdraw the task's access.")
 @_why
 @options.actor
 @options.as_json
@@ -166,4 +193,4 @@ def pin(remove: bool, **fields: Any) -> int:
     return _send("pin", pinned=not remove, **fields)
 
 
-COMMANDS = (pin, send, resolve, approve, deny, undo, repair, stop)
+COMMANDS = (pin, send, resolve, approve, deny, undo, revoke, repair, release, stop)

@@ -61,6 +61,7 @@ async def stop(client: Client, task_id: str, scope: str, job: str | None, note: 
     ended = [summary.of_job(job) for job in jobs_before if job.ended is not None]
     running = [summary.of_job(job) for job in task.running_jobs]
     operations = [summary.of_operation(op) for op in in_flight]
+    access = summary.of_access(task, client.context.machine.now())
     if as_json:
         print_json(
             {
@@ -69,6 +70,7 @@ async def stop(client: Client, task_id: str, scope: str, job: str | None, note: 
                 "in_flight": operations,
                 "ended": ended,
                 "still_running": running,
+                "access": access,
             }
         )
     else:
@@ -80,6 +82,9 @@ async def stop(client: Client, task_id: str, scope: str, job: str | None, note: 
             lines.append(f"was in flight: {op.id} {op.tool}, which {now_is}")
         lines += [f"ended: {job.id} ({job.command})" for job in ended]
         lines += [f"still running: {job.id} ({job.command})" for job in running] or ["still running: no jobs"]
+        if access.withdrawn:
+            lines.append(f"access withdrawn: {access.text}")
+            lines += [f"to withdraw a tool's access at its service: {command}" for command in access.revoke]
         print_text("\n".join(lines))
     if _still_ending(task):
         inform(f"Not everything has ended yet: its host has not answered. Check with: deadreckon show {task_id}")

@@ -1,13 +1,11 @@
 """Commands that run a task."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from deadreckon.cli import options
-
-F = TypeVar("F", bound=Callable[..., Any])
+from deadreckon.cli.options import F
 
 
 def _running_options(command: F) -> F:
@@ -29,6 +27,7 @@ def _running_options(command: F) -> F:
             "--snapshots", type=click.Choice(["enabled", "shadow", "disabled"]), help="This task's rollout mode."
         ),
         click.option("--exclude", multiple=True, metavar="GLOB", help="Leave this out of snapshots too. Repeatable."),
+        options.sandbox,
         options.tools,
         click.option("--workspace", metavar="DIR", help="Work in this folder, in place."),
         click.option("--model", metavar="MODEL", help="openai:NAME, anthropic:NAME or script:FILE."),

@@ -12,18 +12,19 @@ import anyio
 from msgspec.structs import replace
 
 from deadreckon import settings as configuration
-from deadreckon.cli import choosing, session, setups, terminal, views
+from deadreckon.cli import choosing, logs, session, setups, terminal, views
 from deadreckon.cli.following import Follower
 from deadreckon.cli.setups import Flags
 from deadreckon.cli.terminal import inform
 from deadreckon.client import Client
 from deadreckon.errors import Refused, UsageError
-from deadreckon.host import background, folder_claim, processes
+from deadreckon.host import background, folder_claim, processes, sandbox
 from deadreckon.projections import memory, status
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
 from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.log import TaskLog, check_id
+from deadreckon.runtime.masking import Mask
 from deadreckon.schemas.commands import Resume, Submit
 from deadreckon.schemas.values import FilesChoice, Setup
 from deadreckon.services.agent import providers
@@ -43,6 +44,7 @@ def run(prompt: str, task_id: str | None, source: str | None, new: bool, flags: 
     if source is not None and flags.workspace is not None:
         raise UsageError("give --workspace to work in place or --from to work on a copy, not both")
     settings = configuration.load(**flags.settings)
+    prompt = Mask.of(settings, os.environ).value(prompt)  # as it is recorded, so that it finds its task again
     changes = setups.stated(settings, flags, [name for name in setups.RECORDED if name in settings.given])
     changes |= {"config": str(settings.config)} if settings.config else {}
     setup = replace(Setup(model=""), **changes | {"source": setups.source_of(source) if source is not None else None})
@@ -61,6 +63,7 @@ def run(prompt: str, task_id: str | None, source: str | None, new: bool, flags: 
                 if setup.source is not None and setup.source != task.setup.source:
                     raise UsageError(f"{task.id} was not started with --from {source}. Choose another id.")
                 return await _attach(client, task, changes, flags.files)
+            _check_hosting(settings, setup)
             setups.check_new(setup)
             if setup.workspace is not None and setup.pool is None:
                 folder_claim.claim(client.context.home, Path(setup.workspace), chosen).close()
@@ -74,6 +77,8 @@ def run(prompt: str, task_id: str | None, source: str | None, new: bool, flags: 
             )
             if not setup.has_workspace:
                 inform("It has no file or shell tools, since neither --workspace nor --from is given.")
+            elif setup.pool is None:
+                inform(setups.sandbox_notice(setup.sandbox))
             return chosen
 
     return _execute(settings, flags, pick, task_id)
@@ -97,9 +102,19 @@ def supervise(task_id: str) -> int:
     return _execute(replace(configuration.load(), wait=math.inf), Flags(), pick, task_id)
 
 
+def _check_hosting(settings: Settings, setup: Setup) -> None:
+    if setup.pool is None and settings.is_outside_client:
+        raise UsageError("with only a token, this process cannot host the task's workers. Hand it over: --pool NAME")
+
+
 async def _attach(client: Client, task: Task, changes: dict[str, Any], files: FilesChoice | None) -> str:
     now = client.context.machine.now()
     standing, setup = status.standing(task, now).status, replace(task.setup, **changes)
+    if task.erasure is not None:
+        raise Refused(f"{task.id} was erased. Choose another id.")
+    _check_hosting(client.context.settings, setup)
+    if setup.sandbox is not None and setup.pool is None and setup.has_workspace:
+        sandbox.find()
     finished = standing in status.FINISHED and standing != "failed"
     lost = setup.pool is None and (
         choosing.files_are_lost(client.context, task) or setup.workspace != task.setup.workspace
@@ -124,7 +139,7 @@ async def _attach(client: Client, task: Task, changes: dict[str, Any], files: Fi
 
 def _execute(settings: Settings, flags: Flags, pick: Callable[[Client], Awaitable[str]], task_id: str | None) -> int:
     terminal.reserve_stdout()
-    session.set_up_logging(logging.INFO)
+    logs.for_a_command(logging.INFO)
     outage = max(settings.wait, session.OUTAGE_SECONDS)
 
     hosted: list[tuple[Executor, TaskLog]] = []

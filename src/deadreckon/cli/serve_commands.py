@@ -1,19 +1,31 @@
 """Commands that run services."""
 
+from typing import Any
+
 import click
 
 from deadreckon.cli import options
+from deadreckon.cli.options import F
 
 SERVICES = ("nats", "control", "agent", "executor", "snapshotter", "reconciler", "projector")
 
-_pool = click.option("--pool", default="default", show_default=True, metavar="NAME", help="Serve this pool's tasks.")
+
+def _serving_options(command: F) -> F:
+    for option in (
+        options.as_json,
+        click.option("--listen", metavar="[HOST:]PORT", help="Serve /healthz and /metrics here."),
+        options.sandbox,
+        click.option("--concurrency", type=int, metavar="N", help="Tasks that it holds at once.  [default: 32]"),
+        click.option("--pool", default="default", show_default=True, metavar="NAME", help="Serve this pool's tasks."),
+        options.tools,
+    ):
+        command = option(command)
+    return command
 
 
 @click.command()
-@options.tools
-@_pool
-@options.as_json
-def up(tools: tuple[str, ...], pool: str, as_json: bool) -> None:
+@_serving_options
+def up(**flags: Any) -> None:
     """Run NATS and all six services, until interrupted.
 
     \b
@@ -23,18 +35,17 @@ def up(tools: tuple[str, ...], pool: str, as_json: bool) -> None:
     """
     from deadreckon.cli import serving
 
-    serving.serve(SERVICES, tools, pool, as_json)
+    serving.serve(SERVICES, **flags)
 
 
 @click.command()
 @click.argument("names", nargs=-1, required=True, metavar="NAME...", type=click.Choice(SERVICES, False))
-@options.tools
-@_pool
-@options.as_json
-def serve(names: tuple[str, ...], tools: tuple[str, ...], pool: str, as_json: bool) -> None:
+@_serving_options
+def serve(names: tuple[str, ...], **flags: Any) -> None:
     """Run some of: nats, control, agent, executor, snapshotter, reconciler, projector.
 
     An executor needs a snapshotter with the same DEADRECKON_HOME, and an agent in the same pool.
+    SIGTERM drains: what is in flight finishes, and the tasks move to other workers.
 
     \b
     Examples:
@@ -43,7 +54,7 @@ def serve(names: tuple[str, ...], tools: tuple[str, ...], pool: str, as_json: bo
     """
     from deadreckon.cli import serving
 
-    serving.serve(tuple(dict.fromkeys(names)), tools, pool, as_json)
+    serving.serve(tuple(dict.fromkeys(names)), **flags)
 
 
 @click.command(hidden=True)

@@ -11,28 +11,26 @@ from typing import Any, TypeVar
 import anyio
 
 from deadreckon import settings as configuration
+from deadreckon.cli import logs
 from deadreckon.client import Client
-from deadreckon.errors import Unavailable
+from deadreckon.errors import Refused, Unavailable, UsageError
 from deadreckon.host.background import SHARED_SERVICES
 from deadreckon.runtime.connection import connect
 from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.log import Log
 from deadreckon.runtime.ports import LogRefused
+from deadreckon.schemas import subjects
 from deadreckon.settings import Settings
 
 T = TypeVar("T")
 
 OUTAGE_SECONDS = 20.0
+RESTORE_FINISHED = b"finished"
+_HALF_RESTORED = (
+    "a backup is being restored to this server. If that was cut off, run `deadreckon backup restore` again."
+)
 _FULL_DISK_SECONDS = 5.0
 _FULL_DISK_BYTES = 256 * 1024
-
-
-def set_up_logging(level: int, form: str = "deadreckon: %(message)s") -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter(form))
-    logger = logging.getLogger("deadreckon")
-    logger.handlers, logger.propagate = [handler], False
-    logger.setLevel(level)
 
 
 async def until_signalled(
@@ -59,7 +57,18 @@ async def until_signalled(
     return results[0] if results else instead()
 
 
-async def _give_up_on_outage(log: Log, home: Path, seconds: float) -> None:
+async def refuse_half_restored(log: Log) -> None:
+    mark = await log.patiently(lambda: log.stream.last(subjects.RESTORE_MARK))
+    if mark is not None and mark.data != RESTORE_FINISHED:
+        raise Refused(_HALF_RESTORED)
+
+
+async def end_on_restore(log: Log) -> None:
+    await log.restore_begun.wait()
+    raise Refused(_HALF_RESTORED)
+
+
+async def give_up_on_outage(log: Log, home: Path, seconds: float) -> None:
     while True:
         await anyio.sleep(0.25)
         if (trouble := log.trouble) is not None:
@@ -76,13 +85,16 @@ async def _give_up_on_outage(log: Log, home: Path, seconds: float) -> None:
 @asynccontextmanager
 async def client(settings: Settings, outage: float = OUTAGE_SECONDS) -> AsyncIterator[Client]:
     async with connect(settings, SHARED_SERVICES) as context, alongside() as group:
-        group.start_soon(_give_up_on_outage, context.log, settings.home, outage)
+        group.start_soon(give_up_on_outage, context.log, settings.home, outage)
+        await refuse_half_restored(context.log)
         yield Client(context)
 
 
 def with_client(action: Callable[..., Awaitable[T]], *arguments: object, actor: str | None = None) -> T:
     settings = configuration.load(actor=actor)
-    set_up_logging(logging.WARNING)
+    if actor is not None and settings.token:
+        raise UsageError("with a token the actor is the token's. Drop --by.")
+    logs.for_a_command(logging.WARNING)
 
     async def main() -> T:
         async with client(settings) as connected:

@@ -9,9 +9,10 @@ from typing import Any
 from deadreckon import settings as configuration
 from deadreckon.cli.terminal import inform
 from deadreckon.errors import UsageError
+from deadreckon.host import sandbox
 from deadreckon.projections import inbox
 from deadreckon.runtime.log import check_id
-from deadreckon.schemas.values import DEFAULT_EXCLUDES, FilesChoice, Mode, Setup
+from deadreckon.schemas.values import DEFAULT_EXCLUDES, FilesChoice, Mode, Sandbox, Setup
 from deadreckon.services.agent import providers
 from deadreckon.services.agent.script_model import read_script
 from deadreckon.services.executor.loading import load_tools
@@ -27,7 +28,9 @@ RECORDED = (
     "max_tokens",
     "compact_at",
     "command_timeout",
+    "sandbox",
 )
+_SANDBOX_FLAGS = ("sandbox", "sandbox_network", "sandbox_shared")
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,30 @@ class Flags:
     snapshots: Mode | None = None
     strict: bool | None = None
     files: FilesChoice | None = None
+    sandbox: bool | None = None
+    sandbox_network: bool | None = None
+    sandbox_shared: tuple[str, ...] = ()
     as_json: bool = False
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in ("model", "tools", "wait", "max_turns", "max_tokens", "exclude")}
+        names = ("model", "tools", "wait", "max_turns", "max_tokens", "exclude", *_SANDBOX_FLAGS)
+        return with_implied({name: getattr(self, name) for name in names})
+
+
+def with_implied(flags: dict[str, Any]) -> dict[str, Any]:
+    if not (flags["sandbox_network"] or flags["sandbox_shared"]):
+        return flags
+    if flags["sandbox"] is False:
+        raise UsageError("--allow-network and --share are about the sandbox, which --no-sandbox turns off")
+    return flags | {"sandbox": True}
+
+
+def sandbox_notice(terms: Sandbox | None) -> str:
+    if terms is None:
+        return "The sandbox is off: commands can do whatever this user can. Turn it on with --sandbox."
+    shared = f", and may write {', '.join(terms.shared)}" if terms.shared else ""
+    return f"Commands run in the sandbox, {'with' if terms.network else 'with no'} network{shared}."
 
 
 def tool_references(tools: Sequence[str]) -> tuple[str, ...]:
@@ -63,13 +85,16 @@ def check_tools(references: Sequence[str], directory: str | None) -> None:
 
 def stated(settings: Settings, flags: Flags, names: Sequence[str]) -> dict[str, Any]:
     """The parts of a setup that the user has stated."""
-    changes = {name: getattr(settings, name) for name in names}
+    changes = {name: getattr(settings, name) for name in names if name != "sandbox"}
     if changes.get("model", "").startswith("script:") and changes["model"] != "script:":
         changes["model"] = f"script:{absolute(changes['model'].removeprefix('script:'))}"
     if "tools" in changes:
         changes |= {"tools": tool_references(settings.tools), "directory": str(configuration.current_directory())}
     if "exclude" in changes or not settings.default_excludes:
         changes["exclude"] = (*(DEFAULT_EXCLUDES if settings.default_excludes else ()), *settings.exclude)
+    # Only a flag turns it off: a settings file may be the agent's own work.
+    if flags.settings["sandbox"] is not None or ("sandbox" in names and settings.sandbox):
+        changes["sandbox"] = settings.sandbox_terms
     if flags.snapshots is not None:
         changes["snapshots"] = flags.snapshots
     if flags.workspace is not None:
@@ -104,8 +129,14 @@ def check_new(setup: Setup) -> None:
     """Refuse what cannot work before a task exists. A task that exists may need its files back first."""
     if not setup.model:
         raise UsageError("name a model: --model openai:NAME, anthropic:NAME or script:FILE")
+    if setup.sandbox is not None and setup.snapshots not in (None, "enabled"):
+        raise UsageError("the sandbox needs snapshots enabled: the other modes run Git on what the agent has written")
     if setup.pool is not None:
         return
+    if setup.sandbox is not None and setup.has_workspace:
+        sandbox.find()
+        if missing := [path for path in setup.sandbox.shared if not os.path.isdir(path)]:
+            raise UsageError(f"{missing[0]} is to be shared with the sandbox, and is not a folder")
     providers.check(setup.model)
     if setup.model.startswith("script:"):
         read_script(Path(setup.model.removeprefix("script:")))

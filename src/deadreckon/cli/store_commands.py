@@ -68,15 +68,15 @@ def gc(task_ids: tuple[str, ...], dry_run: bool, scrub: bool, as_json: bool, **r
 @click.command()
 @options.as_json
 def doctor(as_json: bool) -> int:
-    """Probe the store, and say what it does not enforce. Exits with 1 only if something is broken.
+    """Check the server, the stream, the store, the services and the sandbox. Exits with 1 if one is broken.
 
     \b
     Example:
       DEADRECKON_STORE=s3://bucket/agents deadreckon doctor
     """
-    from deadreckon.cli import maintaining, session
+    from deadreckon.cli import maintaining
 
-    return session.with_client(maintaining.doctor, as_json)
+    return maintaining.doctor(as_json)
 
 
 @click.command("rotate-key")

@@ -34,7 +34,7 @@ def ledger(operations: list[OperationSummary]) -> str:
     rows = [
         (
             op.id,
-            f"undo {op.undoes}" if op.undoes else op.tool,
+            f"undo {op.undoes}" if op.undoes else f"revoke {op.tool}" if op.revokes else op.tool,
             op.state,
             op.attempts,
             Payload(op.args).text,
@@ -57,6 +57,7 @@ def details(summary: Summary) -> str:
         lines.append(f"snapshot   {snapshot.id[:12]}, {snapshot.entries} entries, {snapshot.size} bytes")
         lines += [f"skipped    {path}" for path in snapshot.skipped]
         lines += [f"unstable   {path}" for path in snapshot.unstable]
+    lines += [f"access     withdrawn: {summary.access.text}"] if summary.access.withdrawn else []
     lines += [f"saved      {command}" for command in summary.saved]
     if summary.skipped_messages:
         lines.append(f"strays     stream messages {summary.skipped_messages[:20]} are not part of the chain")

@@ -20,7 +20,9 @@ from deadreckon.storage import files
 SHARED_SERVICES = ("control", "reconciler", "projector")
 FINGERPRINT_FILE = "services.settings"
 
-_PASSED = ("nats_url", "store", "store_role", "lease_seconds", "idle_seconds", "gc_hours")
+_CONNECTION = ("nats_url", "nats_credentials", "nats_ca", "nats_cert", "nats_key", "replicas")
+_TERMS = ("store", "store_role", "lease_seconds", "require_tokens", "rate_limit", "queue_limit", "secrets")
+_PASSED = (*_CONNECTION, *_TERMS, "idle_seconds", "gc_hours")
 _RETIRE_SECONDS = 10.0
 _LOG_BYTES = 1024 * 1024
 
@@ -49,12 +51,14 @@ class Background:
         passed = {"DEADRECKON_HOME": str(self._home.path), "DEADRECKON_CONFIG": os.devnull}
         for name in _PASSED:
             value = getattr(self._settings, name)
-            passed[f"DEADRECKON_{name.upper()}"] = "" if value is None else str(value)
+            passed[f"DEADRECKON_{name.upper()}"] = (
+                ",".join(value) if isinstance(value, tuple) else "" if value is None else str(value)
+            )
         return passed | {"DEADRECKON_RETENTION": msgspec.json.encode(self._settings.retention).decode()}
 
     def _fingerprint(self) -> bytes:
         cloud = sorted(item for item in os.environ.items() if item[0].startswith("AWS_") and self._settings.store)
-        terms = self._settings.store, self._settings.store_role, self._settings.lease_seconds, self._settings.retention
+        terms = [getattr(self._settings, name) for name in (*_TERMS, "retention")]
         return hashlib.sha256(repr((terms, cloud)).encode()).hexdigest().encode()
 
     def _retire_if_outdated(self) -> None:

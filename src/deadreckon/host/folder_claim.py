@@ -23,3 +23,7 @@ def claim(home: Home, folder: Path, task: str) -> ExitStack:
                 )
                 raise WorkspaceError(f"{who}. Let it finish, or use --from to work on a copy.")
         return locks.pop_all()
+
+
+def is_claimed(home: Home, folder: Path) -> bool:
+    return home.lock(f"folders/{home.folder_key(folder)}").is_held()

@@ -11,11 +11,16 @@ from pathlib import Path
 
 from deadreckon.errors import DeadreckonError
 from deadreckon.host.locks import Lock
+from deadreckon.schemas import subjects
 from deadreckon.storage import files
 
 _LAYOUT_VERSION = b"1\n"
 # A younger file may be one that its worker is just about to lock.
 _YOUNG_LOCK_SECONDS = 3600
+
+
+def host_of(worker: str) -> str:
+    return worker.partition("-")[0]
 
 
 class Home:
@@ -71,7 +76,7 @@ class Home:
 
     def is_dead(self, worker: str) -> bool:
         """True only on proof, which needs the worker to have run on this host."""
-        if not worker.startswith(f"{self.host}-"):
+        if host_of(worker) != self.host or not subjects.is_name(worker):
             return False
         lock = self.lock(f"workers/{worker}")
         if lock.is_held():

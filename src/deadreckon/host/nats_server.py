@@ -14,12 +14,12 @@ from importlib import metadata
 from pathlib import Path
 
 from deadreckon.errors import Unavailable
+from deadreckon.host import nats_accounts
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
 from deadreckon.storage import files
 
 MINIMUM_VERSION = (2, 14, 4)
-USER = "deadreckon"
 START_SECONDS = 60.0
 
 # The shell ends the server when its own input closes, which happens however the owner dies.
@@ -65,12 +65,18 @@ def _free_port(home: Home) -> int:
     return -1
 
 
+def _issuer(home: Home) -> str:
+    """The key by which control vouches for outside clients."""
+    seed = files.read_or_create(home.keys / nats_accounts.ISSUER_FILE, nats_accounts.new_seed("account"))
+    return nats_accounts.public_key(seed)
+
+
 def _write_config(home: Home, password: str) -> Path:
     config = {
         "host": "127.0.0.1",
         "port": _free_port(home),
         "ports_file_dir": str(home.run),
-        "authorization": {"user": USER, "password": password},
+        **nats_accounts.for_one_machine(password, _issuer(home)),
         # A fixed limit, since the default is a share of the free space and refuses to start on a disk that filled up.
         "jetstream": {"store_dir": str(home.nats), "sync_interval": "always", "max_file_store": 2**50},
     }
@@ -98,6 +104,8 @@ def running(home: Home, lock: Lock) -> Iterator[subprocess.Popen[bytes]]:
     password = files.read_or_create(home.keys / "nats.password", f"p{secrets.token_hex(24)}".encode()).decode()
     for folder in (home.logs, home.nats):
         files.make_folder(folder)
+    with suppress(OSError):  # a stream that was made with no account named
+        (home.nats / "jetstream" / "$G").rename(home.nats / "jetstream" / nats_accounts.LOG)
     log = home.logs / "nats.log"
     with open(log, "wb") as output:
         process = subprocess.Popen(
@@ -112,7 +120,9 @@ def running(home: Home, lock: Lock) -> Iterator[subprocess.Popen[bytes]]:
     try:
         port = _await_port(home, process, log)
         files.write_file(home.run / "nats.port", str(port).encode(), durable=False)
-        files.write_file(home.run / "nats.url", f"nats://{USER}:{password}@127.0.0.1:{port}\n".encode(), durable=False)
+        files.write_file(
+            home.run / "nats.url", f"nats://{nats_accounts.OWNER}:{password}@127.0.0.1:{port}\n".encode(), durable=False
+        )
         yield process
     finally:
         (home.run / "nats.url").unlink(missing_ok=True)

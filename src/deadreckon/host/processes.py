@@ -1,6 +1,7 @@
 """Starts commands so that they can be found again, and ends them with all their descendants."""
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -13,6 +14,8 @@ from typing import Any
 
 import psutil
 
+from deadreckon.host import sandbox
+from deadreckon.host.sandbox import Jail
 from deadreckon.settings import command_environment
 from deadreckon.storage import files
 
@@ -24,6 +27,7 @@ _KILL_SECONDS = 5.0
 
 # The outer shell keeps the tag even if the command clears its environment, and leaves the exit status behind.
 _WRAPPER = '"$1" -c "$3"; status=$?; echo $status >"$2.exit"; exit $status'
+_EXIT_STATUS = re.compile(r'(?:\A|"exit-code": )(\d+)')  # as the wrapper writes it, or bubblewrap
 _INLINE_COMMAND_BYTES = 64 * 1024
 
 
@@ -50,32 +54,44 @@ def children_since(moment: float) -> list[psutil.Process]:
     return found
 
 
-def spawn(command: str, folder: Path, stem: Path, owner: str, withheld: tuple[str, ...]) -> subprocess.Popen[bytes]:
-    """Start a command in its own session. It prints to `<stem>.out`, a file, so a lingering child blocks nobody."""
+def spawn(
+    command: str, folder: Path, stem: Path, owner: str, withheld: tuple[str, ...], jail: Jail | None = None
+) -> subprocess.Popen[bytes]:
+    """Start a command in its own session. It prints to `<stem>.out`, a file, so a lingering child blocks nobody.
+
+    Call it from the main thread: a sandbox dies with the thread that started it.
+    """
     files.make_folder(stem.parent)
-    Path(f"{stem}.exit").unlink(missing_ok=True)
-    shell = shutil.which("bash") or "/bin/sh"
+    shell, script = shutil.which("bash") or "/bin/sh", None
     if len(command.encode()) > _INLINE_COMMAND_BYTES:  # past what one argument may hold
-        files.write_file(Path(f"{stem}.sh"), command.encode(), durable=False)
-        command = f". {shlex.quote(f'{stem}.sh')}"
+        files.write_file(script := Path(f"{stem}.sh"), command.encode(), durable=False)
+        command = f". {shlex.quote(sandbox.SCRIPT if jail else str(script))}"
     Path(f"{stem}.out").unlink(missing_ok=True)
-    with open(f"{stem}.out", "ab") as output:
+    with open(f"{stem}.out", "ab") as output, open(f"{stem}.exit", "wb") as status:
+        if jail is None:
+            arguments = ["/bin/sh", "-c", _WRAPPER, "sh", shell, str(stem), command]
+            environment = command_environment(os.environ, withheld) | {"PWD": str(folder)}
+        else:
+            arguments = [*jail.prefix(script, status.fileno()), shell, "-c", command]
+            environment = jail.environment(command_environment(os.environ, withheld))
         return subprocess.Popen(
-            ["/bin/sh", "-c", _WRAPPER, "sh", shell, stem, command],
+            arguments,
             cwd=folder,
-            env=command_environment(os.environ, withheld) | {OWNER_VARIABLE: owner, "PWD": str(folder)},
+            env=environment | {OWNER_VARIABLE: owner},
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
+            pass_fds=[status.fileno()] if jail else [],
             start_new_session=True,
         )
 
 
 def exit_status(stem: Path) -> int | None:
     try:
-        return int(Path(f"{stem}.exit").read_text())
-    except (OSError, ValueError):
+        match = _EXIT_STATUS.search(Path(f"{stem}.exit").read_text())
+    except OSError:
         return None
+    return int(match[1]) if match else None
 
 
 def owned(owner: str, session: int | None = None) -> list[psutil.Process]:

@@ -14,6 +14,7 @@ from deadreckon.runtime.ports import Machine
 from deadreckon.runtime.rpc import Caller
 from deadreckon.schemas import subjects
 from deadreckon.schemas.work import Access, Credentials, GrantAccess, Role
+from deadreckon.settings import Settings
 from deadreckon.storage import locations
 from deadreckon.storage.repository import Repository
 from deadreckon.storage.store import Confined, Store
@@ -32,8 +33,9 @@ class _Grant:
 
 
 class Grants:
-    def __init__(self, calls: Caller, machine: Machine, open_store: OpenStore, expected_store: str | None) -> None:
-        self._calls, self._machine, self._open_store, self._expected = calls, machine, open_store, expected_store
+    def __init__(self, calls: Caller, machine: Machine, open_store: OpenStore, settings: Settings) -> None:
+        self._calls, self._machine, self._open_store, self._token = calls, machine, open_store, settings.token
+        self._expected = locations.normalized(settings.store, settings.home) if settings.store else None
         self._grants: OrderedDict[tuple[str, Role, int], _Grant] = OrderedDict()
         self._own_stores: dict[str, Store] = {}
 
@@ -46,7 +48,10 @@ class Grants:
     async def _renewed(self, asked: tuple[str, Role, int], grant: _Grant | None) -> _Grant:
         if grant is not None and self._machine.now() < grant.renew_at:
             return grant
-        access = await self._calls.call("control", subjects.SHARED, GrantAccess(*asked, self._expected), Access)
+        # Each role of a worker's has a subject of its own, so that the NATS server decides who may ask for it.
+        role = asked[1]
+        request = GrantAccess(*asked, self._expected, token=self._token if role == "read" else None)
+        access = await self._calls.call("control" if role == "read" else role, subjects.SHARED, request, Access)
         renew_at = self._machine.now() + (access.credentials.seconds / 2 if access.credentials else float("inf"))
         store = await self._store(access)
         if grant is None:

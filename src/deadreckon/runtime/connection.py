@@ -1,5 +1,7 @@
 """Connects a process to the real world, starting in the background what its home lacks."""
 
+import logging
+import os
 import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
@@ -10,18 +12,24 @@ from deadreckon.errors import Unavailable
 from deadreckon.host import nats_server
 from deadreckon.host.background import Background, role_lock
 from deadreckon.host.home import Home
+from deadreckon.runtime import logins
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.jetstream import JetStream
 from deadreckon.runtime.log import Log
 from deadreckon.runtime.machine import RealMachine
+from deadreckon.runtime.masking import Mask
 from deadreckon.runtime.nats_bus import NatsBus, check_url
 from deadreckon.runtime.ports import NoResponders
 from deadreckon.schemas import subjects
 from deadreckon.settings import Settings
 from deadreckon.storage import locations
 
+logger = logging.getLogger(__name__)
+
 _KEEP_UP_SECONDS = 1.0
+# An embedded server that we find may be one that is just dying; its successor is worth waiting for.
+_SUCCESSOR_SECONDS = 10.0
 
 
 async def _missing(bus: NatsBus, home: Home, settings: Settings, services: Sequence[str]) -> list[str]:
@@ -38,15 +46,25 @@ async def _missing(bus: NatsBus, home: Home, settings: Settings, services: Seque
 
 @asynccontextmanager
 async def connect(
-    settings: Settings, services: Sequence[str] = (), *, keeps_alive: bool = True
+    settings: Settings,
+    services: Sequence[str] = (),
+    *,
+    keeps_alive: bool = True,
+    user: str | None = None,
+    worker: str | None = None,
+    patience: float = 0.0,
 ) -> AsyncIterator[Context]:
-    """`services` are kept running in the background for as long as this lasts."""
-    home = Home(settings.home)
+    """`services` are kept running in the background for as long as this lasts.
+
+    `user` picks a service's own login, and `worker` is this process's id if it has one already.
+    """
+    home, mask, login = Home(settings.home), Mask.of(settings, os.environ), logins.login(settings, user)
     locations.normalized(settings.store, home.path)  # refuses one that is not valid
     if settings.nats_url:
         check_url(settings.nats_url)
     home.prepare()
     with ExitStack() as stack:
+        keeps_alive = keeps_alive and not settings.is_outside_client and user is None
         background = stack.enter_context(closing(Background(home, settings))) if keeps_alive else None
         roles = [] if settings.nats_url else ["nats", *services]
 
@@ -66,15 +84,15 @@ async def connect(
                 with suppress(Unavailable, OSError):
                     background.ensure(roles)
 
-        bus = NatsBus(locate)
+        bus = NatsBus(locate, login)
         stream = JetStream(bus)
         try:
-            await _first_contact(bus, stream, embedded=not settings.nats_url)
+            await _first_contact(bus, stream, settings, patience if settings.nats_url else _SUCCESSOR_SECONDS)
             if settings.nats_url and background is not None:
                 roles += await _missing(bus, home, settings, services)
                 background.ensure(roles)
-            machine, (worker, _) = RealMachine(), home.enlist(secrets.token_hex(6))
-            log = Log(stream, bus, machine)
+            machine, worker = RealMachine(), worker or home.enlist(secrets.token_hex(6))[0]
+            log = Log(stream, bus, machine, mask)
             async with alongside() as group:
                 group.start_soon(bus.stay_connected)
                 group.start_soon(keep_up)
@@ -83,15 +101,16 @@ async def connect(
             await bus.close()
 
 
-async def _first_contact(bus: NatsBus, stream: JetStream, *, embedded: bool) -> None:
-    """An embedded server that we find may be one that is just dying; its successor is worth waiting for."""
-    deadline = anyio.current_time() + (10.0 if embedded else 0.0)
+async def _first_contact(bus: NatsBus, stream: JetStream, settings: Settings, patience: float) -> None:
+    deadline, said = anyio.current_time() + patience, ""
     while True:
         try:
             await bus.connect()
-            return await stream.prepare()
-        except Unavailable:
+            return await stream.prepare(settings.replicas)
+        except Unavailable as error:
             if anyio.current_time() >= deadline:
                 raise
+            if settings.nats_url and said != (said := str(error)):
+                logger.info("%s Trying again.", error)
             await bus.close()
-            await anyio.sleep(0.05)
+            await anyio.sleep(0.25 if settings.nats_url else 0.05)

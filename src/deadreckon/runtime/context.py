@@ -1,7 +1,7 @@
 """All that a service is given."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ from deadreckon.host.home import Home
 from deadreckon.runtime import rpc
 from deadreckon.runtime.access import Grants, OpenStore
 from deadreckon.runtime.log import Log
-from deadreckon.runtime.ports import Bus, Machine
+from deadreckon.runtime.ports import Bus, Machine, Message
 from deadreckon.schemas import limits, subjects
 from deadreckon.schemas.signals import Live
 from deadreckon.schemas.values import Payload
@@ -38,6 +38,17 @@ class Context:
     def calls(self) -> rpc.Caller:
         return rpc.Caller(self.bus, self.machine, self.settings.lease_seconds)
 
+    def server(
+        self, service: str, shared: Sequence[str], requests: Any, handle: Callable[[Any, Message], Awaitable[object]]
+    ) -> rpc.Server:
+        return rpc.Server(self.bus, self.worker, service, shared, requests, handle)
+
+    def ailment(self) -> str | None:
+        """Why this process cannot do its work just now."""
+        if not self.bus.connected:
+            return "the connection to NATS is down"
+        return str(self.log.trouble.error) if self.log.trouble else None
+
     def new_key(self) -> str:
         return str(uuid.UUID(bytes=self.machine.random_bytes(16), version=4))
 
@@ -55,7 +66,7 @@ class Context:
 
     @cached_property
     def grants(self) -> Grants:
-        return Grants(self.calls, self.machine, self.open_store, self.named_store)
+        return Grants(self.calls, self.machine, self.open_store, self.settings)
 
     async def with_repository(self, task: str, role: Role, function: Callable[[Repository], T]) -> T:
         async with self.grants.repository(task, role) as repository:
@@ -63,9 +74,14 @@ class Context:
 
     async def pack(self, task: str, value: Any, limit: int = limits.INLINE_BYTES) -> Payload:
         """`value` is JSON or bytes. Whatever the payload refers to is durable when this returns."""
+        value = self.log.mask.value(value)
         if (payload := payloads.inline(value, limit)) is not None:
             return payload
         return await self.with_repository(task, "values", lambda repository: payloads.spill(repository, value, limit))
+
+    def excerpt(self, value: Any, limit: int = limits.INLINE_BYTES) -> Payload:
+        """What `pack` can do with no store."""
+        return payloads.bounded(self.log.mask.value(value), limit)
 
     async def unpack(self, task: str, payload: Payload, role: Role = "values") -> Any:
         if (blob := payload.blob) is None:

@@ -10,18 +10,24 @@ import msgspec
 from deadreckon.errors import DeadreckonError, Unavailable
 from deadreckon.host.nats_server import is_new_enough
 from deadreckon.runtime.nats_bus import NatsBus
-from deadreckon.runtime.ports import Conflict, LogRefused, Message, NoResponders, Stored
+from deadreckon.runtime.ports import Conflict, LogRefused, Message, NoAnswer, NoResponders, Stored
 from deadreckon.schemas import subjects
 from deadreckon.schemas.subjects import EVERY, STREAM
 
-_TIMEOUT_SECONDS = 10.0
+# A request to a leader that has just died gets no answer, and its successor is there in a few seconds.
+_TIMEOUT_SECONDS = 3.0
+_CREATE_SECONDS = 10.0
 _PAGE_BYTES = 8 * 1024 * 1024
 # Exactly so: the server ignores this header in any other case, and then appends unguarded.
 _GUARD_HEADER = "Nats-Expected-Last-Subject-Sequence"
 
 _NO_STREAM = 10059
 _NO_MESSAGE = 10037
-_CONFLICTS = (10071, 10164)
+_NOT_IN_THIS_ACCOUNT = 10039
+_NOT_DELETED = 10057
+_NO_SEQUENCE = 10043
+_BETWEEN_LEADERS = (10005, 10008, 10009, 10118)
+_CONFLICTS = (10071, 10158, 10164)
 
 _CONFIG: dict[str, Any] = {
     "name": STREAM,
@@ -30,7 +36,6 @@ _CONFIG: dict[str, Any] = {
     "retention": "limits",
     "discard": "new",
     "allow_direct": True,
-    "deny_delete": True,
     "deny_purge": True,
     "republish": {"src": subjects.events(EVERY), "dest": subjects.committed("{{wildcard(1)}}")},
 }
@@ -59,29 +64,41 @@ def _stored(message: Message, previous: int | None = None) -> Stored:
 class JetStream:
     def __init__(self, bus: NatsBus) -> None:
         self._bus = bus
+        self._imported = False
+        self._page_seconds = _TIMEOUT_SECONDS
 
     async def _api(self, endpoint: str, request: object = None, expect: tuple[int, ...] = ()) -> dict[str, Any]:
         data = b"" if request is None else msgspec.json.encode(request)
+        timeout = _CREATE_SECONDS if endpoint == "STREAM.CREATE" else _TIMEOUT_SECONDS
         reply: dict[str, Any] = msgspec.json.decode(
-            await self._bus.request(f"$JS.API.{endpoint}", data, _TIMEOUT_SECONDS)
+            await self._bus.request(subjects.stream_api(endpoint, imported=self._imported), data, timeout)
         )
-        if "error" in reply and reply["error"].get("err_code") not in expect:
-            raise LogRefused(f"the NATS server refused {endpoint}: {reply['error'].get('description')}")
+        if (error := reply.get("error")) is not None and error.get("err_code") not in expect:
+            kind = Unavailable if error.get("err_code") in _BETWEEN_LEADERS else LogRefused
+            raise kind(f"the NATS server refused {endpoint}: {error.get('description')}.")
         return reply
 
-    async def prepare(self) -> None:
+    async def prepare(self, replicas: int = 1) -> None:
         """Create the stream if there is none, and refuse one that could lose events."""
         if not is_new_enough(self._bus.server_version):
             raise DeadreckonError(
                 f"the NATS server is version {self._bus.server_version}. Upgrade it to 2.14.4 or later."
             )
         try:
-            info = await self._api(f"STREAM.INFO.{STREAM}", expect=(_NO_STREAM,))
+            info = await self._api("STREAM.INFO", expect=(_NO_STREAM, _NOT_IN_THIS_ACCOUNT))
+            if info.get("error", {}).get("err_code") == _NOT_IN_THIS_ACCOUNT and not self._imported:
+                self._imported = True
+                info = await self._api("STREAM.INFO", expect=(_NO_STREAM,))
         except NoResponders:
             raise Unavailable("the NATS server has JetStream off. Turn it on, with sync_interval: always.") from None
+        if "error" in info and self._imported:
+            raise Unavailable(f"there is no stream {STREAM} yet. Start control, which makes it.")
         if "error" in info:
-            info = await self._api(f"STREAM.CREATE.{STREAM}", _CONFIG)
-        if wrong := _unsafe_settings(info["config"]):
+            info = await self._api("STREAM.CREATE", _CONFIG | {"num_replicas": replicas})
+        wrong = _unsafe_settings(info["config"])
+        if info["config"].get("num_replicas", 1) < replicas:
+            wrong.append(f"num_replicas must be {replicas}")
+        if wrong:
             raise DeadreckonError(f"the stream {STREAM} could lose events: {'; '.join(wrong)}. Change its settings.")
 
     async def append(self, task: str, data: bytes, event_type: str, expected: int) -> int:
@@ -93,6 +110,8 @@ class JetStream:
             return int(ack["seq"])
         if error.get("err_code") in _CONFLICTS:
             raise Conflict
+        if error.get("err_code") in _BETWEEN_LEADERS or error.get("code") == 429:
+            raise Unavailable(f"the NATS server cannot store events just now: {error.get('description')}")
         raise LogRefused(f"the NATS server cannot store events: {error.get('description')}. Make room on its disk.")
 
     async def read(self, task: str | None, after: int, limit: int = 4096) -> list[Stored]:
@@ -102,19 +121,23 @@ class JetStream:
             "batch": limit,
             "max_bytes": _PAGE_BYTES,
         }
-        *page, end = await self._bus.gather(
-            f"$JS.API.DIRECT.GET.{STREAM}",
-            msgspec.json.encode(request),
-            3 * _TIMEOUT_SECONDS,
-            is_last=lambda message: "Nats-Sequence" not in message.headers,
-        )
+        try:
+            *page, end = await self._bus.gather(
+                subjects.stream_api("DIRECT.GET", imported=self._imported),
+                msgspec.json.encode(request),
+                self._page_seconds,
+                is_last=lambda message: "Nats-Sequence" not in message.headers,
+            )
+        except NoAnswer:  # a replica hangs, or else the link is slow
+            self._page_seconds = min(2 * self._page_seconds, 20 * _TIMEOUT_SECONDS)
+            raise
         if end.headers.get("Status") not in ("204", "404"):
             raise Unavailable(f"the stream {STREAM} cannot be read just now: {dict(end.headers)}")
         return [_stored(message) for message in page]
 
     async def last(self, task: str | None) -> Stored | None:
         request = {"last_by_subj": subjects.events(task or EVERY)}
-        reply = await self._api(f"STREAM.MSG.GET.{STREAM}", request, expect=(_NO_MESSAGE,))
+        reply = await self._api("STREAM.MSG.GET", request, expect=(_NO_MESSAGE,))
         if (message := reply.get("message")) is None:
             return None
         return Stored(
@@ -125,11 +148,25 @@ class JetStream:
         found: list[str] = []
         while True:
             request = {"subjects_filter": subjects.events(EVERY), "offset": len(found)}
-            info = await self._api(f"STREAM.INFO.{STREAM}", request)
+            info = await self._api("STREAM.INFO", request)
             page = info["state"].get("subjects") or {}
             found += map(subjects.last_token, page)
             if not page or len(found) >= info.get("total", 0):
                 return [task for task in found if subjects.is_name(task)]
+
+    async def remove(self, seq: int) -> None:
+        reply = await self._api("STREAM.MSG.DELETE", {"seq": seq}, expect=(_NO_MESSAGE, _NO_SEQUENCE, _NOT_DELETED))
+        if "not permitted" in reply.get("error", {}).get("description", ""):
+            raise DeadreckonError(
+                f"the stream {STREAM} has deny_delete on, which cannot be turned off. "
+                "To erase, back it up and restore it to a new server."
+            )
+
+    async def replicas(self) -> tuple[int, int]:
+        info = await self._api("STREAM.INFO")
+        followers = (info.get("cluster") or {}).get("replicas") or ()
+        current = sum(bool(each.get("current")) and not each.get("offline") for each in followers)
+        return 1 + current, info["config"].get("num_replicas", 1)
 
     @asynccontextmanager
     async def deliveries(self, task: str | None) -> AsyncIterator[AsyncIterator[Stored]]:

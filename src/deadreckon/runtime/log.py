@@ -10,20 +10,24 @@ from typing import NamedTuple, TypeVar
 import anyio
 import msgspec
 
-from deadreckon.errors import Damaged, NotFound, Unavailable, UsageError
+from deadreckon.errors import Damaged, NotFound, Refused, Unavailable, UsageError
 from deadreckon.projections import chain, fold, notices
 from deadreckon.projections.task import Task
 from deadreckon.runtime.groups import alongside
+from deadreckon.runtime.masking import Mask
 from deadreckon.runtime.ports import Bus, Conflict, LogRefused, Machine, Stored, Stream
 from deadreckon.schemas import envelope, subjects
+from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
-from deadreckon.schemas.events import Body, ChainRepaired
+from deadreckon.schemas.events import Body, ChainRepaired, TaskErased
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 SWEEP_SECONDS = 2.0
-_IDLE_TASKS_KEPT = 64
+_IDLE_TASKS_KEPT = 256
+
+_ROUTINE = ev.ModelReplied, ev.AttemptStarted, ev.OperationConfirmed, ev.ToolsLoaded, ev.StepOrdered
 
 Decide = Callable[[Task], Body | None]
 
@@ -44,15 +48,17 @@ def check_id(task: str) -> str:
 class Log:
     """One process's view of the stream. Every call waits out an outage; callers that cannot, set a deadline."""
 
-    def __init__(self, stream: Stream, bus: Bus, machine: Machine) -> None:
-        self.stream, self.bus, self.machine = stream, bus, machine
+    def __init__(self, stream: Stream, bus: Bus, machine: Machine, mask: Mask | None = None) -> None:
+        self.stream, self.bus, self.machine, self.mask = stream, bus, machine, mask or Mask()
+        self.restore_begun = anyio.Event()
         self.scope: str | None = None
         self.trouble: Trouble | None = None
-        self.on_event: list[Callable[[str], None]] = []
-        """Called with the id of a task that has a new event."""
+        self.on_event: list[Callable[[Stored], None]] = []
         self._tasks: dict[str, TaskLog] = {}
         self._idle: OrderedDict[str, None] = OrderedDict()
         self._cursor = 0
+        self.heard = 0
+        """The highest stream sequence that has been announced."""
 
     def note_trouble(self, error: Unavailable, *, appending: bool = False) -> None:
         earlier = self.trouble
@@ -97,7 +103,7 @@ class Log:
         self.scope = scope
         async with self.stream.deliveries(scope) as deliveries, alongside() as group:
             last = await self.patiently(lambda: self.stream.last(scope))
-            self._cursor = last.seq if last else 0
+            self._cursor = self.heard = last.seq if last else 0
             group.start_soon(self._receive, deliveries)
             group.start_soon(self._sweep)
             yield
@@ -117,11 +123,14 @@ class Log:
                     self._announce(stored)
 
     def _announce(self, stored: Stored) -> None:
-        if subjects.is_name(stored.task):
+        self.heard = max(self.heard, stored.seq)
+        if stored.task == subjects.RESTORE_MARK:
+            self.restore_begun.set()  # from here on the tasks are half there, and nobody may act on them
+        elif subjects.is_name(stored.task) and not self.restore_begun.is_set():
             if (task := self._tasks.get(stored.task)) is not None:
                 task.hear(stored)
             for callback in self.on_event:
-                callback(stored.task)
+                callback(stored)
 
     @asynccontextmanager
     async def open(self, task_id: str, *, must_exist: bool = True, fresh: bool = True) -> AsyncIterator["TaskLog"]:
@@ -221,6 +230,10 @@ class TaskLog:
                 event = self._seal(body, actor, request)
                 if await self._store(event):
                     break
+        if logger.isEnabledFor(logging.INFO) and self._log.scope is None and not isinstance(event.body, _ROUTINE):
+            # No content: an erasure cannot reach a log file.
+            facts = {"task": self.state.id, "event": event.envelope.type, "n": event.envelope.n, "actor": actor}
+            logger.info("%(task)s: %(event)s by %(actor)s", facts, extra=facts)
         if (notice := notices.notice_for(self.state, event)) is not None:
             await self._log.bus.publish(subjects.notice(notice.kind, notice.task), msgspec.json.encode(notice))
         return event
@@ -228,12 +241,16 @@ class TaskLog:
     def _seal(self, body: Body, actor: str, request: str | None) -> Event:
         state, machine = self.state, self._log.machine
         # An event appended after a stray would bridge it, and so hide whatever the stray stands for.
-        if state.foreign or (state.strays and not isinstance(body, ChainRepaired)):
+        if state.erasure is not None:
+            raise Refused(f"{state.id} was erased. Its id cannot be used again.")
+        if not isinstance(body, TaskErased) and (
+            state.foreign or (state.strays and not isinstance(body, ChainRepaired))
+        ):
             raise Damaged(f"{state.id} cannot be changed until it is mended. See: deadreckon show {state.id}")
         if (objection := fold.objection(state, body)) is not None:
             raise AssertionError(f"{state.id}: refusing to append {body.TYPE}: {objection}")
         return envelope.seal(
-            body,
+            self._log.mask.body(body),
             task=state.id,
             n=chain.next_position(state),
             event_id=machine.random_bytes(12).hex(),

@@ -6,9 +6,13 @@ sixty tries, and never learn that the embedded server came back on another port.
 
 import logging
 import math
+import random
+import re
+import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import urlsplit
 
 import anyio
@@ -18,13 +22,23 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from deadreckon.errors import Unavailable, UsageError
+from deadreckon.errors import Forbidden, Unauthenticated, Unavailable, UsageError
+from deadreckon.runtime.logins import Login
 from deadreckon.runtime.ports import Message, NoAnswer, NoResponders
 
 logger = logging.getLogger(__name__)
 
 _HEADER_ALLOWANCE_BYTES = 1024
 _BACKLOG_MESSAGES = 16_384
+_VIOLATION = re.compile(r'permissions violation for publish to "([^"]+)"', re.I)
+_OPTIONS: dict[str, Any] = {
+    "allow_reconnect": False,
+    "max_reconnect_attempts": 1,
+    "reconnect_time_wait": 0,
+    # A node that hangs must be left well within a lease time.
+    "ping_interval": 1,
+    "max_outstanding_pings": 3,
+}
 
 
 def redacted(urls: str) -> str:
@@ -32,7 +46,7 @@ def redacted(urls: str) -> str:
 
 
 def check_url(urls: str) -> None:
-    for url in urls.split(","):
+    for url in map(str.strip, urls.split(",")):
         with suppress(ValueError):
             parts = urlsplit(url if "://" in url else f"nats://{url}")
             if parts.scheme in ("nats", "tls") and parts.hostname and parts.port != 0 and " " not in url:
@@ -63,54 +77,74 @@ class _Listener:
 
 
 class NatsBus:
-    def __init__(self, locate: Callable[[], Awaitable[str]]) -> None:
-        self._locate = locate
+    def __init__(self, locate: Callable[[], Awaitable[str]], login: Login | None = None) -> None:
+        self._locate, self._login = locate, login or Login()
         self._client: Client | None = None
         self._lost = anyio.Event()
         self._listeners: list[_Listener] = []
-        self._requests: set[anyio.CancelScope] = set()
-        self._address = ""
+        self._requests: dict[anyio.CancelScope, str] = {}
+        self._forbidden: set[str] = set()
+        self._address = self._cause = ""
         self.server_version = ""
 
+    @property
+    def connected(self) -> bool:
+        return self._client is not None and self._client.is_connected
+
     async def connect(self) -> None:
-        url = await self._locate()
-        self._address = redacted(url)
+        urls = await self._locate()
+        self._address, errors = redacted(urls), []
+        for url in random.sample(urls.split(","), k=urls.count(",") + 1):
+            if (error := await self._try(url.strip())) is None:
+                return
+            errors.append(error)
+        if any("authorization" in str(error).lower() for error in errors):
+            raise Unauthenticated(
+                f"the NATS server at {self._address} refused our login (Authorization Violation). {self._login.remedy}"
+            )
+        remedy = "Check that it runs and that DEADRECKON_NATS_URL is right; unset that to use the embedded server."
+        if any(isinstance(error, ssl.SSLError) for error in errors):
+            remedy = "Set DEADRECKON_NATS_CA to its authority's certificate, and call it by a name that its own has."
+        cause = max(map(str, errors), key=len) or "it does not answer"
+        raise Unavailable(f"cannot reach the NATS server at {self._address}: {cause}. {remedy}")
+
+    async def _try(self, url: str) -> Exception | None:
         client, lost = Client(), anyio.Event()
         errors: list[Exception] = []
 
         async def on_error(error: Exception) -> None:
             errors[:] = [error]
             logger.debug("NATS: %s", error)
+            if match := _VIOLATION.search(str(error)):  # the request itself would only time out
+                self._forbidden.add(match[1].lower())
+                for scope in [scope for scope, subject in self._requests.items() if self._is_forbidden(subject)]:
+                    scope.cancel()
 
         async def on_closed() -> None:
             lost.set()
 
         try:
             with anyio.fail_after(10):
-                await client.connect(
-                    url.split(","),
-                    error_cb=on_error,
-                    closed_cb=on_closed,
-                    disconnected_cb=on_closed,
-                    allow_reconnect=False,
-                    max_reconnect_attempts=1,
-                    reconnect_time_wait=0,
-                    ping_interval=5,
-                    max_outstanding_pings=3,
-                )
+                callbacks: dict[str, Any] = {"error_cb": on_error, "closed_cb": on_closed, "disconnected_cb": on_closed}
+                await client.connect([url], **(_OPTIONS | callbacks | self._login.options))
                 for listener in list(self._listeners):
                     await listener.attach(client)
                 for listener in [listener for listener in self._listeners if listener.subscription is None]:
                     await listener.attach(client)
         except (nats.errors.Error, OSError) as error:
-            cause = errors[0] if errors else error
-            raise Unavailable(
-                f"cannot reach the NATS server at {self._address}: {str(cause) or 'it does not answer'}. "
-                "Check that it runs and that DEADRECKON_NATS_URL is right; unset that to use the embedded server."
-            ) from error
+            return errors[0] if errors else error
         version = client.connected_server_version
         self.server_version = f"{version.major}.{version.minor}.{version.patch}"
-        self._client, self._lost = client, lost
+        self._client, self._lost, self._cause, self._forbidden = client, lost, "", set()
+        return None
+
+    def _is_forbidden(self, subject: str) -> bool:
+        return subject.lower() in self._forbidden
+
+    def _refuse_if_forbidden(self, subject: str) -> None:
+        if self._is_forbidden(subject):
+            self._forbidden.discard(subject.lower())
+            raise Forbidden(f"the NATS server does not let this login publish to {subject}")
 
     async def stay_connected(self) -> None:
         while True:
@@ -123,9 +157,11 @@ class NatsBus:
             delay = 0.02
             while self._client is None:
                 await anyio.sleep(delay)
-                delay = min(2 * delay, 1.0)
-                with suppress(Unavailable):
+                delay = min(2 * delay, 0.5)
+                try:
                     await self.connect()
+                except (Unavailable, Unauthenticated) as error:
+                    self._cause = f": {error}" if isinstance(error, Unauthenticated) else ""
 
     async def close(self) -> None:
         if self._client is not None:
@@ -133,7 +169,7 @@ class NatsBus:
                 await self._client.close()
 
     def down(self) -> Unavailable:
-        return Unavailable(f"the connection to the NATS server at {self._address} is down")
+        return Unavailable(f"the connection to the NATS server at {self._address} is down{self._cause}")
 
     def _connected(self, size: int = 0) -> Client:
         if self._client is None or not self._client.is_connected:
@@ -157,7 +193,7 @@ class NatsBus:
         await anyio.lowlevel.checkpoint_if_cancelled()
         client = self._connected(len(data))
         with anyio.CancelScope() as scope:
-            self._requests.add(scope)
+            self._requests[scope] = subject
             try:
                 return _message(await client.request(subject, data, timeout, headers=dict(headers or {}) or None))
             except nats.errors.NoRespondersError:
@@ -167,27 +203,41 @@ class NatsBus:
             except (nats.errors.Error, OSError):
                 pass
             finally:
-                self._requests.discard(scope)
+                del self._requests[scope]
+        self._refuse_if_forbidden(subject)
         raise self.down()
 
     async def gather(
         self, subject: str, data: bytes, timeout: float, is_last: Callable[[Message], bool]
     ) -> list[Message]:
         """A request that has many replies."""
+        replies = await self._collect(subject, data, timeout, is_last)
+        if not replies or not is_last(replies[-1]):
+            raise NoAnswer(f"{subject} at {self._address} did not finish its answer")
+        return replies
+
+    async def poll(self, subject: str, data: bytes, seconds: float) -> list[Message]:
+        replies = await self._collect(subject, data, seconds, lambda reply: reply.headers.get("Status") == "503")
+        return [reply for reply in replies if reply.data]
+
+    async def _collect(
+        self, subject: str, data: bytes, timeout: float, is_last: Callable[[Message], bool]
+    ) -> list[Message]:
         inbox = self._connected().new_inbox()
         replies = []
         with anyio.move_on_after(timeout) as scope:
-            self._requests.add(scope)
+            self._requests[scope] = subject
             try:
                 async with self._listen(inbox, "", math.inf) as messages:
                     await self.publish(subject, data, inbox)
                     async for message in messages:
                         replies.append(message)
                         if is_last(message):
-                            return replies
+                            break
             finally:
-                self._requests.discard(scope)
-        raise NoAnswer(f"{subject} at {self._address} did not finish its answer")
+                del self._requests[scope]
+        self._refuse_if_forbidden(subject)
+        return replies
 
     @asynccontextmanager
     async def subscribe(self, subject: str, queue: str = "") -> AsyncIterator[AsyncIterator[Message]]:

@@ -33,10 +33,16 @@ class Message(NamedTuple):
 
 
 class Bus(Protocol):
+    @property
+    def connected(self) -> bool: ...
+
     async def publish(self, subject: str, data: bytes) -> None:
         """At most once. While the connection is down the message is dropped."""
 
     async def request(self, subject: str, data: bytes, timeout: float) -> bytes: ...
+
+    async def poll(self, subject: str, data: bytes, seconds: float) -> list[Message]:
+        """Ask everyone who listens, and take the answers that come in this time."""
 
     def subscribe(self, subject: str, queue: str = "") -> AbstractAsyncContextManager[AsyncIterator[Message]]: ...
 
@@ -62,6 +68,12 @@ class Stream(Protocol):
         """The newest message, as the leader knows it."""
 
     async def tasks(self) -> list[str]: ...
+
+    async def remove(self, seq: int) -> None:
+        """For the janitor alone. Overwrites the message; harmless if it is gone."""
+
+    async def replicas(self) -> tuple[int, int]:
+        """How many copies are up to date, and how many there should be."""
 
     def deliveries(self, task: str | None) -> AbstractAsyncContextManager[AsyncIterator[Stored]]:
         """Messages as they are stored. Any may be lost, repeated or late."""

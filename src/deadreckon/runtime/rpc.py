@@ -1,8 +1,7 @@
 """Requests between services. Work may take hours: the caller keeps asking the worker that took it."""
 
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -12,7 +11,9 @@ from anyio.abc import TaskGroup, TaskStatus
 
 from deadreckon import errors
 from deadreckon.errors import DeadreckonError, Unavailable
+from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.ports import Bus, Machine, Message, NoResponders
+from deadreckon.runtime.service import Endpoint
 from deadreckon.schemas import limits, subjects
 from deadreckon.schemas.commands import Problem
 from deadreckon.schemas.work import WorkReply, WorkRequest
@@ -27,13 +28,13 @@ _RESULT_KEPT_SECONDS = 10.0
 
 async def answer(bus: Bus, request: Message, data: bytes) -> None:
     # The server does not check reply subjects against permissions; a caller could aim ours at the stream.
-    if request.reply.startswith(subjects.INBOX_PREFIX):
+    if request.reply.startswith((subjects.INBOX_PREFIX, subjects.IMPORTED_REPLY_PREFIX)):
         await bus.publish(request.reply, data)
 
 
 def problem(error: Exception) -> Problem:
     if isinstance(error, DeadreckonError):
-        return Problem(error.code, str(error))
+        return Problem(error.code, str(error), getattr(error, "retry_after", None))
     if isinstance(error, OSError):
         return Problem("error", f"{error.filename or 'a file in DEADRECKON_HOME'}: {error.strerror or error}")
     logger.error("a request hit a bug", exc_info=error)
@@ -46,6 +47,8 @@ class Caller:
     machine: Machine
     patience: float
     """For how long a service may be silent before we give up."""
+    familiar: dict[str, str] | None = None
+    """If given, the worker to try first for each service: the last that answered, whose caches are warm."""
 
     async def call(self, service: str, scope: str, request: object, result: type[T]) -> T:
         """The work may be done twice, if its worker dies or an answer is lost."""
@@ -53,30 +56,33 @@ class Caller:
         worker: str | None = None
         received = bytearray()
         heard_at, delay = anyio.current_time(), 0.005
+        familiar = self.familiar if self.familiar is not None else {}
         while True:
+            first_choice = familiar.pop(service, None)
             asked = WorkRequest(work_id, body) if worker is None else WorkRequest(work_id, offset=len(received))
             try:
-                subject = subjects.work(service, worker or scope)
+                subject = subjects.work(service, worker or first_choice or scope)
                 data = await self.bus.request(subject, msgspec.msgpack.encode(asked), _ANSWER_SECONDS)
             except Unavailable as error:
                 if anyio.current_time() - heard_at > self.patience:
-                    raise Unavailable(
-                        f"no {service} answers ({error}). Start one: deadreckon serve {service}"
-                    ) from error
+                    name = "control" if service in subjects.GRANTS else service
+                    raise Unavailable(f"no {name} answers ({error}). Start one: deadreckon serve {name}") from error
                 if isinstance(error, NoResponders):
                     worker, received = None, bytearray()
-                await anyio.sleep(delay)
+                await anyio.sleep(0 if first_choice else delay)
                 delay = min(1.5 * delay, 0.25)
                 continue
             reply = msgspec.msgpack.decode(data, type=WorkReply)
             heard_at, worker = anyio.current_time(), reply.worker
             if reply.error is not None and reply.error.code == "forgotten":
                 worker, received = None, bytearray()
+                await anyio.sleep(delay)
             elif reply.error is not None:
-                raise errors.from_code(reply.error.code, reply.error.message)
+                raise errors.from_code(reply.error.code, reply.error.message, reply.error.retry_after)
             elif reply.total is not None:
                 received += reply.part
                 if len(received) >= reply.total:
+                    familiar[service] = reply.worker
                     return msgspec.msgpack.decode(received, type=result)
 
 
@@ -89,41 +95,58 @@ class _Work:
 
 
 class Server:
-    def __init__(self, bus: Bus, worker: str, requests: Any, handle: Callable[[Any], Awaitable[object]]) -> None:
-        self._bus, self._worker, self._handle = bus, worker, handle
+    """Answers on this worker's own subject, and takes turns with others on the shared scopes."""
+
+    def __init__(
+        self,
+        bus: Bus,
+        worker: str,
+        service: str,
+        shared: Sequence[str],
+        requests: Any,
+        handle: Callable[[Any, Message], Awaitable[object]],
+    ) -> None:
+        self._bus, self._worker, self._service, self._shared, self._handle = bus, worker, service, shared, handle
         self._decoder = msgspec.msgpack.Decoder(requests)
         self._work: dict[str, _Work] = {}
+        self._draining = anyio.Event()
+        self.endpoint = Endpoint(service, subjects.work(service, shared[0] if shared else worker), service)
 
-    async def serve(
-        self, service: str, shared: Sequence[str], *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED
-    ) -> None:
-        """Answer on this worker's own subject, and take turns with others on the shared scopes."""
-        async with AsyncExitStack() as stack:
-            sources = [
-                await stack.enter_async_context(self._bus.subscribe(subjects.work(service, scope), queue=service))
-                for scope in (self._worker, *shared)
-            ]
-            async with anyio.create_task_group() as group:
-                for source in sources:
-                    group.start_soon(self._receive, source, group)
+    async def serve(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
+        async with anyio.create_task_group() as group:
+            await group.start(self._listen, self._worker, group)
+            async with alongside() as sharing:
+                for scope in self._shared:
+                    await sharing.start(self._listen, scope, group)
+                group.start_soon(self._forget_results)
                 task_status.started()
-                while True:
-                    await anyio.sleep(_RESULT_KEPT_SECONDS)
-                    old = anyio.current_time() - _RESULT_KEPT_SECONDS
-                    self._work = {i: w for i, w in self._work.items() if not w.done.is_set() or w.asked_at > old}
+                await self._draining.wait()
 
-    async def _receive(self, messages: AsyncIterator[Message], group: TaskGroup) -> None:
-        async for message in messages:
-            group.start_soon(self._respond, message, group)
+    async def drain(self) -> None:
+        self._draining.set()
+        for work in list(self._work.values()):
+            await work.done.wait()
+
+    async def _forget_results(self) -> None:
+        while True:
+            await anyio.sleep(_RESULT_KEPT_SECONDS)
+            old = anyio.current_time() - _RESULT_KEPT_SECONDS
+            self._work = {i: w for i, w in self._work.items() if not w.done.is_set() or w.asked_at > old}
+
+    async def _listen(self, scope: str, group: TaskGroup, *, task_status: TaskStatus[None]) -> None:
+        async with self._bus.subscribe(subjects.work(self._service, scope), queue=self._service) as messages:
+            task_status.started()
+            async for message in messages:
+                group.start_soon(self._respond, message, group)
 
     async def _respond(self, message: Message, group: TaskGroup) -> None:
         try:
             request = msgspec.msgpack.decode(message.data, type=WorkRequest)
-            if request.id not in self._work and request.body:
+            if request.id not in self._work and request.body and not self._draining.is_set():
                 body = self._decoder.decode(request.body)
                 self._work[request.id] = _Work()
-                group.start_soon(self._perform, self._work[request.id], body)
-        except (msgspec.DecodeError, RecursionError) as error:
+                group.start_soon(self._perform, self._work[request.id], body, message)
+        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
             reply = WorkReply(self._worker, error=Problem("invalid", f"the request is not valid: {error}"))
         else:
             reply = await self._progress(request)
@@ -140,9 +163,11 @@ class Server:
         part = work.result[request.offset : request.offset + limits.MESSAGE_BYTES]
         return WorkReply(self._worker, len(work.result), part, work.error)
 
-    async def _perform(self, work: _Work, body: object) -> None:
+    async def _perform(self, work: _Work, body: object, message: Message) -> None:
+        started = anyio.current_time()
         try:
-            work.result = msgspec.msgpack.encode(await self._handle(body))
+            work.result = msgspec.msgpack.encode(await self._handle(body, message))
         except Exception as error:
             work.error = problem(error)
+        self.endpoint.count(started, work.error.code if work.error else None)
         work.done.set()

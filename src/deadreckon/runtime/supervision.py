@@ -5,58 +5,82 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import anyio
+from anyio.abc import TaskGroup
 
 from deadreckon.errors import DeadreckonError
 from deadreckon.runtime.groups import task_group
 from deadreckon.runtime.log import Log, TaskLog
+from deadreckon.runtime.ports import Stored
 from deadreckon.schemas import envelope
 from deadreckon.schemas.events import CleanupFinished, LeaseReleased
 
 logger = logging.getLogger(__name__)
 
 
-async def _is_dormant(log: Log, task: str) -> bool:
-    last = await log.patiently(lambda: log.stream.last(task))
-    with suppress(envelope.Unreadable):
-        body = envelope.decode(last.data).body if last else None
-        return isinstance(body, LeaseReleased | CleanupFinished) and body.dormant
-    return False
+class Supervisor:
+    """Calls `handle`, once at a time for a task, at the start and after each new event. It returns when idle."""
 
+    def __init__(
+        self,
+        log: Log,
+        handle: Callable[[TaskLog], Awaitable[None]],
+        *,
+        is_ours: Callable[[str], bool] = lambda _: True,
+        wakes: Callable[[Stored], bool] = lambda _: True,
+    ) -> None:
+        self._log, self._handle, self._is_ours, self._wakes = log, handle, is_ours, wakes
+        self._woken: dict[str, bool] = {}
+        self._rescan = anyio.Event()
 
-async def for_each_task(log: Log, handle: Callable[[TaskLog], Awaitable[None]]) -> None:
-    """Call `handle`, once at a time for a task, at the start and after each new event. It returns when idle."""
-    woken: dict[str, bool] = {}
+    def rescan(self) -> None:
+        """Other tasks may have become ours."""
+        self._rescan.set()
 
-    async def attend(task_id: str) -> None:
-        delay = 0.5
-        while woken[task_id]:
-            woken[task_id] = False
+    async def run(self) -> None:
+        log = self._log
+        async with task_group() as group:
+
+            def on_event(stored: Stored) -> None:
+                if self._is_ours(stored.task) and self._wakes(stored):
+                    self._wake(group, stored.task)
+
+            log.on_event.append(on_event)
             try:
-                async with log.open(task_id, must_exist=False, fresh=False) as task:
-                    await handle(task)
+                while True:
+                    self._rescan = anyio.Event()
+                    for task_id in [log.scope] if log.scope else await log.patiently(log.stream.tasks):
+                        if self._is_ours(task_id) and (log.scope or not await self._is_dormant(task_id)):
+                            self._wake(group, task_id)
+                    await self._rescan.wait()
+            finally:
+                log.on_event.remove(on_event)
+
+    async def _is_dormant(self, task: str) -> bool:
+        last = await self._log.patiently(lambda: self._log.stream.last(task))
+        with suppress(envelope.Unreadable):
+            body = envelope.decode(last.data).body if last else None
+            return isinstance(body, LeaseReleased | CleanupFinished) and body.dormant
+        return False
+
+    def _wake(self, group: TaskGroup, task_id: str) -> None:
+        if task_id not in self._woken:
+            group.start_soon(self._attend, task_id)
+        self._woken[task_id] = True
+
+    async def _attend(self, task_id: str) -> None:
+        delay = 0.5
+        while self._woken[task_id]:
+            self._woken[task_id] = False
+            try:
+                async with self._log.open(task_id, must_exist=False, fresh=False) as task:
+                    await self._handle(task)
             except Exception as error:
-                if log.scope is not None:
+                if self._log.scope is not None:
                     raise
                 # One task's trouble must not stop the others.
-                expected = isinstance(error, DeadreckonError | OSError)
-                logger.warning("%s: %s", task_id, error, exc_info=None if expected else error)
-                woken[task_id] = True
+                unexpected = None if isinstance(error, DeadreckonError | OSError) else error
+                logger.warning("%s: %s", task_id, error, exc_info=unexpected, extra={"task": task_id})
+                self._woken[task_id] = True
                 await anyio.sleep(delay)
                 delay = min(2 * delay, 60.0)
-        del woken[task_id]
-
-    async with task_group() as group:
-
-        def wake(task_id: str) -> None:
-            if task_id not in woken:
-                group.start_soon(attend, task_id)
-            woken[task_id] = True
-
-        log.on_event.append(wake)
-        try:
-            for task_id in [log.scope] if log.scope else await log.patiently(log.stream.tasks):
-                if log.scope or not await _is_dormant(log, task_id):
-                    wake(task_id)
-            await anyio.sleep_forever()
-        finally:
-            log.on_event.remove(wake)
+        del self._woken[task_id]

@@ -26,6 +26,11 @@ class _Subscription(NamedTuple):
     sink: MemoryObjectSendStream[Any]
 
 
+def _fits(pattern: list[str], tokens: list[str]) -> bool:
+    long_enough = len(tokens) >= len(pattern) if pattern[-1] == ">" else len(tokens) == len(pattern)
+    return long_enough and all(wanted in ("*", ">", token) for wanted, token in zip(pattern, tokens, strict=False))
+
+
 class Network:
     """What a NATS server holds."""
 
@@ -33,6 +38,7 @@ class Network:
         self.messages: dict[str | None, list[Stored]] = {None: []}
         self.subscriptions: list[_Subscription] = []
         self.loses_deliveries = False
+        self.last_seq = 0
         self.numbers = itertools.count()
 
     def route(self, subject: str, item: object) -> int:
@@ -41,10 +47,7 @@ class Network:
         receivers: list[_Subscription] = []
         groups: dict[str, list[_Subscription]] = {}
         for each in self.subscriptions:
-            fits = len(each.tokens) == len(tokens) and all(
-                a in ("*", b) for a, b in zip(each.tokens, tokens, strict=True)
-            )
-            if fits and each.connection.up:
+            if _fits(each.tokens, tokens) and each.connection.up:
                 (groups.setdefault(each.queue, []) if each.queue else receivers).append(each)
         receivers += [group[next(self.numbers) % len(group)] for group in groups.values()]
         for receiver in receivers:
@@ -54,7 +57,8 @@ class Network:
     def store(self, task: str, data: bytes) -> int:
         """Unguarded, as anyone with the right to publish could."""
         own = self.messages.setdefault(task, [])
-        stored = Stored(task, len(self.messages[None]) + 1, data)
+        self.last_seq += 1
+        stored = Stored(task, self.last_seq, data)
         if not self.loses_deliveries:
             self.route(subjects.committed(task), stored._replace(previous=own[-1].seq if own else 0))
         own.append(stored)
@@ -70,6 +74,10 @@ class Connection:
         self.up = True
         self.on_append: list[AppendHook] = []
         """A hook may take the connection down, or raise, to lose a request or its acknowledgement."""
+
+    @property
+    def connected(self) -> bool:
+        return self.up
 
     def _check(self) -> None:
         if not self.up:
@@ -104,6 +112,15 @@ class Connection:
             return bytes((await anext(replies)).data)
         self._check()
         raise NoAnswer(f"{subject} gave no answer")
+
+    async def poll(self, subject: str, data: bytes, seconds: float) -> list[Message]:
+        await self._hop()
+        inbox = f"{subjects.INBOX_PREFIX}{next(self._network.numbers)}"
+        answers: list[Message] = []
+        with self._listen(inbox) as replies, anyio.move_on_after(seconds):
+            while answers or self._network.route(subject, Message(subject, data, inbox)):
+                answers.append(await anext(replies))
+        return answers
 
     @asynccontextmanager
     async def subscribe(self, subject: str, queue: str = "") -> AsyncIterator[AsyncIterator[Message]]:
@@ -143,4 +160,12 @@ class Connection:
 
     async def tasks(self) -> list[str]:
         await self._hop()
-        return [task for task in self._network.messages if task is not None]
+        return [task for task, own in self._network.messages.items() if task and own and subjects.is_name(task)]
+
+    async def remove(self, seq: int) -> None:
+        await self._hop()
+        for messages in self._network.messages.values():
+            messages[:] = [stored for stored in messages if stored.seq != seq]
+
+    async def replicas(self) -> tuple[int, int]:
+        return 1, 1

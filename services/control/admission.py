@@ -1,0 +1,81 @@
+"""Who a caller is, whether their roles cover a request, and whether they are within their rate."""
+
+from dataclasses import dataclass
+from typing import get_args
+
+import anyio
+
+from deadreckon.errors import Forbidden, Overloaded, Unauthenticated, UsageError
+from deadreckon.runtime.context import Context
+from deadreckon.runtime.ports import Message
+from deadreckon.schemas import commands as cmd
+from deadreckon.schemas import limits, subjects, work
+from deadreckon.schemas.values import ActorRole
+from deadreckon.services.control.tokens import Tokens
+
+Request = cmd.Command | work.Authenticated
+
+# The role that covers a request on any task, and the one that covers it on the caller's own. `administer` covers all.
+_NEEDS: dict[type, tuple[ActorRole, ActorRole | None]] = {
+    cmd.Submit: ("submit", None),
+    cmd.Resume: ("administer", "submit"),
+    cmd.Send: ("administer", "submit"),
+    cmd.Pin: ("audit", "submit"),
+    cmd.Stop: ("approve", "submit"),
+    cmd.Revoke: ("approve", "submit"),
+    cmd.Approve: ("approve", None),
+    cmd.Deny: ("approve", None),
+    cmd.Resolve: ("approve", None),
+    cmd.Undo: ("approve", None),
+    cmd.Release: ("approve", None),
+    work.GrantAccess: ("audit", "submit"),
+    work.Query: ("audit", None),
+}
+_BUCKETS_KEPT = 10_000
+
+
+@dataclass(frozen=True)
+class Caller:
+    actor: str
+    roles: tuple[ActorRole, ...]
+
+    def require(self, request: Request, owner: str | None = None) -> None:
+        anywhere, own = _NEEDS.get(type(request), ("administer", None))
+        if {"administer", anywhere}.isdisjoint(self.roles) and not (own in self.roles and owner == self.actor):
+            otherwise = f", or the role {own} and a task of one's own" if own else ""
+            raise Forbidden(
+                f"this needs the role {anywhere}{otherwise}. The token of {self.actor} has: {', '.join(self.roles)}."
+            )
+
+
+class Admission:
+    def __init__(self, context: Context, tokens: Tokens) -> None:
+        self._context, self._tokens = context, tokens
+        self._paid_until: dict[str, float] = {}
+
+    def admit(self, request: Request, message: Message) -> Caller:
+        caller = self._identify(request, message)
+        self._charge(caller.actor)
+        return caller
+
+    def _identify(self, request: Request, message: Message) -> Caller:
+        if request.token is not None:
+            token = self._tokens.check(request.token, self._context.machine.now())
+            return Caller(token.actor, token.roles)
+        if self._context.settings.require_tokens or subjects.CROSSED_HEADER in message.headers:
+            raise Unauthenticated('this needs a token. Set DEADRECKON_TOKEN, or the field "token" of a command.')
+        if request.actor is None and isinstance(request, cmd.Command):
+            raise UsageError('a command needs the field "token", or else "actor"')
+        return Caller(request.actor or "owner", get_args(ActorRole))
+
+    def _charge(self, actor: str) -> None:
+        rate, now = self._context.settings.rate_limit, anyio.current_time()
+        if len(self._paid_until) > _BUCKETS_KEPT:
+            self._paid_until = {name: until for name, until in self._paid_until.items() if until > now}
+        until = max(now, self._paid_until.get(actor, now)) + 1 / rate
+        if (excess := until - now - limits.BURST_SECONDS) > 0:
+            raise Overloaded(
+                f"{actor} is past the limit of {rate:g} requests a second. Slow down, or raise rate_limit.",
+                round(excess + 0.001, 3),
+            )
+        self._paid_until[actor] = until

@@ -1,0 +1,56 @@
+"""The janitor's other duty: removing all of a task. The tombstone comes first, so a second try can finish the first."""
+
+from functools import partial
+
+from deadreckon.errors import Refused
+from deadreckon.host import traces
+from deadreckon.projections import memory, status
+from deadreckon.projections.task import Task
+from deadreckon.runtime.context import Context
+from deadreckon.runtime.log import TaskLog
+from deadreckon.runtime.ports import Stream
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.work import Erase, Erased
+from deadreckon.services.control.keys import Keys
+from deadreckon.storage import locations
+from deadreckon.storage.store import Store
+
+
+def _tombstone(request: Erase, now: float, task: Task) -> ev.TaskErased | None:
+    if task.erasure is not None:
+        return None
+    ended = status.standing(task, now).status in status.FINISHED or task.stopped
+    if task.readable and (not ended or task.lease is not None or task.in_flight or task.running_jobs):
+        raise Refused(f"{task.id} is not at rest. Stop it first, and let it end: deadreckon stop {task.id} --all")
+    outside = [op for op in task.operations.values() if op.external]
+    unknown = [op for op in outside if op.state in ("unknown", "attempted")]
+    if unknown and not request.despite_unknowns:
+        raise Refused(
+            f"{task.id}: {memory.named(unknown)} may have happened, and nobody could settle that after an erasure. "
+            "Resolve it first, or pass --despite-unknowns."
+        )
+    return ev.TaskErased(request.note, sum(op.state == "confirmed" for op in outside), len(unknown))
+
+
+def _empty(store: Store, task: str) -> int:
+    names = [name for part in ("packs", "blobs") for name in store.listing(f"{locations.task_prefix(task)}{part}/")]
+    for name in names:
+        store.delete(name)
+    return len(names)
+
+
+async def erase(
+    context: Context, task: TaskLog, request: Erase, actor: str, stream: Stream, store: Store, keys: Keys
+) -> Erased:
+    """`stream` is the janitor's own way to it."""
+    await task.append(actor, partial(_tombstone, request, context.machine.now()))
+    log, state, events = context.log, task.state, 0
+    assert state.erasure is not None
+    await context.machine.in_thread(partial(keys.destroy, state.id))
+    async for page in log.history(state.id):
+        for stored in page:
+            if stored.data != state.erasure.data:
+                await log.patiently(partial(stream.remove, stored.seq))
+                events += 1
+    await context.machine.in_thread(partial(traces.erase, context.home, state.id))
+    return Erased(state.id, events, await context.machine.in_thread(partial(_empty, store, state.id)))

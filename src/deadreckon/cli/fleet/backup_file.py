@@ -1,0 +1,98 @@
+"""A backup: a gzipped run of MessagePack records, each behind its length. The last one proves the file whole."""
+
+import gzip
+import hashlib
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from deadreckon.errors import Damaged, Refused, UsageError
+from deadreckon.storage import files
+
+VERSION = 1
+_MAGIC = b"deadreckon backup\n"
+_LONGEST_RECORD_BYTES = 64 * 1024 * 1024
+
+
+class Header(Struct, frozen=True, tag="header"):
+    v: int
+    taken: datetime
+
+
+class Message(Struct, frozen=True, tag="message"):
+    task: str
+    data: bytes
+
+
+class Key(Struct, frozen=True, tag="key"):
+    name: str
+    data: bytes
+
+
+class End(Struct, frozen=True, tag="end"):
+    digest: str
+    """SHA-256 of all the records before."""
+
+
+Record = Header | Message | Key | End
+
+
+class Writer:
+    def __init__(self, output: gzip.GzipFile) -> None:
+        self._output, self._hash = output, hashlib.sha256()
+        output.write(_MAGIC)
+
+    def add(self, record: Record) -> None:
+        data = msgspec.msgpack.encode(record)
+        self._hash.update(data)
+        self._output.write(len(data).to_bytes(4, "big") + data)
+
+    def end(self) -> None:
+        self.add(End(self._hash.hexdigest()))
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Writer]:
+    """The file appears only when it is whole, and only its owner can read it."""
+    if path.exists():
+        raise Refused(f"{path} exists, and may be the last good backup. Name a new file.")
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            with gzip.GzipFile("", "wb", 3, file) as output:
+                yield (writer := Writer(output))
+                writer.end()
+            file.flush()
+            os.fsync(file.fileno())
+        partial.rename(path)
+        files.sync_folder(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def records(path: Path) -> Iterator[Record]:
+    """It can be trusted only once it has been read to its end."""
+    digest, decoder = hashlib.sha256(), msgspec.msgpack.Decoder(Record)
+    try:
+        with gzip.open(path, "rb") as file:
+            if file.read(len(_MAGIC)) != _MAGIC:
+                raise gzip.BadGzipFile("it is no backup of deadreckon's")
+            while True:
+                data = file.read(min(int.from_bytes(file.read(4), "big"), _LONGEST_RECORD_BYTES))
+                record = decoder.decode(data)
+                if isinstance(record, Header) and record.v != VERSION:
+                    raise UsageError(f"{path} is from a later release. Upgrade deadreckon to restore it.")
+                if isinstance(record, End) and record.digest != digest.hexdigest():
+                    raise gzip.BadGzipFile("its digest does not match")
+                digest.update(data)
+                yield record
+                if isinstance(record, End):
+                    return
+    except (gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError, UnicodeError) as error:
+        raise Damaged(f"{path} is not a whole backup ({error}). Use another.") from error

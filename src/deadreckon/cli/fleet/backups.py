@@ -1,0 +1,138 @@
+"""What `backup create` and `backup restore` do. They run where control's keys are, with the janitor's login."""
+
+import re
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from deadreckon.cli import session
+from deadreckon.cli.fleet import backup_file
+from deadreckon.cli.fleet.backup_file import End, Header, Key, Message
+from deadreckon.errors import Damaged, Refused, UsageError
+from deadreckon.host.locks import Lock
+from deadreckon.host.nats_accounts import JANITOR
+from deadreckon.projections import status
+from deadreckon.projections.task import Task
+from deadreckon.runtime import logins
+from deadreckon.runtime.connection import connect
+from deadreckon.runtime.context import Context
+from deadreckon.runtime.groups import alongside, task_group
+from deadreckon.runtime.log import Log
+from deadreckon.runtime.ports import Conflict
+from deadreckon.schemas import envelope, subjects
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.subjects import RESTORE_MARK
+from deadreckon.settings import Settings
+from deadreckon.storage import files
+
+# The server's own password and issuer stay out: the server that a backup is restored to has others.
+_KEPT_KEYS = re.compile(r"[a-z]+\.key|(tasks|tokens)/[A-Za-z0-9_-]+")
+_MESSAGES_AT_ONCE = 2000
+_SERVER_SECONDS = 30.0
+
+
+@asynccontextmanager
+async def _connected(settings: Settings) -> AsyncIterator[Context]:
+    if settings.is_outside_client:
+        raise UsageError("a backup holds the keys, so it is made and restored on control's host, with its login")
+    user = JANITOR if logins.has_user_for_each_service(settings) else None
+    async with connect(settings, user=user, patience=_SERVER_SECONDS) as context, alongside() as group:
+        group.start_soon(session.give_up_on_outage, context.log, settings.home, _SERVER_SECONDS)
+        yield context
+
+
+async def create(settings: Settings, path: Path) -> dict[str, Any]:
+    """Safe while tasks run. A task's key is made before its first event, so the keys are read last."""
+    async with _connected(settings) as context:
+        await session.refuse_half_restored(context.log)
+        taken, keys, tasks, events = datetime.fromtimestamp(context.machine.now(), UTC), context.home.keys, set(), 0
+        with backup_file.writing(path) as backup:
+            backup.add(Header(backup_file.VERSION, taken))
+            async for page in context.log.history(None):
+                for stored in (stored for stored in page if subjects.is_name(stored.task)):
+                    backup.add(Message(stored.task, stored.data))
+                    tasks.add(stored.task)
+                    events += 1
+            if tasks and not (keys / "master.key").exists():
+                raise Refused(f"{keys} lacks the keys of these tasks. Run this with control's DEADRECKON_HOME.")
+            with Lock(keys / ".lock") as no_rotation:
+                no_rotation.acquire(shared=True, wait=True)
+                for name in sorted(str(each.relative_to(keys)) for each in keys.rglob("*")):
+                    if _KEPT_KEYS.fullmatch(name):
+                        backup.add(Key(name, (keys / name).read_bytes()))
+    return {"file": str(path), "taken": taken, "tasks": len(tasks), "events": events}
+
+
+async def restore(settings: Settings, path: Path) -> dict[str, Any]:
+    """Between two marks in the stream, which keep every service away. If it is cut off, run it again."""
+    parts = [record for record in backup_file.records(path) if not isinstance(record, Message)]
+    header, end = parts[0], parts[-1]
+    if not isinstance(header, Header) or not isinstance(end, End):
+        raise Damaged(f"{path} is not a whole backup. Use another.")
+    keys = {key.name: key.data for key in parts if isinstance(key, Key) and _KEPT_KEYS.fullmatch(key.name)}
+    async with _connected(settings) as context:
+        log, begun, master = context.log, f"begun {end.digest}".encode(), context.home.keys / "master.key"
+        mark = await log.patiently(partial(log.stream.last, RESTORE_MARK))
+        if mark.data != begun if mark else await log.patiently(partial(log.stream.last, None)):
+            raise Refused("this server has events already, and a restore destroys nothing. Use a new home or cluster.")
+        if master.exists() and master.read_bytes() != keys.get("master.key") and any(master.parent.glob("tasks/*")):
+            raise Refused(f"{master} is not the backup's, and a restore destroys nothing. Move that folder away.")
+        begun_at = mark.seq if mark else await _copy(log, RESTORE_MARK, begun, 0)
+        for name, data in keys.items():
+            # A token that was revoked here stays revoked.
+            files.write_file(context.home.keys / name, data, replace=not name.startswith("tokens/"))
+        tasks = await _copy_messages(log, path)
+        held = [task for task in sorted(tasks) if await _hold(context, task, header.taken)]
+        await _copy(log, RESTORE_MARK, session.RESTORE_FINISHED, begun_at)
+    return {"taken": header.taken, "tasks": len(tasks), "held": held}
+
+
+async def _copy(log: Log, task: str, data: bytes, expected: int) -> int:
+    event_type = "unreadable"
+    with suppress(envelope.Unreadable):
+        event_type = re.sub(r"\W", "_", envelope.decode(data).envelope.type, flags=re.ASCII)[:64]
+    while True:
+        with suppress(Conflict):
+            return await log.patiently(partial(log.stream.append, task, data, event_type, expected))
+        # It is there already, from a try whose answer was lost or from a restore that was cut off.
+        async for page in log.history(task, expected):
+            if page[0].data != data:
+                raise Refused(f"something else has written to {task} during the restore. Use a new home or cluster.")
+            return page[0].seq
+
+
+async def _copy_messages(log: Log, path: Path) -> set[str]:
+    """Each task's in order, and the tasks side by side."""
+    last: dict[str, int] = defaultdict(int)
+    waiting: dict[str, list[bytes]] = defaultdict(list)
+
+    async def copy(task: str) -> None:
+        for data in waiting.pop(task):
+            last[task] = await _copy(log, task, data, last[task])
+
+    for count, record in enumerate(backup_file.records(path), 1):
+        if isinstance(record, Message):
+            waiting[record.task].append(record.data)
+        if count % _MESSAGES_AT_ONCE == 0 or isinstance(record, End):
+            async with task_group() as group:
+                for task in list(waiting):
+                    group.start_soon(copy, task)
+    return set(last)
+
+
+def _was_live(task: Task, now: float) -> bool:
+    at_rest = status.standing(task, now).status in ("completed", "completed_with_doubts", "stopped")
+    return not at_rest or status.is_busy(task, now) or bool(task.lease or task.running_jobs)
+
+
+async def _hold(context: Context, task_id: str, taken: datetime) -> bool:
+    now = context.machine.now()
+    # Folders on the workers remember the lost leases, and no task has taken one a second since 1970.
+    hold = ev.TaskHeld(taken, epoch=int(now))
+    async with context.log.open(task_id) as task:
+        await task.append(JANITOR, lambda t: hold if t.readable and t.hold is None and _was_live(t, now) else None)
+        return task.state.hold is not None

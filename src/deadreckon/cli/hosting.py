@@ -1,0 +1,161 @@
+"""Runs services in this process, until it is told to stop."""
+
+import logging
+import subprocess
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from functools import partial
+
+import anyio
+from anyio.abc import TaskGroup
+
+from deadreckon.cli import logs, session
+from deadreckon.errors import Unavailable
+from deadreckon.host import processes
+from deadreckon.host.home import Home
+from deadreckon.host.locks import Lock
+from deadreckon.host.nats_accounts import JANITOR
+from deadreckon.runtime import discovery, logins
+from deadreckon.runtime.connection import connect
+from deadreckon.runtime.context import Context
+from deadreckon.runtime.groups import alongside
+from deadreckon.runtime.ports import Stream
+from deadreckon.runtime.service import Service
+from deadreckon.schemas import subjects
+from deadreckon.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.2
+# A cluster that starts with us needs a while to elect a leader, and control to make the stream.
+_FIRST_CONTACT_SECONDS = 120.0
+
+
+async def _take(lock: Lock) -> None:
+    while lock.descriptor is None and not lock.acquire():
+        await anyio.sleep(_POLL_SECONDS)
+
+
+async def _watch_server(home: Home, server: "subprocess.Popen[bytes]") -> None:
+    with open(home.logs / "nats.log", "rb") as log:
+        while server.poll() is None:
+            # After a full disk it stores nothing more until it is restarted, which whoever needs it then does.
+            if b"critical write error" in log.read().lower():
+                raise Unavailable(f"the NATS server cannot write to {home.nats}. Make room on that disk.")
+            await anyio.sleep(_POLL_SECONDS)
+    raise Unavailable(f"the NATS server ended with status {server.returncode}. See {home.logs / 'nats.log'}.")
+
+
+@dataclass
+class Host:
+    settings: Settings
+    names: Sequence[str]
+    locks: dict[str, Lock]
+    pool: str = "default"
+    tools: Sequence[str] = ()
+    keeps_alive: bool = False
+    worker: str | None = None
+    monitor: str | None = None
+    """The URL of /healthz and /metrics."""
+    _hosted: dict[str, tuple[Context, Service]] = field(default_factory=dict)
+    _janitors_stream: Stream | None = None
+
+    def run(self, server: "subprocess.Popen[bytes] | None", then: Callable[["Host"], Awaitable[None]]) -> None:
+        """Until `then` returns or a signal comes."""
+        logs.for_services(self.settings.log_format, service=",".join(self.names))
+        anyio.run(session.until_signalled, partial(self._work, server, then), lambda: None, self._drain)
+
+    async def _work(self, server: "subprocess.Popen[bytes] | None", then: Callable[["Host"], Awaitable[None]]) -> None:
+        home = Home(self.settings.home)
+        async with alongside() as watchers, AsyncExitStack() as stack:
+            if server is not None:
+                watchers.start_soon(_watch_server, home, server)
+            contexts = await self._connect(stack)
+            assert self.worker is not None
+            logs.for_services(self.settings.log_format, service=",".join(self.names), worker=self.worker)
+            if "executor" in contexts:
+                processes.own_children(self.worker, home.untracked(self.worker))
+            async with alongside() as group:
+                for name, context in contexts.items():
+                    await session.refuse_half_restored(context.log)
+                    group.start_soon(session.end_on_restore, context.log)
+                    if name == "projector" and self.locks[name].descriptor is None:
+                        group.start_soon(self._start, name, context, group)  # once the home's other one has gone
+                    else:
+                        await self._start(name, context, group)
+                async with AsyncExitStack() as monitoring:
+                    if self.settings.listen:
+                        from deadreckon.cli import http
+                        from deadreckon.cli.fleet.monitoring import respond
+
+                        serving = http.serving(self.settings.listen, partial(respond, self._hosted))
+                        self.monitor = await monitoring.enter_async_context(serving)
+                    await then(self)
+
+    async def _connect(self, stack: AsyncExitStack) -> dict[str, Context]:
+        async def connected(user: str | None) -> Context:
+            connection = connect(
+                self.settings,
+                keeps_alive=self.keeps_alive,
+                user=user,
+                worker=self.worker,
+                patience=_FIRST_CONTACT_SECONDS,
+            )
+            context = await stack.enter_async_context(connection)
+            self.worker = context.worker
+            if user != JANITOR:
+                await stack.enter_async_context(context.log.following())
+            return context
+
+        names = [name for name in self.names if name != "nats"]
+        if not logins.has_user_for_each_service(self.settings):
+            return dict.fromkeys(names, await connected(None))
+        if "control" in names:
+            self._janitors_stream = (await connected(JANITOR)).log.stream
+        return {name: await connected(name) for name in names}
+
+    async def _start(self, name: str, context: Context, group: TaskGroup) -> None:
+        if name == "projector":
+            await _take(self.locks[name])
+        service = self._service(name, context)
+        await group.start(service.run)
+        await group.start(discovery.answer_for, context, name, service)
+        self._hosted[name] = context, service
+        if name in self.locks:
+            group.start_soon(_take, self.locks[name])  # tells others that they need not start one
+
+    def _service(self, name: str, context: Context) -> Service:
+        """Each is imported only by a process that runs it."""
+        if name == "control":
+            from deadreckon.services.control.service import Control
+
+            return Control(context, self._janitors_stream)
+        if name == "reconciler":
+            from deadreckon.services.reconciler.service import Reconciler
+
+            return Reconciler(context)
+        if name == "projector":
+            from deadreckon.services.projector.service import Projector
+
+            return Projector(context)
+        if name == "agent":
+            from deadreckon.services.agent.service import Agent
+
+            return Agent(context, [subjects.pool_scope(self.pool)])
+        if name == "snapshotter":
+            from deadreckon.services.snapshotter.service import Snapshotter
+
+            return Snapshotter(context, [context.home.host])
+        from deadreckon.services.executor.service import Executor
+
+        return Executor(context, self.pool, self.tools)
+
+    async def _drain(self) -> None:
+        """The executor first, since what it has in flight needs the others."""
+        draining = [self._hosted[name][1] for name in ("executor", "agent") if name in self._hosted]
+        if draining:
+            logger.info("draining for up to %g s; a second signal ends it now", self.settings.drain_seconds)
+        with anyio.move_on_after(self.settings.drain_seconds):
+            for service in draining:
+                await service.drain()
