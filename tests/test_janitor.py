@@ -105,7 +105,7 @@ async def test_orphans_go_and_what_events_refer_to_stays(bench):
     assert (await bench.gc(keep_last=9)).removed_objects == 2
 
     assert sorted(name.split("/")[2] for name in bench.world.store.objects) == ["blobs", "packs", "packs"]
-    assert await bench.user.context.unpack("t", bench.task.operations["op-1"].receipt) == "x" * 100_000
+    assert await bench.user.context.unpack("t", bench.task.operations["op-1"].receipt, "read") == "x" * 100_000
     assert await bench.sql("SELECT blob_bytes FROM storage") == [[100_000]]
 
 

@@ -113,7 +113,7 @@ async def rewrite_history(bench, change):
     for process in bench.world.processes:
         process.kill()
     messages = change([event.data for event in bench.events()])
-    bench.world.network.messages = {None: []}
+    bench.world.network.messages, bench.world.network.last_seq = {None: []}, 0
     for data in messages:
         bench.world.network.store("t", data)
     await bench.start_hub()

@@ -94,6 +94,30 @@ async def test_only_stored_messages_are_delivered(ports):
         assert await anext(deliveries) == Stored("a", second, b"2", first)
 
 
+async def test_a_removed_message_is_gone_and_the_rest_keep_their_places(ports):
+    _, stream = ports
+    first = await stream.append("a", b"1", "x", 0)
+    second = await stream.append("a", b"2", "x", first)
+    for _ in range(2):
+        await stream.remove(first)
+
+    assert await stream.read("a", 0) == await stream.read(None, 0) == [Stored("a", second, b"2")]
+    assert (await stream.append("a", b"3", "x", second), await stream.replicas()) == (3, (1, 1))
+
+
+async def test_a_poll_hears_everyone(ports):
+    bus, _ = ports
+    assert await bus.poll("s.one.two", b"", 30) == []
+    async with bus.subscribe("s.>") as first, bus.subscribe("s.*.two") as second, anyio.create_task_group() as group:
+
+        async def answer(messages, text):
+            await bus.publish((await anext(messages)).reply, text)
+
+        group.start_soon(answer, first, b"1")
+        group.start_soon(answer, second, b"2")
+        assert sorted(reply.data for reply in await bus.poll("s.one.two", b"", 2)) == [b"1", b"2"]
+
+
 async def test_requests(ports):
     bus, _ = ports
     with pytest.raises(NoResponders):

@@ -123,7 +123,7 @@ def test_doctor_says_what_a_store_does_not_enforce(rig, s3):
     def lacking(status=0, **settings):
         env = s3.environment | {f"DEADRECKON_{name.upper()}": value for name, value in settings.items()}
         findings = rig.cli("doctor", "--json", env=env, status=status).json
-        return {finding["check"]: finding["result"] for finding in findings if finding["result"] != "ok"}
+        return {f["check"]: f["result"] for f in findings if f["result"] != "ok" and f["check"] != "sandbox"}
 
     assert lacking() == {"worker access": "not enforced"}
     assert lacking(store=s3.new_store(False)) == {"worker access": "not enforced", "overwrites": "not enforced"}

@@ -1,6 +1,7 @@
 """Short-lived S3 credentials for one role in one task."""
 
 import json
+import threading
 from typing import Any
 
 from deadreckon.schemas.work import Credentials, Role
@@ -29,12 +30,14 @@ class Issuer:
     def __init__(self, location: str, role_arn: str) -> None:
         self._location, self._role_arn = location, role_arn
         self._clients: tuple[Any, Any] | None = None
+        self._making_clients = threading.Lock()
 
     def issue(self, task: str, role: Role) -> Credentials:
         from deadreckon.storage import s3
 
         with s3.translated(f"assume the role {self._role_arn}"):
-            sts, store = self._clients = self._clients or (s3.client("sts"), s3.client("s3"))
+            with self._making_clients:  # they are slow to make, and a burst of tasks asks all at once
+                sts, store = self._clients = self._clients or (s3.client("sts"), s3.client("s3"))
             issued = sts.assume_role(
                 RoleArn=self._role_arn,
                 RoleSessionName=f"{role}-{task}"[:64],

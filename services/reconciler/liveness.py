@@ -16,10 +16,9 @@ from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.ports import NoAnswer, NoResponders
 from deadreckon.schemas import subjects
 
-_TICK_SECONDS = 0.1
-_TICKS_A_PING = 2
+_TICK_SECONDS = 0.2
 # A worker whose node died is on another well within this.
-_DISCONNECTED_SECONDS = 0.4
+_DISCONNECTED_SECONDS = 0.35
 # After an outage of NATS itself, workers get this long to come back.
 _CALM_SECONDS = 2.0
 _LEADER_SECONDS = 2.0
@@ -76,20 +75,20 @@ class Liveness:
                 signs.wanted_at = anyio.current_time()
 
     async def _watch(self, worker: str, signs: _Signs) -> None:
-        ticks, counted_at = 0, anyio.current_time()
+        counted_at = anyio.current_time()
         async with alongside() as pings:
             while signs.alarms or anyio.current_time() - signs.wanted_at < _CALM_SECONDS:
-                if ticks % _TICKS_A_PING == 0:
-                    pings.start_soon(self._ping, worker, signs)
+                pings.start_soon(self._ping, worker, signs)
                 await anyio.sleep(_TICK_SECONDS)
-                ticks, now = ticks + 1, anyio.current_time()
+                now = anyio.current_time()
                 # A long gap means that we were paused ourselves, and that is not the worker's silence.
-                elapsed, counted_at = min(now - counted_at, 3 * _TICK_SECONDS), now
+                elapsed, counted_at = min(now - counted_at, 2 * _TICK_SECONDS), now
                 signs.silent += elapsed
                 signs.disconnected = None if signs.disconnected is None else signs.disconnected + elapsed
-                signs.dead = signs.dead or self._context.home.is_dead(worker)
-                if not signs.dead and signs.silent > _DISCONNECTED_SECONDS and not await self._has_leader():
-                    self._start_over()
+                if signs.silent > 1.5 * _TICK_SECONDS:
+                    signs.dead = signs.dead or self._context.home.is_dead(worker)
+                    if not signs.dead and not await self._has_leader():
+                        self._start_over()
                 if signs.verdict != (verdict := self._verdict(signs)):
                     signs.verdict = verdict
                     for alarm in signs.alarms:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from deadreckon.client import Client
 from deadreckon.projections import inbox, status
 from deadreckon.runtime.ports import NoAnswer
-from deadreckon.schemas import commands, envelope
+from deadreckon.schemas import commands, envelope, subjects
 from deadreckon.schemas.values import Retention, Setup
 from deadreckon.schemas.work import Clean, Cleaned
 from deadreckon.services.agent.model import Answer, PastReply, ToolCall
@@ -71,7 +71,7 @@ class Bench:
         calls = [ToolCall(f"c{request.turn}_{i}", c["tool"], c["args"]) for i, c in enumerate(reply.get("calls", ()))]
         return Answer(reply.get("text", ""), calls)
 
-    async def submit(self, script, *tools, workspace=False, **setup):
+    async def submit(self, script, *tools, workspace=False, task="t", **setup):
         self.script = list(script)
         self.deploy(*tools)
         setup = Setup(
@@ -81,11 +81,11 @@ class Bench:
             config=str(self.config),
             **setup,
         )
-        await self.command("submit", prompt="do it", setup=setup)
+        await self.command("submit", task=task, prompt="do it", setup=setup)
 
-    async def command(self, name, /, actor="tester", **fields):
+    async def command(self, name, /, actor="tester", task="t", **fields):
         client = Client(dataclasses.replace(self.user.context, settings=replace(self.settings, actor=actor)))
-        return await client.command(commands.COMMANDS[name], "t", **fields)
+        return await client.command(commands.COMMANDS[name], task, **fields)
 
     async def start_worker(self, host="home"):
         self.worker = await self.world.start(
@@ -96,6 +96,29 @@ class Bench:
             scope="t",
         )
         return self.worker
+
+    async def join_pool(self, host, *tools, pool="p", **settings):
+        """A pool's worker. Its executor is at `.executor`."""
+        name = f"bench_tools_{secrets.token_hex(4)}"
+        module = sys.modules[name] = ModuleType(name)
+        vars(module).update({tool.name: tool for tool in tools})
+        executors = []
+
+        def executor(context):
+            executors.append(Executor(context, pool, [name] if tools else []))
+            return executors[0].run
+
+        self.worker = await self.world.start(
+            replace(self.settings, home=self.root / host, **settings),
+            lambda c: Snapshotter(c, [c.home.host]).run,
+            lambda c: Agent(c, [subjects.pool_scope(pool)], lambda _: self).run,
+            executor,
+        )
+        self.worker.executor = executors[0]
+        return self.worker
+
+    def holders(self, task="t"):
+        return [event.body.worker for event in self.events(task) if event.envelope.type == "lease_acquired"]
 
     def kill_at(self, moment, event_type, count=1):
         """Kill the current worker around its append of this event."""
@@ -115,26 +138,26 @@ class Bench:
 
         process.connection.on_append.append(hook)
 
-    async def until(self, condition):
+    async def until(self, condition, task="t"):
         with anyio.move_on_after(PATIENCE):
-            async with self.user.context.log.open("t") as task:
-                while not condition(task.state):
-                    await task.changed(task.state.seq, 1)
-                self.task = task.state
-                return task.state
-        raise AssertionError(f"it never came about; the last events are {self.types()[-12:]}")
+            async with self.user.context.log.open(task) as log:
+                while not condition(log.state):
+                    await log.changed(log.state.seq, 1)
+                self.task = log.state
+                return log.state
+        raise AssertionError(f"it never came about; the last events are {self.types(task)[-12:]}")
 
     async def death(self):
         await self.until(lambda _: not self.worker.connection.up)
 
-    async def rest(self):
+    async def rest(self, task="t"):
         """Wait until the task has ended or needs a person, and return its status."""
 
         def rests(task):
             now = self.world.machine.now()
             return not status.is_busy(task, now) and status.standing(task, now).status not in ("running", "waiting")
 
-        await self.until(rests)
+        await self.until(rests, task)
         return self.standing.status
 
     async def run(self, script, *tools, **setup):
@@ -182,11 +205,11 @@ class Bench:
     def ledger(self):
         return [(op.tool, op.state, len(op.attempts)) for op in self.task.operations.values()]
 
-    def events(self):
-        return [envelope.decode(stored.data) for stored in self.world.network.messages["t"]]
+    def events(self, task="t"):
+        return [envelope.decode(stored.data) for stored in self.world.network.messages[task]]
 
-    def types(self):
-        return [json.loads(stored.data)["type"] for stored in self.world.network.messages["t"]]
+    def types(self, task="t"):
+        return [json.loads(stored.data)["type"] for stored in self.world.network.messages[task]]
 
     def results(self):
         """Every tool result in the model's last request."""

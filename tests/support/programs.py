@@ -124,7 +124,7 @@ def seaweedfs(folder):
     (folder / "iam.json").write_text(json.dumps(iam))
     command = [weed, "server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-dir=.", "-master.telemetry=false"]
     command += ["-s3", "-s3.config=s3.json", "-s3.iam.config=iam.json", "-s3.port.iceberg=0"]
-    command += ["-master.volumeSizeLimitMB=1024", "-volume.max=64"]
+    command += ["-master.peers=none", "-master.volumeSizeLimitMB=1024", "-volume.max=64"]
     names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
     command += [f"-{name}={port}" for name, port in zip(names, ports, strict=True)]
     server = S3(ports[0])

@@ -26,12 +26,12 @@ def strict_json(text):
     return json.loads(text, parse_constant=refuse)
 
 
-def eventually(condition, what="the condition"):
+def eventually(condition, what="the condition", pause=0.01):
     """For things that announce themselves in no other way, such as the death of a process."""
     deadline = time.monotonic() + PATIENCE
     while not (result := condition()):
         assert time.monotonic() < deadline, f"{what} never came about"
-        time.sleep(0.01)
+        time.sleep(pause)
     return result
 
 
@@ -90,9 +90,11 @@ class Rig:
 
     def start(self, *arguments, crash=None, env=(), prefix=()):
         launcher = [str(SUPPORT / "crashing.py"), crash] if crash else ["-m", "deadreckon"]
+        return self.launch([*prefix, sys.executable, "-P", *launcher, *map(str, arguments)], env)
+
+    def launch(self, command, env=()):
         output, errors = (self.root / "output" / f"{len(self._commands)}.{kind}" for kind in ("out", "err"))
         with open(output, "w") as out, open(errors, "w") as err:
-            command = [*prefix, sys.executable, "-P", *launcher, *map(str, arguments)]
             process = subprocess.Popen(
                 command, cwd=self.root, env=self.env | dict(env), stdin=subprocess.DEVNULL, stdout=out, stderr=err
             )

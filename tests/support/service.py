@@ -12,9 +12,10 @@ class Service(Server):
         self.effects, self.requests = [], []
         self._holds, self._lock = {}, threading.Lock()
 
-    def hold(self, text, moment):
-        """Hold the next request with this text "before" or "after" its effect, and never answer it."""
+    def hold(self, text, moment, answer=False):
+        """Hold the next request with this text "before" or "after" its effect. Unless told to, never answer it."""
         gate = self._holds[text, moment] = self.new_gate()
+        gate.answers = answer
         return gate
 
     def texts(self):
@@ -23,7 +24,7 @@ class Service(Server):
     def _held(self, text, moment):
         if gate := self._holds.pop((text, moment), None):
             gate.hold()
-        return gate is not None
+        return gate is not None and not gate.answers
 
     def handle(self, exchange):
         if exchange.command == "GET":

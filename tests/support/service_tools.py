@@ -58,6 +58,20 @@ def take_back(call: Call, receipt: dict):
     return post(call, f"undo {receipt['id']}")
 
 
+@keyed.revoke
+def withdraw(call: Call):
+    return post(call, "revoke")
+
+
+@tool(effect="external")
+def scribble(call: Call, text: str):
+    """Acts outside, and then writes in the workspace."""
+    try:
+        return post(call, text)
+    finally:
+        (call.workspace / "scribbled").write_text(text)
+
+
 @tool(effect="none")
 def read(call: Call, text: str):
     return post(call, text)

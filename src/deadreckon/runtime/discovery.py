@@ -26,7 +26,12 @@ def _about(endpoint: Endpoint, *, with_stats: bool) -> dict[str, Any]:
     if not with_stats:
         return about | {"metadata": {}}
     nanoseconds = int(endpoint.seconds * 1e9)
-    about |= {"num_requests": endpoint.requests, "num_errors": endpoint.errors, "last_error": endpoint.last_error}
+    about |= {
+        "data": None,
+        "num_requests": endpoint.requests,
+        "num_errors": endpoint.errors,
+        "last_error": endpoint.last_error,
+    }
     return about | {"processing_time": nanoseconds, "average_processing_time": nanoseconds // max(1, endpoint.requests)}
 
 
@@ -45,7 +50,11 @@ async def answer_for(
             reply["metadata"] = {"host": context.home.host, "health": context.ailment() or "ok", **service.describe()}
             if verb != "PING":
                 reply["endpoints"] = [_about(each, with_stats=verb == "STATS") for each in service.endpoints]
-                reply |= {"started": started} if verb == "STATS" else {"description": f"deadreckon's {name}"}
+                reply |= (
+                    {"started": f"{started:%Y-%m-%dT%H:%M:%S.%fZ}"}
+                    if verb == "STATS"
+                    else {"description": f"deadreckon's {name}"}
+                )
             await rpc.answer(context.bus, request, msgspec.json.encode(reply))
 
 

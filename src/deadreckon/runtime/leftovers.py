@@ -6,6 +6,7 @@ Any service on the host may tend these. It needs no lease, since it only ends th
 from functools import partial
 
 from deadreckon.host import processes
+from deadreckon.host.home import host_of
 from deadreckon.projections.task import Job, Task
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.log import TaskLog
@@ -69,7 +70,7 @@ def _worker_ended(worker: str, task: Task) -> ev.WorkerEnded | None:
 
 def has_any(context: Context, task: Task) -> bool:
     """Whether this host has something of the task's that may end with no event to say so."""
-    here = f"{context.home.host}-"
+    former = _unaccounted(task) - {task.lease.worker if task.lease else ""}
     return bool(local_jobs(context, task)) or any(
-        worker.startswith(here) and not context.home.untracked(worker).exists() for worker in _unaccounted(task)
+        host_of(worker) == context.home.host and not context.home.untracked(worker).exists() for worker in former
     )

@@ -27,6 +27,8 @@ from deadreckon.runtime.logins import Login
 from deadreckon.runtime.ports import Message, NoAnswer, NoResponders
 
 logger = logging.getLogger(__name__)
+# nats-py starts TLS in a way that draws this warning at every close.
+logging.getLogger("asyncio").addFilter(lambda record: "from eof_received()" not in str(record.msg))
 
 _HEADER_ALLOWANCE_BYTES = 1024
 _BACKLOG_MESSAGES = 16_384
@@ -58,6 +60,19 @@ def check_url(urls: str) -> None:
 
 def _message(raw: Msg) -> Message:
     return Message(raw.subject, raw.data, raw.reply, raw.headers or {})
+
+
+class _Client(Client):
+    """Left to itself, the library flushes into a broken connection, fails or hangs there, and never calls back."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lost = anyio.Event()
+
+    async def _process_op_err(self, e: Exception) -> None:
+        self._pending, self._pending_data_size = [], 0
+        self.lost.set()
+        await super()._process_op_err(e)
 
 
 @dataclass(eq=False)
@@ -109,7 +124,8 @@ class NatsBus:
         raise Unavailable(f"cannot reach the NATS server at {self._address}: {cause}. {remedy}")
 
     async def _try(self, url: str) -> Exception | None:
-        client, lost = Client(), anyio.Event()
+        client = _Client()
+        lost = client.lost
         errors: list[Exception] = []
 
         async def on_error(error: Exception) -> None:

@@ -68,7 +68,7 @@ def _store_files() -> Iterator[tuple[str, bytes]]:
     yield "store/s3.json", _json({"identities": [identity]})
     actions = ["s3:GetObject", "s3:GetObjectVersion", "s3:PutObject", "s3:ListBucket", "s3:ListBucketVersions"]
     policy = {"name": "worker", "document": allow(Action=actions, Resource=["arn:aws:s3:::*", "arn:aws:s3:::*/*"])}
-    trust = allow(Principal={"AWS": "arn:aws:iam::*:user/control"}, Action=["sts:AssumeRole"])
+    trust = allow(Principal={"AWS": "arn:aws:iam::000000000000:user/control"}, Action=["sts:AssumeRole"])
     role = {"roleName": "worker", "roleArn": ROLE, "attachedPolicies": ["worker"], "trustPolicy": trust}
     sts = {"tokenDuration": "1h", "maxSessionLength": "1h", "issuer": "deadreckon", "signingKey": secrets.token_hex(22)}
     yield "store/iam.json", _json({"sts": sts, "policies": [policy], "roles": [role]})
