@@ -161,7 +161,8 @@ def test_roles_and_the_actor_on_an_event(fleet):
     assert ledger(fleet.cli("approve", "pay", "op-1", "--resume", "--json", token=bo).json) == [
         ("approved", "confirmed", 1)
     ]
-    query = "SELECT type, actor FROM events WHERE task = 'pay' AND type IN ('task_submitted', 'approval_granted') ORDER BY n"
+    kinds = "('task_submitted', 'approval_granted')"
+    query = f"SELECT type, actor FROM events WHERE task = 'pay' AND type IN {kinds} ORDER BY n"
     assert [row["actor"] for row in fleet.cli("sql", query, "--json", token=cy).json] == ["ada", "bo"]
     fleet.cli("restore", "pay", "--to", fleet.rig.root / "hers", token=ada)
 
