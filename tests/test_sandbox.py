@@ -31,9 +31,7 @@ def test_only_the_workspace_is_writable_and_what_is_ours_is_hidden(rig, bwrap):
     rig.env["DEADRECKON_CONFIG"] = str(rig.workspace / "deadreckon.toml")
     script = [
         shell("pwd; echo 1 > a; echo 2 > /tmp/b"),
-        shell(
-            f"for p in /usr/x /x /etc/x {rig.root}/x deadreckon.toml; do touch $p 2>/dev/null && echo $p; done"
-        ),
+        shell(f"for p in /usr/x /x /etc/x {rig.root}/x deadreckon.toml; do touch $p 2>/dev/null && echo $p; done"),
         shell(f"cat /tmp/b {home}/keys/master.key deep/.state/keys/master.key 2>&1 | grep -c 'No such file'"),
         shell("mv deep moved"),
         shell("env; cat /proc/*/environ; grep CapEff /proc/self/status"),
