@@ -119,6 +119,7 @@ def test_a_task_on_s3_survives_a_kill_and_a_wipe(rig, service, s3):
     assert (len(s3.versions(store)), (rig.home / "store").exists()) == (3, False)
 
 
+@pytest.mark.slow
 def test_doctor_says_what_a_store_does_not_enforce(rig, s3):
     def lacking(status=0, **settings):
         env = s3.environment | {f"DEADRECKON_{name.upper()}": value for name, value in settings.items()}
