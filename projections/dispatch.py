@@ -4,7 +4,7 @@ from itertools import takewhile
 
 from msgspec import Struct
 
-from deadreckon.projections import authority, memory, reconciliation, settlement
+from deadreckon.projections import authority, forking, memory, reconciliation, settlement
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.settlement import Confirm, Fail, LookUp, Resend
 from deadreckon.projections.task import Task
@@ -73,13 +73,13 @@ def next_action(task: Task, now: float) -> Action:
     undos = [op for op in task.open.values() if op.by_person and op.told is None]
     if undos and not isinstance(action := _next_call(task, undos, now), Idle):
         return action
-    if not task.exchange_over:
+    if not task.exchange_over and not task.paused:
         pending = [op for op in task.batch if op.told is None]
         return _next_call(task, pending, now) if pending else AskModel()
     if undos and undos[0].state == "intended":
         return _next_call(task, undos, now)
     unsettled = any(isinstance(step, LookUp) or op.id in task.watched for op, step in steps)
-    if not task.closed and not (unsettled and task.answer is not None):
+    if task.exchange_over and not task.closed and not (unsettled and task.answer is not None):
         return Close()
     return Idle()
 
@@ -179,4 +179,5 @@ def _repeated(task: Task, op: Operation, fingerprint: str) -> Operation | None:
 def is_dormant(task: Task, now: float) -> bool:
     """Whether no service has anything to do until the next event."""
     quiet = next_action(task, now) == Idle() and not task.in_flight and not task.running_jobs
+    quiet = quiet and not forking.open_doubts(task)
     return quiet and reconciliation.decide(task, now) is None and reconciliation.next_timer(task, now) is None

@@ -1,8 +1,10 @@
 """`evolve`: how each event changes a task. It works in place, so that an event costs the same at any age."""
 
-from deadreckon.projections import ledger, memory, reconciliation, settlement
+from msgspec.structs import replace
+
+from deadreckon.projections import forking, ledger, memory, reconciliation, rewinding, settlement
 from deadreckon.projections.ledger import Attempt, Operation
-from deadreckon.projections.task import Compaction, Job, Kept, Lease, Said, Task, Withdrawal
+from deadreckon.projections.task import Compaction, Job, Kept, Lease, Moment, Said, Task, Withdrawal
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract
 from deadreckon.schemas.envelope import Event
@@ -18,6 +20,12 @@ def objection(task: Task, body: ev.Body) -> str | None:
     if (snapshot := getattr(body, "snapshot", None)) is not None and snapshot.generation != task.generation:
         return "its snapshot was begun before a clean-up, and may rely on what that removes"
     match body:
+        case ev.HistoryInherited() | ev.TaskForked():
+            return forking.objection(task, body)
+        case ev.TaskRewound():
+            return "a worker has it" if task.lease or task.in_flight else rewinding.objection(task, body.to)
+        case ev.ModelReplied() if body.seen < task.rewound_n:
+            return "it answers a request from before a rewind"
         case ev.SnapshotPinned() if body.at not in task.snapshots:
             return f"event {body.at} has no snapshot"
         case ev.AttemptStarted() | ev.RecoveryFinished() | ev.LeaseReleased() | ev.LeaseExpired() if not task.holds(
@@ -56,17 +64,25 @@ def evolve(task: Task, event: Event) -> None:
         case ev.TaskSubmitted():
             task.owner, task.created_at = actor, at
             task.prompt, task.prompt_hash, task.setup = body.prompt, body.prompt_hash, body.setup
+            task.origin, task.forking = body.origin, body.origin is not None
+        case ev.TaskRewound():
+            _rewind(task, body, at, actor)
+        case ev.HistoryInherited():
+            _inherit(task, body)
+        case ev.TaskForked():
+            _finish_fork(task, body, at)
         case ev.TaskResumed():
             task.setup = body.setup or task.setup
             task.closed = task.closed and task.failure is None
             task.failure, task.question, task.cut_short_turns = None, None, 0
             task.files_choice, task.recovery_wanted = body.files or task.files_choice, True
+            task.paused = False
             for op in task.open.values():
                 op.look_now = op.state == "unknown"
         case ev.MessageSent():
             task.unread.append(Said(task.n, body.text, by_person=True))
             task.answer, task.failure, task.stopped, task.closed = None, None, False, False
-            task.cut_short_turns = 0
+            task.cut_short_turns, task.paused = 0, False
             _give_access_back(task)
             task.context_tokens += memory.tokens(body.text.text)
         case ev.StopRequested():
@@ -153,6 +169,8 @@ def evolve(task: Task, event: Event) -> None:
         case ev.JobEnded():
             task.jobs[body.job].ended = body
             task.note(f"{body.job} {memory.job_ending(body)}.")
+    if not task.forking:
+        rewinding.keep_moment(task)
 
 
 def end_lease(task: Task, at: float) -> None:
@@ -178,6 +196,55 @@ def _hold(task: Task, body: ev.TaskHeld, at: float, actor: str) -> None:
             reason = "the backup may lack an attempt"
             attempt = Attempt(len(op.attempts) + 1, body.since.timestamp(), 0, "", contract, "lost", reason, at)
             ledger.cast_doubt(op, attempt, at, actor)
+
+
+def _remember(task: Task, moment: Moment) -> None:
+    task.memory, task.unread, task.retold = moment.memory, list(moment.unread), moment.retold
+    task.compaction, task.answer, task.batch = moment.compaction, moment.answer, []
+    task.context_tokens = sum(map(memory.entry_tokens, memory.conversation(task)))
+    task.paused, task.recovery_wanted = True, True
+
+
+def _replies(task: Task) -> int:
+    return sum(isinstance(entry, ev.ModelReplied) for entry in task.memory)
+
+
+def _rewind(task: Task, body: ev.TaskRewound, at: float, actor: str) -> None:
+    moment, files_at = rewinding.recall(task, body.to), rewinding.files_position(task, body.to)
+    for op in [op for op in task.open.values() if not op.by_person]:
+        _halt(task, op, f"{actor} rewound the task", at, actor)
+    for job in task.running_jobs:
+        job.stop_requested = True
+    _remember(task, moment)
+    task.note(rewinding.note(task, body.to))
+    task.rewound_n, task.forgotten_turns, task.cut_short_turns = task.n, task.turns - _replies(task), 0
+    task.stopped, task.closed, task.failure, task.stall, task.question = False, False, None, None, None
+    _give_access_back(task)
+    _revise(task, "the task was rewound")
+    if files_at is not None:
+        task.git = task.git if task.git is not None and task.git[0] <= body.to else None
+        task.files_choice = "restore"
+        _move_pointer(task, replace(task.snapshots[files_at].snapshot, stored_bytes=0), at)
+
+
+def _inherit(task: Task, body: ev.HistoryInherited) -> None:
+    task.memory[body.start : body.start + len(body.memory)] = [
+        entry.reply or Said(task.n, entry.said, entry.by_person) for entry in body.memory
+    ]
+    task.operations |= {given.op: forking.inherited(given, task.n) for given in body.operations}
+
+
+def _finish_fork(task: Task, body: ev.TaskForked, at: float) -> None:
+    for op in task.operations.values():
+        index(task, op)
+        count_op(task, op.id)
+        if op.external and op.fingerprint is not None and not op.attempts[0].contract.repeatable:
+            task.by_fingerprint.setdefault(op.fingerprint, []).append(op)
+    unread = tuple(entry for entry in task.memory[body.read :] if isinstance(entry, Said))
+    compaction = Compaction(body.keep_from, body.recap) if body.recap else None
+    _remember(task, Moment(task.n, task.memory[: body.read], body.read, unread, compaction, body.answer, {}))
+    task.forking, task.turns, task.last_op = False, _replies(task), max(task.last_op, body.last_op)
+    _move_pointer(task, body.snapshot, at)
 
 
 def _revise(task: Task, cause: str) -> None:
@@ -252,11 +319,15 @@ def _stop(task: Task, body: ev.StopRequested, at: float, actor: str) -> None:
     if task.answer is None or not task.closed:
         task.stopped = True
     for op in list(task.open.values()):
-        op.halted, op.retry_allowed, op.request = True, False, None
-        if op.state == "intended":
-            _evolve_operation(task, ev.OperationCancelled(op.id, f"{actor} stopped the task"), at, actor)
-        else:
-            _tell(task, op, op.state, op.duplicates)
+        _halt(task, op, f"{actor} stopped the task", at, actor)
+
+
+def _halt(task: Task, op: Operation, reason: str, at: float, actor: str) -> None:
+    op.halted, op.retry_allowed, op.request = True, False, None
+    if op.state == "intended":
+        _evolve_operation(task, ev.OperationCancelled(op.id, reason), at, actor)
+    else:
+        _tell(task, op, op.state, op.duplicates)
 
 
 def _evolve_operation(task: Task, body: ev.OperationEvent, at: float, actor: str) -> None:
@@ -275,17 +346,20 @@ def _evolve_operation(task: Task, body: ev.OperationEvent, at: float, actor: str
             task.uncommitted.clear()
             _move_pointer(task, body.snapshot, at)
     if op.undoes is not None and op.state == "confirmed":
-        task.operations[op.undoes].undone_by = op.id
+        undone = task.operations[op.undoes]
+        undone.undone_by, undone.changed_n = op.id, task.n
+    if op.state != state_before:
+        op.changed_n = task.n
     index(task, op)
     _tell(task, op, state_before, duplicates_before)
 
 
 def index(task: Task, op: Operation) -> None:
-    watched = settlement.needs_watching(op)
+    watched = op.owner is None and settlement.needs_watching(op)
     memberships = (
         (task.open, op.state in ("intended", "attempted", "unknown")),
         (task.watched, watched),
-        (task.unverified, not watched and settlement.needs_verifying(op)),
+        (task.unverified, op.owner is None and not watched and settlement.needs_verifying(op)),
     )
     for members, belongs in memberships:
         if belongs:
@@ -299,6 +373,7 @@ def _tell(task: Task, op: Operation, state_before: ledger.State, duplicates_befo
     if op.told is None:
         if settled or (op.state == "unknown" and (op.doubt_accepted or op.halted)):
             op.told, op.told_error = memory.result_text(op), op.state in ("failed", "cancelled")
+            op.told_n = task.n
             task.context_tokens += memory.tokens(op.told)
             if op.undoes is not None:
                 task.note(f"{op.actor} asked to undo {op.undoes} ({op.tool}). The undo is {op.state}: {op.told}")

@@ -95,7 +95,7 @@ def _about_operation(task: Task, op: Operation, now: float) -> Item | None:
             hint=hint,
         )
 
-    subject = f"{task.id} {op.id}"
+    subject = f"{op.owner or task.id} {op.id}"
     if op.request is not None and authority.awaits_approval(task, op):
         return item("approval", op.requested_at, f"waits: {op.request.reason}", f"approve {subject}", f"deny {subject}")
     if op.state == "unknown" and op.resolved_by is not None and op.doubt_accepted:

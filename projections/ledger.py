@@ -72,8 +72,11 @@ class Operation(Struct):
     undone_by: str | None = None
     revokes: bool = False
     """It withdraws the tool's access, and is no call of the tool."""
+    owner: str | None = None
+    """The task that it was inherited from, which alone may attempt or undo it."""
     state: State = "intended"
     changed_at: float = 0.0
+    changed_n: int = 0
     claimed_n: int = 0
     """The position of its last claim."""
     reason: str = ""
@@ -104,6 +107,7 @@ class Operation(Struct):
     told: str | None = None
     """The result that the model gets. It never changes; later news comes as a note."""
     told_error: bool = False
+    told_n: int = 0
 
     @property
     def by_person(self) -> bool:
@@ -138,7 +142,7 @@ class Operation(Struct):
     @property
     def duplicates(self) -> int:
         """How many effects beyond the first there is evidence of."""
-        if not self.external:
+        if not self.external or self.owner is not None:  # its owner answers for them
             return 0
         returned = 1 if self.under_one_key else sum(attempt.outcome == "succeeded" for attempt in self.attempts)
         return max(1, returned, *(lookup.found for lookup in self.lookups)) - 1
@@ -172,6 +176,8 @@ def objection(op: Operation, body: ev.OperationEvent) -> str | None:
     if target is not None and target not in TRANSITIONS[op.state]:
         return f"{op.id} cannot go from {op.state} to {target}"
     match body:
+        case ev.AttemptStarted() if op.owner is not None:
+            return f"{op.id} is inherited, and only {op.owner} may attempt it"
         case ev.AttemptStarted() if body.attempt != len(op.attempts) + 1:
             return f"{op.id} has had {len(op.attempts)} attempts, so attempt {body.attempt} is not the next"
         case ev.EvidenceRecorded() if not 1 <= body.attempt <= len(op.attempts):

@@ -65,17 +65,21 @@ def ledger_digest(task: Task) -> str:
     """Every open outside action and the latest confirmed ones. A summary cannot contradict this."""
     outside = [op for op in task.operations.values() if op.external]
     confirmed = [op for op in outside if op.state == "confirmed" and not op.attempts[-1].contract.repeatable]
-    lines = [f"{_call(op)}: outcome unknown; do not repeat it" for op in outside if op.state == "unknown"]
+    lines = [f"{call_text(op)}: outcome unknown; do not repeat it" for op in outside if op.state == "unknown"]
     for op in confirmed[-DIGEST_CONFIRMED:]:
         undone = f", undone by {op.undone_by}" if op.undone_by else ""
-        lines.append(f"{_call(op)}: DONE{undone}, receipt {shorten(op.receipt.text if op.receipt else '', 200)}")
+        lines.append(f"{call_text(op)}: DONE{undone}, receipt {receipt_text(op)}")
     if len(confirmed) > DIGEST_CONFIRMED:
         lines.append(f"and {len(confirmed) - DIGEST_CONFIRMED} earlier outside actions that are done")
     lines += [f"{job.id} is still running: {shorten(job.command, 200)}" for job in task.running_jobs]
     return "\n".join(f"- {line}" for line in lines) or "- no outside actions so far"
 
 
-def _call(op: Operation) -> str:
+def receipt_text(op: Operation) -> str:
+    return shorten(op.receipt.text if op.receipt else "", 200)
+
+
+def call_text(op: Operation) -> str:
     return f"{op.id} undo of {op.undoes}" if op.undoes else f"{op.id} {op.title}({shorten(op.args.text, 200)})"
 
 
@@ -84,9 +88,14 @@ def entries(task: Task, start: int, stop: int | None = None) -> Iterator[Said | 
         if isinstance(entry, Said):
             yield entry
         else:
-            told = ((intent.call_id, task.operations[intent.op]) for intent in entry.intents)
-            results = (Result(call_id, op.told or "outcome unknown", op.told_error) for call_id, op in told)
-            yield Turn(entry, tuple(results))
+            yield Turn(entry, tuple(_result(task, intent) for intent in entry.intents))
+
+
+def _result(task: Task, intent: ev.Intent) -> Result:
+    if intent.op in task.retold:
+        return Result(intent.call_id, task.retold[intent.op], error=False)
+    op = task.operations[intent.op]
+    return Result(intent.call_id, op.told or "outcome unknown", op.told_error)
 
 
 def conversation(task: Task) -> list[Said | Turn]:

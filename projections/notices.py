@@ -17,6 +17,8 @@ _KINDS: dict[type[ev.Body], str] = {
     ev.TaskHeld: "decision",
     ev.RevokeRequested: "revoke",
     ev.TaskErased: "erased",
+    ev.TaskRewound: "rewound",
+    ev.TaskForked: "forked",
     ev.StopRequested: "stopped",
     ev.TaskFailed: "failed",
     ev.TaskStalled: "stalled",

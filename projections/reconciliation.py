@@ -27,9 +27,19 @@ def step_for(task: Task, op: Operation, now: float) -> Step | None:
     if op.id in task.unverified:
         due = task.answer is not None and today is not None and today.lookup and not op.lookups_cut_off
         return LookUp("checking that it took effect only once") if due else None
+    if op.owner is not None:
+        return _step_for_inherited(op, today, now)
     if task.setup.pool is not None and today is not None and op.state == "unknown":
         today = _with_skew(settlement.effective(op, today))
     return settlement.next_step(op, today, now)
+
+
+def _step_for_inherited(op: Operation, today: Contract | None, now: float) -> Step | None:
+    """Its owner may send it again at any time, so here a lookup can confirm it and nothing can rule it out."""
+    step = settlement.next_step(op, today and replace(today, key_ttl=None, settle_within=None), now)
+    if isinstance(step, AskPerson):
+        return replace(step, reason=f"{op.owner}, which it was inherited from, has not settled it")
+    return None if isinstance(step, Resend) else step
 
 
 def _with_skew(contract: Contract) -> Contract:

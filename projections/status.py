@@ -15,7 +15,7 @@ FINISHED: frozenset[Status] = frozenset({"completed", "completed_with_doubts", "
 
 class Standing(Struct, frozen=True):
     status: Status
-    waits_for: Literal["person", "worker", "verdict", "timer", "recovery", "upgrade"] | None = None
+    waits_for: Literal["person", "worker", "verdict", "timer", "recovery", "upgrade", "message"] | None = None
     reason: str = ""
     until: float | None = None
 
@@ -51,6 +51,9 @@ def standing(task: Task, now: float) -> Standing:
     if task.strays:
         stray = task.strays[0]
         return Standing("needs_decision", "person", f"the log is broken at stream message {stray.seq}: {stray.reason}")
+    if task.forking and task.origin is not None:
+        again = f"deadreckon fork {task.origin.task} --at {task.origin.at} --id {task.id}"
+        return Standing("waiting", "message", f"the fork is not whole yet. If it was cut off, finish it: {again}")
     if task.hold is not None:
         since = f"{task.hold.since:%Y-%m-%d %H:%M:%S} UTC"
         return Standing(
@@ -66,6 +69,8 @@ def standing(task: Task, now: float) -> Standing:
         return Standing("waiting", "recovery" if task.lease else "worker", task.stall.reason)
     if (blocked := _blocked(task, now)) is not None:
         return blocked
+    if task.paused and not task.exchange_over and not is_busy(task, now):
+        return Standing("waiting", "message", "it was taken back to an earlier point, and waits to be resumed")
     if task.lease is None:
         pool = task.setup.pool
         return Standing("waiting", "worker", f"no worker of pool {pool} has taken it" if pool else "no worker has it")

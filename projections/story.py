@@ -18,6 +18,14 @@ def describe(task: Task, event: Event) -> str:
         op = task.operations[body.op]
         return f"{op.id} {op.title}  {_operation(body, op.args, actor)}"
     match body:
+        case ev.TaskSubmitted(origin=ev.Origin() as origin):
+            return f"{actor} forked {origin.task} at event {origin.at}: {brief(body.prompt)}"
+        case ev.HistoryInherited():
+            return f"{len(body.operations)} operations" if body.operations else f"{len(body.memory)} entries of memory"
+        case ev.TaskForked():
+            return f"with its parent's ledger as of event {body.parent_n}" + (f": {body.note}" if body.note else "")
+        case ev.TaskRewound():
+            return f"{actor} took memory and files back to event {body.to}" + (f": {body.note}" if body.note else "")
         case ev.TaskSubmitted():
             return f"{actor}: {brief(body.prompt)}"
         case ev.MessageSent():

@@ -8,6 +8,7 @@ from msgspec import Struct
 from deadreckon.projections import inbox, memory, status
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Job, Task
+from deadreckon.schemas.events import Origin
 from deadreckon.schemas.values import Snapshot, Status
 
 
@@ -25,6 +26,8 @@ class OperationSummary(Struct, frozen=True):
     undoes: str | None
     undone_by: str | None
     revokes: bool
+    owner: str | None
+    """The task that it was inherited from."""
     evidence: list[dict[str, Any]]
 
 
@@ -61,6 +64,7 @@ class Summary(Overview, frozen=True):
     tokens: dict[str, int]
     events: int
     revision: int
+    forked_from: Origin | None
     snapshot: Snapshot | None
     saved: list[str]
     """Commands that bring back what restores replaced."""
@@ -90,6 +94,7 @@ def of_operation(op: Operation) -> OperationSummary:
         op.undoes,
         op.undone_by,
         op.revokes,
+        op.owner,
         [{"time": _time(e.at), "kind": e.kind, "actor": e.actor, "text": e.text} for e in op.evidence],
     )
 
@@ -137,6 +142,7 @@ def summarize(task: Task, now: float, answer: str | None) -> Summary:
         tokens={"input": task.input_tokens, "output": task.output_tokens},
         events=task.n,
         revision=task.revision,
+        forked_from=task.origin,
         snapshot=task.snapshot,
         saved=[
             f"deadreckon restore {task.id} --at {n} --to DIR"

@@ -28,6 +28,18 @@ class Compaction(Struct, frozen=True):
     recap: Payload
 
 
+class Moment(Struct, frozen=True):
+    """Memory from event `n` until the next moment. A list of memory only grows, so moments can share one."""
+
+    n: int
+    memory: list[Said | ev.ModelReplied]
+    length: int
+    unread: tuple[Said, ...]
+    compaction: Compaction | None
+    answer: Payload | None
+    retold: dict[str, str]
+
+
 class Job(Struct):
     id: str
     op: str
@@ -90,6 +102,11 @@ class Task(Struct):
     closed: bool = False
     hold: ev.TaskHeld | None = None
     erasure: Event | None = None
+    origin: ev.Origin | None = None
+    forking: bool = False
+    """Its inheritance is not whole yet."""
+    paused: bool = False
+    """After a rewind or a fork, the model is not asked until a person resumes the task or sends it a message."""
 
     # Who works on it, and with what.
     epoch: int = 0
@@ -111,7 +128,14 @@ class Task(Struct):
     memory: list[Said | ev.ModelReplied] = field(default_factory=list)
     unread: list[Said] = field(default_factory=list)
     compaction: Compaction | None = None
+    retold: dict[str, str] = field(default_factory=dict)
+    """What stands in memory for results that a rewind went back past, by operation."""
+    moments: list[Moment] = field(default_factory=list)
+    rewound_n: int = 0
+    """The position of the last rewind."""
     turns: int = 0
+    """All that were taken. A rewind gives none back."""
+    forgotten_turns: int = 0
     cut_short_turns: int = 0
     input_tokens: int = 0
     output_tokens: int = 0
@@ -158,7 +182,7 @@ class Task(Struct):
     @property
     def readable(self) -> bool:
         """Whether this release knows all that has happened, and so may act."""
-        return not self.strays and self.foreign is None and self.erasure is None
+        return not self.strays and self.foreign is None and self.erasure is None and not self.forking
 
     @property
     def exchange_over(self) -> bool:

@@ -7,7 +7,9 @@ import msgspec
 
 from deadreckon.schemas.contracts import Contract, Reach
 from deadreckon.schemas.values import (
+    Count,
     FilesChoice,
+    Index,
     Payload,
     Policy,
     Setup,
@@ -23,10 +25,18 @@ Phase = Literal["workspace", "tools", "policy", "model", "limit", "store", "work
 WorkspaceAction = Literal["adopted", "unchanged", "kept", "restored", "rolled_back", "rebuilt", "fell_back"]
 RecoveryPhase = Literal["authorization", "replay", "restore", "fallback", "reconcile"]
 Order = Literal["resend", "lookup", "ask"]
+InheritedState = Literal["confirmed", "failed", "unknown", "cancelled"]
 
 
 class Body(Value, frozen=True):
     TYPE: ClassVar[str]
+
+
+class Origin(Value, frozen=True):
+    """The task and the position that a fork was taken from."""
+
+    task: str
+    at: Count
 
 
 class TaskSubmitted(Body, frozen=True):
@@ -34,6 +44,8 @@ class TaskSubmitted(Body, frozen=True):
     prompt: Payload
     prompt_hash: str
     setup: Setup
+    origin: Origin | None = None
+    """For a fork. Nothing acts on it until its `task_forked`."""
 
 
 class TaskResumed(Body, frozen=True):
@@ -275,6 +287,77 @@ class MemoryCompacted(Body, frozen=True):
     summary: Payload
     cause: Literal["threshold", "overflow"]
     usage: Usage = Usage()
+
+
+class TaskRewound(Body, frozen=True):
+    """Memory and the workspace's pointer are as they were at event `to`. The ledger is not."""
+
+    TYPE = "task_rewound"
+    to: Count
+    note: str = ""
+
+
+class Remembered(Value, frozen=True):
+    """A model's reply, or else words for it."""
+
+    reply: ModelReplied | None = None
+    said: Payload = Payload("")
+    by_person: bool = False
+
+
+class InheritedAttempt(Value, frozen=True):
+    started: datetime
+    contract: Contract
+    outcome: Literal["succeeded", "refused", "lost", "absent"]
+
+
+class InheritedOperation(Value, frozen=True, kw_only=True):
+    op: str
+    owner: str
+    """The task whose log has its claims, and which alone may attempt or undo it."""
+    key: str
+    tool: str
+    args: Payload
+    actor: str
+    intended: datetime
+    changed: datetime
+    state: InheritedState
+    attempts: tuple[InheritedAttempt, ...] = ()
+    reason: str = ""
+    receipt: Payload | None = None
+    fingerprint: str | None = None
+    told: Payload
+    told_error: bool = False
+    undoes: str | None = None
+    undone_by: str | None = None
+    revokes: bool = False
+    doubt_accepted: bool = False
+
+
+class HistoryInherited(Body, frozen=True):
+    """A part of what a fork inherits. A fork that was cut off sends its parts again."""
+
+    TYPE = "history_inherited"
+    start: Index = 0
+    """The index in memory of this part's first entry."""
+    memory: tuple[Remembered, ...] = ()
+    operations: tuple[InheritedOperation, ...] = ()
+
+
+class TaskForked(Body, frozen=True):
+    """The inheritance is whole. Its ledger is the parent's as of the event with this position and hash."""
+
+    TYPE = "task_forked"
+    parent_n: int
+    parent_hash: str
+    read: Index = 0
+    """How many entries of memory the model had been sent."""
+    last_op: Index = 0
+    keep_from: Index = 0
+    recap: Payload | None = None
+    answer: Payload | None = None
+    snapshot: Snapshot | None = None
+    note: str = ""
 
 
 class OperationEvent(Body, frozen=True):

@@ -12,6 +12,7 @@ from deadreckon.schemas.subjects import NAME_PATTERN
 Name = Annotated[str, Meta(pattern=f"^{NAME_PATTERN}$(?!\\n)")]
 Note = Annotated[str, Meta(max_length=limits.NOTE_CHARS)]
 Count = Annotated[int, Meta(gt=0, lt=2**53)]
+Index = Annotated[int, Meta(ge=0, lt=2**53)]
 Seconds = Annotated[float, Meta(gt=0, le=10 * 365 * 86_400)]
 
 Status = Literal["running", "waiting", "needs_decision", "completed", "completed_with_doubts", "failed", "stopped"]

@@ -27,6 +27,7 @@ def headline(summary: Summary) -> str:
 def _outcome(op: OperationSummary) -> str:
     marks = [f"DUPLICATED {op.duplicates}x"] if op.duplicates else []
     marks += [f"undone by {op.undone_by}"] if op.undone_by else []
+    marks += [f"inherited from {op.owner}"] if op.owner else []
     return "; ".join([*marks, op.reason or (Payload(op.receipt).text if op.state == "confirmed" else "")])
 
 
@@ -51,6 +52,8 @@ def details(summary: Summary) -> str:
     lines.append(
         f"model      {summary.model}, {summary.turns} turns, {tokens['input']} tokens in, {tokens['output']} out"
     )
+    if (origin := summary.forked_from) is not None:
+        lines.append(f"fork of    {origin.task}, at event {origin.at}")
     if summary.workspace is not None:
         lines.append(f"workspace  {summary.workspace}")
     if (snapshot := summary.snapshot) is not None:
