@@ -137,7 +137,35 @@ class Query(Authenticated, frozen=True, tag="query"):
     sql: str
 
 
-ControlRequest = GrantAccess | Clean | RotateKey | Probe | Erase | CreateToken | RevokeTokens | ListTokens | Query
+class Attest(Authenticated, frozen=True, tag="attest"):
+    task: Name
+    store: str | None = None
+
+
+class Attested(Value, frozen=True):
+    index: bytes
+    """The signed lines with which an audit bundle begins."""
+    last_seq: int
+    values: tuple[str, ...]
+
+
+class ShowAuditKey(Authenticated, frozen=True, tag="show_audit_key"):
+    pass
+
+
+ControlRequest = (
+    GrantAccess
+    | Clean
+    | RotateKey
+    | Probe
+    | Erase
+    | CreateToken
+    | RevokeTokens
+    | ListTokens
+    | Query
+    | Attest
+    | ShowAuditKey
+)
 
 
 class Presence(Value, frozen=True):

@@ -30,6 +30,8 @@ _NEEDS: dict[type, tuple[ActorRole, ActorRole | None]] = {
     cmd.Release: ("approve", None),
     work.GrantAccess: ("audit", "submit"),
     work.Query: ("audit", None),
+    work.Attest: ("audit", None),
+    work.ShowAuditKey: ("audit", None),
 }
 _BUCKETS_KEPT = 10_000
 

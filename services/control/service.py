@@ -20,7 +20,7 @@ from deadreckon.runtime.roster import Roster
 from deadreckon.runtime.service import Endpoint, Metric, Service
 from deadreckon.schemas import limits, subjects, work
 from deadreckon.schemas.commands import COMMANDS, Command, Reply, Submit
-from deadreckon.services.control import decisions, erasure, issuing, janitor, probing, server_checks
+from deadreckon.services.control import attesting, decisions, erasure, issuing, janitor, probing, server_checks
 from deadreckon.services.control.admission import Admission, Caller
 from deadreckon.services.control.door import Door
 from deadreckon.services.control.keys import Keys
@@ -154,6 +154,10 @@ class Control(Service):
             case work.Query():
                 query = work.Query(request.sql)  # without the token
                 return await context.calls.call("projector", subjects.SHARED, query, work.Rows)
+            case work.Attest():
+                return await attesting.attest(context, request.task, actor, partial(self._read_value, request.task))
+            case work.ShowAuditKey():
+                return attesting.public_key(await machine.in_thread(partial(attesting.signing_key, context.home)))
             case work.RotateKey():
                 return await machine.in_thread(self._keys.rotate)
             case work.Probe():
@@ -174,6 +178,9 @@ class Control(Service):
             case work.ListTokens():
                 return tokens.all()
         raise AssertionError(request)
+
+    def _read_value(self, task: str, blob_id: str) -> bytes:
+        return Repository(self._store, task, self._keys.get(task)).get_blob(blob_id)
 
     @asynccontextmanager
     async def _as_only_janitor(self) -> AsyncIterator[None]:
