@@ -6,6 +6,7 @@ from deadreckon.schemas.values import Count, Seconds, Value
 
 Effect = Literal["none", "workspace", "external"]
 OnUnknown = Literal["hold", "continue"]
+Route = Literal["compensate", "restore_separately", "send_correction", "rotate_secret"]
 
 # The argument by which a model says that it means a second, identical outside action.
 REPEAT_ARGUMENT = "repeat_of"
@@ -37,6 +38,10 @@ class Reach(Value, frozen=True):
     reversible: bool | None = None
     revoke: bool = False
     """The tool has a function that withdraws its access."""
+    permits: str | None = None
+    """What it may do to the resource."""
+    route: Route | None = None
+    """How one of its changes is put right, where `reversible` and its undo do not say."""
 
 
 class ToolDefinition(Value, frozen=True):

@@ -22,6 +22,9 @@ TOOLS_PER_TASK = 256
 PARALLEL_READS = 8
 RECEIPTS_PER_LOOKUP = 10
 LISTED_PATHS = 50
+REPORTED_PATHS = 1000
+# How much of a task's large values a report searches for the masks of secrets.
+REPORT_SEARCH_BYTES = 64 * MIB
 JOBS_PER_TASK = 32
 
 # For Git reconstruction: the local commits, and the files that a patch covers.

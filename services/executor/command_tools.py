@@ -23,7 +23,6 @@ from deadreckon.services.executor.lease import ACTOR, Lease
 from deadreckon.tools import Call, Rejected, Tool, tool
 
 LONGEST_COMMAND_SECONDS = 86_400
-COMMAND_TOOLS = ("shell", "start_job")
 
 
 def printed(stem: Path) -> bytes:

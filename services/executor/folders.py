@@ -9,8 +9,8 @@ from deadreckon.errors import Unavailable, WorkspaceError
 from deadreckon.host import folder_claim, traces
 from deadreckon.host.home import Home, host_of
 from deadreckon.projections.ledger import Operation
+from deadreckon.projections.routes import COMMAND_TOOLS
 from deadreckon.projections.task import Task
-from deadreckon.services.executor.command_tools import COMMAND_TOOLS
 from deadreckon.services.executor.lease import Lease
 
 

@@ -7,12 +7,12 @@ import typing
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import Any, Generic, ParamSpec, TypeVar, overload
+from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 import msgspec
 
 from deadreckon.errors import ToolError, describe
-from deadreckon.schemas.contracts import REPEAT_ARGUMENT, Contract, Effect, OnUnknown, Reach, ToolDefinition
+from deadreckon.schemas.contracts import REPEAT_ARGUMENT, Contract, Effect, OnUnknown, Reach, Route, ToolDefinition
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -162,6 +162,14 @@ class Tool(Generic[P, R]):
         self.revoke_signature = self._companion(function, "revoke", set())
         return function
 
+    def declare(self, **terms: str | bool) -> Self:
+        """Say more about the access of a tool that was made elsewhere, with the options that @tool has for that."""
+        options = set(Reach.__struct_fields__) - {"revoke"}
+        if unknown := sorted(terms.keys() - options):
+            raise ToolError(f"{self.name}: declare has no option {unknown[0]}. It has: {', '.join(sorted(options))}.")
+        self._reach = _checked_reach(self.name, msgspec.structs.asdict(self._reach) | terms)
+        return self
+
     def _companion(self, function: Callable[..., Any], role: str, offered: set[str]) -> Signature:
         if self._contract.effect != "external" and role != "revoke":
             raise ToolError(
@@ -246,6 +254,14 @@ def _schema(name: str, arguments: type[msgspec.Struct]) -> dict[str, Any]:
     return schema | ({"$defs": definitions} if definitions else {})
 
 
+def _checked_reach(name: str, terms: dict[str, Any]) -> Reach:
+    try:
+        return msgspec.convert(terms, Reach)
+    except msgspec.ValidationError as error:
+        routes = ", ".join(typing.get_args(Route))
+        raise ToolError(f"{name}: {error}. reversible is True or False; route is one of {routes}.") from error
+
+
 def _checked_contract(name: str, terms: dict[str, Any]) -> Contract:
     try:
         contract = msgspec.convert({**terms, "declared": bool(terms.keys() & _RECOVERY_TERMS)}, Contract)
@@ -285,6 +301,8 @@ def tool(
     revoked_by: str | None = None,
     activity_log: str | None = None,
     reversible: bool | None = None,
+    permits: str | None = None,
+    route: Route | None = None,
     name: str | None = None,
     description: str | None = None,
 ) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
@@ -311,10 +329,7 @@ def tool(
         if unknown := sorted(terms.keys() - options):
             raise ToolError(f"{tool_name}: @tool has no option {unknown[0]}. It has: {', '.join(sorted(options))}.")
         stated = {term: value for term, value in terms.items() if value is not None}
-        try:
-            reach = msgspec.convert(stated, Reach)
-        except msgspec.ValidationError as error:
-            raise ToolError(f"{tool_name}: {error}") from error
+        reach = _checked_reach(tool_name, stated)
         contract = _checked_contract(tool_name, stated)
         return Tool(target, tool_name, description or inspect.getdoc(target) or "", contract, reach)
 

@@ -1,0 +1,77 @@
+"""What `report` does."""
+
+from collections.abc import Callable
+from functools import partial
+
+from deadreckon.client import Client
+from deadreckon.errors import Damaged, DeadreckonError
+from deadreckon.projections import report
+from deadreckon.projections.report import Compared, Outcome, Report
+from deadreckon.projections.trail import Return, Trail
+from deadreckon.schemas import limits
+from deadreckon.schemas.values import Payload
+from deadreckon.snapshots import tree
+from deadreckon.storage.jsonable import as_text
+from deadreckon.storage.repository import Repository
+
+_OUTCOMES: dict[str, Outcome] = {"added": "returned", "changed": "reverted", "removed": "removed"}
+
+
+async def follow(client: Client, task_id: str) -> Trail:
+    await client.task(task_id)  # refuses an unknown id, and has a dead worker noticed
+    trail = Trail(task_id)
+    async for page in client.context.log.history(task_id):
+        for stored in page:
+            trail.add(stored.seq, stored.data)
+    return trail
+
+
+def _compare(before: str | None, after: str, repository: Repository) -> Compared:
+    repository.refresh_index()
+    old, new = (tree.load_manifest(repository, snapshot).root if snapshot else None for snapshot in (before, after))
+    differences = [each for each in tree.differences(repository, old, new) if each.path and not tree.only_touched(each)]
+    paths = []
+    for each in sorted(differences, key=lambda each: each.path)[: limits.REPORTED_PATHS]:
+        is_folder = (entry := each.new or each.old) is not None and entry.kind == "folder"
+        paths.append(report.Path(as_text(each.path) + ("/" if is_folder else ""), _OUTCOMES[each.kind]))
+    return Compared(paths, len(differences) - len(paths))
+
+
+def _comparison(trail: Trail, returned: Return) -> Callable[[Repository], Compared] | None:
+    """None where the store has no two sides to compare."""
+    before = trail.task.snapshots[returned.saved].snapshot.id if returned.saved else None
+    if returned.body.snapshot.git_only or (before is None and not returned.found_vacant):
+        return None
+    return partial(_compare, before, returned.body.snapshot.id)
+
+
+async def _search_large_values(client: Client, trail: Trail) -> list[str]:
+    budget, missed, cause = limits.REPORT_SEARCH_BYTES, [], f"a report reads {limits.REPORT_SEARCH_BYTES} bytes at most"
+    for sighting, blob in trail.unread:
+        if blob.size > budget:
+            missed.append(sighting.op)
+            continue
+        budget -= blob.size
+        try:
+            trail.search(
+                sighting, as_text(await client.context.unpack_bytes(trail.task.id, Payload(blob=blob), "read"))
+            )
+        except DeadreckonError as error:
+            missed.append(sighting.op)
+            budget, cause = budget if isinstance(error, Damaged) else 0, str(error)
+    ops = ", ".join(tree.sample(list(dict.fromkeys(missed))))
+    return [f"Only excerpts of the large values of {ops} were searched for secrets: {cause}"] if missed else []
+
+
+async def build(client: Client, task_id: str) -> Report:
+    """The log alone gives a report. The store adds to it, and a caveat says where it could not."""
+    trail = await follow(client, task_id)
+    compared, caveats = {}, await _search_large_values(client, trail)
+    for returned in trail.returns:
+        n = returned.event.envelope.n
+        if (comparison := _comparison(trail, returned)) is not None:
+            try:
+                compared[n] = await client.context.with_repository(task_id, "read", comparison)
+            except DeadreckonError as error:
+                caveats.append(f"For event {n} only the paths that the log names are listed: {error}")
+    return report.build(trail, client.context.machine.now(), compared, caveats)
