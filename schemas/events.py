@@ -278,6 +278,8 @@ class ModelReplied(Body, frozen=True):
     """The provider's own message, to send back as it came."""
     usage: Usage = Usage()
     cut_short: bool = False
+    request_digest: str | None = None
+    """Of the body that the provider was sent, for a replay to check itself against."""
 
 
 class MemoryCompacted(Body, frozen=True):
@@ -287,6 +289,11 @@ class MemoryCompacted(Body, frozen=True):
     summary: Payload
     cause: Literal["threshold", "overflow"]
     usage: Usage = Usage()
+    seen: int | None = None
+    """The position of the last event that the request for the summary was built from."""
+    record_bytes: int | None = None
+    """How much of the record that request could hold; each overflow halves it."""
+    request_digest: str | None = None
 
 
 class TaskRewound(Body, frozen=True):

@@ -8,7 +8,7 @@ import pytest
 from deadreckon import Call, tool
 from deadreckon.errors import Damaged, Refused
 from deadreckon.schemas import envelope
-from support.bench import simulated
+from support.bench import rewrite_history, simulated
 from support.scripts import DONE, use, write
 from support.trees import walk, wipe
 
@@ -106,18 +106,6 @@ async def test_a_stray_at_the_tail_holds_the_task_until_a_person_repairs_it(benc
     assert (await bench.rest(), len(effects)) == ("completed", 1)
     with pytest.raises(Refused):
         await bench.command("repair", note="again")
-
-
-async def rewrite_history(bench, change):
-    """Stop everything, replace the task's messages, and start again with no caches."""
-    for process in bench.world.processes:
-        process.kill()
-    messages = change([event.data for event in bench.events()])
-    bench.world.network.messages, bench.world.network.last_seq = {None: []}, 0
-    for data in messages:
-        bench.world.network.store("t", data)
-    await bench.start_hub()
-    bench.user = await bench.world.start(bench.settings)
 
 
 @simulated

@@ -1,8 +1,6 @@
 """The Messages API, through Anthropic's SDK. Blocks stay plain JSON, so that signatures and unknown fields survive."""
 
 import json
-import os
-import re
 from contextlib import suppress
 from typing import Any
 
@@ -10,46 +8,10 @@ import anthropic
 import httpx2
 
 from deadreckon.schemas.values import Usage
-from deadreckon.services.agent import model
-from deadreckon.services.agent.model import Answer, Message, OnText, PastReply, Request, ToolCall, Transient
+from deadreckon.services.agent import model, wire
+from deadreckon.services.agent.model import Answer, OnText, Request, ToolCall, Transient
 
-_MAX_TOKENS = 16_384
 _INPUT_COUNTS = ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens")
-
-
-def _id(call_id: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_-]", "_", call_id)  # another provider may have chosen it
-
-
-def _assistant(reply: PastReply) -> list[dict[str, Any]]:
-    if reply.raw is None:
-        blocks: list[dict[str, Any]] = [{"type": "text", "text": reply.text}]
-        blocks += [{"type": "tool_use", "id": _id(c.id), "name": c.name, "input": c.arguments} for c in reply.calls]
-    else:
-        rewritten = {call.id: {"name": call.name, "input": call.arguments} for call in reply.calls if call.rewritten}
-        blocks = [block | rewritten.get(block.get("id"), {}) for block in reply.raw]
-    # The API sends empty text blocks, and refuses to take them back.
-    return [block for block in blocks if block.get("type") != "text" or block.get("text", "").strip()]
-
-
-def _wire(messages: list[Message]) -> list[dict[str, Any]]:
-    wire: list[dict[str, Any]] = []
-
-    def add(role: str, blocks: list[dict[str, Any]]) -> None:
-        if wire and wire[-1]["role"] == role:
-            wire[-1]["content"] += blocks
-        elif blocks:
-            wire.append({"role": role, "content": blocks})
-
-    for message in messages:
-        if isinstance(message, str):
-            add("user", [{"type": "text", "text": message}])
-            continue
-        add("assistant", _assistant(message))
-        for call in message.calls:
-            result = {"tool_use_id": _id(call.id), "content": call.result or "[empty]", "is_error": call.error}
-            add("user", [{"type": "tool_result", **result}])
-    return wire
 
 
 class AnthropicModel:
@@ -58,14 +20,7 @@ class AnthropicModel:
         self._client = anthropic.AsyncAnthropic(max_retries=0, timeout=model.REQUEST_SECONDS)
 
     async def answer(self, request: Request, on_text: OnText) -> Answer:
-        caching = {} if os.environ.get("ANTHROPIC_BASE_URL") else {"cache_control": {"type": "ephemeral"}}
-        body: dict[str, Any] = {"max_tokens": _MAX_TOKENS, **caching, **request.options}
-        body |= {"model": self._name, "stream": True, "system": request.system}
-        body["messages"] = _wire(await request.messages())
-        if request.tools:
-            body["tools"] = [
-                {"name": t.name, "description": t.description, "input_schema": t.parameters} for t in request.tools
-            ]
+        body = await wire.anthropic_body(self._name, request, cached=wire.anthropic_caches())
         try:
             return await self._stream(body, request.turn, on_text)
         except anthropic.APIStatusError as error:
@@ -116,7 +71,7 @@ class AnthropicModel:
         text = "".join(block.get("text", "") for block in blocks.values() if block.get("type") == "text")
         counted = Usage(sum(model.count(usage.get(n)) for n in _INPUT_COUNTS), model.count(usage.get("output_tokens")))
         cut_short = stop_reason in ("max_tokens", "model_context_window_exceeded", "pause_turn")
-        return Answer(text, calls, list(blocks.values()), counted, cut_short)
+        return Answer(text, calls, list(blocks.values()), counted, cut_short, wire.digest(body))
 
 
 def _extend(block: dict[str, Any], delta: dict[str, Any]) -> None:

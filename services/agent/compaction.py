@@ -1,12 +1,16 @@
 """Replaces older turns by a summary in what the model is sent. The log keeps them all."""
 
 from collections.abc import Awaitable, Callable
+from typing import Literal
 
 from deadreckon.projections import memory
 from deadreckon.projections.task import Said, Task
-from deadreckon.schemas.values import Usage, shorten
+from deadreckon.schemas.events import MemoryCompacted
+from deadreckon.schemas.values import Payload, Setup, shorten
 from deadreckon.services.agent.model import Answer, Message, Overflow, Request
 from deadreckon.storage.payloads import excerpt
+
+Cause = Literal["threshold", "overflow"]
 
 _INSTRUCTION = (
     "Summarize this record of an agent's work, so that the agent can go on from the summary alone. "
@@ -45,19 +49,33 @@ def _transcript(task: Task, keep_from: int) -> bytes:
     return "\n".join(lines).encode()
 
 
-async def summarize(task: Task, keep_from: int, ask: Callable[[Request], Awaitable[Answer]]) -> tuple[str, Usage]:
-    """The model's summary; if it cannot give one, the head and tail of the record."""
-    transcript = _transcript(task, keep_from)
-    options = {name: value for name, value in task.setup.model_options.items() if name not in _TOOL_OPTIONS}
-    longest = min(8000, task.setup.compact_at)
-    size = min(len(transcript), 3 * task.setup.compact_at)
+def _first_size(task: Task, transcript: bytes) -> int:
+    return min(len(transcript), 3 * task.setup.compact_at)
 
+
+def _request(setup: Setup, transcript: bytes, size: int) -> Request:
     async def messages() -> list[Message]:
         return [excerpt(transcript, max(size, _SMALLEST_TRANSCRIPT_BYTES))]
 
+    options = {name: value for name, value in setup.model_options.items() if name not in _TOOL_OPTIONS}
+    return Request(None, _INSTRUCTION, messages, options=options)
+
+
+def request(task: Task, keep_from: int, size: int | None = None) -> Request:
+    """What `summarize` asks first, or once overflows have brought the record down to `size` bytes."""
+    transcript = _transcript(task, keep_from)
+    return _request(task.setup, transcript, size or _first_size(task, transcript))
+
+
+async def summarize(
+    task: Task, keep_from: int, cause: Cause, ask: Callable[[Request], Awaitable[Answer]]
+) -> MemoryCompacted:
+    """With the model's summary; if it cannot give one, with the head and tail of the record."""
+    seen, setup, transcript = task.n, task.setup, _transcript(task, keep_from)
+    longest, size = min(8000, setup.compact_at), _first_size(task, transcript)
     while True:
         try:
-            answer = await ask(Request(None, _INSTRUCTION, messages, options=options))
+            answer = await ask(_request(setup, transcript, asked := size))
             break
         except Overflow:
             size //= 2
@@ -65,4 +83,5 @@ async def summarize(task: Task, keep_from: int, ask: Callable[[Request], Awaitab
                 answer = Answer("")
                 break
     fallback = excerpt(transcript, max(2, min(longest, size)))
-    return shorten(answer.text.strip() or fallback, max(longest, 2 * _SMALLEST_TRANSCRIPT_BYTES)), answer.usage
+    summary = shorten(answer.text.strip() or fallback, max(longest, 2 * _SMALLEST_TRANSCRIPT_BYTES))
+    return MemoryCompacted(keep_from, Payload(summary), cause, answer.usage, seen, asked, answer.request_digest)

@@ -63,6 +63,8 @@ class Answer:
     raw: Any = None
     usage: Usage = field(default_factory=Usage)
     cut_short: bool = False
+    request_digest: str | None = None
+    """Of the body that a provider was sent."""
 
 
 OnText = Callable[[str], Awaitable[None]]

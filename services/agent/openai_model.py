@@ -1,15 +1,13 @@
 """Chat Completions, through OpenAI's SDK. Replies stay plain JSON, so that unknown fields survive."""
 
-import json
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import openai
 
 from deadreckon.schemas.values import Usage
-from deadreckon.services.agent import model
-from deadreckon.services.agent.model import Answer, Message, OnText, PastReply, Request, ToolCall, Transient
+from deadreckon.services.agent import model, wire
+from deadreckon.services.agent.model import Answer, OnText, Request, ToolCall, Transient
 
 # These are repeated whole in a stream's chunks; all other text comes in pieces.
 _LABELS = frozenset({"role", "id", "type", "format", "name", "signature", "thought_signature", "channel"})
@@ -43,28 +41,6 @@ def _merge_item(items: list[Any], item: Any) -> None:
         items.append(item)
 
 
-def _assistant(reply: PastReply) -> dict[str, Any]:
-    message: dict[str, Any] = dict(reply.raw) if reply.raw else {"role": "assistant", "content": reply.text}
-    originals = message.get("tool_calls") or [None] * len(reply.calls)
-    if reply.calls:
-        message["tool_calls"] = []
-    for original, call in zip(originals, reply.calls, strict=False):
-        if original is None or call.rewritten:
-            function = {"name": call.name, "arguments": json.dumps(call.arguments)}
-            original = (original or {"id": call.id, "type": "function"}) | {"function": function}
-        message["tool_calls"].append(original)
-    return message
-
-
-def _wire(messages: list[Message]) -> Iterator[dict[str, Any]]:
-    for message in messages:
-        if isinstance(message, str):
-            yield {"role": "user", "content": message}
-        else:
-            yield _assistant(message)
-            yield from ({"role": "tool", "tool_call_id": call.id, "content": call.result} for call in message.calls)
-
-
 class OpenAIModel:
     def __init__(self, name: str) -> None:
         self._name = name
@@ -72,14 +48,7 @@ class OpenAIModel:
         self._client = openai.AsyncOpenAI(api_key=key, max_retries=0, timeout=model.REQUEST_SECONDS)
 
     async def answer(self, request: Request, on_text: OnText) -> Answer:
-        body: dict[str, Any] = {"stream_options": {"include_usage": True}, **request.options}
-        body |= {"model": self._name, "stream": True}
-        body["messages"] = [{"role": "system", "content": request.system}, *_wire(await request.messages())]
-        if request.tools:
-            described = (
-                {"name": t.name, "description": t.description, "parameters": t.parameters} for t in request.tools
-            )
-            body["tools"] = [{"type": "function", "function": function} for function in described]
+        body = await wire.openai_body(self._name, request)
         try:
             return await self._stream(body, request.turn, on_text)
         except openai.APIStatusError as error:
@@ -125,4 +94,4 @@ class OpenAIModel:
         if isinstance(text, list):
             text = "".join(part.get("text") or "" for part in text if part.get("type") == "text")
         counted = Usage(model.count(usage.get("prompt_tokens")), model.count(usage.get("completion_tokens")))
-        return Answer(str(text), calls, message, counted, cut_short=finish == "length")
+        return Answer(str(text), calls, message, counted, finish == "length", wire.digest(body))

@@ -34,7 +34,7 @@ def _parse(call: ToolCall) -> tuple[Any, str | None]:
 
 
 async def prepare(
-    context: Context, task: Task, answer: Answer, turn: int, seen: int
+    context: Context, task: Task, answer: Answer, turn: int, seen: int, model: str
 ) -> Callable[[Task], ev.ModelReplied]:
     """Store what is too large for the event. Operation ids are given at the append, as others take some too."""
     if len(answer.calls) > limits.CALLS_PER_REPLY:
@@ -54,10 +54,11 @@ async def prepare(
     text = await context.pack(task.id, jsonable(answer.text))
     raw = answer.raw if problem_with(answer.raw) is None else jsonable(answer.raw)
     stored_raw = await context.pack(task.id, raw) if raw is not None else None
-    model = task.setup.model
 
     def reply(state: Task) -> ev.ModelReplied:
         numbered = tuple(replace(intent, op=state.op_id(ahead)) for ahead, intent in enumerate(intents, 1))
-        return ev.ModelReplied(turn, seen, model, text, numbered, stored_raw, answer.usage, answer.cut_short)
+        return ev.ModelReplied(
+            turn, seen, model, text, numbered, stored_raw, answer.usage, answer.cut_short, answer.request_digest
+        )
 
     return reply

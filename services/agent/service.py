@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal
 from weakref import WeakValueDictionary
 
 import anyio
@@ -18,7 +17,7 @@ from deadreckon.runtime.ports import Message
 from deadreckon.runtime.service import Endpoint, Service
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.signals import Live
-from deadreckon.schemas.values import Payload, shorten
+from deadreckon.schemas.values import shorten
 from deadreckon.schemas.work import TakeTurn
 from deadreckon.services.agent import compaction, prompt, providers, recording
 from deadreckon.services.agent.model import Answer, Model, Overflow, Request, Transient
@@ -31,12 +30,12 @@ _CUT_SHORT_TURNS = 3
 _LIVE_CHARS = 16_000
 
 
-def _is_due(task: Task, turn: int) -> bool:
+def is_due(task: Task, turn: int) -> bool:
     answered = all(op.told is not None for op in task.batch)
     return task.readable and task.turns + 1 == turn and answered and not task.exchange_over
 
 
-def _limit_reached(task: Task) -> str | None:
+def limit_reached(task: Task) -> str | None:
     setup, tokens = task.setup, task.input_tokens + task.output_tokens
     go_on = f"To go on: deadreckon resume {task.id}"
     if setup.max_turns is not None and task.turns >= setup.max_turns:
@@ -74,11 +73,11 @@ class Agent(Service):
         async with turnstile, self._context.log.open(request.task, fresh=False) as task:
             if task.state.seq < request.seq:
                 await task.refresh()
-            due = partial(_is_due, turn=request.turn)
+            due = partial(is_due, turn=request.turn)
             if not due(task.state):
                 return
             failure = None
-            if reason := _limit_reached(task.state):
+            if reason := limit_reached(task.state):
                 failure = ev.TaskFailed("limit", reason)
             else:
                 try:
@@ -101,9 +100,9 @@ class Agent(Service):
             if state.context_tokens > state.setup.compact_at:
                 await self._compact(task, "threshold", due)
             while True:
-                turn, seen = state.turns + 1, state.n
+                turn, seen, spec = state.turns + 1, state.n, state.setup.model
                 try:
-                    answer = await self._ask(state, await prompt.build(self._context, state))
+                    answer = await self._ask(state, spec, await prompt.build(self._context, state))
                     break
                 except Overflow as error:
                     if not await self._compact(task, "overflow", due):
@@ -111,14 +110,16 @@ class Agent(Service):
                             f"{error}. Nothing is left to compact; use a model with more context."
                         ) from error
             while due(state):  # a clean-up that begins meanwhile may take what we stored for an orphan
-                generation, reply = state.generation, await self._store(task, answer, turn, seen)
+                generation, reply = state.generation, await self._store(task, answer, turn, seen, spec)
                 await task.append(ACTOR, lambda s: reply(s) if due(s) and s.generation == generation else None)  # noqa: B023
 
-    async def _store(self, task: TaskLog, answer: Answer, turn: int, seen: int) -> Callable[[Task], ev.ModelReplied]:
+    async def _store(
+        self, task: TaskLog, answer: Answer, turn: int, seen: int, spec: str
+    ) -> Callable[[Task], ev.ModelReplied]:
         """The answer is paid for, so it waits for a store that is out of order."""
         while True:
             try:
-                return await recording.prepare(self._context, task.state, answer, turn, seen)
+                return await recording.prepare(self._context, task.state, answer, turn, seen, spec)
             except (StoreError, Unavailable) as error:
                 if task.state.lease is None:  # the next holder asks again
                     raise
@@ -126,17 +127,15 @@ class Agent(Service):
                 await task.append(ACTOR, lambda state: None if state.stall else stalled)  # noqa: B023
                 await anyio.sleep(1)
 
-    async def _compact(
-        self, task: TaskLog, cause: Literal["threshold", "overflow"], due: Callable[[Task], bool]
-    ) -> bool:
+    async def _compact(self, task: TaskLog, cause: compaction.Cause, due: Callable[[Task], bool]) -> bool:
         if (keep_from := compaction.cut(task.state, overflowed=cause == "overflow")) is None:
             return False
-        summary, usage = await compaction.summarize(task.state, keep_from, partial(self._ask, task.state))
-        compacted = ev.MemoryCompacted(keep_from, Payload(summary), cause, usage)
+        ask = partial(self._ask, task.state, task.state.setup.model)
+        compacted = await compaction.summarize(task.state, keep_from, cause, ask)
         return await task.append(ACTOR, lambda state: compacted if due(state) else None) is not None
 
-    async def _ask(self, task: Task, request: Request) -> Answer:
-        context, spec = self._context, task.setup.model
+    async def _ask(self, task: Task, spec: str, request: Request) -> Answer:
+        context = self._context
         if spec not in self._models:
             self._models[spec] = await context.machine.in_thread(partial(self._open_model, spec))
 

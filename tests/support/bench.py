@@ -222,6 +222,18 @@ class Bench:
         return "\n".join(message for message in self.requests[-1][1] if isinstance(message, str))
 
 
+async def rewrite_history(bench, change):
+    """Stop everything, replace the task's messages, and start again with no caches."""
+    for process in bench.world.processes:
+        process.kill()
+    messages = change([event.data for event in bench.events()])
+    bench.world.network.messages, bench.world.network.last_seq = {None: []}, 0
+    for data in messages:
+        bench.world.network.store("t", data)
+    await bench.start_hub()
+    bench.user = await bench.world.start(bench.settings)
+
+
 def simulate(root, story, seed=0):
     async def main():
         async with world(seed) as made:

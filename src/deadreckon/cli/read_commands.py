@@ -53,6 +53,23 @@ def events(task_id: str, follow: bool, as_json: bool) -> None:
 
 
 @click.command()
+@options.task_id
+@click.option("--at", type=click.IntRange(min=1), metavar="N", help="A position, as `events` shows.  [default: last]")
+@options.as_json
+def replay(task_id: str, at: int | None, as_json: bool) -> None:
+    """Show a task as it stood at an event, with exactly what the model was sent. Calls no model and no tool.
+
+    \b
+    Examples:
+      deadreckon replay fix-1 --at 12
+      deadreckon replay fix-1 --at 12 --json | jq .request
+    """
+    from deadreckon.cli import replaying, session
+
+    session.with_client(replaying.replay, task_id, at, as_json)
+
+
+@click.command()
 @options.as_json
 def inbox(as_json: bool) -> None:
     """List what needs a person, with the evidence and the command to type.
@@ -121,4 +138,4 @@ def schema(folder: Path | None, as_json: bool) -> None:
     return print_json(sorted(documents())) if as_json else None
 
 
-COMMANDS = (list_tasks, show, events, inbox, result, sql, schema)
+COMMANDS = (list_tasks, show, events, replay, inbox, result, sql, schema)

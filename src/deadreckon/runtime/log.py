@@ -45,6 +45,10 @@ def check_id(task: str) -> str:
     return task
 
 
+def no_task(task_id: str) -> NotFound:
+    return NotFound(f"there is no task {task_id}. See which there are with: deadreckon list")
+
+
 class Log:
     """One process's view of the stream. Every call waits out an outage; callers that cannot, set a deadline."""
 
@@ -142,7 +146,7 @@ class Log:
             if fresh or task.behind or not task.state.exists:
                 await task.refresh()
             if must_exist and not task.state.exists:
-                raise NotFound(f"there is no task {task_id}. See which there are with: deadreckon list")
+                raise no_task(task_id)
             yield task
         finally:
             task.users -= 1

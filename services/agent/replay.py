@@ -1,0 +1,180 @@
+"""A task as it stood at a position, with the request that the model was sent. It only reads."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from deadreckon.errors import NotFound, Refused
+from deadreckon.projections import chain, status, summary
+from deadreckon.projections.task import Task
+from deadreckon.runtime.context import Context
+from deadreckon.runtime.log import check_id, no_task
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.envelope import Event
+from deadreckon.services.agent import compaction, prompt, wire
+from deadreckon.services.agent.model import Request
+from deadreckon.services.agent.service import is_due, limit_reached
+from deadreckon.settings import split_model
+
+FORMAT_VERSION = 1
+
+Asked = ev.ModelReplied | ev.MemoryCompacted
+
+
+class Sent(Struct, frozen=True):
+    """What is known of a request, beside its body."""
+
+    purpose: Literal["turn", "summary"]
+    turn: int | None
+    model: str
+    seen: int
+    """The position that it was built from."""
+    answered_at: int | None
+    digest: str
+    recorded_digest: str | None
+    exact: bool | None
+    """None if no digest was recorded to check it against."""
+
+
+class Files(Struct, frozen=True):
+    at: int
+    """The position of the snapshot that held the files."""
+    expired: bool
+    """Whether a clean-up has removed it since."""
+
+
+class Replay(Struct, frozen=True):
+    version: int
+    at: int
+    last: int
+    time: datetime
+    event: str
+    warning: str | None
+    task: summary.Summary
+    files: Files | None
+    sent: Sent | None
+    request: wire.Body | None
+
+
+class _History:
+    def __init__(self, task_id: str) -> None:
+        self.latest = Task(task_id)
+        self.events: dict[int, Event] = {}
+        # Strays too, since a repair salvages from them.
+        self._messages: list[tuple[int, bytes | Event]] = []
+
+    def add(self, seq: int, data: bytes) -> None:
+        if (event := chain.accept(self.latest, seq, data)) is not None:
+            self.events[event.envelope.n] = event
+        self._messages.append((seq, event or data))
+
+    def state_at(self, n: int) -> Task:
+        task = Task(self.latest.id)
+        for seq, message in self._messages:
+            if task.n >= n:
+                break
+            chain.accept(task, seq, message)
+        return task
+
+    def asked(self) -> dict[int, Asked]:
+        return {n: event.body for n, event in self.events.items() if isinstance(event.body, Asked)}
+
+
+async def replay(context: Context, task_id: str, at: int | None = None) -> Replay:
+    history = _History(check_id(task_id))
+    async for page in context.log.history(task_id):
+        for stored in page:
+            history.add(stored.seq, stored.data)
+    latest = history.latest
+    warning = None if latest.readable else status.standing(latest, context.machine.now()).reason
+    event = _event_at(history, latest.n if at is None else at, warning)
+    task = history.state_at(event.envelope.n)
+    answer = await context.unpack(task_id, task.answer, "read") if task.answer is not None else None
+    position = task.snapshot_position(task.n)
+    files = Files(position, latest.snapshots[position].expired) if position is not None else None
+    sent, body = await _request_at(context, history, task) or (None, None)
+    then, header = summary.summarize(task, event.at, answer), event.envelope
+    return Replay(FORMAT_VERSION, task.n, latest.n, header.time, header.type, warning, then, files, sent, body)
+
+
+def _event_at(history: _History, n: int, warning: str | None) -> Event:
+    task = history.latest
+    if not task.exists:
+        raise no_task(task.id)
+    if task.erasure is not None:
+        raise Refused(f"{task.id} was {warning}, so nothing is left to replay.")
+    if n in history.events:
+        return history.events[n]
+    if 0 < n < task.n:
+        why = "it lies in a break in the log that was repaired"
+    else:
+        why = f"its events run from 1 to {task.n}" if task.n else "none of its events can be read"
+        why += f", and {warning}" if warning else ""
+    raise NotFound(f"{task.id} has no position {n}: {why}. See the positions with: deadreckon events {task.id}")
+
+
+def _seen(n: int, asked: Asked) -> int:
+    return asked.seen or n - 1
+
+
+async def _request_at(context: Context, history: _History, task: Task) -> tuple[Sent, wire.Body] | None:
+    """The one that this event answers, or that was under way, or that was due; failing those, the last before."""
+    asked = history.asked()
+    begun = [n for n, body in asked.items() if _seen(n, body) <= task.n]
+    n = task.n if task.n in asked else max(begun, default=0)
+    # A turn that overflowed began where its compaction did, and this is the only position that can show it.
+    overflowed = n > task.n and isinstance(body := asked[n], ev.MemoryCompacted) and body.cause == "overflow"
+    if (n < task.n or overflowed) and (due := await _due(context, task, overflowed=overflowed)) is not None:
+        return await _rebuild(task, due, None, None, cached=await _cached_nearby(context, history, task))
+    return await _answered(context, history, n, asked[n]) if n else None
+
+
+async def _answered(context: Context, history: _History, n: int, asked: Asked) -> tuple[Sent, wire.Body]:
+    source = history.state_at(_seen(n, asked))
+    if isinstance(asked, ev.MemoryCompacted):
+        request = compaction.request(source, asked.keep_from, asked.record_bytes)
+    else:
+        request = await prompt.build(context, source, "read")
+    # Whether Anthropic was asked to cache depended on the worker's environment. The digest tells which it was.
+    ours = wire.anthropic_caches()
+    rebuilt = await _rebuild(source, request, n, asked.request_digest, cached=ours)
+    if rebuilt[0].exact is False:
+        other = await _rebuild(source, request, n, asked.request_digest, cached=not ours)
+        return other if other[0].exact else rebuilt
+    return rebuilt
+
+
+async def _cached_nearby(context: Context, history: _History, task: Task) -> bool:
+    """An unanswered request has no digest, so it follows the nearest turn that has one."""
+    model = task.setup.model
+    replies = {n: body for n, body in history.asked().items() if isinstance(body, ev.ModelReplied)}
+    checked = [n for n, reply in replies.items() if reply.model == model and reply.request_digest]
+    if not checked or split_model(model)[0] != "anthropic":
+        return wire.anthropic_caches()
+    nearest = min(checked, key=lambda n: abs(n - task.n))
+    _, body = await _answered(context, history, nearest, replies[nearest])
+    return "cache_control" in body
+
+
+async def _due(context: Context, task: Task, *, overflowed: bool) -> Request | None:
+    if task.definitions is None or not is_due(task, task.turns + 1) or limit_reached(task):
+        return None
+    too_long = not overflowed and task.context_tokens > task.setup.compact_at
+    if too_long and (keep_from := compaction.cut(task, overflowed=False)) is not None:
+        return compaction.request(task, keep_from)
+    return await prompt.build(context, task, "read")
+
+
+async def _rebuild(
+    source: Task, request: Request, answered_at: int | None, recorded: str | None, *, cached: bool
+) -> tuple[Sent, wire.Body]:
+    provider, name = split_model(source.setup.model)
+    if provider == "anthropic":
+        body = await wire.anthropic_body(name, request, cached=cached)
+    else:
+        body = await wire.openai_body(name, request)
+    purpose: Literal["turn", "summary"] = "summary" if request.turn is None else "turn"
+    digest = wire.digest(body)
+    exact = None if recorded is None else digest == recorded
+    return Sent(purpose, request.turn, source.setup.model, source.n, answered_at, digest, recorded, exact), body

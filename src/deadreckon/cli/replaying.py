@@ -1,0 +1,96 @@
+"""What `replay` does."""
+
+import json
+from collections.abc import Iterator
+from textwrap import indent
+from typing import Any
+
+from deadreckon.cli import views
+from deadreckon.cli.terminal import inform, print_json, print_text
+from deadreckon.client import Client
+from deadreckon.services.agent import replay as replays
+from deadreckon.services.agent.replay import Replay, Sent
+from deadreckon.services.agent.wire import Body
+
+
+async def replay(client: Client, task_id: str, at: int | None, as_json: bool) -> None:
+    replayed = await replays.replay(client.context, task_id, at)
+    if as_json:
+        print_json(replayed)
+    else:
+        print_text(as_text(replayed))
+    if replayed.warning is not None:
+        inform(f"Warning: {replayed.warning}")
+    if (sent := replayed.sent) is not None and sent.exact is False:
+        inform(
+            f"Warning: this is not what the model was sent: its digest is {sent.digest}, and {sent.recorded_digest} "
+            "was recorded. Replay it with the release of deadreckon that ran the task."
+        )
+
+
+def as_text(replayed: Replay) -> str:
+    when = f"{replayed.time.astimezone():%Y-%m-%d %H:%M:%S}"
+    blocks = [f"As of event {replayed.at} of {replayed.last}, {replayed.event}, at {when}"]
+    blocks.append(views.details(replayed.task))
+    if (files := replayed.files) is not None:
+        restore = f"deadreckon restore {replayed.task.id} --at {files.at} --to DIR"
+        blocks.append(f"The files as of then: {'their snapshot has expired' if files.expired else restore}")
+    if replayed.sent is None or replayed.request is None:
+        return "\n\n".join([*blocks, "The model had been sent nothing yet."])
+    return "\n\n".join([*blocks, _heading(replayed.sent), *_sections(replayed.request)])
+
+
+def _heading(sent: Sent) -> str:
+    what = f"turn {sent.turn}" if sent.purpose == "turn" else "a summary"
+    heading = f"The request for {what} to {sent.model}, built at event {sent.seen}"
+    if sent.answered_at is None:
+        return f"{heading}.\nUnanswered: it was due, and no reply to it is recorded. It may never have been sent."
+    check = {
+        True: f"Exact: it has the digest of what was sent, {sent.digest}.",
+        False: "NOT EXACT: it differs from what was sent.",
+        None: "Unchecked: no provider answered it, or no digest was recorded.",
+    }[sent.exact]
+    return f"{heading}; its outcome is event {sent.answered_at}.\n{check}"
+
+
+def _sections(body: Body) -> Iterator[str]:
+    """Everything but the headings is indented, so that no text can pass for one."""
+
+    def section(heading: str, lines: list[str]) -> str:
+        return f"[{heading}]\n" + indent("\n".join(lines), "  ")
+
+    options = {name: value for name, value in body.items() if name not in ("system", "messages", "tools")}
+    yield section("options", [_json(options)])
+    if tools := body.get("tools"):
+        names = ", ".join(str(tool.get("function", tool).get("name")) for tool in tools)
+        yield section("tools; --json has their definitions", [names])
+    if "system" in body:
+        yield section("system", [_block(body["system"])])
+    for message in body["messages"]:
+        yield section(message["role"], list(_lines(message)))
+
+
+def _lines(message: dict[str, Any]) -> Iterator[str]:
+    content = message.get("content") or []
+    if "tool_call_id" in message:
+        yield f"result of {message['tool_call_id']}:"
+    yield from map(_block, content if isinstance(content, list) else [content])
+    for call in message.get("tool_calls") or ():
+        yield f"call {call['id']}: {call['function'].get('name')} {call['function']['arguments']}"
+    if rest := {k: v for k, v in message.items() if k not in ("role", "content", "tool_calls", "tool_call_id")}:
+        yield _json(rest)
+
+
+def _block(block: Any) -> str:
+    match block:
+        case str(text) | {"type": "text", "text": str(text)}:
+            return text
+        case {"type": "tool_use", "id": call, "name": name, "input": arguments}:
+            return f"call {call}: {name} {_json(arguments)}"
+        case {"type": "tool_result", "tool_use_id": call, "content": result}:
+            return f"result of {call}:\n{result}"
+    return _json(block)
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
