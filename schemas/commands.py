@@ -92,6 +92,12 @@ class Pin(Command, frozen=True, kw_only=True):
     note: Note = ""
 
 
+class Rewind(Command, frozen=True, kw_only=True):
+    NAME = "rewind"
+    to: Count
+    note: Note = ""
+
+
 class Repair(Command, frozen=True, kw_only=True):
     NAME = "repair"
     note: Reason

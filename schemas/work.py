@@ -7,7 +7,19 @@ from msgspec import Meta, Raw
 
 from deadreckon.schemas.commands import Problem
 from deadreckon.schemas.events import ShadowCompared
-from deadreckon.schemas.values import Actor, ActorRole, GitState, Mode, Name, Note, Retention, Seconds, Snapshot, Value
+from deadreckon.schemas.values import (
+    Actor,
+    ActorRole,
+    Count,
+    GitState,
+    Mode,
+    Name,
+    Note,
+    Retention,
+    Seconds,
+    Snapshot,
+    Value,
+)
 
 
 class WorkRequest(Value, frozen=True):
@@ -108,6 +120,15 @@ class Erased(Value, frozen=True, omit_defaults=False):
     objects: int
 
 
+class Fork(Authenticated, frozen=True, tag="fork"):
+    task: Name
+    at: Count
+    new: Name
+    workspace: str | None = None
+    note: Note = ""
+    store: str | None = None
+
+
 class CreateToken(Authenticated, frozen=True, tag="create_token"):
     holder: Actor
     roles: Annotated[tuple[ActorRole, ...], Meta(min_length=1)]
@@ -159,6 +180,7 @@ ControlRequest = (
     | RotateKey
     | Probe
     | Erase
+    | Fork
     | CreateToken
     | RevokeTokens
     | ListTokens

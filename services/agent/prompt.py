@@ -27,7 +27,7 @@ _WORKSPACE = "\nCommands run in the workspace folder, and paths are relative to 
 
 async def build(context: Context, task: Task, role: Role = "values") -> Request:
     """The request for the state as it is now, whatever happens to the task while the model answers."""
-    turn, setup = task.turns + 1, task.setup
+    turn, setup = task.turns - task.forgotten_turns + 1, task.setup
     entries, unpack = memory.conversation(task), partial(context.unpack, task.id, role=role)
 
     async def messages() -> list[Message]:

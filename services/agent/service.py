@@ -30,9 +30,11 @@ _CUT_SHORT_TURNS = 3
 _LIVE_CHARS = 16_000
 
 
-def is_due(task: Task, turn: int) -> bool:
+def is_due(task: Task, turn: int, rewound_n: int | None = None) -> bool:
+    """`rewound_n` is the last rewind that the asker knew of."""
     answered = all(op.told is not None for op in task.batch)
-    return task.readable and task.turns + 1 == turn and answered and not task.exchange_over
+    same_turn = task.turns + 1 == turn and rewound_n in (None, task.rewound_n)
+    return task.readable and same_turn and answered and not (task.exchange_over or task.paused)
 
 
 def limit_reached(task: Task) -> str | None:
@@ -73,7 +75,7 @@ class Agent(Service):
         async with turnstile, self._context.log.open(request.task, fresh=False) as task:
             if task.state.seq < request.seq:
                 await task.refresh()
-            due = partial(is_due, turn=request.turn)
+            due = partial(is_due, turn=request.turn, rewound_n=task.state.rewound_n)
             if not due(task.state):
                 return
             failure = None
@@ -141,7 +143,7 @@ class Agent(Service):
 
         async def on_text(text: str) -> None:
             if request.turn is not None:
-                await context.show_live(task.id, Live(1, "text", shorten(text, _LIVE_CHARS), request.turn))
+                await context.show_live(task.id, Live(1, "text", shorten(text, _LIVE_CHARS), task.turns + 1))
 
         tries = 0
         while True:

@@ -20,6 +20,8 @@ _NEEDS: dict[type, tuple[ActorRole, ActorRole | None]] = {
     cmd.Submit: ("submit", None),
     cmd.Resume: ("administer", "submit"),
     cmd.Send: ("administer", "submit"),
+    cmd.Rewind: ("administer", "submit"),
+    work.Fork: ("administer", "submit"),
     cmd.Pin: ("audit", "submit"),
     cmd.Stop: ("approve", "submit"),
     cmd.Revoke: ("approve", "submit"),

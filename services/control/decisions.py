@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from deadreckon.errors import NotFound, Refused, UsageError
-from deadreckon.projections import authority
+from deadreckon.projections import authority, rewinding, status
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
 from deadreckon.schemas import commands as cmd
@@ -25,15 +25,17 @@ def decide(
         return None
     if task.erasure is not None:
         raise Refused(f"{task.id} was erased. Its id cannot be used again.")
+    if task.forking and not isinstance(command, cmd.Submit | cmd.Repair):
+        raise Refused(f"{task.id}: {status.standing(task, now).reason}")
     match command:
         case cmd.Submit():
             if task.exists:
                 raise Refused(f"there is a task {task.id} already. Choose another id, or: deadreckon resume {task.id}")
             return ev.TaskSubmitted(
-                Payload(command.prompt), envelope.digest(command.prompt.encode()), _checked(command.setup)
+                Payload(command.prompt), envelope.digest(command.prompt.encode()), checked(command.setup)
             )
         case cmd.Resume():
-            if command.setup is not None and _checked(command.setup).has_workspace != task.setup.has_workspace:
+            if command.setup is not None and checked(command.setup).has_workspace != task.setup.has_workspace:
                 raise UsageError(f"{task.id} cannot gain or lose a workspace. Start a new task.")
             return ev.TaskResumed(command.setup if command.setup != task.setup else None, command.files)
         case cmd.Send():
@@ -52,6 +54,8 @@ def decide(
             return _pin(task, command)
         case cmd.Revoke():
             return _revoke(task, command, new_key)
+        case cmd.Rewind():
+            return _rewind(task, command)
         case cmd.Release():
             _require_approver(task, actor)
             if task.hold is None:
@@ -64,7 +68,7 @@ def decide(
     raise AssertionError(command)
 
 
-def _checked(setup: Setup) -> Setup:
+def checked(setup: Setup) -> Setup:
     split_model(setup.model)
     if setup.workspace is not None and (setup.source is not None or not setup.workspace.startswith("/")):
         raise UsageError("give either a workspace, by its absolute path, or a source to copy, and not both")
@@ -115,6 +119,8 @@ def _resolve(task: Task, op: Operation, command: cmd.Resolve, actor: str) -> ev.
         raise UsageError(f"a receipt goes with --as happened, and is JSON of at most {limits.INLINE_BYTES} bytes")
     if op.receipt is not None and command.verdict != "happened":
         raise Refused(f"{task.id}: {op.id} has a receipt, so it happened: {op.receipt.text[:200]}")
+    if op.owner is not None and command.retry:
+        raise Refused(f"{task.id}: {op.id} is inherited, and only {op.owner} may attempt it. Resolve it there.")
     if command.retry and task.stopped:
         raise Refused(f"{task.id} is stopped, and sends nothing. Continue it first: deadreckon send {task.id} TEXT")
     return ev.OperationResolved(op.id, command.verdict, command.note, command.retry, receipt)
@@ -146,6 +152,21 @@ def _deny(task: Task, op: Operation, command: cmd.Deny, actor: str) -> ev.Approv
     return ev.ApprovalDenied(op.id, command.note)
 
 
+def require_whole_record(task: Task, n: int) -> None:
+    """Going back is safe only if the ledger knows all that was done since."""
+    if not task.readable or task.hold is not None:
+        raise Refused(f"the record of {task.id} is not whole. See: deadreckon show {task.id}")
+    if why := rewinding.objection(task, n):
+        raise NotFound(f"{why}. See its positions with: deadreckon events {task.id}")
+
+
+def _rewind(task: Task, command: cmd.Rewind) -> ev.TaskRewound:
+    require_whole_record(task, command.to)
+    if task.lease is not None or task.in_flight:
+        raise Refused(f"a worker has {task.id}. Let it come to rest, or: deadreckon stop {task.id}")
+    return ev.TaskRewound(command.to, command.note)
+
+
 def _pin(task: Task, command: cmd.Pin) -> ev.SnapshotPinned | None:
     at = task.snapshot_position(command.at or task.n)
     if at is None or (command.at or 0) > task.n or task.snapshots[at].snapshot.git_only:
@@ -159,6 +180,8 @@ def _undo(task: Task, op: Operation, command: cmd.Undo, actor: str, key: str) ->
     if op.state != "confirmed" or op.undoes is not None:
         what = "an undo itself" if op.undoes else op.state
         raise Refused(f"{task.id}: {op.id} is {what}. Only a confirmed action can be undone.")
+    if op.owner is not None:
+        raise Refused(f"{task.id}: {op.id} is inherited. Undo it where it was done: deadreckon undo {op.owner} {op.id}")
     if op.tool not in task.contracts or not task.contracts[op.tool].undo:
         raise Refused(f"{task.id}: {op.tool} has no undo, so {op.id} must be reversed by hand")
     for earlier in task.operations.values():

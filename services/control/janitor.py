@@ -5,7 +5,6 @@ was begun before that event cannot be committed after it, and one begun after it
 """
 
 import logging
-import re
 from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
@@ -22,7 +21,7 @@ from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.work import Clean, Cleaned
 from deadreckon.snapshots import tree, upkeep
-from deadreckon.storage import files
+from deadreckon.storage import files, payloads
 from deadreckon.storage.repository import Repository
 
 logger = logging.getLogger(__name__)
@@ -31,7 +30,6 @@ T = TypeVar("T")
 ACTOR = "janitor"
 SCRUB_SECONDS = 30 * 86_400
 _CHECK_SECONDS = 60.0
-_BLOB_REFERENCE = re.compile(rb'"blob":\{"id":"([0-9a-f]{64})"')
 
 
 class _Plan(NamedTuple):
@@ -145,11 +143,8 @@ class Cleanup:
         return Cleaned(self._task.state.id, len(started.expired), len(removable) + len(unused), freed, stored, damage)
 
     async def _referenced_blobs(self) -> set[str]:
-        """From the stored bytes, so that no kind of event can be overlooked."""
         pages = self._context.log.history(self._task.state.id)
-        return {
-            match.decode() async for page in pages for stored in page for match in _BLOB_REFERENCE.findall(stored.data)
-        }
+        return {blob async for page in pages for stored in page for blob in payloads.blobs_named_in(stored.data)}
 
     def _opens(self, blob_id: str) -> bool:
         try:

@@ -20,7 +20,7 @@ from deadreckon.runtime.roster import Roster
 from deadreckon.runtime.service import Endpoint, Metric, Service
 from deadreckon.schemas import limits, subjects, work
 from deadreckon.schemas.commands import COMMANDS, Command, Reply, Submit
-from deadreckon.services.control import attesting, decisions, erasure, issuing, janitor, probing, server_checks
+from deadreckon.services.control import attesting, decisions, erasure, forks, issuing, janitor, probing, server_checks
 from deadreckon.services.control.admission import Admission, Caller
 from deadreckon.services.control.door import Door
 from deadreckon.services.control.keys import Keys
@@ -133,6 +133,9 @@ class Control(Service):
             caller = self._admission.admit(request, message)
             if isinstance(request, work.GrantAccess):
                 return await self._grant_reading(caller, request)
+            if isinstance(request, work.Fork):
+                await self._fork(caller, request)
+                return None
             caller.require(request)
         except Exception as error:
             self._count(error)
@@ -147,6 +150,27 @@ class Control(Service):
             raise Denied(f"only a worker may have the role {request.role}")
         self._check_store(request.store)
         return await self._access(request)
+
+    async def _fork(self, caller: Caller, request: work.Fork) -> None:
+        log = self._context.log
+        async with log.open(request.task) as parent:
+            caller.require(request, parent.state.owner)
+        self._check_store(request.store)
+
+        def repository(task: str) -> Repository:
+            if task == request.new:
+                self._keys.create(task)
+            return self._repository(task)
+
+        async with (
+            self._as_only_janitor(),
+            log.open(request.task) as parent,
+            log.open(request.new, must_exist=False) as child,
+        ):
+            await forks.fork(self._context, parent.state, child, request, caller.actor, repository)
+
+    def _repository(self, task: str) -> Repository:
+        return Repository(self._store, task, self._keys.get(task))
 
     async def _administer(self, actor: str, request: work.ControlRequest) -> object:
         context, machine, tokens = self._context, self._context.machine, self._tokens
@@ -198,9 +222,7 @@ class Control(Service):
                 unfinished = bool(first) and first[0].data != task.state.erasure.data
                 again = f"its erasure was cut off. Finish it: deadreckon erase {request.task}"
                 return work.Cleaned(request.task, damage=(again,) if unfinished else ())
-            repository = await context.machine.in_thread(
-                lambda: Repository(self._store, request.task, self._keys.get(request.task))
-            )
+            repository = await context.machine.in_thread(partial(self._repository, request.task))
             return await janitor.Cleanup(context, task, repository, request).run()
 
     async def _respond(self, message: Message) -> None:

@@ -52,7 +52,7 @@ class Operations:
     def _call(self, op: Operation, attempt: int) -> Call:
         state = self._lease.state
         undoes_key = state.operations[op.undoes].key if op.undoes else None
-        return Call(op.key, attempt, self._lease.folder, state.id, op.id, op.intended_at, undoes_key)
+        return Call(op.key, attempt, self._lease.folder, op.owner or state.id, op.id, op.intended_at, undoes_key)
 
     async def _prepare(self, op: Operation) -> _Prepared:
         """From the stored arguments, so that every attempt sends the same."""

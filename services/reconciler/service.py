@@ -7,7 +7,7 @@ import anyio
 from anyio.abc import TaskStatus
 
 from deadreckon.host import traces
-from deadreckon.projections import dispatch, reconciliation
+from deadreckon.projections import dispatch, forking, reconciliation
 from deadreckon.projections.task import Task
 from deadreckon.runtime import leftovers
 from deadreckon.runtime.context import Context
@@ -24,6 +24,7 @@ from deadreckon.services.reconciler.liveness import Liveness
 
 ACTOR = "reconciler"
 _POLL_SECONDS = 0.25
+_OWNER_POLL_SECONDS = 2.0
 # Sleeps stand still while a laptop's lid is shut; the time of day does not.
 _LONGEST_SLEEP_SECONDS = 60.0
 
@@ -61,7 +62,7 @@ class Reconciler(Service):
     async def _review(self, request: Review, _: Message) -> None:
         async with self._context.log.open(request.task) as task:
             await self._check_processes(task)
-            await self._settle(task)
+            await self._settle(task, fresh=True)
 
     async def _attend(self, task: TaskLog) -> None:
         context, state, poll_at = self._context, task.state, 0.0
@@ -92,6 +93,8 @@ class Reconciler(Service):
             waits += [] if timer is None else [min(timer - now, _LONGEST_SLEEP_SECONDS)]
         if not isinstance(action, dispatch.Idle) and state.stall is None:
             waits.append(2 * BEAT_SECONDS)
+        if forking.open_doubts(state):
+            waits.append(_OWNER_POLL_SECONDS)
         if leftovers.has_any(self._context, state):
             waits.append(_POLL_SECONDS if state.lease else 1.0)
         return min(waits, default=None)
@@ -115,6 +118,9 @@ class Reconciler(Service):
         stall = ev.TaskStalled("worker", f"no worker of pool {pool} is running. {remedy}")
         return stall if dispatch.needs_worker(state, self._context.machine.now()) else None
 
-    async def _settle(self, task: TaskLog) -> None:
+    async def _settle(self, task: TaskLog, *, fresh: bool = False) -> None:
+        for op in forking.open_doubts(task.state):
+            async with self._context.log.open(op.owner or "", must_exist=False, fresh=fresh) as owner:
+                await task.append(ACTOR, lambda s: forking.verdict_of_owner(op, owner.state) if s.readable else None)  # noqa: B023
         while await task.append(ACTOR, lambda state: reconciliation.decide(state, self._context.machine.now())):
             pass

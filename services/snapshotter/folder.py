@@ -1,6 +1,5 @@
 """One task's folder on this host. Methods block, and run one at a time."""
 
-import hashlib
 import os
 import shutil
 import subprocess
@@ -9,7 +8,6 @@ import time
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-import msgspec
 from msgspec.structs import replace
 
 from deadreckon.errors import Damaged, StoreError, WorkspaceError, WorkspaceGone
@@ -17,7 +15,7 @@ from deadreckon.host import markers, processes
 from deadreckon.host.home import Home
 from deadreckon.schemas import work
 from deadreckon.schemas.commands import Problem
-from deadreckon.schemas.values import GitState, Snapshot
+from deadreckon.schemas.values import Snapshot
 from deadreckon.schemas.work import Change, Found, Place
 from deadreckon.services.snapshotter import git_route
 from deadreckon.settings import command_environment
@@ -87,10 +85,6 @@ class Folder:
             time.sleep(_SETTLE_SECONDS)
         return replace(snapshot, added_bytes=added)
 
-    def _git_only(self, git: GitState) -> Snapshot:
-        digest = hashlib.sha256(msgspec.json.encode(git)).hexdigest()
-        return Snapshot(digest, 0, 0, git=git, git_only=True, generation=self.place.generation)
-
     def _mark(self, snapshot: str | None, *, restoring: bool) -> None:
         markers.write(self._home, self._path, self.place.task, self.place.epoch, snapshot, restoring=restoring)
 
@@ -110,7 +104,7 @@ class Folder:
         vacant = markers.is_vacant(self._path, self._private())
         if not vacant and committed.git is not None and (committed.git_only or self.place.mode == "disabled"):
             git = git_state.capture(self.repository, self._path, self._private(), committed.git)
-            snapshot = self._git_only(git)
+            snapshot = git_state.pointer(git, self.place.generation)
             differing = git_state.changed_paths(self.repository, self._path, committed.git, git)
             paths = [Change(path, "changed") for path in differing] if git != committed.git else []
         elif not vacant:
@@ -157,7 +151,7 @@ class Folder:
             problem = Problem(error.code, str(error))
         if snapshot is None or mode == "shadow" or request.with_git:
             git = git_state.capture(self.repository, self._path, self._private(), request.last_git)
-            snapshot = self._git_only(git) if snapshot is None else replace(snapshot, git=git)
+            snapshot = git_state.pointer(git, self.place.generation) if snapshot is None else replace(snapshot, git=git)
         if request.adopt:
             self._mark(snapshot.id, restoring=False)
         elif self._own_marker() is None:  # checked last, since it may have gone during the walk

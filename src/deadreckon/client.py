@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from deadreckon import errors
 from deadreckon.errors import Unavailable, UsageError
-from deadreckon.projections import summary
+from deadreckon.projections import forking, summary
 from deadreckon.projections.task import Task
 from deadreckon.runtime import rpc
 from deadreckon.runtime.context import Context
@@ -78,7 +78,9 @@ class Client:
 
     async def review(self, task: Task) -> None:
         """Have the reconciler look now, so that a dead worker is not shown as running."""
-        if task.readable and (task.lease is not None or task.running_jobs or task.in_flight):
+        if task.readable and (
+            task.lease is not None or task.running_jobs or task.in_flight or forking.open_doubts(task)
+        ):
             with suppress(Unavailable):
                 await self._calls.call("reconciler", subjects.SHARED, Review(task.id), type(None))
 

@@ -8,7 +8,6 @@ import click
 from deadreckon.cli import options
 from deadreckon.cli.options import F
 
-_why = click.option("--note", default="", metavar="TEXT", help="Why, for the record.")
 _evidence = click.option("--note", required=True, metavar="TEXT", help="What you checked, for the record.")
 
 
@@ -68,7 +67,7 @@ def resolve(receipt: str | None, **fields: Any) -> int:
 @options.task_id
 @options.op_id
 @click.option("--expires-in", type=float, metavar="SECONDS", help="Sooner than the policy's approval_ttl.")
-@_why
+@options.why
 @_common
 def approve(**fields: Any) -> int:
     """Allow an operation, with exactly the arguments that `inbox` shows.
@@ -83,7 +82,7 @@ def approve(**fields: Any) -> int:
 @click.command()
 @options.task_id
 @options.op_id
-@_why
+@options.why
 @_common
 def deny(**fields: Any) -> int:
     """Refuse an operation that has not run. The model is told, with your note.
@@ -98,7 +97,7 @@ def deny(**fields: Any) -> int:
 @click.command()
 @options.task_id
 @options.op_id
-@_why
+@options.why
 @_common
 def undo(**fields: Any) -> int:
     """Run the undo of a confirmed operation, as a new operation in the ledger.
@@ -141,7 +140,7 @@ def release(**fields: Any) -> int:
 @click.command()
 @options.task_id
 @click.argument("tool")
-@_why
+@options.why
 @_common
 def revoke(**fields: Any) -> int:
     """Run a tool's revoke, which withdraws its access at the service, as an operation in the ledger.
@@ -157,7 +156,7 @@ def revoke(**fields: Any) -> int:
 @options.task_id
 @click.option("--job", metavar="JOB", help="Stop this job and nothing else.")
 @click.option("--all", "everything", is_flag=True, help="Stop every job too, and withdraw the task's access.")
-@_why
+@options.why
 @options.actor
 @options.as_json
 def stop(task_id: str, job: str | None, everything: bool, note: str, actor: str | None, as_json: bool) -> int:
@@ -181,7 +180,7 @@ def stop(task_id: str, job: str | None, everything: bool, note: str, actor: str 
 @options.task_id
 @click.option("--at", type=click.IntRange(min=1), metavar="N", help="The snapshot as of event N.  [default: the last]")
 @click.option("--remove", is_flag=True, help="Unpin it.")
-@_why
+@options.why
 @_common
 def pin(remove: bool, **fields: Any) -> int:
     """Keep a snapshot, whatever the retention rules say.

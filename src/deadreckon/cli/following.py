@@ -10,6 +10,7 @@ from deadreckon.cli import views
 from deadreckon.cli.terminal import duration, inform
 from deadreckon.projections import reconciliation, status
 from deadreckon.projections.status import Standing
+from deadreckon.projections.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.log import TaskLog
@@ -45,6 +46,10 @@ class Follower:
         self._mid_line = False
         self._snapshot = task.state.snapshot
         self.streamed_turn = 0
+
+    @property
+    def task(self) -> Task:
+        return self._task.state
 
     def _end_line(self) -> None:
         if self._mid_line:
@@ -101,7 +106,8 @@ class Follower:
         while True:
             seen, now = state.seq, self._context.machine.now()
             standing, busy = status.standing(state, now), status.is_busy(state, now)
-            if not busy and (standing.status not in ("running", "waiting") or standing.waits_for == "upgrade"):
+            at_rest = standing.status not in ("running", "waiting") or standing.waits_for in ("upgrade", "message")
+            if not busy and (at_rest or state.paused):
                 return
             if (cause := self._cause(standing, busy, now)) != waiting_for:
                 since, waiting_for = now, cause

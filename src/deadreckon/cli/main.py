@@ -8,7 +8,14 @@ from typing import NoReturn
 
 import click
 
-from deadreckon.cli import decide_commands, read_commands, run_commands, serve_commands, store_commands
+from deadreckon.cli import (
+    decide_commands,
+    history_commands,
+    read_commands,
+    run_commands,
+    serve_commands,
+    store_commands,
+)
 from deadreckon.cli.fleet import commands as fleet_commands
 from deadreckon.cli.terminal import clean, print_json
 from deadreckon.errors import DeadreckonError, UsageError
@@ -31,7 +38,15 @@ def cli() -> None:
     """
 
 
-for module in (run_commands, read_commands, decide_commands, store_commands, serve_commands, fleet_commands):
+for module in (
+    run_commands,
+    read_commands,
+    decide_commands,
+    history_commands,
+    store_commands,
+    serve_commands,
+    fleet_commands,
+):
     for command in module.COMMANDS:
         cli.add_command(command)
 

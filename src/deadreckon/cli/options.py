@@ -18,6 +18,7 @@ wait = click.option(
 )
 tools = click.option("--tools", multiple=True, metavar="FILE_OR_MODULE", help="Offer its @tool functions. Repeatable.")
 actor = click.option("--by", "actor", metavar="NAME", help="Who decides.  [default: DEADRECKON_ACTOR, or your login]")
+why = click.option("--note", default="", metavar="TEXT", help="Why, for the record.")
 then_resume = click.option("--resume", "then_resume", is_flag=True, help="Then run the task here, as `resume` does.")
 
 

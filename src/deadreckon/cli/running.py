@@ -4,7 +4,8 @@ import logging
 import math
 import os
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any
 
@@ -125,7 +126,7 @@ async def _attach(client: Client, task: Task, changes: dict[str, Any], files: Fi
         return task.id
     if task.lease is not None and not finished and standing != "failed":
         inform(f"{task.id}: attached; a worker has it")
-        wanted = setup != task.setup or files is not None or standing == "needs_decision"
+        wanted = setup != task.setup or files is not None or standing == "needs_decision" or task.paused
     elif finished:
         inform(f"{task.id}: attached; it was already finished" + (", and its files are being restored" if lost else ""))
         wanted = lost or setup != task.setup or bool(task.open) or (task.lease is None and not task.released)
@@ -185,19 +186,31 @@ async def _detach(client: Client, task_id: str, flags: Flags) -> int:
     return 0
 
 
-async def _host(client: Client, task_id: str, flags: Flags, hosted: list[tuple[Executor, TaskLog]]) -> int:
+@asynccontextmanager
+async def hosting(
+    client: Client, task_id: str, hosted: list[tuple[Executor, TaskLog]] | None = None
+) -> AsyncIterator[Follower]:
+    """Run the task's workers here until it rests. They keep its lease to the end of the block."""
     context = client.context
     async with context.log.following(task_id), context.log.open(task_id) as task, alongside() as workers:
         follower = Follower(context, task)
         async with follower.showing():
             if task.state.setup.pool is None:
+                _check_hosting(context.settings, task.state.setup)
                 processes.own_children(context.worker, context.home.untracked(context.worker))
-                hosted.append((executor := Executor(context), task))
+                executor = Executor(context)
+                if hosted is not None:
+                    hosted.append((executor, task))
                 for service in (Snapshotter(context), Agent(context), executor):
                     await workers.start(service.run)
             await follower.until_rest(context.settings.wait)
-        # The lease is given back only after this, so that a run that dies now is attached to and not repeated.
-        return await _report(client, task.state, flags.as_json, seen=follower.streamed_turn == task.state.turns)
+        yield follower
+
+
+async def _host(client: Client, task_id: str, flags: Flags, hosted: list[tuple[Executor, TaskLog]]) -> int:
+    # The lease is given back only after the report, so that a run that dies now is attached to and not repeated.
+    async with hosting(client, task_id, hosted) as follower:
+        return await _report(client, follower.task, flags.as_json, seen=follower.streamed_turn == follower.task.turns)
 
 
 async def _report(client: Client, task: Task, as_json: bool, *, seen: bool) -> int:

@@ -98,7 +98,7 @@ def stated(settings: Settings, flags: Flags, names: Sequence[str]) -> dict[str, 
     if flags.snapshots is not None:
         changes["snapshots"] = flags.snapshots
     if flags.workspace is not None:
-        changes |= {"workspace": str(_workspace(flags.workspace, settings.home)), "source": None}
+        changes |= {"workspace": str(workspace_folder(flags.workspace, settings.home)), "source": None}
     if flags.pool is not None:
         if flags.tools:
             raise UsageError("a pool's workers bring their own tools. Pass --tools to `up` or `serve executor`.")
@@ -106,7 +106,7 @@ def stated(settings: Settings, flags: Flags, names: Sequence[str]) -> dict[str, 
     return changes | ({"strict": True} if flags.strict else {})
 
 
-def _workspace(given: str, home: Path) -> Path:
+def workspace_folder(given: str, home: Path) -> Path:
     folder = absolute(given)
     if not given or (folder.exists() and not folder.is_dir()):
         raise UsageError(f"the workspace {given!r} is not a folder")

@@ -26,7 +26,7 @@ def contents(repository: Repository, entry: Entry) -> Iterator[bytes]:
             yield piece
 
 
-class _Reader(io.RawIOBase):
+class PieceReader(io.RawIOBase):
     def __init__(self, pieces: Iterator[bytes]) -> None:
         self._pieces, self._rest = pieces, memoryview(b"")
 
@@ -62,5 +62,7 @@ def write_tar(repository: Repository, manifest: Manifest, output: IO[bytes], pro
             if entry.inode and first_names.setdefault(entry.inode, path) != path:
                 header.type, header.linkname = tarfile.LNKTYPE, os.fsdecode(first_names[entry.inode])
             header.size = entry.size if header.isreg() else 0
-            archive.addfile(header, io.BufferedReader(_Reader(contents(repository, entry))) if header.isreg() else None)
+            archive.addfile(
+                header, io.BufferedReader(PieceReader(contents(repository, entry))) if header.isreg() else None
+            )
             progress.advance(header.size)

@@ -1,5 +1,6 @@
 """Git reconstruction: a workspace as its remote, its commit, its local commits and a patch."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -8,9 +9,11 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
+import msgspec
+
 from deadreckon.errors import WorkspaceError
 from deadreckon.schemas import limits
-from deadreckon.schemas.values import Attachment, Blob, GitState, shorten
+from deadreckon.schemas.values import Attachment, Blob, GitState, Snapshot, shorten
 from deadreckon.settings import command_environment
 from deadreckon.storage.repository import Repository
 
@@ -73,6 +76,17 @@ def _attached(repository: Repository, attachment: Attachment | None) -> bytes:
     if attachment.blob is not None:
         return repository.get_blob(attachment.blob.id)
     return repository.cipher.open(attachment.sealed, bytes.fromhex(attachment.digest), "the Git state")
+
+
+def copy(git: GitState, source: Repository, target: Repository) -> GitState:
+    commits, patch = (_attach(target, _attached(source, each), None) for each in (git.commits, git.patch))
+    return msgspec.structs.replace(git, commits=commits, patch=patch)
+
+
+def pointer(git: GitState, generation: int) -> Snapshot:
+    """What stands in for a snapshot where none is stored."""
+    digest = hashlib.sha256(msgspec.json.encode(git)).hexdigest()
+    return Snapshot(digest, 0, 0, git=git, git_only=True, generation=generation)
 
 
 def capture(repository: Repository, folder: Path, private: Iterable[bytes], previous: GitState | None) -> GitState:

@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from operator import attrgetter
+from typing import Protocol
 
 from pyfastcdc import FastCDC
 
@@ -81,15 +82,18 @@ class _Range:
         return data
 
 
-def _chunks(descriptor: int, start: int, end: int, writer: PackWriter) -> Iterator[bytes]:
-    source = _Range(descriptor, start, end)
-    if end - start <= MIN_CHUNK_BYTES:
-        yield writer.add(source.read(end - start))
+class Source(Protocol):
+    def read(self, n: int) -> bytes: ...
+
+
+def chunks(source: Source, length: int, writer: PackWriter) -> Iterator[bytes]:
+    if length <= MIN_CHUNK_BYTES:
+        yield writer.add(source.read(length))
         return
     seed = writer.repository.cipher.chunker_seed
     chunker = FastCDC(AVERAGE_CHUNK_BYTES, min_size=MIN_CHUNK_BYTES, max_size=MAX_CHUNK_BYTES, seed=seed)
-    whole = end - start <= 2 * MAX_CHUNK_BYTES
-    for chunk in chunker.cut_buf(source.read(end - start)) if whole else chunker.cut_stream(source):
+    whole = length <= 2 * MAX_CHUNK_BYTES
+    for chunk in chunker.cut_buf(source.read(length)) if whole else chunker.cut_stream(source):
         yield writer.add(chunk.data)
 
 
@@ -103,8 +107,11 @@ def read_file(root: int, path: bytes, writer: PackWriter) -> tuple[Entry, Signat
             if not stat.S_ISREG(status.st_mode):
                 raise FileNotFoundError(errno.ENOENT, "no longer a file")
             holes = _holes(descriptor, status)
-            ranges = data_ranges(status.st_size, holes)
-            content = tuple(chunk for start, end in ranges for chunk in _chunks(descriptor, start, end, writer))
+            content = tuple(
+                chunk
+                for start, end in data_ranges(status.st_size, holes)
+                for chunk in chunks(_Range(descriptor, start, end), end - start, writer)
+            )
             xattrs = read_xattrs(descriptor)
             if signature(os.fstat(descriptor)) == signature(status):
                 break

@@ -1,5 +1,6 @@
 """Values small enough for an event stay in it; the rest go to the repository and leave an excerpt."""
 
+import re
 from typing import Any, Literal
 
 import msgspec
@@ -8,6 +9,13 @@ from deadreckon.schemas import limits
 from deadreckon.schemas.values import Blob, Payload
 from deadreckon.storage.jsonable import as_text
 from deadreckon.storage.repository import Repository
+
+_BLOB_REFERENCE = re.compile(rb'"blob":\{"id":"([0-9a-f]{64})"')
+
+
+def blobs_named_in(data: bytes) -> set[str]:
+    """From the stored bytes, so that no kind of event can be overlooked."""
+    return {match.decode() for match in _BLOB_REFERENCE.findall(data)}
 
 
 def excerpt(data: bytes, limit: int = limits.EXCERPT_BYTES) -> str:

@@ -57,9 +57,9 @@ class Repository:
         self._fetched: dict[str, bytes] | None = None
         self._refreshing = threading.Lock()
 
-    def put_blob(self, data: bytes) -> str:
+    def put_blob(self, data: bytes, copy_of: str | None = None) -> str:
         """Under a random name, so that an orphan can be removed with no fear that a writer has come to share it."""
-        blob_id = secrets.token_bytes(32)
+        blob_id = bytes.fromhex(copy_of) if copy_of else secrets.token_bytes(32)
         self.store.put(f"{self.prefix}blobs/{blob_id.hex()}", self.cipher.seal(data, blob_id))
         return blob_id.hex()
 

@@ -1,0 +1,69 @@
+"""Makes a fork. It gets copies under a key of its own, so it outlives its parent's clean-up and erasure."""
+
+from collections.abc import Callable
+from functools import partial
+
+import msgspec
+from msgspec.structs import replace
+
+from deadreckon.errors import Refused
+from deadreckon.projections import forking, rewinding
+from deadreckon.projections.task import Task
+from deadreckon.runtime.context import Context
+from deadreckon.runtime.log import TaskLog
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.values import Setup, Snapshot
+from deadreckon.schemas.work import Fork
+from deadreckon.services.control import decisions
+from deadreckon.snapshots import copying
+from deadreckon.storage import payloads
+from deadreckon.storage.repository import Repository
+
+
+def _setup(parent: Task, request: Fork) -> Setup:
+    setup = parent.setup
+    if not setup.has_workspace:
+        if request.workspace is not None:
+            raise Refused(f"{parent.id} has no workspace, so its fork can have none")
+        return setup
+    if request.workspace is not None:
+        if parent.snapshot is None:
+            raise Refused(f"{parent.id} has no snapshot yet to put in {request.workspace}. Leave the folder out.")
+        return decisions.checked(replace(setup, workspace=request.workspace, source=None))
+    # A source is read only by a task that has no snapshot.
+    return replace(
+        setup, workspace=None, source=f"fork:{parent.id}" if parent.snapshot else setup.source or setup.workspace
+    )
+
+
+def _copy(bodies: list[ev.Body], snapshot: Snapshot | None, source: Repository, target: Repository) -> Snapshot | None:
+    for blob in payloads.blobs_named_in(msgspec.json.encode(bodies)):
+        target.put_blob(source.get_blob(blob), blob)
+    return snapshot and copying.copy(snapshot, source, target)
+
+
+async def fork(
+    context: Context, parent: Task, child: TaskLog, request: Fork, actor: str, repository: Callable[[str], Repository]
+) -> None:
+    """No clean-up may run meanwhile. Asked again, it finishes a fork that was cut off."""
+    origin, state = ev.Origin(parent.id, request.at), child.state
+    if state.exists and (state.origin != origin or state.owner != actor):
+        raise Refused(f"there is a task {state.id} already. Choose another id.")
+    if state.exists and not state.forking:
+        return
+    decisions.require_whole_record(parent, request.at)
+    submitted = ev.TaskSubmitted(parent.prompt, parent.prompt_hash, _setup(parent, request), origin)
+    parts, forked = forking.bequest(parent, request.at)
+    files_at = rewinding.files_position(parent, request.at)
+    original = None if files_at is None else parent.snapshots[files_at].snapshot
+    snapshot = await context.machine.in_thread(
+        lambda: _copy([*parts, forked], original, repository(parent.id), repository(state.id))
+    )
+
+    def unless_taken(body: ev.Body, task: Task) -> ev.Body | None:
+        if task.exists and task.origin != origin:
+            raise Refused(f"there is a task {task.id} already. Choose another id.")
+        return None if body is submitted and task.exists else body
+
+    for body in (submitted, *parts, replace(forked, snapshot=snapshot, note=request.note)):
+        await child.append(actor, partial(unless_taken, body))

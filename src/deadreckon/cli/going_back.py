@@ -1,0 +1,111 @@
+"""What `rewind` and `fork` do: record the step, have the files brought back, and say what stands outside."""
+
+import os
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from deadreckon.cli import running, session, setups, views
+from deadreckon.cli.terminal import inform, print_json, print_text, reserve_stdout
+from deadreckon.client import Client
+from deadreckon.errors import Refused
+from deadreckon.projections import memory, rewinding
+from deadreckon.projections.task import Task
+from deadreckon.runtime.log import check_id
+from deadreckon.schemas.commands import Rewind
+from deadreckon.schemas.work import Fork
+
+
+class Standing(Struct, frozen=True):
+    """An outside action since the point that was gone back to."""
+
+    op: str
+    tool: str
+    args: Any
+    state: str
+    undo: str | None
+    """The command that compensates for it."""
+    text: str
+
+
+class _Step(NamedTuple):
+    task_id: str
+    headline: str
+    standing: list[Standing]
+
+
+def _standing(task: Task, at: int) -> list[Standing]:
+    return [
+        Standing(
+            op.id,
+            op.tool,
+            op.args.value,
+            op.state,
+            f"deadreckon undo {op.owner or task.id} {op.id}" if rewinding.can_undo(task, op) else None,
+            f"{memory.call_text(op)}: {rewinding.fate(task, op)}",
+        )
+        for op in rewinding.outside_since(task, at)
+        if op.state in ("confirmed", "attempted", "unknown") and op.undone_by is None
+    ]
+
+
+def rewind(task_id: str, at: int, note: str, **how: Any) -> int:
+    async def step(client: Client) -> _Step:
+        await client.task(task_id)  # ends the lease of a worker that is dead
+        await client.command(Rewind, task_id, to=at, note=note)
+        return _Step(task_id, f"rewound to event {at}", _standing(await client.task(task_id), at))
+
+    return _go_back(step, **how)
+
+
+def fork(task_id: str, at: int | None, new_id: str, workspace: str | None, note: str, **how: Any) -> int:
+    async def step(client: Client) -> _Step:
+        parent, folder = await client.task(task_id), None
+        if workspace is not None:
+            folder = str(setups.workspace_folder(workspace, client.context.home.path))
+            if os.path.exists(folder) and os.listdir(folder) and new_id not in await client.ids():
+                raise Refused(f"{folder} is not empty. Name a new or empty folder for the fork.")
+        position, masked = at or parent.n, client.context.log.mask.value(note)
+        request = Fork(task_id, position, check_id(new_id), folder, masked, client.context.named_store)
+        await client.ask_control(request, type(None))
+        parent = await client.task(task_id)
+        if parent.lease is not None or any(op.state == "intended" for op in parent.open.values()):
+            inform(f"{task_id} may go on acting, and {new_id} will not hear of it. To prevent that, stop {task_id}.")
+        return _Step(new_id, f"forked from {task_id} at event {position}", _standing(parent, position))
+
+    return _go_back(step, **how)
+
+
+def _go_back(take: Callable[[Client], Awaitable[_Step]], actor: str | None, then_resume: bool, as_json: bool) -> int:
+    async def go(client: Client) -> tuple[str, int]:
+        step = await take(client)
+        lines = [f"{step.task_id}: {step.headline}"]
+        lines.append("These outside actions are not taken back:" if step.standing else "Nothing stands outside since.")
+        for action in step.standing:
+            lines += [f"  {' '.join(action.text.split())}", *([f"    {action.undo}"] if action.undo else [])]
+        (inform if as_json or then_resume else print_text)("\n".join(lines))
+        return step.task_id, 0 if then_resume else await _bring_files_back(client, step, as_json)
+
+    reserve_stdout()
+    task_id, exit_status = session.with_client(go, actor=actor)
+    return running.resume(task_id, setups.Flags(as_json=as_json)) if then_resume else exit_status
+
+
+async def _bring_files_back(client: Client, step: _Step, as_json: bool) -> int:
+    async with running.hosting(client, step.task_id) as follower:
+        task = follower.task
+        summary = await client.summary(task)
+    if as_json:
+        print_json(asdict(summary) | {"still_standing": step.standing})
+    for item in summary.inbox:
+        inform(views.inbox_item(item))
+    if task.recovery_wanted:
+        inform(f"{views.headline(summary)}\nIts files may not be back yet. To go on: deadreckon resume {task.id}")
+        return running.EXIT_STATUS.get(summary.status) or running.NOT_FINISHED
+    if task.workspace_path is not None:
+        inform(f"Its files are in {task.workspace_path}.")
+    resume = "" if task.answer else f"deadreckon resume {task.id}, or "
+    inform(f"To go on: {resume}deadreckon send {task.id} TEXT --resume")
+    return 0
