@@ -28,13 +28,13 @@ def read():
     return "x" * 2000
 
 
-def every_position(rig):
+def every_position(rig, task="t"):
     """In this process, which lacks the worker's keys and addresses."""
 
     async def replays():
         async with session.client(settings.Settings(home=rig.home, actor="tester")) as client:
-            last = (await replay(client.context, "t")).last
-            return [await replay(client.context, "t", n) for n in range(1, last + 1)]
+            last = (await replay(client.context, task)).last
+            return [await replay(client.context, task, n) for n in range(1, last + 1)]
 
     return anyio.run(replays)
 
@@ -46,7 +46,8 @@ def answered(replays):
 @pytest.mark.parametrize(
     ("first", "second"), [("anthropic", "openai"), pytest.param("openai", "anthropic", marks=pytest.mark.slow)]
 )
-def test_a_replayed_request_equals_what_the_server_received(rig, model, first, second):
+def test_a_replayed_request_equals_what_the_server_received(rig, model, monkeypatch, first, second):
+    monkeypatch.delenv("ANTHROPIC_BASE_URL", raising=False)  # unlike the worker, the replay would ask for caching
     big = "é\u2028" + "long " * 8000
     model.script = [
         turn(call("write_file", path="big", content=big), {"tool": "no such", "args": '{"cut'}) | {"text": big},
@@ -126,6 +127,29 @@ def test_a_replay_says_when_this_release_would_word_it_differently(rig, model, m
     out, err = capfd.readouterr()
     assert "NOT EXACT" in out
     assert "not what the model was sent" in err
+
+
+@pytest.mark.slow
+def test_requests_replay_after_a_rewind_and_in_a_fork_whose_parent_is_erased(rig, model):
+    model.script = [write("a", "long " * 8000) | {"text": "wordy " * 8000}, shell("echo 2"), shell("echo 3"), DONE]
+    model.faults = [None, None, TOO_LONG]
+    rig.cli(*rig.task("anthropic:m", tools=None))
+    del model.requests[2]  # the one that was refused
+    second_turn = answered(every_position(rig))[1].sent.seen
+
+    rig.cli("rewind", "t", "--to", second_turn)
+    rig.cli("resume", "t")
+    assert [each.request for each in answered(every_position(rig))] == model.requests
+    assert len(model.requests) == 9
+
+    model.requests.clear()
+    rig.cli("fork", "t", "--at", second_turn, "--id", "f")
+    rig.cli("resume", "f")
+    rig.cli("erase", "t")
+    replays = answered(every_position(rig, "f"))
+    assert [each.request for each in replays] == model.requests
+    assert [(each.sent.turn, each.sent.exact) for each in replays] == [(2, True), (3, True), (4, True)]
+    assert "wordy " * 8000 in json.dumps(replays[0].request)
 
 
 async def at(bench, n=None):
