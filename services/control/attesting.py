@@ -1,6 +1,7 @@
 """Signs the index of an audit bundle, from what control itself reads in the log and the store."""
 
 import os
+import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -86,7 +87,9 @@ async def attest(context: Context, task: str, actor: str, read_value: Callable[[
 
     def sign() -> Attested:
         key, values = signing_key(context.home), [listed(*each) for each in index.references.items()]
-        header = Header(task, public_key(key), shorten(context.home.host, _LABEL_CHARS), exported, actor, len(values))
+        header = Header(
+            task, public_key(key), shorten(socket.gethostname(), _LABEL_CHARS), exported, actor, len(values)
+        )
         return Attested(index.sign(key, header, values), last_seq, tuple(v.id for v in values if v.sha256 is not None))
 
     return await machine.in_thread(sign)

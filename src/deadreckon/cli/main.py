@@ -9,6 +9,7 @@ from typing import NoReturn
 import click
 
 from deadreckon.cli import (
+    audit_commands,
     decide_commands,
     history_commands,
     read_commands,
@@ -45,6 +46,7 @@ for module in (
     history_commands,
     store_commands,
     serve_commands,
+    audit_commands,
     fleet_commands,
 ):
     for command in module.COMMANDS:

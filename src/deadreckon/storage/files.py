@@ -2,8 +2,10 @@
 
 import os
 import secrets
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 
 def sync_folder(folder: Path) -> None:
@@ -43,6 +45,21 @@ def write_file(path: Path, data: bytes, *, replace: bool = True, durable: bool =
     if durable:  # also when another writer won: it may have died before this step
         sync_folder(path.parent)
     return written
+
+
+@contextmanager
+def appearing(path: Path) -> Iterator[BinaryIO]:
+    """A file too large for `write_file`. It appears only when it is whole, and only its owner can read it."""
+    temporary = path.with_name(f".tmp-{secrets.token_hex(8)}")
+    try:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.rename(path)
+        sync_folder(path.parent)
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 def read_or_create(path: Path, initial: bytes) -> bytes:

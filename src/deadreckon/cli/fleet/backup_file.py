@@ -2,7 +2,6 @@
 
 import gzip
 import hashlib
-import os
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -62,18 +61,9 @@ def writing(path: Path) -> Iterator[Writer]:
     """The file appears only when it is whole, and only its owner can read it."""
     if path.exists():
         raise Refused(f"{path} exists, and may be the last good backup. Name a new file.")
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            with gzip.GzipFile("", "wb", 3, file) as output:
-                yield (writer := Writer(output))
-                writer.end()
-            file.flush()
-            os.fsync(file.fileno())
-        partial.rename(path)
-        files.sync_folder(path.parent)
-    finally:
-        partial.unlink(missing_ok=True)
+    with files.appearing(path) as file, gzip.GzipFile("", "wb", 3, file) as output:
+        yield (writer := Writer(output))
+        writer.end()
 
 
 def records(path: Path) -> Iterator[Record]:
