@@ -47,7 +47,7 @@ def _run_file(path: Path) -> ModuleType:
     return sys.modules[name]
 
 
-def _import(reference: str, directory: str | None) -> ModuleType:
+def import_reference(reference: str, directory: str | None) -> ModuleType:
     try:
         if is_file_reference(reference):
             return _run_file(Path(reference))
@@ -67,7 +67,9 @@ def load_tools(references: Iterable[str], directory: str | None) -> dict[str, To
     tools: dict[str, Tool[..., Any]] = {}
     for reference in references:
         with _importing:
-            found = [value for value in vars(_import(reference, directory)).values() if isinstance(value, Tool)]
+            found = [
+                value for value in vars(import_reference(reference, directory)).values() if isinstance(value, Tool)
+            ]
         if not found:
             raise ToolError(f"{reference} holds no tools. Put @tool, from deadreckon, on the functions to offer.")
         for tool in found:

@@ -128,7 +128,7 @@ def is_file_reference(tools: str) -> bool:
     return tools.lower().endswith(".py") or "/" in tools
 
 
-def _known(table: Mapping[str, Any], names: Iterable[str], where: str) -> dict[str, Any]:
+def known_keys(table: Mapping[str, Any], names: Iterable[str], where: str) -> dict[str, Any]:
     known = {}
     for written, value in table.items():
         name = written.lower().replace("-", "_")
@@ -136,6 +136,8 @@ def _known(table: Mapping[str, Any], names: Iterable[str], where: str) -> dict[s
             close = difflib.get_close_matches(name, list(names), n=1)
             remedy = f"Did you mean {close[0]}?" if close else f"The settings are: {', '.join(names)}."
             raise UsageError(f"{where}: there is no setting {written!r}. {remedy}")
+        if name in known:
+            raise UsageError(f"{where}: {name} is there twice, once as {written!r}. Spell it one way.")
         known[name] = value
     return known
 
@@ -152,12 +154,12 @@ def _convert(name: str, value: object, where: str) -> Any:
 
 def read_file(path: Path) -> dict[str, Any]:
     try:
-        table = _known(tomllib.loads(read_text(path)), NAMES, str(path))
+        table = known_keys(tomllib.loads(read_text(path)), NAMES, str(path))
     except tomllib.TOMLDecodeError as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from error
     for name in ("policy", "retention"):
         if isinstance(table.get(name), dict):
-            table[name] = _known(table[name], _TYPES[name].__struct_fields__, f"{path} [{name}]")
+            table[name] = known_keys(table[name], _TYPES[name].__struct_fields__, f"{path} [{name}]")
     values = {name: _convert(name, value, str(path)) for name, value in table.items()}
     if "tools" in values:
         values["tools"] = tuple(str(absolute(t, path.parent)) if is_file_reference(t) else t for t in values["tools"])

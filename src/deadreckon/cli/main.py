@@ -18,6 +18,7 @@ from deadreckon.cli import (
     store_commands,
 )
 from deadreckon.cli.fleet import commands as fleet_commands
+from deadreckon.cli.rehearsal import commands as rehearsal_commands
 from deadreckon.cli.terminal import clean, print_json
 from deadreckon.errors import DeadreckonError, UsageError
 
@@ -48,6 +49,7 @@ for module in (
     serve_commands,
     audit_commands,
     fleet_commands,
+    rehearsal_commands,
 ):
     for command in module.COMMANDS:
         cli.add_command(command)

@@ -123,7 +123,7 @@ class _Demo:
         return {"ok": all(checks.values()), "tickets": tickets, "checks": checks, "story": story, "task": task}
 
 
-def _let_services_exit(home: Home) -> None:
+def let_services_exit(home: Home) -> None:
     """They exit when this file is gone."""
     (home.run / FINGERPRINT_FILE).unlink(missing_ok=True)
     deadline = time.monotonic() + _STEP_SECONDS
@@ -141,7 +141,7 @@ def play(as_json: bool) -> int:
             outcome = _Demo(root, service, quiet=as_json).play()
         finally:
             service.shutdown()
-            _let_services_exit(Home(root / "home"))
+            let_services_exit(Home(root / "home"))
     if as_json:
         print_json(outcome)
     return 0 if outcome["ok"] else 1

@@ -1,0 +1,1 @@
+"""`deadreckon rehearse`: tries a user's own tools against the results that a plan expects."""
