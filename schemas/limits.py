@@ -45,6 +45,13 @@ SQL_SECONDS = 60
 SQL_RESULT_BYTES = 64 * MIB
 SQL_MEMORY_BYTES = 1024 * MIB
 
+# What one page of the console holds.
+CONSOLE_ROWS = 100
+CONSOLE_TURNS = 30
+CONSOLE_FILES = 20
+CONSOLE_PATCH_LINES = 400
+CONSOLE_TEXT_CHARS = 8000
+
 # How far the clocks of a pool's hosts may be apart, for a contract's times to hold. No lease depends on it.
 CLOCK_SKEW_SECONDS = 1.0
 BURST_SECONDS = 5.0

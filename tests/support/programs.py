@@ -18,12 +18,12 @@ from support.ports import free_ports, listens
 from support.rig import eventually
 
 
-def program(name, package):
+def program(name, package, source="conda-forge"):
     if path := shutil.which(name):
         return path
     if os.environ.get("CI"):
         pytest.fail(f"{name} is not on PATH")
-    return pytest.skip(f"needs {name} on PATH (conda-forge: {package})")
+    return pytest.skip(f"needs {name} on PATH ({source}: {package})")
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from deadreckon.cli.exporting import snapshot_at
 from deadreckon.cli.terminal import inform, print_json, print_text
 from deadreckon.client import Client
 from deadreckon.errors import Refused
+from deadreckon.projections.task import Task
 from deadreckon.snapshots import archive, tree
 from deadreckon.snapshots.tree import Difference, Entry
 from deadreckon.storage.jsonable import as_text
@@ -46,22 +47,29 @@ def _describe(repository: Repository, difference: Difference, with_patch: bool) 
     return row
 
 
-async def diff(
-    client: Client, task_id: str, start: int | None, end: int | None, with_patch: bool, as_json: bool
-) -> None:
-    task = await client.task(task_id)
+async def changes(
+    client: Client, task: Task, start: int | None, end: int | None, with_patch: bool, window: slice = slice(None)
+) -> tuple[list[dict[str, Any]], int]:
+    """The paths in this window of those that differ, and how many differ in all."""
     first = next((n for n, kept in task.snapshots.items() if not kept.expired and not kept.saved), None)
     snapshots = snapshot_at(task, start or first), snapshot_at(task, end)
     if any(snapshot.git_only for snapshot in snapshots):
-        raise Refused(f"{task_id} had snapshots disabled at that point. Restore both points, and compare the folders.")
+        raise Refused(f"{task.id} had snapshots disabled at that point. Restore both points, and compare the folders.")
 
-    def compare(repository: Repository) -> list[dict[str, Any]]:
+    def compare(repository: Repository) -> tuple[list[dict[str, Any]], int]:
         repository.refresh_index()
         roots = [tree.load_manifest(repository, snapshot.id).root for snapshot in snapshots]
         differences = sorted(tree.differences(repository, *roots), key=lambda each: each.path)
-        return [_describe(repository, each, with_patch) for each in differences if not tree.only_touched(each)]
+        changed = [each for each in differences if not tree.only_touched(each)]
+        return [_describe(repository, each, with_patch) for each in changed[window]], len(changed)
 
-    rows = await client.context.with_repository(task_id, "read", compare)
+    return await client.context.with_repository(task.id, "read", compare)
+
+
+async def diff(
+    client: Client, task_id: str, start: int | None, end: int | None, with_patch: bool, as_json: bool
+) -> None:
+    rows, _ = await changes(client, await client.task(task_id), start, end, with_patch)
     if as_json:
         return print_json(rows)
     for row in rows:

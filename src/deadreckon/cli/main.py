@@ -17,6 +17,7 @@ from deadreckon.cli import (
     serve_commands,
     store_commands,
 )
+from deadreckon.cli.console import commands as console_commands
 from deadreckon.cli.fleet import commands as fleet_commands
 from deadreckon.cli.rehearsal import commands as rehearsal_commands
 from deadreckon.cli.terminal import clean, print_json
@@ -49,6 +50,7 @@ for module in (
     serve_commands,
     audit_commands,
     fleet_commands,
+    console_commands,
     rehearsal_commands,
 ):
     for command in module.COMMANDS:

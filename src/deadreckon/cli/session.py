@@ -90,14 +90,16 @@ async def client(settings: Settings, outage: float = OUTAGE_SECONDS) -> AsyncIte
         yield Client(context)
 
 
-def with_client(action: Callable[..., Awaitable[T]], *arguments: object, actor: str | None = None) -> T:
+def with_client(
+    action: Callable[..., Awaitable[T]], *arguments: object, actor: str | None = None, outage: float = OUTAGE_SECONDS
+) -> T:
     settings = configuration.load(actor=actor)
     if actor is not None and settings.token:
         raise UsageError("with a token the actor is the token's. Drop --by.")
     logs.for_a_command(logging.WARNING)
 
     async def main() -> T:
-        async with client(settings) as connected:
+        async with client(settings, outage) as connected:
             return await action(connected, *arguments)
 
     return anyio.run(main)

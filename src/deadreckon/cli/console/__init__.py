@@ -1,0 +1,1 @@
+"""The web console: a JSON API, and the page in static/ that shows it."""

@@ -1,0 +1,113 @@
+"""How every task stands. A task is read once, and again only when it has a new event."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+import anyio
+from msgspec import Struct
+
+from deadreckon.client import Client
+from deadreckon.errors import DeadreckonError, NotFound
+from deadreckon.projections import inbox, status, story
+from deadreckon.projections.task import Task
+from deadreckon.runtime.groups import alongside
+from deadreckon.runtime.ports import Stored
+from deadreckon.schemas.values import Payload, Status
+
+_READING_SECONDS = 1.0
+_REVIEW_SECONDS = 2.0
+
+
+class Activity(Struct, frozen=True):
+    id: str
+    what: str
+    detail: str
+
+
+class Row(Struct, frozen=True):
+    id: str
+    status: Status
+    reason: str
+    prompt: str
+    turns: int
+    updated: float
+    running: list[Activity]
+
+
+def row(task: Task, now: float) -> Row:
+    standing = status.standing(task, now)
+    running = [Activity(op.id, op.title, story.brief(op.args)) for op in task.in_flight]
+    running += [Activity(job.id, "job", story.brief(Payload(job.command))) for job in task.running_jobs]
+    prompt = story.brief(task.prompt, 300)
+    return Row(task.id, standing.status, standing.reason, prompt, task.turns, task.updated_at, running)
+
+
+class Board:
+    def __init__(self, client: Client) -> None:
+        self._client, self._log, self._now = client, client.context.log, client.context.machine.now
+        self.unread: set[str] = set()
+        self._open: dict[str, Task] = {}
+        """Tasks whose standing may change with the time alone."""
+        self._settled: dict[str, Row] = {}
+        self._changed, self._reading = anyio.Event(), anyio.Lock()
+
+    @asynccontextmanager
+    async def watching(self) -> AsyncIterator[None]:
+        self._log.on_event.append(self._hear)
+        async with self._log.following(), alongside() as group:
+            self.unread.update(await self._client.ids())
+            group.start_soon(self._review)
+            yield
+
+    def _hear(self, stored: Stored) -> None:
+        self.unread.add(stored.task)
+        self._changed.set()
+        self._changed = anyio.Event()
+
+    async def _review(self) -> None:
+        """So that a dead worker is not shown as running."""
+        while True:
+            for task in list(self._open.values()):
+                with suppress(DeadreckonError):
+                    await self._client.review(task)
+            await anyio.sleep(_REVIEW_SECONDS)
+
+    async def changed(self, seen: int | None, timeout: float) -> int:
+        """The stream's position, once it is no longer the one that was seen, or the timeout is over."""
+        with anyio.move_on_after(timeout):
+            while self._log.heard == seen:
+                await self._changed.wait()
+        return self._log.heard
+
+    async def catch_up(self) -> None:
+        """For a bounded time. What is left stays in `unread`, and the page asks again."""
+        deadline = anyio.current_time() + _READING_SECONDS
+        async with self._reading:
+            while self.unread and anyio.current_time() < deadline:
+                task_id = self.unread.pop()
+                try:
+                    async with self._log.open(task_id) as live:
+                        self._file(live.state)
+                except NotFound:
+                    pass
+                except BaseException:
+                    self.unread.add(task_id)
+                    raise
+
+    def _file(self, task: Task) -> None:
+        self._open.pop(task.id, None)
+        self._settled.pop(task.id, None)
+        now = self._now()
+        shown = row(task, now)
+        if shown.status in status.FINISHED and not (shown.running or task.unsettled or inbox.items(task, now)):
+            self._settled[task.id] = shown
+        else:
+            self._open[task.id] = task
+
+    def rows(self) -> list[Row]:
+        return [*self._settled.values(), *(row(task, self._now()) for task in self._open.values())]
+
+    def inbox(self, now: float) -> list[tuple[Task, inbox.Item]]:
+        """The oldest first, so that a new item moves no form that someone is filling in."""
+        items = [(task, item) for task in self._open.values() for item in inbox.items(task, now)]
+        return sorted(items, key=lambda pair: (-pair[1].age_seconds, pair[1].task))

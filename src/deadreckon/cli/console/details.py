@@ -1,0 +1,119 @@
+"""One task, as its page shows it. Long texts are cut, and long lists come in pages."""
+
+from bisect import bisect_left
+from typing import Any
+
+from deadreckon.cli import comparing, reporting
+from deadreckon.cli.console import board, paging, questions
+from deadreckon.cli.console.timeline import Line
+from deadreckon.client import Client
+from deadreckon.errors import NotFound
+from deadreckon.projections import inbox, memory, story, summary
+from deadreckon.projections.ledger import Operation
+from deadreckon.projections.task import Said, Task
+from deadreckon.schemas import limits
+from deadreckon.schemas.values import Payload, shorten
+
+
+def _text(payload: Payload) -> str:
+    text = shorten(payload.text, limits.CONSOLE_TEXT_CHARS)
+    return text if payload.blob is None else f"{text}\n[{payload.blob.size} bytes in all]"
+
+
+def head(task: Task, now: float) -> dict[str, Any]:
+    row, access = board.row(task, now), summary.of_access(task, now)
+    abandoned = task.readable and row.status == "waiting" and (task.paused or not (task.setup.pool or task.lease))
+    return {
+        "row": row,
+        "answer": _text(task.answer) if task.answer else None,
+        "model": task.setup.model,
+        "owner": task.owner,
+        "pool": task.setup.pool,
+        "created": task.created_at,
+        "tokens": {"input": task.input_tokens, "output": task.output_tokens},
+        "withdrawn": access.text if access.withdrawn else None,
+        "resume": f"deadreckon resume {task.id}" if abandoned else None,
+        "inbox": [questions.card(task, item, now) for item in inbox.items(task, now)[: limits.CONSOLE_ROWS]],
+    }
+
+
+def _entry(task: Task, entry: Said | memory.Turn) -> dict[str, Any]:
+    if isinstance(entry, Said):
+        return {"role": "user" if entry.by_person else "deadreckon", "text": _text(entry.content), "calls": []}
+    calls = []
+    for intent, result in zip(entry.reply.intents, entry.results, strict=True):
+        op = task.operations[intent.op]
+        told = None if op.told is None else _text(Payload(result.text))
+        calls.append({"op": op.id, "tool": op.title, "state": op.state, "args": _text(intent.args), "told": told})
+    return {"role": "model", "turn": entry.reply.turn, "text": _text(entry.reply.text), "calls": calls}
+
+
+def transcript(task: Task, end: int | None) -> dict[str, Any]:
+    """The prompt, all of memory, and what the model has yet to read. A compaction hides nothing here."""
+    size, remembered = limits.CONSOLE_TURNS, len(task.memory)
+    total = 1 + remembered + len(task.unread)
+    shown = paging.window(total, end, size)
+    start, stop = max(0, shown.start - 1), shown.stop - 1
+    entries: list[Said | memory.Turn] = [Said(1, task.prompt, by_person=True)] if shown.start == 0 else []
+    entries += memory.entries(task, start, stop)
+    entries += task.unread[max(0, start - remembered) : max(0, stop - remembered)]
+    rows = [_entry(task, entry) for entry in entries]
+    if task.compaction is not None and shown.start <= task.compaction.keep_from < shown.stop:
+        rows[task.compaction.keep_from - shown.start]["recap"] = _text(task.compaction.recap)
+    return paging.described(shown, total, rows, size)
+
+
+def _operation(op: Operation) -> dict[str, Any]:
+    return {
+        "op": op.id,
+        "tool": op.title,
+        "state": op.state,
+        "outside": op.external,
+        "attempts": len(op.attempts),
+        "duplicates": op.duplicates,
+        "undone_by": op.undone_by,
+        "args": story.brief(op.args, 200),
+        "result": story.brief(op.receipt or Payload(op.reason), 200),
+    }
+
+
+def ledger(task: Task, end: int | None) -> dict[str, Any]:
+    return paging.page(list(task.operations.values()), end, _operation)
+
+
+def _commits(task: Task) -> list[int]:
+    return [n for n, kept in task.snapshots.items() if not kept.saved]
+
+
+def steps(task: Task, lines: list[Line], end: int | None) -> dict[str, Any]:
+    """Each move of the workspace's pointer after the first."""
+    events = [line for line in lines if line.n is not None]
+
+    def step(n: int) -> dict[str, Any]:
+        index = bisect_left(events, n, key=lambda line: line.n or 0)
+        text = next((line.text or line.type.replace("_", " ") for line in events[index : index + 1]), "")
+        return {"n": n, "time": task.snapshots[n].at, "text": text, "expired": task.snapshots[n].expired}
+
+    return paging.page(_commits(task)[1:], end, step) | {"workspace": task.setup.has_workspace}
+
+
+async def changes(client: Client, task: Task, n: int, start: int) -> dict[str, Any]:
+    commits, size = _commits(task), limits.CONSOLE_FILES
+    if n not in commits[1:]:
+        raise NotFound(f"event {n} of {task.id} changed no files")
+    before = commits[commits.index(n) - 1]
+    rows, total = await comparing.changes(client, task, before, n, True, slice(start, start + size))
+    for row in rows:
+        patch = (row["patch"] or "").split("\n")
+        patch = patch[next((i for i, line in enumerate(patch) if line.startswith("@@")), len(patch)) :]
+        row["binary"] = row.pop("patch") is None
+        row["lines"] = [shorten(line, 500) for line in patch[: limits.CONSOLE_PATCH_LINES]]
+        row["more"] = len(patch) - len(row["lines"])
+    command = f"deadreckon diff {task.id} {before} {n} --patch"
+    return paging.described(slice(start, start + len(rows)), total, rows, size) | {"command": command}
+
+
+async def report(client: Client, task: Task) -> dict[str, Any]:
+    whole = await reporting.build(client, task.id)
+    answers = {name: paging.page(getattr(whole, name), None) for name in ("files", "changes", "access", "needs")}
+    return answers | {"caveats": whole.caveats, "as_of": whole.as_of}

@@ -1,0 +1,97 @@
+// What needs a person, and the forms that decide it.
+
+import { get, post, redraw, reload } from "./api.js";
+import { h } from "./dom.js";
+import { badge, command, duration, empty, problem, sentence, taskLink, tone } from "./parts.js";
+
+const VERDICTS = {
+  happened: ["It happened", { verdict: "happened" }],
+  failed: ["It did not happen", { verdict: "not-happened" }],
+  retry: ["It did not happen: try once more", { verdict: "not-happened", retry: true }],
+  unknown: ["I cannot tell: go on with the doubt", { verdict: "unknown" }],
+};
+const TITLES = {
+  workspace: "The workspace needs a choice",
+  log: "The log is broken",
+  held: "Restored from a backup",
+  failure: "The task failed",
+};
+
+// By item: what was typed, which outlasts a change of page, and how the sending stands.
+const drafts = new Map();
+const keyOf = (item) => `${item.task}/${item.op}/${item.kind}`;
+
+// The receipt goes as it was typed, since JavaScript would round a long number.
+function withReceipt(fields, receipt) {
+  if (!receipt?.trim() || fields.verdict !== "happened") return JSON.stringify(fields);
+  try {
+    JSON.parse(receipt);
+  } catch {
+    throw new Error('The receipt is not JSON. Write it like {"id": 41}, or leave it empty.');
+  }
+  return `${JSON.stringify(fields).slice(0, -1)},"receipt":${receipt}}`;
+}
+
+async function decide(event, item, draft) {
+  event.preventDefault();
+  if (draft.sending) return;
+  const name = event.submitter.value;
+  const { note, verdict = "happened", receipt } = Object.fromEntries(new FormData(event.target));
+  Object.assign(draft, { sending: true, error: null });
+  redraw();
+  try {
+    const fields = { op: item.op, note, ...(name === "resolve" && VERDICTS[verdict][1]) };
+    const reply = await post(`tasks/${item.owner}/${name}`, withReceipt(fields, receipt));
+    drafts.delete(keyOf(item));
+    reload(`${item.task} ${item.op}: ${name} ${reply.changed ? "is recorded" : "changes nothing"}.`);
+  } catch (error) {
+    Object.assign(draft, { sending: false, error });
+    redraw();
+  }
+}
+
+function form(item) {
+  if (!drafts.has(keyOf(item))) drafts.set(keyOf(item), {});
+  const draft = drafts.get(keyOf(item));
+  const approval = item.kind === "approval";
+  const oninput = ({ target }) => {
+    draft[target.name] = target.value;
+    if (target.name === "verdict") redraw();
+  };
+  const button = (value, style) => h("button", { value, class: style, "aria-disabled": draft.sending && "true" }, sentence(value));
+  const verdict = ([value, [label]]) =>
+    h("label", h("input", { type: "radio", name: "verdict", value, required: true, checked: draft.verdict === value }), label);
+  return h("form", { oninput, onsubmit: (event) => decide(event, item, draft) },
+    item.kind === "unknown" && h("fieldset", h("legend", "What does the service show?"), Object.entries(VERDICTS).map(verdict)),
+    h("label.field", approval ? "Note (optional)" : "What you checked",
+      h("textarea", { name: "note", rows: 2, maxlength: 4000, required: !approval }, draft.note)),
+    draft.verdict === "happened" && h("label.field", "Receipt as JSON (optional; an undo may need it)",
+      h("input.mono", { name: "receipt", value: draft.receipt, autocomplete: "off" })),
+    draft.error && problem(draft.error),
+    h("div.actions", approval ? [button("approve", "primary"), button("deny", "danger")] : button("resolve", "primary")));
+}
+
+export function card(item, named) {
+  const verb = { unknown: "may have happened", approval: "waits for approval", duplicate: "took effect more than once" }[item.kind];
+  return h("article.card.item", { key: keyOf(item), class: tone(item.kind) },
+    h("header", badge(item.kind), named && taskLink(item.task), h("span.muted.end", `${duration(item.age_seconds)} ago`)),
+    h("div.about",
+      h("h2", verb ? [h("span.mono", `${item.op} ${item.tool}`), ` ${verb}`] : TITLES[item.kind] ?? sentence(item.kind)),
+      h("p", sentence(item.text)),
+      item.op && h("pre", { tabindex: 0, "aria-label": "Arguments" }, item.args),
+      item.evidence.length > 0 && h("ul.evidence", { "aria-label": "Evidence" }, item.evidence.map((text) => h("li", text))),
+      item.owner !== item.task && h("p.muted.small", "It is inherited from ", taskLink(item.owner), ", where the decision is recorded."),
+      item.hint && h("p.muted.small", item.hint)),
+    verb ? form(item) : h("div.commands", item.commands.map(command)));
+}
+
+export const inbox = {
+  title: () => "Inbox",
+  load: () => get("inbox"),
+  render: ({ rows, total }) => [
+    h("h1", "Inbox"),
+    h("div.stack.inbox", rows.map((item) => card(item, true))),
+    total > rows.length && h("p.pager.muted", `These are the oldest ${rows.length} of ${total.toLocaleString()}.`),
+    total === 0 && h("div.card", empty("Nothing needs a person", "Approvals, unknown outcomes and failures appear here.")),
+  ],
+};

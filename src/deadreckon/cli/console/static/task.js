@@ -1,0 +1,78 @@
+// One task: how it stands, what it needs, and a tab for each side of its record.
+
+import { get } from "./api.js";
+import { h } from "./dom.js";
+import { files } from "./files.js";
+import { card } from "./inbox.js";
+import { activities, ago, badge, command, empty, pager, problem, sentence, table } from "./parts.js";
+import { report } from "./report.js";
+import { timeline } from "./timeline.js";
+import { transcript } from "./transcript.js";
+
+function operation(op) {
+  const notes = [op.outside && "acts outside", op.attempts > 1 && `${op.attempts} attempts`, op.undone_by && `undone by ${op.undone_by}`];
+  return [
+    op.op,
+    [h("b.mono", `${op.op} ${op.tool}`), h("p.muted.small", notes.filter(Boolean).join(", "))],
+    [badge(op.state), op.duplicates > 0 && badge("duplicate")],
+    h("span.mono", op.args),
+    op.result && h("span.mono", op.result),
+  ];
+}
+
+const ledger = (page, route) => [
+  h("div.card.ledger", page.total
+    ? table(["Operation", "State", "Arguments", "Result"], page.rows.toReversed().map(operation))
+    : empty("No operations", "The model has called no tool.")),
+  pager(route, page),
+];
+
+const TABS = { timeline, transcript, ledger, files, report };
+const tabOf = (route) => (Object.hasOwn(TABS, route.path[2]) ? route.path[2] : "timeline");
+
+function facts(head) {
+  const tokens = `${head.tokens.input.toLocaleString()} in, ${head.tokens.output.toLocaleString()} out`;
+  const all = {
+    Model: head.model, Pool: head.pool, Started: head.created > 0 && [ago(head.created), ` by ${head.owner}`],
+    Updated: ago(head.row.updated), Turns: String(head.row.turns), Tokens: tokens, "Access withdrawn": head.withdrawn,
+  };
+  return h("dl.facts", Object.entries(all).map(([name, value]) => value && h("div", h("dt", name), h("dd", [value]))));
+}
+
+function panels(head) {
+  const panel = (title, ...content) => h("section.card.panel", h("h2", title), content);
+  return [
+    head.inbox.map((item) => card(item, false)),
+    head.row.running.length > 0 && panel("Still running", activities(head.row.running)),
+    head.resume && panel("It will not go on by itself", command(head.resume)),
+    head.answer && panel("The model's answer", h("p.prose", head.answer)),
+  ];
+}
+
+export const task = {
+  title: (route) => route.path[1],
+  pause: (route) => (tabOf(route) === "report" ? 3000 : null),
+  async load(route) {
+    const path = `tasks/${route.path[1]}`;
+    const tab = get(`${path}/${tabOf(route)}`, route.query).then((page) => ({ page }), (error) => ({ error }));
+    return { head: await get(path), ...(await tab) };
+  },
+  render({ head, page, error }, route) {
+    const { id, status, prompt, reason } = head.row;
+    const current = tabOf(route);
+    const tab = (name) => h("a", { href: `#/tasks/${id}/${name}`, "aria-current": name === current && "page" }, sentence(name));
+    const side = panels(head);
+    return [
+      h("header.head",
+        h("div.title", h("h1", id), h("span", { role: "status" }, badge(status))),
+        h("p.prompt", prompt),
+        reason && !head.inbox.length && h("p.muted", sentence(reason)),
+        facts(head)),
+      h("div.columns",
+        side.flat().some(Boolean) && h("aside.stack", side),
+        h("section.record",
+          h("nav.tabs", { "aria-label": "Record" }, Object.keys(TABS).map(tab)),
+          h("div", { key: current }, error ? problem(error) : TABS[current](page, route)))),
+    ];
+  },
+};

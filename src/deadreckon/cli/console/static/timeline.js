@@ -1,0 +1,32 @@
+// A task's events, the latest first.
+
+import { h } from "./dom.js";
+import { lazy } from "./lazy.js";
+import { badge, choices, clock, empty, link, pager, sentence, tone, words } from "./parts.js";
+
+function summary(line) {
+  return [
+    h("span.n", line.n),
+    h("span.when", line.time && clock(line.time)),
+    h("span.kind", sentence(words(line.type))),
+    h("span.text", line.text),
+    line.mark && badge(line.mark),
+  ];
+}
+
+export function timeline(page, route) {
+  const stored = (text) => h("pre", { tabindex: 0 }, text);
+  const row = (line) => h("li", { key: line.seq, class: line.mark && `marked ${tone(line.mark)}` },
+    lazy(`tasks/${route.path[1]}/event`, { seq: line.seq }, summary(line), stored));
+  return [
+    h("div.tools",
+      choices("Events", [
+        ["All events", link(route, { marked: null, end: null }), !route.query.marked],
+        ["Notable only", link(route, { marked: 1, end: null }), Boolean(route.query.marked)],
+      ]),
+      pager(route, page)),
+    page.total
+      ? h("ol.card.lines", { "aria-label": "Timeline" }, page.rows.toReversed().map(row))
+      : h("div.card", empty("Nothing notable", "No crash, recovery, unknown outcome, decision, rewind or fork.")),
+  ];
+}

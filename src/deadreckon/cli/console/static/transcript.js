@@ -1,0 +1,20 @@
+// What the model was told, and what it said.
+
+import { h } from "./dom.js";
+import { badge, pager } from "./parts.js";
+
+const SPEAKERS = { user: "User", model: "Model", deadreckon: "Note from deadreckon" };
+
+const call = (each) => h("div.call", { key: each.op },
+  h("header", h("b.mono", `${each.op} ${each.tool}`), badge(each.state)),
+  h("pre", { tabindex: 0, "aria-label": "Arguments" }, each.args),
+  each.told && h("pre.told", { tabindex: 0, "aria-label": "Result" }, each.told));
+
+export function transcript(page, route) {
+  const entry = (each, index) => h("li", { key: page.start + index, class: each.role },
+    h("h2", SPEAKERS[each.role], each.turn && h("span.muted", ` · turn ${each.turn}`)),
+    each.text && h("p.prose", each.text),
+    each.calls.map(call),
+    each.recap && h("details.recap", h("summary", "The model now gets a summary in place of the turns up to here"), h("p.prose", each.recap)));
+  return [h("ol.card.transcript", page.rows.map(entry)), pager(route, page)];
+}

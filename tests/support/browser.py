@@ -1,0 +1,22 @@
+"""Debian's Chromium, driven by Playwright, and kept off the network."""
+
+from contextlib import contextmanager
+
+from playwright.sync_api import expect, sync_playwright
+
+from support.programs import program
+from support.rig import PATIENCE
+
+_FLAGS = [
+    *("--disable-gpu", "--disable-quic", "--no-first-run", "--no-proxy-server", "--disable-sync"),
+    *("--disable-background-networking", "--disable-component-update"),
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+
+@contextmanager
+def chromium():
+    path = program("chromium", "chromium", "Debian")
+    expect.set_options(timeout=PATIENCE * 1000)
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=path, args=_FLAGS) as browser:
+        yield browser
