@@ -286,6 +286,30 @@ async def test_a_real_task_with_a_large_value_until_its_erasure(bench):
 
 
 @simulated
+async def test_a_real_rewind_and_a_fork_that_outlives_its_parent_verify(bench):
+    await paid_through_a_crash(bench)
+    bench.worker.kill()
+    await bench.until(lambda task: task.lease is None)
+    client = Client(bench.user.context)
+    await bench.command("rewind", to=1)
+    assert await bench.restart() == "completed"
+    bench.worker.kill()
+    await bench.until(lambda task: task.lease is None)
+    await client.ask_control(work.Fork("t", 1, "child"), type(None))
+    parent = verify(await export(bench))
+    await client.ask_control(work.Erase("t", "done with"), work.Erased)
+    child = verify(await export(bench, "child"))
+
+    assert (parent.ok, [op.state for op in parent.operations]) == (True, ["confirmed", "cancelled"])
+    assert (child.ok, child.values, [(op.state, op.owner) for op in child.operations]) == (
+        True,
+        1,
+        [("confirmed", "t")],
+    )
+    assert parent.head in child.notes[0]
+
+
+@simulated
 async def test_only_the_role_audit_may_export_and_the_bundle_names_its_holder(bench):
     await bench.run([DONE])
     owner = Client(bench.user.context)
