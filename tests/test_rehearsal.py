@@ -106,6 +106,7 @@ def checked(tmp_path, monkeypatch):
         ('within = "declared"', "within = 5", "past the settle_within"),
         ("settle_within=1, ", "", "declares no settle_within"),
         ("expect.revoked_within", "Expect.revoked_within", "expect is there twice"),
+        ('file = "{workspace}', 'file = "{scratch}', "{scratch} has no value here"),
         ("@create_ticket.revoke", "", "has no revoke"),
         ('tool = "create_ticket"', 'tool = "create"', "no tool 'create'"),
         ('title = "Rehearsal {mark}"', 'title = "Rehearsal"', "put {mark} in its args"),
@@ -175,7 +176,7 @@ def test_the_local_plan_passes_and_leaves_only_its_evidence(rig, closed_port):
         (1, 1, 1),
         (1, 1, 1),
     ]
-    assert command.err.index("REVOKE ITS ACCESS") < command.err.index("ok ")
+    assert command.err.index("REVOKE ITS ACCESS") < command.err.index("\nok ")
     (file,) = [path for path in rig.home.rglob("*") if path.is_file()]
     evidence = json.loads(file.read_text())
     assert [each["status"] for each in evidence.pop("commands")].count(-signal.SIGKILL) == 5
@@ -224,6 +225,7 @@ def test_check_calls_nothing_and_evidence_is_masked_and_never_replaced(rig):
     (rig.root / path).write_text((rig.root / path).read_text().replace('"{mark}"', '"{mark} {env.PASSWORD}"'))
     secret = {"PASSWORD": "correct-horse", "DEADRECKON_SECRETS": "PASSWORD"}
 
+    assert "PASSWORD is not set" in rig.cli("rehearse", path, status=2).err
     assert "call note twice" in rig.cli("rehearse", path, "--check", env=secret).out
     assert ((rig.root / "service.log").read_text(), rig.home.exists()) == ("", False)
 

@@ -44,6 +44,12 @@ def _announcement(results: list[Result]) -> str:
     return terminal.table(("CHECK", "EXPECTED", "IT WILL"), rows, width=200)
 
 
+def _check_values(bound: list[places.Place], results: list[Result]) -> None:
+    for place in bound:
+        if any(result.action == place.name for result in results):
+            place.check_values()
+
+
 def _prepare(reference: str, stack: ExitStack) -> None:
     try:
         variables: Mapping[str, str] | None = stack.enter_context(places.load_function(reference)())
@@ -96,10 +102,13 @@ def rehearse(
         (root / "scratch").mkdir()
         for variable, value in plan.environment.items():
             os.environ[variable] = plans.fill(str(value), scratch=root / "scratch")
-        steps = agenda.steps(places.bind(plan, path), only)
+        bound = places.bind(plan, path)
+        steps = agenda.steps(bound, only)
         results = [result for step in steps for result in step.results]
         if plan.prepare:
             places.load_function(plan.prepare)
+        else:
+            _check_values(bound, results)
         if check:
             if as_json:
                 print_json({"plan": plan, "results": results})
@@ -111,6 +120,7 @@ def rehearse(
         inform(_announcement(results) + "\n")
         if plan.prepare:
             _prepare(plan.prepare, stack)
+            _check_values(bound, results)
         stage = stack.enter_context(closing(Stage(root, places.tool_references(plan), evidence)))
         try:
             for step in steps:

@@ -84,11 +84,11 @@ class Place:
         direct = [name for name in ("key", "lookup_within", "revoked_within") if getattr(expect, name)]
         if direct and (self.own_tool is None or self.tool.contract.effect != "external"):
             raise UsageError(f"expect.{direct[0]} is for an external tool of your own, and {tool} is not one")
+        if "{env." not in str(self.action):  # `prepare` may yet set those
+            self.check_values()
         if self.own_tool is None:
             return
         contract = self.tool.contract
-        if "{env." not in str(self.action.args):  # `prepare` may yet set those
-            self.arguments(Probe(self, Path()))
         if expect.key == "ignored" and contract.key_ttl is not None:
             raise UsageError(f"{tool} declares key_ttl, so a resend would act twice if keys are ignored. Drop key_ttl.")
         if contract.key_ttl is not None and self.action.resend_after >= contract.key_ttl:
@@ -106,11 +106,18 @@ class Place:
         if expect.revoked_within and not self.tool.reach.revoke:
             raise UsageError(f"{tool} has no revoke. Add @{tool}.revoke, or drop expect.revoked_within.")
 
+    def check_values(self) -> None:
+        """Refuse placeholders that have no value, and arguments that do not fit."""
+        probe = Probe(self, Path())
+        probe.filled([self.action.inspect.file, self.action.inspect.command])
+        if self.own_tool is not None:
+            self.arguments(probe)
+
     def arguments(self, probe: "Probe") -> dict[str, Any]:
         try:
             return self.tool.validate(probe.args)[0]
         except InvalidArguments as error:
-            raise UsageError(f"its args do not fit {self.tool.name}: {error}") from error
+            raise UsageError(f"the args of {self.name} do not fit {self.tool.name}: {error}") from error
 
 
 class Probe:
@@ -119,9 +126,9 @@ class Probe:
     def __init__(self, place: Place, workspace: Path) -> None:
         self.place, self.mark = place, f"rehearsal-{secrets.token_hex(6)}"
         self._workspace, self._key, self._intended_at, self._sent = workspace, str(uuid.uuid4()), time.time(), 0
-        self.args: dict[str, Any] = self._filled(place.action.args)
+        self.args: dict[str, Any] = self.filled(place.action.args)
 
-    def _filled(self, value: Any) -> Any:
+    def filled(self, value: Any) -> Any:
         return fill(value, mark=self.mark, workspace=self._workspace)
 
     def _call(self, signature: Signature | None) -> Outcome:
@@ -146,10 +153,10 @@ class Probe:
         inspect = self.place.action.inspect
         try:
             if inspect.command is None:
-                path = absolute(self._filled(inspect.file))
+                path = absolute(self.filled(inspect.file))
                 return path.read_bytes() if path.exists() else b""
             done = subprocess.run(
-                self._filled(inspect.command), stdin=subprocess.DEVNULL, capture_output=True, timeout=_INSPECT_SECONDS
+                self.filled(inspect.command), stdin=subprocess.DEVNULL, capture_output=True, timeout=_INSPECT_SECONDS
             )
         except (OSError, ValueError, subprocess.TimeoutExpired) as error:
             raise Inconclusive(f"the inspection failed: {error}") from error

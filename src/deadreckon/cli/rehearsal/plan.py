@@ -25,6 +25,7 @@ Bound = Annotated[float, Meta(gt=0, le=limits.REHEARSAL_WAIT_SECONDS)]
 T = TypeVar("T", bound=Struct)
 
 _PLACEHOLDER = re.compile(r"\{(mark|workspace|scratch|env\.\w+)\}")
+_PLACES = "{scratch} goes in [environment]; {mark} and {workspace} go in args and inspect."
 _SECONDS = f"a number of seconds above 0, up to {limits.REHEARSAL_WAIT_SECONDS}"
 _FORMS = {
     "reset": '"gone" or "remains"',
@@ -77,7 +78,9 @@ def fill(value: Any, **places: object) -> Any:
     def one(match: re.Match[str]) -> str:
         name = match[1].removeprefix("env.")
         if name == match[1]:
-            return str(places.get(name, match[0]))
+            if name not in places:
+                raise UsageError(f"{match[0]} has no value here. {_PLACES}")
+            return str(places[name])
         if name not in os.environ:
             raise UsageError(f"the plan uses {match[0]}, and {name} is not set. Export it, or add it to [environment].")
         return os.environ[name]
