@@ -22,6 +22,10 @@ def may_approve(policy: Policy, actor: str) -> bool:
     return policy.approvers is None or actor in policy.approvers
 
 
+def needs_approval(policy: Policy, tool: str) -> bool:
+    return _matches(tool, policy.require_approval)
+
+
 def lacks_permission(task: Task, op: Operation) -> str | None:
     allowed = op.revokes or may_use(task.policy, op.actor, op.tool)
     return None if allowed else f"the policy does not let {op.actor} use {op.tool}"
@@ -30,7 +34,7 @@ def lacks_permission(task: Task, op: Operation) -> str | None:
 def lacks_approval(task: Task, op: Operation, now: float) -> str | None:
     """Why the operation needs an approval before its next attempt, or None."""
     contract = task.contracts.get(op.tool)
-    required = (contract is not None and contract.approval) or _matches(op.tool, task.policy.require_approval)
+    required = (contract is not None and contract.approval) or needs_approval(task.policy, op.tool)
     if op.revokes or (op.undoes is not None and may_approve(task.policy, op.actor)):
         return None
     # A deploy that drops the requirement does not answer a question that was already put.

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from deadreckon.projections import inbox, memory, routes, story, summary
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
-from deadreckon.projections.trail import Return, Sighting, Trail
+from deadreckon.projections.trail import Return, Rewind, Sighting, Trail
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Reach, Route
 from deadreckon.schemas.values import Status
@@ -102,11 +102,13 @@ class Report(Struct, frozen=True, kw_only=True):
     """What the evidence does not cover."""
 
 
-def build(trail: Trail, now: float, compared: Mapping[int, Compared], caveats: Sequence[str] = ()) -> Report:
-    """`compared` has, by the position of a return, the paths that the snapshots before and after it differ in."""
+def build(
+    trail: Trail, now: float, compared: Mapping[int, Compared], owners: Mapping[str, Trail], caveats: Sequence[str]
+) -> Report:
+    """`compared` has the paths that each return changed, by its position; `owners` the tasks that a fork is heir to."""
     task = trail.task
     head = summary.overview(task, now)
-    changes = [*_changes(trail), *(_exposure(task, name, seen) for name, seen in trail.secrets.items())]
+    changes = [*_changes(trail, owners), *(_exposure(task, name, seen) for name, seen in trail.secrets.items())]
     access = list(_access(trail, now))
     return Report(
         task=task.id,
@@ -115,7 +117,7 @@ def build(trail: Trail, now: float, compared: Mapping[int, Compared], caveats: S
         prompt=story.brief(task.prompt, _BRIEF_CHARS),
         as_of=task.n,
         time=datetime.fromtimestamp(now, UTC),
-        files=[_reset(task, each, compared.get(each.event.envelope.n)) for each in trail.returns],
+        files=sorted(_resets(trail, compared), key=lambda reset: reset.events[-1]),
         changes=changes,
         access=access,
         needs=list(_needs(trail, now, changes, access)),
@@ -126,6 +128,7 @@ def build(trail: Trail, now: float, compared: Mapping[int, Compared], caveats: S
 _RETURN_TEXTS = {
     "restored": "restored to the snapshot of event {}",
     "rolled_back": "rolled back to the snapshot of event {}",
+    "unchanged": "equal to the snapshot of event {} already",
     "rebuilt": "rebuilt by Git as of event {}",
     "fell_back": "set back to event {} by a person's choice, since the last commit could not be read",
 }
@@ -144,40 +147,87 @@ def _sampled(changed: Sequence[str]) -> Compared:
     return Compared(paths, more)
 
 
+def _resets(trail: Trail, compared: Mapping[int, Compared]) -> Iterator[Reset]:
+    task = trail.task
+    yield from (_reset(task, each, compared.get(each.event.envelope.n)) for each in trail.returns)
+    for rewind in trail.rewinds:
+        if any(each.rewind is rewind for each in trail.returns):
+            continue
+        if rewind is trail.awaited:
+            files = "No worker has put the files back yet."
+        else:
+            files = "The task had no files." if rewind.source is None else "Another came before its files were back."
+        header = rewind.event.envelope
+        yield Reset(
+            kind="rewound",
+            time=header.time,
+            text=f"{_rewound(rewind)} {files}",
+            folder=task.workspace_path or "",
+            paths=[],
+            more_paths=0,
+            not_returned=[],
+            saved=None,
+            events=[header.n],
+        )
+
+
+def _rewound(rewind: Rewind) -> str:
+    return f"{rewind.event.envelope.actor} rewound the task to event {rewind.to}."
+
+
 def _reset(task: Task, returned: Return, compared: Compared | None) -> Reset:
-    body, header, saved = returned.body, returned.event.envelope, returned.saved
-    text = f"The workspace was {_RETURN_TEXTS[body.action].format(returned.source)}."
+    body, header, saved, rewind = returned.body, returned.event.envelope, returned.saved, returned.rewind
+    text = f"{_rewound(rewind)} " if rewind else ""
+    text += f"The workspace was {_RETURN_TEXTS.get(body.action, 'kept as it was').format(returned.source)}."
+    replaced = body.action not in ("unchanged", "kept", "adopted")
     if returned.found_vacant:
         text += f" It was missing or empty, and has {body.snapshot.entries} entries again."
-    elif saved is None:
+    elif saved is None and replaced:
         text += " What was replaced equals a snapshot that was pinned earlier."
-    elif task.snapshots[saved].expired:
+    elif saved is not None and task.snapshots[saved].expired:
         text += " The snapshot of what was replaced has been unpinned, and has expired."
-    listed = compared or _sampled(body.changed)
+    listed = compared or _sampled(body.changed if replaced else ())
+    left_out = body.left_out if replaced else body.changed
     kept = saved is not None and not task.snapshots[saved].expired
     return Reset(
-        kind=body.action,
+        kind="rewound" if rewind else body.action,
         time=header.time,
         text=text,
         folder=body.path,
         paths=listed.paths,
         more_paths=listed.more,
-        not_returned=[*body.left_out, *([f"any files written by {returned.lost}"] if returned.lost else [])],
+        not_returned=[*left_out, *([f"any files written by {returned.lost}"] if returned.lost else [])],
         saved=f"deadreckon restore {task.id} --at {saved} --to DIR" if kept else None,
-        events=sorted(n for n in (returned.source, saved, header.n) if n is not None),
+        events=sorted(n for n in (returned.source, rewind.event.envelope.n if rewind else None, saved, header.n) if n),
     )
 
 
-def _changes(trail: Trail) -> Iterator[Change]:
-    operations = trail.task.operations.values()
-    undos = {op.undoes: op for op in operations if op.undoes and op.state != "cancelled"}
-    for op in operations:
+def _changes(trail: Trail, owners: Mapping[str, Trail]) -> Iterator[Change]:
+    undos = {each.task.id: _undos(each.task) for each in (trail, *owners.values())}
+    for op in trail.task.operations.values():
         if op.by_person or not op.external:
             continue
-        if op.state in ("confirmed", "unknown", "attempted"):
-            yield _command(trail, op) if op.tool in routes.COMMAND_TOOLS else _action(trail, op, undos.get(op.id))
-        elif op.state == "failed" and op.resolved_by is not None:
-            yield _change(trail, op, "ruled_out", f"It did not happen, by a person's word: {op.reason}.")
+        owner = owners.get(op.owner or "")
+        theirs = owner.task.operations.get(op.id) if owner else None
+        if owner is not None and theirs is not None and theirs.key == op.key:  # it may have been undone there since
+            if change := _outside(owner, theirs, undos[owner.task.id].get(op.id)):
+                text = f"{change.text} It belongs to {op.owner}: see its events {', '.join(map(str, change.events))}."
+                yield replace(change, text=text, events=trail.events_of[op.id])
+        elif change := _outside(trail, op, undos[trail.task.id].get(op.id)):
+            text = f"{change.text} That is as of the fork: the record of {op.owner}, its owner, is gone."
+            yield replace(change, text=text, commands=[]) if op.owner else change
+
+
+def _undos(task: Task) -> dict[str, Operation]:
+    return {op.undoes: op for op in task.operations.values() if op.undoes and op.state != "cancelled"}
+
+
+def _outside(trail: Trail, op: Operation, undo: Operation | None) -> Change | None:
+    if op.state in ("confirmed", "unknown", "attempted"):
+        return _command(trail, op) if op.tool in routes.COMMAND_TOOLS else _action(trail, op, undo)
+    if op.state == "failed" and op.resolved_by is not None:
+        return _change(trail, op, "ruled_out", f"It did not happen, by a person's word: {op.reason}.")
+    return None
 
 
 def _change(
@@ -195,7 +245,7 @@ def _change(
     return Change(
         op=op.id,
         tool=op.tool,
-        resource=resource or trail.task.reach.get(op.tool, Reach()).resource,
+        resource=resource or trail.reach.get(op.tool, Reach()).resource,
         args=story.brief(op.args, _BRIEF_CHARS),
         receipt=story.brief(op.receipt, _BRIEF_CHARS) if op.receipt else "",
         standing=standing,
@@ -225,7 +275,7 @@ def _command(trail: Trail, op: Operation) -> Change:
 
 def _action(trail: Trail, op: Operation, undo: Operation | None) -> Change:
     task = trail.task
-    reach = task.reach.get(op.tool, Reach())
+    reach = trail.reach.get(op.tool, Reach())
     contract = task.contracts.get(op.tool) or replace(op.attempts[-1].contract, undo=False)
     standing: Standing = "stands"
     commands = []
@@ -294,7 +344,7 @@ def _access(trail: Trail, now: float) -> Iterator[Access]:
             state="open",
             text=f"They can reach {reached}. No stop signs an account out.",
             commands=[f"deadreckon inventory {task.id}"],
-            events=_last(trail, ev.ToolsLoaded),
+            events=trail.position(ev.ToolsLoaded),
         )
     for job in task.jobs.values():
         if job.ended is None or job.ended.how == "stopped":
@@ -305,10 +355,6 @@ def _access(trail: Trail, now: float) -> Iterator[Access]:
                 commands=[] if job.stop_requested or job.ended else [f"deadreckon stop {task.id} --job {job.id}"],
                 events=trail.events_of[job.id],
             )
-
-
-def _last(trail: Trail, *kinds: type[ev.Body]) -> list[int]:
-    return sorted(trail.last[kind] for kind in kinds if kind in trail.last)
 
 
 def _store_access(trail: Trail, now: float) -> Access:
@@ -326,9 +372,9 @@ def _store_access(trail: Trail, now: float) -> Access:
 
 def _tool_access(trail: Trail, name: str, revoke: Operation | None) -> Access:
     task = trail.task
-    reach = task.reach.get(name, Reach())
+    reach = trail.reach.get(name, Reach())
     state: AccessState = "open"
-    events = trail.events_of[revoke.id] if revoke else _last(trail, ev.ToolsLoaded)
+    events = trail.events_of[revoke.id] if revoke else trail.position(ev.ToolsLoaded)
     if revoke is None:
         text = "No revoke is on record."
     elif revoke.state != "confirmed":
@@ -346,7 +392,7 @@ def _tool_access(trail: Trail, name: str, revoke: Operation | None) -> Access:
             events = [*events, *(op.claimed_n for op in later)]
     if state != "withdrawn":
         text += f" Who can revoke it: {reach.revoked_by or 'not declared'}."
-    offered = reach.revoke and state == "open" and (revoke is None or revoke.state != "intended")
+    offered = name in task.reach and reach.revoke and state == "open" and (revoke is None or revoke.state != "intended")
     return Access(
         subject=f"{name} ({reach.resource})" if reach.resource else name,
         state=state,
@@ -364,7 +410,7 @@ def _needs(trail: Trail, now: float, changes: list[Change], access: list[Access]
     items = inbox.items(task, now)
     for item in items:
         cause = _CAUSES.get(item.kind)
-        events = trail.events_of[item.op] if item.op else _last(trail, cause) if cause else [task.n]
+        events = trail.events_of[item.op] if item.op else trail.position(cause) if cause else [task.n]
         yield Need(
             kind=item.kind, op=item.op, text=item.text, evidence=item.evidence, commands=item.commands, events=events
         )
@@ -375,17 +421,28 @@ def _needs(trail: Trail, now: float, changes: list[Change], access: list[Access]
     for change in changes:
         if change.standing == "exposed":
             yield Need(kind="secret", text=f"Rotate the {change.resource}. {change.text}", events=change.events)
+    if trail.awaited is not None and task.lease is None:
+        text, events = "The files of the rewind are not back yet.", [trail.awaited.event.envelope.n]
+        yield Need(kind="files", text=text, commands=[f"deadreckon resume {task.id}"], events=events)
+    left = [change for change in changes if change.op and change.remains]
     if task.withdrawal is None:
+        outlived = {op for rewind in trail.rewinds for op in rewind.outlived}
+        if left := [change for change in left if change.op in outlived]:
+            yield _undecided(task, "rewind", left, [rewind.event.envelope.n for rewind in trail.rewinds])
         return
     stop = trail.withdrawals[-1][0]
-    if left := [change for change in changes if change.op and change.remains]:
-        ops = memory.named([task.operations[str(change.op)] for change in left])
-        commands = [command for change in left if change.standing == "stands" for command in change.commands]
-        text = f"The stop reversed none of {ops}. Keep each, or follow its route."
-        yield Need(kind="changes", text=text, commands=commands, events=[stop])
+    if left:
+        yield _undecided(task, "stop", left, [stop])
     if still := [each for each in access if each.state == "open"]:
         text = f"The stop did not withdraw: {'; '.join(each.subject for each in still)}."
         yield Need(kind="access", text=text, commands=[c for each in still for c in each.commands], events=[stop])
+
+
+def _undecided(task: Task, reset: str, left: list[Change], events: list[int]) -> Need:
+    ops = memory.named([task.operations[str(change.op)] for change in left])
+    commands = [command for change in left if change.standing == "stands" for command in change.commands]
+    text = f"The {reset} did not reverse {ops}. Keep each, or follow its route."
+    return Need(kind="changes", text=text, commands=commands, events=events)
 
 
 def _unattended(trail: Trail, op: Operation) -> Need | None:
@@ -393,7 +450,7 @@ def _unattended(trail: Trail, op: Operation) -> Need | None:
     task, events = trail.task, trail.events_of[op.id]
     if op.state == "unknown" and op.external and (op.doubt_accepted or op.halted):
         text = f"{op.id} ({op.title}) is still unknown. The task does not wait for it."
-        command = f'deadreckon resolve {task.id} {op.id} --as happened|not-happened --note "..."'
+        command = f'deadreckon resolve {op.owner or task.id} {op.id} --as happened|not-happened --note "..."'
         return Need(kind="doubt", op=op.id, text=text, commands=[command], events=events)
     if task.lease is None and task.setup.pool is None and (op.by_person or op.state == "unknown"):
         text = f"{op.id} ({op.title}) is {op.state}, and no worker has the task."
@@ -408,11 +465,13 @@ def _gaps(trail: Trail) -> Iterator[str]:
             f"Event {task.n} erased the task. It had taken {erased.outside_actions} outside actions, "
             f"{erased.unknown} of them unknown, and the erasure reversed none."
         )
+    if task.origin is not None:
+        yield f"It is a fork of {task.origin.task}, whose report has that task's secrets, revokes and later actions."
     if task.foreign is not None:
         yield f"{task.foreign} is from a later release, and this report leaves out what it says."
     if task.strays:
         yield f"The log is broken after event {task.n}. What lies past the break is left out."
-    for n in _last(trail, ev.ChainRepaired):
+    for n in trail.position(ev.ChainRepaired):
         yield f"Event {n} repaired a break in the log, which may hide an action."
-    for n in _last(trail, ev.TaskHeld):
+    for n in trail.position(ev.TaskHeld):
         yield f"The log came back from a backup at event {n}, and lacks what the task did after the backup."

@@ -6,9 +6,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from deadreckon.projections import chain, memory, routes
+from deadreckon.projections import chain, memory, rewinding, routes
+from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
 from deadreckon.schemas import events as ev
+from deadreckon.schemas.contracts import Contract, Reach
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.values import Blob, Payload, Sandbox
 
@@ -26,6 +28,15 @@ class Sighting(Struct, frozen=True):
     place: Place
 
 
+class Rewind(Struct, frozen=True):
+    event: Event
+    to: int
+    source: int | None
+    """The position of the snapshot that is to come back."""
+    outlived: list[str]
+    """The outside actions that memory at `to` has no news of."""
+
+
 class Return(Struct, frozen=True):
     """Files came back."""
 
@@ -37,10 +48,11 @@ class Return(Struct, frozen=True):
     """The position of the snapshot of what it replaced."""
     lost: str
     """The operations whose files no commit held."""
+    rewind: Rewind | None
 
     @property
     def found_vacant(self) -> bool:
-        return self.saved is None and not self.body.changed
+        return self.saved is None and not self.body.changed and self.body.action in _RETURNS
 
 
 class Trail:
@@ -48,8 +60,14 @@ class Trail:
         self.task = Task(task_id)
         self.events_of: dict[str, list[int]] = defaultdict(list)
         """By operation or job."""
-        self.last: dict[type[ev.Body], int] = {}
+        self._last: dict[type[ev.Body], int] = {}
+        self.contracts: dict[str, Contract] = {}
+        self.reach: dict[str, Reach] = {}
+        """These two keep the tools that the task no longer has."""
         self.returns: list[Return] = []
+        self.rewinds: list[Rewind] = []
+        self.awaited: Rewind | None = None
+        """A rewind whose files no worker has put back yet."""
         self.withdrawals: list[tuple[int, int | None]] = []
         """Where `stop --all` withdrew the task's access, and where that was given back."""
         self.sandboxes: dict[str, Sandbox | None] = {}
@@ -65,12 +83,16 @@ class Trail:
         """A pool's sandbox is not in the setup. A command that it left external had a network or a shared folder."""
         return self.task.setup.sandbox or (Sandbox() if self.sandboxed else None)
 
+    def position(self, *kinds: type[ev.Body]) -> list[int]:
+        """Of the last event of each kind."""
+        return sorted(self._last[kind] for kind in kinds if kind in self._last)
+
     def add(self, seq: int, message: bytes) -> None:
         task = self.task
         withdrawn, cut_off = task.withdrawal is not None, list(task.uncommitted)
         if (event := chain.accept(task, seq, message)) is None or (body := event.body) is None:
             return
-        self.last[type(body)] = n = task.n
+        self._last[type(body)] = n = task.n
         if task.withdrawal is not None and not withdrawn:
             self.withdrawals.append((n, None))
         elif task.withdrawal is None and withdrawn:
@@ -83,15 +105,29 @@ class Trail:
                 self.events_of[body.op].append(n)
             case ev.JobStarted() | ev.JobEnded():
                 self.events_of[body.job].append(n)
+            case ev.ToolsLoaded():
+                self.contracts |= body.contracts
+                self.reach |= {name: body.reach.get(name, Reach()) for name in body.contracts}
             case ev.WorkspaceSaved():
                 self._saved = n
             case ev.WorkspaceRecovered():
                 self.sandboxed = body.sandboxed
-                if body.action in _RETURNS:
-                    later = cut_off if body.as_of is None else memory.changed_files_since(task, body.as_of)
-                    source = body.as_of or task.snapshot_position(n - 1 if self._saved is None else self._saved - 1)
-                    self.returns.append(Return(event, body, source, self._saved, memory.named(later)))
-                self._saved = None
+                if body.action in _RETURNS or self.awaited is not None:
+                    self._note_return(event, body, cut_off)
+                self._saved = self.awaited = None
+            case ev.TaskRewound():
+                source = rewinding.files_position(task, body.to)
+                outlived = [op.id for op in rewinding.outside_since(task, body.to)]
+                self.rewinds.append(Rewind(event, body.to, source, outlived))
+                self.awaited = self.rewinds[-1] if source is not None else None
+            case ev.HistoryInherited():
+                self.events_of.update({given.op: [n] for given in body.operations})
+
+    def _note_return(self, event: Event, body: ev.WorkspaceRecovered, cut_off: list[Operation]) -> None:
+        task, rewind = self.task, self.awaited
+        source = body.as_of or (rewind.source if rewind else rewinding.files_position(task, task.n - 1))
+        lost = cut_off if body.as_of is None else memory.changed_files_since(task, body.as_of)
+        self.returns.append(Return(event, body, source, self._saved, "" if rewind else memory.named(lost), rewind))
 
     def search(self, sighting: Sighting, text: str) -> None:
         for name in dict.fromkeys(_MASK.findall(text)):

@@ -44,6 +44,9 @@ class Reach(Value, frozen=True):
     """How one of its changes is put right, where `reversible` and its undo do not say."""
 
 
+DECLARABLE = tuple(name for name in Reach.__struct_fields__ if name != "revoke")
+
+
 class ToolDefinition(Value, frozen=True):
     """A tool as the model sees it."""
 

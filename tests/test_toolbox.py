@@ -1,13 +1,11 @@
 """The ready-made tools, under the real services, against real servers on loopback (GitHub is a stand-in)."""
 
-import email.policy
 import sqlite3
 import subprocess
 import threading
 from contextlib import closing
 
 import pytest
-from aiosmtpd.controller import Controller
 
 from deadreckon import Call, Rejected, Uncertain, toolbox
 from deadreckon.errors import ToolError
@@ -16,6 +14,7 @@ from support import programs
 from support.bench import simulated
 from support.github import GitHub
 from support.http_server import Server
+from support.mailbox import mail_server
 from support.ports import free_ports
 from support.rig import eventually
 from support.scripts import DONE, use
@@ -162,31 +161,10 @@ async def test_a_github_comment_is_not_confused_with_a_reply_that_quotes_it(benc
         assert (await undo(bench), ours["path"]) == ("confirmed", None)
 
 
-class Mailbox:
-    def __init__(self):
-        self.mails, self.drops = [], False
-
-    async def handle_RCPT(self, server, session, envelope, address, options):
-        if address.startswith("nobody"):
-            return "550 no such user"
-        envelope.rcpt_tos.append(address)
-        return "250 OK"
-
-    async def handle_DATA(self, server, session, envelope):
-        if b"spam" in envelope.content:
-            return "554 no thanks"
-        self.mails.append(email.message_from_bytes(envelope.content, policy=email.policy.default))
-        if self.drops:
-            server.transport.abort()
-        return "250 queued"
-
-
 @pytest.fixture
 def mail():
-    controller = Controller(mailbox := Mailbox(), hostname="127.0.0.1", port=free_ports(1)[0], ready_timeout=60)
-    controller.start()
-    yield mailbox, toolbox.send_mail("127.0.0.1", "agent@x.test", ["*@x.test"], port=controller.port, security="none")
-    controller.stop()
+    with mail_server() as mailbox:
+        yield mailbox, toolbox.send_mail("127.0.0.1", "agent@x.test", ["*@x.test"], port=mailbox.port, security="none")
 
 
 @simulated

@@ -4,6 +4,7 @@ import codecs
 import difflib
 import getpass
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -13,10 +14,11 @@ import msgspec
 from msgspec import Meta, Struct
 
 from deadreckon.errors import UsageError
+from deadreckon.schemas.contracts import DECLARABLE, Reach
 from deadreckon.schemas.values import Actor, Count, Mode, Policy, Retention, Sandbox, Seconds
 
 FILE_NAME = "deadreckon.toml"
-_TABLES = ("policy", "retention", "model_options")
+_TABLES = ("policy", "retention", "model_options", "connections")
 _WITHHELD_PREFIXES = ("DEADRECKON_", "NATS_", "OPENAI_", "ANTHROPIC_")
 _LISTS = ("tools", "exclude", "secrets", "folders", "sandbox_shared", "sandbox_readable", "sandbox_environment")
 _PATHS = ("nats_credentials", "nats_ca", "nats_cert", "nats_key", "token_file")
@@ -68,6 +70,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     sandbox_readable: tuple[str, ...] = ()
     sandbox_environment: tuple[str, ...] = ()
     secrets: tuple[str, ...] = ()
+    connections: dict[str, Reach] = msgspec.field(default_factory=dict)
     listen: str | None = None
     log_format: Literal["text", "json"] = "text"
     policy: Policy = Policy()
@@ -124,6 +127,11 @@ def split_model(spec: str) -> tuple[str, str]:
     return provider, name
 
 
+def without_login(url: str) -> str:
+    """The address with no user, password or query, which may hold a token."""
+    return re.sub(r"(?<=://)[^/]*@|\?.*", "", url)
+
+
 def is_file_reference(tools: str) -> bool:
     return tools.lower().endswith(".py") or "/" in tools
 
@@ -160,6 +168,9 @@ def read_file(path: Path) -> dict[str, Any]:
     for name in ("policy", "retention"):
         if isinstance(table.get(name), dict):
             table[name] = known_keys(table[name], _TYPES[name].__struct_fields__, f"{path} [{name}]")
+    for name, terms in table["connections"].items() if isinstance(table.get("connections"), dict) else ():
+        if isinstance(terms, dict):
+            table["connections"][name] = known_keys(terms, DECLARABLE, f"{path} [connections.{name}]")
     values = {name: _convert(name, value, str(path)) for name, value in table.items()}
     if "tools" in values:
         values["tools"] = tuple(str(absolute(t, path.parent)) if is_file_reference(t) else t for t in values["tools"])

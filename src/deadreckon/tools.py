@@ -12,7 +12,16 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 import msgspec
 
 from deadreckon.errors import ToolError, describe
-from deadreckon.schemas.contracts import REPEAT_ARGUMENT, Contract, Effect, OnUnknown, Reach, Route, ToolDefinition
+from deadreckon.schemas.contracts import (
+    DECLARABLE,
+    REPEAT_ARGUMENT,
+    Contract,
+    Effect,
+    OnUnknown,
+    Reach,
+    Route,
+    ToolDefinition,
+)
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -164,9 +173,8 @@ class Tool(Generic[P, R]):
 
     def declare(self, **terms: str | bool) -> Self:
         """Say more about the access of a tool that was made elsewhere, with the options that @tool has for that."""
-        options = set(Reach.__struct_fields__) - {"revoke"}
-        if unknown := sorted(terms.keys() - options):
-            raise ToolError(f"{self.name}: declare has no option {unknown[0]}. It has: {', '.join(sorted(options))}.")
+        if unknown := sorted(terms.keys() - DECLARABLE):
+            raise ToolError(f"{self.name}: declare has no option {unknown[0]}. It has: {', '.join(DECLARABLE)}.")
         self._reach = _checked_reach(self.name, msgspec.structs.asdict(self._reach) | terms)
         return self
 

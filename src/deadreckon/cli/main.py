@@ -13,6 +13,7 @@ from deadreckon.cli import (
     decide_commands,
     history_commands,
     read_commands,
+    report_commands,
     run_commands,
     serve_commands,
     store_commands,
@@ -44,6 +45,7 @@ def cli() -> None:
 for module in (
     run_commands,
     read_commands,
+    report_commands,
     decide_commands,
     history_commands,
     store_commands,

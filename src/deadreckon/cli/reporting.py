@@ -1,10 +1,12 @@
 """What `report` does."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
+from deadreckon.cli import documents, report_views
 from deadreckon.client import Client
-from deadreckon.errors import Damaged, DeadreckonError
+from deadreckon.errors import Damaged, DeadreckonError, NotFound
 from deadreckon.projections import report
 from deadreckon.projections.report import Compared, Outcome, Report
 from deadreckon.projections.trail import Return, Trail
@@ -45,7 +47,7 @@ def _comparison(trail: Trail, returned: Return) -> Callable[[Repository], Compar
     return partial(_compare, before, returned.body.snapshot.id)
 
 
-async def _search_large_values(client: Client, trail: Trail) -> list[str]:
+async def search_large_values(client: Client, trail: Trail) -> list[str]:
     budget, missed, cause = limits.REPORT_SEARCH_BYTES, [], f"a report reads {limits.REPORT_SEARCH_BYTES} bytes at most"
     for sighting, blob in trail.unread:
         if blob.size > budget:
@@ -66,7 +68,7 @@ async def _search_large_values(client: Client, trail: Trail) -> list[str]:
 async def build(client: Client, task_id: str) -> Report:
     """The log alone gives a report. The store adds to it, and a caveat says where it could not."""
     trail = await follow(client, task_id)
-    compared, caveats = {}, await _search_large_values(client, trail)
+    compared, caveats = {}, await search_large_values(client, trail)
     for returned in trail.returns:
         n = returned.event.envelope.n
         if (comparison := _comparison(trail, returned)) is not None:
@@ -74,4 +76,13 @@ async def build(client: Client, task_id: str) -> Report:
                 compared[n] = await client.context.with_repository(task_id, "read", comparison)
             except DeadreckonError as error:
                 caveats.append(f"For event {n} only the paths that the log names are listed: {error}")
-    return report.build(trail, client.context.machine.now(), compared, caveats)
+    owners = {}
+    for owner in sorted({op.owner for op in trail.task.operations.values() if op.owner}):
+        with suppress(NotFound):
+            owners[owner] = await follow(client, owner)
+    return report.build(trail, client.context.machine.now(), compared, owners, caveats)
+
+
+async def print_report(client: Client, task_id: str, form: documents.Form) -> None:
+    built = await build(client, task_id)
+    documents.show(built, report_views.of_report(built), form)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import TextIO
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_LEFT_BY_JSON = re.compile("[\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 _results: TextIO | None = None
 
@@ -36,7 +37,8 @@ def print_bytes(data: bytes) -> None:
 def print_json(value: object) -> None:
     import msgspec
 
-    print_bytes(msgspec.json.encode(value) + b"\n")
+    text = _LEFT_BY_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", msgspec.json.encode(value).decode())
+    print_bytes(text.encode() + b"\n")
 
 
 def print_text(text: str) -> None:

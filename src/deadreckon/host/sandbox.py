@@ -74,14 +74,16 @@ class Jail:
         passed = {name: value for name, value in offered.items() if any(fnmatchcase(name, p) for p in patterns)}
         return passed | {"HOME": "/tmp", "PWD": str(WORKSPACE)}
 
+    def readable(self) -> list[Path]:
+        resolver = [Path(os.path.realpath("/etc/resolv.conf"))] if self.terms.network else []
+        return [*map(Path, (*_SYSTEM, *self.terms.readable)), *_programs(), *resolver]
+
     def prefix(self, script: Path | None, status_descriptor: int) -> list[str]:
         """What to put before a command."""
         options = [*_ISOLATION, "--tmpfs", "/tmp", "--json-status-fd", str(status_descriptor)]
         options += ["--share-net"] if self.terms.network else []
-        readable = [*map(Path, (*_SYSTEM, *self.terms.readable)), *_programs()]
-        readable += [Path(os.path.realpath("/etc/resolv.conf"))] if self.terms.network else []
         shown: dict[Path, Path] = {}
-        for path in sorted(set(readable)):
+        for path in sorted(set(self.readable())):
             if path.exists() and not any(path.is_relative_to(outer) for outer in (*shown, WORKSPACE)):
                 shown[path] = Path(os.path.realpath(path))
                 options += ["--ro-bind", str(shown[path]), str(path)]

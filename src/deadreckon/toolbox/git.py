@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from deadreckon.errors import ToolError
-from deadreckon.settings import command_environment
+from deadreckon.settings import command_environment, without_login
 from deadreckon.tools import Call, Rejected, Tool, tool
 
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
@@ -111,4 +111,10 @@ def git_push(
         git.swap(*checked(call, branch, commit), commit, expected)  # refused if anyone has pushed since
         return {"branch": branch, "commit": expected}
 
-    return push
+    return push.declare(
+        resource=without_login(url),
+        permits=f"push forwards to {', '.join(allow_branches)}",
+        revoked_by="the remote's administrator, by removing the key or token that Git uses",
+        activity_log="the history of the remote's branches",
+        reversible=True,
+    )

@@ -22,6 +22,11 @@ class _Repository:
         headers = {"Authorization": f"Bearer {token}", "Accept": "application/vnd.github+json"}
         self.web = Web([urlsplit(api).netloc], _TIMEOUT_SECONDS, headers)
         self.issues = f"{api.rstrip('/')}/repos/{repository}/issues"
+        self.reach = {
+            "resource": f"the GitHub repository {repository}",
+            "revoked_by": "the token's owner, in GitHub's settings",
+            "activity_log": "the timeline of each issue",
+        }
 
     def post(self, call: Call, url: str, body: str, **fields: object) -> dict[str, Any]:
         return _receipt(self.web.request("POST", url, {"body": f"{body}\n\n{_marker(call)}", **fields}).body)
@@ -68,7 +73,7 @@ def github_issue(
         closing = {"state": "closed", "state_reason": "not_planned"}
         return _receipt(remote.web.request("PATCH", f"{remote.issues}/{_number_in(receipt, 'number')}", closing).body)
 
-    return open_issue
+    return open_issue.declare(permits="open issues, and in an undo close its own", **remote.reach)
 
 
 def github_comment(
@@ -96,7 +101,7 @@ def github_comment(
         remote.web.request("DELETE", f"{remote.issues}/comments/{_number_in(receipt, 'id')}")
         return {"deleted": receipt["id"]}
 
-    return comment
+    return comment.declare(permits="comment, and in an undo delete its own comment", **remote.reach)
 
 
 def _number_in(receipt: object, name: str) -> int:

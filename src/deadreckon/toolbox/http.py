@@ -24,7 +24,7 @@ def http_get(
         answer = web.request("GET", url)
         return {"status": answer.status, "body": answer.body, "next_page": answer.next_page}
 
-    return get
+    return get.declare(resource=", ".join(allow_hosts), permits="GET")
 
 
 def http_send(
@@ -57,6 +57,8 @@ def http_send(
         approval=approval,
         name=name,
         description=description,
+        resource=", ".join(allow_hosts),
+        permits="POST, PUT, PATCH and DELETE",
     )
     def send(call: Call, url: str, body: Any = None, method: Literal["POST", "PUT", "PATCH", "DELETE"] = "POST") -> Any:
         answer = web.request(method, url, body, {key_header: f'"{call.key}"' if quote_key else call.key})

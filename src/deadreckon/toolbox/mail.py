@@ -96,4 +96,10 @@ def send_mail(
             raise smtplib.SMTPResponseException(code, text)
         return {"message_id": message["Message-ID"], "server": text.decode(errors="replace")}
 
-    return send
+    return send.declare(
+        resource=f"smtp://{host}:{port}",
+        permits=f"send mail as {sender_address} to {', '.join(allow_recipients)}",
+        revoked_by=f"the administrator of {host}" + (f", by disabling the login {login[0]}" if login else ""),
+        activity_log=f"the log of {host}, where each Message-ID holds the operation's key",
+        reversible=False,
+    )

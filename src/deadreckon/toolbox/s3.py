@@ -90,4 +90,9 @@ def s3_put(
         client.delete_object(Bucket=bucket, Key=prefix + to, IfMatch=found[0]["etag"])
         return {"deleted": prefix + to}
 
-    return put
+    return put.declare(
+        resource=f"s3://{bucket}/{prefix}",
+        permits="create objects, and in an undo delete its own",
+        revoked_by=f"whoever manages the credentials or the policy of the bucket {bucket}",
+        reversible=True,
+    )

@@ -95,4 +95,11 @@ def write_shared_file(
                 target.unlink()
         return {"path": path, "restored": record.prior.exists()}
 
-    return write
+    return write.declare(
+        resource=str(root),
+        permits="create and replace files",
+        revoked_by=f"the owner of {root}, by its permissions",
+        activity_log=f"{root / _RECORDS}, with the bytes that each write replaced",
+        reversible=True,
+        route="restore_separately",
+    )

@@ -86,4 +86,9 @@ def sql_write(
             connection.commit()
         return {"rows": count}
 
-    return write
+    return write.declare(
+        permits=f"run the statements {', '.join(statements)}",
+        revoked_by="the database's administrator",
+        activity_log="the table deadreckon_keys, by the operation's key",
+        route="restore_separately",
+    )

@@ -1,0 +1,90 @@
+"""What `inventory` does."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from deadreckon import settings as configuration
+from deadreckon.cli import reporting, setups
+from deadreckon.cli.terminal import reserve_stdout
+from deadreckon.client import Client
+from deadreckon.errors import Refused
+from deadreckon.host import accounts, sandbox
+from deadreckon.host.home import host_of
+from deadreckon.projections import inventory
+from deadreckon.projections.inventory import Account, Equipment, Inventory, Surroundings
+from deadreckon.schemas.values import Sandbox
+from deadreckon.services.executor.loading import BUILT_IN, load_tools
+from deadreckon.settings import Settings, command_environment, without_login
+from deadreckon.storage import locations
+
+_MODEL_SERVERS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
+
+
+def _accounts(settings: Settings, terms: Sandbox | None, workspace: str | None) -> list[Account]:
+    environment = command_environment(os.environ, ("AWS_",) if locations.is_s3(settings.store) else ())
+    shown, hidden = [Path("/")], []
+    if terms is not None:
+        hidden = sandbox.private_to(settings)
+        jail = sandbox.Jail(terms, sandbox.WORKSPACE, tuple(hidden), ())
+        environment = jail.environment(environment)
+        shown = [*jail.readable(), *map(Path, filter(None, (*terms.shared, workspace)))]
+
+    def can_read(path: Path) -> bool:
+        real = configuration.absolute(path)
+        return any(real.is_relative_to(each.resolve()) for each in shown) and not any(map(real.is_relative_to, hidden))
+
+    names = [name for name, value in environment.items() if value]
+    return accounts.signed_in(names, Path(os.path.expanduser("~")), can_read)
+
+
+def _surroundings(settings: Settings, model: str | None, found: list[Account]) -> Surroundings:
+    provider = configuration.split_model(model)[0] if model else ""
+    server = _MODEL_SERVERS.get(provider) and (
+        os.environ.get(f"{provider.upper()}_BASE_URL") or _MODEL_SERVERS[provider]
+    )
+    remote = settings.nats_url and not settings.store
+    return Surroundings(
+        declared=settings.connections,
+        secrets=settings.secrets,
+        accounts=[each for each in found if each.name not in settings.secrets],
+        model_server=without_login(server) if server else None,
+        store="control's store" if remote else locations.normalized(settings.store, settings.home),
+        log=without_login(settings.nats_url) if settings.nats_url else f"the NATS server in {settings.home}",
+    )
+
+
+def of_settings(flags: dict[str, Any]) -> Inventory:
+    """It starts no server and writes no home."""
+    settings = configuration.load(**setups.with_implied(flags))
+    here = _surroundings(settings, settings.model, _accounts(settings, settings.sandbox_terms, None))
+    reserve_stdout()
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # or boto3 would ask for credentials as a tool is made
+    tools = load_tools(setups.tool_references(settings.tools), str(configuration.current_directory()))
+    equipment = Equipment(
+        contracts={name: tool.contract for name, tool in tools.items()},
+        reach={name: tool.reach for name, tool in tools.items()},
+        has_commands=True,
+        sandbox=settings.sandbox_terms,
+        model=settings.model,
+        policy=settings.policy,
+        actor=settings.actor,
+    )
+    caveats = [] if settings.model else ["No model is set, so no provider is listed. Pass --model."]
+    return inventory.of_settings(equipment, here, caveats)
+
+
+async def of_task(client: Client, task_id: str) -> Inventory:
+    trail, context = await reporting.follow(client, task_id), client.context
+    task, found = trail.task, []
+    if task.erasure is not None:
+        raise Refused(f"{task_id} was erased, and its inventory with it. What is left: deadreckon report {task_id}")
+    caveats = await reporting.search_large_values(client, trail)
+    caveats.append("The log does not record secrets' names, accounts or addresses. Those are from this machine, now.")
+    if task.definitions is None:
+        caveats.append("No worker has loaded its tools yet, so none is listed.")
+    if task.setup.pool is not None or (task.last_worker and host_of(task.last_worker) != context.home.host):
+        caveats.append("Its worker has settings of its own. For its accounts and sandbox, run `inventory` there.")
+    elif task.setup.has_workspace:
+        found = _accounts(context.settings, trail.sandbox, task.workspace_path)
+    return inventory.of_task(trail, _surroundings(context.settings, task.setup.model, found), BUILT_IN, caveats)

@@ -1,0 +1,70 @@
+"""Commands that say what a reset leaves behind."""
+
+from typing import Any, Literal
+
+import click
+
+from deadreckon.cli import options
+
+_markdown = click.option("--markdown", is_flag=True, help="Print Markdown.")
+
+
+def _form(markdown: bool, as_json: bool) -> Literal["text", "markdown", "json"]:
+    if markdown and as_json:
+        raise click.UsageError("choose one of --markdown and --json")
+    return "json" if as_json else "markdown" if markdown else "text"
+
+
+@click.command()
+@options.task_id
+@_markdown
+@options.as_json
+def report(task_id: str, markdown: bool, as_json: bool) -> None:
+    """Say which files returned, which remote changes remain, which access was withdrawn, and what needs a person.
+
+    \b
+    Examples:
+      deadreckon report fix-1
+      deadreckon report fix-1 --markdown > incident.md
+    """
+    from deadreckon.cli import reporting, session
+
+    session.with_client(reporting.print_report, task_id, _form(markdown, as_json))
+
+
+@click.command()
+@click.argument("task_id", metavar="[ID]", required=False)
+@options.tools
+@click.option("--model", metavar="MODEL", help="As for `run`.")
+@options.sandbox
+@click.option("--check", is_flag=True, help="Exit with 1 if anything is undeclared.")
+@_markdown
+@options.as_json
+def inventory(task_id: str | None, check: bool, markdown: bool, as_json: bool, **flags: Any) -> int:
+    """List every connection that leaves the recovery boundary: of a task, or else of the settings here.
+
+    \b
+    Examples:
+      deadreckon inventory --tools tools.py --sandbox --check
+      deadreckon inventory fix-1
+    """
+    from deadreckon.cli import documents, inventorying, report_views, session
+    from deadreckon.cli.terminal import inform
+
+    form = _form(markdown, as_json)
+    if task_id is None:
+        found = inventorying.of_settings(flags)
+    elif any(value not in (None, ()) for value in flags.values()):
+        raise click.UsageError(
+            "a task's tools, model and sandbox are those that it recorded. Drop the ID or the flags."
+        )
+    else:
+        found = session.with_client(inventorying.of_task, task_id)
+    documents.show(found, report_views.of_inventory(found), form)
+    if check and found.undeclared:
+        inform(f"Not fully declared: {', '.join(each.name for each in found.connections if each.undeclared)}")
+        return 1
+    return 0
+
+
+COMMANDS = (report, inventory)

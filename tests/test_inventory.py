@@ -1,0 +1,113 @@
+"""`inventory` of the settings, before any task has run."""
+
+import os
+
+import pytest
+
+from deadreckon import tool, toolbox
+from deadreckon.cli import inventorying
+from deadreckon.errors import ToolError, UsageError
+
+FLAGS = {"tools": (), "model": None, "sandbox": None, "sandbox_network": None, "sandbox_shared": ()}
+TOOLS = """
+from deadreckon import tool, toolbox
+
+@tool
+def bare(): ...
+
+@tool(effect="none")
+def read(): ...
+
+@tool(effect="none", resource="workspace")
+def add(): ...
+
+@tool(effect="external", resource="CRM", activity_log="its audit page", approval=True)
+def edit(): ...
+
+edit.undo(lambda receipt: None)
+edit.revoke(lambda: None)
+push = toolbox.git_push("https://ada:git-password@git.test/app.git", ["agent/*"])
+"""
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """A user of our own, with an environment of our own. Returns the connections by name."""
+    home = tmp_path / "user"
+    for name in (".aws/credentials", ".ssh/id_rsa.pub", ".kube/config", ".cargo/credentials.toml", ".cargo/bin/cargo"):
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_text("file-value")
+    monkeypatch.setattr(os, "environ", {"HOME": str(home), "PATH": "/usr/bin"})
+    monkeypatch.setattr(inventorying, "reserve_stdout", lambda: None)
+    monkeypatch.setattr(inventorying.configuration.load, "__defaults__", (os.environ,))
+    monkeypatch.chdir(tmp_path)
+
+    def connections(settings="", environment=(), **flags):
+        (tmp_path / "deadreckon.toml").write_text(settings)
+        os.environ.update(environment)
+        return {each.name: each for each in inventorying.of_settings(FLAGS | flags).connections}
+
+    return connections
+
+
+def accounts(connections):
+    return {name for name, each in connections.items() if each.kind == "account"}
+
+
+def test_what_each_tool_has_left_undeclared(here, tmp_path):
+    (tmp_path / "tools.py").write_text(TOOLS)
+
+    found = here(tools=("tools.py",))
+
+    assert {name: each.undeclared for name, each in found.items() if each.kind == "tool"} == {
+        "bare": ["effect", "resource", "revoked_by", "activity_log", "reversible"],
+        "read": ["resource", "revoked_by", "activity_log"],
+        "edit": [],
+        "git_push": [],
+    }
+    assert (found["edit"].revoked_by, found["edit"].route) == ("deadreckon revoke ID edit", "compensate")
+    assert (found["git_push"].resource, found["git_push"].permits) == (
+        "https://git.test/app.git",
+        "push forwards to agent/*",
+    )
+
+
+def test_accounts_are_those_that_a_command_can_reach_and_no_value_is_shown(here, tmp_path):
+    environment = {"GH_TOKEN": "gh-value", "ACME_API_KEY": "acme-value", "NPM_TOKEN": "", "OPENAI_API_KEY": "ai-value"}
+    environment["OPENAI_BASE_URL"] = "http://u:url-value@127.0.0.1:9/v1?key=query-value"
+
+    unconfined = here(environment=environment, model="openai:m")
+    assert accounts(unconfined) == {"aws", "kubernetes", "cargo", "github", "ACME_API_KEY"}
+    assert (unconfined["model"].resource, "-value" in repr(unconfined)) == ("http://127.0.0.1:9/v1", False)
+
+    sealed = here(sandbox=True)
+    assert list(sealed) == ["store", "log"]
+
+    settings = 'sandbox_environment = ["GH_*"]\nsandbox_readable = ["~/.kube"]'
+    path = {"PATH": str(tmp_path / "user/.cargo/bin")}
+    opened = here(settings, path, sandbox_network=True, sandbox_shared=(str(tmp_path / "shared"),))
+    assert accounts(opened) == {"github", "kubernetes", "cargo"}
+    assert [each.kind for each in opened.values()][:2] == ["network", "shared_folder"]
+
+
+def test_a_misspelt_declaration_is_refused(here):
+    with pytest.raises(UsageError, match="Did you mean revoked_by"):
+        here('[connections.aws]\nrevoke_by = "ada"')
+    with pytest.raises(ToolError, match="route is one of compensate"):
+        tool(route="undo", name="t")(lambda: None)
+    with pytest.raises(ToolError, match="declare has no option revoke"):
+        toolbox.http_get(["x.test"]).declare(revoke=True)
+
+
+def test_check_fails_until_all_is_declared_and_starts_nothing(rig):
+    rig.env = {name: rig.env[name] for name in ("PATH", "DEADRECKON_HOME", "TEST_RIG")} | {"HOME": str(rig.root)}
+    rig.env["GH_TOKEN"] = "gh-value"
+    tools = rig.tools("print('noise')\n@tool(effect='workspace')\ndef tidy(): ...")
+
+    assert "commands, github" in rig.cli("inventory", "--check", status=1).err
+
+    terms = 'revoked_by = "ada"\nactivity_log = "the audit log"\nreversible = false\n'
+    (rig.root / "deadreckon.toml").write_text(f"[connections.commands]\n{terms}[connections.github]\n{terms}")
+    found = rig.cli("inventory", "--tools", tools, "--check", "--json").json
+    assert [each["revoked_by"] for each in found["connections"]][:2] == ["ada", "ada"]
+    assert (found["undeclared"], rig.home.exists(), rig.processes()) == (0, False, [])
