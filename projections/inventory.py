@@ -17,6 +17,7 @@ from deadreckon.schemas.values import Policy, Sandbox
 VERSION = 1
 INSIDE = "workspace"
 """The resource of a tool that reaches nothing outside."""
+_ERASE = "To remove a task from it: deadreckon erase ID"
 
 Kind = Literal["tool", "commands", "network", "shared_folder", "secret", "account", "model", "store", "log"]
 
@@ -68,7 +69,8 @@ class Equipment(Struct, frozen=True, kw_only=True):
     contracts: Mapping[str, Contract]
     """Of the user's tools."""
     reach: Mapping[str, Reach]
-    has_commands: bool
+    commands_leave: bool
+    """Whether there are commands, and they can change more than the workspace."""
     sandbox: Sandbox | None
     model: str | None
     policy: Policy
@@ -118,11 +120,14 @@ def _others(equipment: Equipment, here: Surroundings) -> Iterator[Connection]:
         }
         return _connection(kind, name, replace(facts, **said), *notes)
 
-    if equipment.has_commands:
+    if equipment.commands_leave:
         sandbox = equipment.sandbox
         if sandbox is None:
             reach = Reach("this machine and its network", permits="whatever the worker's user can do")
             yield known("commands", "commands", reach, "The sandbox is off. Turn it on with --sandbox.")
+        elif sandbox.sealed:
+            reach = Reach("the network or shared folders", permits="what the pool's sandbox lets through")
+            yield known("commands", "commands", reach, "The log does not have the terms of that sandbox.")
         elif sandbox.network:
             reach = Reach("every host that this machine reaches, loopback included", permits="connect, from commands")
             yield known("network", "network", reach)
@@ -151,7 +156,7 @@ def _others(equipment: Equipment, here: Surroundings) -> Iterator[Connection]:
         reversible=True,
         permits="keep encrypted snapshots and large values",
     )
-    yield replace(known("store", "store", reach, "`erase` removes a task's."), route=None)
+    yield replace(known("store", "store", reach, _ERASE), route=None)
     reach = Reach(
         here.log,
         "whoever runs it; deadreckon token revoke",
@@ -159,7 +164,7 @@ def _others(equipment: Equipment, here: Surroundings) -> Iterator[Connection]:
         reversible=True,
         permits="keep events, which are not encrypted",
     )
-    yield replace(known("log", "log", reach, "`erase` removes a task's."), route=None)
+    yield replace(known("log", "log", reach, _ERASE), route=None)
 
 
 def _connections(equipment: Equipment, here: Surroundings) -> list[Connection]:
@@ -190,7 +195,7 @@ def of_task(trail: Trail, here: Surroundings, built_in: frozenset[str], caveats:
     equipment = Equipment(
         contracts={name: contract for name, contract in trail.contracts.items() if name not in built_in},
         reach=trail.reach,
-        has_commands=task.setup.has_workspace or bool(commands),
+        commands_leave=task.setup.has_workspace and task.contracts.get("shell", Contract()).effect == "external",
         sandbox=trail.sandbox,
         model=task.setup.model,
         policy=task.policy,
@@ -200,7 +205,9 @@ def of_task(trail: Trail, here: Surroundings, built_in: frozenset[str], caveats:
     found: dict[tuple[str, str], Connection] = {}
     for sandbox in dict.fromkeys([trail.sandbox, *(trail.sandboxes.get(op.id) for op in commands)]):
         ran = [op for op in commands if trail.sandboxes.get(op.id) == sandbox]
-        for each in _connections(replace(equipment, sandbox=sandbox), here):
+        sealed = sandbox is not None and sandbox.sealed and task.setup.pool is None
+        leave = bool(ran) or (equipment.commands_leave and not sealed)
+        for each in _connections(replace(equipment, sandbox=sandbox, commands_leave=leave), here):
             key = each.kind, each.name
             if each.kind in ("commands", "network", "shared_folder"):
                 found[key] = _with_use(found.get(key, each), ran)

@@ -181,7 +181,7 @@ def _reset(task: Task, returned: Return, compared: Compared | None) -> Reset:
     text += f"The workspace was {_RETURN_TEXTS.get(body.action, 'kept as it was').format(returned.source)}."
     replaced = body.action not in ("unchanged", "kept", "adopted")
     if returned.found_vacant:
-        text += f" It was missing or empty, and has {body.snapshot.entries} entries again."
+        text += f" It was missing or empty. Files and folders that it has again: {body.snapshot.entries}."
     elif saved is None and replaced:
         text += " What was replaced equals a snapshot that was pinned earlier."
     elif saved is not None and task.snapshots[saved].expired:
@@ -260,7 +260,7 @@ def _change(
 
 
 def _command(trail: Trail, op: Operation) -> Change:
-    sandbox = trail.sandboxes.get(op.id)
+    sandbox = trail.sandboxes.get(op.id, trail.sandbox)
     text = {"confirmed": "It ran", "attempted": "It is running"}.get(op.state, "It was cut off")
     if sandbox is not None and sandbox.shared and not sandbox.network:
         text += " with shared folders. What it wrote there is not recorded."

@@ -58,6 +58,9 @@ class Return(Struct, frozen=True):
 class Trail:
     def __init__(self, task_id: str) -> None:
         self.task = Task(task_id)
+        self._begin()
+
+    def _begin(self) -> None:
         self.events_of: dict[str, list[int]] = defaultdict(list)
         """By operation or job."""
         self._last: dict[type[ev.Body], int] = {}
@@ -89,8 +92,11 @@ class Trail:
 
     def add(self, seq: int, message: bytes) -> None:
         task = self.task
-        withdrawn, cut_off = task.withdrawal is not None, list(task.uncommitted)
+        withdrawn, cut_off = task.withdrawal is not None, [op for op in task.uncommitted if op.external]
         if (event := chain.accept(task, seq, message)) is None or (body := event.body) is None:
+            return
+        if task.erasure is not None:  # one that was cut off has left events before it
+            self._begin()
             return
         self._last[type(body)] = n = task.n
         if task.withdrawal is not None and not withdrawn:

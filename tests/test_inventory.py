@@ -99,6 +99,7 @@ def test_a_misspelt_declaration_is_refused(here):
         toolbox.http_get(["x.test"]).declare(revoke=True)
 
 
+@pytest.mark.slow
 def test_check_fails_until_all_is_declared_and_starts_nothing(rig):
     rig.env = {name: rig.env[name] for name in ("PATH", "DEADRECKON_HOME", "TEST_RIG")} | {"HOME": str(rig.root)}
     rig.env["GH_TOKEN"] = "gh-value"

@@ -16,7 +16,9 @@ from deadreckon.client import Client
 from deadreckon.errors import Denied, NotFound
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.masking import Mask
+from deadreckon.schemas.values import Sandbox
 from deadreckon.toolbox.sql import KEYS_TABLE
+from support import programs
 from support.bench import simulated
 from support.mailbox import mail_server
 from support.remote import Remote
@@ -119,6 +121,9 @@ async def test_report_and_inventory_agree_with_the_services_after_a_reset(bench,
         await bench.until(lambda task: not task.recovery_wanted)
     elif reset == "stop":
         await bench.command("stop", scope="all")
+        assert (await report_of(bench)).access[0].state == "ending"
+        bench.worker.kill()
+        await bench.until(lambda task: task.lease is None)
     else:
         bench.worker.kill()
         await rewind(bench, bench.types().index("model_replied"))
@@ -313,6 +318,27 @@ async def test_a_rewind_asks_only_about_what_came_after_its_point_and_a_tool_tha
         await report_of(bench, "nobody")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("pooled", [False, True])
+@simulated
+async def test_what_a_sandboxed_command_wrote_to_a_shared_folder_is_listed(bench, outside, pooled):
+    programs.program("bwrap", "bubblewrap")
+    script, shared = [shell(f"printf bo > {outside.shared}/rota.txt"), DONE], (str(outside.shared),)
+    if pooled:
+        await bench.submit(script, workspace=True, pool="p")
+        await bench.join_pool("a", sandbox=True, sandbox_shared=shared)
+        await bench.rest()
+    else:
+        await bench.run(script, workspace=True, sandbox=Sandbox(shared=shared))
+
+    (change,) = (await report_of(bench)).changes
+    reached = (await inventorying.of_task(Client(bench.user.context), "t")).connections[0]
+
+    assert (outside.changed(), change.remains, reached.used) == ({"write_shared_file"}, True, {"op-1": "confirmed"})
+    expected = (None, None, "commands") if pooled else (shared[0], "restore_separately", "shared_folder")
+    assert (change.resource, change.route, reached.kind) == expected
+
+
 HOSTILE = [
     "<script>alert(1)</script> &lt; <https://x.test>",
     "![i](https://x.test/i.png) [a][b] **b** _i_ __b__ snake_case ~~s~~ a|b \\",
@@ -391,7 +417,6 @@ def test_the_commands_through_a_wipe_a_fork_a_rewind_a_stop_and_an_erasure(rig, 
     assert fork["changes"][0]["commands"] == ["deadreckon undo t op-3"]
     text, markdown = rig.cli("report", "t").out, rig.cli("report", "t", "--markdown").out
     inventory = rig.cli("inventory", "t", "--check", status=1).out
-    print(text, markdown, inventory, rig.cli("report", "f").out)
     assert ("EXPOSED: secret PRICE_KEY" in text, "## Which files returned?" in markdown) == (True, True)
     assert "sql_write lacks resource, reversible" in inventory
     assert "not-for-the-log" not in text + markdown + inventory

@@ -64,7 +64,7 @@ def of_settings(flags: dict[str, Any]) -> Inventory:
     equipment = Equipment(
         contracts={name: tool.contract for name, tool in tools.items()},
         reach={name: tool.reach for name, tool in tools.items()},
-        has_commands=True,
+        commands_leave=settings.sandbox_terms is None or not settings.sandbox_terms.sealed,
         sandbox=settings.sandbox_terms,
         model=settings.model,
         policy=settings.policy,
