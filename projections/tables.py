@@ -1,18 +1,24 @@
 """The rows that the SQL views stand on. States come from the same fold that the services act on."""
 
-from datetime import UTC, datetime
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from deadreckon.projections import status
+from deadreckon.projections import memory, status
 from deadreckon.projections.ledger import Operation
-from deadreckon.projections.task import Task
+from deadreckon.projections.task import Said, Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
 
-VERSION = 2
+VERSION = 3
 """Raise this when a table or the fold changes: projections of another version are rebuilt."""
 
 Row = dict[str, Any]
+"""A column that it lacks is NULL. Times are seconds since 1970."""
+
+_BLOB = re.compile(rb'"blob":\{"id":"([0-9a-f]{64})","size":(\d{1,12})')
+# Nearly all of a stream is of these kinds. The views of the others need not read past them.
+_FREQUENT = {kind.TYPE for kind in (ev.ModelReplied, ev.AttemptStarted, ev.OperationConfirmed, ev.HistoryInherited)}
 
 
 class Table(NamedTuple):
@@ -21,64 +27,177 @@ class Table(NamedTuple):
     """Of the rows with one key, that with the highest `seq` is current. A table with no key only grows."""
 
 
-def _columns(**names_by_type: str) -> dict[str, str]:
+def _table(*key: str, **names_by_type: str) -> Table:
     typed = {name: kind for kind, names in names_by_type.items() for name in names.split()}
-    return {"task": "VARCHAR", "seq": "BIGINT", **typed}
+    return Table({"task": "VARCHAR", **({"seq": "BIGINT"} if key else {}), **typed}, key)
 
 
+_EVENTS = _table(BIGINT="seq n bytes", VARCHAR="id type actor op", TIMESTAMP="time", JSON="body")
 TABLES = {
-    "events": Table(_columns(BIGINT="n bytes", VARCHAR="id type actor op", TIMESTAMP="time", JSON="body")),
-    "tasks": Table(
-        _columns(
-            VARCHAR="status reason prompt answer model workspace pool owner unreadable",
-            BIGINT="n turns input_tokens output_tokens pack_bytes kept_snapshots",
-            TIMESTAMP="created_at updated_at",
-        ),
-        ("task",),
+    "events": _EVENTS,
+    "rare_events": _EVENTS,
+    "messages": _table(BIGINT="n part turn", VARCHAR="role op text", BOOLEAN="inherited", TIMESTAMP="time"),
+    "token_use": _table(BIGINT="n turn input_tokens output_tokens", VARCHAR="model purpose", TIMESTAMP="time"),
+    "snapshots": _table(
+        BIGINT="n entries bytes added_bytes", VARCHAR="snapshot op cause", BOOLEAN="git_only", TIMESTAMP="time"
     ),
-    "operations": Table(
-        _columns(
-            VARCHAR="op tool state effect key reason undoes undone_by told",
-            BIGINT="turn attempts duplicates",
-            BOOLEAN="revokes",
-            JSON="args receipt",
-            TIMESTAMP="intended_at changed_at",
-        ),
-        ("task", "op"),
+    "blobs": _table(VARCHAR="id", BIGINT="size"),
+    "tasks": _table(
+        "task",
+        VARCHAR="status reason prompt answer model workspace pool owner unreadable forked_from",
+        BIGINT="n turns input_tokens output_tokens pack_bytes kept_snapshots forked_at rewound_n",
+        JSON="kept_turns kept_messages retold",
+        TIMESTAMP="created_at updated_at",
     ),
-    "attempts": Table(
-        _columns(
-            VARCHAR="op tool outcome reason worker",
-            BIGINT="attempt epoch",
-            JSON="contract",
-            TIMESTAMP="started_at ended_at",
-        ),
-        ("task", "op", "attempt"),
+    "operations": _table(
+        "task",
+        "op",
+        VARCHAR="op tool state effect key reason undoes undone_by owner resolved_by",
+        BIGINT="turn attempts duplicates duplicates_seen",
+        BOOLEAN="revokes awaits_approval",
+        JSON="args receipt",
+        TIMESTAMP="intended_at changed_at",
     ),
+    "attempts": _table(
+        "task",
+        "op",
+        "attempt",
+        VARCHAR="op tool outcome reason worker",
+        BIGINT="attempt epoch",
+        JSON="contract",
+        TIMESTAMP="started_at ended_at",
+    ),
+    "evidence": _table("task", "op", "number", VARCHAR="op tool kind actor text", BIGINT="number", TIMESTAMP="time"),
 }
 
 
-def _time(at: float | None) -> datetime | None:
-    return None if at is None else datetime.fromtimestamp(at, UTC).replace(tzinfo=None)
+class Batch:
+    """The rows of a run of events. Where the runs begin and end makes no difference to the views."""
+
+    def __init__(self) -> None:
+        self.rows: dict[str, list[Row]] = {name: [] for name in TABLES}
+        self._touched: dict[tuple[str, str], None] = {}
+        self.erased: list[str] = []
+
+    def add(self, task: Task, event: Event) -> None:
+        """`task` has just folded the event."""
+        rows, body, header = self.rows, event.body, event.envelope
+        if isinstance(body, ev.TaskErased):
+            self.erased.append(task.id)
+            for table in rows.values():
+                table[:] = [row for row in table if row["task"] != task.id]
+        place = {"task": task.id, "n": header.n, "time": event.at}
+        op = getattr(body, "op", None)
+        row = {
+            **place,
+            "seq": task.seq,
+            "bytes": len(event.data),
+            "id": header.id,
+            "type": header.type,
+            "actor": header.actor,
+            "op": op,
+            "body": header.body,
+        }
+        rows["events"].append(row)
+        if header.type not in _FREQUENT:
+            rows["rare_events"].append(row)
+        if not isinstance(body, ev.OperationEvent):
+            rows["messages"] += [{**place, "part": part, **said} for part, said in enumerate(_messages(task, body))]
+        for part, op_id in enumerate(touched_operations(task, event), 1):
+            self._touched[task.id, op_id] = None
+            if (called := task.operations[op_id]).told_n == header.n and called.turn is not None:
+                result = {"part": part, "role": "tool", "turn": called.turn, "op": op_id, "text": called.told}
+                rows["messages"].append(place | result)
+        if isinstance(body, (ev.ModelReplied, ev.MemoryCompacted)):
+            rows["token_use"].append(place | _token_use(task, body))
+        if (kept := task.snapshots.get(header.n)) is not None:
+            snapshot = kept.snapshot
+            added = 0 if isinstance(body, ev.TaskRewound) else snapshot.added_bytes
+            sizes = {"entries": snapshot.entries, "bytes": snapshot.size, "added_bytes": added}
+            rows["snapshots"].append(
+                {
+                    **place,
+                    **sizes,
+                    "snapshot": snapshot.id,
+                    "op": op,
+                    "cause": header.type,
+                    "git_only": snapshot.git_only,
+                }
+            )
+        for blob, size in _BLOB.findall(event.data):
+            rows["blobs"].append({"task": task.id, "id": blob.decode(), "size": int(size)})
+
+    def finish(self, tasks: dict[str, Task]) -> None:
+        """`tasks` are those that the run has messages of, as they stand after it."""
+        rows = self.rows
+        rows["tasks"] = [_task_row(task) for task in tasks.values()]
+        for task_id, op_id in self._touched:
+            task = tasks[task_id]
+            if (op := task.operations.get(op_id)) is not None:
+                rows["operations"].append(_operation_row(task, op))
+                rows["attempts"] += _attempt_rows(task, op)
+                rows["evidence"] += _evidence_rows(task, op)
 
 
-def event_row(seq: int, event: Event) -> Row:
-    header = event.envelope
+def touched_operations(task: Task, event: Event) -> Iterable[str]:
+    """The operations whose rows this event may have changed."""
+    match event.body:
+        case ev.OperationEvent(op=op) | ev.UndoRequested(op=op) | ev.RevokeRequested(op=op) if op in task.operations:
+            undoes = task.operations[op].undoes
+            return [op, undoes] if undoes else [op]
+        case ev.ModelReplied(intents=named) | ev.HistoryInherited(operations=named):
+            return [each.op for each in named if each.op in task.operations]
+        case ev.StopRequested() | ev.ChainRepaired() | ev.TaskHeld() | ev.TaskRewound():
+            return task.operations
+    return []
+
+
+def _messages(task: Task, body: ev.Body | None) -> Iterator[Row]:
+    match body:
+        case ev.ModelReplied():
+            yield {"role": "assistant", "turn": body.turn, "text": body.text.text}
+        case ev.TaskSubmitted():
+            yield {"role": "user", "text": body.prompt.text, "inherited": body.origin is not None}
+        case ev.MessageSent():
+            yield {"role": "user", "text": body.text.text}
+        case ev.TaskForked():
+            for message in _conversation(task):
+                yield message | {"inherited": True, "time": None}
+
+
+def _conversation(task: Task) -> Iterator[Row]:
+    for entry in (*memory.entries(task, 0), *task.unread):
+        if isinstance(entry, memory.Turn):
+            reply = entry.reply
+            yield {"role": "assistant", "turn": reply.turn, "text": reply.text.text}
+            for intent, result in zip(reply.intents, entry.results, strict=True):
+                yield {"role": "tool", "turn": reply.turn, "op": intent.op, "text": result.text}
+        elif entry.by_person:
+            yield {"role": "user", "text": entry.content.text}
+
+
+def _token_use(task: Task, body: ev.ModelReplied | ev.MemoryCompacted) -> Row:
     return {
-        "task": header.task,
-        "seq": seq,
-        "n": header.n,
-        "bytes": len(event.data),
-        "id": header.id,
-        "type": header.type,
-        "actor": header.actor,
-        "op": getattr(event.body, "op", None),
-        "time": _time(event.at),
-        "body": header.body,
+        "turn": getattr(body, "turn", None),
+        "purpose": "reply" if isinstance(body, ev.ModelReplied) else "compaction",
+        "model": task.setup.model,
+        "input_tokens": body.usage.input_tokens,
+        "output_tokens": body.usage.output_tokens,
     }
 
 
-def task_row(task: Task) -> Row:
+def _after_rewinds(task: Task) -> Row:
+    """Which of its own turns and messages the model still remembers."""
+    own = [*task.memory[task.moments[0].length :], *task.unread]
+    return {
+        "rewound_n": task.rewound_n,
+        "kept_turns": [entry.turn for entry in own if isinstance(entry, ev.ModelReplied)],
+        "kept_messages": [entry.n for entry in own if isinstance(entry, Said)],
+        "retold": list(task.retold),
+    }
+
+
+def _task_row(task: Task) -> Row:
     standing = status.standing(task, task.updated_at)
     return {
         "task": task.id,
@@ -92,18 +211,20 @@ def task_row(task: Task) -> Row:
         "pool": task.setup.pool,
         "owner": task.owner,
         "unreadable": "later_release" if task.foreign else "broken_log" if task.strays else None,
+        "forked_from": task.origin and task.origin.task,
+        "forked_at": task.origin and task.origin.at,
         "pack_bytes": task.pack_bytes,
         "kept_snapshots": sum(not (kept.expired or kept.snapshot.git_only) for kept in task.snapshots.values()),
         "n": task.n,
         "turns": task.turns,
         "input_tokens": task.input_tokens,
         "output_tokens": task.output_tokens,
-        "created_at": _time(task.created_at),
-        "updated_at": _time(task.updated_at),
-    }
+        "created_at": task.created_at,
+        "updated_at": task.updated_at,
+    } | (_after_rewinds(task) if task.rewound_n else {})
 
 
-def operation_row(task: Task, op: Operation) -> Row:
+def _operation_row(task: Task, op: Operation) -> Row:
     return {
         "task": task.id,
         "seq": task.seq,
@@ -116,18 +237,22 @@ def operation_row(task: Task, op: Operation) -> Row:
         "undoes": op.undoes,
         "undone_by": op.undone_by,
         "revokes": op.revokes,
-        "told": op.told,
+        "owner": op.owner,
+        "resolved_by": op.resolved_by,
+        "awaits_approval": op.request is not None,
         "turn": op.turn,
-        "attempts": len(op.attempts),
+        "attempts": 0 if op.owner else len(op.attempts),
         "duplicates": op.duplicates,
+        "duplicates_seen": op.duplicates_seen,
         "args": op.args.value,
         "receipt": op.receipt.value if op.receipt else None,
-        "intended_at": _time(op.intended_at),
-        "changed_at": _time(op.changed_at),
+        "intended_at": op.intended_at,
+        "changed_at": op.changed_at,
     }
 
 
-def attempt_rows(task: Task, op: Operation) -> list[Row]:
+def _attempt_rows(task: Task, op: Operation) -> list[Row]:
+    """An inherited operation's attempts stand under its owner."""
     return [
         {
             "task": task.id,
@@ -140,21 +265,25 @@ def attempt_rows(task: Task, op: Operation) -> list[Row]:
             "attempt": attempt.number,
             "epoch": attempt.epoch,
             "contract": attempt.contract,
-            "started_at": _time(attempt.started_at),
-            "ended_at": _time(attempt.ended_at),
+            "started_at": attempt.started_at,
+            "ended_at": attempt.ended_at,
         }
-        for attempt in op.attempts
+        for attempt in (() if op.owner else op.attempts)
     ]
 
 
-def touched_operations(task: Task, event: Event) -> list[str]:
-    """The operations whose rows this event may have changed."""
-    match event.body:
-        case ev.OperationEvent(op=op) | ev.UndoRequested(op=op) | ev.RevokeRequested(op=op) if op in task.operations:
-            undoes = task.operations[op].undoes
-            return [op, undoes] if undoes else [op]
-        case ev.ModelReplied(intents=intents):
-            return [intent.op for intent in intents if intent.op in task.operations]
-        case ev.StopRequested() | ev.ChainRepaired() | ev.TaskHeld():
-            return list(task.operations)
-    return []
+def _evidence_rows(task: Task, op: Operation) -> list[Row]:
+    return [
+        {
+            "task": task.id,
+            "seq": task.seq,
+            "op": op.id,
+            "tool": op.tool,
+            "number": number,
+            "kind": evidence.kind,
+            "actor": evidence.actor,
+            "text": evidence.text,
+            "time": evidence.at,
+        }
+        for number, evidence in enumerate(op.evidence, 1)
+    ]

@@ -1,106 +1,128 @@
 -- The public views, over the tables of tables.py. Times are UTC.
 
-CREATE VIEW events AS
+CREATE OR REPLACE VIEW events AS
 SELECT task, n, type, time, actor, op, body, id, seq FROM stored.events;
 
-CREATE VIEW tasks AS
+CREATE OR REPLACE VIEW tasks AS
 SELECT task, status, reason, prompt, answer, model, workspace, pool, owner, turns, input_tokens, output_tokens,
-       n AS events, created_at, updated_at
+       n AS events, created_at, updated_at, forked_from, forked_at
 FROM stored.tasks;
 
-CREATE VIEW operations AS
+-- An operation with an owner was inherited by a fork, and has a row under that owner too.
+CREATE OR REPLACE VIEW operations AS
 SELECT task, op, tool, state, attempts, effect, turn, args, receipt, reason, duplicates, undoes, undone_by, key,
-       intended_at, changed_at, revokes
+       intended_at, changed_at, revokes, resolved_by, owner
 FROM stored.operations;
 
-CREATE VIEW attempts AS
-SELECT task, op, attempt, tool, outcome, reason, started_at, ended_at, epoch, worker, contract FROM stored.attempts;
+CREATE OR REPLACE VIEW attempts AS
+SELECT task, op, attempt, tool, outcome, reason, started_at, ended_at, epoch, worker, contract,
+       (epoch_us(ended_at) - epoch_us(started_at)) / 1e6 AS seconds
+FROM stored.attempts;
 
-CREATE VIEW messages AS
-SELECT task, n, 'user' AS role, NULL::BIGINT AS turn, NULL::VARCHAR AS op,
-       coalesce(body ->> '$.prompt.value', body ->> '$.text.value') AS text, time
-FROM events WHERE type IN ('task_submitted', 'message_sent')
-UNION ALL
-SELECT task, n, 'assistant', try_cast(body ->> '$.turn' AS BIGINT), NULL, body ->> '$.text.value', time
-FROM events WHERE type = 'model_replied'
-UNION ALL
-SELECT task, n, 'tool', turn, op, told, time
-FROM stored.operations
-LEFT JOIN (
-    SELECT task, op, max(n) AS n, max(time) AS time FROM events
-    WHERE type IN ('operation_confirmed', 'operation_failed', 'operation_cancelled', 'operation_unknown',
-                   'operation_resolved', 'approval_denied')
-    GROUP BY ALL
-) USING (task, op)
-WHERE told IS NOT NULL AND turn IS NOT NULL;
+CREATE OR REPLACE VIEW evidence AS
+SELECT task, op, number, tool, kind, actor, text, time FROM stored.evidence;
 
-CREATE VIEW snapshots AS
+CREATE OR REPLACE VIEW duplicates AS
+SELECT task, op, tool, duplicates + 1 AS effects, duplicates_seen >= duplicates AS acknowledged, resolved_by, attempts,
+       args, receipt, key, changed_at
+FROM stored.operations WHERE duplicates > 0 AND owner IS NULL;
+
+-- One row for each request, with its answer. An answer may also come before anyone has asked.
+CREATE OR REPLACE VIEW approvals AS
+WITH steps AS (
+    SELECT *, type = 'approval_requested' AS asks,
+           row_number() OVER (PARTITION BY task, op ORDER BY n) - (NOT asks)::INT AS round
+    FROM stored.rare_events WHERE type IN ('approval_requested', 'approval_granted', 'approval_denied')
+), rounds AS (
+    SELECT task, op, min(n) AS n, max(try_cast(body ->> '$.revision' AS BIGINT)) AS revision,
+           max(body ->> '$.reason') AS reason, max(time) FILTER (asks) AS requested_at,
+           max(type[10:]) FILTER (NOT asks) AS answer, max(actor) FILTER (NOT asks) AS decided_by,
+           max(time) FILTER (NOT asks) AS decided_at, max(body ->> '$.note') AS note,
+           max(try_cast(body ->> '$.expires' AS TIMESTAMP)) AS expires_at,
+           round < max(round) OVER (PARTITION BY task, op) AS superseded
+    FROM steps GROUP BY task, op, round
+)
+SELECT task, op, n, tool, args, rounds.reason, revision,
+       coalesce(answer, CASE WHEN superseded THEN 'superseded' WHEN awaits_approval THEN 'pending' ELSE 'withdrawn' END)
+           AS outcome,
+       requested_at, decided_by, decided_at, (epoch_us(decided_at) - epoch_us(requested_at)) / 1e6 AS waited_seconds,
+       note, expires_at
+FROM rounds JOIN stored.operations USING (task, op);
+
+-- Order by n and part. A rewound message is one that the model no longer remembers.
+CREATE OR REPLACE VIEW messages AS
+WITH rewinds AS (
+    SELECT task, rewound_n, kept_turns::BIGINT[] AS kept_turns, kept_messages::BIGINT[] AS kept_messages,
+           retold::VARCHAR[] AS retold
+    FROM stored.tasks WHERE rewound_n IS NOT NULL
+)
+SELECT task, n, role, turn, op, text, time, part, inherited IS TRUE AS inherited,
+       CASE WHEN rewound_n IS NULL OR n > rewound_n OR n = 1 OR inherited THEN false
+            WHEN role = 'user' THEN NOT list_contains(kept_messages, n)
+            ELSE NOT list_contains(kept_turns, turn) OR list_contains(retold, op) IS TRUE
+       END AS rewound
+FROM stored.messages LEFT JOIN rewinds USING (task);
+
+-- One row for each answer of a model, also one that was rewound since, and none for those that a fork inherited.
+CREATE OR REPLACE VIEW token_use AS
+SELECT task, n, turn, purpose, model, input_tokens, output_tokens, time FROM stored.token_use;
+
+CREATE OR REPLACE VIEW snapshots AS
 WITH pins AS (
     SELECT task, try_cast(body ->> '$.at' AS BIGINT) AS n,
-           arg_max((body ->> '$.pinned') IS DISTINCT FROM 'false', events.n) AS pinned
-    FROM events WHERE type = 'snapshot_pinned' GROUP BY 1, 2
+           arg_max((body ->> '$.pinned') IS DISTINCT FROM 'false', rare_events.n) AS pinned
+    FROM stored.rare_events WHERE type = 'snapshot_pinned' GROUP BY 1, 2
 ), expiries AS (
     SELECT DISTINCT task, unnest(try_cast(body -> '$.expired' AS BIGINT[])) AS n, true AS expired
-    FROM events WHERE type = 'cleanup_started'
-), commits AS (
-    SELECT task, n, op, type, time, body -> '$.snapshot' AS pointer, body ->> '$.snapshot.id' AS snapshot
-    FROM events WHERE (body ->> '$.snapshot.id') IS NOT NULL
-    QUALIFY type = 'workspace_saved'
-        OR snapshot IS DISTINCT FROM lag(snapshot) OVER (PARTITION BY task, type = 'workspace_saved' ORDER BY n)
+    FROM stored.rare_events WHERE type = 'cleanup_started'
 )
-SELECT task, n, snapshot, op, type AS cause, coalesce(pinned, type = 'workspace_saved') AS pinned,
-       coalesce(expired, false) AS expired, (pointer ->> '$.git_only') IS NOT NULL AS git_only,
-       try_cast(pointer ->> '$.entries' AS BIGINT) AS entries, try_cast(pointer ->> '$.size' AS BIGINT) AS bytes,
-       coalesce(try_cast(pointer ->> '$.added_bytes' AS BIGINT), 0) AS added_bytes, time
-FROM commits LEFT JOIN pins USING (task, n) LEFT JOIN expiries USING (task, n);
+SELECT task, n, snapshot, op, cause, coalesce(pinned, cause = 'workspace_saved') AS pinned,
+       coalesce(expired, false) AS expired, git_only, entries, bytes, added_bytes, time
+FROM stored.snapshots LEFT JOIN pins USING (task, n) LEFT JOIN expiries USING (task, n);
 
 -- Packs as last seen in the store; blobs before compression; events as stored in the stream.
-CREATE VIEW storage AS
-WITH blobs AS (
-    SELECT task, sum(regexp_extract(blob, '\d+$')::BIGINT) AS blob_bytes
-    FROM (SELECT DISTINCT task, unnest(regexp_extract_all(body, '"blob":\{"id":"[0-9a-f]{64}","size":\d{1,12}')) AS blob
-          FROM events)
-    GROUP BY task
-), logs AS (SELECT task, sum(bytes) AS event_bytes FROM stored.events GROUP BY task)
+CREATE OR REPLACE VIEW storage AS
+WITH blobs AS (SELECT task, sum(size)::BIGINT AS blob_bytes FROM (SELECT DISTINCT * FROM stored.blobs) GROUP BY task),
+     logs AS (SELECT task, sum(bytes)::BIGINT AS event_bytes FROM stored.events GROUP BY task)
 SELECT task, kept_snapshots AS snapshots, pack_bytes, coalesce(blob_bytes, 0) AS blob_bytes, event_bytes
 FROM stored.tasks LEFT JOIN blobs USING (task) LEFT JOIN logs USING (task);
 
-CREATE VIEW failed_checkpoints AS
+CREATE OR REPLACE VIEW failed_checkpoints AS
 SELECT task, n, time, body ->> '$.kind' AS kind, body ->> '$.reason' AS reason,
        (body ->> '$.blocking') IS NULL AS blocking
-FROM events WHERE type = 'checkpoint_failed';
+FROM stored.rare_events WHERE type = 'checkpoint_failed';
 
 -- A task whose log cannot be read cannot record that, so its row comes from its state.
-CREATE VIEW recovery_phases AS
+CREATE OR REPLACE VIEW recovery_phases AS
 SELECT task, n, try_cast(body ->> '$.epoch' AS BIGINT) AS epoch, record ->> '$.phase' AS phase,
        try_cast(record ->> '$.seconds' AS DOUBLE) AS seconds, record ->> '$.failure' AS failure,
        record ->> '$.reason' AS reason, time
-FROM (SELECT *, unnest(json_extract(body, '$.phases[*]')) AS record FROM events
+FROM (SELECT *, unnest(json_extract(body, '$.phases[*]')) AS record FROM stored.rare_events
       WHERE type IN ('recovery_finished', 'phases_recorded'))
 UNION ALL
 SELECT task, n, NULL, 'replay', NULL, unreadable, reason, updated_at FROM stored.tasks WHERE unreadable IS NOT NULL;
 
-CREATE VIEW shadow AS
+CREATE OR REPLACE VIEW shadow AS
 SELECT task, count(*) FILTER (type = 'shadow_compared') AS comparisons,
        count(body ->> '$.error') AS failed_restores,
        count(*) FILTER (type = 'checkpoint_failed') AS failed_checkpoints,
        coalesce(sum(try_cast(body ->> '$.lost_by_snapshot' AS BIGINT)), 0) AS lost_by_snapshot,
        coalesce(sum(try_cast(body ->> '$.lost_by_git' AS BIGINT)), 0) AS lost_by_git,
        flatten(list(try_cast(body -> '$.lost_by_git_paths' AS VARCHAR[]))) AS lost_by_git_paths
-FROM events WHERE type = 'shadow_compared' OR (type = 'checkpoint_failed' AND (body ->> '$.blocking') = 'false')
+FROM stored.rare_events WHERE type = 'shadow_compared' OR (type = 'checkpoint_failed' AND (body ->> '$.blocking') = 'false')
 GROUP BY task;
 
 -- One row, for all tasks.
-CREATE VIEW promotion AS
+CREATE OR REPLACE VIEW promotion AS
 SELECT coalesce(sum(comparisons) > 0 AND sum(failed_restores + failed_checkpoints + lost_by_snapshot) = 0, false) AS safe,
        coalesce(sum(COLUMNS(* EXCLUDE (task, lost_by_git_paths))), 0)
 FROM shadow;
 
 -- One row for each lease after a task's first.
-CREATE VIEW recoveries AS
+CREATE OR REPLACE VIEW recoveries AS
 WITH steps AS (
     SELECT *, count(*) FILTER (type = 'lease_acquired') OVER (PARTITION BY task ORDER BY n) AS lease
-    FROM events
+    FROM stored.rare_events
     WHERE type IN ('lease_acquired', 'workspace_recovered', 'workspace_questioned', 'recovery_finished', 'task_failed')
 )
 SELECT task, min(n) AS n, arg_min(try_cast(body ->> '$.epoch' AS BIGINT), n) AS epoch, arg_min(body ->> '$.worker', n) AS worker,

@@ -44,6 +44,8 @@ REHEARSAL_WAIT_SECONDS = 3600
 SQL_SECONDS = 60
 SQL_RESULT_BYTES = 64 * MIB
 SQL_MEMORY_BYTES = 1024 * MIB
+# For how long a segment that a merge replaced stays, for other programs that read it.
+SQL_SEGMENT_GRACE_SECONDS = 3600
 
 # What one page of the console holds.
 CONSOLE_ROWS = 100

@@ -156,6 +156,18 @@ class Token(Value, frozen=True, omit_defaults=False):
 
 class Query(Authenticated, frozen=True, tag="query"):
     sql: str
+    task: Name | None = None
+    """If given, the views hold this task alone."""
+    parquet: bool = False
+
+
+class Reproject(Authenticated, frozen=True, tag="reproject"):
+    """Make the projection again from the stream."""
+
+
+class Reprojected(Value, frozen=True):
+    events: int
+    seconds: float
 
 
 class Attest(Authenticated, frozen=True, tag="attest"):
@@ -185,6 +197,7 @@ ControlRequest = (
     | RevokeTokens
     | ListTokens
     | Query
+    | Reproject
     | Attest
     | ShowAuditKey
 )
@@ -220,8 +233,10 @@ class Review(Value, frozen=True, tag="review"):
 
 class Rows(Value, frozen=True):
     columns: tuple[str, ...]
-    json: bytes
+    json: bytes = b""
     """A JSON list with one list of values a row."""
+    parquet: bytes = b""
+    """In place of that, if it was asked for."""
 
 
 class Place(Value, frozen=True):

@@ -176,12 +176,14 @@ class Control(Service):
         context, machine, tokens = self._context, self._context.machine, self._tokens
         match request:
             case work.Query():
-                query = work.Query(request.sql)  # without the token
+                query = work.Query(request.sql, request.task, request.parquet)  # without the token
                 return await context.calls.call("projector", subjects.SHARED, query, work.Rows)
             case work.Attest():
                 return await attesting.attest(context, request.task, actor, partial(self._read_value, request.task))
             case work.ShowAuditKey():
                 return attesting.public_key(await machine.in_thread(partial(attesting.signing_key, context.home)))
+            case work.Reproject():
+                return await context.calls.call("projector", subjects.SHARED, work.Reproject(), work.Reprojected)
             case work.RotateKey():
                 return await machine.in_thread(self._keys.rotate)
             case work.Probe():

@@ -7,26 +7,27 @@ import msgspec
 
 from deadreckon.runtime.service import Metric
 from deadreckon.schemas.values import Status
-from deadreckon.schemas.work import Rows
+from deadreckon.schemas.work import Query, Rows
 
 _PHASES = ("authorization", "snapshot", "restore", "fallback", "replay")
 _AGES = {"0s": 0, "1m": 60, "10m": 600, "1h": 3600, "1d": 86_400, "7d": 604_800}
 
 _QUERY = """
-WITH unknowns AS (SELECT {now} - epoch(changed_at) AS age FROM operations WHERE state = 'unknown')
+WITH unknowns AS (SELECT {now} - epoch(changed_at) AS age
+                  FROM operations WHERE state = 'unknown' AND owner IS NULL)
 SELECT 'failures', phase, count(*) FROM recovery_phases WHERE failure <> 'needs_person' GROUP BY 2
 UNION ALL SELECT 'failures', 'snapshot', count(*) FROM failed_checkpoints
 UNION ALL SELECT 'tasks', status, count(*) FROM tasks GROUP BY 2
 UNION ALL SELECT 'unknown', label, count(*) FROM unknowns JOIN (VALUES {ages}) AS ages(label, least)
           ON greatest(age, 0) >= least GROUP BY 2
 UNION ALL SELECT 'oldest', '', greatest(max(age), 0) FROM unknowns
-UNION ALL SELECT 'duplicates', '', coalesce(sum(duplicates), 0) FROM operations
+UNION ALL SELECT 'duplicates', '', coalesce(sum(effects - 1), 0) FROM duplicates
 """
 
 
-def read(run: Callable[[str], Rows], now: float) -> list[Metric]:
+def read(run: Callable[[Query], Rows], now: float) -> list[Metric]:
     ages = ", ".join(f"('{label}', {seconds})" for label, seconds in _AGES.items())
-    rows = msgspec.json.decode(run(_QUERY.format(now=now, ages=ages)).json)
+    rows = msgspec.json.decode(run(Query(_QUERY.format(now=now, ages=ages))).json)
     found = {(family, label): float(value) for family, label, value in rows}
 
     def by(family: str, labels: tuple[str, ...]) -> dict[str, float]:

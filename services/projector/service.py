@@ -2,30 +2,28 @@
 
 import logging
 from collections import OrderedDict
+from collections.abc import AsyncIterator
 from functools import partial
 
 import anyio
 from anyio.abc import TaskStatus
 
-from deadreckon.host.background import server_label
 from deadreckon.projections import chain, tables
-from deadreckon.projections.tables import Row
 from deadreckon.projections.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import task_group
 from deadreckon.runtime.ports import Message, Stored
 from deadreckon.runtime.service import Endpoint, Metric, Service
 from deadreckon.schemas import envelope, subjects
-from deadreckon.schemas.events import TaskErased
-from deadreckon.schemas.work import Query, Rows
+from deadreckon.schemas.work import Query, Reproject, Reprojected, Rows
 from deadreckon.services.projector import metrics
-from deadreckon.services.projector.segments import Manifest, Segments
+from deadreckon.services.projector.segments import Segments, folder_for
 
 logger = logging.getLogger(__name__)
 
 _GATHER_SECONDS = 2.0
 _MEASURE_SECONDS = 2.0
-_EVENTS_PER_COMMIT = 50_000
+_EVENTS_PER_COMMIT = 32_000
 _BYTES_PER_COMMIT = 64 * 1024 * 1024
 _TASKS_KEPT = 256
 
@@ -35,13 +33,15 @@ class Projector(Service):
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._segments = Segments(context.home.projections / f"stream{server_label(context.settings)}")
+        self._segments = Segments(folder_for(context.settings))
         self._tasks: OrderedDict[str, Task] = OrderedDict()
+        self._known: set[str] | None = None
+        """The tasks that the manifest has rows of."""
         self._lock = anyio.Lock()
         self._news = anyio.Event()
         self._behind_since: float | None = None
         self._measured: list[Metric] = []
-        self._server = context.server("projector", [subjects.SHARED], Query, self._query)
+        self._server = context.server("projector", [subjects.SHARED], Query | Reproject, self._answer)
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         context = self._context
@@ -85,11 +85,20 @@ class Projector(Service):
             *self._measured,
         ]
 
-    async def _query(self, request: Query, _: Message) -> Rows:
+    async def _answer(self, request: Query | Reproject, _: Message) -> Rows | Reprojected:
         """Sees every event that was acknowledged before it was asked."""
         async with self._lock:
+            if isinstance(request, Reproject):
+                began = anyio.current_time()
+                self._start_over()
+                return Reprojected(await self._catch_up(), anyio.current_time() - began)
             await self._catch_up()
-            return await self._context.machine.in_thread(partial(_run_query, self._segments, request.sql))
+            return await self._context.machine.in_thread(partial(_run_query, self._segments, request))
+
+    def _start_over(self) -> None:
+        self._segments.discard()
+        self._tasks.clear()
+        self._known = None
 
     async def _is_current_stream(self) -> bool:
         log, manifest = self._context.log, self._segments.manifest
@@ -100,73 +109,83 @@ class Projector(Service):
             await anyio.sleep(0.05)  # a replica that lags has answered
         return envelope.digest(page[0].data) == manifest.digest
 
-    async def _catch_up(self) -> None:
+    async def _catch_up(self) -> int:
+        """Returns how many events it projected."""
         segments = self._segments
         if segments.manifest.seq and not (segments.intact() and await self._is_current_stream()):
-            segments.manifest = Manifest()
-            self._tasks.clear()
-        batch: list[Stored] = []
-        began = anyio.current_time()
+            self._start_over()
+        began, events, runs = anyio.current_time(), 0, self._runs()
         try:
-            async for page in self._context.log.history(None, segments.manifest.seq):
-                batch += page
-                if len(batch) >= _EVENTS_PER_COMMIT or sum(len(stored.data) for stored in batch) > _BYTES_PER_COMMIT:
-                    await self._project(batch)
-                    batch = []
-            if batch:
-                await self._project(batch)
-            self._behind_since = began if self._context.log.heard > segments.manifest.seq else None
+            messages = await anext(runs, None)
+            while messages:
+                batch = await self._project(messages)
+                events += len(batch.rows["events"])
+                async with task_group() as group:  # DuckDB writes on another core while we read on
+                    group.start_soon(self._commit, batch, messages[-1])
+                    messages = await anext(runs, None)
         except BaseException:
             self._tasks.clear()  # they are ahead of the manifest
             raise
+        segments.publish()
+        self._behind_since = began if self._context.log.heard > segments.manifest.seq else None
+        return events
+
+    async def _runs(self) -> AsyncIterator[list[Stored]]:
+        """What the projection lacks, in parts that each make one commit."""
+        messages: list[Stored] = []
+        size = 0
+        async for page in self._context.log.history(None, self._segments.manifest.seq):
+            messages += page
+            size += sum(len(stored.data) for stored in page)
+            if len(messages) >= _EVENTS_PER_COMMIT or size > _BYTES_PER_COMMIT:
+                yield messages
+                messages, size = [], 0
+        if messages:
+            yield messages
 
     async def _state(self, task_id: str) -> Task:
         """The task as of the manifest."""
+        if self._known is None:
+            self._known = await self._context.machine.in_thread(self._segments.task_ids)
         if task_id not in self._tasks:
-            task, position = Task(task_id), self._segments.manifest.seq
-            if position:
-                async for page in self._context.log.history(task_id):
-                    for stored in page:
-                        if stored.seq <= position:
-                            chain.accept(task, stored.seq, stored.data)
-            self._tasks[task_id] = task
+            self._tasks[task_id] = await self._fold(task_id) if task_id in self._known else Task(task_id)
+            self._known.add(task_id)
         self._tasks.move_to_end(task_id)
         return self._tasks[task_id]
 
-    async def _project(self, batch: list[Stored]) -> None:
-        named = [stored for stored in batch if subjects.is_name(stored.task)]
-        states = {task_id: await self._state(task_id) for task_id in {stored.task: None for stored in named}}
+    async def _fold(self, task_id: str) -> Task:
+        task = Task(task_id)
+        async for page in self._context.log.history(task_id):
+            for stored in page:
+                if stored.seq > self._segments.manifest.seq:
+                    return task
+                chain.accept(task, stored.seq, stored.data)
+        return task
 
-        def commit() -> None:
-            rows, digest = _rows(states, named), envelope.digest(batch[-1].data)
-            erased = [row["task"] for row in rows["events"] if row["type"] == TaskErased.TYPE]
-            self._segments.commit(rows, batch[-1].seq, digest, erased)
+    async def _project(self, messages: list[Stored]) -> tables.Batch:
+        task_ids = filter(subjects.is_name, dict.fromkeys(stored.task for stored in messages))
+        states = {task_id: await self._state(task_id) for task_id in task_ids}
 
-        await self._context.machine.in_thread(commit)
-        while len(self._tasks) > _TASKS_KEPT:
+        def project() -> tables.Batch:
+            batch = tables.Batch()
+            for stored in messages:
+                if (task := states.get(stored.task)) and (event := chain.accept(task, stored.seq, stored.data)):
+                    batch.add(task, event)
+            batch.finish(states)
+            return batch
+
+        batch = await self._context.machine.in_thread(project)
+        while len(self._tasks) > max(_TASKS_KEPT, len(states)):
             self._tasks.popitem(last=False)
+        return batch
+
+    async def _commit(self, batch: tables.Batch, last: Stored) -> None:
+        commit = partial(self._segments.commit, batch.rows, last.seq, envelope.digest(last.data), batch.erased)
+        with anyio.CancelScope(shield=True):  # the lock must outlast the thread
+            await self._context.machine.in_thread(commit)
 
 
-def _rows(states: dict[str, Task], batch: list[Stored]) -> dict[str, list[Row]]:
-    events = []
-    touched: dict[tuple[str, str], None] = {}
-    for stored in batch:
-        task = states[stored.task]
-        if (event := chain.accept(task, stored.seq, stored.data)) is not None:
-            events.append(tables.event_row(stored.seq, event))
-            touched |= dict.fromkeys((task.id, op) for op in tables.touched_operations(task, event))
-    erased = {task.id: task.n for task in states.values() if task.erasure is not None}
-    events = [row for row in events if row["n"] >= erased.get(row["task"], 0)]
-    operations = [(states[task_id], states[task_id].operations[op]) for task_id, op in touched if task_id not in erased]
-    return {
-        "events": events,
-        "tasks": [tables.task_row(task) for task in states.values()],
-        "operations": [tables.operation_row(task, op) for task, op in operations],
-        "attempts": [row for task, op in operations for row in tables.attempt_rows(task, op)],
-    }
-
-
-def _run_query(segments: Segments, sql: str) -> Rows:
+def _run_query(segments: Segments, request: Query) -> Rows:
     from deadreckon.services.projector import query  # imports DuckDB
 
-    return query.run(segments, sql)
+    return query.run(segments, request)

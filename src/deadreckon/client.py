@@ -109,9 +109,17 @@ class Client:
     async def ask_control(self, request: ControlRequest, result: type[T]) -> T:
         return await self._calls.call("control", subjects.SHARED, replace(request, **self._identity), result)
 
-    async def sql(self, query: str) -> tuple[tuple[str, ...], list[list[Any]]]:
+    async def sql(self, query: str, task: str | None = None) -> tuple[tuple[str, ...], list[list[Any]]]:
+        """Columns and rows. With `task`, every view holds that task alone."""
+        rows = await self._query(query, task, parquet=False)
+        return rows.columns, msgspec.json.decode(rows.json)
+
+    async def parquet(self, query: str, task: str | None = None) -> bytes:
+        """The result of `sql` as a Parquet file."""
+        return (await self._query(query, task, parquet=True)).parquet
+
+    async def _query(self, query: str, task: str | None, parquet: bool) -> Rows:
         data = query.encode(errors="replace")
         if len(data) > limits.MESSAGE_BYTES or data.decode() != query:
             raise UsageError(f"a query must be valid UTF-8 of at most {limits.MESSAGE_BYTES} bytes")
-        rows = await self.ask_control(Query(query), Rows)
-        return rows.columns, msgspec.json.decode(rows.json)
+        return await self.ask_control(Query(query, task and check_id(task), parquet), Rows)

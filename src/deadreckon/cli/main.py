@@ -16,6 +16,7 @@ from deadreckon.cli import (
     report_commands,
     run_commands,
     serve_commands,
+    sql_commands,
     store_commands,
 )
 from deadreckon.cli.console import commands as console_commands
@@ -50,6 +51,7 @@ for module in (
     history_commands,
     store_commands,
     serve_commands,
+    sql_commands,
     audit_commands,
     fleet_commands,
     console_commands,

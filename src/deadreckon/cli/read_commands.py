@@ -100,22 +100,6 @@ def result(task_id: str, op: str, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("query")
-@options.as_json
-def sql(query: str, as_json: bool) -> None:
-    """Run one SELECT over the views: events, tasks, operations, attempts, messages, snapshots and more.
-
-    \b
-    Examples:
-      deadreckon sql "SELECT task, op, tool FROM operations WHERE state = 'unknown'"
-      deadreckon sql "SHOW TABLES"
-    """
-    from deadreckon.cli import reading, session
-
-    session.with_client(reading.sql, query, as_json)
-
-
-@click.command()
 @click.option("--write", "folder", type=click.Path(file_okay=False, path_type=Path), help="Write one file for each.")
 @options.as_json
 def schema(folder: Path | None, as_json: bool) -> None:
@@ -138,4 +122,4 @@ def schema(folder: Path | None, as_json: bool) -> None:
     return print_json(sorted(documents())) if as_json else None
 
 
-COMMANDS = (list_tasks, show, events, replay, inbox, result, sql, schema)
+COMMANDS = (list_tasks, show, events, replay, inbox, result, schema)

@@ -1,4 +1,4 @@
-"""What `list`, `show`, `events`, `inbox`, `result` and `sql` do."""
+"""What `list`, `show`, `events`, `inbox` and `result` do."""
 
 from deadreckon.cli import views
 from deadreckon.cli.terminal import duration, inform, print_bytes, print_json, print_text, results, table
@@ -7,7 +7,6 @@ from deadreckon.errors import NotFound
 from deadreckon.projections import chain, status, summary
 from deadreckon.projections import inbox as inbox_items
 from deadreckon.projections.task import Task
-from deadreckon.schemas.values import Payload
 from deadreckon.storage.jsonable import as_text, jsonable
 
 _CLOSING_SECONDS = 2.0
@@ -81,14 +80,3 @@ async def result(client: Client, task_id: str, op_id: str, as_json: bool) -> Non
         print_text(as_text(data))
     else:
         print_bytes(data)
-
-
-async def sql(client: Client, query: str, as_json: bool) -> None:
-    columns, rows = await client.sql(query)
-    if as_json:
-        names: list[str] = []
-        for column in columns:  # a join may give two columns one name
-            names.append(column if column not in names else f"{column}:{len(names) + 1}")
-        print_json([dict(zip(names, row, strict=True)) for row in rows])
-    else:
-        print_text(table(columns, [[None if cell is None else Payload(cell).text for cell in row] for row in rows]))

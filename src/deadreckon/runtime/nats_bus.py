@@ -12,12 +12,13 @@ import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from string import whitespace
 from typing import Any
 from urllib.parse import urlsplit
 
 import anyio
 import nats.errors
-from anyio.streams.memory import MemoryObjectSendStream
+from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
@@ -73,6 +74,12 @@ class _Client(Client):
         self._pending, self._pending_data_size = [], 0
         self.lost.set()
         await super()._process_op_err(e)
+
+    @staticmethod
+    def _parse_header_lines(raw: bytes) -> dict[str, str]:
+        """The library's own looks at each character of each name, which slows a long read of the stream."""
+        lines = [line.partition(":") for line in raw.decode(errors="replace").split("\r\n")]
+        return {name.strip(whitespace): value.strip(whitespace) for name, colon, value in lines if colon}
 
 
 @dataclass(eq=False)
@@ -240,16 +247,17 @@ class NatsBus:
         self, subject: str, data: bytes, timeout: float, is_last: Callable[[Message], bool]
     ) -> list[Message]:
         inbox = self._connected().new_inbox()
-        replies = []
+        replies: list[Message] = []
         with anyio.move_on_after(timeout) as scope:
             self._requests[scope] = subject
             try:
                 async with self._listen(inbox, "", math.inf) as messages:
                     await self.publish(subject, data, inbox)
-                    async for message in messages:
-                        replies.append(message)
-                        if is_last(message):
-                            break
+                    while not (replies and is_last(replies[-1])):
+                        try:  # a turn of the event loop for each would slow a long read
+                            replies.append(messages.receive_nowait())
+                        except anyio.WouldBlock:
+                            replies.append(await messages.receive())
             finally:
                 del self._requests[scope]
         self._refuse_if_forbidden(subject)
@@ -263,7 +271,9 @@ class NatsBus:
             yield messages
 
     @asynccontextmanager
-    async def _listen(self, subject: str, queue: str, backlog: float) -> AsyncIterator[AsyncIterator[Message]]:
+    async def _listen(
+        self, subject: str, queue: str, backlog: float
+    ) -> AsyncIterator[MemoryObjectReceiveStream[Message]]:
         sink, source = anyio.create_memory_object_stream[Message](backlog)
         listener = _Listener(subject, queue, sink)
         self._listeners.append(listener)
