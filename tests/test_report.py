@@ -22,6 +22,7 @@ from support import programs
 from support.bench import simulated
 from support.mailbox import mail_server
 from support.remote import Remote
+from support.rig import eventually
 from support.scripts import DONE, shell, use, write
 from support.trees import contents, wipe
 
@@ -337,6 +338,19 @@ async def test_what_a_sandboxed_command_wrote_to_a_shared_folder_is_listed(bench
     assert (outside.changed(), change.remains, reached.used) == ({"write_shared_file"}, True, {"op-1": "confirmed"})
     expected = (None, None, "commands") if pooled else (shared[0], "restore_separately", "shared_folder")
     assert (change.resource, change.route, reached.kind) == expected
+
+
+@pytest.mark.slow
+def test_a_job_is_open_access_until_it_has_been_stopped(rig):
+    rig.cli(*rig.task([use("start_job", command="sleep 802"), DONE], tools=None))
+
+    def job():
+        return rig.cli("report", "t", "--json").json["access"][-1]["state"], bool(rig.running("sleep", "802"))
+
+    eventually(lambda: rig.running("sleep", "802"))
+    assert job() == ("open", True)
+    rig.cli("stop", "t", "--all")
+    assert job() == ("withdrawn", False)
 
 
 HOSTILE = [

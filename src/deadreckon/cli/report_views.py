@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from deadreckon.cli.documents import Document, Entry, Line, Section
 from deadreckon.projections import routes
 from deadreckon.projections.inventory import Connection, Inventory, Kind
-from deadreckon.projections.report import Change, Report, Reset
+from deadreckon.projections.report import Report
+from deadreckon.projections.report_changes import Change
+from deadreckon.projections.report_files import Reset
 from deadreckon.schemas import limits
 
 _STANDINGS = {"stands": "REMAINS", "unknown": "UNKNOWN", "exposed": "EXPOSED", "ruled_out": "ruled out"}

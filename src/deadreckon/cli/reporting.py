@@ -8,7 +8,8 @@ from deadreckon.cli import documents, report_views
 from deadreckon.client import Client
 from deadreckon.errors import Damaged, DeadreckonError, NotFound
 from deadreckon.projections import report
-from deadreckon.projections.report import Compared, Outcome, Report
+from deadreckon.projections.report import Report
+from deadreckon.projections.report_files import Compared, Outcome, Path
 from deadreckon.projections.trail import Return, Trail
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import Payload
@@ -35,7 +36,7 @@ def _compare(before: str | None, after: str, repository: Repository) -> Compared
     paths = []
     for each in sorted(differences, key=lambda each: each.path)[: limits.REPORTED_PATHS]:
         is_folder = (entry := each.new or each.old) is not None and entry.kind == "folder"
-        paths.append(report.Path(as_text(each.path) + ("/" if is_folder else ""), _OUTCOMES[each.kind]))
+        paths.append(Path(as_text(each.path) + ("/" if is_folder else ""), _OUTCOMES[each.kind]))
     return Compared(paths, len(differences) - len(paths))
 
 
