@@ -140,6 +140,7 @@ def evolve(task: Task, event: Event) -> None:
             if note := memory.workspace_note(task, body):
                 task.note(note)
             task.workspace_path, task.workspace_epoch, task.files_choice = body.path, task.epoch, None
+            task.going_back = False
             for op in task.uncommitted:
                 op.changes_kept = body.action == "kept" and not op.external
             task.uncommitted.clear()
@@ -202,7 +203,7 @@ def _remember(task: Task, moment: Moment) -> None:
     task.memory, task.unread, task.retold = moment.memory, list(moment.unread), moment.retold
     task.compaction, task.answer, task.batch = moment.compaction, moment.answer, []
     task.context_tokens = sum(map(memory.entry_tokens, memory.conversation(task)))
-    task.paused, task.recovery_wanted = True, True
+    task.paused, task.recovery_wanted, task.going_back = True, True, True
 
 
 def _replies(task: Task) -> int:

@@ -71,7 +71,9 @@ def describe(task: Task, event: Event) -> str:
             return f"the replaced files are saved: deadreckon restore {task.id} --at {event.envelope.n} --to DIR"
         case ev.WorkspaceRecovered():
             changed = f": {', '.join(body.changed[:5])}{', …' if body.changed[5:] else ''}" if body.changed else ""
-            return f"{body.action.replace('_', ' ')} {body.path} ({body.snapshot.entries} entries){changed}"
+            missing = f"; not brought back: {', '.join(body.left_out[:5])}" if body.left_out else ""
+            missing += ", …" if body.left_out[5:] else ""
+            return f"{body.action.replace('_', ' ')} {body.path} ({body.snapshot.entries} entries){changed}{missing}"
         case ev.ToolsLoaded():
             return ", ".join(body.contracts)
         case ev.RecoveryFinished():

@@ -107,6 +107,8 @@ class Task(Struct):
     """Its inheritance is not whole yet."""
     paused: bool = False
     """After a rewind or a fork, the model is not asked until a person resumes the task or sends it a message."""
+    going_back: bool = False
+    """The files of a rewind or a fork are not in place yet."""
 
     # Who works on it, and with what.
     epoch: int = 0

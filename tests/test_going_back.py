@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import time
 from pathlib import Path
 
 import anyio
@@ -10,16 +11,20 @@ import pytest
 
 from deadreckon.client import Client
 from deadreckon.errors import NotFound, Refused, Unavailable
-from deadreckon.projections import memory
+from deadreckon.projections import memory, rewinding
+from deadreckon.projections.story import describe
+from deadreckon.projections.task import Job, Lease, Task
+from deadreckon.schemas.commands import Rewind
 from deadreckon.schemas.work import Erase, Erased, Fork
 from deadreckon.services.agent.service import Agent
+from deadreckon.services.control.decisions import decide
 from deadreckon.services.executor.service import Executor
 from deadreckon.services.snapshotter.service import Snapshotter
 from support.bench import simulate, simulated
 from support.remote import Remote
 from support.rig import ledger
 from support.scripts import DONE, call, turn, use, write
-from support.trees import walk
+from support.trees import git, walk
 
 SCRIPT = [
     write("a", "1"),
@@ -286,6 +291,68 @@ async def test_positions_that_cannot_be_gone_back_to(bench):
             await fork(bench, n, "g", parent=task)
 
 
+@simulated
+async def test_a_forks_folder_is_outside_its_parents_and_is_never_silently_another(bench):
+    await bench.run([write("a", "1"), DONE], workspace=True)
+    with pytest.raises(Refused, match="lies in the workspace of t"):
+        await fork(bench, 1, workspace=str(bench.workspace / "inner"))
+    for _ in range(2):
+        await fork(bench, 1, workspace=str(bench.root / "one"))
+    with pytest.raises(Refused, match="with another workspace"):
+        await fork(bench, 1, workspace=str(bench.root / "two"))
+
+
+@simulated
+async def test_going_back_in_shadow_mode_keeps_what_git_would_lose(bench):
+    git(bench.workspace, "init", "-q", "-b", "main")
+    (bench.workspace / ".gitignore").write_text(".env\n")
+    (bench.workspace / ".env").write_text("mine")
+    git(bench.workspace, "add", ".")
+    git(bench.workspace, "commit", "-qm", "base")
+    git(bench.workspace, "branch", "side")
+    await bench.run([write("a", "1"), DONE], workspace=True, snapshots="shadow")
+    await let_go(bench)
+    await fork(bench, 1)
+    await bench.command("rewind", to=1)
+    for task in ("t", "f"):
+        folder = Path((await recovered(bench, task)).workspace_path)
+        assert sorted(os.listdir(folder)) == [".env", ".git", ".gitignore"]
+        assert "side" in git(folder, "branch")
+
+
+@simulated
+async def test_a_person_is_told_of_the_excluded_paths_that_a_rewind_takes_away(bench):
+    (bench.workspace / "data").write_text("mine")
+    await bench.run([write("a", "1"), DONE], workspace=True, exclude=("data",))
+    await let_go(bench)
+    await bench.command("rewind", to=1)
+    state = await recovered(bench)
+    event = bench.events()[position(bench, "workspace_recovered", 2) - 1]
+    assert "not brought back: data (excluded)" in describe(state, event)
+
+
+@simulated
+async def test_a_folder_is_not_evicted_before_a_rewind_has_saved_it(bench):
+    machine, worker = bench.world.machine, await bench.join_pool("a", evict_seconds=3000)
+    machine.skip(time.time() - machine.now() - 600)  # so its files count as written after the last commit
+    await bench.submit([write("a", "1"), DONE], pool="p", source=str(bench.workspace))
+    await bench.until(lambda state: state.closed and state.lease is None)
+    worker.executor.draining.set()  # as when it has no room for the task
+    machine.skip(1200)
+    await bench.command("rewind", to=1)
+    await bench.until(lambda state: state.stall is not None)
+    machine.skip(7200)
+    await anyio.sleep(61)
+    assert files(worker.context.home.workspaces / "t") == {"a": "1"}
+
+
+def test_a_refused_rewind_names_the_stop_that_frees_the_task():
+    task = Task("t", n=1, seq=1, lease=Lease(1, "w"), jobs={"job-1": Job("job-1", "op-1", "host", "make")})
+    rewinding.keep_moment(task)
+    with pytest.raises(Refused, match="deadreckon stop t --all"):
+        decide(task, Rewind(task="t", request_id="r", to=1), "ada", 0.0, "key", None)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", ["enabled", "disabled"])
 def test_from_the_command_line(rig, service, mode):
@@ -300,7 +367,9 @@ def test_from_the_command_line(rig, service, mode):
     assert "is not empty" in rig.cli("fork", "t", "--id", "g", "--workspace", "other", status=1).err
     assert rig.cli("resume", "f", "--json").json["status"] == "completed"
 
-    assert "deadreckon undo t op-2" in rig.cli("rewind", "t", "--to", n).out
+    rewound = rig.cli("rewind", "t", "--to", n)
+    assert "deadreckon undo t op-2" in rewound.out
+    assert ("without ignored files" in rewound.err) == (mode == "disabled")
     assert (rig.workspace / "a").read_text() == "1"
     task = rig.cli("rewind", "t", "--to", n, "--resume", "--json").json
     assert ledger(task)[3:] == [("keyed", "cancelled", 0), ("write_file", "confirmed", 1)]

@@ -163,7 +163,8 @@ def require_whole_record(task: Task, n: int) -> None:
 def _rewind(task: Task, command: cmd.Rewind) -> ev.TaskRewound:
     require_whole_record(task, command.to)
     if task.lease is not None or task.in_flight:
-        raise Refused(f"a worker has {task.id}. Let it come to rest, or: deadreckon stop {task.id}")
+        jobs = " --all" if task.running_jobs else ""  # a pool's worker keeps the task for as long as they run
+        raise Refused(f"a worker has {task.id}. Let it come to rest, or: deadreckon stop {task.id}{jobs}")
     return ev.TaskRewound(command.to, command.note)
 
 

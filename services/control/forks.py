@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import PurePosixPath
 
 import msgspec
 from msgspec.structs import replace
@@ -29,6 +30,11 @@ def _setup(parent: Task, request: Fork) -> Setup:
     if request.workspace is not None:
         if parent.snapshot is None:
             raise Refused(f"{parent.id} has no snapshot yet to put in {request.workspace}. Leave the folder out.")
+        if setup.workspace is not None and PurePosixPath(request.workspace).is_relative_to(setup.workspace):
+            raise Refused(
+                f"{request.workspace} lies in the workspace of {parent.id}, whose restores would replace it. "
+                f"Name a folder outside {setup.workspace}."
+            )
         return decisions.checked(replace(setup, workspace=request.workspace, source=None))
     # A source is read only by a task that has no snapshot.
     return replace(
@@ -49,6 +55,8 @@ async def fork(
     origin, state = ev.Origin(parent.id, request.at), child.state
     if state.exists and (state.origin != origin or state.owner != actor):
         raise Refused(f"there is a task {state.id} already. Choose another id.")
+    if state.exists and request.workspace not in (None, state.setup.workspace):
+        raise Refused(f"there is a task {state.id} already, with another workspace. Choose another id.")
     if state.exists and not state.forking:
         return
     decisions.require_whole_record(parent, request.at)

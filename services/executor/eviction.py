@@ -64,6 +64,7 @@ class Evictor:
             if self._is_current(state, folder):
                 # NOTHING-DESTROYED: what a job, a cut-off command or a person wrote is in no snapshot.
                 whole = not (state.lease or state.uncommitted or state.snapshot.git_only or state.question)
+                whole = whole and not state.going_back  # a rewind moves the last commit and leaves the folder behind
                 if not whole or await context.machine.in_thread(partial(_changed_since, folder, state.committed_at)):
                     return
             if state.seq == seen and not folder_claim.is_claimed(context.home, folder):

@@ -45,6 +45,8 @@ class WorkspaceRecovery:
         plan = workspace.plan(state, found, read_footprint(lease.spool / cut_off.id) if cut_off else None, lease.mode)
         self._changed = tree.sample([f"{tree.shown(change.path)} ({change.kind})" for change in found.changes])
         self._present = found.snapshot is not None and not found.half_restored
+        # Git would take a person's branches and ignored files, so going back uses the snapshot wherever there is one.
+        mode = "enabled" if state.going_back else lease.mode
         if plan.action == "ask":
             raise NeedsPerson(ev.WorkspaceQuestioned(plan.reason, self._changed))
         if plan.action == "seed":
@@ -52,7 +54,7 @@ class WorkspaceRecovery:
             await self._adopt("adopted")
         elif committed is None or plan.action not in ("restored", "rolled_back"):
             await self._adopt(plan.action)
-        elif committed.git is not None and workspace.git_decides(committed, lease.mode):
+        elif committed.git is not None and workspace.git_decides(committed, mode):
             shadowed = committed.id if lease.mode == "shadow" and not committed.git_only else None
             await self._adopt("rebuilt", await self._rebuild(committed.git, shadowed, accept=False))
         else:

@@ -86,6 +86,8 @@ def _go_back(take: Callable[[Client], Awaitable[_Step]], actor: str | None, then
         for action in step.standing:
             lines += [f"  {' '.join(action.text.split())}", *([f"    {action.undo}"] if action.undo else [])]
         (inform if as_json or then_resume else print_text)("\n".join(lines))
+        if (snapshot := (await client.task(step.task_id)).snapshot) is not None and snapshot.git_only:
+            inform("That point has no snapshot. Git rebuilds it without ignored files, stashes or other branches.")
         return step.task_id, 0 if then_resume else await _bring_files_back(client, step, as_json)
 
     reserve_stdout()
