@@ -98,6 +98,7 @@ def test_an_outside_client_of_the_embedded_server(rig):
 
     assert rig.events()[0]["actor"] == "ada"
     assert "needs the role administer" in rig.cli("gc", env=outside, status=1).err
+    assert "needs the role administer" in rig.cli("doctor", env=outside, status=1).err  # and no finding
     assert "Authorization" in rig.cli("list", env=outside | {"DEADRECKON_TOKEN": ""}, status=1).err
     assert [each["revoked_by"] for each in rig.cli("token", "revoke", "ada", "--json").json] == ["tester"]
     assert "revoked" in rig.cli("list", env=outside, status=1).err

@@ -103,7 +103,7 @@ async def _examine(settings: Settings) -> list[Finding]:
             findings += await client.ask_control(Probe(client.context.named_store), list[Finding])
             with suppress(Forbidden):  # a service's own login may not ask
                 findings += _about_services(await discovery.census(client.context.bus))
-    except UsageError:
+    except (UsageError, Forbidden):
         raise
     except DeadreckonError as error:  # such as an old server, or a stream that could lose events
         findings.append(Finding("log", "broken", str(error)))
