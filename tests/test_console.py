@@ -5,13 +5,14 @@ from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 import pytest
+from msgspec.structs import replace
 
 from deadreckon import tool
 from deadreckon.cli.console.api import Api
 from deadreckon.cli.console.site import Site
 from deadreckon.cli.http import Request
 from deadreckon.client import Client
-from deadreckon.schemas import limits
+from deadreckon.schemas import limits, work
 from support.bench import simulated
 from support.rig import ledger
 from support.scripts import DONE, call, turn, use, write
@@ -37,8 +38,8 @@ class Console:
 
 
 @asynccontextmanager
-async def opened(bench):
-    api = Api(Client((await bench.world.start(bench.settings)).context))
+async def opened(bench, **settings):
+    api = Api(Client((await bench.world.start(replace(bench.settings, **settings))).context))
     async with api.board.watching():
         yield Console(Site(api, "right", ["Ops.example"]))
 
@@ -120,6 +121,54 @@ async def test_bad_requests_get_a_reason_and_every_answer_the_policy(bench):
             assert (response.status, reason in response.body.decode()) == (status, True), (path, response.body)
             policy = response.headers["Content-Security-Policy"]
             assert "default-src 'none'" in policy and "frame-ancestors 'none'" in policy and "unsafe" not in policy
+
+
+@simulated
+async def test_a_decision_has_the_roles_and_the_name_of_the_consoles_token(bench):
+    paid, owner = [], Client(bench.user.context)
+    await bench.run([use("pay", to="a"), DONE], paying(paid))
+    for role, statuses in (("submit", [403, 403]), ("approve", [200, 403])):
+        _, secret = await owner.ask_control(work.CreateToken(f"may-{role}", (role,)), tuple[work.Token, str])
+        async with opened(bench, token=secret) as console:
+            answers = [await console.send("/api/tasks/t/approve", {"op": "op-1"}), await console.send("/api/charts")]
+            assert [answer.status for answer in answers] == statuses
+
+    assert (await bench.rest(), paid) == ("completed", ["a"])
+    assert [e.envelope.actor for e in bench.events() if e.envelope.type == "approval_granted"] == ["may-approve"]
+
+
+@simulated
+async def test_forks_rewinds_and_strays_stand_out_and_an_erased_task_is_forgotten(bench):
+    @tool(effect="external")
+    async def mail(text: str):
+        raise ConnectionResetError
+
+    async def marks(task):
+        return [line["mark"] for line in (await console.get(f"tasks/{task}/timeline", marked=1))["rows"]]
+
+    async def everything(task):
+        tabs = ("", "/timeline", "/transcript", "/ledger", "/files", "/report")
+        return str([await console.get(f"tasks/{task}{tab}") for tab in tabs])
+
+    owner = Client(bench.user.context)
+    await bench.run([use("mail", text="private words"), DONE], mail)
+    async with opened(bench) as console:
+        await owner.ask_control(work.Fork("t", 1, "f"), type(None))
+        bench.worker.kill()
+        await bench.until(lambda task: task.lease is None)
+        await bench.command("rewind", to=1)
+        assert ("rewind" in await marks("t"), await marks("f")) == (True, ["fork"])
+        assert [item["task"] for item in (await console.get("inbox"))["rows"]] == ["t"]
+        assert [(item["op"], item["owner"]) for item in (await console.get("tasks/f"))["inbox"]] == [("op-1", "t")]
+
+        await bench.user.context.log.stream.append("f", b"junk", "junk", (await owner.task("f")).seq)
+        assert (await console.get("tasks/f/timeline"))["rows"][-1]["type"] == "stray"
+        assert "the log is broken" in await everything("f")
+
+        assert "private words" in await everything("t")
+        await bench.command("stop", scope="all")
+        await owner.ask_control(work.Erase("t", "why", despite_unknowns=True), work.Erased)
+        assert "private words" not in await everything("t")
 
 
 async def every_page(console, path):
@@ -247,7 +296,7 @@ def test_a_browser_follows_a_live_task_and_resolves_an_unknown(rig, service):
         page.keyboard.type('{"id": 9007199254740993}')
         page.keyboard.press("Enter")
         expect(page.get_by_text("happened, says reviewer: the service has it")).to_be_visible()
-        expect(page.get_by_text("deadreckon resume t")).to_be_visible()
+        expect(page.get_by_text("deadreckon resume t", exact=True)).to_be_visible()
 
         rig.cli("resume", "t", status=3)
         page.set_viewport_size({"width": 360, "height": 740})
@@ -255,6 +304,7 @@ def test_a_browser_follows_a_live_task_and_resolves_an_unknown(rig, service):
         expect(page.get_by_role("heading", name="Inbox")).to_be_visible()
         page.get_by_role("button", name="Approve").click()
         expect(page.get_by_text("Nothing needs a person")).to_be_visible()
+        expect(page.get_by_text("approve is recorded")).to_contain_text("To go on: deadreckon resume t")
         ended = rig.cli("resume", "t", "--json").json
         assert ledger(ended)[1:] == [("bare", "confirmed", 1), ("approved", "confirmed", 1)]
         assert (service.texts(), ended["operations"][1]["receipt"]) == ([HOSTILE, "pay"], {"id": 9007199254740993})

@@ -70,6 +70,8 @@ class _Exchange(BaseHTTPRequestHandler):
 
 
 class _Server(ThreadingHTTPServer):
+    request_queue_size = 64  # a browser opens more connections at once than the default of 5
+
     def __init__(self, where: tuple[str, int], handler: Handler) -> None:
         self.address_family = socket.AF_INET6 if ":" in where[0] else socket.AF_INET
         self.handler, self.loop = handler, asyncio.get_running_loop()

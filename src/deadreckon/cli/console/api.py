@@ -47,6 +47,12 @@ class _Resolution(msgspec.Struct, forbid_unknown_fields=True):
 _DECISIONS: dict[str, type[msgspec.Struct]] = {"approve": _Approval, "deny": _Approval, "resolve": _Resolution}
 
 
+def _rank(row: Row) -> tuple[bool, bool, float, str]:
+    """The highest is shown first. A live task ranks by its start, so that rows do not trade places with each event."""
+    active = _GROUPS["active"](row)
+    return row.status == "needs_decision", active, row.created if active else row.updated, row.id
+
+
 def _number(query: dict[str, str], name: str) -> int | None:
     if (text := query.get(name)) is None:
         return None
@@ -59,7 +65,8 @@ class Api:
     def __init__(self, client: Client) -> None:
         self._client, self._log, self._now = client, client.context.log, client.context.machine.now
         self.board, self._timelines = Board(client), Timelines(client.context.log)
-        self._last_report: tuple[object, object] | None = None
+        self._last_report: dict[str, Any] = {}
+        self._report_of, self._report_until = ("", 0), 0.0
 
     async def answer(self, request: Request) -> object:
         with anyio.move_on_after(_ANSWER_SECONDS):
@@ -73,7 +80,7 @@ class Api:
             raise NotFound(f"the console has no {request.method} {request.path}")
         raise Unavailable(f"there was no answer in {_ANSWER_SECONDS:.0f} s. Check with: deadreckon doctor")
 
-    async def _decide(self, task_id: str, name: str, body: bytes) -> commands.Reply:
+    async def _decide(self, task_id: str, name: str, body: bytes) -> dict[str, Any]:
         try:
             fields = msgspec.structs.asdict(msgspec.json.decode(body, type=_DECISIONS[name]))
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
@@ -81,7 +88,8 @@ class Api:
         await self._client.task(task_id)  # an attempt whose worker is dead must be unknown before it can be resolved
         reply = await self._client.command(commands.COMMANDS[name], task_id, **fields)
         self.board.unread.add(task_id)
-        return reply
+        async with self._log.open(task_id) as live:
+            return {"changed": reply.changed, "resume": details.resume_command(live.state, self._now())}
 
     async def _read(self, path: list[str], query: dict[str, str]) -> object:
         match path:
@@ -98,7 +106,7 @@ class Api:
                 await self.board.catch_up()
                 items = self.board.inbox(now := self._now())
                 cards = [questions.card(task, item, now) for task, item in items[: limits.CONSOLE_ROWS]]
-                return {"rows": cards, "total": len(items)}
+                return {"rows": cards, "total": len(items), "unread": len(self.board.unread)}
             case ["charts"]:
                 return await charts.figures(self._client, query.get("span", "day"))
             case ["tasks", task_id, *part]:
@@ -112,11 +120,8 @@ class Api:
         await self.board.catch_up()
         words = query.get("find", "").casefold()
         rows = [row for row in self.board.rows() if words in f"{row.id} {row.prompt}".casefold()]
-        # Live tasks come first and by name, so that their rows do not trade places with each event.
-        live = sorted(filter(_GROUPS["active"], rows), key=lambda row: row.id, reverse=True)
-        rest = sorted((row for row in rows if not _GROUPS["active"](row)), key=lambda row: row.updated)
         counts = {name: sum(map(belongs, rows)) for name, belongs in _GROUPS.items()}
-        return paging.page(list(filter(group, rest + live)), _number(query, "end")) | {"counts": counts}
+        return paging.page(sorted(filter(group, rows), key=_rank), _number(query, "end")) | {"counts": counts}
 
     async def _about(self, task: Task, part: list[str], query: dict[str, str]) -> object:
         end = _number(query, "end")
@@ -142,7 +147,7 @@ class Api:
 
     async def _report(self, task: Task) -> object:
         """A report reads all of its task's events, so the last one stands for a while, unless that task moves."""
-        key = task.id, task.seq, self._now() // _REPORT_SECONDS
-        if self._last_report is None or self._last_report[0] != key:
-            self._last_report = key, await details.report(self._client, task)
-        return self._last_report[1]
+        if (key := (task.id, task.seq)) != self._report_of or self._now() > self._report_until:
+            self._last_report = await details.report(self._client, task)
+            self._report_of, self._report_until = key, self._now() + _REPORT_SECONDS
+        return self._last_report

@@ -30,6 +30,7 @@ class Row(Struct, frozen=True):
     reason: str
     prompt: str
     turns: int
+    created: float
     updated: float
     running: list[Activity]
 
@@ -39,7 +40,15 @@ def row(task: Task, now: float) -> Row:
     running = [Activity(op.id, op.title, story.brief(op.args)) for op in task.in_flight]
     running += [Activity(job.id, "job", story.brief(Payload(job.command))) for job in task.running_jobs]
     prompt = story.brief(task.prompt, 300)
-    return Row(task.id, standing.status, standing.reason, prompt, task.turns, task.updated_at, running)
+    return Row(task.id, standing.status, standing.reason, prompt, task.turns, task.created_at, task.updated_at, running)
+
+
+def _asked_at(task: Task, item: inbox.Item) -> float:
+    """An item's age is rounded, so items that were sorted by it would trade places."""
+    if item.op is None:
+        return task.updated_at
+    op = task.operations[item.op]
+    return op.requested_at if item.kind == "approval" else op.changed_at
 
 
 class Board:
@@ -110,4 +119,9 @@ class Board:
     def inbox(self, now: float) -> list[tuple[Task, inbox.Item]]:
         """The oldest first, so that a new item moves no form that someone is filling in."""
         items = [(task, item) for task in self._open.values() for item in inbox.items(task, now)]
-        return sorted(items, key=lambda pair: (-pair[1].age_seconds, pair[1].task))
+        own = {(task.id, item.op) for task, item in items}
+        # A fork repeats its parent's question, and one answer serves both.
+        items = [
+            (task, item) for task, item in items if not (item.op and (task.operations[item.op].owner, item.op) in own)
+        ]
+        return sorted(items, key=lambda pair: (_asked_at(*pair), pair[0].id))

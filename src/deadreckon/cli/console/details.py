@@ -8,7 +8,7 @@ from deadreckon.cli.console import board, paging, questions
 from deadreckon.cli.console.timeline import Line
 from deadreckon.client import Client
 from deadreckon.errors import NotFound
-from deadreckon.projections import inbox, memory, story, summary
+from deadreckon.projections import inbox, memory, status, story, summary
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Said, Task
 from deadreckon.schemas import limits
@@ -20,19 +20,31 @@ def _text(payload: Payload) -> str:
     return text if payload.blob is None else f"{text}\n[{payload.blob.size} bytes in all]"
 
 
+def _arguments(args: Payload) -> list[tuple[str | None, str]]:
+    """By name, so that a file's content or a command keeps its lines."""
+    if isinstance(args.value, dict) and len(args.text) <= limits.CONSOLE_TEXT_CHARS:
+        return [(name, Payload(value).text) for name, value in args.value.items()]
+    return [(None, _text(args))]
+
+
+def resume_command(task: Task, now: float) -> str | None:
+    """If the task will not go on by itself."""
+    unattended = task.paused or not (task.setup.pool or task.lease)
+    waits = task.readable and status.standing(task, now).status == "waiting"
+    return f"deadreckon resume {task.id}" if waits and unattended else None
+
+
 def head(task: Task, now: float) -> dict[str, Any]:
-    row, access = board.row(task, now), summary.of_access(task, now)
-    abandoned = task.readable and row.status == "waiting" and (task.paused or not (task.setup.pool or task.lease))
+    access = summary.of_access(task, now)
     return {
-        "row": row,
+        "row": board.row(task, now),
         "answer": _text(task.answer) if task.answer else None,
         "model": task.setup.model,
         "owner": task.owner,
         "pool": task.setup.pool,
-        "created": task.created_at,
         "tokens": {"input": task.input_tokens, "output": task.output_tokens},
         "withdrawn": access.text if access.withdrawn else None,
-        "resume": f"deadreckon resume {task.id}" if abandoned else None,
+        "resume": resume_command(task, now),
         "inbox": [questions.card(task, item, now) for item in inbox.items(task, now)[: limits.CONSOLE_ROWS]],
     }
 
@@ -44,7 +56,7 @@ def _entry(task: Task, entry: Said | memory.Turn) -> dict[str, Any]:
     for intent, result in zip(entry.reply.intents, entry.results, strict=True):
         op = task.operations[intent.op]
         told = None if op.told is None else _text(Payload(result.text))
-        calls.append({"op": op.id, "tool": op.title, "state": op.state, "args": _text(intent.args), "told": told})
+        calls.append({"op": op.id, "tool": op.title, "state": op.state, "args": _arguments(intent.args), "told": told})
     return {"role": "model", "turn": entry.reply.turn, "text": _text(entry.reply.text), "calls": calls}
 
 

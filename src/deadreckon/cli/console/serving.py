@@ -4,8 +4,6 @@ import ipaddress
 import secrets
 from urllib.parse import urlsplit
 
-import anyio
-
 from deadreckon.cli import http, session
 from deadreckon.cli.console.api import Api
 from deadreckon.cli.console.site import Site
@@ -34,4 +32,4 @@ async def _serve(client: Client, listen: str, hosts: tuple[str, ...], as_json: b
             print_json({"url": link, "token": token})
         else:
             print_text(link)
-        await anyio.sleep_forever()
+        await session.end_on_restore(client.context.log)

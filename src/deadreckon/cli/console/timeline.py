@@ -54,8 +54,8 @@ def _mark(event: Event) -> Mark | None:
             return "recovery"
         case ev.OperationConfirmed() if body.evidence:
             return "recovery"
-        case ev.PhasesRecorded() if any(phase.failure for phase in body.phases):
-            return "failure"
+        case ev.PhasesRecorded() if failures := {phase.failure for phase in body.phases if phase.failure}:
+            return "question" if failures == {"needs_person"} else "failure"
     return _MARK_OF_TYPE.get(event.envelope.type)
 
 

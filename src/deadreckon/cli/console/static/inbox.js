@@ -43,7 +43,8 @@ async function decide(event, item, draft) {
     const fields = { op: item.op, note, ...(name === "resolve" && VERDICTS[verdict][1]) };
     const reply = await post(`tasks/${item.owner}/${name}`, withReceipt(fields, receipt));
     drafts.delete(keyOf(item));
-    reload(`${item.task} ${item.op}: ${name} ${reply.changed ? "is recorded" : "changes nothing"}.`);
+    const next = reply.resume ? ` No worker has the task. To go on: ${reply.resume}` : "";
+    reload(`${item.owner} ${item.op}: ${name} ${reply.changed ? "is recorded" : "changes nothing"}.${next}`);
   } catch (error) {
     Object.assign(draft, { sending: false, error });
     redraw();
@@ -58,7 +59,10 @@ function form(item) {
     draft[target.name] = target.value;
     if (target.name === "verdict") redraw();
   };
-  const button = (value, style) => h("button", { value, class: style, "aria-disabled": draft.sending && "true" }, sentence(value));
+  // The second half of a double click could land on the next item, which has moved up by then.
+  const onclick = (event) => event.detail < 2;
+  const button = (value, style) =>
+    h("button", { value, onclick, class: style, "aria-disabled": draft.sending && "true" }, sentence(value));
   const verdict = ([value, [label]]) =>
     h("label", h("input", { type: "radio", name: "verdict", value, required: true, checked: draft.verdict === value }), label);
   return h("form", { oninput, onsubmit: (event) => decide(event, item, draft) },
@@ -77,7 +81,7 @@ export function card(item, named) {
     h("header", badge(item.kind), named && taskLink(item.task), h("span.muted.end", `${duration(item.age_seconds)} ago`)),
     h("div.about",
       h("h2", verb ? [h("span.mono", `${item.op} ${item.tool}`), ` ${verb}`] : TITLES[item.kind] ?? sentence(item.kind)),
-      h("p", sentence(item.text)),
+      h("p", verb && h("span.muted", "Why you are asked: "), item.text),
       item.op && h("pre", { tabindex: 0, "aria-label": "Arguments" }, item.args),
       item.evidence.length > 0 && h("ul.evidence", { "aria-label": "Evidence" }, item.evidence.map((text) => h("li", text))),
       item.owner !== item.task && h("p.muted.small", "It is inherited from ", taskLink(item.owner), ", where the decision is recorded."),
@@ -88,10 +92,11 @@ export function card(item, named) {
 export const inbox = {
   title: () => "Inbox",
   load: () => get("inbox"),
-  render: ({ rows, total }) => [
+  render: ({ rows, total, unread }) => [
     h("h1", "Inbox"),
     h("div.stack.inbox", rows.map((item) => card(item, true))),
     total > rows.length && h("p.pager.muted", `These are the oldest ${rows.length} of ${total.toLocaleString()}.`),
-    total === 0 && h("div.card", empty("Nothing needs a person", "Approvals, unknown outcomes and failures appear here.")),
+    total === 0 && h("div.card",
+      empty(unread ? "Still reading the tasks" : "Nothing needs a person", "Approvals, unknown outcomes and failures appear here.")),
   ],
 };

@@ -11,9 +11,9 @@ import { tasks } from "./tasks.js";
 
 const PAUSE_MS = 250;
 const RETRY_MS = 2000;
-const NOTICE_MS = 8000;
+const NOTICE_MS = 12000;
 
-const state = { status: null, shown: null, error: null, notice: null };
+const state = { status: null, shown: null, error: null, notice: null, moving: false };
 let asked = 0;
 
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
@@ -62,7 +62,7 @@ function draw() {
   patch(document.getElementById("app"), [
     bar(route),
     stale && h("p.banner.bad", { role: "alert" }, `${sentence(error.message)} This page may be out of date; trying again.`),
-    h("main", { tabindex: -1 }, content()),
+    h("main", { tabindex: -1, "aria-busy": state.moving && "true" }, content()),
     h("div.notices", { role: "status" },
       status?.unread > 20 && h("p", `Reading ${count(status.unread, "more task")}…`), notice && h("p", notice)),
   ]);
@@ -75,6 +75,7 @@ async function refresh() {
   const [status, data] = await Promise.allSettled([get("status"), route.view.load(route)]);
   if (mine !== asked) return;
   const moved = state.shown && pageOf(state.shown.route) !== pageOf(route);
+  state.moving = false;
   state.status = status.value ?? state.status;
   state.error = status.reason ?? data.reason ?? null;
   if (data.value) state.shown = { route, data: data.value };
@@ -100,6 +101,8 @@ async function follow() {
 
 addEventListener("hashchange", () => {
   takeToken();
+  state.moving = true;
+  draw();
   refresh();
 });
 addEventListener("redraw", draw);

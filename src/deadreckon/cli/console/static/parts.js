@@ -14,7 +14,8 @@ const TONES = {
 
 export const tone = (word) => Object.keys(TONES).find((name) => TONES[name].includes(word)) ?? "plain";
 export const words = (name) => name.replaceAll("_", " ");
-export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+// An id such as op-4 keeps its spelling.
+export const sentence = (text) => text.replace(/^[a-z](?=[a-z]*( |$))/, (first) => first.toUpperCase());
 export const count = (number, noun) => `${number.toLocaleString()} ${noun}${number === 1 ? "" : "s"}`;
 export const badge = (word) => h("span.badge", { class: tone(word) }, sentence(words(word)));
 export const command = (text) => h("code.command", text);
@@ -61,6 +62,12 @@ export function table(columns, rows) {
   return h("table",
     h("thead", h("tr", columns.map((name) => h("th", { scope: "col" }, name)))),
     h("tbody", rows.map(([key, ...cells]) => h("tr", { key }, cells.map(cell)))));
+}
+
+// A line about an operation has two spaces after its name.
+export function story(text) {
+  const [, subject, rest] = text.match(/^(op-\d+ .*?)  (.*)$/s) ?? [];
+  return h("span.text", subject ? [h("b.mono", subject), " ", rest] : text);
 }
 
 export function activities(running) {

@@ -37,13 +37,12 @@ function overTime({ outcomes, since, step, bars }) {
   ];
 }
 
-function byPhase(phases, value, text, style) {
-  const most = Math.max(...phases.map(value)) || 1;
+function byPhase(phases, share, text, style) {
   const row = (each, index) => h("g", { transform: `translate(0 ${index * 38})` },
     h("text.name", { y: 13 }, sentence(each.phase)),
     h("text", { x: "100%", y: 13, "text-anchor": "end" }, text(each)),
     h("rect.track", { y: 19, width: "100%", height: 8, rx: 2 }),
-    h("rect", { class: style, y: 19, width: percent(value(each) / most), height: 8, rx: 2 }));
+    h("rect", { class: style, y: 19, width: percent(share(each) || 0), height: 8, rx: 2 }));
   const told = phases.map((each) => `${each.phase}: ${text(each)}`).join("; ");
   return h("svg", { height: phases.length * 38 - 8, role: "img", "aria-label": told }, phases.map(row));
 }
@@ -51,15 +50,18 @@ function byPhase(phases, value, text, style) {
 function figures(data) {
   const [totals] = data.totals;
   const phases = PHASES.map((phase) => data.phases.find((each) => each.phase === phase) ?? { phase, count: 0, failed: 0 });
+  const slowest = Math.max(...phases.map((each) => each.median ?? 0));
+  const failed = (each) => (each.count ? `${each.failed} of ${each.count} failed` : "not run");
   const tiles = { Recoveries: totals.count, Recovered: totals.recovered, "Median time": seconds(totals.median), Longest: seconds(totals.longest) };
   const failure = (each) => [`${each.task}/${each.n}/${each.phase}`, taskLink(each.task), each.phase, each.failure, each.reason, ago(each.time)];
   return h("div.stack",
     h("dl.tiles", Object.entries(tiles).map(([name, value]) => h("div.card", h("dt", name), h("dd", value)))),
     chart("Recoveries over time", overTime(data)),
     h("div.pair",
-      chart("Failures by phase", byPhase(phases, (each) => each.failed, (each) => `${each.failed} of ${each.count} failed`, "bad")),
-      chart("Median time by phase", byPhase(phases, (each) => each.median ?? 0, (each) => seconds(each.median), "busy"))),
-    data.failures.length > 0 && h("div.card", table(["Task", "Phase", "Failure", "Reason", "When"], data.failures.map(failure))));
+      chart("Failures by phase", byPhase(phases, (each) => each.failed / each.count, failed, "bad")),
+      chart("Median time by phase", byPhase(phases, (each) => each.median / slowest, (each) => seconds(each.median), "busy"))),
+    data.failures.length > 0 && h("section.card.failures",
+      h("h2", "Latest failures"), table(["Task", "Phase", "Kind", "Reason", "When"], data.failures.map(failure))));
 }
 
 export const recoveries = {

@@ -33,7 +33,7 @@ const tabOf = (route) => (Object.hasOwn(TABS, route.path[2]) ? route.path[2] : "
 function facts(head) {
   const tokens = `${head.tokens.input.toLocaleString()} in, ${head.tokens.output.toLocaleString()} out`;
   const all = {
-    Model: head.model, Pool: head.pool, Started: head.created > 0 && [ago(head.created), ` by ${head.owner}`],
+    Model: head.model, Pool: head.pool, Started: head.owner && [ago(head.row.created), ` by ${head.owner}`],
     Updated: ago(head.row.updated), Turns: String(head.row.turns), Tokens: tokens, "Access withdrawn": head.withdrawn,
   };
   return h("dl.facts", Object.entries(all).map(([name, value]) => value && h("div", h("dt", name), h("dd", [value]))));

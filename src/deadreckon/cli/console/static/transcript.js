@@ -7,7 +7,8 @@ const SPEAKERS = { user: "User", model: "Model", deadreckon: "Note from deadreck
 
 const call = (each) => h("div.call", { key: each.op },
   h("header", h("b.mono", `${each.op} ${each.tool}`), badge(each.state)),
-  h("pre", { tabindex: 0, "aria-label": "Arguments" }, each.args),
+  each.args.length > 0 && h("pre", { tabindex: 0, "aria-label": "Arguments" },
+    each.args.map(([name, value]) => [name && h("span.muted", `${name}: `), `${value}\n`])),
   each.told && h("pre.told", { tabindex: 0, "aria-label": "Result" }, each.told));
 
 export function transcript(page, route) {
