@@ -232,11 +232,11 @@ class Review(Value, frozen=True, tag="review"):
 
 
 class Rows(Value, frozen=True):
-    columns: tuple[str, ...]
+    columns: tuple[str, ...] = ()
     json: bytes = b""
     """A JSON list with one list of values a row."""
     parquet: bytes = b""
-    """In place of that, if it was asked for."""
+    """In place of those, if it was asked for."""
 
 
 class Place(Value, frozen=True):

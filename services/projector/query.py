@@ -22,6 +22,7 @@ _WATCH_SECONDS = 0.05
 
 def run(segments: Segments, request: Query) -> Rows:
     export = segments.folder / "export"
+    export.unlink(missing_ok=True)  # left by a kill
     with connect() as connection:
         try:
             # With access to its own folder, any other statement could overwrite the projection.
@@ -32,10 +33,10 @@ def run(segments: Segments, request: Query) -> Rows:
             with _within_limits(connection, export):
                 if not request.parquet:
                     return _fetch(connection.execute(request.sql))
-                result = connection.sql(request.sql)
-                result.write_parquet(str(export), compression="zstd", use_tmp_file=False)
+                select = f"FROM query({literal(request.sql)})"
+                connection.execute(f"COPY ({select}) TO {literal(export)} (FORMAT parquet, COMPRESSION zstd)")
                 _check_size(export.stat().st_size)
-                return Rows(tuple(result.columns), parquet=export.read_bytes())
+                return Rows(parquet=export.read_bytes())
         except duckdb.OutOfMemoryException as error:
             limit = limits.SQL_MEMORY_BYTES // limits.MIB
             raise UsageError(f"the query needs more than the limit of {limit} MiB of memory. Narrow it.") from error

@@ -1,6 +1,7 @@
 """Runs the CLI, and sends it SIGKILL at an exact point: `crashing.py MOMENT:WHAT:COUNT ARGUMENTS...`.
 
-WHAT is the type of an event that it appends, "pack" for a write to the store, or "file" for a file that it restores.
+WHAT is the type of an event that it appends, "pack" for a write to the store, "file" for a file that it restores,
+or "segment" or "projection" for a projector's file or whole commit.
 """
 
 import os
@@ -9,6 +10,7 @@ import sys
 
 from deadreckon.cli.main import main
 from deadreckon.runtime.jetstream import JetStream
+from deadreckon.services.projector.segments import Segments
 from deadreckon.snapshots.restore import _Restore
 from deadreckon.storage.repository import Repository
 
@@ -46,4 +48,6 @@ async def append(self, task, data, event_type, expected, original=JetStream.appe
 JetStream.append = append
 around(Repository, "put_pack", "pack")
 around(_Restore, "_fill", "file")
+around(Segments, "_write", "segment")
+around(Segments, "commit", "projection")
 main()
