@@ -96,8 +96,12 @@ async def test_the_views_of_a_task_that_crashed(bench):
     assert await rows(bench, "SELECT type, body FROM events ORDER BY n") == [
         [event.envelope.type, json.loads(event.data)["body"]] for event in bench.events()
     ]
+    grown = await everything(bench)
+    wipe(bench.root / "home/projections")
+    assert await everything(bench) == grown
 
 
+@pytest.mark.slow
 @simulated
 async def test_restarts_redeliveries_and_rebuilds_give_the_same_rows(bench, monkeypatch):
     monkeypatch.setattr(service, "_TASKS_KEPT", 0)

@@ -42,7 +42,7 @@ async def an_eventful_task(bench):
         think,
         twice.tool("settled", "ticket", settle_within=60),
         paid.tool("keyed", "pay", approval=True),
-        mailed.tool(name="mail", on_unknown="hold"),
+        mailed.tool(name="mail"),
     )
     script = [
         turn(call("write_file", path="a", content="1"), call("think"), call("ticket")),
@@ -85,7 +85,7 @@ async def test_every_shipped_query_answers_rightly(bench):
         return [ANY, "t", op, name, state, args, None if state == "unknown" else ANY, None, None]
 
     took = pytest.approx([e.body.seconds for e in events if e.envelope.type == "recovery_finished"][1], abs=0.001)
-    packs = sum(path.stat().st_size for path in (bench.root / "home/store/tasks/t/packs").rglob("*") if path.is_file())
+    packs = sum(map(len, bench.world.store.objects.values()))
     logged = sum(len(event.data) for event in events)
     expected = {
         "attention": [["t", "needs_decision", ANY, ANY]],
@@ -115,7 +115,7 @@ async def test_every_shipped_query_answers_rightly(bench):
         "costly-tasks": [["t", "script:bench", 5, 500, 35]],
         "recoveries": [["recovered", "rolled_back", 1, took, took]],
         "failures-by-phase": [["snapshot", "store", 1, 1, "the disk is full"]],
-        "largest-tasks": [["t", ANY, packs, 0, logged, packs + logged]],
+        "largest-tasks": [["t", len(bench.task.snapshots), packs, 0, logged, packs + logged]],
     }
 
     assert {query.name: await bench.sql(query.sql) for query in shipped.queries()} == expected

@@ -98,7 +98,7 @@ class Segments:
         except (OSError, msgspec.DecodeError):
             self.manifest = Manifest()
         if self.manifest.version != VERSION or not self.intact():
-            self.manifest = Manifest()
+            self.discard()
 
     def intact(self) -> bool:
         return all((self.folder / name).exists() for name in self.manifest.files)

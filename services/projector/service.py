@@ -1,5 +1,6 @@
 """Follows the stream into the projection, and answers queries over it."""
 
+import gc
 import logging
 from collections import OrderedDict
 from collections.abc import AsyncIterator
@@ -122,6 +123,7 @@ class Projector(Service):
                 events += len(batch.rows["events"])
                 async with task_group() as group:  # DuckDB writes on another core while we read on
                     group.start_soon(self._commit, batch, messages[-1])
+                    del batch
                     messages = await anext(runs, None)
         except BaseException:
             self._tasks.clear()  # they are ahead of the manifest
@@ -165,16 +167,7 @@ class Projector(Service):
     async def _project(self, messages: list[Stored]) -> tables.Batch:
         task_ids = filter(subjects.is_name, dict.fromkeys(stored.task for stored in messages))
         states = {task_id: await self._state(task_id) for task_id in task_ids}
-
-        def project() -> tables.Batch:
-            batch = tables.Batch()
-            for stored in messages:
-                if (task := states.get(stored.task)) and (event := chain.accept(task, stored.seq, stored.data)):
-                    batch.add(task, event)
-            batch.finish(states)
-            return batch
-
-        batch = await self._context.machine.in_thread(project)
+        batch = await self._context.machine.in_thread(partial(_fold_into_rows, states, messages))
         while len(self._tasks) > max(_TASKS_KEPT, len(states)):
             self._tasks.popitem(last=False)
         return batch
@@ -183,6 +176,19 @@ class Projector(Service):
         commit = partial(self._segments.commit, batch.rows, last.seq, envelope.digest(last.data), batch.erased)
         with anyio.CancelScope(shield=True):  # the lock must outlast the thread
             await self._context.machine.in_thread(commit)
+
+
+def _fold_into_rows(states: dict[str, Task], messages: list[Stored]) -> tables.Batch:
+    batch = tables.Batch()
+    gc.disable()  # nearly all that is made here lives on, and looking through it again and again slows a rebuild
+    try:
+        for stored in messages:
+            if (task := states.get(stored.task)) and (event := chain.accept(task, stored.seq, stored.data)):
+                batch.add(task, event)
+        batch.finish(states)
+    finally:
+        gc.enable()
+    return batch
 
 
 def _run_query(segments: Segments, request: Query) -> Rows:
