@@ -8,6 +8,7 @@ from types import NoneType
 
 import duckdb
 import pytest
+from msgspec.structs import replace
 
 from deadreckon.client import Client
 from deadreckon.errors import DeadreckonError
@@ -143,6 +144,15 @@ async def test_restarts_redeliveries_and_rebuilds_give_the_same_rows(bench, monk
     await start(bench)
     assert await everything(bench) == grown
     assert manifest(home)["tables"]["events"] != old["tables"]["events"]
+
+
+@simulated
+async def test_a_home_whose_name_is_a_glob_and_holds_a_quote(bench):
+    await bench.run([DONE])
+    settings = replace(bench.settings, home=bench.root / "it's [my] home*")
+    await bench.world.start(settings, lambda context: Projector(context).run)
+
+    assert await rows(bench, "SELECT status FROM tasks") == [["completed"]]
 
 
 @simulated

@@ -13,7 +13,7 @@ import msgspec
 from deadreckon.errors import DeadreckonError, UsageError
 from deadreckon.schemas import limits
 from deadreckon.schemas.work import Query, Rows
-from deadreckon.services.projector.segments import Segments, connect, literal
+from deadreckon.services.projector.segments import Segments, connect, literal, pattern
 from deadreckon.storage.jsonable import jsonable
 
 _VIEWS = "The views are events, tasks, operations, attempts, messages, snapshots, recoveries and more (SHOW TABLES)."
@@ -55,7 +55,7 @@ def _define_views(connection: duckdb.DuckDBPyConnection, segments: Segments, tas
         raise DeadreckonError(
             f"the projection cannot be read ({error}). Run: deadreckon projections rebuild"
         ) from error
-    connection.execute(f"SET allowed_directories = [{literal(segments.folder)}]")
+    connection.execute(f"SET allowed_directories = [{literal(segments.folder)}, {pattern(segments.folder)}]")
     connection.execute("SET enable_external_access = false; SET lock_configuration = true")
 
 

@@ -75,7 +75,7 @@ def literal(text: object) -> str:
     return "'" + str(text).replace("'", "''") + "'"
 
 
-def _pattern(path: Path) -> str:
+def pattern(path: Path) -> str:
     """DuckDB reads a path as a glob."""
     return literal("".join(f"[{char}]" if char in "*?[" else char for char in str(path)))
 
@@ -135,7 +135,7 @@ class Segments:
             files.write_file(path, script, durable=False)
 
     def _scan(self, segments: list[Segment]) -> str:
-        paths = ", ".join(_pattern(self.folder / segment.file) for segment in segments)
+        paths = ", ".join(pattern(self.folder / segment.file) for segment in segments)
         return f"read_parquet([{paths}], hive_partitioning = false)"
 
     def _current(self, name: str, segments: list[Segment]) -> str:
@@ -201,7 +201,7 @@ class Segments:
         options = f"format = 'unstructured', records = true, columns = {{{columns}}}, hive_partitioning = false"
         try:
             size = staged.write_bytes(msgspec.json.Encoder().encode_lines(rows))
-            return self._write(connection, name, f"SELECT {values} FROM read_json({_pattern(staged)}, {options})", size)
+            return self._write(connection, name, f"SELECT {values} FROM read_json({pattern(staged)}, {options})", size)
         finally:
             staged.unlink(missing_ok=True)
 

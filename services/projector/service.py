@@ -37,7 +37,7 @@ class Projector(Service):
         self._segments = Segments(folder_for(context.settings))
         self._tasks: OrderedDict[str, Task] = OrderedDict()
         self._known: set[str] | None = None
-        """The tasks that the manifest has rows of."""
+        """The tasks that have been seen, and so may have a history to fold."""
         self._lock = anyio.Lock()
         self._news = anyio.Event()
         self._behind_since: float | None = None
@@ -117,14 +117,12 @@ class Projector(Service):
             self._start_over()
         began, events, runs = anyio.current_time(), 0, self._runs()
         try:
-            messages = await anext(runs, None)
-            while messages:
-                batch = await self._project(messages)
-                events += len(batch.rows["events"])
-                async with task_group() as group:  # DuckDB writes on another core while we read on
-                    group.start_soon(self._commit, batch, messages[-1])
-                    del batch
-                    messages = await anext(runs, None)
+            run = await anext(runs, None)
+            while run is not None:
+                events += len(run[0].rows["events"])
+                async with task_group() as group:  # DuckDB writes on another core while we read and fold the next
+                    group.start_soon(self._commit, *run)
+                    run = await anext(runs, None)
         except BaseException:
             self._tasks.clear()  # they are ahead of the manifest
             raise
@@ -132,41 +130,41 @@ class Projector(Service):
         self._behind_since = began if self._context.log.heard > segments.manifest.seq else None
         return events
 
-    async def _runs(self) -> AsyncIterator[list[Stored]]:
-        """What the projection lacks, in parts that each make one commit."""
+    async def _runs(self) -> AsyncIterator[tuple[tables.Batch, Stored]]:
+        """What the projection lacks, in parts that each make one commit, and the last message of each."""
         messages: list[Stored] = []
         size = 0
         async for page in self._context.log.history(None, self._segments.manifest.seq):
             messages += page
             size += sum(len(stored.data) for stored in page)
             if len(messages) >= _EVENTS_PER_COMMIT or size > _BYTES_PER_COMMIT:
-                yield messages
+                yield await self._project(messages), messages[-1]
                 messages, size = [], 0
         if messages:
-            yield messages
+            yield await self._project(messages), messages[-1]
 
-    async def _state(self, task_id: str) -> Task:
-        """The task as of the manifest."""
+    async def _state(self, task_id: str, seq: int) -> Task:
+        """The task as it was before this message."""
         if self._known is None:
             self._known = await self._context.machine.in_thread(self._segments.task_ids)
         if task_id not in self._tasks:
-            self._tasks[task_id] = await self._fold(task_id) if task_id in self._known else Task(task_id)
+            self._tasks[task_id] = await self._fold(task_id, seq) if task_id in self._known else Task(task_id)
             self._known.add(task_id)
         self._tasks.move_to_end(task_id)
         return self._tasks[task_id]
 
-    async def _fold(self, task_id: str) -> Task:
+    async def _fold(self, task_id: str, seq: int) -> Task:
         task = Task(task_id)
         async for page in self._context.log.history(task_id):
             for stored in page:
-                if stored.seq > self._segments.manifest.seq:
+                if stored.seq >= seq:
                     return task
                 chain.accept(task, stored.seq, stored.data)
         return task
 
     async def _project(self, messages: list[Stored]) -> tables.Batch:
         task_ids = filter(subjects.is_name, dict.fromkeys(stored.task for stored in messages))
-        states = {task_id: await self._state(task_id) for task_id in task_ids}
+        states = {task_id: await self._state(task_id, messages[0].seq) for task_id in task_ids}
         batch = await self._context.machine.in_thread(partial(_fold_into_rows, states, messages))
         while len(self._tasks) > max(_TASKS_KEPT, len(states)):
             self._tasks.popitem(last=False)
