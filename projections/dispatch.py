@@ -1,5 +1,6 @@
 """What the lease holder does next, and whether an attempt may start."""
 
+from collections.abc import Callable
 from itertools import takewhile
 
 from msgspec import Struct
@@ -46,22 +47,32 @@ class Idle(Struct, frozen=True):
     reason: str = ""
 
 
+CanRun = Callable[[Operation], bool]
+"""For a task with its own loop: whether the lease holder has what this operation needs."""
+
 Action = Recover | Dispatch | RunLookup | CarryDoubt | AskModel | Close | Idle
 
 
 def cannot_recover(task: Task) -> bool:
-    failed = task.failure is not None and task.failure.phase not in ("model", "limit")
+    failed = task.failure is not None and task.failure.phase not in ("model", "limit", "program")
     return failed or task.question is not None or task.hold is not None or not task.readable or not task.prompt_hash
 
 
-def next_action(task: Task, now: float) -> Action:
+def _without_program(task: Task) -> CanRun:
+    """A worker that was given the program's tools settles what is open, and makes none of its calls."""
+    has_tools = bool(task.setup.tools) and not (task.lease is not None and task.lease.program)
+    return lambda op: has_tools and (op.state != "intended" or op.by_person)
+
+
+def next_action(task: Task, now: float, can_run: CanRun | None = None) -> Action:
     if cannot_recover(task):
         return Idle()
     if task.recovery_wanted or (task.lease is not None and not task.lease.ready):
         return Recover()
     if task.in_flight:
         return Idle()
-    steps = list(reconciliation.steps(task, now))
+    can_run = can_run or (_without_program(task) if task.setup.own_loop else lambda _: True)
+    steps = [(op, step) for op, step in reconciliation.steps(task, now) if can_run(op)]
     for op, step in steps:
         if op.order == "lookup" and not isinstance(step, Confirm | Fail):
             return RunLookup(op)
@@ -70,9 +81,12 @@ def next_action(task: Task, now: float) -> Action:
             return Dispatch((op,))
         if reconciliation.may_go_on(task, op, now):
             return CarryDoubt(op)
-    undos = [op for op in task.open.values() if op.by_person and op.told is None]
+    undos = [op for op in task.open.values() if op.by_person and op.told is None and can_run(op)]
     if undos and not isinstance(action := _next_call(task, undos, now), Idle):
         return action
+    if task.setup.own_loop and not task.exchange_over:
+        calls = [op for op in task.open.values() if op.state == "intended" and can_run(op)]
+        return _next_call(task, calls, now) if calls else Idle()
     if not task.exchange_over and not task.paused:
         pending = [op for op in task.batch if op.told is None]
         return _next_call(task, pending, now) if pending else AskModel()
@@ -101,10 +115,14 @@ def is_held(task: Task, op: Operation) -> bool:
     return outside and op.state == "intended" and not op.by_person and holding(task) is not None
 
 
+def _sleeps(task: Task, op: Operation) -> bool:
+    return op.tool == SLEEP_TOOL and not task.setup.own_loop
+
+
 def _not_before(task: Task, op: Operation) -> tuple[float, str]:
     if op.attempts:
         return settlement.retry_at(op), f"{op.id} ({op.tool}) was refused, and backs off before the next attempt"
-    seconds = op.args.value.get("seconds") if op.tool == SLEEP_TOOL and isinstance(op.args.value, dict) else None
+    seconds = op.args.value.get("seconds") if _sleeps(task, op) and isinstance(op.args.value, dict) else None
     if isinstance(seconds, int | float) and 0 < seconds <= MAX_SLEEP_SECONDS:
         earlier = takewhile(lambda other: other is not op, task.batch)
         return max([op.intended_at, *(other.changed_at for other in earlier)]) + seconds, f"{op.id} sleeps"
@@ -120,7 +138,7 @@ def _next_call(task: Task, pending: list[Operation], now: float) -> Dispatch | I
 
     def reads(op: Operation) -> bool:
         contract = task.contracts.get(op.tool)
-        return contract is not None and contract.effect == "none" and not op.by_person and op.tool != SLEEP_TOOL
+        return contract is not None and contract.effect == "none" and not op.by_person and not _sleeps(task, op)
 
     first = pending[0]
     if ready(first):
@@ -144,10 +162,12 @@ def refusal(op: Operation, reason: str) -> ev.OperationEvent:
     return ev.ApprovalDenied(op.id, f"it cannot be sent again: {reason}")
 
 
-def gate(task: Task, op: Operation, fingerprint: str, epoch: int, now: float) -> ev.OperationEvent | None:
+def gate(
+    task: Task, op: Operation, fingerprint: str, epoch: int, now: float, can_run: CanRun | None = None
+) -> ev.OperationEvent | None:
     """The claim for the operation's next attempt, or what stands in its way. Every attempt passes through here."""
     contract = reconciliation.contract_today(task, op)
-    if contract is None or not _is_due(task, op, now):
+    if contract is None or not _is_due(task, op, now, can_run):
         return None
     if op.state == "intended" and (earlier := _repeated(task, op, fingerprint)) is not None:
         return ev.OperationCancelled(op.id, memory.repeat_refusal(earlier), repeats=earlier.id)
@@ -160,10 +180,10 @@ def gate(task: Task, op: Operation, fingerprint: str, epoch: int, now: float) ->
     return ev.AttemptStarted(op.id, len(op.attempts) + 1, epoch, contract, fingerprint)
 
 
-def _is_due(task: Task, op: Operation, now: float) -> bool:
+def _is_due(task: Task, op: Operation, now: float, can_run: CanRun | None) -> bool:
     if task.in_flight:  # only its neighbours among a turn's reads can be
         return op.state == "intended" and task.readable and not authority.awaits_approval(task, op)
-    action = next_action(task, now)
+    action = next_action(task, now, can_run)
     return isinstance(action, Dispatch) and any(other is op for other in action.ops)
 
 
@@ -173,7 +193,7 @@ def _repeated(task: Task, op: Operation, fingerprint: str) -> Operation | None:
         return unknown
     standing = [twin for twin in twins if twin.state == "confirmed" and twin.undone_by is None]
     # Naming the latest one means that a replay of this very call is caught in its turn.
-    return standing[-1] if standing and op.repeat_of != standing[-1].id else None
+    return standing[-1] if standing and op.guarded and op.repeat_of != standing[-1].id else None
 
 
 def is_dormant(task: Task, now: float) -> bool:

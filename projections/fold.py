@@ -20,6 +20,10 @@ def objection(task: Task, body: ev.Body) -> str | None:
     if (snapshot := getattr(body, "snapshot", None)) is not None and snapshot.generation != task.generation:
         return "its snapshot was begun before a clean-up, and may rely on what that removes"
     match body:
+        case ev.CallIntended() | ev.StepRecorded() | ev.ProgramFinished() if not task.setup.own_loop:
+            return "the task has no loop of its own"
+        case ev.CallIntended() | ev.StepRecorded() if body.name in task.calls or body.name in task.steps:
+            return f"the name {body.name!r} is taken"
         case ev.HistoryInherited() | ev.TaskForked():
             return forking.objection(task, body)
         case ev.TaskRewound():
@@ -41,7 +45,7 @@ def objection(task: Task, body: ev.Body) -> str | None:
             return f"turn {body.turn} is already answered"
         case ev.UndoRequested() if body.op in task.operations or body.undoes not in task.operations:
             return f"{body.op} cannot undo {body.undoes}"
-        case ev.RevokeRequested() if body.op in task.operations:
+        case ev.RevokeRequested() | ev.CallIntended() if body.op in task.operations:
             return f"there is a {body.op} already"
         case ev.LeaseAcquired() if task.hold is not None:
             return "the task is held"
@@ -65,6 +69,14 @@ def evolve(task: Task, event: Event) -> None:
             task.owner, task.created_at = actor, at
             task.prompt, task.prompt_hash, task.setup = body.prompt, body.prompt_hash, body.setup
             task.origin, task.forking = body.origin, body.origin is not None
+        case ev.CallIntended():
+            _take_call(task, body, at)
+        case ev.StepRecorded():
+            _take_step(task, body, at)
+        case ev.ProgramFinished():
+            task.answer = body.answer
+            for op in [op for op in task.open.values() if op.state == "intended" and not op.by_person]:
+                _halt(task, op, "the program finished without it", at, actor)
         case ev.TaskRewound():
             _rewind(task, body, at, actor)
         case ev.HistoryInherited():
@@ -89,13 +101,19 @@ def evolve(task: Task, event: Event) -> None:
             _stop(task, body, at, actor)
         case ev.TaskFailed():
             task.failure, task.stall = body, None
+            if (failed := task.calls.get(body.call or "")) is not None and failed.state in ("failed", "cancelled"):
+                del task.calls[failed.name or ""]
         case ev.TaskStalled():
             task.stall = body
         case ev.ExchangeClosed():
             task.closed, task.stall = True, None
             _move_pointer(task, body.snapshot, at)
         case ev.LeaseAcquired():
-            task.epoch, task.lease, task.released = body.epoch, Lease(body.epoch, body.worker), False
+            task.epoch, task.lease, task.released = (
+                body.epoch,
+                Lease(body.epoch, body.worker, program=body.program),
+                False,
+            )
             task.last_worker, task.stall = body.worker, None
         case ev.LeaseReleased() | ev.LeaseExpired():
             end_lease(task, at)
@@ -146,7 +164,8 @@ def evolve(task: Task, event: Event) -> None:
             task.uncommitted.clear()
             _move_pointer(task, body.snapshot, at)
         case ev.ToolsLoaded():
-            if task.definitions is not None:
+            only_adds = task.setup.own_loop and all(body.contracts.get(name) == c for name, c in task.contracts.items())
+            if task.definitions is not None and not only_adds:
                 _revise(task, _tools_change(task, body))
             task.contracts, task.definitions, task.reach = body.contracts, body.definitions, body.reach
         case ev.PolicyLoaded():
@@ -170,7 +189,7 @@ def evolve(task: Task, event: Event) -> None:
         case ev.JobEnded():
             task.jobs[body.job].ended = body
             task.note(f"{body.job} {memory.job_ending(body)}.")
-    if not task.forking:
+    if not task.forking and not task.setup.own_loop:
         rewinding.keep_moment(task)
 
 
@@ -200,7 +219,7 @@ def _hold(task: Task, body: ev.TaskHeld, at: float, actor: str) -> None:
 
 
 def _remember(task: Task, moment: Moment) -> None:
-    task.memory, task.unread, task.retold = moment.memory, list(moment.unread), moment.retold
+    task.memory, task.unread, task.retold = moment.memory, moment.unread, moment.retold
     task.compaction, task.answer, task.batch = moment.compaction, moment.answer, []
     task.context_tokens = sum(map(memory.entry_tokens, memory.conversation(task)))
     task.paused, task.recovery_wanted, task.going_back = True, True, True
@@ -241,9 +260,11 @@ def _finish_fork(task: Task, body: ev.TaskForked, at: float) -> None:
         count_op(task, op.id)
         if op.external and op.fingerprint is not None and not op.attempts[0].contract.repeatable:
             task.by_fingerprint.setdefault(op.fingerprint, []).append(op)
-    unread = tuple(entry for entry in task.memory[body.read :] if isinstance(entry, Said))
+    unread = [entry for entry in task.memory[body.read :] if isinstance(entry, Said)]
     compaction = Compaction(body.keep_from, body.recap) if body.recap else None
-    _remember(task, Moment(task.n, task.memory[: body.read], body.read, unread, compaction, body.answer, {}))
+    _remember(
+        task, Moment(task.n, task.memory[: body.read], body.read, unread, len(unread), compaction, body.answer, {})
+    )
     task.forking, task.turns, task.last_op = False, _replies(task), max(task.last_op, body.last_op)
     _move_pointer(task, body.snapshot, at)
 
@@ -310,6 +331,21 @@ def _take_reply(task: Task, body: ev.ModelReplied, at: float) -> None:
         task.answer = body.text
 
 
+def _take_call(task: Task, body: ev.CallIntended, at: float) -> None:
+    op = Operation(body.op, body.key, body.tool, body.args, task.owner, at, task.turns or None, body.repeat_of)
+    op.name, op.digest, op.guarded = body.name, body.digest, body.guarded
+    _add(task, op)
+    task.calls[body.name], task.answer, task.closed = op, None, False
+
+
+def _take_step(task: Task, body: ev.StepRecorded, at: float) -> None:
+    task.steps[body.name], task.answer, task.closed, task.stall = body, None, False, None
+    task.turns += body.kind == "turn"
+    task.input_tokens += body.usage.input_tokens
+    task.output_tokens += body.usage.output_tokens
+    _move_pointer(task, body.snapshot, at)
+
+
 def _stop(task: Task, body: ev.StopRequested, at: float, actor: str) -> None:
     for job in task.running_jobs:
         job.stop_requested = job.stop_requested or body.scope == "all" or job.id == body.job
@@ -327,6 +363,7 @@ def _halt(task: Task, op: Operation, reason: str, at: float, actor: str) -> None
     op.halted, op.retry_allowed, op.request = True, False, None
     if op.state == "intended":
         _evolve_operation(task, ev.OperationCancelled(op.id, reason), at, actor)
+        task.calls.pop(op.name or "", None)  # nothing came of it, so a later run may make the call
     else:
         _tell(task, op, op.state, op.duplicates)
 

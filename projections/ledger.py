@@ -72,6 +72,10 @@ class Operation(Struct):
     undone_by: str | None = None
     revokes: bool = False
     """It withdraws the tool's access, and is no call of the tool."""
+    name: str | None = None
+    """What the task's own loop calls it."""
+    digest: str = ""
+    guarded: bool = True
     owner: str | None = None
     """The task that it was inherited from, which alone may attempt or undo it."""
     state: State = "intended"

@@ -16,18 +16,18 @@ def keep_moment(task: Task) -> None:
     if (
         last is None
         or last.memory is not task.memory
-        or (last.length, len(last.unread)) != (len(task.memory), len(task.unread))
+        or (last.length, last.unread_length) != (len(task.memory), len(task.unread))
         or last.compaction is not task.compaction
         or last.answer is not task.answer
     ):
-        unread = tuple(task.unread)
-        task.moments.append(
-            Moment(task.n, task.memory, len(task.memory), unread, task.compaction, task.answer, task.retold)
-        )
+        lists = task.memory, len(task.memory), task.unread, len(task.unread)
+        task.moments.append(Moment(task.n, *lists, task.compaction, task.answer, task.retold))
 
 
 def objection(task: Task, n: int) -> str | None:
     """Why the task cannot be brought back to this position."""
+    if task.setup.own_loop:
+        return f"the memory of {task.id} is its program's own, so it cannot be taken back. `restore` gives its files"
     if n > task.n:
         return f"{task.id} has {task.n} events, so there is no event {n}"
     if not task.moments or n < task.moments[0].n:
@@ -56,7 +56,9 @@ def recall(task: Task, n: int) -> Moment:
             entries.pop()
         else:
             retold = retold | {op.id: _in_place_of_result(op) for op in late}
-    return replace(moment, memory=entries, length=len(entries), retold=retold)
+    return replace(
+        moment, memory=entries, length=len(entries), unread=moment.unread[: moment.unread_length], retold=retold
+    )
 
 
 def _in_place_of_result(op: Operation) -> str:

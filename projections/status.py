@@ -15,7 +15,9 @@ FINISHED: frozenset[Status] = frozenset({"completed", "completed_with_doubts", "
 
 class Standing(Struct, frozen=True):
     status: Status
-    waits_for: Literal["person", "worker", "verdict", "timer", "recovery", "upgrade", "message"] | None = None
+    waits_for: Literal["person", "worker", "verdict", "timer", "recovery", "upgrade", "message", "program"] | None = (
+        None
+    )
     reason: str = ""
     until: float | None = None
 
@@ -69,6 +71,8 @@ def standing(task: Task, now: float) -> Standing:
         return Standing("waiting", "recovery" if task.lease else "worker", task.stall.reason)
     if (blocked := _blocked(task, now)) is not None:
         return blocked
+    if task.setup.own_loop and not (task.lease and (task.lease.program or is_busy(task, now))):
+        return Standing("waiting", "program", "its loop is a program of its own, which has to be run again")
     if task.paused and not task.exchange_over and not is_busy(task, now):
         return Standing("waiting", "message", "it was taken back to an earlier point, and waits to be resumed")
     if task.lease is None:

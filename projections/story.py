@@ -24,6 +24,12 @@ def describe(task: Task, event: Event) -> str:
             return f"{len(body.operations)} operations" if body.operations else f"{len(body.memory)} entries of memory"
         case ev.TaskForked():
             return f"with its parent's ledger as of event {body.parent_n}" + (f": {body.note}" if body.note else "")
+        case ev.CallIntended():
+            return f"{body.op} {body.tool}, named {brief(Payload(body.name))}"
+        case ev.StepRecorded():
+            return f"{body.kind} {brief(Payload(body.name), 60)}: {brief(body.value, 60)}"
+        case ev.ProgramFinished():
+            return brief(body.answer)
         case ev.TaskRewound():
             return f"{actor} took memory and files back to event {body.to}" + (f": {body.note}" if body.note else "")
         case ev.TaskSubmitted():

@@ -26,6 +26,7 @@ class OperationSummary(Struct, frozen=True):
     undoes: str | None
     undone_by: str | None
     revokes: bool
+    name: str | None
     owner: str | None
     """The task that it was inherited from."""
     evidence: list[dict[str, Any]]
@@ -94,6 +95,7 @@ def of_operation(op: Operation) -> OperationSummary:
         op.undoes,
         op.undone_by,
         op.revokes,
+        op.name,
         op.owner,
         [{"time": _time(e.at), "kind": e.kind, "actor": e.actor, "text": e.text} for e in op.evidence],
     )

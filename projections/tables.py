@@ -145,9 +145,11 @@ def touched_operations(task: Task, event: Event) -> Iterable[str]:
         case ev.OperationEvent(op=op) | ev.UndoRequested(op=op) | ev.RevokeRequested(op=op) if op in task.operations:
             undoes = task.operations[op].undoes
             return [op, undoes] if undoes else [op]
+        case ev.CallIntended(op=op) if op in task.operations:
+            return [op]
         case ev.ModelReplied(intents=named) | ev.HistoryInherited(operations=named):
             return [each.op for each in named if each.op in task.operations]
-        case ev.StopRequested() | ev.ChainRepaired() | ev.TaskHeld() | ev.TaskRewound():
+        case ev.StopRequested() | ev.ChainRepaired() | ev.TaskHeld() | ev.TaskRewound() | ev.ProgramFinished():
             return task.operations
     return []
 
@@ -158,6 +160,8 @@ def _messages(task: Task, body: ev.Body | None) -> Iterator[Row]:
             yield {"role": "assistant", "turn": body.turn, "text": body.text.text}
         case ev.TaskSubmitted():
             yield {"role": "user", "text": body.prompt.text, "inherited": body.origin is not None}
+        case ev.StepRecorded(kind="turn"):
+            yield {"role": "assistant", "turn": task.turns, "text": body.value.text}
         case ev.MessageSent():
             yield {"role": "user", "text": body.text.text}
         case ev.TaskForked():

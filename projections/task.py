@@ -13,6 +13,7 @@ class Lease(Struct):
     epoch: int
     worker: str
     ready: bool = False
+    program: bool = False
 
 
 class Said(Struct, frozen=True):
@@ -29,12 +30,13 @@ class Compaction(Struct, frozen=True):
 
 
 class Moment(Struct, frozen=True):
-    """Memory from event `n` until the next moment. A list of memory only grows, so moments can share one."""
+    """Memory from event `n` until the next moment. Both lists only grow, so moments can share them."""
 
     n: int
     memory: list[Said | ev.ModelReplied]
     length: int
-    unread: tuple[Said, ...]
+    unread: list[Said]
+    unread_length: int
     compaction: Compaction | None
     answer: Payload | None
     retold: dict[str, str]
@@ -143,6 +145,10 @@ class Task(Struct):
     output_tokens: int = 0
     context_tokens: int = 0
     """The size of the next request: what the provider last counted, and an estimate of what came since."""
+
+    # What the task's own loop has recorded, by name.
+    calls: dict[str, Operation] = field(default_factory=dict)
+    steps: dict[str, ev.StepRecorded] = field(default_factory=dict)
 
     # The workspace.
     workspace_path: str | None = None

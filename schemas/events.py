@@ -7,6 +7,7 @@ import msgspec
 
 from deadreckon.schemas.contracts import Contract, Reach
 from deadreckon.schemas.values import (
+    CallName,
     Count,
     FilesChoice,
     Index,
@@ -21,7 +22,7 @@ from deadreckon.schemas.values import (
     Verdict,
 )
 
-Phase = Literal["workspace", "tools", "policy", "model", "limit", "store", "worker"]
+Phase = Literal["workspace", "tools", "policy", "model", "limit", "store", "worker", "program"]
 WorkspaceAction = Literal["adopted", "unchanged", "kept", "restored", "rolled_back", "rebuilt", "fell_back"]
 RecoveryPhase = Literal["authorization", "replay", "restore", "fallback", "reconcile"]
 Order = Literal["resend", "lookup", "ask"]
@@ -74,6 +75,8 @@ class TaskFailed(Body, frozen=True):
     TYPE = "task_failed"
     phase: Phase
     reason: str
+    call: str | None = None
+    """The named call whose failure ended the program. The next run makes it anew."""
 
 
 class TaskStalled(Body, frozen=True):
@@ -124,6 +127,8 @@ class LeaseAcquired(Body, frozen=True):
     TYPE = "lease_acquired"
     epoch: int
     worker: str
+    program: bool = False
+    """The worker is the task's own loop."""
 
 
 class LeaseReleased(Body, frozen=True):
@@ -294,6 +299,38 @@ class MemoryCompacted(Body, frozen=True):
     record_bytes: int | None = None
     """How much of the record that request could hold; each overflow halves it."""
     request_digest: str | None = None
+
+
+class CallIntended(Body, frozen=True):
+    """A call by a task's own loop. Its name stands for the intent from run to run."""
+
+    TYPE = "call_intended"
+    op: str
+    key: str
+    name: CallName
+    tool: str
+    args: Payload
+    digest: str
+    """Of the arguments, so that the name cannot be used for others."""
+    guarded: bool = False
+    """A model chose it, so the repeat guard compares it with confirmed operations too."""
+    repeat_of: str | None = None
+
+
+class StepRecorded(Body, frozen=True):
+    """A value that a task's own loop gets back when it runs again."""
+
+    TYPE = "step_recorded"
+    name: CallName
+    kind: Literal["step", "turn", "state"]
+    value: Payload
+    usage: Usage = Usage()
+    snapshot: Snapshot | None = None
+
+
+class ProgramFinished(Body, frozen=True):
+    TYPE = "program_finished"
+    answer: Payload = Payload("")
 
 
 class TaskRewound(Body, frozen=True):

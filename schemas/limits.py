@@ -8,6 +8,7 @@ EVENT_BYTES = 900 * KIB
 MESSAGE_BYTES = 512 * KIB
 SETUP_BYTES = 128 * KIB
 NOTE_CHARS = 4000
+CALL_NAME_CHARS = 512
 
 # A larger value goes to the task's store, and the event keeps an excerpt.
 INLINE_BYTES = 32 * KIB

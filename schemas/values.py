@@ -23,6 +23,10 @@ StopScope = Literal["exchange", "job", "all"]
 ActorRole = Literal["submit", "approve", "audit", "administer"]
 Actor = Annotated[str, Meta(min_length=1, max_length=128)]
 
+OWN_LOOP = "program"
+"""In place of a model: the task's loop is a user's program."""
+CallName = Annotated[str, Meta(min_length=1, max_length=limits.CALL_NAME_CHARS)]
+
 DEFAULT_EXCLUDES = ("__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache")
 
 
@@ -130,6 +134,10 @@ class Setup(Value, frozen=True):
     compact_at: Count = 100_000
     command_timeout: Seconds = 600.0
     sandbox: Sandbox | None = None
+
+    @property
+    def own_loop(self) -> bool:
+        return self.model == OWN_LOOP
 
     @property
     def has_workspace(self) -> bool:

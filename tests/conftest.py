@@ -1,9 +1,11 @@
 import os
+import secrets
 import socket
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+import deadreckon
 from deadreckon.host import nats_server
 from deadreckon.host.home import Home
 
@@ -79,3 +81,31 @@ def s3(s3_server, monkeypatch):
     for name, value in s3_server.environment.items():
         monkeypatch.setenv(name, value)
     return s3_server
+
+
+@pytest.fixture(scope="session")
+def shared_rig(tmp_path_factory):
+    made = Rig(tmp_path_factory.mktemp("shared"))
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def stack(shared_rig, monkeypatch):
+    """`deadreckon.connect()` in this process finds a real embedded stack, which tests share. Use `task_id` on it."""
+    for name in [name for name in os.environ if name.startswith("DEADRECKON_")]:
+        monkeypatch.delenv(name)
+    for name in ("DEADRECKON_HOME", "DEADRECKON_ACTOR", "TEST_RIG"):
+        monkeypatch.setenv(name, shared_rig.env[name])
+    return shared_rig
+
+
+@pytest.fixture
+async def client(stack):
+    async with deadreckon.connect() as connected:
+        yield connected
+
+
+@pytest.fixture
+def task_id():
+    return f"t-{secrets.token_hex(4)}"

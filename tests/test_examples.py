@@ -1,6 +1,10 @@
 import subprocess
 import sys
 
+import pytest
+
+from support import kill_and_wipe
+from support.docs import python_blocks
 from support.rig import ledger
 
 
@@ -15,3 +19,16 @@ def test_the_ci_agent(rig, pytestconfig):
         ("verify", "cancelled", 0),
         ("verify", "confirmed", 1),
     ]
+
+
+def test_the_client_survives_a_kill_and_a_wipe(rig, service, model):
+    kill_and_wipe.check(rig, service, model, "own_loop.py")
+
+
+@pytest.mark.slow
+def test_the_clients_manual(rig):
+    for number, source in enumerate(python_blocks("python.md")):
+        (path := rig.root / f"block{number}.py").write_text(source)
+        first, second = (rig.launch([sys.executable, path]).wait().out for _ in range(2))
+        assert first == second and ("Build is red" in first or "Fixed." in first)
+    assert [task["status"] for task in rig.cli("list", "--json").json] == ["completed"] * 2

@@ -8,8 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from deadreckon import settings, tool
-from deadreckon.cli import replaying, session
-from deadreckon.client import Client
+from deadreckon.cli import replaying
+from deadreckon.client import Client, connected
 from deadreckon.errors import NotFound, Refused, UsageError
 from deadreckon.schemas.work import Erase, Erased
 from deadreckon.services.agent import prompt
@@ -32,7 +32,7 @@ def every_position(rig, task="t"):
     """In this process, which lacks the worker's keys and addresses."""
 
     async def replays():
-        async with session.client(settings.Settings(home=rig.home, actor="tester")) as client:
+        async with connected(settings.Settings(home=rig.home, actor="tester")) as client:
             last = (await replay(client.context, task)).last
             return [await replay(client.context, task, n) for n in range(1, last + 1)]
 
@@ -119,7 +119,7 @@ def test_a_replay_says_when_this_release_would_word_it_differently(rig, model, m
     monkeypatch.setattr(prompt, "_SYSTEM", "Other words.")
 
     async def command():
-        async with session.client(settings.Settings(home=rig.home, actor="tester")) as client:
+        async with connected(settings.Settings(home=rig.home, actor="tester")) as client:
             await replaying.replay(client, "t", None, False)
 
     anyio.run(command)

@@ -37,6 +37,8 @@ def decide(
         case cmd.Resume():
             if command.setup is not None and checked(command.setup).has_workspace != task.setup.has_workspace:
                 raise UsageError(f"{task.id} cannot gain or lose a workspace. Start a new task.")
+            if command.setup is not None and command.setup.own_loop != task.setup.own_loop:
+                raise UsageError(f"{task.id} cannot change between our loop and a program's. Start a new task.")
             return ev.TaskResumed(command.setup if command.setup != task.setup else None, command.files)
         case cmd.Send():
             return ev.MessageSent(Payload(command.text))
@@ -69,7 +71,10 @@ def decide(
 
 
 def checked(setup: Setup) -> Setup:
-    split_model(setup.model)
+    if not setup.own_loop:
+        split_model(setup.model)
+    elif setup.pool is not None:
+        raise UsageError("a task with its own loop runs where that program does, and not in a pool")
     if setup.workspace is not None and (setup.source is not None or not setup.workspace.startswith("/")):
         raise UsageError("give either a workspace, by its absolute path, or a source to copy, and not both")
     if len(msgspec.json.encode(setup)) > limits.SETUP_BYTES:

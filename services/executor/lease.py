@@ -2,11 +2,17 @@
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import anyio
+from anyio.abc import TaskStatus
+
 from deadreckon.errors import Denied
+from deadreckon.projections.dispatch import CanRun, is_dormant
 from deadreckon.projections.task import Task
+from deadreckon.runtime import rpc
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.log import Decide, TaskLog
 from deadreckon.schemas import events as ev
@@ -14,8 +20,25 @@ from deadreckon.schemas import subjects
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.values import Mode, Payload, Sandbox, Snapshot, shorten
 from deadreckon.schemas.work import Checkpoint, Place, Taken, TakeTurn
+from deadreckon.services.executor.program import Program
 
 ACTOR = "executor"
+_RELEASE_SECONDS = 2.0
+
+
+def releasing(context: Context, state: Task) -> ev.LeaseReleased | None:
+    if state.lease is None or state.lease.worker != context.worker or not state.readable:
+        return None
+    return ev.LeaseReleased(state.epoch, is_dormant(state, context.machine.now()))
+
+
+async def answer_heartbeats(context: Context, name: str, *, task_status: TaskStatus[None]) -> None:
+    """A question to the host names a worker, whose lock we can see."""
+    async with context.bus.subscribe(subjects.heartbeat(name)) as pings:
+        task_status.started()
+        async for ping in pings:
+            is_dead = bool(ping.data) and context.home.is_dead(ping.data.decode(errors="replace"))
+            await rpc.answer(context.bus, ping, b"dead" if is_dead else b"")
 
 
 class Fenced(Exception):
@@ -28,6 +51,7 @@ class Lease:
     task: TaskLog
     epoch: int
     in_pool: bool
+    program: Program | None = None
     folder: Path | None = None
     """Set by each recovery."""
 
@@ -42,6 +66,10 @@ class Lease:
     @property
     def held(self) -> bool:
         return self.state.holds(self.epoch) and self.state.readable
+
+    @property
+    def can_run(self) -> CanRun | None:
+        return self.program.can_run if self.program else None
 
     @property
     def has_access(self) -> bool:
@@ -62,6 +90,10 @@ class Lease:
     @property
     def spool(self) -> Path:
         return self.context.home.spool(self.state.id)
+
+    async def release(self) -> None:
+        with anyio.move_on_after(_RELEASE_SECONDS, shield=True):
+            await self.task.append(ACTOR, partial(releasing, self.context))
 
     async def decide(self, decide: Decide) -> Event | None:
         """FENCED: the lease is checked against the very state that the append is guarded on."""

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import logging
+import operator
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from deadreckon.services.executor.command_tools import clear_spool
 from deadreckon.services.executor.footprint import leaving_footprint
 from deadreckon.services.executor.invocation import Outcome, invoke, invoke_built_in
 from deadreckon.services.executor.lease import ACTOR, Fenced, Lease
-from deadreckon.services.executor.loading import BUILT_IN
+from deadreckon.services.executor.program import Offer
 from deadreckon.services.executor.toolset import Toolset
 from deadreckon.tools import Call, InvalidArguments, Signature
 
@@ -54,11 +55,16 @@ class Operations:
         undoes_key = state.operations[op.undoes].key if op.undoes else None
         return Call(op.key, attempt, self._lease.folder, op.owner or state.id, op.id, op.intended_at, undoes_key)
 
-    async def _prepare(self, op: Operation) -> _Prepared:
-        """From the stored arguments, so that every attempt sends the same."""
-        state = self._lease.state
+    def _offer(self, op: Operation) -> Offer:
+        if self._lease.program is not None and (offer := self._lease.program.offer_for(op)) is not None:
+            return offer
         if (tool := self._toolset.tools.get(op.tool)) is None:
             raise InvalidArguments(f"there is no tool named {op.tool!r}. There are: {', '.join(self._toolset.tools)}.")
+        return Offer(tool, operator.call)
+
+    async def _prepare(self, op: Operation) -> _Prepared:
+        """From the stored arguments, so that every attempt sends the same."""
+        state, tool = self._lease.state, self._offer(op).tool
         if op.revokes:
             if tool.revoke_signature is None:
                 raise InvalidArguments(f"{op.tool} no longer has a revoke")
@@ -80,13 +86,13 @@ class Operations:
     async def attempt(self, op: Operation) -> None:
         lease, machine = self._lease, self._context.machine
         try:
-            prepared = await self._prepare(op)
+            run, prepared = self._offer(op).run, await self._prepare(op)
         except InvalidArguments as error:
             reason = shorten(str(error))
             await lease.decide(lambda _: dispatch.refusal(op, reason) if op.state in ("intended", "unknown") else None)
             return
         event = await lease.decide(
-            lambda state: dispatch.gate(state, op, prepared.fingerprint, lease.epoch, machine.now())
+            lambda state: dispatch.gate(state, op, prepared.fingerprint, lease.epoch, machine.now(), lease.can_run)
         )
         if event is None or not isinstance(claim := event.body, ev.AttemptStarted):
             return
@@ -95,11 +101,11 @@ class Operations:
             await self._keep_as_evidence(op, claim.attempt, Outcome("refusal", "its worker lost the lease first"))
             raise Fenced
         files = self._toolset.files
-        touched = files.touched_by(op.tool, prepared.arguments) if files else None
+        touched = files.touched_by(op.tool, prepared.arguments) if files and op.tool in self._toolset.built_in else None
         async with AsyncExitStack() as stack:
             if claim.contract.effect == "workspace":
                 await stack.enter_async_context(leaving_footprint(lease.spool / op.id, touched))
-            function = prepared.signature.bind(self._call(op, claim.attempt), prepared.arguments)
+            function = partial(run, prepared.signature.bind(self._call(op, claim.attempt), prepared.arguments))
             outcome = await self._invoke(op, claim, prepared.signature, function)
         await self._commit(op, claim, outcome, touched)
         if claim.contract.effect == "workspace" or claim.contract.repeatable:
@@ -108,7 +114,7 @@ class Operations:
     async def _invoke(
         self, op: Operation, claim: ev.AttemptStarted, signature: Signature, function: Callable[[], Any]
     ) -> Outcome:
-        if op.tool in BUILT_IN and inspect.iscoroutinefunction(signature.function):
+        if op.tool in self._toolset.built_in and inspect.iscoroutinefunction(signature.function):
             return await invoke_built_in(function)
         machine, timeout = self._context.machine, claim.contract.timeout
         if claim.contract.effect != "workspace":
@@ -117,7 +123,7 @@ class Operations:
         # While its thread runs it may write, so nothing else may begin.
         sink, late = anyio.create_memory_object_stream[Outcome](1)
         with sink, late:
-            outcome = await invoke(machine, function, timeout, self._stragglers, partial(_offer, sink))
+            outcome = await invoke(machine, function, timeout, self._stragglers, partial(_hand_over, sink))
             if not outcome.over:
                 await self._lease.stall(
                     "tools", TimeoutError(f"{op.id} ({op.tool}) is past its timeout, and still runs")
@@ -186,11 +192,10 @@ class Operations:
     async def look_up(self, op: Operation) -> None:
         started = datetime.fromtimestamp(self._context.machine.now(), UTC)
         try:
-            prepared = await self._prepare(op)
-            tool = self._toolset.tools[op.tool]
+            (tool, run), prepared = self._offer(op), await self._prepare(op)
             if tool.lookup_signature is None:
                 raise InvalidArguments(f"{op.tool} no longer has a lookup")
-            function = tool.lookup_signature.bind(self._call(op, len(op.attempts)), prepared.arguments)
+            function = partial(run, tool.lookup_signature.bind(self._call(op, len(op.attempts)), prepared.arguments))
             outcome = await invoke(self._context.machine, function, tool.contract.timeout, self._stragglers)
         except (InvalidArguments, Denied) as error:
             outcome = Outcome("error", shorten(str(error)))
@@ -213,7 +218,7 @@ class Operations:
             return self._context.excerpt(value)
 
 
-async def _offer(sink: MemoryObjectSendStream[Outcome], outcome: Outcome) -> None:
+async def _hand_over(sink: MemoryObjectSendStream[Outcome], outcome: Outcome) -> None:
     with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
         await sink.send(outcome)
 

@@ -39,10 +39,11 @@ async def recover(lease: Lease, pool_tools: Sequence[str] | None) -> Toolset | N
         await _recover_files(lease, records)
         with phase("tools"):
             references = state.setup.tools if pool_tools is None else pool_tools
+            references = () if lease.program else references
             directory = state.setup.directory if pool_tools is None else None
             users_tools = await context.machine.in_thread(partial(load_tools, references, directory))
             tools = await toolset.assemble(lease, users_tools, references)
-            if lease.has_access:
+            if lease.has_access and tools.tools:  # a program records its own as it offers them
                 await _record_tools(lease, tools)
         await load_policy(lease)
     except (PhaseFailed, Unavailable) as failure:

@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup, TaskStatus
 from deadreckon.host import traces
 from deadreckon.projections import dispatch
 from deadreckon.projections.task import Task
-from deadreckon.runtime import leftovers, rpc
+from deadreckon.runtime import leftovers
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import alongside, task_group
 from deadreckon.runtime.log import TaskLog
@@ -20,15 +20,13 @@ from deadreckon.runtime.roster import BEAT_SECONDS, Roster
 from deadreckon.runtime.service import Metric, Service
 from deadreckon.runtime.supervision import Supervisor
 from deadreckon.schemas import events as ev
-from deadreckon.schemas import subjects
 from deadreckon.schemas.work import Presence
 from deadreckon.services.executor import placement
 from deadreckon.services.executor.eviction import Evictor
-from deadreckon.services.executor.lease import ACTOR, Lease
+from deadreckon.services.executor.lease import ACTOR, Lease, answer_heartbeats, releasing
 from deadreckon.services.executor.loading import load_tools
 from deadreckon.services.executor.session import LONGEST_SLEEP_SECONDS, Session
 
-_RELEASE_SECONDS = 2.0
 _HEAD_START_SECONDS = 0.15
 _WRITTEN_WITH_NO_LEASE = {kind.TYPE for kind in (ev.LeaseReleased, ev.EvidenceRecorded, ev.JobEnded, ev.WorkerEnded)}
 
@@ -68,26 +66,17 @@ class Executor(Service):
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         context = self._context
         async with task_group() as group:
-            await group.start(self._answer_heartbeats, context.worker)
+            await group.start(answer_heartbeats, context, context.worker)
             if self._evictor is None:
                 task_status.started()
                 await Supervisor(context.log, partial(self._attend, group)).run()
                 return
             self._tool_names = tuple(await context.machine.in_thread(partial(load_tools, self._pool_tools or (), None)))
-            await group.start(self._answer_heartbeats, context.home.host)
+            await group.start(answer_heartbeats, context, context.home.host)
             group.start_soon(self._evictor.run)
             async with self._roster.attending():
                 task_status.started()
                 await Supervisor(context.log, partial(self._attend, group), wakes=_may_free_a_task).run()
-
-    async def _answer_heartbeats(self, name: str, *, task_status: TaskStatus[None]) -> None:
-        """A question to the host names a worker, whose lock we can see."""
-        context = self._context
-        async with context.bus.subscribe(subjects.heartbeat(name)) as pings:
-            task_status.started()
-            async for ping in pings:
-                is_dead = bool(ping.data) and context.home.is_dead(ping.data.decode(errors="replace"))
-                await rpc.answer(context.bus, ping, b"dead" if is_dead else b"")
 
     async def drain(self) -> None:
         self.draining.set()
@@ -117,7 +106,7 @@ class Executor(Service):
         context, state = self._context, task.state
         while state.readable and state.setup.pool == self._pool and not self.draining.is_set():
             seen = state.seq
-            await task.append(ACTOR, self._release)  # one that an error left behind
+            await task.append(ACTOR, partial(releasing, context))  # one that an error left behind
             if self._has_work(state):
                 await self._take(task, stragglers)
                 continue
@@ -182,15 +171,9 @@ class Executor(Service):
             self._queued -= 1
         return got_room
 
-    def _release(self, state: Task) -> ev.LeaseReleased | None:
-        if state.lease is None or state.lease.worker != self._context.worker or not state.readable:
-            return None
-        return ev.LeaseReleased(state.epoch, dispatch.is_dormant(state, self._context.machine.now()))
-
     async def _hold(self, task: TaskLog, epoch: int, stragglers: TaskGroup) -> None:
         lease = Lease(self._context, task, epoch, in_pool=self._pool is not None)
         try:
             await Session(lease, self._pool_tools, stragglers, self.draining, lambda: self._queued > 0).run()
         finally:
-            with anyio.move_on_after(_RELEASE_SECONDS, shield=True):
-                await task.append(ACTOR, self._release)
+            await lease.release()

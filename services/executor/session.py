@@ -1,7 +1,7 @@
 """The work under one lease."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 
 import anyio
@@ -60,8 +60,10 @@ class Session:
     async def _step(self) -> bool:
         """Do the next thing. False if the lease is no longer needed."""
         lease, seen = self._lease, self._state.seq
+        if (program := lease.program) is not None:
+            program.nudged = False
         try:
-            action = dispatch.next_action(self._state, self._context.machine.now())
+            action = dispatch.next_action(self._state, self._context.machine.now(), lease.can_run)
             await self._note_reconciled(action)
             if self._state.seq != seen:
                 return True
@@ -71,7 +73,8 @@ class Session:
                 await anyio.sleep_forever()
             if isinstance(action, dispatch.Idle):
                 return await self._idle(action, seen)
-            await self._act(action)
+            async with program.working if program else nullcontext():
+                await self._act(action)
             self._pause = POLL_SECONDS
         except PhaseFailed as failure:
             if lease.in_pool and isinstance(failure.__cause__, StoreError):  # nobody is there to resume it
@@ -98,7 +101,7 @@ class Session:
                 self._identity = markers.identity(lease.folder) if lease.folder else None
                 self._reconciling_since = anyio.current_time() if tools and state.unsettled else None
             case dispatch.Dispatch(ops=ops):
-                self._check_folder()
+                self.check_folder()
                 await load_policy(lease)
                 with phase("store"):
                     await self._attempt(ops)
@@ -111,7 +114,7 @@ class Session:
                 with phase("model"):
                     await lease.ask_agent()
             case dispatch.Close():
-                self._check_folder()
+                self.check_folder()
                 with phase("workspace"):
                     await lease.commit(lambda: lease.checkpoint(with_git=True), partial(self._closing, state))
 
@@ -132,7 +135,7 @@ class Session:
             raise errors[0]
 
     def _closing(self, state: Task, snapshot: Snapshot | None) -> ev.ExchangeClosed | None:
-        due = isinstance(dispatch.next_action(state, self._context.machine.now()), dispatch.Close)
+        due = isinstance(dispatch.next_action(state, self._context.machine.now(), self._lease.can_run), dispatch.Close)
         return ev.ExchangeClosed(status.ending(state).status, snapshot) if due else None
 
     def _claim_folder(self) -> None:
@@ -141,7 +144,7 @@ class Session:
             folders.check_allowed(self._lease)
             self._lease.folder, self._folder_locks = folders.claim(self._lease)
 
-    def _check_folder(self) -> None:
+    def check_folder(self) -> None:
         """No tool may see a folder that was deleted, replaced or emptied since the last commit."""
         folder, committed = self._lease.folder, self._state.snapshot
         if folder is None or committed is None or self._files is None:
@@ -176,5 +179,6 @@ class Session:
         if self._pool_tools is not None and not soon and not state.running_jobs:
             return False
         longest = POLL_SECONDS if state.running_jobs or self._lease.in_pool else LONGEST_SLEEP_SECONDS
-        await self._lease.task.changed(seen, min(longest, idle.until - now if idle.until else longest))
+        with self._lease.program.napping() if self._lease.program else nullcontext():
+            await self._lease.task.changed(seen, min(longest, idle.until - now if idle.until else longest))
         return True

@@ -22,6 +22,7 @@ from deadreckon.tools import Rejected, Tool, tool
 class Toolset:
     tools: dict[str, Tool[..., Any]]
     files: Files | None
+    built_in: frozenset[str]
 
 
 def _task_tools(lease: Lease) -> list[Tool[..., Any]]:
@@ -65,4 +66,5 @@ async def assemble(lease: Lease, users_tools: dict[str, Tool[..., Any]], referen
         files = Files(folder, markers.private_paths(folder, context.home.path, store_folder), jail)
         commands = Commands(lease, folder, ("AWS_",) if store_folder is None else (), jail)
         built_in = [*commands.tools(), *files.tools(), *built_in]
-    return Toolset({each.name: each for each in built_in} | users_tools, files)
+    ours = {} if lease.state.setup.own_loop else {each.name: each for each in built_in}
+    return Toolset(ours | users_tools, files, frozenset(ours))

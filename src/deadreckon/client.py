@@ -1,7 +1,7 @@
 """What a user's side does over NATS: send commands, read tasks, and query."""
 
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 import anyio
@@ -10,16 +10,20 @@ from msgspec.structs import replace
 
 from deadreckon import errors
 from deadreckon.errors import Unavailable, UsageError
+from deadreckon.host.background import SHARED_SERVICES
 from deadreckon.projections import forking, summary
 from deadreckon.projections.task import Task
-from deadreckon.runtime import rpc
+from deadreckon.runtime import outages, rpc
+from deadreckon.runtime.connection import connect
 from deadreckon.runtime.context import Context
+from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.log import check_id
 from deadreckon.runtime.ports import NoAnswer
 from deadreckon.schemas import envelope, limits, subjects
 from deadreckon.schemas.commands import Command, Reply
 from deadreckon.schemas.events import TaskSubmitted
 from deadreckon.schemas.work import ControlRequest, Query, Review, Rows
+from deadreckon.settings import Settings
 
 T = TypeVar("T")
 
@@ -123,3 +127,14 @@ class Client:
         if len(data) > limits.MESSAGE_BYTES or data.decode() != query:
             raise UsageError(f"a query must be valid UTF-8 of at most {limits.MESSAGE_BYTES} bytes")
         return await self.ask_control(Query(query, task and check_id(task), parquet), Rows)
+
+
+@asynccontextmanager
+async def connected(
+    settings: Settings, outage: float = outages.OUTAGE_SECONDS, worker: str | None = None
+) -> AsyncIterator[Client]:
+    """Starts in the background what the home lacks."""
+    async with connect(settings, SHARED_SERVICES, worker=worker) as context, alongside() as group:
+        group.start_soon(outages.give_up_on_outage, context.log, settings.home, outage)
+        await outages.refuse_half_restored(context.log)
+        yield Client(context)

@@ -89,6 +89,43 @@ class ModelError(DeadreckonError):
     code = "model"
 
 
+class Stopped(Refused):
+    """A person stopped the task."""
+
+
+class LeaseLost(Refused):
+    """Another run has the task, or its workspace went. Running the program again is safe."""
+
+
+class CallFailed(DeadreckonError):
+    """A named call did not happen: it was refused, denied, or caught as a repeat."""
+
+    code = "call_failed"
+
+    def __init__(self, message: str, *, name: str = "", op: str = "", state: str = "", for_model: str = "") -> None:
+        super().__init__(message)
+        self.name, self.op, self.state, self.for_model = name, op, state, for_model
+
+
+class NeedsDecision(BaseException):
+    """The task cannot go on without a person. It is no Exception, so that a retry loop does not swallow it."""
+
+    def __init__(self, message: str, *, task: str = "", op: str | None = None) -> None:
+        super().__init__(message)
+        self.task, self.op = task, op
+
+
+class ApprovalNeeded(NeedsDecision):
+    pass
+
+
+class OutcomeUnknown(NeedsDecision):
+    """An outside action may or may not have happened."""
+
+    for_model: str | None = None
+    """Set if a person or the tool's contract lets the task go on with the doubt: what to tell a model."""
+
+
 def from_code(code: str, message: str, retry_after: float | None = None) -> DeadreckonError:
     """The error that another process reported."""
     if code == Overloaded.code:

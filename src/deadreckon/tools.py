@@ -77,20 +77,20 @@ def _decode_model(kind: type, value: object) -> object:
     raise TypeError(f"Expected `{kind.__name__}`")
 
 
-def _canonical(value: Any) -> Any:
+def canonical_form(value: Any) -> Any:
     """Plain values, with every default filled in and every set in order."""
     if isinstance(value, msgspec.Struct):
-        return _canonical(msgspec.structs.asdict(value))
+        return canonical_form(msgspec.structs.asdict(value))
     if is_dataclass(value):
-        return {field.name: _canonical(getattr(value, field.name)) for field in fields(value)}
+        return {field.name: canonical_form(getattr(value, field.name)) for field in fields(value)}
     if hasattr(value, "model_dump"):
-        return _canonical(value.model_dump())
+        return canonical_form(value.model_dump())
     if isinstance(value, dict):
-        return {str(key): _canonical(item) for key, item in value.items()}
+        return {str(key): canonical_form(item) for key, item in value.items()}
     if isinstance(value, set | frozenset):
-        return sorted(map(_canonical, value), key=repr)
+        return sorted(map(canonical_form, value), key=repr)
     if isinstance(value, list | tuple):
-        return [_canonical(item) for item in value]
+        return [canonical_form(item) for item in value]
     return msgspec.to_builtins(value, enc_hook=str)
 
 
@@ -222,7 +222,7 @@ class Tool(Generic[P, R]):
         values, parameters = msgspec.structs.asdict(parsed), self.signature.parameters
         # Defaults stay out, so that a deploy that adds an optional parameter does not blind the repeat guard.
         stated = {name: value for name, value in values.items() if value != parameters[name].default}
-        return values, msgspec.json.encode(_canonical(stated), order="sorted")
+        return values, msgspec.json.encode(canonical_form(stated), order="sorted")
 
 
 def _arguments_struct(name: str, signature: Signature) -> type[msgspec.Struct]:

@@ -32,6 +32,9 @@ class ModelServer(Server):
             return exchange.reply({"error": {"message": fault[1]}}, fault[0], {"Retry-After": "0"})
         turn = 1 + sum(message["role"] == "assistant" for message in request["messages"])
         reply = self.script[turn - 1] if "tools" in request else {"text": "a summary"}
+        if not request.get("stream"):
+            self.answered.append(turn)
+            return exchange.reply(_whole_completion(reply, turn))
         exchange.send_response(200)
         exchange.send_header("Content-Type", "text/event-stream")
         exchange.end_headers()
@@ -77,6 +80,22 @@ def _halves(text):
 
 def _arguments(call):
     return call["args"] if isinstance(call["args"], str) else json.dumps(call["args"])
+
+
+def _whole_completion(reply, turn):
+    calls = [
+        {"id": f"call_{turn}_{i}", "type": "function", "function": {"name": c["tool"], "arguments": _arguments(c)}}
+        for i, c in enumerate(reply.get("calls", ()))
+    ]
+    message = {"role": "assistant", "content": reply.get("text"), **({"tool_calls": calls} if calls else {})}
+    return {
+        "id": f"reply-{turn}",
+        "object": "chat.completion",
+        "created": 1,
+        "model": "stand-in",
+        "choices": [{"index": 0, "message": message, "finish_reason": "tool_calls" if calls else "stop"}],
+        "usage": {"prompt_tokens": 100, "completion_tokens": 10, "total_tokens": 110},
+    }
 
 
 def _openai(reply, turn):

@@ -106,8 +106,12 @@ class Follower:
         while True:
             seen, now = state.seq, self._context.machine.now()
             standing, busy = status.standing(state, now), status.is_busy(state, now)
-            at_rest = standing.status not in ("running", "waiting") or standing.waits_for in ("upgrade", "message")
-            if not busy and (at_rest or state.paused):
+            at_rest = standing.status not in ("running", "waiting") or standing.waits_for in (
+                "upgrade",
+                "message",
+                "program",
+            )
+            if not busy and (at_rest or state.paused or (state.setup.own_loop and not state.setup.tools)):
                 return
             if (cause := self._cause(standing, busy, now)) != waiting_for:
                 since, waiting_for = now, cause

@@ -16,7 +16,7 @@ from deadreckon.host import processes
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
 from deadreckon.host.nats_accounts import JANITOR
-from deadreckon.runtime import discovery, logins
+from deadreckon.runtime import discovery, logins, outages
 from deadreckon.runtime.connection import connect
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import alongside
@@ -78,8 +78,8 @@ class Host:
                 processes.own_children(self.worker, home.untracked(self.worker))
             async with alongside() as group:
                 for name, context in contexts.items():
-                    await session.refuse_half_restored(context.log)
-                    group.start_soon(session.end_on_restore, context.log)
+                    await outages.refuse_half_restored(context.log)
+                    group.start_soon(outages.end_on_restore, context.log)
                     if name == "projector" and self.locks[name].descriptor is None:
                         group.start_soon(self._start, name, context, group)  # once the home's other one has gone
                     else:

@@ -8,10 +8,9 @@ import anyio
 import msgspec
 
 from deadreckon import settings as configuration
-from deadreckon.cli import session
 from deadreckon.cli.setups import sandbox_notice
 from deadreckon.cli.terminal import inform, print_json, print_text, table
-from deadreckon.client import Client
+from deadreckon.client import Client, connected
 from deadreckon.errors import (
     Damaged,
     DeadreckonError,
@@ -99,7 +98,7 @@ def _about_services(services: Sequence[Mapping[str, str]]) -> list[Finding]:
 async def _examine(settings: Settings) -> list[Finding]:
     findings = [] if settings.is_outside_client else [_sandbox_here(settings)]
     try:
-        async with session.client(settings) as client:
+        async with connected(settings) as client:
             findings += await client.ask_control(Probe(client.context.named_store), list[Finding])
             with suppress(Forbidden):  # a service's own login may not ask
                 findings += _about_services(await discovery.census(client.context.bus))

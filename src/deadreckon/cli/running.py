@@ -17,12 +17,13 @@ from deadreckon.cli import choosing, logs, session, setups, terminal, views
 from deadreckon.cli.following import Follower
 from deadreckon.cli.setups import Flags
 from deadreckon.cli.terminal import inform
-from deadreckon.client import Client
+from deadreckon.client import Client, connected
 from deadreckon.errors import Refused, UsageError
 from deadreckon.host import background, folder_claim, processes, sandbox
 from deadreckon.projections import memory, status
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
+from deadreckon.runtime import outages
 from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.log import TaskLog, check_id
 from deadreckon.runtime.masking import Mask
@@ -120,7 +121,7 @@ async def _attach(client: Client, task: Task, changes: dict[str, Any], files: Fi
     lost = setup.pool is None and (
         choosing.files_are_lost(client.context, task) or setup.workspace != task.setup.workspace
     )
-    if setup.pool is None and not finished and task.answer is None:
+    if setup.pool is None and not finished and task.answer is None and not setup.own_loop:
         providers.check(setup.model)
     if not task.readable:
         return task.id
@@ -141,13 +142,13 @@ async def _attach(client: Client, task: Task, changes: dict[str, Any], files: Fi
 def _execute(settings: Settings, flags: Flags, pick: Callable[[Client], Awaitable[str]], task_id: str | None) -> int:
     terminal.reserve_stdout()
     logs.for_a_command(logging.INFO)
-    outage = max(settings.wait, session.OUTAGE_SECONDS)
+    outage = max(settings.wait, outages.OUTAGE_SECONDS)
 
     hosted: list[tuple[Executor, TaskLog]] = []
 
     async def work() -> int:
         nonlocal task_id
-        async with session.client(settings, outage) as client:
+        async with connected(settings, outage) as client:
             task_id = await pick(client)
             return await (_detach(client, task_id, flags) if flags.detach else _host(client, task_id, flags, hosted))
 
@@ -225,7 +226,9 @@ async def _report(client: Client, task: Task, as_json: bool, *, seen: bool) -> i
         inform(views.inbox_item(item))
     for job in task.running_jobs:
         inform(f"{job.id} is still running. To end it: deadreckon stop {task.id} --job {job.id}")
-    if summary.status == "stopped":
+    if task.setup.own_loop and summary.status in ("failed", "waiting", "running"):
+        inform("Nothing is lost. To go on, run its program again.")
+    elif summary.status == "stopped":
         inform(f"To continue it: deadreckon send {task.id} TEXT --resume")
     elif summary.status in ("failed", "waiting", "running") and "deadreckon resume" not in (summary.reason or ""):
         inform(f"Nothing is lost. To go on: deadreckon resume {task.id}")

@@ -23,6 +23,11 @@ def host_of(worker: str) -> str:
     return worker.partition("-")[0]
 
 
+def process_of(worker: str) -> str:
+    """A process that hosts several tasks apart has a worker `ID_N` for each."""
+    return worker.partition("_")[0]
+
+
 class Home:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -78,7 +83,7 @@ class Home:
         """True only on proof, which needs the worker to have run on this host."""
         if host_of(worker) != self.host or not subjects.is_name(worker):
             return False
-        lock = self.lock(f"workers/{worker}")
+        lock = self.lock(f"workers/{process_of(worker)}")
         if lock.is_held():
             return False
         lock.path.unlink(missing_ok=True)
@@ -86,7 +91,7 @@ class Home:
 
     def untracked(self, worker: str) -> Path:
         """Exists if the worker started a process that cannot be found again."""
-        return self.run / "workers" / f"{worker}.untracked"
+        return self.run / "workers" / f"{process_of(worker)}.untracked"
 
     def folder_key(self, folder: Path) -> str:
         return hashlib.sha256(os.fsencode(folder)).hexdigest()[:24]

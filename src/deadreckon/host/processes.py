@@ -95,7 +95,7 @@ def exit_status(stem: Path) -> int | None:
 
 
 def owned(owner: str, session: int | None = None) -> list[psutil.Process]:
-    """Live processes tagged `owner` or `owner/...`, those in a session that one leads, and their descendants."""
+    """Live processes tagged `owner`, `owner/...` or `owner_...`, those in sessions that they lead, and descendants."""
     sessions = {session}
     everyone: list[tuple[psutil.Process, int]] = []
     found: dict[int, psutil.Process] = {}
@@ -103,7 +103,9 @@ def owned(owner: str, session: int | None = None) -> list[psutil.Process]:
         with suppress(psutil.Error, OSError):
             process, its_session = psutil.Process(pid), os.getsid(pid)
             everyone.append((process, its_session))
-            if pid != os.getpid() and f"{process.environ().get(OWNER_VARIABLE)}/".startswith(f"{owner}/"):
+            if pid != os.getpid() and f"{process.environ().get(OWNER_VARIABLE)}/".startswith(
+                (f"{owner}/", f"{owner}_")
+            ):
                 found[pid] = process
                 sessions.add(pid if its_session == pid else session)
     found |= {process.pid: process for process, its_session in everyone if its_session in sessions}

@@ -9,6 +9,7 @@ from deadreckon.cli.console.api import Api
 from deadreckon.cli.console.site import Site
 from deadreckon.cli.terminal import inform, print_json, print_text
 from deadreckon.client import Client
+from deadreckon.runtime import outages
 
 
 def serve(actor: str | None, listen: str, hosts: tuple[str, ...], as_json: bool) -> None:
@@ -32,4 +33,4 @@ async def _serve(client: Client, listen: str, hosts: tuple[str, ...], as_json: b
             print_json({"url": link, "token": token})
         else:
             print_text(link)
-        await session.end_on_restore(client.context.log)
+        await outages.end_on_restore(client.context.log)

@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from deadreckon.cli import session
 from deadreckon.cli.fleet import backup_file
 from deadreckon.cli.fleet.backup_file import End, Header, Key, Message
 from deadreckon.errors import Damaged, Refused, UsageError
@@ -17,7 +16,7 @@ from deadreckon.host.locks import Lock
 from deadreckon.host.nats_accounts import JANITOR
 from deadreckon.projections import status
 from deadreckon.projections.task import Task
-from deadreckon.runtime import logins
+from deadreckon.runtime import logins, outages
 from deadreckon.runtime.connection import connect
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import alongside, task_group
@@ -41,14 +40,14 @@ async def _connected(settings: Settings) -> AsyncIterator[Context]:
         raise UsageError("a backup holds the keys, so it is made and restored on control's host, with its login")
     user = JANITOR if logins.has_user_for_each_service(settings) else None
     async with connect(settings, user=user, patience=_SERVER_SECONDS) as context, alongside() as group:
-        group.start_soon(session.give_up_on_outage, context.log, settings.home, _SERVER_SECONDS)
+        group.start_soon(outages.give_up_on_outage, context.log, settings.home, _SERVER_SECONDS)
         yield context
 
 
 async def create(settings: Settings, path: Path) -> dict[str, Any]:
     """Safe while tasks run. A task's key is made before its first event, so the keys are read last."""
     async with _connected(settings) as context:
-        await session.refuse_half_restored(context.log)
+        await outages.refuse_half_restored(context.log)
         taken, keys, tasks, events = datetime.fromtimestamp(context.machine.now(), UTC), context.home.keys, set(), 0
         with backup_file.writing(path) as backup:
             backup.add(Header(backup_file.VERSION, taken))
@@ -87,7 +86,7 @@ async def restore(settings: Settings, path: Path) -> dict[str, Any]:
             files.write_file(context.home.keys / name, data, replace=not name.startswith("tokens/"))
         tasks = await _copy_messages(log, path)
         held = [task for task in sorted(tasks) if await _hold(context, task, header.taken)]
-        await _copy(log, RESTORE_MARK, session.RESTORE_FINISHED, begun_at)
+        await _copy(log, RESTORE_MARK, outages.RESTORE_FINISHED, begun_at)
     return {"taken": header.taken, "tasks": len(tasks), "held": held}
 
 

@@ -1,0 +1,47 @@
+"""Decisions for a task whose loop is a user's program."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from deadreckon.projections import authority, dispatch, reconciliation
+from deadreckon.projections.ledger import Operation
+from deadreckon.projections.settlement import AskPerson, WaitUntil
+from deadreckon.projections.task import Task
+
+
+class Obstacle(Struct, frozen=True):
+    """What keeps a call from its result, and is not just about to give way."""
+
+    kind: Literal["approval", "person", "verdict", "tool", "accepted"]
+    op: Operation
+    """The call's own operation, or the unknown one that holds it."""
+    reason: str
+    until: float | None = None
+
+
+def obstacle(task: Task, op: Operation, now: float, can_run: dispatch.CanRun) -> Obstacle | None:
+    if dispatch.is_held(task, op):
+        op = dispatch.holding(task) or op
+    if op.request is not None and authority.awaits_approval(task, op):
+        return Obstacle("approval", op, op.request.reason)
+    if op.state != "unknown" or (reconciliation.may_go_on(task, op, now) and can_run(op)):
+        return None
+    if op.doubt_accepted:
+        return Obstacle("accepted", op, "the task goes on with that doubt")
+    step = reconciliation.step_for(task, op, now)
+    if isinstance(step, AskPerson):
+        return Obstacle("person", op, step.reason)
+    if not can_run(op):
+        return Obstacle("tool", op, f"this run has not offered the tool {op.tool}, which could settle it")
+    return Obstacle("verdict", op, step.reason, step.verdict_at or step.at) if isinstance(step, WaitUntil) else None
+
+
+def conflict(op: Operation, tool: str, digest: str) -> str | None:
+    """Why a call cannot go by the name that this operation has."""
+    if (op.tool, op.digest) == (tool, digest):
+        return None
+    return (
+        f"the name {op.name!r} stands for {op.id}, {op.tool}({op.args.text[:300]}), and this call differs. "
+        "Give another action another name. If an argument changes from run to run, get it from a recorded step."
+    )

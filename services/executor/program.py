@@ -1,0 +1,50 @@
+"""A user's own loop, as the lease holder sees it: the tools that it has handed over, and the calls that it waits on."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import anyio
+
+from deadreckon.projections.ledger import Operation
+from deadreckon.tools import Tool
+
+
+class Offer(NamedTuple):
+    tool: Tool[..., Any]
+    run: Callable[[Callable[[], Any]], Any]
+    """Calls one of the tool's functions where the program wants it run. It may block."""
+
+
+@dataclass
+class Program:
+    by_tool: dict[str, Offer] = field(default_factory=dict)
+    by_call: dict[str, Offer] = field(default_factory=dict)
+    """For a tool that was made for one call, and fits no other."""
+    awaited: list[str] = field(default_factory=list)
+    working: anyio.Lock = field(default_factory=lambda: anyio.Lock(fast_acquire=True))
+    """Held while files may be half changed."""
+    nudged: bool = False
+    _nap: anyio.CancelScope | None = None
+
+    def offer_for(self, op: Operation) -> Offer | None:
+        return self.by_call.get(op.name or "") or self.by_tool.get(op.tool)
+
+    def can_run(self, op: Operation) -> bool:
+        """An intent that an earlier run left behind is attempted only if this run makes the same call."""
+        wanted = op.state != "intended" or op.by_person or op.name in self.awaited
+        return wanted and self.offer_for(op) is not None
+
+    def nudge(self) -> None:
+        """More can be run, with no event to say so."""
+        self.nudged = True
+        if self._nap is not None:
+            self._nap.cancel()
+
+    @contextmanager
+    def napping(self) -> Iterator[None]:
+        with anyio.CancelScope() as self._nap:
+            if self.nudged:
+                self._nap.cancel()
+            yield

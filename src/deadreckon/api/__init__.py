@@ -1,0 +1,1 @@
+"""What `deadreckon.connect()` gives a Python program."""

@@ -1,0 +1,142 @@
+"""Our services run on a loop of their own, so that a program that blocks its loop loses no lease."""
+
+import asyncio
+import contextvars
+import inspect
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager
+from functools import cache
+from os import getpid
+from typing import Any, Generic, TypeVar
+
+import anyio
+
+from deadreckon.errors import UsageError
+from deadreckon.runtime.groups import alongside
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_Job = tuple[Callable[[Any], Awaitable[Any]], Future[Any]]
+
+inside_tool: contextvars.ContextVar[object] = contextvars.ContextVar("inside_tool", default=None)
+"""The task whose tool is running, if this code was called by one."""
+
+
+@cache
+def _loop(_process: int) -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="deadreckon", daemon=True).start()
+    return loop
+
+
+def _settle(future: Future[Any], value: object = None, error: BaseException | None = None) -> None:
+    if not future.done() and future.set_running_or_notify_cancel():
+        future.set_result(value) if error is None else future.set_exception(error)
+
+
+class Held(Generic[T]):
+    """An async context manager, held open on our loop. Any thread may use what it yields."""
+
+    def __init__(self, manager: Callable[[], AbstractAsyncContextManager[T]], closed: str) -> None:
+        self._loop, self._closed = _loop(getpid()), closed
+        self._jobs: asyncio.Queue[_Job | None] = asyncio.Queue()
+        self._ending: BaseException | None = None
+        self._pending: set[Future[Any]] = set()
+        self.entered: Future[None] = Future()
+        self._left: Future[None] = Future()
+        # An empty context: the caller's own may say that another async library is running.
+        contextvars.Context().run(asyncio.run_coroutine_threadsafe, self._hold(manager), self._loop)
+
+    async def _hold(self, manager: Callable[[], AbstractAsyncContextManager[T]]) -> None:
+        try:
+            async with manager() as value, alongside() as group:
+                _settle(self.entered)
+                while not self.entered.cancelled() and (job := await self._jobs.get()):
+                    group.start_soon(self._work, value, *job)
+        except BaseException as error:
+            self._ending = error
+        self._ending = self._ending or UsageError(self._closed)
+        for future in (self.entered, *self._pending):
+            _settle(future, error=self._ending)
+        _settle(self._left)
+
+    async def _work(self, value: T, function: Callable[[T], Awaitable[Any]], future: Future[Any]) -> None:
+        with anyio.CancelScope() as scope:
+            future.add_done_callback(lambda _: future.cancelled() and self._loop.call_soon_threadsafe(scope.cancel))
+            try:
+                _settle(future, await function(value))
+            except asyncio.CancelledError:
+                raise
+            except BaseException as error:
+                _settle(future, error=error)
+        self._pending.discard(future)
+
+    def run(self, function: Callable[[T], Awaitable[R]]) -> Future[R]:
+        """Cancelling the future cancels the work."""
+        future: Future[R] = Future()
+
+        def enqueue() -> None:
+            if self._ending is not None:
+                return _settle(future, error=self._ending)
+            self._pending.add(future)
+            return self._jobs.put_nowait((function, future))
+
+        self._loop.call_soon_threadsafe(enqueue)
+        return future
+
+    def leave(self) -> Future[None]:
+        self._loop.call_soon_threadsafe(self._jobs.put_nowait, None)
+        return self._left
+
+
+async def awaited(future: Future[T]) -> T:
+    return await asyncio.wrap_future(future)
+
+
+async def to_the_end(future: Future[T]) -> T:
+    """For leaving a block: a cancellation waits until that is done."""
+    with anyio.CancelScope(shield=True):
+        return await asyncio.shield(asyncio.wrap_future(future))
+    raise AssertionError
+
+
+def blocked_on(future: Future[T]) -> T:
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # after Ctrl-C
+
+
+class Caller:
+    """Runs a tool's functions as the program would have: with its context variables, and on its loop."""
+
+    def __init__(self, task: object) -> None:
+        self._context, self._task = contextvars.copy_context(), task
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self.error: BaseException | None = None
+
+    def on_this_loop(self) -> "Caller":
+        self._loop = asyncio.get_running_loop()
+        return self
+
+    def __call__(self, function: Callable[[], Any]) -> Any:
+        try:
+            return self._context.copy().run(self._run, function)
+        except BaseException as error:
+            self.error = error
+            raise
+
+    def _run(self, function: Callable[[], Any]) -> Any:
+        inside_tool.set(self._task)
+        if not inspect.isawaitable(value := function()):
+            return value
+        if self._loop is None or self._loop.is_closed():
+            return asyncio.run(_result_of(value))
+        return asyncio.run_coroutine_threadsafe(_result_of(value), self._loop).result()
+
+
+async def _result_of(awaitable: Awaitable[T]) -> T:
+    return await awaitable

@@ -1,0 +1,200 @@
+"""`deadreckon.connect()`, and the client that it gives."""
+
+import os
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, NoReturn, TypedDict, Unpack
+
+import msgspec
+
+from deadreckon import settings as configuration
+from deadreckon.api import engine, submitted
+from deadreckon.api.bridge import Held, awaited, blocked_on, to_the_end
+from deadreckon.api.engine import Engine
+from deadreckon.api.handle import BlockingTaskHandle, TaskHandle
+from deadreckon.api.run import Entry
+from deadreckon.api.task import BlockingTask, Task
+from deadreckon.errors import UsageError
+from deadreckon.runtime.log import check_id
+from deadreckon.schemas.values import DEFAULT_EXCLUDES, OWN_LOOP, FilesChoice, Setup
+from deadreckon.settings import Settings, absolute
+from deadreckon.tools import Tool
+
+PathLike = str | os.PathLike[str]
+
+
+class SubmitOptions(TypedDict, total=False):
+    """As the flags of `deadreckon run`. `source` is its --from."""
+
+    id: str
+    model: str
+    workspace: PathLike | None
+    source: PathLike | None
+    tools: Sequence[Tool[..., Any] | str | Path]
+    pool: str | None
+    strict: bool
+    max_turns: int | None
+    max_tokens: int | None
+
+
+class TaskOptions(TypedDict, total=False):
+    workspace: PathLike | None
+    """Restored on entry, and committed after each call that may change it, each step, and the last line."""
+    tools: Iterable[Tool[..., Any]]
+    """Offered from the start, so that they can settle or undo what this run does not call again."""
+    description: str
+    files: FilesChoice | None
+    wait_for_person: float
+    """Seconds that a call waits for an approval or a verdict before it raises."""
+
+
+def _refuse_unknown(options: Iterable[str], known: Iterable[str], function: str) -> None:
+    if unknown := sorted(set(options) - set(known)):
+        raise UsageError(f"{function} has no option {unknown[0]}. It has: {', '.join(known)}.")
+
+
+class _Client:
+    def __init__(self, held: Held[Engine], settings: Settings) -> None:
+        self._engine, self.settings = held, settings
+
+    def _setup(self, workspace: PathLike | None, **fields: Any) -> Setup:
+        settings, folder = self.settings, None if workspace is None else absolute(os.fspath(workspace))
+        if folder is not None and fields.get("pool") is None:
+            if folder.is_relative_to(settings.home) or folder.is_file() or not folder.parent.is_dir():
+                raise UsageError(f"the workspace {folder} must be a folder outside DEADRECKON_HOME, or new in one")
+            folder.mkdir(exist_ok=True)
+        fields |= {
+            "workspace": None if folder is None else str(folder),
+            "exclude": (*(DEFAULT_EXCLUDES if settings.default_excludes else ()), *settings.exclude),
+            "cachedir_tag": settings.cachedir_tag,
+            "config": str(settings.config) if settings.config else None,
+        }
+        try:
+            return msgspec.convert(msgspec.to_builtins(fields), Setup)
+        except (msgspec.ValidationError, TypeError) as error:
+            raise UsageError(f"the task's options are not valid: {error}") from None
+
+    def _submit(self, prompt: str, options: SubmitOptions) -> tuple[str, Future[None]]:
+        _refuse_unknown(options, SubmitOptions.__annotations__, "submit")
+        settings, task_id, pool = self.settings, check_id(options.get("id") or submitted.new_id()), options.get("pool")
+        if not (model := options.get("model") or settings.model):
+            raise UsageError('name a model: client.submit(..., model="openai:NAME"), anthropic:NAME or script:FILE')
+        provider, name = configuration.split_model(model)
+        if pool is not None and options.get("tools"):
+            raise UsageError("a pool's workers bring their own tools. Pass --tools to `up` or `serve executor`.")
+        source = None if (given := options.get("source")) is None else os.fspath(given)
+        setup = self._setup(
+            options.get("workspace"),
+            model=f"script:{absolute(name)}" if provider == "script" else model,
+            source=str(absolute(source)) if source and (":" not in source or os.path.isdir(source)) else source,
+            tools=() if pool else submitted.references(task_id, options.get("tools", settings.tools)),
+            directory=str(configuration.current_directory()),
+            pool=pool,
+            strict=options.get("strict", False),
+            max_turns=options.get("max_turns", settings.max_turns),
+            max_tokens=options.get("max_tokens", settings.max_tokens),
+            model_options=settings.model_options,
+            compact_at=settings.compact_at,
+            command_timeout=settings.command_timeout,
+            sandbox=settings.sandbox_terms,
+        )
+        return task_id, self._engine.run(lambda ours: submitted.submit(ours, task_id, prompt, setup))
+
+    def _entry(self, task_id: str, options: TaskOptions) -> Entry:
+        _refuse_unknown(options, TaskOptions.__annotations__, "task")
+        description = options.get("description") or f"The program's own loop, {check_id(task_id)}"
+        setup = self._setup(options.get("workspace"), model=OWN_LOOP)
+        return Entry(check_id(task_id), setup, description, (), options.get("files"), options.get("wait_for_person", 0))
+
+    def _sql(self, query: str) -> Future[list[dict[str, Any]]]:
+        async def rows(ours: Engine) -> list[dict[str, Any]]:
+            columns, found = await ours.client.sql(query)
+            return [dict(zip(columns, row, strict=True)) for row in found]
+
+        return self._engine.run(rows)
+
+    def _ids(self) -> Future[list[str]]:
+        return self._engine.run(lambda ours: ours.client.ids())
+
+
+class Client(_Client):
+    async def submit(self, prompt: str, **options: Unpack[SubmitOptions]) -> TaskHandle:
+        """Have our agent run a task, or go on with the one that has this id. With no pool, this process works on it."""
+        task_id, done = self._submit(prompt, options)
+        await awaited(done)
+        return TaskHandle(self._engine, task_id, awaited, hosts=True)
+
+    def get(self, task_id: str) -> TaskHandle:
+        """To steer and watch a task without working on it."""
+        return TaskHandle(self._engine, check_id(task_id), awaited, hosts=False)
+
+    def task(self, task_id: str, **options: Unpack[TaskOptions]) -> Task:
+        """A task whose loop is yours. Enter it with `async with`."""
+        return Task(self._engine, self._entry(task_id, options), options.get("tools", ()))
+
+    async def ids(self) -> list[str]:
+        return await awaited(self._ids())
+
+    async def sql(self, query: str) -> list[dict[str, Any]]:
+        return await awaited(self._sql(query))
+
+
+class BlockingClient(_Client):
+    """`Client`, for a program with no event loop."""
+
+    def submit(self, prompt: str, **options: Unpack[SubmitOptions]) -> BlockingTaskHandle:
+        task_id, done = self._submit(prompt, options)
+        blocked_on(done)
+        return BlockingTaskHandle(self._engine, task_id, blocked_on, hosts=True)
+
+    def get(self, task_id: str) -> BlockingTaskHandle:
+        return BlockingTaskHandle(self._engine, check_id(task_id), blocked_on, hosts=False)
+
+    def task(self, task_id: str, **options: Unpack[TaskOptions]) -> BlockingTask:
+        return BlockingTask(self._engine, self._entry(task_id, options), options.get("tools", ()))
+
+    def ids(self) -> list[str]:
+        return blocked_on(self._ids())
+
+    def sql(self, query: str) -> list[dict[str, Any]]:
+        return blocked_on(self._sql(query))
+
+
+class Connection:
+    """`async with` gives a Client, and `with` a BlockingClient."""
+
+    _held: Held[Engine]
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def _open(self) -> Future[None]:
+        closed = "this client is closed. Use it inside the block of deadreckon.connect()."
+        self._held = Held(lambda: engine.started(self._settings), closed)
+        return self._held.entered
+
+    async def __aenter__(self) -> Client:
+        await awaited(self._open())
+        return Client(self._held, self._settings)
+
+    async def __aexit__(self, *_: object) -> None:
+        await to_the_end(self._held.leave())
+
+    def __enter__(self) -> BlockingClient:
+        blocked_on(self._open())
+        return BlockingClient(self._held, self._settings)
+
+    def __exit__(self, *_: object) -> None:
+        self._held.leave().result()
+
+    def __await__(self) -> NoReturn:
+        raise UsageError("write `async with deadreckon.connect() as client:`")
+
+
+def connect(*, home: PathLike | None = None, **settings: object) -> Connection:
+    """Settings are those of deadreckon.toml, and win over the environment. With none, the embedded stack starts."""
+    _refuse_unknown(settings, configuration.NAMES, "connect")
+    environ = {**os.environ, **({} if home is None else {"DEADRECKON_HOME": os.fspath(home)})}
+    given = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in settings.items()}
+    return Connection(configuration.load(environ, **given))

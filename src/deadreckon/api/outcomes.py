@@ -1,0 +1,44 @@
+"""The errors by which a task's own loop learns that a call has no receipt."""
+
+from deadreckon.errors import ApprovalNeeded, CallFailed, NeedsDecision, OutcomeUnknown, Refused
+from deadreckon.projections import inbox, memory, status
+from deadreckon.projections.ledger import Operation
+from deadreckon.projections.own_loop import Obstacle
+from deadreckon.projections.task import Task
+
+
+def _subject(op: Operation) -> str:
+    return f"{op.name!r} ({op.id}, {op.tool})" if op.name else f"{op.id} ({op.title})"
+
+
+def failed(task: Task, op: Operation) -> CallFailed:
+    what = "failed" if op.state == "failed" else "was not run"
+    message = f"{task.id}: {_subject(op)} {what}: {op.reason}"
+    return CallFailed(message, name=op.name or "", op=op.id, state=op.state, for_model=memory.result_text(op))
+
+
+def blocked(task: Task, call: Operation, obstacle: Obstacle) -> NeedsDecision:
+    op = obstacle.op
+    opening = f"{task.id}: " + ("" if op is call else f"{_subject(call)} is held, since ") + _subject(op)
+    if obstacle.kind == "approval":
+        remedy = f"Run the program again after: deadreckon approve {task.id} {op.id}"
+        return ApprovalNeeded(f"{opening} waits: {obstacle.reason}. {remedy}", task=task.id, op=op.id)
+    resolve = f'deadreckon resolve {task.id} {op.id} --as happened|not-happened [--retry] --note "..."'
+    remedy = {
+        "verdict": "Run the program again later, or check the service and say",
+        "tool": "Pass it to client.task(..., tools=[...]), or check the service and say",
+    }.get(obstacle.kind, "Check the service, and run the program again after")
+    message = f"{opening} may have happened ({op.reason}), and {obstacle.reason}. {remedy}:\n  {resolve}"
+    error = OutcomeUnknown(message, task=task.id, op=op.id)
+    error.for_model = memory.result_text(op) if obstacle.kind == "accepted" else None
+    return error
+
+
+def needs_person(task: Task, now: float) -> NeedsDecision | Refused:
+    """For a task that cannot be entered."""
+    items = [item for item in inbox.items(task, now) if item.op is None]
+    if not items:
+        return Refused(f"{task.id}: {status.standing(task, now).reason}. Choose another id.")
+    choices = "|".join(task.question.choices) if task.question else None
+    remedy = f'Pass files="{choices}" to client.task' if choices else f"Go on with: {items[0].commands[0]}"
+    return NeedsDecision(f"{task.id}: {items[0].text} ({'; '.join(items[0].evidence)}). {remedy}", task=task.id)
