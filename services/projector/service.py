@@ -126,6 +126,8 @@ class Projector(Service):
         except BaseException:
             self._tasks.clear()  # they are ahead of the manifest
             raise
+        finally:
+            gc.unfreeze()
         segments.publish()
         self._behind_since = began if self._context.log.heard > segments.manifest.seq else None
         return events
@@ -184,6 +186,8 @@ def _fold_into_rows(states: dict[str, Task], messages: list[Stored]) -> tables.B
             if (task := states.get(stored.task)) and (event := chain.accept(task, stored.seq, stored.data)):
                 batch.add(task, event)
         batch.finish(states)
+        if len(messages) >= _EVENTS_PER_COMMIT:
+            gc.freeze()  # until we have caught up
     finally:
         gc.enable()
     return batch
