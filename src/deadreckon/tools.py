@@ -27,7 +27,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
 
-_TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 _REPEAT_SCHEMA = {
     "type": "string",
     "description": "Leave this out, unless a result told you to pass it in order to repeat an action on purpose.",
@@ -331,7 +331,7 @@ def tool(
         if not callable(target):
             raise ToolError(f"@tool takes its options by name, as in @tool(effect={target!r})")
         tool_name = name or target.__name__
-        if not _TOOL_NAME.fullmatch(tool_name):
+        if not TOOL_NAME.fullmatch(tool_name):
             raise ToolError(f"{tool_name!r} cannot name a tool. Pass name= with 1 to 64 of A-Z, a-z, 0-9, _ and -.")
         options = {*Contract.__struct_fields__, *Reach.__struct_fields__} - {"lookup", "undo", "declared", "revoke"}
         if unknown := sorted(terms.keys() - options):

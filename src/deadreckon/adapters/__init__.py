@@ -1,0 +1,1 @@
+"""Memory, workspace and ledger for agents that are built on a framework. Each module needs its extra."""
