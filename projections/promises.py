@@ -61,6 +61,7 @@ class Checker(Struct):
     _lease: int | None = None
     _epoch: int = 0
     _held: bool = False
+    _own_loop: bool = False
     _policy: Policy = Policy()
     _contracts: dict[str, Contract] | None = None
     _revisions: int = 0
@@ -139,6 +140,8 @@ class Checker(Struct):
 
     def _learn(self, event: Event) -> None:
         match body := event.body:
+            case ev.TaskSubmitted():
+                self._own_loop = body.setup.own_loop
             case ev.LeaseAcquired():
                 self._lease, self._epoch = body.epoch, max(self._epoch, body.epoch)
             case ev.LeaseReleased() | ev.LeaseExpired() if body.epoch == self._lease:
@@ -152,7 +155,9 @@ class Checker(Struct):
                 self._admit_gap()
                 self._held = False  # the break may hide the release
             case ev.ToolsLoaded():
-                self._revisions += self._contracts is not None
+                before = (self._contracts or {}).items()
+                only_adds = self._own_loop and all(body.contracts.get(name) == old for name, old in before)
+                self._revisions += self._contracts is not None and not only_adds
                 self._contracts = body.contracts
             case ev.PolicyLoaded():
                 self._policy, self._revisions = body.policy, self._revisions + 1
@@ -164,6 +169,8 @@ class Checker(Struct):
             case ev.ModelReplied():
                 for intent in body.intents:
                     self._operations.setdefault(intent.op, _Books(intent.tool))
+            case ev.CallIntended():
+                self._operations.setdefault(body.op, _Books(body.tool))
             case ev.UndoRequested() if body.undoes in self._operations:
                 tool = self._operations[body.undoes].tool
                 self._operations.setdefault(body.op, _Books(tool, undone_for=event.envelope.actor))

@@ -108,7 +108,9 @@ class Batch:
             if (called := task.operations[op_id]).told_n == header.n and called.turn is not None:
                 result = {"part": part, "role": "tool", "turn": called.turn, "op": op_id, "text": called.told}
                 rows["messages"].append(place | result)
-        if isinstance(body, (ev.ModelReplied, ev.MemoryCompacted)):
+        if isinstance(body, (ev.ModelReplied, ev.MemoryCompacted)) or (
+            isinstance(body, ev.StepRecorded) and body.kind == "turn"
+        ):
             rows["token_use"].append(place | _token_use(task, body))
         if (kept := task.snapshots.get(header.n)) is not None:
             snapshot = kept.snapshot
@@ -180,10 +182,10 @@ def _conversation(task: Task) -> Iterator[Row]:
             yield {"role": "user", "text": entry.content.text}
 
 
-def _token_use(task: Task, body: ev.ModelReplied | ev.MemoryCompacted) -> Row:
+def _token_use(task: Task, body: ev.ModelReplied | ev.MemoryCompacted | ev.StepRecorded) -> Row:
     return {
-        "turn": getattr(body, "turn", None),
-        "purpose": "reply" if isinstance(body, ev.ModelReplied) else "compaction",
+        "turn": None if isinstance(body, ev.MemoryCompacted) else task.turns,
+        "purpose": "compaction" if isinstance(body, ev.MemoryCompacted) else "reply",
         "model": task.setup.model,
         "input_tokens": body.usage.input_tokens,
         "output_tokens": body.usage.output_tokens,

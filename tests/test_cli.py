@@ -2,6 +2,8 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from deadreckon.cli.main import cli
 from support.rig import eventually, ledger
 from support.scripts import DONE, shell, use, write
@@ -132,6 +134,7 @@ def pay(call: Call):
     assert task["snapshot"]["size"] == 500_000
 
 
+@pytest.mark.slow
 def test_exclusions_and_the_rollout_mode_as_flags_and_settings(rig):
     (rig.workspace / "__pycache__").mkdir()
     for name in ("__pycache__/a", "a.log", "kept"):

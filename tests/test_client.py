@@ -274,3 +274,35 @@ async def test_a_blocked_loop_keeps_its_lease_and_a_second_run_is_refused(rig, s
                 pass
         await task.call("pay", send, text="pay")
     assert sent == ["pay"]
+
+
+@pytest.mark.slow
+async def test_the_readers_of_the_log_know_such_a_task(client, stack, task_id, send, tmp_path):
+    @tool(approval=True)
+    def wire():
+        return "wired"
+
+    async def program():
+        async with client.task(task_id, workspace=tmp_path / "work", wait_for_person=60) as task:
+            await task.turn("ask", lambda: {"usage": {"input_tokens": 5, "output_tokens": 1}})
+            await task.call("wire", wire)
+
+    with pytest.raises(ApprovalNeeded):
+        async with client.task(task_id, workspace=tmp_path / "work") as task:
+            await task.call("wire", wire)
+    await client.get(task_id).approve("op-1")
+    async with client.task(task_id, workspace=tmp_path / "work", tools=[send]) as task:  # a new tool voids no approval
+        await task.call("wire", wire)
+    await program()
+
+    bundle = tmp_path / "bundle"
+    stack.cli("audit", "export", task_id, "-o", bundle)
+    stack.cli("audit", "verify", bundle)
+    assert "wire" in stack.cli("report", task_id).out and "wire" in stack.cli("inventory", task_id).out
+    assert stack.cli("replay", task_id, "--json").json["request"] is None
+    assert stack.cli("replay", task_id, "--at", 5, "--json").json["request"] is None
+    assert stack.cli("resume", task_id, "--json").json["status"] == "completed"
+    assert "program's own" in stack.cli("rewind", task_id, "--to", 3, status=1).err
+    assert await client.sql(f"SELECT turn, input_tokens FROM token_use WHERE task = '{task_id}'") == [
+        {"turn": 1, "input_tokens": 5}
+    ]

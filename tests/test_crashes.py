@@ -157,6 +157,7 @@ def test_t1_three_calls_in_one_turn(rig, service, model):
     assert model.answered == [1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("provider", ["openai", "anthropic"])
 def test_t2_a_kill_at_every_boundary_of_a_call_leaves_a_request_that_the_provider_accepts(
     rig, service, model, provider
@@ -189,6 +190,7 @@ def test_t3_what_a_watcher_was_shown_is_in_the_log(rig, service):
     assert rig.show()["operations"][0]["receipt"] == "shown-42\n"
 
 
+@pytest.mark.slow
 def test_t9_a_tool_that_kills_its_worker_is_parked(rig, service):
     run = rig.task([use("lethal"), DONE], workspace=False)
     for _ in range(5):
@@ -291,6 +293,7 @@ def test_w5_git_is_as_it_was(rig):
     git(ws / "nested", "fsck", "--strict")
 
 
+@pytest.mark.slow
 def test_a_clone_of_this_repository_with_a_venv_survives_kills_and_wipes(rig, pytestconfig):
     if not (pytestconfig.rootpath / ".git").exists():
         pytest.skip("this is no Git checkout")

@@ -219,6 +219,7 @@ async def clean_and_die(bench, operations):
 EDIT = st.tuples(st.sampled_from(["a", "b", "d/c"]), st.none() | st.integers(0, 3))
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     st.lists(EDIT, min_size=8, max_size=25),

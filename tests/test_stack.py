@@ -6,6 +6,7 @@ import signal
 import stat
 
 import psutil
+import pytest
 
 from support.rig import SERVICE_TOOLS, eventually, ledger, lives
 from support.scripts import DONE, use, write
@@ -107,6 +108,7 @@ def test_a_server_of_the_users_own(rig, nats_url):
     assert not (rig.home / "nats").exists()
 
 
+@pytest.mark.slow
 def test_the_documented_backup_is_enough(rig):
     run = rig.task([write("a", "1"), write("b", "2"), DONE], tools=None)
     rig.crash("after:operation_confirmed:1", *run)

@@ -82,6 +82,7 @@ def check_every_exit_from_unknown(bench, remote, contract):
             assert (op.args.value["text"] in remote.effects) == (op.state == "confirmed")
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(
     contract=st.sampled_from(list(CONTRACTS)),

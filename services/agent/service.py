@@ -34,7 +34,9 @@ def is_due(task: Task, turn: int, rewound_n: int | None = None) -> bool:
     """`rewound_n` is the last rewind that the asker knew of."""
     answered = all(op.told is not None for op in task.batch)
     same_turn = task.turns + 1 == turn and rewound_n in (None, task.rewound_n)
-    return task.readable and same_turn and answered and not (task.exchange_over or task.paused)
+    return (
+        task.readable and not task.setup.own_loop and same_turn and answered and not (task.exchange_over or task.paused)
+    )
 
 
 def limit_reached(task: Task) -> str | None:

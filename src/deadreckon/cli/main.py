@@ -24,6 +24,7 @@ from deadreckon.cli.fleet import commands as fleet_commands
 from deadreckon.cli.rehearsal import commands as rehearsal_commands
 from deadreckon.cli.terminal import clean, print_json
 from deadreckon.errors import DeadreckonError, UsageError
+from deadreckon.host import WORK_THREAD
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -95,8 +96,9 @@ def _run() -> int:
 
 def main() -> NoReturn:
     status = _run()
-    if any(not thread.daemon for thread in threading.enumerate() if thread is not threading.main_thread()):
-        # A tool that timed out has left a thread behind, and Python would wait for it.
+    others = [thread for thread in threading.enumerate() if thread is not threading.main_thread()]
+    if any(not thread.daemon or thread.name == WORK_THREAD for thread in others):
+        # Python would wait for a thread that a tool left behind, and abort on one of ours that is inside DuckDB.
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)

@@ -10,6 +10,8 @@ from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, TypeVar
 
+from deadreckon.host import WORK_THREAD
+
 T = TypeVar("T")
 
 _offloaded: ContextVar[list[Future[Any]]] = ContextVar("offloaded")
@@ -26,7 +28,7 @@ def _in_daemon_thread(function: Callable[[], T]) -> Future[T]:
             result.set_exception(error)
 
     result.set_running_or_notify_cancel()
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=run, name=WORK_THREAD, daemon=True).start()
     return result
 
 
