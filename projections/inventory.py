@@ -195,7 +195,9 @@ def of_task(trail: Trail, here: Surroundings, built_in: frozenset[str], caveats:
     equipment = Equipment(
         contracts={name: contract for name, contract in trail.contracts.items() if name not in built_in},
         reach=trail.reach,
-        commands_leave=task.setup.has_workspace and task.contracts.get("shell", Contract()).effect == "external",
+        commands_leave=task.setup.has_workspace
+        and not task.setup.own_loop
+        and task.contracts.get("shell", Contract()).effect == "external",
         sandbox=trail.sandbox,
         model=task.setup.model,
         policy=task.policy,

@@ -39,7 +39,7 @@ def _accounts(settings: Settings, terms: Sandbox | None, workspace: str | None) 
 
 
 def _surroundings(settings: Settings, model: str | None, found: list[Account]) -> Surroundings:
-    provider = configuration.split_model(model)[0] if model else ""
+    provider = (model or "").partition(":")[0]
     server = _MODEL_SERVERS.get(provider) and (
         os.environ.get(f"{provider.upper()}_BASE_URL") or _MODEL_SERVERS[provider]
     )
