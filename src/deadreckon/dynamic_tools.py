@@ -49,6 +49,16 @@ class DynamicTool(Tool[..., Any]):
     def _companion(self, function: Callable[..., Any], role: str, offered: set[str]) -> Signature:
         return super()._companion(function, role, Signature(function).required())
 
+    def raw_lookup(self, function: Function) -> None:
+        """Like `lookup`, for a function that takes the `Call` and the arguments as one dict."""
+        self.lookup(lambda: None)
+        self.lookup_signature = RawSignature(function)
+
+    def raw_undo(self, function: Function) -> None:
+        """Like `undo`. The receipt is among the arguments, as "receipt"."""
+        self.undo(lambda: None)
+        self.undo_signature = RawSignature(function)
+
     def validate(self, arguments: object) -> tuple[dict[str, Any], bytes]:
         if not isinstance(arguments, dict):
             raise InvalidArguments("they must be a JSON object")

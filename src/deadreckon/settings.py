@@ -15,15 +15,17 @@ from msgspec import Meta, Struct
 
 from deadreckon.errors import UsageError
 from deadreckon.schemas.contracts import DECLARABLE, Reach
+from deadreckon.schemas.mcp import McpCall, McpLookup, McpServer, McpTool
 from deadreckon.schemas.values import Actor, Count, Mode, Policy, Retention, Sandbox, Seconds
 
 FILE_NAME = "deadreckon.toml"
-_TABLES = ("policy", "retention", "model_options", "connections")
+_TABLES = ("policy", "retention", "model_options", "connections", "mcp")
 _WITHHELD_PREFIXES = ("DEADRECKON_", "NATS_", "OPENAI_", "ANTHROPIC_")
 _LISTS = ("tools", "exclude", "secrets", "folders", "sandbox_shared", "sandbox_readable", "sandbox_environment")
 _PATHS = ("nats_credentials", "nats_ca", "nats_cert", "nats_key", "token_file")
 _PATH_LISTS = ("folders", "sandbox_shared", "sandbox_readable")
 _CHOICES = ("snapshots", "log_format")
+_MCP_CHOICES = ("effect", "on_unknown", "route", "error_means")
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -71,6 +73,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     sandbox_environment: tuple[str, ...] = ()
     secrets: tuple[str, ...] = ()
     connections: dict[str, Reach] = msgspec.field(default_factory=dict)
+    mcp: dict[str, McpServer] = msgspec.field(default_factory=dict)
     listen: str | None = None
     log_format: Literal["text", "json"] = "text"
     policy: Policy = Policy()
@@ -160,6 +163,38 @@ def _convert(name: str, value: object, where: str) -> Any:
         raise UsageError(f"{where}: {name}{shown} is not valid: {cause}") from error
 
 
+def _table(value: object, kind: type[Struct], where: str) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise UsageError(f"{where} must be a table, with some of: {', '.join(kind.__struct_fields__)}")
+    return known_keys(value, kind.__struct_fields__, where)
+
+
+def _struct(table: dict[str, Any], kind: type[Struct], where: str) -> Any:
+    try:
+        return msgspec.convert(table, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"{where} is not valid: {error}") from error
+
+
+def _mcp_tool(value: object, where: str) -> Any:
+    table = _table(value, McpTool, where)
+    for role, kind in (("lookup", McpLookup), ("undo", McpCall)):
+        if role in table:
+            table[role] = _table(table[role], kind, f"{where} {role}")
+    choices = {name: str(table[name]).lower() for name in _MCP_CHOICES if name in table}
+    return _struct(table | choices, McpTool, where)
+
+
+def _mcp_server(name: str, value: object, path: Path) -> Any:
+    where = f"{path} [mcp.{name}]"
+    table = _table(value, McpServer, where)
+    if isinstance(tools := table.get("tools"), dict):
+        table["tools"] = {tool: _mcp_tool(terms, f"{path} [mcp.{name}.tools.{tool}]") for tool, terms in tools.items()}
+    if "command" in table and isinstance(cwd := table.get("cwd", "."), str):
+        table["cwd"] = str(absolute(cwd, path.parent))
+    return _struct(table, McpServer, where)
+
+
 def read_file(path: Path) -> dict[str, Any]:
     try:
         table = known_keys(tomllib.loads(read_text(path)), NAMES, str(path))
@@ -171,6 +206,8 @@ def read_file(path: Path) -> dict[str, Any]:
     for name, terms in table["connections"].items() if isinstance(table.get("connections"), dict) else ():
         if isinstance(terms, dict):
             table["connections"][name] = known_keys(terms, DECLARABLE, f"{path} [connections.{name}]")
+    if isinstance(table.get("mcp"), dict):
+        table["mcp"] = {name: _mcp_server(name, value, path) for name, value in table["mcp"].items()}
     values = {name: _convert(name, value, str(path)) for name, value in table.items()}
     if "tools" in values:
         values["tools"] = tuple(str(absolute(t, path.parent)) if is_file_reference(t) else t for t in values["tools"])
@@ -214,7 +251,7 @@ def load(environ: Mapping[str, str] = os.environ, **flags: object) -> Settings:
     values = read_file(config) if config else {}
     for name in NAMES:
         variable = f"DEADRECKON_{name.upper()}"
-        if name != "policy" and (text := environ.get(variable)):
+        if name not in ("policy", "mcp") and (text := environ.get(variable)):
             values[name] = _convert(name, _parsed(name, text, variable), variable)
     for name, value in flags.items():
         if value is not None and value != ():

@@ -1,0 +1,64 @@
+"""What a server's result comes to, for a model and for the ledger."""
+
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from mcp import types
+
+
+def _block_text(block: types.ContentBlock) -> str:
+    match block:
+        case types.TextContent():
+            return block.text
+        case types.ResourceLink():
+            return f"[link to {block.name}: {block.uri}]"
+        case types.EmbeddedResource(resource=types.TextResourceContents() as resource):
+            return f"[{resource.uri}]\n{resource.text}"
+        case types.EmbeddedResource(resource=types.BlobResourceContents() as blob):
+            return _left_out(f"{blob.uri}, {blob.mime_type or 'binary'}", blob.blob)
+        case types.ImageContent() | types.AudioContent():
+            return _left_out(block.mime_type, block.data)
+    return f"[{block.type}, not shown]"
+
+
+def _left_out(what: str, base64: str) -> str:
+    return f"[{what}, {len(base64.rstrip('=')) * 3 // 4} bytes, not shown]"
+
+
+def text_of(result: types.CallToolResult) -> str:
+    return "\n".join(map(_block_text, result.content))
+
+
+def _parsed(text: str) -> Any:
+    with suppress(msgspec.DecodeError, RecursionError):
+        if isinstance(value := msgspec.json.decode(text), dict | list):
+            return value
+    return text
+
+
+def data_of(result: types.CallToolResult) -> Any:
+    """The structured result; else the text, as JSON if it is an object or a list."""
+    return _parsed(text_of(result)) if result.structured_content is None else result.structured_content
+
+
+def receipt_of(result: types.CallToolResult) -> Any:
+    """Text as it is. A structured result, with whatever else the server said beside it."""
+    data = result.structured_content
+    if data is None:
+        return text_of(result)
+    # Servers repeat a structured result as text, and Python's wrap a bare value in {"result": ...}.
+    bare = data.get("result", data) if isinstance(data, dict) else data
+    copies = [data, bare, *(bare if isinstance(bare, list) else ())]
+    copies += [msgspec.json.encode(each).decode() for each in copies if isinstance(each, int | float)]
+    rest = [text for text in map(_block_text, result.content) if text not in copies and _parsed(text) not in copies]
+    if not rest:
+        return data
+    return (data if isinstance(data, dict) and "_text" not in data else {"result": data}) | {"_text": "\n".join(rest)}
+
+
+def data_in(receipt: Any, verbatim: bool) -> Any:
+    """What "{receipt.X}" reads. A lookup's receipts, and a person's, are plain data even among verbatim ones."""
+    if verbatim and isinstance(receipt, dict) and isinstance(receipt.get("content"), list):
+        return data_of(types.CallToolResult.model_validate(receipt))
+    return _parsed(receipt) if isinstance(receipt, str) else receipt

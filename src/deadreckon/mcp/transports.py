@@ -1,0 +1,102 @@
+"""Reaches a server over stdio or streamable HTTP, in a way that sends nothing twice."""
+
+import os
+import re
+import secrets
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, TextIO
+
+import anyio
+import httpx2
+from mcp import ClientSession, StdioServerParameters, stdio_client, types
+from mcp.client.streamable_http import streamable_http_client
+
+from deadreckon.errors import ToolError
+from deadreckon.host import processes
+from deadreckon.schemas import limits
+from deadreckon.schemas.mcp import McpServer
+from deadreckon.settings import command_environment
+
+_VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
+_MOST_PAGES = 1000
+
+
+def expanded(name: str, text: str) -> str:
+    """With each ${VARIABLE} filled in. $${VARIABLE} stands for that text itself."""
+
+    def value(match: re.Match[str]) -> str:
+        if match[1]:
+            return match[0][1:]
+        if not command_environment({match[2]: ""}):
+            raise ToolError(
+                f"[mcp.{name}] asks for {match[2]}, but no server gets deadreckon's credentials or the model's. "
+                "Put a key of the server's own in a variable with another name."
+            )
+        if not os.environ.get(match[2]):
+            raise ToolError(f"[mcp.{name}] needs the environment variable {match[2]}, which is not set. Set it.")
+        return os.environ[match[2]]
+
+    return _VARIABLE.sub(value, text)
+
+
+def new_tag() -> str:
+    """Finds one server's processes, and falls under our own tag, by which they are found after our death."""
+    return "/".join(filter(None, (os.environ.get(processes.OWNER_VARIABLE), f"mcp-{secrets.token_hex(8)}")))
+
+
+async def _refuse_resumption(request: httpx2.Request) -> None:
+    if "last-event-id" in request.headers:
+        raise ConnectionAbortedError("a broken stream is not resumed")
+
+
+@asynccontextmanager
+async def transport(
+    name: str, server: McpServer, *, stderr: TextIO | None = None, tag: str | None = None
+) -> AsyncIterator[Any]:
+    """The streams for an SDK Client or ClientSession. On leaving, a stdio server is ended with all that it started."""
+    if server.command is None:
+        # A line break would be refused in words that quote the header's value.
+        headers = {header: expanded(name, value).strip() for header, value in server.headers.items()}
+        if broken := [header for header, value in headers.items() if not (value.isascii() and value.isprintable())]:
+            raise ToolError(f"[mcp.{name}]: the header {broken[0]} must be one line of ASCII")
+        url, hooks = expanded(name, server.url or ""), {"request": [_refuse_resumption]}
+        async with (
+            httpx2.AsyncClient(headers=headers, timeout=httpx2.Timeout(30, read=None), event_hooks=hooks) as http,
+            streamable_http_client(url, http_client=http, max_sse_event_size=limits.VALUE_BYTES) as streams,
+        ):
+            yield streams
+        return
+    tag = tag or new_tag()
+    parameters = StdioServerParameters(
+        command=os.path.expanduser(expanded(name, server.command)),
+        args=[expanded(name, each) for each in server.args],
+        env={key: expanded(name, value) for key, value in server.env.items()} | {processes.OWNER_VARIABLE: tag},
+        cwd=server.cwd,
+    )
+    try:
+        async with stdio_client(parameters, stderr or sys.stderr) as streams:
+            yield streams
+    finally:
+        with anyio.CancelScope(shield=True):
+            await anyio.to_thread.run_sync(processes.end, tag)
+
+
+async def list_tools(session: ClientSession) -> list[types.Tool]:
+    """Every page."""
+    tools: list[types.Tool] = []
+    cursor = None
+    for _ in range(_MOST_PAGES):
+        page = await session.list_tools(params=types.PaginatedRequestParams(cursor=cursor) if cursor else None)
+        tools += page.tools
+        if not (cursor := page.next_cursor):
+            return tools
+    raise ToolError(f"its list of tools does not end within {_MOST_PAGES} pages")
+
+
+async def call_once(
+    session: ClientSession, name: str, arguments: dict[str, Any], meta: Any = None
+) -> types.CallToolResult:
+    """Not Client.call_tool, which sends the call again after some answers."""
+    return await session.call_tool(name, arguments, meta=meta)
