@@ -1,0 +1,130 @@
+"""What LangGraph keeps in a task: entries in its log, and the threads that they fold into."""
+
+import threading
+import uuid
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, proxy
+
+from deadreckon.api.bridge import blocked_on
+from deadreckon.api.run import StepKind
+from deadreckon.api.task import BlockingTask, Task, Tokens
+from deadreckon.errors import Refused, UsageError
+
+PREFIX = "langgraph/"
+VERSION = 1
+
+Entry = dict[str, Any]
+Place = tuple[str, str]
+"""A namespace and a checkpoint's id."""
+
+
+class Write(NamedTuple):
+    path: str
+    task: str
+    position: int
+    channel: str
+    value: Any
+
+
+@dataclass
+class Invocation:
+    """One call of `invoke`, `stream` or `update_state`, over all the runs of the program."""
+
+    checkpointed: bool = False
+    wrote: bool = False
+    superseded: bool = False
+    end: Entry | None = None
+
+
+@dataclass
+class Thread:
+    checkpoints: defaultdict[str, dict[str, Entry]] = field(default_factory=lambda: defaultdict(dict))
+    writes: defaultdict[Place, dict[tuple[str, int], Write]] = field(default_factory=lambda: defaultdict(dict))
+    invocations: dict[str, Invocation] = field(default_factory=dict)
+    current: Invocation = field(default_factory=Invocation)
+    made: Counter[str] = field(default_factory=Counter)
+    """How often this run of the program has got through an invocation with a given input."""
+
+    def apply(self, entry: Entry) -> None:
+        match entry["op"]:
+            case "checkpoint":
+                self.checkpoints[entry["ns"]][entry["id"]] = entry
+                self.current.checkpointed |= not entry["ns"]
+            case "writes":
+                held = self.writes[entry["ns"], entry["id"]]
+                for position, channel, value in entry["writes"]:
+                    # Errors, interrupts and resumes have negative positions, and the newest stands.
+                    if position < 0 or (entry["task"], position) not in held:
+                        held[entry["task"], position] = Write(entry["path"], entry["task"], position, channel, value)
+                self.current.wrote |= not entry["ns"]
+            case "begin":
+                if entry["has_input"]:
+                    for earlier in self.invocations.values():
+                        earlier.superseded = True
+                self.current = self.invocations[entry["name"]] = Invocation()
+            case "end":
+                self.invocations.setdefault(entry["name"], Invocation()).end = entry
+            case "drop":
+                for ns, checkpoint_id in entry["places"]:
+                    self.checkpoints[ns].pop(checkpoint_id, None)
+                    self.writes.pop((ns, checkpoint_id), None)
+
+
+class Journal:
+    """Every method blocks, and may be called from any thread, with either form of the task."""
+
+    def __init__(self, task: Task | BlockingTask) -> None:
+        self.task = task
+        self.parts: dict[str, Any] = {}
+        self.threads: defaultdict[str, Thread] = defaultdict(Thread)
+        self.lock = threading.RLock()
+        self._loaded = False
+
+    def load(self) -> "Journal":
+        with self.lock:
+            if not self._loaded:
+                reads = [self.task._start_recall(name) for name in blocked_on(self.task._start_names(PREFIX))]
+                for entry in [blocked_on(read)[1] for read in reads]:
+                    self._apply(entry)
+                self._loaded = True
+        return self
+
+    def append(self, op: str, thread: str, **fields: Any) -> None:
+        self.load()
+        entry = self.record(f"{PREFIX}{uuid.uuid4().hex}", {"version": VERSION, "op": op, "thread": thread} | fields)
+        with self.lock:
+            self._apply(entry)
+
+    def record(self, name: str, value: Any, kind: StepKind = "state", tokens: Tokens = (0, 0)) -> Any:
+        return blocked_on(self.task._start_record(name, value, kind, tokens))
+
+    def recall(self, name: str) -> Any:
+        return blocked_on(self.task._start_recall(name))[1]
+
+    def _apply(self, entry: Entry) -> None:
+        if entry["version"] != VERSION:
+            raise Refused(f"{self.task.id} has LangGraph state in format {entry['version']}. Upgrade deadreckon.")
+        self.parts |= entry.pop("parts", {})
+        match entry["op"]:
+            case "delete":
+                self.threads.pop(entry["thread"], None)
+            case "copy":
+                source, target = self.threads[entry["source"]], self.threads[entry["thread"]]
+                for ns, checkpoints in source.checkpoints.items():
+                    target.checkpoints[ns] |= checkpoints
+                for place, writes in source.writes.items():
+                    target.writes[place] |= writes
+            case _:
+                self.threads[entry["thread"]].apply(entry)
+
+
+_journals: WeakKeyDictionary[Task | BlockingTask, Journal] = WeakKeyDictionary()
+
+
+def journal_of(task: Task | BlockingTask) -> Journal:
+    """Graphs in one task share a journal, so that each sees what the others wrote."""
+    if not isinstance(task, Task | BlockingTask):
+        raise UsageError(f"expected the task of `with client.task(...) as task`, not a {type(task).__name__}")
+    return _journals.setdefault(task, Journal(proxy(task)))  # a proxy, or the key would never die
