@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from concurrent.futures import Future
+from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
@@ -24,6 +25,9 @@ from deadreckon.tools import InvalidArguments, Tool
 
 Tokens = tuple[int, int]
 """Input and output."""
+
+enclosing: "ContextVar[Task | None]" = ContextVar("enclosing", default=None)
+"""The task whose block this code is in, for an adapter that is set up before there is one. Always the async form."""
 
 
 def _checked_name(name: object) -> str:
@@ -72,6 +76,11 @@ class _Task:
         """Set this to what `deadreckon show` should give as the task's answer."""
         self._engine, self._entry, self._tools = engine, entry, [checked_tool(tool) for tool in tools]
         self._held: Held[Run] | None = None
+        self._outer: Task | None = None
+
+    def _enclose(self, task: "Task") -> None:
+        self._outer = enclosing.get()
+        enclosing.set(task)
 
     def _hold(self, engine: Engine, caller: Caller) -> Held[Run]:
         if self._held is not None:
@@ -87,7 +96,7 @@ class _Task:
         return self._held.run(function)
 
     def _refuse_inside_tool(self, what: str) -> None:
-        if bridge.inside_tool.get() is self:
+        if isinstance(owner := bridge.inside_tool.get(), _Task) and owner._entry is self._entry:
             raise UsageError(
                 f"a tool of {self.id} cannot make {what} on the same task, which waits for that tool. "
                 "Move it out of the tool, or give it a task of its own."
@@ -180,10 +189,12 @@ class Task(_Task):
         held = self._hold(await awaited(self._engine.run(_engine)), Caller(self).on_this_loop())
         await awaited(held.entered)
         self.workspace = await awaited(held.run(_folder))
+        self._enclose(self)
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         assert self._held is not None
+        enclosing.set(self._outer)
         try:
             await to_the_end(self._start_end(error))
         except Exception:
@@ -252,10 +263,14 @@ class BlockingTask(_Task):
         held = self._hold(blocked_on(self._engine.run(_engine)), Caller(self))
         blocked_on(held.entered)
         self.workspace = blocked_on(held.run(_folder))
+        twin = Task(self._engine, self._entry, ())
+        twin._held, twin.workspace = held, self.workspace
+        self._enclose(twin)
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
         assert self._held is not None
+        enclosing.set(self._outer)
         try:
             blocked_on(self._start_end(error))
         except Exception:

@@ -1,0 +1,121 @@
+"""The capability that a user adds to an agent."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import pydantic_ai
+from pydantic_ai import AbstractToolset, AgentRunResult, FunctionToolset, RunContext, ToolCallPart, ToolDefinition
+from pydantic_ai.agent import AbstractAgent, EventStreamHandler
+from pydantic_ai.capabilities import AbstractCapability, RawToolArgs, WrapRunHandler
+from pydantic_ai.durable_exec import (
+    JSON_CODEC,
+    BaseDurabilityCapability,
+    DurabilityEngineSpec,
+    conversation_id_from_run_id,
+)
+from pydantic_ai.models import Model
+from pydantic_core import from_json, to_json
+
+from deadreckon.adapters import ledgered
+from deadreckon.adapters.pydantic_ai.backend import Backend
+from deadreckon.adapters.pydantic_ai.journal import Journal, is_recording
+from deadreckon.adapters.pydantic_ai.toolset import LedgeredToolset, is_ledgered
+from deadreckon.api.task import checked_tool
+from deadreckon.errors import UsageError
+from deadreckon.schemas.contracts import REPEAT_ARGUMENT
+from deadreckon.schemas.envelope import digest
+from deadreckon.tools import Tool
+
+
+def _declaration(tool: Tool[..., Any]) -> pydantic_ai.Tool[Any]:
+    """Shows a `@tool` to the model. The ledger runs it."""
+
+    def refuse(**_: object) -> NoReturn:
+        raise UsageError(f"{tool.name} needs a ledger. Run the agent in client.task(...), and not inside another tool.")
+
+    schema = tool.definition.parameters
+    own = ledgered.split_repeat(schema["properties"])[0]
+    return pydantic_ai.Tool.from_schema(refuse, tool.name, tool.description, schema | {"properties": own})
+
+
+class Durability(BaseDurabilityCapability[Any]):
+    """Records the agent's turns and tool calls in the enclosing `client.task(...)`. Outside one it does nothing.
+
+    `tools` are `@deadreckon.tool`s to give the agent, and `contracts` are for the tools that it has already.
+    The other options are those of every durability capability.
+    """
+
+    engine_spec = DurabilityEngineSpec(
+        engine_name="deadreckon",
+        durable_unit_noun="operation",
+        durable_container_noun="task",
+        codec=JSON_CODEC,
+        wrapped_toolset_kinds=frozenset(),  # LedgeredToolset takes them all
+    )
+
+    def __init__(
+        self,
+        *,
+        tools: Iterable[Tool[..., Any]] = (),
+        contracts: ledgered.Contracts | None = None,
+        models: Mapping[str, Model] | None = None,
+        event_stream_handler: EventStreamHandler[Any] | None = None,
+        name: str | None = None,
+    ) -> None:
+        super().__init__(models=models, event_stream_handler=event_stream_handler, name=name)
+        self._handed_over = {tool.name: tool for tool in map(checked_tool, tools)}
+        self._contracts = dict(contracts or {})
+        for tool_name in self._contracts:
+            checked_tool(ledgered.tool_for(tool_name, dict, self._contracts))
+        self._toolset = FunctionToolset[Any](list(map(_declaration, self._handed_over.values())), id="deadreckon")
+
+    def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
+        named = copy.copy(self)
+        named.name = self.name or agent.name or "agent"
+        return super(Durability, named).for_agent(agent)
+
+    def _bind_to_agent(self, agent: AbstractAgent[Any, Any]) -> None:
+        """Toolsets need no registration, and so no ids."""
+
+    @property
+    def in_durable_context(self) -> bool:
+        return is_recording()
+
+    def get_durable_operation_backend(self) -> Backend:
+        return Backend(self.name)
+
+    def get_default_run_id(self) -> str | None:
+        return Journal().next_run_id(self.name) if is_recording() else None
+
+    def get_default_conversation_id(self, run_id: str) -> str | None:
+        return conversation_id_from_run_id(run_id) if is_recording() else None
+
+    def get_toolset(self) -> AbstractToolset[Any] | None:
+        return self._toolset if self._handed_over else None
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any] | None:
+        if not is_recording():
+            return None
+        return LedgeredToolset(toolset, self._contracts, self._handed_over, self._tool_run_context_scope)
+
+    async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
+        if is_recording():
+            journal, asked = Journal(), digest(to_json(ctx.prompt, bytes_mode="base64"))
+            if await journal.task.record(journal.take(f"{journal.place(ctx)}prompt"), asked) != asked:
+                raise UsageError(
+                    f"the run {ctx.run_id} was recorded with another prompt. Get a prompt that changes from "
+                    "task.step(...), and give a fixed run_id= to runs that do not always start in the same order."
+                )
+        return await super().wrap_run(ctx, handler=handler)
+
+    async def before_tool_validate(
+        self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: RawToolArgs
+    ) -> RawToolArgs:
+        with suppress(ValueError):  # validation tells the model what is wrong with its JSON
+            parsed = from_json(args) if isinstance(args, str) else args
+            if is_ledgered(tool_def) and isinstance(parsed, dict) and REPEAT_ARGUMENT in parsed:
+                own = ledgered.split_repeat(parsed)[0]
+                return to_json(own).decode() if isinstance(args, str) else own
+        return args

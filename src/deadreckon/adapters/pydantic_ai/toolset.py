@@ -1,0 +1,124 @@
+"""Every tool of a run as an operation on the ledger.
+
+The framework's own durable toolsets turn a timeout into a `ModelRetry` before an engine sees it, and pass over toolsets
+that they do not know. So this wraps them all itself, and borrows only the codec.
+"""
+
+import traceback
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_ai import ModelRetry, RunContext, ToolDefinition, WrapperToolset
+from pydantic_ai._enqueue import unit_bodies_run_here
+from pydantic_ai.durable_exec import JSON_CODEC, CallToolResult, durable_unit_scope
+from pydantic_ai.durable_exec._toolset import (
+    apply_unit_side_effects,
+    record_tool_call_result,
+    tool_call_side_effects,
+    unwrap_tool_call_result,
+)
+from pydantic_ai.exceptions import RunCancelled, ToolFailed
+from pydantic_ai.toolsets import ToolsetTool
+
+from deadreckon.adapters import ledgered
+from deadreckon.adapters.pydantic_ai.journal import Journal, delegating_call, is_recording
+from deadreckon.errors import describe
+from deadreckon.tools import Rejected, Tool, Uncertain
+
+_ENVELOPE = "pydantic_ai_v1"
+"""The one key of a receipt that holds more than a return value."""
+_DID_NOT_RUN = frozenset({"approval_required", "model_retry", "tool_failed", "validation_error"})
+
+
+def _hides_an_error(signal: BaseException) -> bool:
+    """A timeout, a lost connection and an MCP server's exception all come as a request to try again."""
+    if (cause := signal.__cause__ or signal.__context__) is not None:
+        return not isinstance(cause, Rejected)
+    frames = traceback.walk_tb(signal.__traceback__)
+    return any(frame.f_globals.get("__name__") == "pydantic_ai.mcp" for frame, _ in frames)
+
+
+async def _doubting(call: Awaitable[Any]) -> Any:
+    try:
+        return await call
+    except (ModelRetry, ToolFailed, ValidationError, RunCancelled) as error:
+        if isinstance(error, ValidationError | RunCancelled) or _hides_an_error(error):
+            raise Uncertain(describe(error)) from error
+        raise
+
+
+def _receipt(payload: dict[str, Any]) -> Any:
+    """The plain return value where that says it all, as a lookup gives it and an undo takes it."""
+    is_plain = payload.keys() == {"kind", "result"} and payload["kind"] == "tool_return"
+    return payload["result"] if is_plain and not _is_envelope(payload["result"]) else {_ENVELOPE: payload}
+
+
+def _is_envelope(receipt: object) -> bool:
+    return isinstance(receipt, dict) and receipt.keys() == {_ENVELOPE}
+
+
+@dataclass
+class LedgeredToolset(WrapperToolset[Any]):
+    contracts: ledgered.Contracts
+    handed_over: Mapping[str, Tool[..., Any]]
+    guard: Callable[[RunContext[Any]], AbstractContextManager[RunContext[Any]]]
+    """Refuses, inside a tool, what a later run could not repeat."""
+
+    async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
+        tools = await super().get_tools(ctx)
+        return {name: replace(tool, tool_def=self._with_repeat(tool.tool_def)) for name, tool in tools.items()}
+
+    def _with_repeat(self, definition: ToolDefinition) -> ToolDefinition:
+        if not is_ledgered(definition):
+            return definition
+        ours = self.handed_over.get(definition.name) or ledgered.tool_for(definition.name, dict, self.contracts)
+        schema = ledgered.schema_for(ours, definition.parameters_json_schema, strict=bool(definition.strict))
+        return replace(definition, parameters_json_schema=schema)
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        if not is_ledgered(tool.tool_def):
+            token = delegating_call.set(Journal().place(ctx))
+            try:
+                return await super().call_tool(name, tool_args, ctx, tool)
+            finally:
+                delegating_call.reset(token)
+
+        journal = Journal()
+        task, call_name = journal.task, journal.take(journal.place(ctx) + name)
+        signal_name = f"{call_name}/signal"
+
+        async def attempt(_: dict[str, Any]) -> Any:
+            with durable_unit_scope(), self.guard(ctx) as guarded:
+                call = self.wrapped.call_tool(name, tool_args, guarded, tool)
+                result = await record_tool_call_result(_doubting(call) if ours.contract.effect == "external" else call)
+            payload = JSON_CODEC.dump(CallToolResult, result)
+            if payload["kind"] in _DID_NOT_RUN:
+                await task.record(signal_name, payload)
+                raise Rejected(payload.get("message") or payload["kind"].replace("_", " "))
+            return _receipt(payload)
+
+        ours = self.handed_over.get(name) or ledgered.tool_for(name, attempt, self.contracts)
+        # As the model sent them: validation may fill in defaults that differ from run to run.
+        arguments = ctx._tool_call.args_as_dict() if ctx._tool_call else tool_args
+        with unit_bodies_run_here() as run_here:
+            outcome = await ledgered.perform(task, call_name, ours, arguments)
+        if outcome.failed:
+            if (payload := await task.recall(signal_name)) is None:
+                raise ToolFailed(outcome.text)
+        elif _is_envelope(outcome.value):
+            payload = outcome.value[_ENVELOPE]
+        else:
+            payload = {"kind": "tool_return", "result": outcome.value}
+        result = JSON_CODEC.load(CallToolResult, payload)
+        await apply_unit_side_effects(ctx, tool_call_side_effects(result), run_here=run_here)
+        return unwrap_tool_call_result(result)
+
+
+def is_ledgered(definition: ToolDefinition) -> bool:
+    """A tool of the kind "external" is run by the program, after the run has ended."""
+    return is_recording() and definition.durable is not False and definition.kind != "external"
