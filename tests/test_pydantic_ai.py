@@ -61,8 +61,8 @@ class Script:
             yield part.content if isinstance(part, TextPart) else {index: DeltaToolCall(part.tool_name, part.args)}
 
 
-def agent_for(script, *tools, toolsets=(), output_type=str, **options):
-    capabilities = [Durability(**{"tools": options.pop("ours", ()), **options})]
+def agent_for(script, *tools, toolsets=(), ours=(), output_type=str, **options):
+    capabilities = [Durability(tools=ours, **options)]
     return Agent(script.model, tools=tools, toolsets=toolsets, output_type=output_type, capabilities=capabilities)
 
 
@@ -117,7 +117,9 @@ def test_the_docs_run(stack, tmp_path, monkeypatch, capsys):
 
 def test_without_the_extra_the_error_says_what_to_install():
     code = "import sys; sys.modules['pydantic_ai'] = None; import deadreckon.adapters.pydantic_ai"
-    assert "deadreckon[pydantic-ai]" in subprocess.run([sys.executable, "-c", code], capture_output=True).stderr.decode()
+    assert (
+        "deadreckon[pydantic-ai]" in subprocess.run([sys.executable, "-c", code], capture_output=True).stderr.decode()
+    )
 
 
 async def test_the_ledger_has_the_users_names_and_show_counts_turns(client, task_id, run):
@@ -290,7 +292,10 @@ async def test_approval_and_deferral_are_control_flow(client, task_id, states, s
         async with client.task(task_id):
             result = await agent.run("go")
             call = result.output.approvals[0].tool_call_id
-            for metadata, answer in [({"why": "production"}, {"approvals": {call: True}}), ({"job": 4}, {"calls": {call: 1}})]:
+            for metadata, answer in [
+                ({"why": "production"}, {"approvals": {call: True}}),
+                ({"job": 4}, {"calls": {call: 1}}),
+            ]:
                 assert result.output.metadata == {call: metadata}
                 answers = DeferredToolResults(**answer)
                 result = await agent.run(message_history=result.all_messages(), deferred_tool_results=answers)
@@ -354,3 +359,12 @@ async def test_tools_that_are_added_to_a_run_are_ledgered_and_nothing_is_outside
 def test_a_bad_contract_is_refused_at_once():
     with pytest.raises(deadreckon.DeadreckonError, match="no option ttl"):
         Durability(contracts={"send": {"ttl": 1}})
+
+
+def test_a_blocking_task_refuses_a_step_from_inside_a_tool(stack, task_id):
+    def nested():
+        return task.step("inner", int)
+
+    agent = agent_for(Script([("nested", {})]), nested, contracts={"nested": {"effect": "none"}})
+    with deadreckon.connect() as client, client.task(task_id) as task:
+        assert "cannot make a step" in told(agent.run_sync("go"))[0]

@@ -6,7 +6,15 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 import pydantic_ai
-from pydantic_ai import AbstractToolset, AgentRunResult, FunctionToolset, RunContext, ToolCallPart, ToolDefinition
+from pydantic_ai import (
+    AbstractToolset,
+    AgentRunResult,
+    CombinedToolset,
+    FunctionToolset,
+    RunContext,
+    ToolCallPart,
+    ToolDefinition,
+)
 from pydantic_ai.agent import AbstractAgent, EventStreamHandler
 from pydantic_ai.capabilities import AbstractCapability, RawToolArgs, WrapRunHandler
 from pydantic_ai.durable_exec import (
@@ -92,12 +100,11 @@ class Durability(BaseDurabilityCapability[Any]):
     def get_default_conversation_id(self, run_id: str) -> str | None:
         return conversation_id_from_run_id(run_id) if is_recording() else None
 
-    def get_toolset(self) -> AbstractToolset[Any] | None:
-        return self._toolset if self._handed_over else None
-
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any] | None:
+        if self._handed_over:  # not by get_toolset, which is asked before this capability is bound and copied
+            toolset = CombinedToolset([toolset, self._toolset])
         if not is_recording():
-            return None
+            return toolset
         return LedgeredToolset(toolset, self._contracts, self._handed_over, self._tool_run_context_scope)
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:

@@ -52,8 +52,12 @@ async def _doubting(call: Awaitable[Any]) -> Any:
 
 def _receipt(payload: dict[str, Any]) -> Any:
     """The plain return value where that says it all, as a lookup gives it and an undo takes it."""
-    is_plain = payload.keys() == {"kind", "result"} and payload["kind"] == "tool_return"
-    return payload["result"] if is_plain and not _is_envelope(payload["result"]) else {_ENVELOPE: payload}
+    value = payload.get("result")
+    return value if payload == _returned(value) and not _is_envelope(value) else {_ENVELOPE: payload}
+
+
+def _returned(value: object) -> dict[str, Any]:
+    return {"kind": "tool_return", "result": value, "content_file_digests": []}
 
 
 def _is_envelope(receipt: object) -> bool:
@@ -113,7 +117,7 @@ class LedgeredToolset(WrapperToolset[Any]):
         elif _is_envelope(outcome.value):
             payload = outcome.value[_ENVELOPE]
         else:
-            payload = {"kind": "tool_return", "result": outcome.value}
+            payload = _returned(outcome.value)
         result = JSON_CODEC.load(CallToolResult, payload)
         await apply_unit_side_effects(ctx, tool_call_side_effects(result), run_here=run_here)
         return unwrap_tool_call_result(result)
