@@ -22,6 +22,15 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# These import a framework, which takes seconds, and have no test in the default run.
+_HEAVY = ("test_pydantic_ai.py", "test_pydantic_ai_conformance.py")
+
+
+def pytest_ignore_collect(collection_path, config):
+    is_default_run = all(f"not {marker}" in config.option.markexpr for marker in ("slow", "conformance"))
+    return (is_default_run and collection_path.name in _HEAVY) or None
+
+
 @pytest.fixture
 def anyio_backend():
     return "asyncio"
