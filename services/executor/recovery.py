@@ -20,6 +20,7 @@ from deadreckon.services.executor import toolset
 from deadreckon.services.executor.command_tools import clear_spool, printed
 from deadreckon.services.executor.lease import ACTOR, Lease
 from deadreckon.services.executor.loading import load_tools
+from deadreckon.services.executor.mcp_tools import McpTools, Servers, recorded_servers, refuse_escapes
 from deadreckon.services.executor.phases import NeedsPerson, PhaseFailed, phase, timed
 from deadreckon.services.executor.toolset import Toolset
 from deadreckon.services.executor.workspace_recovery import WorkspaceRecovery
@@ -28,7 +29,7 @@ from deadreckon.services.executor.workspace_recovery import WorkspaceRecovery
 _DEFINITIONS_BYTES = 256 * 1024
 
 
-async def recover(lease: Lease, pool_tools: Sequence[str] | None) -> Toolset | None:
+async def recover(lease: Lease, pool_tools: Sequence[str] | None, mcp: McpTools) -> Toolset | None:
     """None if a person must first decide about the workspace."""
     started, context, state = anyio.current_time(), lease.context, lease.state
     records = [ev.PhaseRecord("replay", round(lease.task.take_replay_seconds(), 4))]
@@ -42,6 +43,8 @@ async def recover(lease: Lease, pool_tools: Sequence[str] | None) -> Toolset | N
             references = () if lease.program else references
             directory = state.setup.directory if pool_tools is None else None
             users_tools = await context.machine.in_thread(partial(load_tools, references, directory))
+            if servers := _mcp_servers(lease):
+                users_tools = await context.machine.in_thread(partial(mcp.added_to, users_tools, servers))
             tools = await toolset.assemble(lease, users_tools, references)
             if lease.has_access and tools.tools:  # a program records its own as it offers them
                 await _record_tools(lease, tools)
@@ -57,6 +60,14 @@ async def recover(lease: Lease, pool_tools: Sequence[str] | None) -> Toolset | N
         records.append(ev.PhaseRecord("reconcile", 0.0))
     await lease.append(ev.RecoveryFinished(lease.epoch, round(anyio.current_time() - started, 3), tuple(records)))
     return tools
+
+
+def _mcp_servers(lease: Lease) -> Servers:
+    ours, setup = lease.context.settings, lease.state.setup
+    with phase("policy"):  # where a settings file that cannot be read is reported
+        servers, config = (ours.mcp, ours.config) if lease.in_pool else (recorded_servers(setup), setup.config)
+    refuse_escapes(servers, config, lease.sandbox, lease.folder)
+    return servers
 
 
 async def _recover_files(lease: Lease, records: list[ev.PhaseRecord]) -> None:

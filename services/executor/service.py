@@ -25,6 +25,7 @@ from deadreckon.services.executor import placement
 from deadreckon.services.executor.eviction import Evictor
 from deadreckon.services.executor.lease import ACTOR, Lease, answer_heartbeats, releasing
 from deadreckon.services.executor.loading import load_tools
+from deadreckon.services.executor.mcp_tools import McpTools
 from deadreckon.services.executor.session import LONGEST_SLEEP_SECONDS, Session
 
 _HEAD_START_SECONDS = 0.15
@@ -52,6 +53,7 @@ class Executor(Service):
         self._context, self._pool = context, pool
         self._pool_tools = tools if pool is not None else None
         self._tool_names: tuple[str, ...] = ()
+        self._mcp = McpTools()
         self._roster = Roster(context.bus, self._presence)
         self._evictor = Evictor(context, pool) if pool is not None else None
         self._slots = anyio.CapacityLimiter(context.settings.concurrency)
@@ -64,6 +66,17 @@ class Executor(Service):
         return Presence(self._context.worker, "executor", self._pool, self._tool_names, *load)
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
+        try:
+            await self._serve(task_status)
+        finally:
+            if self._mcp.in_use:
+                with anyio.CancelScope(shield=True):
+                    await self._context.machine.in_thread(self._mcp.close)
+
+    def _load_pool_tools(self) -> tuple[str, ...]:
+        return tuple(self._mcp.added_to(load_tools(self._pool_tools or (), None), self._context.settings.mcp))
+
+    async def _serve(self, task_status: TaskStatus[None]) -> None:
         context = self._context
         async with task_group() as group:
             await group.start(answer_heartbeats, context, context.worker)
@@ -71,7 +84,7 @@ class Executor(Service):
                 task_status.started()
                 await Supervisor(context.log, partial(self._attend, group)).run()
                 return
-            self._tool_names = tuple(await context.machine.in_thread(partial(load_tools, self._pool_tools or (), None)))
+            self._tool_names = await context.machine.in_thread(self._load_pool_tools)
             await group.start(answer_heartbeats, context, context.home.host)
             group.start_soon(self._evictor.run)
             async with self._roster.attending():
@@ -174,6 +187,6 @@ class Executor(Service):
     async def _hold(self, task: TaskLog, epoch: int, stragglers: TaskGroup) -> None:
         lease = Lease(self._context, task, epoch, in_pool=self._pool is not None)
         try:
-            await Session(lease, self._pool_tools, stragglers, self.draining, lambda: self._queued > 0).run()
+            await Session(lease, self._pool_tools, self._mcp, stragglers, self.draining, lambda: self._queued > 0).run()
         finally:
             await lease.release()

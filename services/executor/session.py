@@ -19,6 +19,7 @@ from deadreckon.schemas.values import Snapshot, shorten
 from deadreckon.services.executor import folders
 from deadreckon.services.executor.file_tools import Files
 from deadreckon.services.executor.lease import ACTOR, Fenced, Lease
+from deadreckon.services.executor.mcp_tools import McpTools
 from deadreckon.services.executor.operations import Operations
 from deadreckon.services.executor.phases import PhaseFailed, phase
 from deadreckon.services.executor.recovery import load_policy, recover
@@ -34,6 +35,7 @@ class Session:
         self,
         lease: Lease,
         pool_tools: Sequence[str] | None,
+        mcp: McpTools,
         stragglers: TaskGroup,
         draining: anyio.Event,
         is_crowded: Callable[[], bool],
@@ -41,7 +43,7 @@ class Session:
         self._draining, self._is_crowded = draining, is_crowded
         self._pause = POLL_SECONDS
         self._lease, self._pool_tools, self._stragglers = lease, pool_tools, stragglers
-        self._context, self._state = lease.context, lease.state
+        self._context, self._state, self._mcp = lease.context, lease.state, mcp
         self._operations: Operations | None = None
         self._folder_locks = ExitStack()
         self._files: Files | None = None
@@ -95,7 +97,7 @@ class Session:
         match action:
             case dispatch.Recover():
                 self._claim_folder()
-                tools = await recover(lease, self._pool_tools)
+                tools = await recover(lease, self._pool_tools, self._mcp)
                 self._operations = Operations(lease, tools, self._stragglers) if tools else None
                 self._files = tools.files if tools else None
                 self._identity = markers.identity(lease.folder) if lease.folder else None

@@ -111,8 +111,17 @@ def _send(record, text, key):
     return _text("the disk failed", isError=True) if fault == "error" else _structured({"id": effect["id"]})
 
 
+def _exists(pid):
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
+
+
 def _call(record, params, headers):
-    record.write("requests", params | {"authorization": headers.get("authorization")})
+    seen = {"authorization": headers.get("authorization"), "pid": os.getpid()}
+    record.write("requests", params | seen | {"living": list(filter(_exists, record.pids))})
     arguments = params.get("arguments") or {}
     match params["name"]:
         case "send":

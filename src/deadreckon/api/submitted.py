@@ -25,7 +25,7 @@ from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.values import Setup
 from deadreckon.services.agent import providers
 from deadreckon.services.agent.service import Agent
-from deadreckon.services.executor.loading import load_tools
+from deadreckon.services.executor import mcp_tools
 from deadreckon.services.executor.service import Executor
 from deadreckon.services.snapshotter.service import Snapshotter
 from deadreckon.tools import Tool
@@ -68,7 +68,7 @@ async def submit(engine: Engine, task_id: str, prompt: str, setup: Setup) -> Non
         state = await client.task(task_id)
     except NotFound:
         if setup.pool is None:  # a task that exists may need its files back first
-            await engine.context.machine.in_thread(lambda: load_tools(setup.tools, setup.directory))
+            await engine.context.machine.in_thread(lambda: mcp_tools.tried_for(setup))
         try:
             await client.command(Submit, task_id, prompt=prompt, setup=setup)
         except Refused:

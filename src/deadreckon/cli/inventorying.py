@@ -61,6 +61,10 @@ def of_settings(flags: dict[str, Any]) -> Inventory:
     reserve_stdout()
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # or boto3 would ask for credentials as a tool is made
     tools = load_tools(setups.tool_references(settings.tools), str(configuration.current_directory()))
+    if settings.mcp:
+        from deadreckon.mcp.contracts import stated_tools
+
+        tools |= {each: tool for name in settings.mcp for each, tool in stated_tools(name, settings.mcp[name]).items()}
     equipment = Equipment(
         contracts={name: tool.contract for name, tool in tools.items()},
         reach={name: tool.reach for name, tool in tools.items()},
@@ -71,6 +75,8 @@ def of_settings(flags: dict[str, Any]) -> Inventory:
         actor=settings.actor,
     )
     caveats = [] if settings.model else ["No model is set, so no provider is listed. Pass --model."]
+    if settings.mcp:
+        caveats.append("No MCP server was started or asked. A name with * stands for the rest of a server's tools.")
     return inventory.of_settings(equipment, here, caveats)
 
 

@@ -55,7 +55,7 @@ def serve(names: Sequence[str], pool: str, as_json: bool, **flags: object) -> No
     terminal.reserve_stdout()
     references = setups.tool_references(settings.tools)
     if "executor" in names:
-        setups.check_tools(references, str(configuration.current_directory()))
+        setups.check_pool_tools(references, settings)
         if settings.sandbox:
             sandbox.find()
     if settings.nats_url:

@@ -15,6 +15,7 @@ from deadreckon.runtime.log import check_id
 from deadreckon.schemas.values import DEFAULT_EXCLUDES, FilesChoice, Mode, Sandbox, Setup
 from deadreckon.services.agent import providers
 from deadreckon.services.agent.script_model import read_script
+from deadreckon.services.executor import mcp_tools
 from deadreckon.services.executor.loading import load_tools
 from deadreckon.settings import Settings, absolute
 
@@ -30,6 +31,7 @@ RECORDED = (
     "command_timeout",
     "sandbox",
 )
+_HINTS = 3
 _SANDBOX_FLAGS = ("sandbox", "sandbox_network", "sandbox_shared")
 
 
@@ -77,10 +79,16 @@ def tool_references(tools: Sequence[str]) -> tuple[str, ...]:
     return tuple(str(absolute(each)) if configuration.is_file_reference(each) else each for each in tools)
 
 
-def check_tools(references: Sequence[str], directory: str | None) -> None:
-    for tool in load_tools(references, directory).values():
-        if not tool.contract.declared:
-            inform(f"Hint: {inbox.bare_tool_hint(tool.name)}")
+def hint_at_contracts(tools: mcp_tools.Tools) -> None:
+    bare = [tool.name for tool in tools.values() if not tool.contract.declared]
+    for name in bare[:_HINTS]:
+        inform(f"Hint: {inbox.bare_tool_hint(name)}")
+    if bare[_HINTS:]:
+        inform(f"Hint: the same goes for {', '.join(bare[_HINTS:])}.")
+
+
+def check_pool_tools(references: Sequence[str], settings: Settings) -> None:
+    hint_at_contracts(mcp_tools.tried(load_tools(references, str(configuration.current_directory())), settings.mcp))
 
 
 def stated(settings: Settings, flags: Flags, names: Sequence[str]) -> dict[str, Any]:
@@ -142,7 +150,7 @@ def check_new(setup: Setup) -> None:
         read_script(Path(setup.model.removeprefix("script:")))
     if setup.source is not None and setup.source.startswith("/") and not os.path.isdir(setup.source):
         raise UsageError(f"--from {setup.source} is neither a folder nor a Git URL")
-    check_tools(setup.tools, setup.directory)
+    hint_at_contracts(mcp_tools.tried_for(setup))
     if setup.workspace is not None and not (folder := Path(setup.workspace)).exists():
         if not folder.parent.is_dir():
             raise UsageError(f"the workspace {folder} does not exist, and nor does the folder above it")

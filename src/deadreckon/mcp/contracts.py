@@ -109,7 +109,7 @@ def make_tool(
 ) -> DynamicTool:
     """With `verbatim`, the receipt of a call is the whole CallToolResult as JSON, and not a form for a model."""
     stated, where = server.tools.get(described.name, McpTool()), f"[mcp.{server_name}.tools.{described.name}]"
-    terms = _hinted(described, server, stated) | stated.terms
+    terms = {"resource": f"the MCP server {server_name}"} | _hinted(described, server, stated) | stated.terms
     taken = described.input_schema.get("properties") or {}
     if stated.key_argument is not None and stated.key_argument not in taken:
         raise ToolError(f"{where}: it has no argument {stated.key_argument}. It has: {', '.join(taken) or 'none'}.")
@@ -178,3 +178,18 @@ def make_tools(
         raise ToolError(f"[mcp.{server_name}] names the tool {missing[0]}, which the server lacks. It has: {has}.")
     offered = [each for each in listed if server.only is None or each.name in server.only]
     return {each.name: make_tool(server_name, server, each, call_tool, verbatim=verbatim) for each in offered}
+
+
+def stated_tools(server_name: str, server: McpServer) -> dict[str, DynamicTool]:
+    """What the settings alone say, for an inventory. They cannot be called. PREFIX* stands for the tools not named."""
+
+    async def unconnected(*_: object) -> types.CallToolResult:
+        raise Rejected("the server was not started")
+
+    def made(name: str) -> DynamicTool:
+        schema = {"type": "object", "properties": {server.tools.get(name, McpTool()).key_argument or "": {}}}
+        return make_tool(server_name, server, types.Tool(name=name, input_schema=schema), unconnected)
+
+    named = {tool.name: tool for tool in map(made, server.tools if server.only is None else server.only)}
+    rest = tool_name(server_name, server, "") or f"{server_name}:"
+    return named | ({f"{rest}*": made("*")} if server.only is None else {})

@@ -64,7 +64,9 @@ async def transport(
         url, hooks = expanded(name, server.url or ""), {"request": [_refuse_resumption]}
         async with (
             httpx2.AsyncClient(headers=headers, timeout=httpx2.Timeout(30, read=None), event_hooks=hooks) as http,
-            streamable_http_client(url, http_client=http, max_sse_event_size=limits.VALUE_BYTES) as streams,
+            streamable_http_client(
+                url, http_client=http, max_sse_event_size=limits.VALUE_BYTES, keep_open_on_network_error=True
+            ) as streams,
         ):
             yield streams
         return

@@ -1,0 +1,180 @@
+"""A worker's sessions with its servers. They outlive any one call, so they have a loop of their own."""
+
+import asyncio
+import os
+import tempfile
+import threading
+from collections.abc import Coroutine
+from contextlib import suppress
+from functools import partial
+from typing import Any, TextIO, TypeVar
+
+import anyio
+import msgspec
+from mcp import Client, ClientSession, MCPError, types
+
+from deadreckon.dynamic_tools import DynamicTool
+from deadreckon.errors import DeadreckonError, ToolError, describe
+from deadreckon.mcp import contracts, transports
+from deadreckon.schemas.mcp import McpServer
+from deadreckon.settings import without_login
+from deadreckon.tools import Rejected, Uncertain
+
+T = TypeVar("T")
+
+_LAST_WORDS_BYTES = 600
+_RETRY_SECONDS = 1.0
+
+
+def _cause(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, MCPError):
+        return error.message + (f" ({error.__cause__})" if error.__cause__ and str(error.__cause__) else "")
+    return str(error) if isinstance(error, DeadreckonError) else describe(error)
+
+
+def _last_words(stderr: TextIO) -> str:
+    size = os.fstat(stderr.fileno()).st_size
+    tail = os.pread(stderr.fileno(), _LAST_WORDS_BYTES, max(0, size - _LAST_WORDS_BYTES))
+    return f" It printed: {' '.join(tail.decode(errors='replace').split())}" if tail.strip() else ""
+
+
+class _Link:
+    """One session, and for stdio one process. Once retired, it takes no new call."""
+
+    def __init__(self, name: str, server: McpServer) -> None:
+        self._name, self._server = name, server
+        self._session: ClientSession | None = None
+        self._failure = f"the session with [mcp.{name}] has ended"
+        self._calls, self._settled = 0, asyncio.Event()
+        self._scope = anyio.CancelScope(deadline=anyio.current_time() + server.start_timeout)
+        self.listed: list[types.Tool] = []
+        self.retired = False
+        self.held = asyncio.create_task(self._hold())
+
+    async def _hold(self) -> None:
+        name, server = self._name, self._server
+        cause = f"it did not answer within start_timeout, {server.start_timeout:g} s"
+        with tempfile.TemporaryFile("a+") as stderr:
+            try:
+                with self._scope:
+                    streams = transports.transport(name, server, stderr=stderr)
+                    # A result that breaks its own schema still proves that the call happened.
+                    async with Client(streams, cache=None, validate_tool_results=False) as client:
+                        self.listed = await transports.list_tools(client.session)
+                        self._scope.deadline, self._session = float("inf"), client.session
+                        self._settled.set()
+                        await anyio.sleep_forever()
+            except Exception as error:
+                cause = _cause(error)
+            finally:
+                what = f"{server.command} does not start"
+                what = what if server.url is None else f"{without_login(server.url)} does not answer as an MCP server"
+                if self._session is None:
+                    named = cause.startswith(f"[mcp.{name}]")
+                    self._failure = cause if named else f"[mcp.{name}]: {what}: {cause}.{_last_words(stderr)}"
+                self.retired = True
+                self._settled.set()
+
+    async def opened(self) -> ClientSession:
+        await self._settled.wait()
+        if self._session is None:
+            raise ToolError(self._failure)
+        return self._session
+
+    async def answers(self) -> bool:
+        with suppress(Exception), anyio.move_on_after(self._server.start_timeout):
+            await (await self.opened()).list_tools()  # every revision of the protocol has this, unlike ping
+            return not self.retired
+        return False
+
+    async def call(self, name: str, arguments: dict[str, Any], meta: dict[str, Any] | None) -> types.CallToolResult:
+        if self.retired or self._session is None:
+            raise Rejected(f"nothing was sent: {self._failure}", retry_after=0)
+        self._calls += 1
+        try:
+            return await transports.call_once(self._session, name, arguments, meta)
+        finally:
+            self._calls -= 1
+            if self.retired:
+                self.retire()
+
+    def retire(self) -> None:
+        """Other tasks' calls may finish first."""
+        self.retired = True
+        if not self._calls:
+            self._scope.cancel()
+
+    async def end(self, *, now: bool = False) -> None:
+        self.retire()
+        if now:
+            self._scope.cancel()
+        await asyncio.wait([self.held])
+
+
+class Sessions:
+    """For use from any thread and any loop."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self._current: dict[bytes, _Link] = {}
+        self._links: list[_Link] = []
+        self._closed = False
+
+    async def _there(self, work: Coroutine[Any, Any, T]) -> T:
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    async def _link(self, name: str, server: McpServer) -> _Link:
+        """A session is tried before it is used: a call that is sent to a dead server would be unknown for nothing."""
+        key = msgspec.json.encode([name, server])
+        if (link := self._current.get(key)) is not None and not link.retired:
+            if await link.answers():
+                return link
+            link.retire()
+        if self._closed:
+            raise ToolError("the worker is ending")
+        if (link := self._current.get(key)) is None or link.retired:
+            link = self._current[key] = _Link(name, server)
+            self._links = [link, *(each for each in self._links if not each.held.done())]
+        await link.opened()
+        return link
+
+    async def _call(
+        self, name: str, server: McpServer, tool: str, arguments: dict[str, Any], meta: dict[str, Any] | None
+    ) -> types.CallToolResult:
+        try:
+            link = await self._there(self._link(name, server))
+        except ToolError as error:
+            raise Rejected(f"nothing was sent: {error}", retry_after=_RETRY_SECONDS) from error
+        try:
+            return await self._there(link.call(tool, arguments, meta))
+        except BaseException as error:
+            answered = isinstance(error, MCPError) and error.code != types.CONNECTION_CLOSED
+            if server.command is not None and not answered and not isinstance(error, Rejected):
+                # The attempt counts as over once we return, and until its process is gone it may still act.
+                with anyio.CancelScope(shield=True):
+                    await self._there(link.end())
+            if isinstance(error, MCPError):
+                said = "answered with an error" if answered else "gave no answer"
+                raise Uncertain(f"the MCP server {name} {said}: {_cause(error)}") from error
+            raise
+
+    def tools(self, name: str, server: McpServer) -> list[DynamicTool]:
+        """Starts the server, if need be. It blocks."""
+        link = asyncio.run_coroutine_threadsafe(self._link(name, server), self._loop).result()
+        return list(contracts.make_tools(name, server, link.listed, partial(self._call, name, server)).values())
+
+    def close(self) -> None:
+        """Ends every server that was started. It blocks."""
+
+        async def end_all() -> None:
+            self._closed = True
+            await asyncio.gather(*(link.end(now=True) for link in self._links))
+
+        asyncio.run_coroutine_threadsafe(end_all(), self._loop).result()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
