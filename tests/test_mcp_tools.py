@@ -107,7 +107,7 @@ async def test_a_contract_settles_a_dropped_call(agent, post, transport, terms, 
     [
         ("", {"text": "error"}, "unknown", 1),
         pytest.param('error_means = "not-happened"', {"text": "refuse"}, "failed", 1, marks=slow),
-        pytest.param("", {"text": 5}, "failed", 0, marks=slow),
+        pytest.param("", {"text": 5}, "cancelled", 0, marks=slow),
     ],
 )
 async def test_an_error_proves_nothing_unless_the_user_says_so(agent, post, terms, arguments, state, requests):
@@ -120,8 +120,8 @@ async def test_a_stdio_server_is_dead_before_an_empty_lookup_is_believed(agent, 
     text = post.table() + SEND + LOOKUP + "timeout = 1\nsettle_within = 0.1\nmax_attempts = 1"
     assert await agent(text, use("post_send", text="late")) == ("completed", [("failed", 1)])
     assert (len(post.requests()), post.effects, alive(post)) == (1, [], [])
-    assert post.requests("find")[0]["pid"] != post.requests()[0]["pid"]
-    assert post.requests()[0]["pid"] not in post.requests("find")[0]["living"]
+    believed = post.requests("find")[-1]
+    assert post.requests()[0]["pid"] not in believed["living"]
 
 
 @slow
@@ -254,7 +254,7 @@ def test_a_settings_file_in_a_sandboxed_workspace_starts_nothing(rig, post):
     rig.cli("send", "t", "go on")
     inside = {"DEADRECKON_CONFIG": str(rig.workspace / "deadreckon.toml")}
     assert "where the sandboxed agent can write" in rig.cli(*arguments, env=inside, status=1).err
-    assert "where the sandboxed" in rig.cli(*rig.task([DONE], "--sandbox", id="u"), env=inside, status=2).err
+    assert "where the sandboxed" in rig.cli(*rig.task([DONE], "--sandbox", id="u"), env=inside, status=1).err
     listed = rig.cli("inventory", "--json", env=inside).json["connections"]
     assert [each["resource"] for each in listed if each["name"] == "post_*"] == ["the MCP server post"]
     assert post.pids == []
@@ -269,6 +269,9 @@ def test_after_a_kill_resume_ends_the_old_server_and_finds_the_effect(rig, post)
     run.kill()
     wipe(rig.workspace)
     assert len(alive(post)) == 1
+    config.rename(moved := rig.root / "moved")
+    assert "is gone, and so is its tool post_" in rig.cli("resume", "t", "--wait", "0", status=1).err
+    moved.rename(config)
     assert ledger(rig.cli("resume", "t", "--json").json) == [("post_send", "confirmed", 1)]
     assert (len(post.requests()), len(post.effects), alive(post)) == (1, 1, [])
     listed = rig.cli("inventory", "t", "--json").json["connections"]

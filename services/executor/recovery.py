@@ -8,7 +8,7 @@ import anyio
 import msgspec
 
 from deadreckon import settings
-from deadreckon.errors import Unavailable
+from deadreckon.errors import ToolError, Unavailable
 from deadreckon.host import processes, sandbox
 from deadreckon.host.home import host_of
 from deadreckon.runtime import leftovers
@@ -46,6 +46,7 @@ async def recover(lease: Lease, pool_tools: Sequence[str] | None, mcp: McpTools)
             if servers := _mcp_servers(lease):
                 users_tools = await context.machine.in_thread(partial(mcp.added_to, users_tools, servers))
             tools = await toolset.assemble(lease, users_tools, references)
+            _refuse_lost_servers(lease, tools)
             if lease.has_access and tools.tools:  # a program records its own as it offers them
                 await _record_tools(lease, tools)
         await load_policy(lease)
@@ -68,6 +69,16 @@ def _mcp_servers(lease: Lease) -> Servers:
         servers, config = (ours.mcp, ours.config) if lease.in_pool else (recorded_servers(setup), setup.config)
     refuse_escapes(servers, config, lease.sandbox, lease.folder)
     return servers
+
+
+def _refuse_lost_servers(lease: Lease, tools: Toolset) -> None:
+    """Tools that left with the settings file would take their lookups with them, and nobody chose that."""
+    setup, lost = lease.state.setup, sorted(lease.state.contracts.keys() - tools.tools.keys())
+    if lost and setup.config and not (lease.in_pool or setup.own_loop or Path(setup.config).is_file()):
+        raise ToolError(
+            f"the task's settings file {setup.config} is gone, and so is its tool {lost[0]}. "
+            "Put the file back, or an empty one to go on without its MCP servers."
+        )
 
 
 async def _recover_files(lease: Lease, records: list[ev.PhaseRecord]) -> None:

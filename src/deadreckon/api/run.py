@@ -25,6 +25,7 @@ from deadreckon.schemas.contracts import Reach
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.values import FilesChoice, Payload, Setup, Snapshot, Usage, shorten
 from deadreckon.services.executor.lease import ACTOR, Fenced, Lease, answer_heartbeats
+from deadreckon.services.executor.mcp_tools import McpTools
 from deadreckon.services.executor.program import Offer, Program
 from deadreckon.services.executor.session import Session
 from deadreckon.services.snapshotter.service import Snapshotter
@@ -303,7 +304,7 @@ async def running(engine: Engine, entry: Entry) -> AsyncIterator[Run]:
             await workers.start(Snapshotter(context).run)
         program = Program()
         lease = Lease(context, task, await _acquire(engine, context, task, entry), False, program)
-        run = Run(lease, program, Session(lease, None, engine.group, anyio.Event(), lambda: False), entry)
+        run = Run(lease, program, Session(lease, None, McpTools(), engine.group, anyio.Event(), lambda: False), entry)
         try:
             async with alongside() as serving:
                 serving.start_soon(run.serve)

@@ -109,7 +109,8 @@ def make_tool(
 ) -> DynamicTool:
     """With `verbatim`, the receipt of a call is the whole CallToolResult as JSON, and not a form for a model."""
     stated, where = server.tools.get(described.name, McpTool()), f"[mcp.{server_name}.tools.{described.name}]"
-    terms = {"resource": f"the MCP server {server_name}"} | _hinted(described, server, stated) | stated.terms
+    terms: dict[str, Any] = {"resource": f"the MCP server {server_name}"}
+    terms |= _hinted(described, server, stated) | stated.terms
     taken = described.input_schema.get("properties") or {}
     if stated.key_argument is not None and stated.key_argument not in taken:
         raise ToolError(f"{where}: it has no argument {stated.key_argument}. It has: {', '.join(taken) or 'none'}.")
