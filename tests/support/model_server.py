@@ -113,9 +113,9 @@ def _openai(reply, turn):
         }
         deltas += [{"tool_calls": [first]}, {"tool_calls": [{"index": i, "function": {"arguments": tail}}]}]
     finish = reply.get("finish") or ("tool_calls" if "calls" in reply else "stop")
-    end = [{"choices": [{"delta": {}, "finish_reason": finish}]}]
+    end = [{"choices": [{"index": 0, "delta": {}, "finish_reason": finish}]}]
     end.append({"choices": [], "usage": {"prompt_tokens": 100, "completion_tokens": 10}})
-    yield from (f"data: {json.dumps({'choices': [{'delta': delta}]})}\n\n" for delta in deltas)
+    yield from (f"data: {json.dumps({'choices': [{'index': 0, 'delta': delta}]})}\n\n" for delta in deltas)
     yield "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in end) + "data: [DONE]\n\n"
 
 
