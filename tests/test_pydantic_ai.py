@@ -25,10 +25,11 @@ from pydantic_ai import (
     RunContext,
     TextPart,
     Tool,
+    ToolApproved,
     ToolCallPart,
     ToolReturn,
 )
-from pydantic_ai.capabilities import ModelFallback
+from pydantic_ai.capabilities import Capability, LocalWorkspace, ModelFallback
 from pydantic_ai.exceptions import ModelHTTPError
 from pydantic_ai.mcp import MCPToolset
 from pydantic_ai.models.function import DeltaToolCall, FunctionModel
@@ -38,6 +39,7 @@ from deadreckon import ApprovalNeeded, OutcomeUnknown, Rejected, UsageError, too
 from deadreckon.adapters.pydantic_ai import Durability, current_call
 from support import kill_and_wipe
 from support.docs import python_blocks
+from support.trees import wipe
 
 pytestmark = [pytest.mark.slow, pytest.mark.anyio]
 
@@ -368,3 +370,37 @@ def test_a_blocking_task_refuses_a_step_from_inside_a_tool(stack, task_id):
     agent = agent_for(Script([("nested", {})]), nested, contracts={"nested": {"effect": "none"}})
     with deadreckon.connect() as client, client.task(task_id) as task:
         assert "cannot make a step" in told(agent.run_sync("go"))[0]
+
+
+async def test_the_frameworks_workspace_is_checkpointed(client, task_id, tmp_path):
+    async def write(ctx: RunContext):
+        await ctx.workspace.write_text("a", current_call().key)
+        return current_call().key
+
+    folder, script = tmp_path / "work", Script([("write", {})])
+    folder.mkdir()
+    agent = Agent(script.model, tools=[write], capabilities=[LocalWorkspace(folder), Durability()])
+    for _ in range(2):
+        async with client.task(task_id, workspace=folder):
+            assert told(await agent.run("go")) == [(folder / "a").read_text()]
+        wipe(folder)
+    assert script.asked == 2
+
+
+async def test_a_capability_that_is_loaded_on_demand(client, task_id, run, send, sent):
+    mail = Capability(id="mail", description="Mail", tools=[send], defer_loading=True)
+    script = Script([("load_capability", {"id": "mail"})], [("send", {"text": "a"})])
+    agent = Agent(script.model, capabilities=[mail, Durability()])
+    assert told(await run(agent))[-1] == told(await run(agent))[-1] == {"id": 1}
+    assert [op.tool for op in (await client.get(task_id).show()).operations] == ["send"]
+
+
+async def test_the_ledger_has_the_arguments_that_an_approver_changed(client, task_id, send, sent):
+    tool = Tool(send, requires_approval=True)
+    agent = agent_for(Script([("send", {"text": "a"})]), tool, output_type=[str, DeferredToolRequests])
+    async with client.task(task_id):
+        result = await agent.run("go")
+        approvals = {result.output.approvals[0].tool_call_id: ToolApproved(override_args={"text": "b"})}
+        answers = DeferredToolResults(approvals=approvals)
+        await agent.run(message_history=result.all_messages(), deferred_tool_results=answers)
+    assert ([op.args for op in (await client.get(task_id).show()).operations], sent) == ([{"text": "b"}], ["b"])
