@@ -68,6 +68,8 @@ class Operation(Struct):
     intended_at: float
     turn: int | None = None
     repeat_of: str | None = None
+    repeats: str | None = None
+    """The operation for whose sake the repeat guard refused it."""
     undoes: str | None = None
     undone_by: str | None = None
     revokes: bool = False
@@ -228,7 +230,7 @@ def _record(op: Operation, body: ev.OperationEvent, at: float, actor: str, worke
             _end_attempt(op, "lost", at, body.reason, over=body.over, retry_after=body.retry_after)
             note("lost", f"attempt {len(op.attempts)}: {body.reason}")
         case ev.OperationCancelled():
-            op.reason = body.reason
+            op.reason, op.repeats = body.reason, body.repeats
         case ev.OperationResolved():
             _resolve(op, body, actor)
             note("person", op.reason)

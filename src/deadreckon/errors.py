@@ -97,10 +97,16 @@ class LeaseLost(Refused):
     """Another run has the task, or its workspace went. Running the program again is safe."""
 
 
+class TaskBusy(Refused):
+    """Another run has the task."""
+
+
 class CallFailed(DeadreckonError):
     """A named call did not happen: it was refused, denied, or caught as a repeat."""
 
     code = "call_failed"
+    repeats: str | None = None
+    """The operation that it would have repeated."""
 
     def __init__(self, message: str, *, name: str = "", op: str = "", state: str = "", for_model: str = "") -> None:
         super().__init__(message)

@@ -14,7 +14,9 @@ def _subject(op: Operation) -> str:
 def failed(task: Task, op: Operation) -> CallFailed:
     what = "failed" if op.state == "failed" else "was not run"
     message = f"{task.id}: {_subject(op)} {what}: {op.reason}"
-    return CallFailed(message, name=op.name or "", op=op.id, state=op.state, for_model=memory.result_text(op))
+    error = CallFailed(message, name=op.name or "", op=op.id, state=op.state, for_model=memory.result_text(op))
+    error.repeats = op.repeats
+    return error
 
 
 def blocked(task: Task, call: Operation, obstacle: Obstacle) -> NeedsDecision:

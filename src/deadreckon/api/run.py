@@ -65,6 +65,7 @@ class Run:
         self._lease, self._program, self._session, self._entry = lease, program, session, entry
         self._context, self.state = lease.context, lease.state
         self._serving = True
+        self._calling: list[str] = []
 
     @property
     def folder(self) -> str | None:
@@ -115,10 +116,24 @@ class Run:
             return self.state.lease is not None and self.state.lease.ready and not self.state.recovery_wanted
 
         await self._until(recovered)
-        for offer in self._entry.tools:
+        await self.offer(self._entry.tools)
+
+    async def offer(self, offers: Sequence[Offer]) -> None:
+        for offer in offers:
             await self._declare(offer)
             self._program.by_tool[offer.tool.name] = offer
         self._program.nudge()
+
+    def unsettled(self) -> list[Operation]:
+        state = self.state
+        if not self._serving or not self._lease.held:
+            raise self._lost()
+        return [op for op in (state.open | state.watched).values() if not op.doubt_accepted]
+
+    async def receipt(self, op_id: str) -> Any:
+        if (op := self.state.operations.get(op_id)) is None or op.state != "confirmed":
+            raise NotFound(f"{self.state.id} has no confirmed operation {op_id}")
+        return await self._context.unpack(self.state.id, op.receipt or Payload())
 
     async def _declare(self, offer: Offer) -> None:
         name, contract, reach = offer.tool.name, offer.tool.contract, offer.tool.reach
@@ -127,13 +142,29 @@ class Run:
             if (state.contracts.get(name), state.reach.get(name, Reach())) == (contract, reach):
                 return None
             if len(contracts := state.contracts | {name: contract}) > limits.TOOLS_PER_TASK:
-                raise UsageError(f"{name} is past the limit of {limits.TOOLS_PER_TASK} tools for one task")
-            reaches = {tool: each for tool, each in (state.reach | {name: reach}).items() if each != Reach()}
+                del contracts[self._spare_tool(name)]
+            reaches = {t: each for t, each in (state.reach | {name: reach}).items() if each != Reach() and t in contracts}
             return ev.ToolsLoaded(contracts, Payload([]), reaches)
 
         await self._append(declared)
 
+    def _spare_tool(self, newcomer: str) -> str:
+        """The oldest one that nothing depends on. It is declared again at its next call."""
+        state, program = self.state, self._program
+        needed = {op.tool for ops in (state.open, state.watched) for op in ops.values()}
+        needed |= {*program.by_tool, *self._calling}
+        if (spare := next((tool for tool in state.contracts if tool not in needed), None)) is None:
+            raise UsageError(f"{newcomer} is past the limit of {limits.TOOLS_PER_TASK} tools in use in one task")
+        return spare
+
     async def call(self, intent: Intent) -> Any:
+        self._calling.append(intent.offer.tool.name)
+        try:
+            return await self._call(intent)
+        finally:
+            self._calling.remove(intent.offer.tool.name)
+
+    async def _call(self, intent: Intent) -> Any:
         name, tool, program, hashed = intent.name, intent.offer.tool.name, self._program, digest(intent.canonical)[:32]
         if self._context.log.mask.finds_in((name, intent.arguments)):
             raise UsageError(f"the call {tool} holds a secret, which would be masked. Have the tool read it itself.")
@@ -290,7 +321,7 @@ async def _acquire(engine: Engine, context: Context, task: TaskLog, entry: Entry
             await task.refresh()
     acquired = ev.LeaseAcquired(state.epoch + 1, context.worker, program=True)
     if not await task.append(ACTOR, lambda s: acquired if s.lease is None and s.epoch < acquired.epoch else None):
-        raise Refused(f"another run has {state.id} (worker {state.last_worker}). Let it end, or choose another id.")
+        raise errors.TaskBusy(f"another run has {state.id} (worker {state.last_worker}). Let it end, or choose another id.")
     return acquired.epoch
 
 

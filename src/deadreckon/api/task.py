@@ -17,6 +17,7 @@ from deadreckon.api.engine import Engine
 from deadreckon.api.run import Entry, Intent, Run, StepKind
 from deadreckon.dynamic_tools import DynamicTool
 from deadreckon.errors import CallFailed, NeedsDecision, UsageError
+from deadreckon.projections.summary import OperationSummary, of_operation
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import Usage
 from deadreckon.services.executor.program import Offer
@@ -254,6 +255,23 @@ class Task(_Task):
     async def names(self, prefix: str = "") -> list[str]:
         """Of the recorded values, oldest first."""
         return await awaited(self._start_names(prefix))
+
+    async def unsettled(self) -> list[OperationSummary]:
+        """The operations that are intended, under way or in doubt, or that are watched for a late twin."""
+
+        async def summaries(running: Run) -> list[OperationSummary]:
+            return [of_operation(op) for op in running.unsettled()]
+
+        return await awaited(self._run(summaries))
+
+    async def offer(self, *tools: Tool[..., Any]) -> None:
+        """As the option `tools`, for those that are known only now."""
+        offers = [Offer(checked_tool(tool), Caller(self).on_this_loop()) for tool in tools]
+        await awaited(self._run(lambda running: running.offer(offers)))
+
+    async def receipt(self, op: str) -> Any:
+        """Of a confirmed operation, such as the one that `CallFailed.repeats` names."""
+        return await awaited(self._run(lambda running: running.receipt(op)))
 
 
 class BlockingTask(_Task):

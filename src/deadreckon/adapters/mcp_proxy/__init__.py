@@ -1,0 +1,1 @@
+"""`deadreckon mcp`: a ledger between any MCP agent and its servers."""

@@ -1,0 +1,107 @@
+"""Streamable HTTP on loopback. The SDK's session manager serves only its own Server class, so sessions are kept here."""
+
+import socket
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from uuid import uuid4
+
+import anyio
+import uvicorn
+from anyio.abc import TaskGroup, TaskStatus
+from mcp.server.streamable_http import MCP_SESSION_ID_HEADER, StreamableHTTPServerTransport
+from mcp.server.transport_security import (
+    RequestBodyLimitMiddleware,
+    TransportSecurityMiddleware,
+    TransportSecuritySettings,
+)
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from deadreckon.errors import UsageError
+from deadreckon.runtime.groups import alongside
+from deadreckon.schemas import limits
+
+Serve = Callable[[Any, Any], Awaitable[None]]
+"""Runs one agent's session on its two streams."""
+
+PATH = "/mcp"
+_IDLE_SECONDS = 1800
+
+
+class _Sessions:
+    def __init__(self, serve: Serve, port: int, group: TaskGroup) -> None:
+        self._serve, self._group = serve, group
+        self._open: dict[str | None, StreamableHTTPServerTransport] = {}
+        hosts = [f"{host}:{port}" for host in ("127.0.0.1", "localhost")]
+        origins = [f"http://{host}" for host in hosts]
+        self._guard = TransportSecurityMiddleware(
+            TransportSecuritySettings(allowed_hosts=hosts, allowed_origins=origins)
+        )
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope)
+        session = request.headers.get(MCP_SESSION_ID_HEADER)
+        if (refusal := await self._guard.validate_request(request) or self._refusal(scope["path"], session)) is not None:
+            await refusal(scope, receive, send)
+        elif session is None:
+            await self._begin(scope, receive, send)
+        else:
+            await self._open[session].handle_request(scope, receive, send)
+
+    def _refusal(self, path: str, session: str | None) -> Response | None:
+        if path.rstrip("/") != PATH:
+            return Response(f"the MCP endpoint is {PATH}", 404)
+        if session is not None and session not in self._open:
+            return Response("this session has ended. Initialize again.", 404)
+        if session is None and len(self._open) >= limits.MCP_SESSIONS:
+            return Response(f"{limits.MCP_SESSIONS} sessions are open, which is the limit. Close one.", 503)
+        return None
+
+    async def _begin(self, scope: Scope, receive: Receive, send: Send) -> None:
+        transport = StreamableHTTPServerTransport(uuid4().hex, idle_timeout=_IDLE_SECONDS)
+        self._open[transport.mcp_session_id], accepted = transport, False
+
+        async def watched(message: Message) -> None:
+            nonlocal accepted
+            accepted = accepted or message.get("status", 400) < 400
+            await send(message)
+
+        await self._group.start(self._run, transport)
+        try:
+            await transport.handle_request(scope, receive, watched)
+        finally:
+            if not accepted:
+                await transport.terminate()
+
+    async def _run(self, transport: StreamableHTTPServerTransport, *, task_status: TaskStatus[None]) -> None:
+        try:
+            async with transport.connect() as streams:
+                task_status.started()
+                with transport.idle_scope or anyio.CancelScope():
+                    await self._serve(*streams)
+        finally:
+            del self._open[transport.mcp_session_id]
+            with anyio.CancelScope(shield=True):
+                await transport.terminate()
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # they are the command's
+
+
+async def serve_http(serve: Serve, port: int, announce: Callable[[str], None]) -> None:
+    try:
+        listener = socket.create_server(("127.0.0.1", port))
+    except OSError as error:
+        raise UsageError(f"cannot listen on port {port}: {error.strerror}. Choose another, or 0 for any.") from error
+    with listener:
+        port = listener.getsockname()[1]
+        async with alongside() as group:
+            app = RequestBodyLimitMiddleware(_Sessions(serve, port, group), limits.MCP_REQUEST_BYTES)
+            config = uvicorn.Config(app, log_config=None, log_level="critical", lifespan="off", ws="none")
+            announce(f"http://127.0.0.1:{port}{PATH}")
+            await _Server(config).serve([listener])

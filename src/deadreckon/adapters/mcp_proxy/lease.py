@@ -1,0 +1,90 @@
+"""The proxy has its task only while it has work, so that several proxies can keep one ledger."""
+
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import anyio
+from anyio.abc import TaskGroup, TaskStatus
+
+from deadreckon.api.connection import Client
+from deadreckon.api.task import Task
+from deadreckon.errors import DeadreckonError, NeedsDecision, TaskBusy
+
+_LINGER_SECONDS = 1.0
+_POLL_SECONDS = 0.05
+_log = logging.getLogger(__name__)
+
+
+class _Unfinished(BaseException):
+    """Leaves the task neither finished nor failed: a proxy cannot know either, and a finished task ignores a stop."""
+
+
+class _Tenure:
+    def __init__(self, task: Task) -> None:
+        self.task, self.users, self.used_at = task, 0, anyio.current_time()
+        self.over, self.left = False, anyio.Event()
+
+    async def _has_work(self) -> bool:
+        # An attempt goes on after its request was cancelled, and its result is wanted.
+        attempted = any(op.state == "attempted" for op in await self.task.unsettled())
+        return attempted or self.users > 0 or anyio.current_time() < self.used_at + _LINGER_SECONDS
+
+    async def last(self) -> None:
+        while not self.over and await self._has_work():
+            await anyio.sleep(_POLL_SECONDS)
+        self.over = True
+        while self.users:
+            await anyio.sleep(_POLL_SECONDS)
+
+
+class SharedTask:
+    def __init__(self, client: Client, task_id: str, description: str, group: TaskGroup) -> None:
+        self.id, self.client = task_id, client
+        self._description, self._group = description, group
+        self._tenure: _Tenure | None = None
+        self._entering = anyio.Lock()
+
+    async def _keep(self, *, task_status: TaskStatus[_Tenure | BaseException]) -> None:
+        tenure = None
+        try:
+            async with self.client.task(self.id, description=self._description) as task:
+                task_status.started(tenure := _Tenure(task))
+                try:
+                    await tenure.last()
+                except DeadreckonError as error:
+                    _log.warning("%s", error)
+                tenure.over = True
+                raise _Unfinished
+        except _Unfinished:
+            pass
+        except (DeadreckonError, NeedsDecision) as error:
+            task_status.started(error)
+        finally:
+            if tenure is not None:
+                tenure.left.set()
+
+    async def _enter(self) -> _Tenure:
+        began = anyio.current_time()
+        while not isinstance(entered := await self._group.start(self._keep), _Tenure):
+            if not isinstance(entered, TaskBusy) or anyio.current_time() > began + self.client.settings.wait:
+                raise entered
+        return entered
+
+    @asynccontextmanager
+    async def held(self) -> AsyncIterator[Task]:
+        async with self._entering:
+            if self._tenure is None or self._tenure.over:
+                if self._tenure is not None:
+                    await self._tenure.left.wait()
+                self._tenure = await self._enter()
+            tenure = self._tenure
+            tenure.users += 1
+        try:
+            yield tenure.task
+        except DeadreckonError:
+            tenure.over = True  # such as a lost lease: the next call starts afresh
+            raise
+        finally:
+            tenure.users -= 1
+            tenure.used_at = anyio.current_time()

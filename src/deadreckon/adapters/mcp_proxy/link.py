@@ -1,0 +1,135 @@
+"""One agent's connection to one server. Messages pass as JSON, so that nothing is lost to a model class."""
+
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup, TaskStatus
+from mcp.shared.dispatcher import CallOptions, DispatchContext, OnNotify, OnRequest
+from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
+from mcp.types import INTERNAL_ERROR
+from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
+
+from deadreckon.errors import describe
+from deadreckon.runtime.groups import alongside
+
+Json = dict[str, Any]
+Params = Mapping[str, Any] | None
+Asking = DispatchContext[Any]
+Transport = Callable[[], AbstractAsyncContextManager[Any]]
+
+_HANDSHAKE_SECONDS = 60
+_MOST_PAGES = 1000
+_log = logging.getLogger(__name__)
+
+
+class Unreachable(MCPError):
+    """The request was not sent."""
+
+
+class Link:
+    """It connects when it is needed, and again after a loss. It never sends a request twice."""
+
+    def __init__(
+        self, name: str, transport: Transport, hello: Json, group: TaskGroup, on_request: OnRequest, on_notify: OnNotify
+    ) -> None:
+        self.name = name
+        self.greeting: Json = {}
+        """The server's answer to `initialize`."""
+        self._transport, self._hello, self._group = transport, hello, group
+        self._handlers = on_request, on_notify
+        self._connection: tuple[JSONRPCDispatcher[Any], anyio.CancelScope] | None = None
+        self._connecting = anyio.Lock()
+        self._requests = 0
+        self._released = False
+
+    def offers(self, capability: str) -> bool:
+        return capability in self.greeting.get("capabilities", {})
+
+    def _options(self) -> CallOptions:
+        return {"headers": {"mcp-protocol-version": self.greeting["protocolVersion"]}}
+
+    async def _keep(self, *, task_status: TaskStatus[JSONRPCDispatcher[Any] | Unreachable]) -> None:
+        started, problem = False, "it closed the connection"
+        try:
+            async with self._transport() as (read, write), alongside() as group:
+                peer: JSONRPCDispatcher[Any] = JSONRPCDispatcher(read, write)
+                ended = anyio.CancelScope()
+
+                async def run(*, task_status: TaskStatus[None]) -> None:
+                    await peer.run(*self._handlers, task_status=task_status)
+                    self._drop(peer)
+
+                await group.start(run)
+                options: CallOptions = {"timeout": _HANDSHAKE_SECONDS, "cancel_on_abandon": False}
+                greeting = await peer.send_raw_request("initialize", self._hello, options)
+                if (version := greeting.get("protocolVersion")) not in HANDSHAKE_PROTOCOL_VERSIONS:
+                    raise ValueError(f"its protocol version {version!r} is not supported")
+                self.greeting = greeting
+                await peer.notify("notifications/initialized", None, self._options())
+                self._connection, started = (peer, ended), True
+                task_status.started(peer)
+                with ended:
+                    await anyio.sleep_forever()
+        except Exception as error:
+            cause: BaseException = error
+            while isinstance(cause, BaseExceptionGroup):
+                cause = cause.exceptions[0]
+            problem = describe(cause)
+            if started:
+                self._drop(peer)
+                _log.warning("the connection to the MCP server %s broke: %s", self.name, problem)
+        if not started:
+            message = f"the MCP server {self.name} cannot be reached ({problem}). Check its command or URL."
+            task_status.started(Unreachable(INTERNAL_ERROR, message))
+
+    def _drop(self, peer: JSONRPCDispatcher[Any]) -> None:
+        if self._connection is not None and self._connection[0] is peer:
+            self._connection[1].cancel()
+            self._connection = None
+
+    async def connect(self) -> JSONRPCDispatcher[Any]:
+        async with self._connecting:
+            peer = self._connection[0] if self._connection else await self._group.start(self._keep)
+        if isinstance(peer, Unreachable):
+            raise peer
+        return peer
+
+    async def request(self, method: str, params: Params) -> Json:
+        self._requests += 1
+        try:
+            peer = await self.connect()
+            try:
+                return await peer.send_raw_request(method, params, self._options())
+            except (ConnectionClosedError, SessionNotFoundError):
+                self._drop(peer)
+                raise
+        finally:
+            self._requests -= 1
+            if self._released:
+                self.release()
+
+    async def listed(self, method: str, field: str) -> list[Json]:
+        """The items of all pages."""
+        items: list[Json] = []
+        params = None
+        for _ in range(_MOST_PAGES):
+            page = await self.request(method, params)
+            items += page.get(field, ())
+            if page.get("nextCursor") is None:
+                return items
+            params = {"cursor": page["nextCursor"]}
+        raise MCPError(INTERNAL_ERROR, f"{method} of the MCP server {self.name} has more than {_MOST_PAGES} pages")
+
+    async def notify(self, method: str, params: Params) -> None:
+        if self._connection is not None:
+            await self._connection[0].notify(method, params, self._options())
+
+    def release(self) -> None:
+        """The agent has gone. What is in flight may finish, and a later lookup connects just for itself."""
+        self._released = True
+        if self._connection is not None and not self._requests:
+            self._drop(self._connection[0])

@@ -1,0 +1,129 @@
+"""One agent's session: its links to the servers, and what passes between them."""
+
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+from mcp.shared.exceptions import MCPError
+from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher, progress_token_from_params
+from mcp.types import INVALID_PARAMS, INVALID_REQUEST, METHOD_NOT_FOUND
+from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION
+
+from deadreckon.adapters.mcp_proxy import routing
+from deadreckon.adapters.mcp_proxy.link import Asking, Json, Link, Params, Transport, Unreachable
+from deadreckon.runtime.groups import task_group
+
+# The dispatchers act on a cancellation themselves, and each link sends its own `initialized`.
+_NOT_PASSED_ON = ("notifications/cancelled", "notifications/initialized")
+
+
+class Relay:
+    def __init__(self, transports: Mapping[str, Transport], group: TaskGroup, read: Any, write: Any) -> None:
+        self.links: list[Link] = []
+        self.handlers: dict[str, Callable[[Asking, Json], Awaitable[Json]]] = {}
+        """For the methods that do not just pass through."""
+        self.on_ready: Callable[[], None] = lambda: None
+        self.on_tools_changed: Callable[[], None] = lambda: None
+        self._transports, self._group = transports, group
+        self._agent: JSONRPCDispatcher[Any] = JSONRPCDispatcher(read, write, inline_methods=frozenset({"initialize"}))
+        self._waiting: list[tuple[str, object, Asking]] = []
+        """The agent's requests that are with a server: that server, the progress token, the request."""
+        self._ready = anyio.Event()
+
+    async def run(self) -> None:
+        try:
+            await self._agent.run(self._from_agent, self._told_by_agent)
+        finally:
+            for link in self.links:
+                link.release()
+
+    async def _initialize(self, hello: Json) -> Json:
+        if self.links:
+            raise MCPError(INVALID_REQUEST, "this session is initialized already")
+        if not isinstance(capabilities := hello.get("capabilities"), dict):
+            raise MCPError(INVALID_PARAMS, "initialize needs the client's capabilities")
+        hello["capabilities"] = {name: value for name, value in capabilities.items() if name != "tasks"}
+        if hello.get("protocolVersion") not in HANDSHAKE_PROTOCOL_VERSIONS:
+            hello["protocolVersion"] = LATEST_HANDSHAKE_VERSION
+        links = [
+            Link(name, way, hello, self._group, partial(self._from_server, name), partial(self._told_by_server, name))
+            for name, way in self._transports.items()
+        ]
+        problems: list[Unreachable] = []
+
+        async def connect(link: Link) -> None:
+            try:
+                await link.connect()
+            except Unreachable as error:
+                problems.append(error)
+
+        self.links = links
+        async with task_group() as group:
+            for link in links:
+                group.start_soon(connect, link)
+        if problems:
+            for link in links:
+                link.release()
+            self.links = []
+            raise problems[0]
+        return routing.greeting(links, {"name": "deadreckon", "version": version("deadreckon")})
+
+    async def _from_agent(self, asking: Asking, method: str, given: Params) -> Json:
+        params = dict(given or {})
+        if method == "initialize":
+            return await self._initialize(params)
+        if not self.links:
+            if method == "ping":
+                return {}
+            # A client that probes for a protocol with no handshake falls back on this answer.
+            raise MCPError(METHOD_NOT_FOUND, f"{method} needs a session. Send initialize first.")
+        if method in self.handlers:
+            return await self.handlers[method](asking, params)
+
+        async def forward(link: Link, passed: Json) -> Json:
+            with self.attending(link, asking, passed):
+                return await link.request(method, passed)
+
+        return await routing.route(self.links, method, params, forward)
+
+    @contextmanager
+    def attending(self, link: Link, asking: Asking, params: Json) -> Iterator[None]:
+        """What the server sends meanwhile goes out with this request: over HTTP the agent may have no other stream."""
+        self._waiting.append(entry := (link.name, progress_token_from_params(params), asking))
+        try:
+            yield
+        finally:
+            self._waiting[:] = [other for other in self._waiting if other is not entry]
+
+    def _channel(self, server: str, token: object = None) -> Asking | JSONRPCDispatcher[Any]:
+        fitting = (
+            asking
+            for name, its_token, asking in self._waiting
+            if name == server and token in (None, its_token) and asking.can_send_request
+        )
+        return next(fitting, self._agent)
+
+    async def _told_by_agent(self, _: Asking, method: str, params: Params) -> None:
+        if method == "notifications/initialized" and self.links and not self._ready.is_set():
+            self._ready.set()
+            self.on_ready()
+        if method not in _NOT_PASSED_ON:
+            for link in self.links:
+                await link.notify(method, params)
+
+    async def _from_server(self, server: str, _: Asking, method: str, params: Params) -> Json:
+        if (channel := self._channel(server)) is self._agent:
+            await self._ready.wait()
+        return await channel.send_raw_request(method, params)
+
+    async def _told_by_server(self, server: str, _: Asking, method: str, params: Params) -> None:
+        if method == "notifications/tools/list_changed":
+            self.on_tools_changed()
+        if method not in _NOT_PASSED_ON:
+            if (channel := self._channel(server, (params or {}).get("progressToken"))) is self._agent:
+                await self._ready.wait()
+            await channel.notify(method, params)
