@@ -143,7 +143,9 @@ class Run:
                 return None
             if len(contracts := state.contracts | {name: contract}) > limits.TOOLS_PER_TASK:
                 del contracts[self._spare_tool(name)]
-            reaches = {t: each for t, each in (state.reach | {name: reach}).items() if each != Reach() and t in contracts}
+            reaches = {
+                t: each for t, each in (state.reach | {name: reach}).items() if each != Reach() and t in contracts
+            }
             return ev.ToolsLoaded(contracts, Payload([]), reaches)
 
         await self._append(declared)
@@ -321,7 +323,9 @@ async def _acquire(engine: Engine, context: Context, task: TaskLog, entry: Entry
             await task.refresh()
     acquired = ev.LeaseAcquired(state.epoch + 1, context.worker, program=True)
     if not await task.append(ACTOR, lambda s: acquired if s.lease is None and s.epoch < acquired.epoch else None):
-        raise errors.TaskBusy(f"another run has {state.id} (worker {state.last_worker}). Let it end, or choose another id.")
+        raise errors.TaskBusy(
+            f"another run has {state.id} (worker {state.last_worker}). Let it end, or choose another id."
+        )
     return acquired.epoch
 
 

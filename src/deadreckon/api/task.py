@@ -262,7 +262,7 @@ class Task(_Task):
         async def summaries(running: Run) -> list[OperationSummary]:
             return [of_operation(op) for op in running.unsettled()]
 
-        return await awaited(self._run(summaries))
+        return list(await awaited(self._run(summaries)))
 
     async def offer(self, *tools: Tool[..., Any]) -> None:
         """As the option `tools`, for those that are known only now."""

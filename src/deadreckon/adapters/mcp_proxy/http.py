@@ -1,4 +1,4 @@
-"""Streamable HTTP on loopback. The SDK's session manager serves only its own Server class, so sessions are kept here."""
+"""Streamable HTTP on loopback. The SDK's session manager serves only its own Server class, so we keep our own."""
 
 import socket
 from collections.abc import Awaitable, Callable, Iterator
@@ -43,7 +43,9 @@ class _Sessions:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
         session = request.headers.get(MCP_SESSION_ID_HEADER)
-        if (refusal := await self._guard.validate_request(request) or self._refusal(scope["path"], session)) is not None:
+        if (
+            refusal := await self._guard.validate_request(request) or self._refusal(scope["path"], session)
+        ) is not None:
             await refusal(scope, receive, send)
         elif session is None:
             await self._begin(scope, receive, send)

@@ -19,9 +19,9 @@ from deadreckon.runtime.groups import alongside
 Json = dict[str, Any]
 Params = Mapping[str, Any] | None
 Asking = DispatchContext[Any]
-Transport = Callable[[], AbstractAsyncContextManager[Any]]
+Transport = tuple[Callable[[], AbstractAsyncContextManager[Any]], float]
+"""What opens the streams, and the seconds that the handshake may take."""
 
-_HANDSHAKE_SECONDS = 60
 _MOST_PAGES = 1000
 _log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Link:
         self.name = name
         self.greeting: Json = {}
         """The server's answer to `initialize`."""
-        self._transport, self._hello, self._group = transport, hello, group
+        (self._open, self._patience), self._hello, self._group = transport, hello, group
         self._handlers = on_request, on_notify
         self._connection: tuple[JSONRPCDispatcher[Any], anyio.CancelScope] | None = None
         self._connecting = anyio.Lock()
@@ -55,7 +55,7 @@ class Link:
     async def _keep(self, *, task_status: TaskStatus[JSONRPCDispatcher[Any] | Unreachable]) -> None:
         started, problem = False, "it closed the connection"
         try:
-            async with self._transport() as (read, write), alongside() as group:
+            async with self._open() as (read, write), alongside() as group:
                 peer: JSONRPCDispatcher[Any] = JSONRPCDispatcher(read, write)
                 ended = anyio.CancelScope()
 
@@ -64,7 +64,7 @@ class Link:
                     self._drop(peer)
 
                 await group.start(run)
-                options: CallOptions = {"timeout": _HANDSHAKE_SECONDS, "cancel_on_abandon": False}
+                options: CallOptions = {"timeout": self._patience, "cancel_on_abandon": False}
                 greeting = await peer.send_raw_request("initialize", self._hello, options)
                 if (version := greeting.get("protocolVersion")) not in HANDSHAKE_PROTOCOL_VERSIONS:
                     raise ValueError(f"its protocol version {version!r} is not supported")

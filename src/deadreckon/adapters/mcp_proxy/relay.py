@@ -26,7 +26,7 @@ class Relay:
         self.links: list[Link] = []
         self.handlers: dict[str, Callable[[Asking, Json], Awaitable[Json]]] = {}
         """For the methods that do not just pass through."""
-        self.on_ready: Callable[[], None] = lambda: None
+        self.on_ready: Callable[[], object] = lambda: None
         self.on_tools_changed: Callable[[], None] = lambda: None
         self._transports, self._group = transports, group
         self._agent: JSONRPCDispatcher[Any] = JSONRPCDispatcher(read, write, inline_methods=frozenset({"initialize"}))

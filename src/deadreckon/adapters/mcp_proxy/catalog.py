@@ -1,0 +1,85 @@
+"""The servers' tools, as one agent is shown them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from mcp import types
+from mcp.shared.exceptions import MCPError
+from pydantic import ValidationError
+
+from deadreckon.adapters.mcp_proxy import ledger_tool
+from deadreckon.adapters.mcp_proxy.link import Json, Link, Unreachable
+from deadreckon.dynamic_tools import DynamicTool
+from deadreckon.errors import ToolError
+from deadreckon.mcp.contracts import CallTool, make_tool, make_tools
+from deadreckon.schemas.mcp import McpServer
+from deadreckon.tools import Rejected
+
+
+async def send(link: Link, name: str, arguments: Json, meta: Json | None) -> Json:
+    try:
+        return await link.request("tools/call", {"name": name, "arguments": arguments, "_meta": meta})
+    except Unreachable as error:
+        raise Rejected(error.message) from error
+
+
+async def call_tool(link: Link, name: str, arguments: Json, meta: Json | None) -> types.CallToolResult:
+    return types.CallToolResult.model_validate(await send(link, name, arguments, meta))
+
+
+@dataclass(frozen=True)
+class Entry:
+    link: Link
+    server: McpServer
+    described: types.Tool
+    raw: Json
+    tool: DynamicTool
+
+    def through(self, call: CallTool) -> DynamicTool:
+        return make_tool(self.link.name, self.server, self.described, call, verbatim=True)
+
+    def shown(self, name: str) -> Json:
+        shown = self.raw | {"name": name, "inputSchema": self.tool.definition.parameters}
+        shown |= {"description": self.tool.description} if self.tool.description else {}
+        shown.pop("execution", None)
+        if self.tool.contract.effect != "none":
+            # A client takes a result that does not fit for an error, and "outcome unknown" fits no schema.
+            shown.pop("outputSchema", None)
+        return shown
+
+
+class Catalog:
+    def __init__(self, servers: Mapping[str, McpServer]) -> None:
+        self._servers = servers
+        self._entries: dict[str, Entry] | None = None
+
+    def forget(self) -> None:
+        self._entries = None
+
+    async def entries(self, links: list[Link]) -> dict[str, Entry]:
+        """By the names that the agent calls."""
+        if (entries := self._entries) is None:
+            try:
+                entries = self._entries = await self._read(links)
+            except (ToolError, ValidationError) as error:
+                raise MCPError(types.INTERNAL_ERROR, f"deadreckon cannot offer the tools: {error}") from error
+        return entries
+
+    async def _read(self, links: list[Link]) -> dict[str, Entry]:
+        entries: dict[str, Entry] = {}
+        recorded_as: set[str] = set()
+        for link in links:
+            server = self._servers[link.name]
+            raws = await link.listed("tools/list", "tools") if link.offers("tools") else []
+            listed = [types.Tool.model_validate(raw) for raw in raws]
+            tools = make_tools(link.name, server, listed, partial(call_tool, link), verbatim=True)
+            for raw, described in zip(raws, listed, strict=True):
+                if (tool := tools.get(described.name)) is None:
+                    continue
+                name = described.name if len(links) == 1 and server.prefix is None else tool.name
+                if tool.name in recorded_as or name == ledger_tool.NAME:
+                    raise ToolError(f"two tools are named {tool.name}. Set `prefix` or `only` in [mcp.{link.name}].")
+                recorded_as.add(tool.name)
+                entries[name] = Entry(link, server, described, raw, tool)
+        return entries

@@ -1,0 +1,23 @@
+"""One agent, on stdin and stdout."""
+
+import io
+import os
+import sys
+
+import anyio
+from mcp.server.stdio import stdio_server
+
+from deadreckon.adapters.mcp_proxy.http import Serve
+
+
+class _Interruptible(anyio.AsyncFile[str]):
+    """With the SDK's own reader, a signal would have to wait for the agent's next line."""
+
+    async def readline(self) -> str:
+        return await anyio.to_thread.run_sync(self.wrapped.readline, abandon_on_cancel=True)
+
+
+async def serve_stdio(serve: Serve) -> None:
+    wire = io.TextIOWrapper(os.fdopen(os.dup(sys.stdin.fileno()), "rb"), encoding="utf-8", errors="replace")
+    async with stdio_server(_Interruptible(wire)) as streams:
+        await serve(*streams)

@@ -1,0 +1,87 @@
+"""`deadreckon mcp`: which servers, which task, and which transport."""
+
+import logging
+import os
+import re
+import shutil
+from collections.abc import Sequence
+
+import anyio
+
+from deadreckon import settings as configuration
+from deadreckon.adapters.mcp_proxy import http, proxy, stdio
+from deadreckon.api.connection import Connection
+from deadreckon.cli import logs, terminal
+from deadreckon.cli.session import until_signalled
+from deadreckon.errors import UsageError
+from deadreckon.runtime.log import check_id
+from deadreckon.schemas.envelope import digest
+from deadreckon.schemas.mcp import McpServer
+from deadreckon.settings import Settings
+
+
+def _mark(*identity: object) -> str:
+    return digest(ascii(identity).encode())[:8]
+
+
+def _literal(text: str) -> str:
+    return re.sub(r"\$\{\w+\}", r"$\g<0>", text)
+
+
+def _given(command: Sequence[str], url: str | None, trust: bool) -> McpServer:
+    if url:
+        if not url.lower().startswith(("http://", "https://")):
+            raise UsageError("--url must start with http:// or https://")
+        return McpServer(url=url, trust=trust)
+    if shutil.which(command[0]) is None:
+        raise UsageError(f"there is no program {command[0]!r}. Give its full path, with each argument as a word.")
+    # The agent's host set these variables for the server that we stand in for.
+    env = {name: _literal(value) for name, value in configuration.command_environment(os.environ).items()}
+    return McpServer(command=_literal(command[0]), args=tuple(map(_literal, command[1:])), env=env, trust=trust)
+
+
+def _configured(settings: Settings, names: Sequence[str]) -> dict[str, McpServer]:
+    if missing := [name for name in names if name not in settings.mcp]:
+        raise UsageError(
+            f"there is no [mcp.{missing[0]}] in the settings. There is: {', '.join(settings.mcp) or 'none'}."
+        )
+    if not settings.mcp:
+        raise UsageError(
+            "no server to stand in front of. Give one after --, or by --url, or as [mcp.NAME] in deadreckon.toml. "
+            "If the agent starts this command in another folder, set DEADRECKON_CONFIG to that file."
+        )
+    return {name: settings.mcp[name] for name in names or settings.mcp}
+
+
+def serve(
+    command: Sequence[str],
+    names: Sequence[str],
+    url: str | None,
+    trust: bool,
+    given_id: str | None,
+    port: int | None,
+    as_json: bool,
+) -> None:
+    settings = configuration.load()
+    if command or url:
+        mark = _mark(*command, url)
+        servers = {f"server-{mark}": _given(command, url, trust)}
+    else:
+        mark, servers = _mark(str(settings.config), *sorted(set(names))), _configured(settings, names)
+    task_id = check_id(f"mcp-{mark}" if given_id is None else given_id)
+    logs.for_a_command(logging.WARNING)
+
+    def announce(where: str) -> None:
+        terminal.inform(f"deadreckon: serving MCP on {where}. The ledger: deadreckon show {task_id}")
+        if as_json:
+            terminal.print_json({"url": where, "task": task_id})
+
+    async def work() -> None:
+        async with Connection(settings) as client, proxy.running(client, task_id, servers) as running:
+            if port is None:
+                announce("stdio")
+                await stdio.serve_stdio(running.serve)
+            else:
+                await http.serve_http(running.serve, port, announce)
+
+    anyio.run(until_signalled, work, lambda: None)
