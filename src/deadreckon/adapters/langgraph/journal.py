@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary, proxy
 
+from langgraph._internal._constants import NULL_TASK_ID, RESUME
+from langgraph.checkpoint.base import WRITES_IDX_MAP
+
 from deadreckon.api.bridge import blocked_on
 from deadreckon.api.run import StepKind
 from deadreckon.api.task import BlockingTask, Task, Tokens
@@ -44,6 +47,7 @@ class Thread:
     writes: defaultdict[Place, dict[tuple[str, int], Write]] = field(default_factory=lambda: defaultdict(dict))
     invocations: dict[str, Invocation] = field(default_factory=dict)
     current: Invocation = field(default_factory=Invocation)
+    answer_at: Place | None = None
     made: Counter[str] = field(default_factory=Counter)
     """How often this run of the program has got through an invocation with a given input."""
 
@@ -58,6 +62,8 @@ class Thread:
                     # Errors, interrupts and resumes have negative positions, and the newest stands.
                     if position < 0 or (entry["task"], position) not in held:
                         held[entry["task"], position] = Write(entry["path"], entry["task"], position, channel, value)
+                    if channel == RESUME:
+                        self._note_answer(entry)
                 self.current.wrote |= not entry["ns"]
             case "begin":
                 if entry["has_input"]:
@@ -70,6 +76,13 @@ class Thread:
                 for ns, checkpoint_id in entry["places"]:
                     self.checkpoints[ns].pop(checkpoint_id, None)
                     self.writes.pop((ns, checkpoint_id), None)
+
+    def _note_answer(self, entry: Entry) -> None:
+        """An answer that a node has taken is withdrawn, or after a crash the next interrupt() would take it too."""
+        if entry["task"] == NULL_TASK_ID:
+            self.answer_at = entry["ns"], entry["id"]
+        elif self.answer_at is not None:
+            self.writes[self.answer_at].pop((NULL_TASK_ID, WRITES_IDX_MAP[RESUME]), None)
 
 
 class Journal:
