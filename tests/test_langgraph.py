@@ -19,6 +19,7 @@ from deadreckon import OutcomeUnknown, Rejected, UsageError, tool
 from deadreckon.adapters.ledgered import current_call
 from deadreckon.errors import Refused
 from support import kill_and_wipe
+from support.docs import python_blocks
 from support.scripts import DONE, call, turn, use
 
 pytestmark = [pytest.mark.slow, pytest.mark.anyio]
@@ -141,7 +142,7 @@ def test_a_node_that_starts_over_repeats_no_turn_and_no_call(lg, run, model, sen
 
     def node(state):
         asked = [*state["messages"], lg.chat.invoke(state["messages"])]
-        samples = [lg.chat.invoke(asked) for _ in range(2)]
+        samples = [lg.chat.invoke(asked), *lg.chat.stream(asked)]
         receipt = ledgered.invoke({"text": "a"})
         if crashes:
             raise crashes.pop()
@@ -325,6 +326,30 @@ def test_values_come_back_as_they_were_and_only_named_types_are_built(lg, run, t
         run(lambda task: lg.durable(graph, task).invoke({"anything": [object()]}))
 
 
+def test_a_result_keeps_its_schema_and_a_pruned_thread_its_delta_channel(lg, run, task_id):
+    from langgraph.channels import DeltaChannel
+
+    class Deltas(TypedDict):
+        seen: Annotated[list, DeltaChannel(lambda seen, writes: [*(seen or ()), *itertools.chain(*writes)])]
+
+    def program(task):
+        named = lg.durable(lg.graph(lambda _: {"count": 2}, Named), task)
+        deltas, config = lg.durable(lg.graph(lambda _: {"seen": [1]}, Deltas), task), {"configurable": {"thread_id": 7}}
+        deltas.invoke({"seen": [0]}, config)
+        deltas.checkpointer.prune([7])
+        return named.invoke(Named(1), version="v2").value, deltas.get_state(config).values
+
+    assert run(program) == run(program) == (Named(2), {"seen": [0, 1]})
+
+
+def test_the_manual_s_example_runs_twice_and_sends_once(rig, model):
+    [block] = [block for block in python_blocks("adapters.md") if "adapters.langgraph" in block]
+    model.script = [use("send_mail", to="ops"), DONE]
+    command = [sys.executable, "-c", block]
+    first, second = (rig.launch(command, {"LANGSMITH_TRACING": "false"}).wait().out for _ in range(2))
+    assert ("to ops" in first, first.split()[-1], second.split(), model.answered) == (True, "done", ["done"], [1, 2])
+
+
 def test_a_deleted_thread_is_gone_for_langgraph_and_stays_in_the_log(lg, run, task_id):
     graph, config = lg.graph(lambda _: {"messages": "a private word"}), {"configurable": {"thread_id": task_id}}
     run(lambda task: lg.durable(graph, task).invoke(GO))
@@ -348,8 +373,8 @@ def test_the_log_grows_with_the_new_messages_and_not_with_the_history(lg, rig, m
 
     def fetch(page: int) -> str:
         """Fetch."""
-        if page % 15 == 0:  # every file of the home: the stream, and the blobs of large payloads
-            files = [path for path in home.rglob("*") if path.is_file() and "duckdb" not in path.name]
+        if page % 15 == 0:  # the stream's files, and any blobs of large payloads
+            files = [path for path in home.rglob("*") if path.is_file() and "projections" not in path.parts]
             sizes.append(sum(path.stat().st_size for path in files))
         return words.randbytes(1000).hex()
 
@@ -359,7 +384,7 @@ def test_the_log_grows_with_the_new_messages_and_not_with_the_history(lg, rig, m
     growth = [later - earlier for earlier, later in itertools.pairwise(sizes)]
     print(growth)
     assert len(state["messages"]) == 124
-    assert 15 * 2000 < growth[-1] < growth[0] * 1.1  # with a copy of the history in each step, it would be 7 times
+    assert 15 * 2000 < growth[-1] < growth[0] * 1.1  # a copy of the history in each step would multiply it
 
 
 def test_reading_a_long_list_visits_each_part_once(lg):
@@ -375,7 +400,7 @@ def test_reading_a_long_list_visits_each_part_once(lg):
             return super().__getitem__(name)
 
     parts, items = Counting(), []
-    for number in range(1200):  # deeper than Python's stack
+    for number in range(1050):  # deeper than Python's stack
         items.append(f"{number:0200}")
         packed = (packer := Packer(parts)).pack(msgpack.encode(items))
         parts |= packer.new

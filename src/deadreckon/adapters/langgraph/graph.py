@@ -1,6 +1,7 @@
 """A graph whose invocations happen once, however often the program runs."""
 
 import asyncio
+import copy
 from collections.abc import AsyncIterator, Collection, Iterator
 from contextlib import aclosing, closing
 from typing import Any, TypeVar, cast
@@ -211,6 +212,7 @@ def durable(graph: Graph, task: Task | BlockingTask, *, allow: Collection[type] 
         raise UsageError(
             f"durable() takes a compiled StateGraph, not a {type(graph).__name__}. Pass builder.compile()."
         )
-    made = graph.copy({"checkpointer": Checkpointer(task, allow=[*_types_in(graph), *allow])})
+    made = copy.copy(graph)  # its own copy() would lose the mapping of results to the output schema
+    made.checkpointer = Checkpointer(task, allow=[*_types_in(graph), *allow])
     made.__class__ = cast(Any, DurableGraph)
     return made

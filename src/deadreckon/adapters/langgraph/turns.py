@@ -53,4 +53,9 @@ def recorded(model: Model) -> Model:
             f"recorded() takes a chat model, not a {type(model).__name__}. "
             "Write recorded(ChatOpenAI(...)), and bind tools to the result."
         )
-    return model.model_copy(update={"cache": _Turns()})
+
+    def should_stream(**options: Any) -> bool:
+        """`model.stream()` asks with no run manager. Told no, it calls `invoke`; else it would pass by the cache."""
+        return "run_manager" in options and model._should_stream(**options)
+
+    return model.model_copy(update={"cache": _Turns(), "_should_stream": should_stream})
