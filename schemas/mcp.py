@@ -8,6 +8,8 @@ from deadreckon.schemas.contracts import Effect, OnUnknown, Route
 from deadreckon.schemas.values import Count, Seconds
 
 Filled = Annotated[str, Meta(min_length=1)]
+MCP_RESOURCE = "the MCP server "
+"""With the server's name, the resource of a tool that states none."""
 _NOT_TERMS = ("key_argument", "key_meta", "lookup", "undo", "error_means", "description")
 
 

@@ -86,13 +86,14 @@ async def test_l12_a_server_commits_and_drops_the_connection(agent, post, transp
     assert (len(post.requests()), len(post.effects), post.resumptions) == (1, 1, [])
 
 
+@slow
 @pytest.mark.parametrize(
     ("transport", "terms", "attempts"),
     [
         ("stdio", LOOKUP, 1),
-        pytest.param("http", LOOKUP, 1, marks=slow),
-        pytest.param("stdio", 'key_argument = "key"\nkey_ttl = 600', 2, marks=slow),
-        pytest.param("json", f'key_meta = "{KEY_META}"\nkey_ttl = 600', 2, marks=slow),
+        ("http", LOOKUP, 1),
+        ("stdio", 'key_argument = "key"\nkey_ttl = 600', 2),
+        ("json", f'key_meta = "{KEY_META}"\nkey_ttl = 600', 2),
     ],
 )
 async def test_a_contract_settles_a_dropped_call(agent, post, transport, terms, attempts):

@@ -14,6 +14,7 @@ from deadreckon.host.home import host_of
 from deadreckon.runtime import leftovers
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Reach
+from deadreckon.schemas.mcp import MCP_RESOURCE
 from deadreckon.schemas.values import Policy
 from deadreckon.schemas.work import Authorize
 from deadreckon.services.executor import toolset
@@ -73,7 +74,8 @@ def _mcp_servers(lease: Lease) -> Servers:
 
 def _refuse_lost_servers(lease: Lease, tools: Toolset) -> None:
     """Tools that left with the settings file would take their lookups with them, and nobody chose that."""
-    setup, lost = lease.state.setup, sorted(lease.state.contracts.keys() - tools.tools.keys())
+    setup, reach = lease.state.setup, lease.state.reach
+    lost = [name for name in reach if name not in tools.tools and (reach[name].resource or "").startswith(MCP_RESOURCE)]
     if lost and setup.config and not (lease.in_pool or setup.own_loop or Path(setup.config).is_file()):
         raise ToolError(
             f"the task's settings file {setup.config} is gone, and so is its tool {lost[0]}. "

@@ -17,7 +17,7 @@ from deadreckon.dynamic_tools import DynamicTool
 from deadreckon.errors import ToolError
 from deadreckon.mcp import results
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
-from deadreckon.schemas.mcp import McpCall, McpLookup, McpServer, McpTool
+from deadreckon.schemas.mcp import MCP_RESOURCE, McpCall, McpLookup, McpServer, McpTool
 from deadreckon.schemas.values import shorten
 from deadreckon.tools import Call, InvalidArguments, Rejected, Uncertain
 
@@ -109,7 +109,7 @@ def make_tool(
 ) -> DynamicTool:
     """With `verbatim`, the receipt of a call is the whole CallToolResult as JSON, and not a form for a model."""
     stated, where = server.tools.get(described.name, McpTool()), f"[mcp.{server_name}.tools.{described.name}]"
-    terms: dict[str, Any] = {"resource": f"the MCP server {server_name}"}
+    terms: dict[str, Any] = {"resource": MCP_RESOURCE + server_name}
     terms |= _hinted(described, server, stated) | stated.terms
     taken = described.input_schema.get("properties") or {}
     if stated.key_argument is not None and stated.key_argument not in taken:
