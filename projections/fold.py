@@ -60,6 +60,8 @@ def evolve(task: Task, event: Event) -> None:
         task.updated_at = at
     if event.envelope.request is not None:
         task.requests.add(event.envelope.request)
+    if isinstance(body, ev.AttemptStarted):
+        task.operations[body.op].claim_request = event.envelope.request
     match body:
         case ev.OperationEvent():
             _evolve_operation(task, body, at, actor)

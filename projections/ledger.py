@@ -85,6 +85,8 @@ class Operation(Struct):
     changed_n: int = 0
     claimed_n: int = 0
     """The position of its last claim."""
+    claim_request: str | None = None
+    """The id of the command that made that claim, if a worker outside did."""
     reason: str = ""
     fingerprint: str | None = None
     attempts: list[Attempt] = field(default_factory=list)

@@ -8,6 +8,10 @@ from deadreckon.projections import authority, dispatch, reconciliation
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.settlement import AskPerson, WaitUntil
 from deadreckon.projections.task import Task
+from deadreckon.schemas import events as ev
+from deadreckon.schemas import limits
+from deadreckon.schemas.contracts import Contract, Reach
+from deadreckon.schemas.values import Payload
 
 
 class Obstacle(Struct, frozen=True):
@@ -45,3 +49,16 @@ def conflict(op: Operation, tool: str, digest: str) -> str | None:
         f"the name {op.name!r} stands for {op.id}, {op.tool}({op.args.text[:300]}), and this call differs. "
         "Give another action another name. If an argument changes from run to run, get it from a recorded step."
     )
+
+
+def lack_of_room(task: Task, tool: str) -> str | None:
+    full = tool not in task.contracts and len(task.contracts) >= limits.TOOLS_PER_TASK
+    return f"{tool} is past the limit of {limits.TOOLS_PER_TASK} tools for one task" if full else None
+
+
+def declaration(task: Task, tool: str, contract: Contract, reach: Reach) -> ev.ToolsLoaded | None:
+    """None if the task knows the tool as it is."""
+    if (task.contracts.get(tool), task.reach.get(tool, Reach())) == (contract, reach):
+        return None
+    reaches = {name: each for name, each in (task.reach | {tool: reach}).items() if each != Reach()}
+    return ev.ToolsLoaded(task.contracts | {tool: contract}, Payload([]), reaches)

@@ -1,11 +1,14 @@
 """What users send to `deadreckon.cmd.<name>`, and what comes back."""
 
+from datetime import datetime
 from typing import Annotated, Any, ClassVar, Literal
 
 from msgspec import Meta
 
+from deadreckon.schemas.contracts import Contract, Reach
 from deadreckon.schemas.values import (
     Actor,
+    CallName,
     Count,
     FilesChoice,
     Name,
@@ -14,6 +17,7 @@ from deadreckon.schemas.values import (
     Setup,
     Status,
     StopScope,
+    Usage,
     Value,
     Verdict,
 )
@@ -114,7 +118,117 @@ class Revoke(Command, frozen=True, kw_only=True):
     note: Note = ""
 
 
-COMMANDS: dict[str, type[Command]] = {kind.NAME: kind for kind in Command.__subclasses__()}
+class Acquire(Command, frozen=True, kw_only=True):
+    """Take the lease of a task whose loop is a program. Answer the worker's heartbeats first."""
+
+    NAME = "acquire"
+    worker: Name
+
+
+class Leased(Command, frozen=True, kw_only=True):
+    epoch: Count
+
+
+class Terms(Contract, frozen=True, forbid_unknown_fields=True):
+    """A contract in which a misspelt term is an error."""
+
+
+class Claim(Leased, frozen=True, kw_only=True):
+    """Ask what a named call needs next."""
+
+    NAME = "claim"
+    name: CallName
+    tool: Name
+    args: dict[str, Any] = {}  # noqa: RUF012
+    contract: Terms = Terms(declared=False)
+    reach: Reach = Reach()
+    offers: tuple[Name, ...] = ()
+    """Other tools whose unknown operations this worker can settle."""
+    guarded: bool = False
+    repeat_of: Name | None = None
+
+
+class Report(Leased, frozen=True, kw_only=True):
+    """Say how an attempt ended."""
+
+    NAME = "report"
+    op: Name
+    attempt: Count
+    outcome: Literal["receipt", "refusal", "error", "timeout"]
+    receipt: Any = None
+    reason: Note = ""
+    retry_after: Seconds | None = None
+
+
+class Found(Leased, frozen=True, kw_only=True):
+    """Say what a lookup found, or why it failed."""
+
+    NAME = "found"
+    op: Name
+    started: Annotated[datetime, Meta(tz=True)]
+    """As the instruction gave it."""
+    receipts: list[Any] | None = None
+    error: Reason | None = None
+    retry_after: Seconds | None = None
+
+
+class Recall(Leased, frozen=True, kw_only=True):
+    """Ask for a recorded step."""
+
+    NAME = "recall"
+    name: CallName
+    kind: Literal["step", "turn"] = "step"
+
+
+class Record(Leased, frozen=True, kw_only=True):
+    """Record a step. The first value under a name stands."""
+
+    NAME = "record"
+    name: CallName
+    value: Any
+    kind: Literal["step", "turn"] = "step"
+    usage: Usage = Usage()
+
+
+class Finish(Leased, frozen=True, kw_only=True):
+    """End the program with an answer, or with an error."""
+
+    NAME = "finish"
+    answer: str = ""
+    error: Reason | None = None
+    call: CallName | None = None
+    """The failed call that caused the error. The next run makes it anew."""
+    offers: tuple[Name, ...] = ()
+
+
+class Leave(Leased, frozen=True, kw_only=True):
+    """Give the lease back."""
+
+    NAME = "leave"
+
+
+WORKER_COMMANDS: tuple[type[Command], ...] = (Acquire, *Leased.__subclasses__())
+COMMANDS: dict[str, type[Command]] = {
+    kind.NAME: kind for kind in (*Command.__subclasses__(), *WORKER_COMMANDS) if kind is not Leased
+}
+
+
+class Instruction(Value, frozen=True):
+    """What a worker outside does next."""
+
+    do: Literal["perform", "look_up", "wait", "ask_person", "run", "done", "failed", "doubt"]
+    op: str | None = None
+    tool: str | None = None
+    args: Any = None
+    key: str | None = None
+    attempt: int | None = None
+    timeout: float | None = None
+    started: datetime | None = None
+    value: Any = None
+    """A receipt, or a step's value."""
+    reason: str | None = None
+    retry_after: float | None = None
+    until: datetime | None = None
 
 
 class Problem(Value, frozen=True):
@@ -130,3 +244,7 @@ class Reply(Value, frozen=True):
     changed: bool = False
     status: Status | None = None
     error: Problem | None = None
+    epoch: int | None = None
+    next: Instruction | None = None
+    late: bool = False
+    """A report came too late to be the attempt's result, and counts as evidence."""

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from deadreckon.schemas import asyncapi
 from deadreckon.schemas.commands import COMMANDS, Reply
 from deadreckon.schemas.envelope import Envelope
 from deadreckon.schemas.events import BODIES
@@ -23,8 +24,10 @@ def _event_schema(bodies: Mapping[str, type]) -> dict[str, Any]:
 
 
 def documents() -> dict[str, dict[str, Any]]:
-    """Each schema by its file name."""
+    """Each schema, and the AsyncAPI document, by its file name."""
     plain: dict[str, type] = {f"command.{name}": kind for name, kind in COMMANDS.items()}
     plain |= {"reply": Reply, "notice": Notice, "live": Live}
     schemas = {"event": _event_schema(BODIES)} | {name: msgspec.json.schema(kind) for name, kind in plain.items()}
-    return {f"{name}.json": _DIALECT | schema for name, schema in schemas.items()}
+    return {f"{name}.json": _DIALECT | schema for name, schema in schemas.items()} | {
+        "asyncapi.json": asyncapi.document()
+    }

@@ -63,6 +63,11 @@ def heartbeat(worker_or_host: str) -> str:
     return f"deadreckon.heartbeat.{worker_or_host}"
 
 
+def outside_worker(login: str, name: str) -> str:
+    """A worker that has only a token. Its dots keep its heartbeat apart from those of our own workers."""
+    return f"outside.{login}.{name}"
+
+
 def kick(server: str) -> str:
     return f"$SYS.REQ.SERVER.{server}.KICK"
 

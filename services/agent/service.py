@@ -9,6 +9,7 @@ import anyio
 from anyio.abc import TaskStatus
 
 from deadreckon.errors import DeadreckonError, ModelError, StoreError, Unavailable
+from deadreckon.projections.budget import limit_reached
 from deadreckon.projections.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import alongside
@@ -26,7 +27,6 @@ ACTOR = "agent"
 TRIES = 5
 _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 120.0
-_CUT_SHORT_TURNS = 3
 _LIVE_CHARS = 16_000
 
 
@@ -37,18 +37,6 @@ def is_due(task: Task, turn: int, rewound_n: int | None = None) -> bool:
     return (
         task.readable and not task.setup.own_loop and same_turn and answered and not (task.exchange_over or task.paused)
     )
-
-
-def limit_reached(task: Task) -> str | None:
-    setup, tokens = task.setup, task.input_tokens + task.output_tokens
-    go_on = f"To go on: deadreckon resume {task.id}"
-    if setup.max_turns is not None and task.turns >= setup.max_turns:
-        return f"the limit of {setup.max_turns} turns is reached. {go_on} --max-turns N"
-    if setup.max_tokens is not None and tokens >= setup.max_tokens:
-        return f"{tokens} tokens are used, and the limit is {setup.max_tokens}. {go_on} --max-tokens N"
-    if task.cut_short_turns >= _CUT_SHORT_TURNS:
-        return f"the model's last {_CUT_SHORT_TURNS} replies were cut off. Raise its output limit in [model_options]."
-    return None
 
 
 class Agent(Service):

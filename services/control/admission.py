@@ -30,6 +30,7 @@ _NEEDS: dict[type, tuple[ActorRole, ActorRole | None]] = {
     cmd.Resolve: ("approve", None),
     cmd.Undo: ("approve", None),
     cmd.Release: ("approve", None),
+    **dict.fromkeys(cmd.WORKER_COMMANDS, ("administer", "submit")),
     work.GrantAccess: ("audit", "submit"),
     work.Query: ("audit", None),
     work.Attest: ("audit", None),
@@ -42,6 +43,8 @@ _BUCKETS_KEPT = 10_000
 class Caller:
     actor: str
     roles: tuple[ActorRole, ...]
+    login: str = "local"
+    """The id of its token."""
 
     def require(self, request: Request, owner: str | None = None) -> None:
         anywhere, own = _NEEDS.get(type(request), ("administer", None))
@@ -65,7 +68,7 @@ class Admission:
     def _identify(self, request: Request, message: Message) -> Caller:
         if request.token is not None:
             token = self._tokens.check(request.token, self._context.machine.now())
-            return Caller(token.actor, token.roles)
+            return Caller(token.actor, token.roles, token.id)
         if self._context.settings.require_tokens or subjects.CROSSED_HEADER in message.headers:
             raise Unauthenticated('this needs a token. Set DEADRECKON_TOKEN, or the field "token" of a command.')
         if request.actor is None and isinstance(request, cmd.Command):

@@ -51,8 +51,9 @@ class Door:
             user, verdict = asked["user_nkey"], {"type": "authorization_response"}
             try:
                 token = self._tokens.check(asked["connect_opts"].get("auth_token", ""), self._context.machine.now())
-                publish, subscribe = nats_accounts.permissions(token.id, nats_accounts.CLIENT_RIGHTS)
+                publish, subscribe = nats_accounts.permissions(token.id, nats_accounts.client_rights(token.id))
                 rights = {"type": "user", "pub": publish, "sub": subscribe, "subs": -1, "data": -1, "payload": -1}
+                rights["resp"] = {"max": 1}  # it may answer a heartbeat
                 verdict["jwt"] = self._signed(user, nats_accounts.CLIENTS, rights, name=token.id).decode()
             except (Unauthenticated, OSError, msgspec.DecodeError) as error:
                 verdict["error"], self.turned_away = str(error), self.turned_away + 1

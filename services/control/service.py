@@ -19,11 +19,12 @@ from deadreckon.runtime.ports import Message, Stream
 from deadreckon.runtime.roster import Roster
 from deadreckon.runtime.service import Endpoint, Metric, Service
 from deadreckon.schemas import limits, subjects, work
-from deadreckon.schemas.commands import COMMANDS, Command, Reply, Submit
+from deadreckon.schemas.commands import COMMANDS, Acquire, Command, Leased, Reply, Submit
 from deadreckon.services.control import attesting, decisions, erasure, forks, issuing, janitor, probing, server_checks
 from deadreckon.services.control.admission import Admission, Caller
 from deadreckon.services.control.door import Door
 from deadreckon.services.control.keys import Keys
+from deadreckon.services.control.outside import Exchange
 from deadreckon.services.control.tokens import Tokens
 from deadreckon.storage import locations
 from deadreckon.storage.repository import Repository
@@ -255,6 +256,8 @@ class Control(Service):
         context = self._context
         async with context.log.open(command.task, must_exist=not isinstance(command, Submit)) as task:
             caller.require(command, task.state.owner)
+            if isinstance(command, Acquire | Leased):
+                return await Exchange(context, task, caller, partial(self._repository, command.task)).answer(command)
             if isinstance(command, Submit) and not task.state.exists:
                 self._check_backlog(command.setup.pool)
                 await context.machine.in_thread(partial(self._keys.create, command.task))

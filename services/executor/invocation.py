@@ -3,14 +3,14 @@
 import inspect
 import logging
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
 from deadreckon.errors import describe
 from deadreckon.host import processes
+from deadreckon.projections.attempts import Outcome, timed_out
 from deadreckon.runtime.ports import Machine
 from deadreckon.schemas.values import shorten
 from deadreckon.storage.jsonable import jsonable
@@ -20,16 +20,6 @@ logger = logging.getLogger(__name__)
 
 # A coroutine is cancelled at its timeout, and gets this long to end.
 _GRACE_SECONDS = 1.0
-
-
-@dataclass(frozen=True)
-class Outcome:
-    kind: Literal["receipt", "refusal", "error"]
-    value: Any
-    """A receipt as JSON or bytes, or else the reason."""
-    retry_after: float | None = None
-    timed_out: bool = False
-    over: bool = True
 
 
 def _returned(value: object) -> Outcome:
@@ -42,10 +32,6 @@ def _raised(error: BaseException) -> Outcome:
         return Outcome("refusal" if isinstance(error, Rejected) else "error", reason, error.retry_after)
     logger.debug("a tool raised", exc_info=error)
     return Outcome("error", shorten(describe(error)))
-
-
-def _timed_out(timeout: float, *, over: bool) -> Outcome:
-    return Outcome("error", f"it timed out after {timeout:g} s", timed_out=True, over=over)
 
 
 async def invoke_built_in(function: Callable[[], Awaitable[object]]) -> Outcome:
@@ -78,7 +64,7 @@ async def _run(machine: Machine, function: Callable[[], Any], timeout: float) ->
                     return _raised(error)
         while processes.children_since(began):  # cancelling the wait for one leaves it running
             await anyio.sleep(0.1)
-        return _timed_out(timeout, over=True)
+        return timed_out(timeout, over=True)
 
     return await machine.in_tool_loop(finish)
 
@@ -104,4 +90,4 @@ async def invoke(
     with anyio.move_on_after(timeout + min(_GRACE_SECONDS, timeout / 4)):
         await done.wait()
     waiting = False
-    return outcomes[0] if outcomes else _timed_out(timeout, over=False)
+    return outcomes[0] if outcomes else timed_out(timeout, over=False)

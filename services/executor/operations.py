@@ -1,6 +1,5 @@
 """Attempts and lookups: claim, invoke, commit."""
 
-import hashlib
 import inspect
 import logging
 import operator
@@ -17,15 +16,15 @@ from anyio.streams.memory import MemoryObjectSendStream
 
 from deadreckon.errors import DeadreckonError, Denied, WorkspaceGone
 from deadreckon.projections import dispatch
+from deadreckon.projections.attempts import Outcome, fingerprint, result
 from deadreckon.projections.ledger import Operation
-from deadreckon.projections.task import Task
 from deadreckon.runtime.groups import alongside
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import Payload, Snapshot, shorten
 from deadreckon.services.executor.command_tools import clear_spool
 from deadreckon.services.executor.footprint import leaving_footprint
-from deadreckon.services.executor.invocation import Outcome, invoke, invoke_built_in
+from deadreckon.services.executor.invocation import invoke, invoke_built_in
 from deadreckon.services.executor.lease import ACTOR, Fenced, Lease
 from deadreckon.services.executor.program import Offer
 from deadreckon.services.executor.toolset import Toolset
@@ -68,20 +67,20 @@ class Operations:
         if op.revokes:
             if tool.revoke_signature is None:
                 raise InvalidArguments(f"{op.tool} no longer has a revoke")
-            return _Prepared(tool.revoke_signature, {}, _fingerprint("revoke", op.key.encode()))
+            return _Prepared(tool.revoke_signature, {}, fingerprint("revoke", op.key.encode()))
         try:
             arguments, canonical = tool.validate(await self._context.unpack(state.id, op.args))
         except InvalidArguments as error:
             raise InvalidArguments(f"the arguments do not fit {op.tool}: {error}") from error
         if op.undoes is None:
-            return _Prepared(tool.signature, arguments, _fingerprint(op.tool, canonical))
+            return _Prepared(tool.signature, arguments, fingerprint(op.tool, canonical))
         if tool.undo_signature is None:
             raise InvalidArguments(f"{op.tool} no longer has an undo")
         undone = state.operations[op.undoes]
         if undone.by_word_alone and "receipt" in tool.undo_signature.parameters:
             raise InvalidArguments(f"the undo needs a receipt, and {undone.id} was resolved without --receipt")
         receipt = await self._context.unpack(state.id, undone.receipt or Payload())
-        return _Prepared(tool.undo_signature, arguments | {"receipt": receipt}, _fingerprint("undo", op.key.encode()))
+        return _Prepared(tool.undo_signature, arguments | {"receipt": receipt}, fingerprint("undo", op.key.encode()))
 
     async def attempt(self, op: Operation) -> None:
         lease, machine = self._lease, self._context.machine
@@ -166,7 +165,7 @@ class Operations:
         try:
             while True:
                 try:
-                    return await lease.commit(take, lambda taken: _result(lease.state, op, outcome, content, taken))
+                    return await lease.commit(take, lambda taken: result(lease.state, op, outcome, content, taken))
                 except WorkspaceGone:
                     raise
                 except DeadreckonError as error:
@@ -221,26 +220,3 @@ class Operations:
 async def _hand_over(sink: MemoryObjectSendStream[Outcome], outcome: Outcome) -> None:
     with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
         await sink.send(outcome)
-
-
-def _fingerprint(tool: str, canonical: bytes) -> str:
-    return hashlib.sha256(tool.encode() + b"\0" + canonical).hexdigest()[:32]
-
-
-def _result(
-    state: Task, op: Operation, outcome: Outcome, content: Payload | None, snapshot: Snapshot | None
-) -> ev.Body:
-    contract = op.attempts[-1].contract
-    may_retry = len(op.attempts) < contract.max_attempts and not op.halted and op.resolved_by is None
-    if outcome.kind == "receipt" and content is not None:
-        return ev.OperationConfirmed(op.id, content, snapshot)
-    if outcome.kind == "refusal":
-        if op.in_doubt or (outcome.retry_after is not None and may_retry):
-            return ev.AttemptRefused(op.id, outcome.value, outcome.retry_after, snapshot)
-        return ev.OperationFailed(op.id, outcome.value, snapshot)
-    if op.external or (contract.effect == "none" and outcome.timed_out and may_retry):
-        return ev.OperationUnknown(op.id, outcome.value, outcome.over, outcome.retry_after, snapshot)
-    left_files = snapshot is not None and state.snapshot is not None and snapshot.id != state.snapshot.id
-    return ev.OperationFailed(
-        op.id, outcome.value + (". Its changes to files so far remain." if left_files else ""), snapshot
-    )

@@ -92,9 +92,19 @@ class ModelError(DeadreckonError):
 class Stopped(Refused):
     """A person stopped the task."""
 
+    code = "stopped"
+
 
 class LeaseLost(Refused):
     """Another run has the task, or its workspace went. Running the program again is safe."""
+
+    code = "lease_lost"
+
+
+class Busy(Refused):
+    """Another worker has the task's lease."""
+
+    code = "busy"
 
 
 class TaskBusy(Refused):
@@ -136,7 +146,12 @@ def from_code(code: str, message: str, retry_after: float | None = None) -> Dead
     """The error that another process reported."""
     if code == Overloaded.code:
         return Overloaded(message, retry_after)
-    kinds: tuple[type[DeadreckonError], ...] = (*DeadreckonError.__subclasses__(), WorkspaceGone, Denied)
+    kinds: tuple[type[DeadreckonError], ...] = (
+        *DeadreckonError.__subclasses__(),
+        *Refused.__subclasses__(),
+        WorkspaceGone,
+        Denied,
+    )
     return next((kind for kind in kinds if kind.code == code), DeadreckonError)(message)
 
 

@@ -19,9 +19,7 @@ from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.log import Decide, TaskLog
 from deadreckon.schemas import events as ev
-from deadreckon.schemas import limits
 from deadreckon.schemas.commands import Resume, Submit
-from deadreckon.schemas.contracts import Reach
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.values import FilesChoice, Payload, Setup, Snapshot, Usage, shorten
 from deadreckon.services.executor.lease import ACTOR, Fenced, Lease, answer_heartbeats
@@ -139,25 +137,12 @@ class Run:
         name, contract, reach = offer.tool.name, offer.tool.contract, offer.tool.reach
 
         def declared(state: Task) -> ev.ToolsLoaded | None:
-            if (state.contracts.get(name), state.reach.get(name, Reach())) == (contract, reach):
-                return None
-            if len(contracts := state.contracts | {name: contract}) > limits.TOOLS_PER_TASK:
-                del contracts[self._spare_tool(name)]
-            reaches = {
-                t: each for t, each in (state.reach | {name: reach}).items() if each != Reach() and t in contracts
-            }
-            return ev.ToolsLoaded(contracts, Payload([]), reaches)
+            in_use = {*self._program.by_tool, *self._calling}
+            if problem := own_loop.lack_of_room(state, name, in_use):
+                raise UsageError(problem)
+            return own_loop.declaration(state, name, contract, reach, in_use)
 
         await self._append(declared)
-
-    def _spare_tool(self, newcomer: str) -> str:
-        """The oldest one that nothing depends on. It is declared again at its next call."""
-        state, program = self.state, self._program
-        needed = {op.tool for ops in (state.open, state.watched) for op in ops.values()}
-        needed |= {*program.by_tool, *self._calling}
-        if (spare := next((tool for tool in state.contracts if tool not in needed), None)) is None:
-            raise UsageError(f"{newcomer} is past the limit of {limits.TOOLS_PER_TASK} tools in use in one task")
-        return spare
 
     async def call(self, intent: Intent) -> Any:
         self._calling.append(intent.offer.tool.name)

@@ -35,6 +35,7 @@ _READ_AS = {
 _READ = (*_READ_AS, *_READ_AS.values())
 _EVENTS, _COMMITTED, _LIVE = subjects.events(EVERY), subjects.committed(EVERY), subjects.live(EVERY)
 _NOTICES, _COMMANDS, _HEARTBEATS = subjects.notice(EVERY, EVERY), subjects.command(EVERY), subjects.heartbeat(EVERY)
+_OUTSIDE_HEARTBEATS = subjects.heartbeat(subjects.outside_worker(EVERY, EVERY))
 _APPEND = _EVENTS, _NOTICES
 _OVERSEE = subjects.SERVER_REPORT, subjects.CONNECTION_REPORT, subjects.kick(EVERY)
 _DISCOVERY = "$SRV.>"
@@ -52,12 +53,17 @@ SERVICE_RIGHTS = {
     "agent": Rights((*_APPEND, _LIVE, *_work("values")), _work("agent")),
     "executor": Rights((*_APPEND, *_work("agent", "snapshotter", "values")), (_HEARTBEATS,)),
     "snapshotter": Rights((_LIVE, *_work("snapshots")), _work("snapshotter")),
-    "reconciler": Rights((*_APPEND, _HEARTBEATS), _work("reconciler")),
+    "reconciler": Rights((*_APPEND, _HEARTBEATS, _OUTSIDE_HEARTBEATS), _work("reconciler")),
     "projector": Rights((), _work("projector")),
 }
 _JANITOR_RIGHTS = Rights((*_READ, _EVENTS, *map(subjects.stream_api, ("STREAM.CREATE", "STREAM.MSG.DELETE"))))
 _FRONT_DOOR = (_COMMANDS, *_work("control", "reconciler"), _DISCOVERY)
-CLIENT_RIGHTS = Rights((*_READ, *_FRONT_DOOR), (_COMMITTED, _NOTICES, _LIVE))
+
+
+def client_rights(token_id: str) -> Rights:
+    """It hears the heartbeats of its own workers alone, and so can keep no other lease alive."""
+    heartbeats = subjects.heartbeat(subjects.outside_worker(token_id, EVERY))
+    return Rights((*_READ, *_FRONT_DOOR), (_COMMITTED, _NOTICES, _LIVE, heartbeats))
 
 
 def new_seed(kind: Literal["user", "account"]) -> bytes:
@@ -104,6 +110,7 @@ def _assembled(accounts: Config, services: str, issuer: str, known: Sequence[str
     accounts[LOG]["jetstream"] = "enabled"
     _share(accounts, LOG, CLIENTS, [*_READ_AS], [_COMMITTED])
     _share(accounts, services, CLIENTS, _FRONT_DOOR, [_NOTICES, _LIVE])
+    _share(accounts, CLIENTS, services, [_OUTSIDE_HEARTBEATS])
     _share(accounts, SYSTEM, services, _OVERSEE)
     callout = {"issuer": issuer, "account": services, "auth_users": list(known)}
     return {"accounts": accounts, "system_account": SYSTEM, "authorization": {"timeout": 3, "auth_callout": callout}}

@@ -1,0 +1,45 @@
+"""How an attempt ended, and the event that this makes."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from deadreckon.projections.ledger import Operation
+from deadreckon.projections.task import Task
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.values import Payload, Snapshot
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kind: Literal["receipt", "refusal", "error"]
+    value: Any
+    """A receipt as JSON or bytes, or else the reason."""
+    retry_after: float | None = None
+    timed_out: bool = False
+    over: bool = True
+
+
+def timed_out(timeout: float, *, over: bool) -> Outcome:
+    return Outcome("error", f"it timed out after {timeout:g} s", timed_out=True, over=over)
+
+
+def fingerprint(tool: str, canonical: bytes) -> str:
+    return hashlib.sha256(tool.encode() + b"\0" + canonical).hexdigest()[:32]
+
+
+def result(state: Task, op: Operation, outcome: Outcome, content: Payload | None, snapshot: Snapshot | None) -> ev.Body:
+    contract = op.attempts[-1].contract
+    may_retry = len(op.attempts) < contract.max_attempts and not op.halted and op.resolved_by is None
+    if outcome.kind == "receipt" and content is not None:
+        return ev.OperationConfirmed(op.id, content, snapshot)
+    if outcome.kind == "refusal":
+        if op.in_doubt or (outcome.retry_after is not None and may_retry):
+            return ev.AttemptRefused(op.id, outcome.value, outcome.retry_after, snapshot)
+        return ev.OperationFailed(op.id, outcome.value, snapshot)
+    if op.external or (contract.effect == "none" and outcome.timed_out and may_retry):
+        return ev.OperationUnknown(op.id, outcome.value, outcome.over, outcome.retry_after, snapshot)
+    left_files = snapshot is not None and state.snapshot is not None and snapshot.id != state.snapshot.id
+    return ev.OperationFailed(
+        op.id, outcome.value + (". Its changes to files so far remain." if left_files else ""), snapshot
+    )

@@ -1,0 +1,77 @@
+"""The public wire as an AsyncAPI 3 document. Its operations are those of deadreckon, as a client sees it."""
+
+from typing import Any
+
+import msgspec
+
+from deadreckon.schemas import subjects
+from deadreckon.schemas.commands import COMMANDS, Reply
+from deadreckon.schemas.envelope import FORMAT_VERSION, Envelope
+from deadreckon.schemas.events import BODIES
+from deadreckon.schemas.signals import Live, Notice
+
+Json = dict[str, Any]
+
+
+def _ref(*path: str) -> Json:
+    return {"$ref": "/".join(("#", *path))}
+
+
+def _channel(address: str | None, payloads: dict[str, Json], **parameters: str) -> Json:
+    channel: Json = {"address": address, "messages": {name: {"payload": each} for name, each in payloads.items()}}
+    described = {name: {"description": text} for name, text in parameters.items()}
+    return channel | ({"parameters": described} if described else {})
+
+
+def _operation(action: str, channel: str, summary: str, reply: str | None = None) -> Json:
+    operation = {"action": action, "channel": _ref("channels", channel), "summary": summary}
+    return operation | ({"reply": {"channel": _ref("channels", reply)}} if reply else {})
+
+
+def document() -> Json:
+    kinds: list[type] = [*COMMANDS.values(), *BODIES.values(), Reply, Envelope, Notice, Live]
+    references, schemas = msgspec.json.schema_components(kinds, ref_template="#/components/schemas/{name}")
+    of = dict(zip(kinds, references, strict=True))
+    events = {
+        name: {"allOf": [of[Envelope], {"properties": {"type": {"const": name}, "body": of[kind]}}]}
+        for name, kind in BODIES.items()
+    }
+    task, empty = "The task's id.", {"empty": {"type": "string", "maxLength": 0}}
+    position = {"seq": {"type": "integer"}, "next_by_subj": {"type": "string"}, "batch": {"type": "integer"}}
+    channels = {name: _channel(subjects.command(name), {name: of[kind]}) for name, kind in COMMANDS.items()} | {
+        "reply": _channel(None, {"reply": of[Reply]}),
+        "committed": _channel(subjects.committed("{task}"), events, task=task),
+        "read": _channel(
+            subjects.stream_api("DIRECT.GET", imported=True),
+            {"position": {"type": "object", "properties": position, "required": ["seq", "next_by_subj"]}},
+        ),
+        "page": _channel(None, {"event": of[Envelope], "end": empty["empty"]}),
+        "notice": _channel(
+            subjects.notice("{kind}", "{task}"), {"notice": of[Notice]}, kind="What happened.", task=task
+        ),
+        "live": _channel(subjects.live("{task}"), {"live": of[Live]}, task=task),
+        "heartbeat": _channel(
+            subjects.heartbeat(subjects.outside_worker("{login}", "{worker}")),
+            empty,
+            login="The id of the worker's token.",
+            worker="The name that it gives to acquire.",
+        ),
+        "alive": _channel(None, empty),
+    }
+    operations = {name: _operation("receive", name, f"The command {name}.", "reply") for name in COMMANDS} | {
+        "committed": _operation("send", "committed", "Each event, once it is stored."),
+        "read": _operation("receive", "read", "JetStream's direct get: stored events from a position on.", "page"),
+        "notice": _operation("send", "notice", "An alert, which is not stored."),
+        "live": _operation("send", "live", "Replies as they stream, and progress."),
+        "heartbeat": _operation("send", "heartbeat", "Asks whether a lease's holder is still there.", "alive"),
+    }
+    server = {"host": "{address}", "protocol": "nats", "variables": {"address": {"default": "127.0.0.1:4222"}}}
+    return {
+        "asyncapi": "3.0.0",
+        "info": {"title": "deadreckon", "version": str(FORMAT_VERSION), "description": "See docs/protocol.md."},
+        "defaultContentType": "application/json",
+        "servers": {"nats": server},
+        "channels": channels,
+        "operations": operations,
+        "components": {"schemas": schemas},
+    }

@@ -1,0 +1,234 @@
+"""Control as the lease holder's hand, for a worker that has only a token."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from deadreckon import settings
+from deadreckon.errors import Refused, UsageError
+from deadreckon.projections import attempts, budget, dispatch, own_loop, status
+from deadreckon.projections.ledger import Operation
+from deadreckon.projections.task import Task
+from deadreckon.runtime.context import Context
+from deadreckon.runtime.log import Decide, TaskLog
+from deadreckon.schemas import commands as cmd
+from deadreckon.schemas import events as ev
+from deadreckon.schemas import limits, subjects
+from deadreckon.schemas.envelope import Event, digest
+from deadreckon.schemas.values import Payload, Policy
+from deadreckon.services.control import instructions
+from deadreckon.services.control.admission import Caller
+from deadreckon.services.control.instructions import Carry, Tell
+from deadreckon.storage import payloads
+from deadreckon.storage.jsonable import problem_with
+from deadreckon.storage.repository import Repository
+from deadreckon.tools import canonical_form
+
+Plan = Callable[[Task], ev.Body | Carry | Tell]
+
+
+def _canonical(arguments: object) -> bytes:
+    return msgspec.json.encode(canonical_form(arguments), order="sorted")
+
+
+def _storable(value: object) -> None:
+    if problem := problem_with(value):
+        raise UsageError(f"a value cannot be stored: {problem}")
+
+
+class Exchange:
+    """One command and its reply."""
+
+    def __init__(self, context: Context, task: TaskLog, caller: Caller, repository: Callable[[], Repository]) -> None:
+        self._context, self._task, self._caller, self._repository = context, task, caller, repository
+        self._state, self._now = task.state, context.machine.now
+        self._changed = False
+
+    async def answer(self, command: cmd.Acquire | cmd.Leased) -> cmd.Reply:
+        reply = cmd.Reply(ok=True)
+        match command:
+            case cmd.Acquire():
+                reply = replace(reply, epoch=await self._acquire(command))
+            case cmd.Report():
+                reply = replace(reply, late=await self._report(command))
+            case cmd.Found():
+                await self._found(command)
+            case cmd.Leave():
+                await self._leave(command)
+            case cmd.Claim():
+                reply = replace(reply, next=await self._claim(command))
+            case cmd.Recall() | cmd.Record():
+                reply = replace(reply, next=await self._step(command))
+            case cmd.Finish():
+                reply = replace(reply, next=await self._finish(command))
+        standing = status.standing(self._state, self._now())
+        return replace(reply, n=self._state.n, changed=self._changed, status=standing.status)
+
+    async def _append(self, decide: Decide, request: str | None = None) -> Event | None:
+        event = await self._task.append(self._caller.actor, decide, request)
+        self._changed = self._changed or event is not None
+        return event
+
+    async def _fenced(self, epoch: int, decide: Decide, request: str | None = None) -> Event | None:
+        """FENCED: the lease is checked against the very state that the append is guarded on."""
+
+        def fenced(state: Task) -> ev.Body | None:
+            instructions.require_lease(state, epoch, self._caller.login)
+            return decide(state)
+
+        return await self._append(fenced, request)
+
+    async def _pack(self, value: Any) -> Payload:
+        _storable(value)
+        value = self._context.log.mask.value(value)
+        if (payload := payloads.inline(value)) is not None:
+            return payload
+        return await self._context.machine.in_thread(lambda: payloads.spill(self._repository(), value))
+
+    async def _unpack(self, payload: Payload | None) -> Any:
+        if payload is None or (blob := payload.blob) is None:
+            return payload.value if payload else None
+        if blob.size > limits.MESSAGE_BYTES:
+            raise Refused(f"a value of {blob.size} bytes does not fit a reply. Run this task with the Python client.")
+        return await self._context.machine.in_thread(lambda: payloads.whole(self._repository(), blob))
+
+    async def _load_policy(self, epoch: int) -> None:
+        """Control's own, as in a pool: a token names no file of ours."""
+        path = self._context.settings.config
+        if path is not None and path.is_file():
+            policy = settings.read_file(path).get(
+                "policy", self._state.policy if self._state.setup.config else Policy()
+            )
+            await self._fenced(epoch, lambda state: None if state.policy == policy else ev.PolicyLoaded(policy))
+
+    async def _acquire(self, command: cmd.Acquire) -> int:
+        worker = subjects.outside_worker(self._caller.login, command.worker)
+
+        def only(kind: type[ev.Body], state: Task) -> ev.Body | None:
+            body = instructions.acquisition(state, command, worker, self._now())
+            return body if isinstance(body, kind) else None
+
+        while instructions.acquisition(self._state, command, worker, self._now()) is not None:
+            await self._append(partial(only, ev.TaskResumed))
+            await self._append(partial(only, ev.LeaseAcquired), command.request_id)
+        epoch = self._state.epoch
+        await self._load_policy(epoch)
+        await self._fenced(
+            epoch, lambda state: None if state.lease and state.lease.ready else ev.RecoveryFinished(epoch, 0.0)
+        )
+        return epoch
+
+    async def _follow(self, command: cmd.Claim | cmd.Finish, plan: Plan) -> cmd.Instruction:
+        """Append what the plan asks for, until it has something to tell the worker."""
+
+        def event(state: Task) -> ev.Body | None:
+            return step if isinstance(step := plan(state), ev.Body) else None
+
+        while True:
+            await self._fenced(command.epoch, event)
+            instructions.require_lease(self._state, command.epoch, self._caller.login)
+            step = plan(self._state)
+            if isinstance(step, Carry):
+                await self._gate(command, step.op)
+            elif isinstance(step, Tell):
+                return replace(
+                    step.instruction, args=await self._unpack(step.args), value=await self._unpack(step.value)
+                )
+
+    async def _gate(self, command: cmd.Claim | cmd.Finish, op: Operation) -> None:
+        await self._load_policy(command.epoch)
+        fingerprint = op.fingerprint or attempts.fingerprint(op.tool, _canonical(await self._unpack(op.args)))
+
+        def gated(state: Task, *, claiming: bool) -> ev.Body | None:
+            if state.in_flight or command.request_id in state.requests:
+                return None
+            body = dispatch.gate(state, op, fingerprint, command.epoch, self._now(), instructions.can_run(command))
+            return body if isinstance(body, ev.AttemptStarted) == claiming else None
+
+        # The request's id goes on the claim alone, so that a repeat of the request finds that attempt.
+        if not await self._fenced(command.epoch, partial(gated, claiming=True), command.request_id):
+            await self._fenced(command.epoch, partial(gated, claiming=False))
+
+    async def _claim(self, command: cmd.Claim) -> cmd.Instruction:
+        name, tool, contract = command.name, command.tool, instructions.checked_contract(command)
+        instructions.require_lease(self._state, command.epoch, self._caller.login)
+        _storable(command.args)
+        if self._context.log.mask.finds_in((name, command.args)):
+            raise UsageError(f"the call {tool} holds a secret, which would be masked. Have the tool read it itself.")
+        hashed = digest(_canonical(command.args))[:32]
+        known = self._state.calls.get(name)
+        args = known.args if known and known.digest == hashed else await self._pack(command.args)
+
+        def plan(state: Task) -> ev.Body | Carry | Tell:
+            if name in state.steps:
+                raise UsageError(f"{state.id}: {name!r} names a recorded step. Give this call another name.")
+            op = state.calls.get(name)
+            if problem := (op and own_loop.conflict(op, tool, hashed)) or own_loop.lack_of_room(state, tool):
+                raise UsageError(f"{state.id}: {problem}")
+            if op is None:
+                instructions.require_going(state)
+            if declared := own_loop.declaration(state, tool, contract, command.reach):
+                return declared
+            if op is None:
+                terms = hashed, command.guarded, command.repeat_of
+                return ev.CallIntended(state.op_id(), self._context.new_key(), name, tool, args, *terms)
+            return instructions.for_call(state, op, command, self._now())
+
+        return await self._follow(command, plan)
+
+    async def _finish(self, command: cmd.Finish) -> cmd.Instruction:
+        instructions.require_lease(self._state, command.epoch, self._caller.login)
+        answer = await self._pack(command.answer)
+        return await self._follow(command, lambda state: instructions.for_ending(state, command, answer, self._now()))
+
+    async def _report(self, command: cmd.Report) -> bool:
+        decide = partial(instructions.reported, command=command, login=self._caller.login)
+        needed = decide(self._state, receipt=Payload()) is not None
+        receipt = await self._pack(command.receipt) if needed else Payload()
+        event = await self._append(partial(decide, receipt=receipt), command.request_id)
+        return isinstance(event.body, ev.EvidenceRecorded) if event else not self._state.holds(command.epoch)
+
+    async def _found(self, command: cmd.Found) -> None:
+        instructions.require_lease(self._state, command.epoch, self._caller.login)
+        receipts = tuple([await self._pack(each) for each in (command.receipts or [])[: limits.RECEIPTS_PER_LOOKUP]])
+        await self._fenced(
+            command.epoch,
+            lambda state: instructions.looked_up(state, command, receipts, self._now()),
+            command.request_id,
+        )
+
+    async def _step(self, command: cmd.Recall | cmd.Record) -> cmd.Instruction:
+        instructions.require_lease(self._state, command.epoch, self._caller.login)
+        name = command.name
+        is_new = isinstance(command, cmd.Record) and name not in self._state.steps
+        value = await self._pack(command.value) if isinstance(command, cmd.Record) and is_new else Payload()
+
+        def decide(state: Task) -> ev.Body | None:
+            if name in state.calls:
+                raise UsageError(f"{state.id}: {name!r} names a call. Give this step another name.")
+            if name in state.steps:
+                return None
+            instructions.require_going(state)
+            if isinstance(command, cmd.Record):
+                if min(command.usage.input_tokens, command.usage.output_tokens) < 0:
+                    raise UsageError("usage counts tokens, and cannot be below 0")
+                return ev.StepRecorded(name, command.kind, value, command.usage)
+            limit = budget.limit_reached(state) if command.kind == "turn" else None
+            return ev.TaskFailed("limit", limit) if limit else None
+
+        await self._fenced(command.epoch, decide)
+        if (step := self._state.steps.get(name)) is not None:
+            return cmd.Instruction("done", value=await self._unpack(step.value))
+        instructions.require_going(self._state)
+        return cmd.Instruction("run")
+
+    async def _leave(self, command: cmd.Leave) -> None:
+        def leaving(state: Task) -> ev.Body | None:
+            held = instructions.holds(state, command.epoch, self._caller.login)
+            return instructions.leaving(state, command.epoch, self._now()) if held else None
+
+        while await self._append(leaving):
+            pass
