@@ -1,10 +1,14 @@
 """The Node example and the AsyncAPI document, with real Node, a real token and the embedded server."""
 
+import functools
 import json
+import operator
+import re
 import shutil
 import subprocess
 
 import anyio
+import jsonschema
 import nats
 import pytest
 
@@ -14,15 +18,6 @@ from support.rig import ledger
 
 pytestmark = pytest.mark.slow
 
-PARSER = "@asyncapi/parser@3.4.0"
-PARSE = """
-const { Parser } = require("@asyncapi/parser");
-const text = require("fs").readFileSync(process.argv[1], "utf8");
-(async () => {
-  const errors = async (text) => (await new Parser().validate(text)).filter((d) => d.severity === 0).map((d) => d.message);
-  console.log(JSON.stringify([await errors(text), await errors(text.replace('"receive"', '"hear"'))]));
-})();
-"""
 FOLLOW = """
 import { Client } from "./deadreckon.js";
 const client = await Client.connect(process.env.DEADRECKON_NATS_URL, process.env.DEADRECKON_TOKEN);
@@ -64,7 +59,7 @@ def test_the_example_is_killed_after_the_service_accepted_and_has_one_effect(rig
     command = [program("node", "nodejs"), example / "main.js", "t", rig.script([{"text": "2.0 is out"}])]
     gate = service.hold("2.0 is out", "after")
     first = rig.launch(command, outside)
-    gate.wait()
+    gate.reached()
     first.kill()
 
     second, third = rig.launch(command, outside).wait(), rig.launch(command, outside).wait()
@@ -96,7 +91,7 @@ async def test_a_token_keeps_its_own_lease_alive_and_hears_no_other_heartbeat(ou
         await ping.respond(b"")
         pings.release()
 
-    async def ask(name, **fields):
+    async def ask(name, /, **fields):
         data = json.dumps({"task": "t", "request_id": name, "token": token} | fields).encode()
         return json.loads((await connection.request(subjects.command(name), data, 10)).data)
 
@@ -115,9 +110,15 @@ async def test_a_token_keeps_its_own_lease_alive_and_hears_no_other_heartbeat(ou
         assert ["permissions violation" in each for each in refusals] == [True] * len(others)
 
 
-def test_asyncapis_own_parser_accepts_the_document(tmp_path, pytestconfig):
-    install(tmp_path, PARSER)
-    command = [program("node", "nodejs"), "-e", PARSE, pytestconfig.rootpath / "schemas/json/asyncapi.json"]
-    ours, spoilt = json.loads(subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE).stdout)
-    assert ours == []
-    assert spoilt
+def test_the_document_fits_asyncapis_own_schema(tmp_path, pytestconfig):
+    install(tmp_path, "@asyncapi/specs@6.11.1")
+    schema = json.loads((tmp_path / "node_modules/@asyncapi/specs/schemas/3.0.0-without-$id.json").read_text())
+    text = (pytestconfig.rootpath / "schemas/json/asyncapi.json").read_text()
+    validator, document = jsonschema.Draft7Validator(schema), json.loads(text)
+
+    validator.validate(document)
+
+    assert not validator.is_valid(json.loads(text.replace('"receive"', '"hear"')))
+    targets = [path.split("/") for path in re.findall(r'"\$ref": "#/(.*?)"', text)]
+    assert targets
+    assert all(functools.reduce(operator.getitem, path, document) for path in targets)

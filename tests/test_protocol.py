@@ -56,10 +56,11 @@ class Worker:
                 await bus.publish(ping.reply, b"")
 
         await self.bench.until(lambda task: task.lease is None)
-        subject = subjects.heartbeat(subjects.outside_worker(self.token.split("_")[1], "w"))
+        name = self.bench.user.context.new_key()
+        subject = subjects.heartbeat(subjects.outside_worker(self.token.split("_")[1], name))
         async with bus.subscribe(subject) as pings, anyio.create_task_group() as group:
             group.start_soon(answer, pings)
-            self.epoch = (await self.ask("acquire", worker="w"))["epoch"]
+            self.epoch = (await self.ask("acquire", worker=name))["epoch"]
             yield
             group.cancel_scope.cancel()
         assert promises.check(self.bench.events()) == []
@@ -159,6 +160,7 @@ async def test_a_lookup_settles_a_lost_attempt_and_an_empty_one_needs_time(bench
             assert await worker.code("found", op="op-1", started="2999-01-01T00:00:00Z", receipts=[]) == "invalid"
             await worker.ask("found", op="op-1", started=step["started"], receipts=[])
         assert step["attempt"] == 2
+        assert "changed" not in await worker.ask("found", op="op-1", started="2001-01-01T00:00:00Z", receipts=[])
         assert anyio.current_time() - began > 19
     async with worker.alive():
         step = await worker.next(contract=contract)
@@ -222,6 +224,8 @@ async def test_only_the_owner_takes_a_task_and_only_the_holder_acts(bench):
     assert await worker.code("acquire", task="ours", worker="w") == "invalid"
     first, again = [await worker.ask("acquire", worker="w", request_id="r") for _ in range(2)]
     assert first["epoch"] == again["epoch"] == 1
+    await bench.until(lambda task: task.lease is None)
+    assert await worker.code("acquire", worker="w") == "invalid"
     async with worker.alive():
         assert await worker.code("acquire", worker="x", request_id="r") == "lease_lost"
         step, root = await worker.next(), await hire(bench, "root", "administer")
@@ -237,7 +241,14 @@ async def test_only_the_owner_takes_a_task_and_only_the_holder_acts(bench):
 
 
 ERRORS = (errors.UsageError, errors.NotFound, errors.Refused, *errors.Refused.__subclasses__(), errors.Overloaded)
-ERRORS += (errors.Unauthenticated, errors.Forbidden, errors.Unavailable, errors.StoreError, errors.Denied, errors.Damaged)
+ERRORS += (
+    errors.Unauthenticated,
+    errors.Forbidden,
+    errors.Unavailable,
+    errors.StoreError,
+    errors.Denied,
+    errors.Damaged,
+)
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from deadreckon.errors import NotFound, Refused
 from deadreckon.projections import chain, status, summary
+from deadreckon.projections.budget import limit_reached
 from deadreckon.projections.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.log import check_id, no_task
@@ -14,7 +15,7 @@ from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
 from deadreckon.services.agent import compaction, prompt, wire
 from deadreckon.services.agent.model import Request
-from deadreckon.services.agent.service import is_due, limit_reached
+from deadreckon.services.agent.service import is_due
 from deadreckon.settings import split_model
 
 FORMAT_VERSION = 1

@@ -12,7 +12,7 @@ from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
 from deadreckon.schemas import commands as cmd
 from deadreckon.schemas import events as ev
-from deadreckon.schemas import subjects
+from deadreckon.schemas import limits, subjects
 from deadreckon.schemas.contracts import Contract
 from deadreckon.schemas.values import Payload
 
@@ -71,6 +71,8 @@ def acquisition(task: Task, command: cmd.Acquire, worker: str, now: float) -> ev
         return None
     if task.lease is not None:
         raise Busy(f"{task.lease.worker} has {task.id}. If it is dead, its lease ends within lease_seconds.")
+    if worker == task.last_worker:  # the reconciler may still remember it as gone
+        raise UsageError(f"{task.id}: the worker {command.worker} has had its lease. Give each run a new name.")
     if task.failure is not None or (task.unsettled and not task.recovery_wanted):
         return ev.TaskResumed()
     require_going(task)
@@ -205,10 +207,11 @@ def looked_up(task: Task, command: cmd.Found, receipts: tuple[Payload, ...], now
         raise UsageError("give either receipts, a list that may be empty, or the lookup's error")
     if command.request_id in task.requests:
         return None
-    if op.order != "lookup":
-        return None  # it was settled or sent again meanwhile
-    if not op.attempts[-1].started_at <= command.started.timestamp() <= now + _GRACE_SECONDS:
+    started = command.started.timestamp()
+    if started > now + limits.CLOCK_SKEW_SECONDS:
         raise UsageError(f"{task.id}: no lookup of {op.id} began at that time. Send `started` as it was given.")
+    if not command.receipts and (op.order != "lookup" or started < op.attempts[-1].started_at):
+        return None  # it was settled or sent again meanwhile, and an empty answer says nothing of that
     found = len(command.receipts or ())
     return ev.LookupFinished(op.id, command.started, found, receipts, command.error, command.retry_after)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import anyio
 import msgspec
 from msgspec.structs import replace
 
@@ -128,6 +129,7 @@ class Exchange:
             return step if isinstance(step := plan(state), ev.Body) else None
 
         while True:
+            await anyio.lowlevel.checkpoint()  # so that control's deadline holds
             await self._fenced(command.epoch, event)
             instructions.require_lease(self._state, command.epoch, self._caller.login)
             step = plan(self._state)
@@ -162,21 +164,28 @@ class Exchange:
         known = self._state.calls.get(name)
         args = known.args if known and known.digest == hashed else await self._pack(command.args)
 
-        def plan(state: Task) -> ev.Body | Carry | Tell:
+        def named(state: Task) -> Operation | None:
             if name in state.steps:
                 raise UsageError(f"{state.id}: {name!r} names a recorded step. Give this call another name.")
-            op = state.calls.get(name)
-            if problem := (op and own_loop.conflict(op, tool, hashed)) or own_loop.lack_of_room(state, tool):
-                raise UsageError(f"{state.id}: {problem}")
-            if op is None:
+            if (op := state.calls.get(name)) is None:
                 instructions.require_going(state)
-            if declared := own_loop.declaration(state, tool, contract, command.reach):
-                return declared
-            if op is None:
-                terms = hashed, command.guarded, command.repeat_of
-                return ev.CallIntended(state.op_id(), self._context.new_key(), name, tool, args, *terms)
-            return instructions.for_call(state, op, command, self._now())
+            elif conflict := own_loop.conflict(op, tool, hashed):
+                raise UsageError(f"{state.id}: {conflict}")
+            return op
 
+        def declared(state: Task) -> ev.ToolsLoaded | None:
+            named(state)
+            if problem := own_loop.lack_of_room(state, tool):
+                raise UsageError(problem)
+            return own_loop.declaration(state, tool, contract, command.reach)
+
+        def plan(state: Task) -> ev.Body | Carry | Tell:
+            if (op := named(state)) is not None:
+                return instructions.for_call(state, op, command, self._now())
+            terms = hashed, command.guarded, command.repeat_of
+            return ev.CallIntended(state.op_id(), self._context.new_key(), name, tool, args, *terms)
+
+        await self._fenced(command.epoch, declared)
         return await self._follow(command, plan)
 
     async def _finish(self, command: cmd.Finish) -> cmd.Instruction:

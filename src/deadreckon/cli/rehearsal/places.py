@@ -14,11 +14,12 @@ import anyio
 
 from deadreckon.cli.rehearsal.plan import Action, Plan, fill
 from deadreckon.errors import DeadreckonError, UsageError
+from deadreckon.projections.attempts import Outcome
 from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.machine import RealMachine
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import shorten
-from deadreckon.services.executor.invocation import Outcome, invoke
+from deadreckon.services.executor.invocation import invoke
 from deadreckon.services.executor.loading import BUILT_IN, import_reference, load_tools
 from deadreckon.settings import absolute, is_file_reference
 from deadreckon.storage.jsonable import as_text

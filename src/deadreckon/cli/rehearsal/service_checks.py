@@ -11,7 +11,7 @@ from pathlib import Path
 from deadreckon.cli.rehearsal.evidence import Result
 from deadreckon.cli.rehearsal.places import Inconclusive, Place, Probe
 from deadreckon.cli.rehearsal.stage import Stage, account
-from deadreckon.services.executor.invocation import Outcome
+from deadreckon.projections.attempts import Outcome
 
 _STEPS_TO_BOUND = 10
 _GROWTH = 1.2
