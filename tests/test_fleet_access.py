@@ -141,6 +141,29 @@ async def test_a_revoked_token_is_refused_and_its_subscriptions_end(fleet):
     assert "revoked" in fleet.cli("list", token=token, status=1).err
 
 
+async def test_a_worker_outside_keeps_its_lease_and_records_a_call(fleet):
+    token, pings = fleet.token("worker", "submit"), []
+    async with stock_client(fleet, token) as (client, errors):
+
+        async def answer(ping):
+            await ping.respond(b"")
+            pings.append(time.monotonic())
+
+        async def ask(name, /, **fields):
+            data = json.dumps({"task": "outside", "request_id": name, "token": token} | fields).encode()
+            return json.loads((await client.request(subjects.command(name), data, 30)).data)
+
+        await client.subscribe(subjects.heartbeat(subjects.outside_worker(token.split("_")[1], "w")), cb=answer)
+        await ask("submit", prompt="p", setup={"model": "program"})
+        epoch = (await ask("acquire", worker="w"))["epoch"]
+        step = (await ask("claim", epoch=epoch, name="a", tool="post"))["next"]
+        await until(lambda: pings and pings[-1] - pings[0] > fleet.settings_of("reconciler").lease_seconds)
+        reply = await ask("report", epoch=epoch, op=step["op"], attempt=1, outcome="receipt", receipt=1)
+
+    assert (reply["ok"], "late" in reply, errors) == (True, False, [])
+    assert ledger(fleet.cli("show", "outside", "--json").json) == [("post", "confirmed", 1)]
+
+
 def test_roles_and_the_actor_on_an_event(fleet):
     ada, bo, cy = fleet.token("ada", "submit"), fleet.token("bo", "approve"), fleet.token("cy", "audit")
     run(fleet, "pay", [use("approved", text="roles"), DONE], token=ada, status=3)
