@@ -1,5 +1,6 @@
 """Decisions for a task whose loop is a user's program."""
 
+from collections.abc import Collection
 from typing import Literal
 
 from msgspec import Struct
@@ -51,14 +52,28 @@ def conflict(op: Operation, tool: str, digest: str) -> str | None:
     )
 
 
-def lack_of_room(task: Task, tool: str) -> str | None:
-    full = tool not in task.contracts and len(task.contracts) >= limits.TOOLS_PER_TASK
-    return f"{tool} is past the limit of {limits.TOOLS_PER_TASK} tools for one task" if full else None
+def _spare_tool(task: Task, in_use: Collection[str]) -> str | None:
+    """The oldest one that nothing depends on. It is declared again at its next call."""
+    needed = {op.tool for ops in (task.open, task.watched) for op in ops.values()}
+    return next((tool for tool in task.contracts if tool not in needed and tool not in in_use), None)
 
 
-def declaration(task: Task, tool: str, contract: Contract, reach: Reach) -> ev.ToolsLoaded | None:
+def lack_of_room(task: Task, tool: str, in_use: Collection[str]) -> str | None:
+    if tool in task.contracts or len(task.contracts) < limits.TOOLS_PER_TASK or _spare_tool(task, in_use):
+        return None
+    return f"{tool} is past the limit of {limits.TOOLS_PER_TASK} tools in use in one task"
+
+
+def declaration(
+    task: Task, tool: str, contract: Contract, reach: Reach, in_use: Collection[str]
+) -> ev.ToolsLoaded | None:
     """None if the task knows the tool as it is."""
     if (task.contracts.get(tool), task.reach.get(tool, Reach())) == (contract, reach):
         return None
-    reaches = {name: each for name, each in (task.reach | {tool: reach}).items() if each != Reach()}
-    return ev.ToolsLoaded(task.contracts | {tool: contract}, Payload([]), reaches)
+    contracts = task.contracts | {tool: contract}
+    if len(contracts) > limits.TOOLS_PER_TASK and (spare := _spare_tool(task, in_use)):
+        del contracts[spare]
+    reaches = {
+        name: each for name, each in (task.reach | {tool: reach}).items() if each != Reach() and name in contracts
+    }
+    return ev.ToolsLoaded(contracts, Payload([]), reaches)

@@ -175,9 +175,9 @@ class Exchange:
 
         def declared(state: Task) -> ev.ToolsLoaded | None:
             named(state)
-            if problem := own_loop.lack_of_room(state, tool):
+            if problem := own_loop.lack_of_room(state, tool, command.offers):
                 raise UsageError(problem)
-            return own_loop.declaration(state, tool, contract, command.reach)
+            return own_loop.declaration(state, tool, contract, command.reach, command.offers)
 
         def plan(state: Task) -> ev.Body | Carry | Tell:
             if (op := named(state)) is not None:
