@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from deadreckon import errors
 from deadreckon.client import Client
 from deadreckon.projections import notices, promises
-from deadreckon.schemas import commands, json_schema, subjects, work
+from deadreckon.schemas import commands, json_schema, limits, subjects, work
 from deadreckon.schemas.events import BODIES
 from support.bench import simulated
 
@@ -259,3 +259,15 @@ ERRORS += (
 def test_the_docs_name_everything_on_the_wire(pytestconfig, names):
     named = re.findall(r"`(\w+)`", (pytestconfig.rootpath / "docs/protocol.md").read_text())
     assert set(names) - set(named) == set()
+
+
+@simulated
+async def test_past_the_limit_of_tools_only_a_spare_one_gives_way(bench, monkeypatch):
+    monkeypatch.setattr(limits, "TOOLS_PER_TASK", 1)
+    worker = await begin(bench)
+    async with worker.alive():
+        step = await worker.next()
+        assert await worker.code("claim", name="b", tool="pay") == "invalid"
+        await worker.report(step)
+        assert (await worker.next(name="b", tool="pay"))["do"] == "perform"
+    assert list((await bench.until(lambda _: True)).contracts) == ["pay"]
