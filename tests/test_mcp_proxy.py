@@ -1,5 +1,6 @@
 """`deadreckon mcp`, judged by the servers' own records."""
 
+import asyncio
 import json
 import signal
 import sys
@@ -147,17 +148,40 @@ async def test_a_cancelled_read_is_cut_short(agents, proxied, post):
 
 
 @slow
+async def test_a_server_that_went_away_between_calls_leaves_no_doubt(proxied, post):
+    async with proxied(post.table(transport="http") + "[mcp.post.tools.send]\nmax_attempts = 2\n") as agent:
+        await send(agent, "hello")
+        post.process.kill()
+        post.process.wait()
+        flagged, text = await send(agent, "more")
+        assert flagged and "cannot be reached" in text
+        assert await ledger(agent) == [("op-1", "confirmed"), ("op-2", "failed")]
+
+
+@slow
+async def test_a_timeout_is_unknown_and_frees_the_task(proxied, post):
+    toml = post.table() + "[mcp.post.tools.send]\ntimeout = 0.5\n"
+    async with proxied(toml) as one, proxied(toml) as other:
+        for agent in (one, other):
+            flagged, text = await send(agent, "hang")
+            assert not flagged and text.startswith("op-1: outcome unknown")
+    assert len(post.requests()) == 1
+
+
+@slow
+async def test_the_next_proxy_carries_out_an_undo(agents, proxied, post, client, task_id):
+    toml = post.table() + KEYED + 'undo = { tool = "retract", arguments = { id = "{receipt.id}" } }\n'
+    async with proxied(toml) as agent:
+        await send(agent, "hello")
+    await client.get(task_id).undo("op-1")
+    async with proxied(toml):
+        await agents.until(lambda: post.effects[-1] == {"retracted": "m1"})
+
+
+@slow
 async def test_two_proxies_keep_one_ledger(proxied, post):
-    async with proxied(post.table()) as one, proxied(post.table()) as other, anyio.create_task_group() as group:
-        results = []
-
-        async def ask(agent):
-            results.append(await send(agent, "hello"))
-
-        for agent in (one, other, one):
-            group.start_soon(ask, agent)
-        while len(results) < 3:
-            await anyio.sleep(0.02)
+    async with proxied(post.table()) as one, proxied(post.table()) as other:
+        results = await asyncio.gather(*(send(agent, "hello") for agent in (one, other, one)))
     assert [(flagged, text[-12:]) for flagged, text in results] == [(False, '{"id": "m1"}')] * 3
     assert len(post.requests()) == 1
 

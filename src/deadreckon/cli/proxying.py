@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import anyio
 
 from deadreckon import settings as configuration
-from deadreckon.adapters.mcp_proxy import http, proxy, stdio
+from deadreckon.adapters.mcp_proxy import proxy, stdio
 from deadreckon.api.connection import Connection
 from deadreckon.cli import logs, terminal
 from deadreckon.cli.session import until_signalled
@@ -82,6 +82,8 @@ def serve(
                 announce("stdio")
                 await stdio.serve_stdio(running.serve)
             else:
+                from deadreckon.adapters.mcp_proxy import http
+
                 await http.serve_http(running.serve, port, announce)
 
     anyio.run(until_signalled, work, lambda: None)

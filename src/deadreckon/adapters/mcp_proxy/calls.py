@@ -88,8 +88,9 @@ class ToolCall:
     async def _claim_name(self, task: Task, canonical: bytes) -> str:
         """The same call as one that is unsettled is that one, asked again. Any other is new, so no read is stale."""
         stem = f"mcp/{digest(msgspec.json.encode([self._entry.tool.name, self._repeat_of]) + canonical)[:32]}/"
+        states = ("intended",) if self._reads else ("intended", "attempted", "unknown")
         for op in await task.unsettled():
-            if op.name and op.name.startswith(stem) and op.name not in self._awaited and op.state != "confirmed":
+            if op.name and op.name.startswith(stem) and op.name not in self._awaited and op.state in states:
                 self._maybe_sent = op.state != "intended"
                 return op.name
         return stem + secrets.token_hex(8)

@@ -19,9 +19,10 @@ from deadreckon.tools import Rejected
 
 async def send(link: Link, name: str, arguments: Json, meta: Json | None) -> Json:
     try:
+        await link.probe()
         return await link.request("tools/call", {"name": name, "arguments": arguments, "_meta": meta})
     except Unreachable as error:
-        raise Rejected(error.message) from error
+        raise Rejected(error.message, retry_after=0) from error
 
 
 async def call_tool(link: Link, name: str, arguments: Json, meta: Json | None) -> types.CallToolResult:

@@ -1,9 +1,8 @@
 """Streamable HTTP on loopback. The SDK's session manager serves only its own Server class, so we keep our own."""
 
 import socket
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 from uuid import uuid4
 
 import anyio
@@ -19,12 +18,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from deadreckon.adapters.mcp_proxy.link import Serve
 from deadreckon.errors import UsageError
 from deadreckon.runtime.groups import alongside
 from deadreckon.schemas import limits
-
-Serve = Callable[[Any, Any], Awaitable[None]]
-"""Runs one agent's session on its two streams."""
 
 PATH = "/mcp"
 _IDLE_SECONDS = 1800

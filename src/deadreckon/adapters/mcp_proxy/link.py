@@ -1,8 +1,8 @@
 """One agent's connection to one server. Messages pass as JSON, so that nothing is lost to a model class."""
 
 import logging
-from collections.abc import Callable, Mapping
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, suppress
 from typing import Any
 
 import anyio
@@ -18,10 +18,13 @@ from deadreckon.runtime.groups import alongside
 
 Json = dict[str, Any]
 Params = Mapping[str, Any] | None
+Serve = Callable[[Any, Any], Awaitable[None]]
+"""Runs one agent's session on its two streams."""
 Asking = DispatchContext[Any]
 Transport = tuple[Callable[[], AbstractAsyncContextManager[Any]], float]
 """What opens the streams, and the seconds that the handshake may take."""
 
+_PROBE_SECONDS = 5
 _MOST_PAGES = 1000
 _log = logging.getLogger(__name__)
 
@@ -111,6 +114,12 @@ class Link:
             self._requests -= 1
             if self._released:
                 self.release()
+
+    async def probe(self) -> None:
+        """Finds a connection that has died since its last use, which would else look like a lost call."""
+        with anyio.move_on_after(_PROBE_SECONDS), suppress(MCPError):
+            if self._connection is not None:
+                await self.request("ping", None)
 
     async def listed(self, method: str, field: str) -> list[Json]:
         """The items of all pages."""

@@ -7,7 +7,7 @@ import sys
 import anyio
 from mcp.server.stdio import stdio_server
 
-from deadreckon.adapters.mcp_proxy.http import Serve
+from deadreckon.adapters.mcp_proxy.link import Serve
 
 
 class _Interruptible(anyio.AsyncFile[str]):
