@@ -187,6 +187,7 @@ def of_settings(equipment: Equipment, here: Surroundings, caveats: Sequence[str]
 def of_task(trail: Trail, here: Surroundings, built_in: frozenset[str], caveats: Sequence[str]) -> Inventory:
     """All that the task ever had: a tool that has gone, or a sandbox that was looser, is listed too."""
     task = trail.task
+    built_in = frozenset() if task.setup.own_loop else built_in
     attempted: dict[str, list[Operation]] = defaultdict(list)
     for op in task.operations.values():
         if op.attempts:

@@ -9,7 +9,7 @@ import msgspec
 from anyio.abc import TaskGroup, TaskStatus
 
 from deadreckon.host import traces
-from deadreckon.projections import dispatch
+from deadreckon.projections import dispatch, reconciliation
 from deadreckon.projections.task import Task
 from deadreckon.runtime import leftovers
 from deadreckon.runtime.context import Context
@@ -131,9 +131,11 @@ class Executor(Service):
             now = context.machine.now()
             action = dispatch.next_action(state, now)
             if isinstance(action, dispatch.Idle):
-                if action.until is None:
+                # The reconciler's clock may be ahead of ours, so its order may not be due here yet.
+                ordered = any(op.order == "resend" for op in state.open.values())
+                if (until := action.until or (reconciliation.next_timer(state, now) if ordered else None)) is None:
                     return
-                await task.changed(seen, min(action.until - now, LONGEST_SLEEP_SECONDS))
+                await task.changed(seen, min(until - now, LONGEST_SLEEP_SECONDS))
         if state.erasure is not None:
             await context.machine.in_thread(partial(traces.erase, context.home, state.id))
 

@@ -36,6 +36,12 @@ class _Signs:
     verdict: Verdict | None = None
     alarms: set[anyio.CancelScope] = field(default_factory=set)
     wanted_at: float = 0.0
+    condemned: dict[str, int] = field(default_factory=dict)
+    """The lease of each task that the present verdict was held against."""
+
+    def clear(self) -> None:
+        self.silent, self.disconnected = 0.0, None
+        self.condemned.clear()
 
 
 class Liveness:
@@ -49,7 +55,11 @@ class Liveness:
         """Why the task's lease should end."""
         if task.lease is None:
             return None
-        verdict = self._workers.get(task.lease.worker, _Signs()).verdict
+        signs = self._workers.get(task.lease.worker, _Signs())
+        if signs.verdict in ("silent", "disconnected") and signs.condemned.setdefault(task.id, task.epoch) < task.epoch:
+            signs.clear()  # it has taken the task again, so it lives, whatever became of our pings
+            signs.verdict = None
+        verdict = signs.verdict
         if verdict == "dead" or self._context.home.is_dead(task.lease.worker):
             return "its worker's process is dead"
         if verdict == "silent":
@@ -111,7 +121,7 @@ class Liveness:
         """The trouble is ours or the server's, so every worker gets a whole lease time anew."""
         self._calm_at = anyio.current_time() + _CALM_SECONDS
         for signs in self._workers.values():
-            signs.silent, signs.disconnected = 0.0, None
+            signs.clear()
 
     async def _ping(self, worker: str, signs: _Signs) -> None:
         bus = self._context.bus
@@ -127,4 +137,4 @@ class Liveness:
         except Unavailable:
             self._start_over()
         else:
-            signs.silent, signs.disconnected = 0.0, None
+            signs.clear()

@@ -5,6 +5,7 @@ import math
 import re
 import typing
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
@@ -147,8 +148,7 @@ class Tool(Generic[P, R]):
             raise ToolError(f"{name}: a model cannot be told what **keywords takes. Name each parameter.")
         if REPEAT_ARGUMENT in self.signature.parameters:
             raise ToolError(f"{name}: the parameter name {REPEAT_ARGUMENT} is reserved. Rename it.")
-        self._arguments = _arguments_struct(name, self.signature)
-        self._schema = _schema(name, self._arguments)
+        self._arguments, self._schema = _shape(name, self.signature)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -223,6 +223,21 @@ class Tool(Generic[P, R]):
         # Defaults stay out, so that a deploy that adds an optional parameter does not blind the repeat guard.
         stated = {name: value for name, value in values.items() if value != parameters[name].default}
         return values, msgspec.json.encode(canonical_form(stated), order="sorted")
+
+
+_shapes: dict[object, tuple[type[msgspec.Struct], dict[str, Any]]] = {}
+
+
+def _shape(name: str, signature: Signature) -> tuple[type[msgspec.Struct], dict[str, Any]]:
+    """Kept by code and parameters, since the built-in tools are made anew for each lease."""
+    key = getattr(signature.function, "__code__", None), tuple(signature.parameters.values())
+    with suppress(KeyError, TypeError):  # a default may not be hashable
+        return _shapes[key]
+    arguments = _arguments_struct(name, signature)
+    shape = arguments, _schema(name, arguments)
+    with suppress(TypeError):
+        _shapes[key] = shape
+    return shape
 
 
 def _arguments_struct(name: str, signature: Signature) -> type[msgspec.Struct]:

@@ -59,7 +59,7 @@ async def reap_dead_workers(context: Context, task: TaskLog, actor: str) -> None
     """End what dead workers' attempts left running, and record that those attempts can send no more."""
     for worker in sorted(_unaccounted(task.state)):
         if worker != context.worker and context.home.is_dead(worker):
-            await context.machine.in_thread(partial(processes.end, process_of(worker)))
+            await context.machine.end_processes(process_of(worker))
             if not context.home.untracked(worker).exists():  # else a child that we cannot find may still send
                 await task.append(actor, partial(_worker_ended, worker))
 

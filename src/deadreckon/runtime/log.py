@@ -64,6 +64,10 @@ class Log:
         self.heard = 0
         """The highest stream sequence that has been announced."""
 
+    def folded(self) -> list[Task]:
+        """The tasks that this process has in memory."""
+        return [task.state for task in self._tasks.values() if task.state.exists]
+
     def note_trouble(self, error: Unavailable, *, appending: bool = False) -> None:
         earlier = self.trouble
         if earlier is None:

@@ -10,7 +10,7 @@ from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, TypeVar
 
-from deadreckon.host import WORK_THREAD
+from deadreckon.host import WORK_THREAD, processes
 
 T = TypeVar("T")
 
@@ -50,6 +50,9 @@ class RealMachine:
 
     async def in_thread(self, function: Callable[[], T]) -> T:
         return await asyncio.wrap_future(_in_daemon_thread(function))
+
+    async def end_processes(self, owner: str) -> None:
+        await self.in_thread(lambda: processes.end(owner))
 
     @cached_property
     def _tool_loop(self) -> asyncio.AbstractEventLoop:

@@ -89,5 +89,8 @@ class Machine(Protocol):
     async def in_thread(self, function: Callable[[], T]) -> T:
         """If the caller is cancelled, the function runs on and its result is dropped."""
 
+    async def end_processes(self, owner: str) -> None:
+        """End what carries this tag, with its descendants."""
+
     async def in_tool_loop(self, function: Callable[[], Awaitable[T]]) -> T:
         """Like `in_thread`, for a user's coroutine. It ends only when the threads that it started have."""

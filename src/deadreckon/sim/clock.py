@@ -1,9 +1,14 @@
 """Virtual time: when every task sleeps, the clock jumps to the first that is due."""
 
 import asyncio
+import copy
+import itertools
 import random
 import selectors
-from collections.abc import Awaitable, Callable
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import Context, ContextVar, copy_context
 from typing import Any, TypeVar
 
 import anyio
@@ -23,13 +28,62 @@ class _JumpingSelector(selectors.DefaultSelector):
         return []
 
 
-class _VirtualLoop(asyncio.SelectorEventLoop):
+class Switch:
+    """Stops every task that was started under it, as SIGSTOP does a process. Time goes on."""
+
     def __init__(self) -> None:
-        self._jumping = _JumpingSelector()
+        self.parked: list[asyncio.Handle] | None = None
+
+    def govern(self) -> None:
+        _switch.set(self)
+
+    def turn_on(self) -> None:
+        loop = asyncio.get_running_loop()
+        assert isinstance(loop, _VirtualLoop)
+        parked, self.parked = self.parked or [], None
+        loop.resume(parked)
+
+    @contextmanager
+    def off(self) -> Iterator[None]:
+        self.parked = []
+        try:
+            yield
+        finally:
+            self.turn_on()
+
+
+_switch: ContextVar[Switch] = ContextVar("switch")
+_task_number: ContextVar[int] = ContextVar("task_number")
+
+
+class _VirtualLoop(asyncio.SelectorEventLoop):
+    _ready: deque[asyncio.Handle]
+
+    def __init__(self) -> None:
+        self._jumping, self._numbers = _JumpingSelector(), itertools.count(1)
         super().__init__(self._jumping)
 
     def time(self) -> float:
         return self._jumping.elapsed
+
+    def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> asyncio.Handle:  # type: ignore[override]
+        handle = asyncio.Handle(callback, args, self, context)
+        switch = _switch.get(None) if context is None else context.get(_switch)
+        (self._ready if switch is None or switch.parked is None else switch.parked).append(handle)
+        return handle
+
+    def create_task(self, coro: Any, *, context: Context | None = None, **options: Any) -> "asyncio.Task[Any]":  # type: ignore[override]
+        context = copy_context() if context is None else context.copy()
+        context.run(_task_number.set, next(self._numbers))
+        return super().create_task(coro, context=context, **options)
+
+    def _process_events(self, _: object) -> None:
+        """Before each round. A cancellation wakes tasks in the order of their addresses, which no seed decides."""
+        if len(self._ready) > 1:
+            self._ready = deque(sorted(self._ready, key=lambda handle: handle._context.get(_task_number, 0)))  # type: ignore[attr-defined]
+
+    def resume(self, handles: list[asyncio.Handle]) -> None:
+        self._ready.extend(handles)
 
 
 def run(main: Callable[..., Awaitable[T]], *arguments: Any) -> T:
@@ -47,14 +101,23 @@ class SimulatedMachine:
         """Move the time of day alone, as a shut lid does."""
         self._skipped += seconds
 
+    def skewed(self, seconds: float) -> "SimulatedMachine":
+        """Another host's view, with the same source of chance."""
+        other = copy.copy(self)
+        other.skip(seconds)
+        return other
+
+    async def end_processes(self, owner: str) -> None:
+        """A simulated worker starts none."""
+
     def now(self) -> float:
-        return EPOCH + self._skipped + anyio.current_time()
+        return EPOCH + self._skipped + asyncio.get_running_loop().time()
 
     def random_bytes(self, count: int) -> bytes:
         return self._random.randbytes(count)
 
     async def in_thread(self, function: Callable[[], T]) -> T:
-        await anyio.lowlevel.checkpoint()
+        await asyncio.sleep(0)
         return function()
 
     async def in_tool_loop(self, function: Callable[[], Awaitable[T]]) -> T:

@@ -1,14 +1,15 @@
 """The bus and the stream in memory. They pass the same contract suite as NATS."""
 
+import asyncio
 import itertools
-import math
 from bisect import bisect_right
+from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any, Literal, NamedTuple
+from functools import lru_cache
+from typing import Any, Literal
 
 import anyio
-from anyio.streams.memory import MemoryObjectSendStream
 
 from deadreckon.errors import Unavailable
 from deadreckon.runtime.ports import Conflict, Message, NoAnswer, NoResponders, Stored
@@ -19,14 +20,34 @@ _HOP_SECONDS = 0.0005
 AppendHook = Callable[[Literal["before", "after"], str], None]
 
 
-class _Subscription(NamedTuple):
-    connection: "Connection"
-    tokens: list[str]
-    queue: str
-    sink: MemoryObjectSendStream[Any]
+class Subscription:
+    """It has asyncio's own primitives, since a simulated run spends most of its time here."""
+
+    def __init__(self, connection: "Connection", subject: str, queue: str) -> None:
+        self.connection, self.subject, self.queue = connection, subject, queue
+        self._items: deque[Any] = deque()
+        self._waiter: asyncio.Future[None] | None = None
+
+    def put(self, item: object) -> None:
+        self._items.append(item)
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def __aiter__(self) -> "Subscription":
+        return self
+
+    async def __anext__(self) -> Any:
+        if self._items:
+            await asyncio.sleep(0)
+        while not self._items:
+            self._waiter = asyncio.get_running_loop().create_future()
+            await self._waiter
+        return self._items.popleft()
 
 
-def _fits(pattern: list[str], tokens: list[str]) -> bool:
+@lru_cache(maxsize=4096)
+def _fits(wildcard: str, subject: str) -> bool:
+    pattern, tokens = wildcard.split("."), subject.split(".")
     long_enough = len(tokens) >= len(pattern) if pattern[-1] == ">" else len(tokens) == len(pattern)
     return long_enough and all(wanted in ("*", ">", token) for wanted, token in zip(pattern, tokens, strict=False))
 
@@ -36,23 +57,29 @@ class Network:
 
     def __init__(self) -> None:
         self.messages: dict[str | None, list[Stored]] = {None: []}
-        self.subscriptions: list[_Subscription] = []
+        self.literal: dict[str, list[Subscription]] = {}
+        self.wild: list[Subscription] = []
         self.loses_deliveries = False
         self.last_seq = 0
         self.numbers = itertools.count()
 
     def route(self, subject: str, item: object) -> int:
         """Returns how many got it."""
-        tokens = subject.split(".")
-        receivers: list[_Subscription] = []
-        groups: dict[str, list[_Subscription]] = {}
-        for each in self.subscriptions:
-            if _fits(each.tokens, tokens) and each.connection.up:
+        receivers: list[Subscription] = []
+        groups: dict[str, list[Subscription]] = {}
+        for each in (*self.literal.get(subject, ()), *(w for w in self.wild if _fits(w.subject, subject))):
+            if each.connection.up:
                 (groups.setdefault(each.queue, []) if each.queue else receivers).append(each)
         receivers += [group[next(self.numbers) % len(group)] for group in groups.values()]
         for receiver in receivers:
-            receiver.sink.send_nowait(item)
+            self.deliver(receiver, item)
         return len(receivers)
+
+    def deliver(self, receiver: Subscription, item: object) -> None:
+        receiver.put(item)
+
+    def connect(self) -> "Connection":
+        return Connection(self)
 
     def store(self, task: str, data: bytes) -> int:
         """Unguarded, as anyone with the right to publish could."""
@@ -84,32 +111,38 @@ class Connection:
             raise Unavailable("the connection is down")
 
     async def _hop(self) -> None:
-        await anyio.sleep(_HOP_SECONDS)
+        await asyncio.sleep(_HOP_SECONDS)
         self._check()
 
     @contextmanager
-    def _listen(self, subject: str, queue: str = "") -> Iterator[AsyncIterator[Any]]:
-        sink, source = anyio.create_memory_object_stream[Any](math.inf)
-        subscription = _Subscription(self, subject.split("."), queue, sink)
-        self._network.subscriptions.append(subscription)
-        with sink, source:
-            try:
-                yield source
-            finally:
-                self._network.subscriptions.remove(subscription)
+    def _listen(self, subject: str, queue: str = "") -> Iterator[Subscription]:
+        network, subscription = self._network, Subscription(self, subject, queue)
+        peers = network.wild if "*" in subject or ">" in subject else network.literal.setdefault(subject, [])
+        peers.append(subscription)
+        try:
+            yield subscription
+        finally:
+            peers.remove(subscription)
+            if not peers:
+                network.literal.pop(subject, None)
 
     async def publish(self, subject: str, data: bytes) -> None:
-        await anyio.lowlevel.checkpoint()
+        await asyncio.sleep(0)
         if self.up:
             self._network.route(subject, Message(subject, data))
 
     async def request(self, subject: str, data: bytes, timeout: float) -> bytes:
         await self._hop()
         inbox = f"{subjects.INBOX_PREFIX}{next(self._network.numbers)}"
-        with self._listen(inbox) as replies, anyio.move_on_after(timeout):
+        with self._listen(inbox) as replies:
             if not self._network.route(subject, Message(subject, data, inbox)):
                 raise NoResponders(f"nothing serves {subject}")
-            return bytes((await anext(replies)).data)
+            timer = asyncio.get_running_loop().call_later(timeout, replies.put, None)
+            try:
+                if (reply := await anext(replies)) is not None:
+                    return bytes(reply.data)
+            finally:
+                timer.cancel()
         self._check()
         raise NoAnswer(f"{subject} gave no answer")
 
@@ -137,13 +170,16 @@ class Connection:
             hook(moment, event_type)
         self._check()
 
-    async def append(self, task: str, data: bytes, event_type: str, expected: int) -> int:
-        await self._hop()
-        self._pass("before", event_type)
+    def _store(self, task: str, data: bytes, expected: int) -> int:
         own = self._network.messages.get(task)
         if expected != (own[-1].seq if own else 0):
             raise Conflict
-        seq = self._network.store(task, data)
+        return self._network.store(task, data)
+
+    async def append(self, task: str, data: bytes, event_type: str, expected: int) -> int:
+        await self._hop()
+        self._pass("before", event_type)
+        seq = self._store(task, data, expected)
         self._pass("after", event_type)
         await self._hop()
         return seq

@@ -4,7 +4,7 @@ Homes and workspaces stay on disk. Commands need real time, so `shell` cannot be
 """
 
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,8 +17,9 @@ from deadreckon.runtime.access import OpenStore
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import alongside, task_group
 from deadreckon.runtime.log import Log
+from deadreckon.schemas.envelope import digest
 from deadreckon.settings import Settings
-from deadreckon.sim.clock import SimulatedMachine
+from deadreckon.sim.clock import SimulatedMachine, Switch
 from deadreckon.sim.network import Connection, Network
 from deadreckon.sim.store import MemoryStore
 
@@ -31,33 +32,41 @@ class Process:
     connection: Connection
     alive: Lock
     scope: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+    switch: Switch = field(default_factory=Switch)
+
+    def paused(self) -> AbstractContextManager[None]:
+        return self.switch.off()
 
     def kill(self) -> None:
         """The connection goes first, so that nothing that its clean-up says is heard."""
         self.connection.up = False
+        self.switch.turn_on()
         self.scope.cancel()
         self.alive.release()
 
 
 class World:
-    def __init__(self, group: TaskGroup, seed: int) -> None:
-        self.network, self.store, self.machine = Network(), MemoryStore(), SimulatedMachine(seed)
+    def __init__(self, group: TaskGroup, seed: int, network: Network) -> None:
+        self.network, self.store, self.machine = network, MemoryStore(), SimulatedMachine(seed)
         self.open_store: OpenStore = lambda *_: self.store
         self.processes: list[Process] = []
         self._group = group
 
-    async def start(self, settings: Settings, *services: Service, scope: str | None = None) -> Process:
-        home, connection = Home(settings.home), Connection(self.network)
+    async def start(
+        self, settings: Settings, *services: Service, scope: str | None = None, skew: float = 0.0, follows: bool = True
+    ) -> Process:
+        home, connection = Home(settings.home), self.network.connect()
+        home.host = digest(home.path.name.encode())[:10]  # so that a seed alone decides every id
+        machine = self.machine.skewed(skew) if skew else self.machine
         worker, alive = home.enlist(self.machine.random_bytes(6).hex())
-        log = Log(connection, connection, self.machine)
-        process = Process(
-            Context(settings, home, worker, connection, log, self.open_store, self.machine), connection, alive
-        )
+        log = Log(connection, connection, machine)
+        process = Process(Context(settings, home, worker, connection, log, self.open_store, machine), connection, alive)
         self.processes.append(process)
 
         async def live(*, task_status: TaskStatus[None]) -> None:
+            process.switch.govern()
             with process.scope:
-                async with log.following(scope), task_group() as group:
+                async with log.following(scope) if follows else nullcontext(), task_group() as group:
                     for service in services:
                         await group.start(service(process.context))
                     task_status.started()
@@ -68,9 +77,9 @@ class World:
 
 
 @asynccontextmanager
-async def world(seed: int = 0) -> AsyncIterator[World]:
+async def world(seed: int = 0, network: Network | None = None) -> AsyncIterator[World]:
     async with alongside() as group:
-        made = World(group, seed)
+        made = World(group, seed, network or Network())
         try:
             yield made
         finally:
