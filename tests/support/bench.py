@@ -97,7 +97,7 @@ class Bench:
         )
         return self.worker
 
-    async def join_pool(self, host, *tools, pool="p", **settings):
+    async def join_pool(self, host, *tools, pool="p", skew=0.0, **settings):
         """A pool's worker. Its executor is at `.executor`."""
         name = f"bench_tools_{secrets.token_hex(4)}"
         module = sys.modules[name] = ModuleType(name)
@@ -113,6 +113,7 @@ class Bench:
             lambda c: Snapshotter(c, [c.home.host]).run,
             lambda c: Agent(c, [subjects.pool_scope(pool)], lambda _: self).run,
             executor,
+            skew=skew,
         )
         self.worker.executor = executors[0]
         return self.worker

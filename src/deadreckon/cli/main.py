@@ -17,6 +17,7 @@ from deadreckon.cli import (
     report_commands,
     run_commands,
     serve_commands,
+    simulating,
     sql_commands,
     store_commands,
 )
@@ -59,6 +60,7 @@ for module in (
     fleet_commands,
     console_commands,
     rehearsal_commands,
+    simulating,
 ):
     for command in module.COMMANDS:
         cli.add_command(command)

@@ -1,0 +1,59 @@
+"""The `simulate` command."""
+
+import os
+import time
+from collections import Counter
+from contextlib import suppress
+
+import click
+
+from deadreckon.cli import options
+from deadreckon.cli.terminal import inform, print_json, print_text, table
+
+_PROGRESS_SECONDS = 10.0
+_FAILURES_SHOWN = 20
+
+
+@click.command()
+@click.option("--seed", default=0, type=click.IntRange(0), metavar="N", help="The first run's seed.  [default: 0]")
+@click.option("--runs", default=200, type=click.IntRange(1), metavar="N", help="How many seeds.  [default: 200]")
+@click.option("--jobs", type=click.IntRange(1, 256), metavar="N", help="Processes to use.  [default: one a core]")
+@click.option("--trace", is_flag=True, help="Run the one seed, and print its faults and events.")
+@options.as_json
+def simulate(seed: int, runs: int, jobs: int | None, trace: bool, as_json: bool) -> int:
+    """Run the real services on virtual time under seeded faults, and check every promise at every step.
+
+    It exits with 1 if a promise is broken, and prints the command that replays that run.
+
+    \b
+    Examples:
+      deadreckon simulate --runs 1000
+      deadreckon simulate --seed 159 --trace
+    """
+    from deadreckon.sim import campaign
+
+    counts, failures, done, told_at = Counter[str](), {}, 0, time.monotonic()
+    seeds = range(seed, seed + (1 if trace else runs))
+    results = [campaign.run_one(seed, trace=True)] if trace else campaign.run_many(seeds, jobs or os.cpu_count() or 1)
+    with suppress(KeyboardInterrupt):  # what has run so far still counts
+        for result in results:
+            counts.update(result.counts)
+            done += 1
+            for at, line in result.trace:
+                (inform if as_json else print_text)(f"{at:8.3f} {line}")
+            if result.breaches:
+                failures[result.seed] = result.breaches
+                if len(failures) <= _FAILURES_SHOWN:
+                    inform(f"{result.breaches[0]}\n  deadreckon simulate --seed {result.seed} --trace")
+            if time.monotonic() - told_at > _PROGRESS_SECONDS:
+                told_at = time.monotonic()
+                inform(f"{done} of {len(seeds)} runs, {len(failures)} failed")
+    if as_json:
+        print_json({"version": 1, "seed": seed, "runs": done, "failures": failures, "counts": dict(counts)})
+    else:
+        print_text(table(("WHAT", "TIMES"), sorted(counts.items())))
+        print_text(f"\n{done} runs from seed {seed}: {len(failures) or 'none'} broke a promise")
+    return 1 if failures else 0 if done == len(seeds) else 130
+
+
+COMMANDS = (simulate,)

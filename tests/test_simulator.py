@@ -1,0 +1,99 @@
+import asyncio
+
+import pytest
+
+from deadreckon.projections import settlement
+from deadreckon.runtime.log import TaskLog
+from deadreckon.services.executor.lease import Lease
+from deadreckon.sim import campaign
+from support.bench import simulated
+from support.remote import Remote
+from support.scripts import DONE, use
+
+
+def test_seeded_runs_keep_every_promise():
+    results = list(campaign.run_many(range(30), jobs=1))
+    assert {result.seed: result.breaches for result in results if result.breaches} == {}
+    for fault in ("crash", "wipe", "pause", "partition", "delay", "loss", "redelivery", "lost_acknowledgement"):
+        assert any(result.counts[fault] for result in results), fault
+
+
+@pytest.mark.slow
+def test_more_runs_from_the_command_line_and_a_seed_replays_exactly(rig):
+    outcome = rig.cli("simulate", "--seed", 1000, "--runs", 100, "--json").json
+    assert (outcome["runs"], outcome["failures"]) == (100, {})
+    first, second = (rig.cli("simulate", "--seed", 28, "--trace", env={"PYTHONHASHSEED": n}).out for n in "12")
+    assert first == second and "> heal" in first
+
+
+def break_the_fence(monkeypatch):
+    monkeypatch.setattr(Lease, "held", True)
+
+
+def break_claim_first(monkeypatch):
+    store, pending = TaskLog._store, []
+
+    async def without_waiting(task, event):
+        if event.envelope.type != "attempt_started":
+            return await store(task, event)
+        pending.append(asyncio.ensure_future(store(task, event)))
+        return True
+
+    monkeypatch.setattr(TaskLog, "_store", without_waiting)
+
+
+def break_one_commit(monkeypatch):
+    checkpoint = Lease.checkpoint
+
+    async def after_the_result(lease, *arguments, **options):
+        return None if lease.state.in_flight else await checkpoint(lease, *arguments, **options)
+
+    monkeypatch.setattr(Lease, "checkpoint", after_the_result)
+
+
+def break_the_settle_time(monkeypatch):
+    monkeypatch.setattr(settlement, "_visible_by", lambda attempt, _: attempt.over_at)
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "promise"),
+    [
+        (break_the_fence, "FENCED"),
+        (break_claim_first, "CLAIM-FIRST"),
+        (break_one_commit, "ONE-COMMIT"),
+        (break_the_settle_time, "NO-BLIND-REPEAT"),
+    ],
+)
+def test_the_checks_can_fail(monkeypatch, sabotage, promise):
+    sabotage(monkeypatch)
+    breaches = (breach for result in campaign.run_many(range(300), jobs=1) for breach in result.breaches)
+    assert any(breach.startswith(promise) for breach in breaches)
+
+
+# What the simulator has found.
+
+
+@simulated
+async def test_a_worker_whose_clock_is_behind_takes_up_an_ordered_resend(bench):
+    remote = Remote(bench, "request lost")
+    tool = remote.tool("keyed")
+    await bench.submit([use("send"), DONE], pool="p")
+    await bench.join_pool("a", tool)
+    await bench.until(lambda _: remote.requests)
+    bench.worker.kill()
+    await bench.until(lambda task: task.operations["op-1"].order == "resend")
+    await bench.join_pool("b", tool, skew=-0.9)
+    assert (await bench.rest(), remote.effects) == ("completed", ["pay"])
+
+
+@simulated
+async def test_a_worker_that_our_pings_miss_does_not_lose_each_new_lease_at_once(bench):
+    async def slow(_):
+        await asyncio.sleep(20)
+        return DONE
+
+    await bench.submit([slow], pool="p")
+    worker, network = await bench.join_pool("a"), bench.world.network
+    network.literal[f"deadreckon.heartbeat.{worker.context.worker}"][0].put = lambda _: None
+    assert await bench.rest() == "completed"
+    assert 0 < bench.types().count("lease_expired") < 20
