@@ -89,11 +89,11 @@ async def test_a_worker_whose_clock_is_behind_takes_up_an_ordered_resend(bench):
 @simulated
 async def test_a_worker_that_our_pings_miss_does_not_lose_each_new_lease_at_once(bench):
     async def slow(_):
-        await asyncio.sleep(20)
-        return DONE
+        await asyncio.sleep(10)
+        return use("sleep", seconds=1)
 
-    await bench.submit([slow], pool="p")
+    await bench.submit([slow, DONE], pool="p")
     worker, network = await bench.join_pool("a"), bench.world.network
     network.literal[f"deadreckon.heartbeat.{worker.context.worker}"][0].put = lambda _: None
     assert await bench.rest() == "completed"
-    assert 0 < bench.types().count("lease_expired") < 20
+    assert bench.types().count("lease_expired") == 1

@@ -72,7 +72,7 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
         (self._ready if switch is None or switch.parked is None else switch.parked).append(handle)
         return handle
 
-    def create_task(self, coro: Any, *, context: Context | None = None, **options: Any) -> "asyncio.Task[Any]":  # type: ignore[override]
+    def create_task(self, coro: Any, *, context: Context | None = None, **options: Any) -> "asyncio.Task[Any]":
         context = copy_context() if context is None else context.copy()
         context.run(_task_number.set, next(self._numbers))
         return super().create_task(coro, context=context, **options)
