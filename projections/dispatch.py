@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from deadreckon.projections import authority, forking, memory, reconciliation, settlement
 from deadreckon.projections.ledger import Operation
-from deadreckon.projections.settlement import Confirm, Fail, LookUp, Resend
+from deadreckon.projections.settlement import AskPerson, Confirm, Fail, LookUp, Resend, WaitUntil
 from deadreckon.projections.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
@@ -74,7 +74,9 @@ def next_action(task: Task, now: float, can_run: CanRun | None = None) -> Action
     can_run = can_run or (_without_program(task) if task.setup.own_loop else lambda _: True)
     steps = [(op, step) for op, step in reconciliation.steps(task, now) if can_run(op)]
     for op, step in steps:
-        if op.order == "lookup" and not isinstance(step, Confirm | Fail):
+        # The reconciler's clock may be ahead. A lookup that is early by ours counts for nothing, and is ordered anew.
+        early = isinstance(step, WaitUntil) or (isinstance(step, AskPerson) and step.look_again_at is not None)
+        if op.order == "lookup" and not early and not isinstance(step, Confirm | Fail):
             return RunLookup(op)
         # The order is checked again here: a key may have expired since the reconciler gave it.
         if op.order == "resend" and isinstance(step, Resend) and not authority.awaits_approval(task, op):

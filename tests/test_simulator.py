@@ -97,3 +97,12 @@ async def test_a_worker_that_our_pings_miss_does_not_lose_each_new_lease_at_once
     network.literal[f"deadreckon.heartbeat.{worker.context.worker}"][0].put = lambda _: None
     assert await bench.rest() == "completed"
     assert bench.types().count("lease_expired") == 1
+
+
+@simulated
+async def test_a_worker_whose_clock_is_behind_does_not_flood_the_service_with_lookups(bench):
+    remote = Remote(bench, "500 before")
+    await bench.submit([use("send"), DONE], pool="p")
+    await bench.join_pool("a", remote.tool("settled"), skew=-0.9)
+    assert (await bench.rest(), remote.effects) == ("completed", ["pay"])
+    assert len(remote.lookups) < 15

@@ -132,7 +132,7 @@ class Executor(Service):
             action = dispatch.next_action(state, now)
             if isinstance(action, dispatch.Idle):
                 # The reconciler's clock may be ahead of ours, so its order may not be due here yet.
-                ordered = any(op.order == "resend" for op in state.open.values())
+                ordered = any(op.order in ("resend", "lookup") for op, _ in reconciliation.steps(state, now))
                 if (until := action.until or (reconciliation.next_timer(state, now) if ordered else None)) is None:
                     return
                 await task.changed(seen, min(until - now, LONGEST_SLEEP_SECONDS))

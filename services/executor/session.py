@@ -182,5 +182,5 @@ class Session:
             return False
         longest = POLL_SECONDS if state.running_jobs or self._lease.in_pool else LONGEST_SLEEP_SECONDS
         with self._lease.program.napping() if self._lease.program else nullcontext():
-            await self._lease.task.changed(seen, min(longest, idle.until - now if idle.until else longest))
+            await self._lease.task.changed(seen, min([longest, *timers]))
         return True

@@ -19,6 +19,7 @@ from deadreckon.storage.repository import Repository
 from deadreckon.tools import Call
 
 _NAMES = {promises.CLAIM: "CLAIM-FIRST", promises.APPROVAL: "NO-BLIND-REPEAT", promises.LEASE: "FENCED"}
+_SPINNING_EVENTS = 400
 _NEED_NO_LEASE = ev.LeaseAcquired, ev.EvidenceRecorded, ev.WorkerEnded, ev.JobEnded
 
 
@@ -60,6 +61,8 @@ class Oracle:
         body, checker = event.body, self._checkers[task.id]
         self.stored.append((anyio.current_time(), event))
         checker.see(event)
+        if task.n == _SPINNING_EVENTS:
+            self.breach("NEVER-STUCK", f"{task.id} spins: it has {task.n} events")
         while checker.breaches:
             found = checker.breaches.pop()
             self.breach(_NAMES[found.promise], f"{task.id}: {found.text}")
