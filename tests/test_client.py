@@ -1,6 +1,7 @@
 """`deadreckon.connect()`, in this process, on a real embedded stack."""
 
 import asyncio
+import contextlib
 import contextvars
 import os
 import threading
@@ -97,6 +98,9 @@ async def test_an_unknown_is_hard_to_swallow_and_holds_other_actions(client, tas
             await task.call("pay", send, text="pay")
     handle = client.get(task_id)
     assert (sent, (await handle.show()).status) == (["mail"], "needs_decision")
+    await handle.stop()
+    await handle.send("go on")
+    assert (await handle.show()).status == "needs_decision"
     await handle.resolve("op-1", "happened", "it is in the sent folder")
     await program()
     assert (sent, (await handle.show()).status) == (["mail", "pay"], "completed")
@@ -195,6 +199,84 @@ async def test_tools_run_on_the_callers_loop_with_its_context_and_effects_one_at
     assert "already happened" in raised.value.for_model
 
 
+async def test_calls_side_by_side_each_run_the_tool_that_they_were_given(client, task_id):
+    def mail_to(who):
+        @tool
+        def mail():
+            return who
+
+        return mail
+
+    async with client.task(task_id) as task:
+        assert await asyncio.gather(*(task.call(who, mail_to(who)) for who in "abc")) == list("abc")
+
+
+async def test_two_steps_of_one_name_do_not_both_run(client, task_id):
+    async with client.task(task_id) as task:
+        with pytest.raises(UsageError, match="a name of its own"):
+            await task.step("a", task.step, "a", dict)
+
+
+async def test_a_caught_approval_still_waits_for_its_person(client, task_id, sent):
+    @tool(approval=True)
+    def wire():
+        sent.append("wire")
+
+    async def program():
+        async with client.task(task_id) as task:
+            with contextlib.suppress(ApprovalNeeded):
+                await task.call("wire", wire)
+        return (await client.get(task_id).show()).status
+
+    assert await program() == "needs_decision"
+    await client.get(task_id).approve("op-1")
+    assert (await program(), sent) == ("completed", ["wire"])
+
+
+async def test_every_failure_of_a_group_that_ended_the_block_is_tried_again(client, task_id, sent):
+    @tool
+    def act():
+        if not sent:
+            raise Rejected("down")
+
+    async def program():
+        async with client.task(task_id) as task:
+            results = await asyncio.gather(*(task.call(name, act) for name in "ab"), return_exceptions=True)
+            if any(results):
+                raise ExceptionGroup("as a TaskGroup does", results)
+
+    with pytest.raises(ExceptionGroup):
+        await program()
+    sent.append("up")
+    await program()
+    assert (await client.get(task_id).show()).status == "completed"
+
+
+@pytest.mark.parametrize("more_steps", [0, 1])
+async def test_a_folder_that_goes_is_an_error_and_no_failure_of_the_task(client, task_id, tmp_path, more_steps):
+    with pytest.raises(deadreckon.LeaseLost, match="Run it again"):
+        async with client.task(task_id, workspace=tmp_path / "work") as task:
+            await task.step("write", (task.workspace / "a").write_text, "x")
+            wipe(task.workspace)
+            for _ in range(more_steps):
+                await task.step("more", dict)
+    assert (await client.get(task_id).show()).status == "waiting"
+
+
+async def test_an_entry_that_is_cancelled_at_the_last_moment_gives_the_lease_back(client, task_id, monkeypatch):
+    async def cancel(_):
+        entry.get_loop().call_soon_threadsafe(entry.cancel)
+        await asyncio.Event().wait()
+
+    with monkeypatch.context() as patch:
+        patch.setattr("deadreckon.api.task._folder", cancel)
+        entry = asyncio.create_task(client.task(task_id).__aenter__())
+        await asyncio.wait([entry])
+    assert entry.cancelled()
+    async with client.task(task_id) as task:
+        assert await task.step("a", int) == 0
+
+
 async def test_misuse_says_what_to_write(client, task_id, send, tmp_path):
     @tool(effect="none")
     async def nested():
@@ -226,6 +308,9 @@ async def test_misuse_says_what_to_write(client, task_id, send, tmp_path):
             pass
     with pytest.raises(UsageError, match="no option workdir"):
         client.task(task_id, workdir=".")
+    for option, value in (("files", "kep"), ("wait_for_person", None), ("tools", send)):
+        with pytest.raises(UsageError, match=f"^{option} is "):
+            client.task(task_id, **{option: value})
 
 
 async def test_our_agent_is_submitted_followed_and_steered(client, task_id, rig, sent):
@@ -290,7 +375,7 @@ async def test_the_readers_of_the_log_know_such_a_task(client, stack, task_id, s
     with pytest.raises(ApprovalNeeded):
         async with client.task(task_id, workspace=tmp_path / "work") as task:
             await task.call("wire", wire)
-    await client.get(task_id).approve("op-1")
+    assert "run its program again" in stack.cli("approve", task_id, "op-1").err
     async with client.task(task_id, workspace=tmp_path / "work", tools=[send]) as task:  # a new tool voids no approval
         await task.call("wire", wire)
     await program()

@@ -21,7 +21,7 @@ class Offer(NamedTuple):
 class Program:
     by_tool: dict[str, Offer] = field(default_factory=dict)
     by_call: dict[str, Offer] = field(default_factory=dict)
-    """For a tool that was made for one call, and fits no other."""
+    """Calls side by side may bring different tools of one name, and each has its own caller."""
     awaited: list[str] = field(default_factory=list)
     working: anyio.Lock = field(default_factory=lambda: anyio.Lock(fast_acquire=True))
     """Held while files may be half changed."""

@@ -4,9 +4,9 @@ import asyncio
 import contextvars
 import inspect
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, contextmanager
 from functools import cache
 from os import getpid
 from typing import Any, Generic, TypeVar
@@ -90,6 +90,15 @@ class Held(Generic[T]):
     def leave(self) -> Future[None]:
         self._loop.call_soon_threadsafe(self._jobs.put_nowait, None)
         return self._left
+
+    @contextmanager
+    def entering(self) -> Iterator[None]:
+        """No exit follows an entry that was interrupted, though on our loop it may have succeeded."""
+        try:
+            yield
+        except BaseException:
+            self.leave()
+            raise
 
 
 async def awaited(future: Future[T]) -> T:

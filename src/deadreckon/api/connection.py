@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, NoReturn, TypedDict, Unpack
+from typing import Any, NoReturn, TypedDict, Unpack, get_args
 
 import msgspec
 
@@ -105,7 +105,14 @@ class _Client:
         _refuse_unknown(options, TaskOptions.__annotations__, "task")
         description = options.get("description") or f"The program's own loop, {check_id(task_id)}"
         setup = self._setup(options.get("workspace"), model=OWN_LOOP)
-        return Entry(check_id(task_id), setup, description, (), options.get("files"), options.get("wait_for_person", 0))
+        files, patience = options.get("files"), options.get("wait_for_person", 0)
+        if files not in (None, *get_args(FilesChoice)):
+            raise UsageError(f"files is one of {', '.join(get_args(FilesChoice))}, not {files!r}")
+        if not isinstance(patience, int | float):
+            raise UsageError(f"wait_for_person is a number of seconds, or math.inf, not {patience!r}")
+        if isinstance(options.get("tools"), Tool):
+            raise UsageError("tools is a list, even of one: tools=[my_tool]")
+        return Entry(check_id(task_id), setup, description, (), files, patience)
 
     def _sql(self, query: str) -> Future[list[dict[str, Any]]]:
         async def rows(ours: Engine) -> list[dict[str, Any]]:
@@ -169,20 +176,22 @@ class Connection:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
-    def _open(self) -> Future[None]:
+    def _open(self) -> Held[Engine]:
         closed = "this client is closed. Use it inside the block of deadreckon.connect()."
         self._held = Held(lambda: engine.started(self._settings), closed)
-        return self._held.entered
+        return self._held
 
     async def __aenter__(self) -> Client:
-        await awaited(self._open())
+        with self._open().entering():
+            await awaited(self._held.entered)
         return Client(self._held, self._settings)
 
     async def __aexit__(self, *_: object) -> None:
         await to_the_end(self._held.leave())
 
     def __enter__(self) -> BlockingClient:
-        blocked_on(self._open())
+        with self._open().entering():
+            blocked_on(self._held.entered)
         return BlockingClient(self._held, self._settings)
 
     def __exit__(self, *_: object) -> None:

@@ -19,6 +19,12 @@ def failed(task: Task, op: Operation) -> CallFailed:
     return error
 
 
+def failed_calls(error: BaseException) -> list[str]:
+    if isinstance(error, BaseExceptionGroup):
+        return [name for each in error.exceptions for name in failed_calls(each)]
+    return [error.name] if isinstance(error, CallFailed) else []
+
+
 def blocked(task: Task, call: Operation, obstacle: Obstacle) -> NeedsDecision:
     op = obstacle.op
     opening = f"{task.id}: " + ("" if op is call else f"{_subject(call)} is held, since ") + _subject(op)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from deadreckon import errors
 from deadreckon.api import outcomes
 from deadreckon.api.engine import Engine
-from deadreckon.errors import CallFailed, LeaseLost, NotFound, Refused, Stopped, UsageError
+from deadreckon.errors import LeaseLost, NotFound, Refused, Stopped, UsageError
 from deadreckon.projections import dispatch, own_loop
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
@@ -64,6 +64,7 @@ class Run:
         self._context, self.state = lease.context, lease.state
         self._serving = True
         self._calling: list[str] = []
+        self._blocked: list[Operation] = []
 
     @property
     def folder(self) -> str | None:
@@ -157,9 +158,8 @@ class Run:
             raise UsageError(f"the call {tool} holds a secret, which would be masked. Have the tool read it itself.")
         self._refuse_conflict(name, tool, hashed)
         await self._declare(intent.offer)
-        if intent.for_this_call_only:
-            program.by_call[name] = intent.offer
-        else:
+        program.by_call[name] = intent.offer
+        if not intent.for_this_call_only:
             program.by_tool[tool] = intent.offer
         program.awaited.append(name)
         try:
@@ -211,6 +211,7 @@ class Run:
                     return False
             if obstacle.kind != "accepted" and waited < self._entry.wait_for_person:
                 return False
+            self._blocked.append(op)
             raise outcomes.blocked(state, op, obstacle)
 
         await self._until(settled)
@@ -255,14 +256,22 @@ class Run:
         state = self.state
         with anyio.move_on_after(_DRAIN_SECONDS):
             await self._until(lambda: not state.in_flight or not self._serving)
-        if error is None:
+        if error is None and not any(op.state == "intended" for op in self._blocked):
             await self._finish(answer)
-        elif isinstance(error, Exception):
-            reason, call = shorten(errors.describe(error)), error.name if isinstance(error, CallFailed) else None
-            with suppress(errors.DeadreckonError):
-                await self._append(lambda _: ev.TaskFailed("program", reason, call))
+        elif isinstance(error, Exception) and not isinstance(error, LeaseLost):
+            with suppress(errors.DeadreckonError, Fenced):
+                await self._fail(error)
         with anyio.move_on_after(self._context.settings.wait if error is None else _DRAIN_SECONDS):
             await self._until(self._is_done)
+        if error is None and not self._serving and not state.closed:  # the last files were not committed
+            self._check()
+
+    async def _fail(self, error: Exception) -> None:
+        """Each failed call that ended the block gives up its name, so that the next run tries it anew."""
+        reason, calls = shorten(errors.describe(error)), outcomes.failed_calls(error)
+        await self._append(lambda _: ev.TaskFailed("program", reason, calls[0] if calls else None))
+        for call in calls[1:]:
+            await self._lease.append(ev.TaskFailed("program", reason, call))
 
     async def _finish(self, answer: object) -> None:
         text = await self._lease.pack(answer if isinstance(answer, str) else Payload(jsonable(answer)).text)

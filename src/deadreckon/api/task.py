@@ -1,8 +1,9 @@
 """`client.task(...)`: memory, workspace and ledger for a loop of your own."""
 
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
@@ -78,6 +79,17 @@ class _Task:
         self._engine, self._entry, self._tools = engine, entry, [checked_tool(tool) for tool in tools]
         self._held: Held[Run] | None = None
         self._outer: Task | None = None
+        self._steps_under_way: set[str] = set()
+
+    @contextmanager
+    def _alone(self, name: str) -> Iterator[None]:
+        if _checked_name(name) in self._steps_under_way:
+            raise UsageError(f"{self.id}: {name!r} is under way already. Give each step or turn a name of its own.")
+        self._steps_under_way.add(name)
+        try:
+            yield
+        finally:
+            self._steps_under_way.discard(name)
 
     def _enclose(self, task: "Task") -> None:
         self._outer = enclosing.get()
@@ -188,8 +200,9 @@ class Task(_Task):
 
     async def __aenter__(self) -> Self:
         held = self._hold(await awaited(self._engine.run(_engine)), Caller(self).on_this_loop())
-        await awaited(held.entered)
-        self.workspace = await awaited(held.run(_folder))
+        with held.entering():
+            await awaited(held.entered)
+            self.workspace = await awaited(held.run(_folder))
         self._enclose(self)
         return self
 
@@ -240,9 +253,10 @@ class Task(_Task):
         known, value = await awaited(self._start_recall(name))
         if known:
             return value
-        value = function(*args, **kwargs)
-        value = _as_json(await value if inspect.isawaitable(value) else value, f"the value of {name!r}")
-        return await self.record(name, value, kind=kind, tokens=_tokens_in(value) if kind == "turn" else (0, 0))
+        with self._alone(name):
+            value = function(*args, **kwargs)
+            value = _as_json(await value if inspect.isawaitable(value) else value, f"the value of {name!r}")
+            return await self.record(name, value, kind=kind, tokens=_tokens_in(value) if kind == "turn" else (0, 0))
 
     async def record(self, name: str, value: object, *, kind: StepKind = "state", tokens: Tokens = (0, 0)) -> Any:
         """Keep a value under a name. The first one stands, and is returned."""
@@ -279,8 +293,9 @@ class BlockingTask(_Task):
 
     def __enter__(self) -> Self:
         held = self._hold(blocked_on(self._engine.run(_engine)), Caller(self))
-        blocked_on(held.entered)
-        self.workspace = blocked_on(held.run(_folder))
+        with held.entering():
+            blocked_on(held.entered)
+            self.workspace = blocked_on(held.run(_folder))
         twin = Task(self._engine, self._entry, ())
         twin._held, twin.workspace = held, self.workspace
         self._enclose(twin)
@@ -324,8 +339,9 @@ class BlockingTask(_Task):
         known, value = blocked_on(self._start_recall(name))
         if known:
             return value
-        value = _as_json(function(*args, **kwargs), f"the value of {name!r}")
-        return self.record(name, value, kind=kind, tokens=_tokens_in(value) if kind == "turn" else (0, 0))
+        with self._alone(name):
+            value = _as_json(function(*args, **kwargs), f"the value of {name!r}")
+            return self.record(name, value, kind=kind, tokens=_tokens_in(value) if kind == "turn" else (0, 0))
 
     def record(self, name: str, value: object, *, kind: StepKind = "state", tokens: Tokens = (0, 0)) -> Any:
         return blocked_on(self._start_record(name, value, kind, tokens))

@@ -38,7 +38,8 @@ async def _send(client: Client, name: str, task_id: str, fields: dict[str, Any],
     if not resumes and task.lease is None and (standing.status == "waiting" or status.is_busy(task, now)):
         pool = task.setup.pool
         taken = f"A worker of the pool {pool} will take it. To watch" if pool else "No worker has it. To go on"
-        inform(f"{taken}: deadreckon resume {task_id}")
+        resume = f"{taken}: deadreckon resume {task_id}"
+        inform("To go on, run its program again." if task.setup.own_loop else resume)
 
 
 def _still_ending(task: Task) -> bool:
