@@ -133,7 +133,7 @@ def seaweedfs(folder):
         with suppress(botocore.exceptions.ClientError):
             return listens(ports[0]) and server.client.create_bucket(Bucket="bucket")
 
-    with _serving(command, folder, ready):
+    with _serving(command, folder, ready) as server.process:
         server.client.create_bucket(Bucket="versioned")
         server.client.put_bucket_versioning(Bucket="versioned", VersioningConfiguration={"Status": "Enabled"})
         yield server

@@ -1,0 +1,107 @@
+"""What a soak saw, and the verdicts on it."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from deadreckon.projections import chain
+from deadreckon.projections.task import Task
+
+
+@dataclass
+class Record:
+    plans: dict = field(default_factory=dict)
+    effects: list = field(default_factory=list)
+    """The receiving service's own record."""
+    shown: set = field(default_factory=set)
+    """(task, sequence, bytes) of each event that the subscriber got."""
+    replies: list = field(default_factory=list)
+    """(task, position, words that the command put in the log)."""
+    log: list = field(default_factory=list)
+    """(task, sequence, bytes), as read at the end."""
+    folders: dict = field(default_factory=dict)
+    restored: dict = field(default_factory=dict)
+    killed_at: dict = field(default_factory=dict)
+    mishaps: list = field(default_factory=list)
+    counts: Counter = field(default_factory=Counter)
+
+    @cached_property
+    def tasks(self):
+        tasks = {task: Task(task) for task in self.plans}
+        for task, seq, data in self.log:
+            chain.accept(tasks[task], seq, data)
+        return tasks
+
+    def states(self):
+        """What the ledger says of each outside action, by its text."""
+        operations = (op for task in self.tasks.values() for op in task.operations.values())
+        return {op.args.value["text"]: op.state for op in operations if op.tool in ("keyed", "settled", "bare")}
+
+
+def _lost_events(record):
+    lost = [f"{task}: message {seq} is gone or changed" for task, seq, _ in sorted(record.shown - set(record.log))]
+    by_task = {task: [] for task in record.plans}
+    for task, _, data in record.log:
+        by_task[task].append(data)
+    for task, n, words in record.replies:
+        if len(by_task[task]) < n or not any(words.encode() in data for data in by_task[task][:n]):
+            lost.append(f"{task}: a reply acknowledged {words!r} by event {n}")
+    return lost
+
+
+def _wrong_trees(record, trees):
+    return [
+        f"{task}: {sorted({path for path, _ in tree.items() ^ record.plans[task].tree.items()})}"
+        for task, tree in trees.items()
+        if tree != record.plans[task].tree
+    ]
+
+
+def breaches(record):
+    happened, states = Counter(effect["text"] for effect in record.effects), record.states()
+    unsettled = {task for task, plan in record.plans.items() for text in plan.texts if states.get(text) not in _SETTLED}
+    return {
+        "duplicates": [text for text, times in happened.items() if times > 1],
+        "confirmed_but_absent": [text for text, state in states.items() if state == "confirmed" and not happened[text]],
+        "happened_but_not_confirmed": [text for text in happened if states.get(text) != "confirmed"],
+        "lost_events": _lost_events(record),
+        "wrong_folders": _wrong_trees(record, record.folders),
+        "wrong_snapshots": _wrong_trees(record, {task: record.restored.get(task, {}) for task in record.plans}),
+        "unfinished": [
+            task.id for task in record.tasks.values() if not task.closed or task.answer is None or task.id in unsettled
+        ],
+        "mishaps": record.mishaps,
+    }
+
+
+_SETTLED = ("confirmed", "failed")
+
+
+def _struck(record):
+    """The workers that held a lease, had an attempt open, and had an outside one open, when they were killed."""
+    tasks, holding, attempting, outside = {task: Task(task) for task in record.plans}, set(), set(), set()
+    for name, seq, data in record.log:
+        task = tasks[name]
+        worker, since = task.lease and task.lease.worker, task.updated_at
+        open_attempts = [op.external for op in task.in_flight if op.attempts[-1].worker == worker]
+        chain.accept(task, seq, data)
+        if since <= record.killed_at.get(worker, -1) < task.updated_at:
+            holding.add(worker)
+            attempting.update([worker] * bool(open_attempts))
+            outside.update([worker] * any(open_attempts))
+    return {"holding_a_lease": len(holding), "with_an_attempt": len(attempting), "with_an_outside_one": len(outside)}
+
+
+def figures(record):
+    return {
+        **dict(sorted(record.counts.items())),
+        "workers_killed": _struck(record),
+        "tasks": len(record.plans),
+        "events": len(record.log),
+        "events_shown": len(record.shown),
+        "replies": len(record.replies),
+        "effects": len(record.effects),
+        "outside_actions": Counter(record.states().values()),
+        "folders_walked": len(record.folders),
+        "snapshots_walked": len(record.restored),
+    }

@@ -1,0 +1,26 @@
+"""Imported once, by the process that every service is forked from. It connects to nothing."""
+
+import gc
+import importlib
+
+import boto3
+import botocore.session
+
+_SERVICES = ("agent", "control", "executor", "reconciler", "snapshotter")
+_MODULES = (
+    "cli.main",
+    "cli.serving",
+    "cli.setups",
+    "cli.hosting",
+    "storage.s3",
+    *(f"services.{n}.service" for n in _SERVICES),
+)
+
+for name in (*(f"deadreckon.{module}" for module in _MODULES), "anyio._backends._asyncio", "soak.fleet"):
+    importlib.import_module(name)
+
+# Reading S3's description is most of the cost of a first client, so all sessions share one that has been read.
+_loader = botocore.session.create_loader()
+botocore.session.create_loader = lambda *_: _loader
+boto3.Session().client("s3")
+gc.freeze()
