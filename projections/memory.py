@@ -138,7 +138,9 @@ def entry_tokens(entry: Said | Turn) -> int:
 
 
 def changed_files_since(task: Task, n: int) -> list[Operation]:
-    return [op for op in task.operations.values() if op.claimed_n > n and op.attempts[-1].contract.effect != "none"]
+    return [
+        op for op in task.operations.values() if op.claimed_n > max(n, 0) and op.attempts[-1].contract.effect != "none"
+    ]
 
 
 def named(ops: list[Operation]) -> str:

@@ -34,8 +34,9 @@ def objection(task: Task, n: int) -> str | None:
         earlier = f". For an earlier point, fork {task.origin.task}" if task.origin else ""
         return f"{task.id} has no memory of its own at event {n}{earlier}"
     if (at := files_position(task, n)) is not None and task.snapshots[at].expired:
-        later = next(n for n, kept in task.snapshots.items() if n > at and not (kept.expired or kept.saved))
-        return f"{task.id}: the files of event {n} have expired. The next that are kept are at event {later}"
+        later = next((n for n, kept in task.snapshots.items() if n > at and not (kept.expired or kept.saved)), None)
+        instead = f". The next that are kept are at event {later}" if later else ""
+        return f"{task.id}: the files of event {n} have expired{instead}"
     return None
 
 

@@ -1,12 +1,13 @@
 """The versioned, hash-chained envelope around an event's body."""
 
 import hashlib
-from datetime import datetime
+from datetime import MAXYEAR, MINYEAR, datetime
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.events import BODIES, Body
 from deadreckon.schemas.values import Count, Value
@@ -57,9 +58,22 @@ def decode(data: bytes) -> Event:
     try:
         envelope = _ENVELOPE.decode(data)
         decoder = _DECODERS.get(envelope.type) if envelope.v == FORMAT_VERSION else None
-        return Event(envelope, decoder.decode(envelope.body) if decoder else None, data)
+        body = decoder.decode(envelope.body) if decoder else None
     except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
         raise Unreadable(str(error)) from error
+    for time in (envelope.time, *_times(body)):
+        if time.year in (MINYEAR, MAXYEAR):  # in another zone it may be no date at all
+            raise Unreadable(f"the time {time.isoformat()} is out of range")
+    return Event(envelope, body, data)
+
+
+def _times(body: Body | None) -> list[datetime]:
+    match body:
+        case ev.TaskHeld(since=time) | ev.LookupFinished(started=time) | ev.ApprovalGranted(expires=time):
+            return [time]
+        case ev.HistoryInherited(operations=given):
+            return [time for op in given for time in (op.intended, op.changed, *(each.started for each in op.attempts))]
+    return []
 
 
 def seal(

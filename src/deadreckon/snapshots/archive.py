@@ -6,6 +6,7 @@ import tarfile
 from collections.abc import Iterator
 from typing import IO, Any
 
+from deadreckon.errors import Damaged
 from deadreckon.snapshots import tree
 from deadreckon.snapshots.progress import Progress
 from deadreckon.snapshots.reading import data_ranges
@@ -21,8 +22,10 @@ def contents(repository: Repository, entry: Entry) -> Iterator[bytes]:
     chunks, position = repository.get_many(entry.content), 0
     for start, end in (*data_ranges(entry.size, entry.holes), (entry.size, entry.size)):
         while position < end:
-            piece = bytes(min(_ZEROS_BYTES, start - position)) if position < start else next(chunks)
+            piece = bytes(min(_ZEROS_BYTES, start - position)) if position < start else next(chunks, b"")
             position += len(piece)
+            if not piece or position > end:
+                raise Damaged(f"the chunks of {tree.shown(entry.name)} in the snapshot do not add up to its size")
             yield piece
 
 

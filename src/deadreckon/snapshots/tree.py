@@ -1,10 +1,10 @@
 """What a snapshot is made of: a manifest, a tree of folder nodes, and chunks."""
 
 from collections.abc import Iterable, Iterator
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from deadreckon.errors import Damaged
 from deadreckon.schemas import limits
@@ -15,20 +15,22 @@ from deadreckon.storage.repository import Repository
 
 FORMAT_VERSION = 1
 
+Offset = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+
 
 class Entry(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     name: bytes
     kind: Literal["file", "folder", "link"]
-    mode: int
+    mode: Annotated[int, Meta(ge=0, lt=2**16)]
     mtime_ns: int
-    size: int = 0
+    size: Offset = 0
     """A file's length, or the total below a folder."""
     content: tuple[bytes, ...] = ()
     """A file's chunk ids, a folder's node id, or a link's target."""
     below: int = 0
     """The number of entries below a folder."""
     xattrs: tuple[tuple[bytes, bytes], ...] = ()
-    holes: tuple[tuple[int, int], ...] = ()
+    holes: tuple[tuple[Offset, Offset], ...] = ()
     """Start and length of each hole. The chunks hold only what lies between."""
     inode: bytes = b""
     """For a file with several names in the tree: the first of them."""
@@ -58,6 +60,7 @@ class Difference(NamedTuple):
 
 
 _NODE = msgspec.msgpack.Decoder(list[Entry])
+_MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)
 
 
 def join(folder: bytes, name: bytes) -> bytes:
@@ -74,7 +77,11 @@ def sample(lines: list[str]) -> tuple[str, ...]:
 
 
 def load_left_out(repository: Repository, manifest: Manifest) -> LeftOut:
-    return msgspec.msgpack.decode(repository.get(manifest.left_out), type=LeftOut)
+    data = repository.get(manifest.left_out)
+    try:
+        return msgspec.msgpack.decode(data, type=LeftOut)
+    except _MALFORMED as error:
+        raise Damaged(f"the snapshot has no valid list of what it left out: {error}") from error
 
 
 def load_manifest(repository: Repository, snapshot_id: str) -> Manifest:
@@ -83,21 +90,30 @@ def load_manifest(repository: Repository, snapshot_id: str) -> Manifest:
         version = msgspec.msgpack.decode(data, type=dict[str, object]).get("version")
         if version != FORMAT_VERSION:
             raise Damaged(f"snapshot {snapshot_id[:12]} has format {version}. Upgrade deadreckon to read it.")
-        return msgspec.msgpack.decode(data, type=Manifest)
-    except msgspec.DecodeError as error:
+        manifest = msgspec.msgpack.decode(data, type=Manifest)
+    except _MALFORMED as error:
         raise Damaged(f"snapshot {snapshot_id[:12]} has no valid manifest: {error}") from error
+    if manifest.root.kind != "folder" or _is_malformed(manifest.root):
+        raise Damaged(f"snapshot {snapshot_id[:12]} has no valid manifest: its root is not a folder")
+    return manifest
+
+
+def _is_malformed(entry: Entry) -> bool:
+    if entry.kind != "file" and (len(entry.content) != 1 or (entry.kind == "link" and b"\0" in entry.content[0])):
+        return True
+    return bool(entry.xattrs) and any(b"\0" in name for name, _ in entry.xattrs)
 
 
 def _children(node: bytes) -> dict[bytes, Entry]:
     """No name that passes can lead outside its folder."""
     try:
         entries = _NODE.decode(node)
-    except msgspec.DecodeError as error:
+    except _MALFORMED as error:
         raise Damaged(f"a folder in the snapshot has no valid node: {error}") from error
     by_name = {entry.name: entry for entry in entries}
     for entry in entries:
         unsafe = entry.name in (b"", b".", b"..") or b"/" in entry.name or b"\0" in entry.name
-        if unsafe or by_name[entry.name] is not entry or (entry.kind != "file" and len(entry.content) != 1):
+        if unsafe or by_name[entry.name] is not entry or _is_malformed(entry):
             raise Damaged(f"the snapshot holds an entry that no folder can have: {entry.name!r}")
     return by_name
 
@@ -111,11 +127,16 @@ def read_nodes(repository: Repository, folders: Iterable[Entry | None]) -> Itera
 def differences(repository: Repository, old: Entry | None, new: Entry | None) -> Iterator[Difference]:
     """Every path whose entry differs, level by level. Equal folders are not opened."""
     level = [Difference(b"", old, new)] if old != new else []
+    opened: set[bytes] = set()
+    depth = 0
     while level:
+        if depth > len(opened):
+            raise Damaged("the snapshot holds a folder that contains itself")
         yield from level
         differing = [d for d in level if d.old is None or d.new is None or d.old.content != d.new.content]
         nodes = dict(read_nodes(repository, (entry for d in differing for entry in (d.old, d.new))))
-        level = []
+        opened.update(nodes)
+        level, depth = [], depth + 1
         for path, *sides in differing:
             before, after = (nodes[side.content[0]] if side and side.kind == "folder" else {} for side in sides)
             for name in sorted(before.keys() | after.keys()):

@@ -4,10 +4,10 @@ import secrets
 import threading
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from deadreckon.errors import Damaged
 from deadreckon.storage.batches import in_batches
@@ -29,7 +29,7 @@ class Location(NamedTuple):
 
 
 class Trailer(Struct, frozen=True, array_like=True):
-    contents: list[tuple[bytes, int]]
+    contents: list[tuple[bytes, Annotated[int, Meta(ge=0, lt=2**40)]]]
     """The id and length of each object, in order."""
     merges: tuple[str, ...] = ()
     """Packs whose objects are all here too, so that a reader need not open them."""
@@ -114,7 +114,10 @@ class Repository:
         if length > len(tail):
             tail = self.store.get(name, max(0, size - length)) or b""
         plain = self.cipher.open(tail[-length:-_LENGTH_BYTES], b"pack " + pack.encode(), name)
-        return msgspec.msgpack.decode(plain, type=Trailer)
+        try:
+            return msgspec.msgpack.decode(plain, type=Trailer)
+        except (ValueError, RecursionError) as error:
+            raise Damaged(f"{name} has no valid trailer: {error}") from error
 
     def put_pack(self, sealed: dict[bytes, bytes], merges: tuple[str, ...] = ()) -> str:
         pack = (_MERGED if merges else "") + secrets.token_hex(16)
