@@ -28,7 +28,7 @@ def _file(text, mode=_FILE):
 
 
 def draw(task, chance):
-    kinds = ["keyed", "settled", "bare", "append", *chance.choices(("keyed", "append", "write", "shell"), k=3)]
+    kinds = ["keyed", "settled", "bare", "append", *chance.choices(("keyed", "append", "write", "run"), k=3)]
     chance.shuffle(kinds)
     calls, texts, journal, old, tree = [], [], SOURCE["journal"], "old", {}
     for number, kind in enumerate(kinds):
@@ -37,9 +37,9 @@ def draw(task, chance):
             content = chance.randbytes(chance.randint(1, 2000)).hex()
             calls.append(scripts.call("write_file", path=f"{text}/file", content=content))
             tree |= {text: (_FOLDER, 0, None), f"{text}/file": _file(content)}
-        elif kind == "shell":
+        elif kind == "run":
             command = f"echo {text} >> journal && mv {old} {text} && sleep 0.05 && ln -s {text} {text}.link"
-            calls.append(scripts.call("shell", command=f"{command} && chmod 755 {text}"))
+            calls.append(scripts.call("run", command=f"{command} && chmod 755 {text}"))
             journal, old, tree[f"{text}.link"] = f"{journal}{text}\n", text, (_LINK, 0, text.encode())
         else:
             calls.append(scripts.call(kind, text=text))

@@ -1,6 +1,7 @@
 """The soak's tools. They dawdle, so that kills land before, between and after their effects."""
 
 import random
+import subprocess
 import time
 
 from deadreckon import Call, tool
@@ -46,3 +47,9 @@ def append(call: Call, text: str):
         with open(call.workspace / "journal", "a") as journal:
             journal.write(part)
         _dawdle()
+
+
+@tool(effect="workspace")
+def run(call: Call, command: str):
+    """Its process can outlive the worker. The built-in `shell` counts as acting outside, and is not run again."""
+    subprocess.run(command, shell=True, cwd=call.workspace, check=True)
