@@ -255,6 +255,8 @@ class _Run:
     async def _answer(self, *, truly: bool) -> None:
         """A person. They say what became of an unknown only when nothing can still be on its way."""
         for task in list(self.oracle.tasks.values()):
+            if truly and task.paused:  # their word after the rewind was lost in the storm
+                await self._command(cmd.Send, task.id, text="go on")
             for item in inbox.items(task, self._client.context.machine.now()):
                 op = task.operations.get(item.op or "")
                 if item.kind == "approval":
