@@ -91,7 +91,7 @@ class Storm:
     def _victim(self, card):
         """Nobody while the kills outrun the work, since a fleet that does nothing proves nothing."""
         members = self._fleet.members
-        if not self.record.effects or self._counts["kills"] > 10 + 2 * len(self.record.effects):
+        if not self.record.effects or self._counts["kills"] > 10 + 3 * len(self.record.effects):
             return None
         if card not in ("worker", "wipe", "pause"):
             return card if card in ("nats", "s3") or members[card].worker else None
