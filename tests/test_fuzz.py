@@ -1,5 +1,7 @@
 """The fuzz harnesses without atheris, and what they found."""
 
+import io
+import tarfile
 from datetime import UTC, datetime
 from random import Random
 
@@ -94,3 +96,11 @@ def test_a_malformed_snapshot_under_the_right_key_is_called_damaged(place, value
     refusal = snapshots.check(msgpack.encode(document))
 
     assert isinstance(refusal, Damaged) and words in str(refusal)
+
+
+def test_an_attribute_whose_name_is_not_utf_8_goes_into_a_tar_file():
+    objects, _ = msgpack.decode(snapshots.seeds()[0])
+    objects[2][0][7] = [[b"user.\xff", b"b"]]
+
+    with tarfile.open(fileobj=io.BytesIO(snapshots.as_tar(snapshots.pack(objects, None)))) as archive:
+        assert archive.getmember("a").pax_headers["LIBARCHIVE.xattr.user.%FF"] == "Yg=="

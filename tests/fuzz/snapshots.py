@@ -77,7 +77,7 @@ def _rooted(value, outside):
     return outside + value if isinstance(value, bytes) and value.startswith(b"/") else value
 
 
-def _sealed(objects, trailer):
+def pack(objects, trailer):
     repository = _repository()
     seal = repository.cipher.seal
     sealed = {bytes([n]): seal(_plain(each), bytes([n])) for n, each in enumerate(objects[:256])}
@@ -98,10 +98,12 @@ def _restore_both(repository, folder):
         tree.load_left_out(repository, current := manifest)
 
 
-def _archive(repository):
+def as_tar(repository):
+    output = io.BytesIO()
     manifest = tree.load_manifest(repository, "00")
     if all(new.size < TAR_BYTES for *_, new in tree.differences(repository, None, manifest.root)):
-        archive.write_tar(repository, manifest, io.BytesIO(), Progress())
+        archive.write_tar(repository, manifest, output, Progress())
+    return output.getvalue()
 
 
 def _remove(folder):
@@ -128,9 +130,9 @@ def check(data):
         (outside := parent / "outside").mkdir()
         (outside / "kept").write_text("kept")
         before, refusal = walk(root, ignore=["restored"]), None
-        repository = _sealed(_rooted(objects, bytes(outside)), trailer)
+        repository = pack(_rooted(objects, bytes(outside)), trailer)
         with suppress(Damaged):
-            _archive(repository)
+            as_tar(repository)
         try:
             _restore_both(repository, folder)
         except (Damaged, WorkspaceError) as error:

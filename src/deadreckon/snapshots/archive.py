@@ -1,10 +1,12 @@
 """Writes a snapshot as a POSIX tar file, which needs no deadreckon to open."""
 
+import base64
 import io
 import os
 import tarfile
 from collections.abc import Iterator
 from typing import IO, Any
+from urllib.parse import quote
 
 from deadreckon.errors import Damaged
 from deadreckon.snapshots import tree
@@ -43,12 +45,20 @@ class PieceReader(io.RawIOBase):
         return count
 
 
+def _attribute(name: bytes, value: bytes) -> tuple[str, str]:
+    """A keyword must be UTF-8. Only libarchive's form can hold any other name."""
+    try:
+        return f"SCHILY.xattr.{name.decode()}", os.fsdecode(value)
+    except UnicodeDecodeError:
+        return f"LIBARCHIVE.xattr.{quote(name)}", base64.b64encode(value).decode()
+
+
 def _header(path: bytes, entry: Entry) -> tarfile.TarInfo:
     header = tarfile.TarInfo(os.fsdecode(path))
     header.type, header.mode = _TYPES[entry.kind], 0o777 if entry.kind == "link" else entry.mode
     header.mtime = max(0, entry.mtime_ns // 10**9)
     seconds, nanoseconds = divmod(abs(entry.mtime_ns), 10**9)
-    attributes = {f"SCHILY.xattr.{os.fsdecode(name)}": os.fsdecode(value) for name, value in entry.xattrs}
+    attributes = dict(_attribute(name, value) for name, value in entry.xattrs)
     header.pax_headers = {"mtime": f"{'-' if entry.mtime_ns < 0 else ''}{seconds}.{nanoseconds:09}", **attributes}
     header.linkname = os.fsdecode(entry.content[0]) if entry.kind == "link" else ""
     return header
