@@ -6,6 +6,7 @@ import os
 import signal
 import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from deadreckon.sim.scenario import Result, simulate
@@ -15,9 +16,15 @@ _FAST_FOLDER = "/dev/shm"
 _SEEDS_AT_A_TIME = 20
 
 
-def run_one(seed: int, *, trace: bool = False) -> Result:
+@contextmanager
+def scratch_folder() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(dir=_FAST_FOLDER if os.access(_FAST_FOLDER, os.W_OK) else None) as root:
-        return simulate(seed, Path(root).resolve(), trace=trace)
+        yield Path(root).resolve()
+
+
+def run_one(seed: int, *, trace: bool = False) -> Result:
+    with scratch_folder() as root:
+        return simulate(seed, root, trace=trace)
 
 
 def _prepare_worker() -> None:
