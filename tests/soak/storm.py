@@ -40,7 +40,7 @@ class Storm:
         self.record = Record(effects=effects)
         self._counts, self._log = self.record.counts, client.context.log
         self._under_way, self._numbers, self._wiped_at, self._woke_at = {}, itertools.count(), {}, {}
-        self._calm, self._began, self._progress_at = False, time.monotonic(), time.monotonic()
+        self._calm, self._began = False, time.monotonic()
 
     async def play(self, kills, rate, tasks, deck):
         self._log.on_event.append(lambda stored: self.record.shown.add(stored[:3]))
@@ -78,7 +78,7 @@ class Storm:
             for card in cards:
                 await anyio.sleep_until(due)
                 while not (name := self._victim(card)):
-                    if time.monotonic() - self._progress_at > _PATIENCE_SECONDS:
+                    if anyio.current_time() - due > _PATIENCE_SECONDS:
                         return self.record.mishaps.append("the tasks made no progress, so the storm was cut short")
                     await anyio.sleep(0.02)
                 before = self._counts["kills"]
@@ -150,7 +150,7 @@ class Storm:
                         await self._answer(task)
             del self._under_way[name]
             self._counts["tasks_finished"] += 1
-            self._progress_at, folder = time.monotonic(), Path(task.workspace_path)
+            folder = Path(task.workspace_path)
             home = next(home for home in HOMES if folder.is_relative_to(root / home))
             if folder.exists() or self._wiped_at.get(home, 0) < began:
                 self.record.folders[name] = plans.walk(folder) if folder.exists() else {}
