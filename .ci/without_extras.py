@@ -16,6 +16,6 @@ import_module("deadreckon.adapters.ledgered")
 for module in pkgutil.iter_modules(adapters.__path__):
     try:
         import_module(f"{adapters.__name__}.{module.name}")
-    except ModuleNotFoundError as error:
+    except (ModuleNotFoundError, deadreckon.UsageError) as error:
         assert "pip install 'deadreckon[" in str(error), f"{module.name}: {error}"
         print(error)
