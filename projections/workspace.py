@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
 from deadreckon.schemas.events import WorkspaceAction
 from deadreckon.schemas.values import Mode, Snapshot
@@ -33,6 +34,11 @@ def git_decides(committed: Snapshot, mode: Mode) -> bool:
     return committed.git_only or (mode != "enabled" and committed.git is not None)
 
 
+def _cut_off_under(task: Task, epoch: int) -> Operation | None:
+    attempts = ((op, attempt) for op in task.operations.values() for attempt in op.lost_attempts)
+    return next((op for op, each in attempts if each.epoch == epoch and each.contract.effect == "workspace"), None)
+
+
 def plan(task: Task, found: Found, footprint: Footprint | None, mode: Mode) -> Plan:
     owned = task.setup.workspace is None
     if task.snapshot is None:
@@ -51,6 +57,11 @@ def plan(task: Task, found: Found, footprint: Footprint | None, mode: Mode) -> P
         return Plan("ask", "the workspace is not the folder that the task last worked in, and its files differ")
     if found.marked_epoch < task.snapshot_epoch:
         return Plan("restored")
+    if found.marked_epoch < task.workspace_epoch:  # a later lease went on elsewhere, and did not see these changes
+        if owned:
+            return Plan("restored")
+        if (op := _cut_off_under(task, found.marked_epoch)) is not None:
+            return Plan("ask", f"{op.id} ({op.tool}) was cut off in this folder, and the task went on in another")
     if found.rebooted and any(change.at_ns < task.snapshot_at * 1e9 for change in found.changes):
         return Plan("ask", "the host restarted, and files differ that were last written before the last commit")
     cut_off = next((op for op in task.uncommitted if not op.external and op.state != "confirmed"), None)

@@ -1,7 +1,10 @@
 import asyncio
+import shutil
+from pathlib import Path
 
 import pytest
 
+from deadreckon import Call, tool
 from deadreckon.projections import settlement
 from deadreckon.runtime.log import TaskLog
 from deadreckon.services.executor.lease import Lease
@@ -76,13 +79,13 @@ def test_the_checks_can_fail(monkeypatch, sabotage, promise):
 @simulated
 async def test_a_worker_whose_clock_is_behind_takes_up_an_ordered_resend(bench):
     remote = Remote(bench, "request lost")
-    tool = remote.tool("keyed")
+    send = remote.tool("keyed")
     await bench.submit([use("send"), DONE], pool="p")
-    await bench.join_pool("a", tool)
+    await bench.join_pool("a", send)
     await bench.until(lambda _: remote.requests)
     bench.worker.kill()
     await bench.until(lambda task: task.operations["op-1"].order == "resend")
-    await bench.join_pool("b", tool, skew=-0.9)
+    await bench.join_pool("b", send, skew=-0.9)
     assert (await bench.rest(), remote.effects) == ("completed", ["pay"])
 
 
@@ -106,3 +109,46 @@ async def test_a_worker_whose_clock_is_behind_does_not_flood_the_service_with_lo
     await bench.join_pool("a", remote.tool("settled"), skew=-0.9)
     assert (await bench.rest(), remote.effects) == ("completed", ["pay"])
     assert len(remote.lookups) < 15
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@simulated
+async def test_a_folder_that_the_task_comes_back_to_does_not_keep_a_cut_off_write(bench, in_place):
+    @tool(effect="workspace")
+    async def append(call: Call):
+        with open(call.workspace / "journal", "a") as journal:
+            journal.write("x")
+        await asyncio.sleep(1)
+
+    await bench.submit(
+        [use("append"), DONE], append, **{"workspace": True} if in_place else {"source": str(bench.workspace)}
+    )
+    await bench.start_worker("a")
+    bench.kill_at("before", "operation_confirmed")
+    await bench.death()
+    if in_place:  # the other host has its own folder at this path
+        bench.workspace.rename(bench.root / "on a")
+    await bench.start_worker("b")
+    bench.kill_at("after", "workspace_recovered")
+    await bench.death()
+    if in_place:
+        shutil.rmtree(bench.workspace)
+        (bench.root / "on a").rename(bench.workspace)
+        assert await bench.restart("a") == "needs_decision"
+
+    assert await bench.restart("a", files="restore" if in_place else None) == "completed"
+    assert Path(bench.task.workspace_path, "journal").read_text() == "x"
+
+
+# What the soak has found.
+
+
+@simulated
+async def test_a_look_at_a_folders_lock_does_not_fail_the_task_that_claims_it(bench):
+    await bench.submit([DONE], source=str(bench.workspace))
+    home = bench.user.context.home
+    with home.lock(f"folders/{home.folder_key(home.workspaces / 't')}") as look:
+        look.acquire(shared=True)
+        await bench.start_worker()
+        await bench.until(lambda task: task.stall or task.failure)
+    assert await bench.rest() == "completed"

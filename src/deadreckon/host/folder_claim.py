@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from deadreckon.errors import WorkspaceError
+from deadreckon.errors import Unavailable, WorkspaceError
 from deadreckon.host.home import Home
 
 
@@ -17,6 +17,9 @@ def claim(home: Home, folder: Path, task: str) -> ExitStack:
                     lock.path.write_text(task)
                 continue
             holder = lock.path.read_text() if lock.is_held() else None
+            if holder != task and folder.is_relative_to(home.path):
+                # No other task works here. Whoever asks if the folder is claimed holds its lock for a moment.
+                raise Unavailable(f"another process has the lock on {folder} just now")
             if holder != task:  # else it is a fenced worker of this very task
                 who = (
                     f"the task {holder} is working in {place}" if holder else f"another task is working inside {place}"
