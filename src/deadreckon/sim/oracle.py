@@ -47,9 +47,10 @@ class Oracle:
         self._invoked.add((call.key, call.attempt))
 
     def on_effect(self) -> None:
-        *earlier, effect = self.service.effects
-        if any(other.text == effect.text for other in earlier):
-            self.breach("NO-BLIND-REPEAT", f"{effect.text!r} took effect twice")
+        texts = [effect.text for effect in self.service.effects]
+        action = texts[-1].removeprefix(outside.UNDO)
+        if texts.count(action) - texts.count(outside.UNDO + action) not in (0, 1):  # once undone, it may be done anew
+            self.breach("NO-BLIND-REPEAT", f"{texts[-1]!r} took effect twice")
         for task in self.tasks.values():
             self._check_ledger(task)
 

@@ -12,6 +12,7 @@ from deadreckon.tools import Call, Rejected, Uncertain, tool
 LATE_SECONDS = 3.0
 LAG_SECONDS = 2.0
 JOURNAL = "journal"
+UNDO = "undo "
 _TERMS: dict[str, Any] = {"effect": "external", "timeout": 2}
 _FAULTS = ("request lost", "reply lost", "500 before", "500 after", "late commit", "429")
 
@@ -97,7 +98,7 @@ async def bare(call: Call, text: str) -> dict[str, str]:
 
 @settled.undo
 async def take_back(call: Call, text: str) -> dict[str, str]:
-    return await current.get().post(call, f"undo {text}")
+    return await current.get().post(call, UNDO + text)
 
 
 @tool(effect="none")
