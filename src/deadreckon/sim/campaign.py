@@ -30,7 +30,7 @@ def run_one(seed: int, *, trace: bool = False) -> Result:
 def _prepare_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     gc.freeze()
-    gc.set_threshold(500_000)  # a run's garbage is best collected once it is all dead
+    gc.set_threshold(50_000)
 
 
 def run_many(seeds: range, jobs: int) -> Iterator[Result]:

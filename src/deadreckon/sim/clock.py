@@ -2,9 +2,9 @@
 
 import asyncio
 import copy
-import heapq
 import itertools
 import random
+import selectors
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -16,14 +16,23 @@ import anyio
 T = TypeVar("T")
 
 EPOCH = 1_800_000_000.0
-_TICK_SECONDS = 1e-9
+
+
+class _JumpingSelector(selectors.DefaultSelector):
+    elapsed = 0.0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        if timeout is None:
+            raise RuntimeError("every task waits, and no timer is set")
+        self.elapsed += timeout
+        return []
 
 
 class Switch:
     """Stops every task that was started under it, as SIGSTOP does a process. Time goes on."""
 
     def __init__(self) -> None:
-        self.parked: list[_Step] | None = None
+        self.parked: list[asyncio.Handle] | None = None
 
     def govern(self) -> None:
         _switch.set(self)
@@ -47,63 +56,34 @@ _switch: ContextVar[Switch] = ContextVar("switch")
 _task_number: ContextVar[int] = ContextVar("task_number")
 
 
-class _Step:
-    """What `call_soon` returns. asyncio's own handles, with their hooks for debugging, take a tenth of a run."""
-
-    __slots__ = ("_args", "_callback", "_cancelled", "_context")
-
-    def __init__(self, callback: Callable[..., object], args: tuple[Any, ...], context: Context) -> None:
-        self._callback, self._args, self._context, self._cancelled = callback, args, context, False
-
-    def cancel(self) -> None:
-        self._cancelled = True
-
-
-def _turn(step: _Step) -> int:
-    return step._context.get(_task_number, 0)
-
-
 class _VirtualLoop(asyncio.SelectorEventLoop):
-    _ready: deque[Any]
-    _scheduled: list[Any]
-    get_debug = staticmethod(bool)  # type: ignore[assignment]  # False, with no call into Python
+    _ready: deque[asyncio.Handle]
 
     def __init__(self) -> None:
-        self._elapsed, self._numbers = 0.0, itertools.count(1)
-        super().__init__()
+        self._jumping, self._numbers = _JumpingSelector(), itertools.count(1)
+        super().__init__(self._jumping)
 
     def time(self) -> float:
-        return self._elapsed
+        return self._jumping.elapsed
 
-    def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> Any:
-        step = _Step(callback, args, context := copy_context() if context is None else context)
-        switch = context.get(_switch)
-        (self._ready if switch is None or switch.parked is None else switch.parked).append(step)
-        return step
+    def call_soon(self, callback: Any, *args: Any, context: Context | None = None) -> asyncio.Handle:  # type: ignore[override]
+        handle = asyncio.Handle(callback, args, self, context)
+        switch = _switch.get(None) if context is None else context.get(_switch)
+        (self._ready if switch is None or switch.parked is None else switch.parked).append(handle)
+        return handle
 
     def create_task(self, coro: Any, *, context: Context | None = None, **options: Any) -> "asyncio.Task[Any]":
         context = copy_context() if context is None else context.copy()
         context.run(_task_number.set, next(self._numbers))
         return super().create_task(coro, context=context, **options)
 
-    def _run_once(self) -> None:
-        # A cancellation wakes tasks in the order of their addresses, which no seed decides.
-        steps, timers = sorted(self._ready, key=_turn), self._scheduled
-        self._ready.clear()
-        while timers and timers[0]._cancelled:
-            heapq.heappop(timers)
-        if not steps and not self._stopping:  # type: ignore[attr-defined]
-            if not timers:
-                raise RuntimeError("every task waits, and no timer is set")
-            self._elapsed += max(0.0, timers[0]._when - self._elapsed)
-        while timers and timers[0]._when < self._elapsed + _TICK_SECONDS:
-            steps.append(heapq.heappop(timers))
-        for step in steps:
-            if not step._cancelled:
-                step._context.run(step._callback, *step._args)
+    def _process_events(self, _: object) -> None:
+        """Before each round. A cancellation wakes tasks in the order of their addresses, which no seed decides."""
+        if len(self._ready) > 1:
+            self._ready = deque(sorted(self._ready, key=lambda handle: handle._context.get(_task_number, 0)))  # type: ignore[attr-defined]
 
-    def resume(self, steps: list[_Step]) -> None:
-        self._ready.extend(steps)
+    def resume(self, handles: list[asyncio.Handle]) -> None:
+        self._ready.extend(handles)
 
 
 def run(main: Callable[..., Awaitable[T]], *arguments: Any) -> T:
