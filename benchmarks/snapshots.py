@@ -6,7 +6,6 @@ uv run python benchmarks/snapshots.py TREE [--copies 10] [--s3] [--repeats 3] [-
 import argparse
 import json
 import os
-import shutil
 import statistics
 import subprocess
 import sys
@@ -23,13 +22,10 @@ from deadreckon.services.snapshotter.folder import Folder
 from deadreckon.snapshots.progress import Progress
 from deadreckon.storage import locations
 from deadreckon.storage.repository import Repository
+from measuring import copy_tree, folder_bytes, spread
 
 KEY = bytes(32)
 QUIET = {"check": True, "stdout": subprocess.DEVNULL}
-
-
-def folder_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 class Ours:
@@ -106,24 +102,8 @@ def timed(action: Callable[..., object], *arguments: object) -> float:
     return time.perf_counter() - started
 
 
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.4g} ({min(values):.4g} to {max(values):.4g})"
-
-
 def same_files(a: Path, b: Path) -> None:
     subprocess.run(["diff", "-r", "--no-dereference", a, b], **QUIET)
-
-
-def copy_tree(source: Path, tree: Path, copies: int) -> None:
-    """Later copies have their bytes substituted, so that nobody can deduplicate them."""
-    tree.mkdir()
-    for copy in range(copies):
-        shutil.copytree(source, tree / str(copy), symlinks=True)
-        table = bytes((byte + copy) % 256 for byte in range(256))
-        for path in (tree / str(copy)).rglob("*") if copy else ():
-            if path.is_file() and not path.is_symlink():
-                path.chmod(0o644)
-                path.write_bytes(path.read_bytes().translate(table))
 
 
 def compare(scratch: Path, tree: Path, new_store: Callable[[], str | None], repeats: int) -> None:
