@@ -385,6 +385,9 @@ def _evolve_operation(task: Task, body: ev.OperationEvent, at: float, actor: str
         if body.snapshot is not None or not task.setup.has_workspace:
             task.uncommitted.clear()
             _move_pointer(task, body.snapshot, at)
+    elif isinstance(body, ev.UndoneByHand):
+        op.changed_n = task.n
+        task.note(f"{actor} undid {op.id} ({op.tool}) by hand: {body.note}")
     if op.undoes is not None and op.state == "confirmed":
         undone = task.operations[op.undoes]
         undone.undone_by, undone.changed_n = op.id, task.n

@@ -11,6 +11,9 @@ from deadreckon.schemas.values import Payload
 State = Literal["intended", "attempted", "confirmed", "failed", "unknown", "cancelled"]
 Outcome = Literal["open", "succeeded", "refused", "lost", "absent"]
 
+BY_HAND = "hand"
+"""In `undone_by`, in place of an operation's id."""
+
 TRANSITIONS: dict[State, frozenset[State]] = {
     "intended": frozenset({"attempted", "cancelled"}),
     # Back to intended after a refusal that invites a retry, such as a 429.
@@ -194,6 +197,8 @@ def objection(op: Operation, body: ev.OperationEvent) -> str | None:
             return f"UNKNOWN-STAYS: a refusal of the retry of {op.id} says nothing about its earlier attempts"
         case ev.OperationResolved() if op.state not in ("unknown", "failed") and not op.duplicates:
             return f"{op.id} is {op.state}, so there is nothing to resolve"
+        case ev.UndoneByHand() if op.state != "confirmed":
+            return f"{op.id} is {op.state}, so there is nothing to undo"
         case ev.StepOrdered() | ev.LookupFinished() | ev.DoubtCarried() if not op.attempts:
             return f"{op.id} was never attempted"
     return None
@@ -236,6 +241,9 @@ def _record(op: Operation, body: ev.OperationEvent, at: float, actor: str, worke
         case ev.OperationResolved():
             _resolve(op, body, actor)
             note("person", op.reason)
+        case ev.UndoneByHand():
+            op.undone_by, op.duplicates_seen = op.undone_by or BY_HAND, op.duplicates
+            note("person", f"{actor} undid it by hand: {body.note}")
         case ev.DoubtCarried():
             op.doubt_accepted = True
         case ev.EvidenceRecorded(kind="output"):

@@ -13,6 +13,7 @@ _KINDS: dict[type[ev.Body], str] = {
     ev.OperationUnknown: "unknown",
     ev.OperationResolved: "resolved",
     ev.UndoRequested: "undo",
+    ev.UndoneByHand: "undo",
     ev.WorkspaceQuestioned: "decision",
     ev.TaskHeld: "decision",
     ev.RevokeRequested: "revoke",

@@ -7,10 +7,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deadreckon.projections import memory, routes, story
-from deadreckon.projections.ledger import Operation
+from deadreckon.projections.ledger import BY_HAND, Operation
 from deadreckon.projections.task import Task
 from deadreckon.projections.trail import Sighting, Trail
-from deadreckon.schemas.contracts import Reach, Route
+from deadreckon.schemas.contracts import Contract, Reach, Route
 
 BRIEF_CHARS = 300
 
@@ -58,10 +58,25 @@ def _undos(task: Task) -> dict[str, Operation]:
 
 def _outside(trail: Trail, op: Operation, undo: Operation | None) -> Change | None:
     if op.state in ("confirmed", "unknown", "attempted"):
-        return _command(trail, op) if op.tool in routes.COMMAND_TOOLS else _action(trail, op, undo)
+        change = _command(trail, op) if op.tool in routes.COMMAND_TOOLS else _action(trail, op, undo)
+        return _after_hand_undo(trail, op, change) if op.id in trail.hand_undos or op.undone_by == BY_HAND else change
     if op.state == "failed" and op.resolved_by is not None:
         return _change(trail, op, "ruled_out", f"It did not happen, by a person's word: {op.reason}.")
     return None
+
+
+def _after_hand_undo(trail: Trail, op: Operation, change: Change) -> Change:
+    word = trail.hand_undos.get(op.id)  # a fork inherits the fact, and not the words
+    said = f"{word.actor}'s word: {word.note}" if word else "a person's word"
+    change = replace(change, text=f"{change.text} It was undone by hand, by {said}.", commands=[])
+    reach = trail.reach.get(op.tool, Reach())
+    if word is not None and op.duplicates > word.duplicates:
+        rest = "A duplicate came to light after that."
+    elif reach.reversible is False:
+        rest = "The tool says that it cannot be wholly reversed."
+    else:
+        return replace(change, standing="undone", remains=False, route=None, advice="")
+    return replace(change, text=f"{change.text} {rest}", advice=routes.advice(Contract(), reach))
 
 
 def _change(

@@ -101,9 +101,9 @@ def fate(task: Task, op: Operation) -> str:
         return "outcome unknown; do not repeat it"
     if op.state != "confirmed":
         return "did not happen"
-    if op.attempts[-1].contract.repeatable:
-        return "was run; whatever it did outside the workspace stands"
     if op.undone_by is not None:
         return f"happened, and was undone by {op.undone_by}"
+    if op.attempts[-1].contract.repeatable:
+        return "was run; whatever it did outside the workspace stands"
     undo = "a person can undo it" if can_undo(task, op) else "it has no undo"
     return f"DONE and still stands; {undo}; receipt {memory.receipt_text(op)}"

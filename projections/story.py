@@ -118,6 +118,8 @@ def _operation(body: ev.OperationEvent, args: Payload, actor: str) -> str:
             return f"{body.kind} of attempt {body.attempt}: {brief(body.content)}"
         case ev.OperationResolved():
             return f"{body.verdict}{', retry' if body.retry else ''}, says {actor}: {body.note}"
+        case ev.UndoneByHand():
+            return f"says {actor}: {body.note}"
         case ev.ApprovalGranted() | ev.ApprovalDenied():
             return f"by {actor}" + (f": {body.note}" if body.note else "")
     return "stays unknown, and the task goes on"

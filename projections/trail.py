@@ -28,6 +28,13 @@ class Sighting(Struct, frozen=True):
     place: Place
 
 
+class HandUndo(Struct, frozen=True):
+    actor: str
+    note: str
+    duplicates: int
+    """Those that were known then. It does not answer for one that comes to light later."""
+
+
 class Rewind(Struct, frozen=True):
     event: Event
     to: int
@@ -73,6 +80,7 @@ class Trail:
         """A rewind whose files no worker has put back yet."""
         self.withdrawals: list[tuple[int, int | None]] = []
         """Where `stop --all` withdrew the task's access, and where that was given back."""
+        self.hand_undos: dict[str, HandUndo] = {}
         self.sandboxes: dict[str, Sandbox | None] = {}
         """By command, what it ran in."""
         self.secrets: dict[str, list[Sighting]] = defaultdict(list)
@@ -106,7 +114,7 @@ class Trail:
         match body:
             case ev.OperationEvent() if body.op in task.operations:
                 self.events_of[body.op].append(n)
-                self._watch(body)
+                self._watch(body, event.envelope.actor)
             case ev.UndoRequested() | ev.RevokeRequested():
                 self.events_of[body.op].append(n)
             case ev.JobStarted() | ev.JobEnded():
@@ -140,7 +148,7 @@ class Trail:
             if sighting not in self.secrets[name][-1:]:
                 self.secrets[name].append(sighting)
 
-    def _watch(self, body: ev.OperationEvent) -> None:
+    def _watch(self, body: ev.OperationEvent, actor: str) -> None:
         op = self.task.operations[body.op]
         match body:
             case ev.AttemptStarted():
@@ -148,6 +156,8 @@ class Trail:
                     self.sandboxes[op.id] = self.sandbox
                 if body.attempt == 1 and body.contract.effect != "workspace":
                     self._look(op.id, "arguments", op.args)
+            case ev.UndoneByHand():
+                self.hand_undos[op.id] = HandUndo(actor, body.note, op.duplicates)
             case ev.OperationConfirmed():
                 self._look(op.id, "output", body.receipt)
             case ev.EvidenceRecorded():

@@ -89,6 +89,12 @@ class Undo(Command, frozen=True, kw_only=True):
     note: Note = ""
 
 
+class UndoByHand(Command, frozen=True, kw_only=True):
+    NAME = "undo_by_hand"
+    op: Name
+    note: Reason
+
+
 class Pin(Command, frozen=True, kw_only=True):
     NAME = "pin"
     at: Count | None = None

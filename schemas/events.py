@@ -522,6 +522,13 @@ class UndoRequested(Body, frozen=True):
     note: str = ""
 
 
+class UndoneByHand(OperationEvent, frozen=True):
+    """A person says that they reversed it themselves. Nothing runs."""
+
+    TYPE = "undone_by_hand"
+    note: str
+
+
 class RevokeRequested(Body, frozen=True):
     TYPE = "revoke_requested"
     op: str

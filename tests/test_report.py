@@ -13,7 +13,7 @@ from deadreckon import Call, Rejected, tool, toolbox
 from deadreckon.cli import documents, inventorying, report_views, reporting
 from deadreckon.cli.documents import Document, Entry, Line, Section
 from deadreckon.client import Client
-from deadreckon.errors import Denied, NotFound
+from deadreckon.errors import Denied, NotFound, Refused
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.masking import Mask
 from deadreckon.schemas.values import Sandbox
@@ -182,6 +182,48 @@ async def test_an_undo_that_the_service_refuses_leaves_the_change_standing(bench
 
 
 @simulated
+async def test_a_change_that_was_undone_by_hand_no_longer_remains_unless_it_is_irreversible(bench, outside):
+    await bench.run(SCRIPT, *outside.tools, workspace=True)
+    await bench.command("stop", scope="all")
+    (outside.shared / "rota.txt").write_text("ada")
+    outside.query("UPDATE prices SET price = 5")
+    for op in ("op-3", "op-4", "op-5"):
+        assert (await bench.command("undo_by_hand", op=op, note="put it back")).changed
+
+    report = await report_of(bench)
+    assert remaining(report) == outside.changed() == {"send_mail"}
+    assert "by tester's word: put it back" in report.changes[0].text
+    assert types_at(bench, report.changes[0].events)[-1] == "undone_by_hand"
+    assert report.needs[0].text.startswith("The stop did not reverse op-5 (send_mail).")
+    assert not (await bench.command("undo_by_hand", op="op-3", note="again")).changed
+    with pytest.raises(Refused, match="undone by hand"):
+        await bench.command("undo", op="op-3")
+    with pytest.raises(Refused, match="changed nothing outside"):
+        await bench.command("undo_by_hand", op="op-1", note="deleted it")
+
+
+@simulated
+async def test_an_undo_by_hand_needs_an_approver_and_a_confirmed_action_and_lets_it_be_done_anew(bench):
+    remote = Remote(bench, "500 after")
+    bench.config.write_text('[policy]\napprovers = ["tester"]')
+    await bench.run([use("send"), DONE, use("send"), DONE], remote.tool())
+    with pytest.raises(Refused, match="is unknown"):
+        await bench.command("undo_by_hand", op="op-1", note="refunded")
+    await bench.command("resolve", op="op-1", verdict="happened", note="looked")
+    await bench.rest()
+    with pytest.raises(Refused, match="intruder"):
+        await bench.command("undo_by_hand", actor="intruder", op="op-1", note="refunded")
+
+    await bench.command("undo_by_hand", op="op-1", note="refunded")
+    assert await bench.rest() == "completed"
+    assert await bench.sql("SELECT undone_by FROM operations") == [["hand"]]
+    await bench.command("send", text="pay again")
+    await bench.rest()
+    assert (remote.effects, remote.undone) == (["pay", "pay"], [])
+    assert "tester undid op-1 (send) by hand: refunded" in bench.heard()
+
+
+@simulated
 async def test_unknowns_refusals_and_verdicts(bench):
     remote = Remote(bench, "401", "500 after", "500 before")
     await bench.run([use("send", text=text) for text in "abc"] + [DONE], remote.tool())
@@ -213,6 +255,10 @@ async def test_one_undo_does_not_clear_a_duplicate(bench):
     assert (remote.effects.count("pay"), len(remote.undone)) == (2, 1)
     assert (change.duplicates, change.remains, change.route, change.commands) == (1, True, "compensate", [])
     assert [need.kind for need in report.needs] == ["duplicate"]
+
+    await bench.command("undo_by_hand", op="op-1", note="refunded the other")
+    report = await report_of(bench)
+    assert (remaining(report), report.needs) == (set(), [])
 
 
 @simulated
@@ -291,6 +337,8 @@ async def test_a_revoke_counts_only_while_no_later_call_succeeds(bench, honoured
     await bench.command("revoke", tool="pay")
     await bench.until(lambda task: revoked and not task.open)
     assert (await report_of(bench)).access[1].state == "withdrawn"
+    with pytest.raises(Refused, match="op-1 is a revoke"):
+        await bench.command("undo", op="op-1")
     await bench.command("send", text="pay")
     await bench.rest()
 

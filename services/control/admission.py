@@ -29,6 +29,7 @@ _NEEDS: dict[type, tuple[ActorRole, ActorRole | None]] = {
     cmd.Deny: ("approve", None),
     cmd.Resolve: ("approve", None),
     cmd.Undo: ("approve", None),
+    cmd.UndoByHand: ("approve", None),
     cmd.Release: ("approve", None),
     **dict.fromkeys(cmd.WORKER_COMMANDS, ("administer", "submit")),
     work.GrantAccess: ("audit", "submit"),

@@ -52,6 +52,8 @@ def decide(
             return _deny(task, _operation(task, command.op), command, actor)
         case cmd.Undo():
             return _undo(task, _operation(task, command.op), command, actor, new_key)
+        case cmd.UndoByHand():
+            return _undo_by_hand(task, _operation(task, command.op), command, actor)
         case cmd.Pin():
             return _pin(task, command)
         case cmd.Revoke():
@@ -182,20 +184,38 @@ def _pin(task: Task, command: cmd.Pin) -> ev.SnapshotPinned | None:
     return ev.SnapshotPinned(at, command.pinned, command.note) if task.snapshots[at].pinned != command.pinned else None
 
 
-def _undo(task: Task, op: Operation, command: cmd.Undo, actor: str, key: str) -> ev.UndoRequested:
-    if op.state != "confirmed" or op.undoes is not None:
-        what = "an undo itself" if op.undoes else op.state
+def _require_undoable(task: Task, op: Operation, flags: str = "") -> None:
+    if op.state != "confirmed" or op.by_person:
+        what = "an undo itself" if op.undoes else "a revoke" if op.revokes else op.state
         raise Refused(f"{task.id}: {op.id} is {what}. Only a confirmed action can be undone.")
     if op.owner is not None:
-        raise Refused(f"{task.id}: {op.id} is inherited. Undo it where it was done: deadreckon undo {op.owner} {op.id}")
-    if op.tool not in task.contracts or not task.contracts[op.tool].undo:
-        raise Refused(f"{task.id}: {op.tool} has no undo, so {op.id} must be reversed by hand")
-    for earlier in task.operations.values():
-        if earlier.undoes == op.id and earlier.state not in ("failed", "cancelled"):
+        there = f"deadreckon undo {op.owner} {op.id}{flags}"
+        raise Refused(f"{task.id}: {op.id} is inherited. Undo it where it was done: {there}")
+    for earlier in task.open.values():
+        if earlier.undoes == op.id:
             raise Refused(f"{task.id}: {op.id} has an undo already: {earlier.id}, which is {earlier.state}")
+
+
+def _undo(task: Task, op: Operation, command: cmd.Undo, actor: str, key: str) -> ev.UndoRequested:
+    _require_undoable(task, op)
+    if op.undone_by is not None:
+        raise Refused(f"{task.id}: {op.id} has an undo already: it was undone by {op.undone_by}")
+    if op.tool not in task.contracts or not task.contracts[op.tool].undo:
+        raise Refused(
+            f"{task.id}: {op.tool} has no undo, so {op.id} must be reversed by hand. "
+            f'Then say so: deadreckon undo {task.id} {op.id} --by-hand --note "..."'
+        )
     if not authority.may_use(task.policy, actor, op.tool):
         raise Refused(f"{task.id}: the policy does not let {actor} use {op.tool}")
     return ev.UndoRequested(task.op_id(), key, op.id, command.note)
+
+
+def _undo_by_hand(task: Task, op: Operation, command: cmd.UndoByHand, actor: str) -> ev.UndoneByHand | None:
+    _require_approver(task, actor)
+    _require_undoable(task, op, " --by-hand")
+    if not op.external:
+        raise Refused(f"{task.id}: {op.id} changed nothing outside. To take files back: deadreckon rewind")
+    return None if op.undone_by and not op.duplicates else ev.UndoneByHand(op.id, command.note)
 
 
 def _revoke(task: Task, command: cmd.Revoke, key: str) -> ev.RevokeRequested:

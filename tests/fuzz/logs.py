@@ -70,6 +70,7 @@ DOUBT = [
     ev.UndoRequested("op-4", "key", "op-1"),
     claim("op-4", "pay"),
     ev.OperationConfirmed("op-4", TEXT),
+    ev.UndoneByHand("op-3", "recalled"),
 ]
 REWIND = [
     *WORK,

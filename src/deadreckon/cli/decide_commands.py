@@ -97,16 +97,20 @@ def deny(**fields: Any) -> int:
 @click.command()
 @options.task_id
 @options.op_id
+@click.option("--by-hand", is_flag=True, help="Run nothing: record that you reversed it yourself. Needs --note.")
 @options.why
 @_common
-def undo(**fields: Any) -> int:
+def undo(by_hand: bool, **fields: Any) -> int:
     """Run the undo of a confirmed operation, as a new operation in the ledger.
 
     \b
-    Example:
+    Examples:
       deadreckon undo fix-1 op-2 --note "filed in the wrong project" --resume
+      deadreckon undo fix-1 op-2 --by-hand --note "closed ticket 41"
     """
-    return _send("undo", **fields)
+    if by_hand and not fields["note"].strip():
+        raise click.UsageError("--by-hand rests on your word alone. Say what you did, with --note.")
+    return _send("undo_by_hand" if by_hand else "undo", **fields)
 
 
 @click.command()

@@ -28,7 +28,7 @@ _MARKS: dict[Mark, tuple[str, ...]] = {
     "question": ("approval_requested", "workspace_questioned", "task_held"),
     "decision": (
         *("operation_resolved", "approval_granted", "approval_denied", "undo_requested", "revoke_requested"),
-        *("stop_requested", "chain_repaired", "hold_released", "task_erased"),
+        *("stop_requested", "chain_repaired", "hold_released", "task_erased", "undone_by_hand"),
     ),
     "rewind": ("task_rewound",),
     "fork": ("task_forked",),
