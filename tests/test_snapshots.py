@@ -56,6 +56,16 @@ def test_a_change_that_keeps_size_and_mtime_is_seen(engine):
     assert (engine.copy(engine.take().id) / "f").read_text() == "two"
 
 
+def test_a_named_path_that_does_not_exist_is_not_unstable(engine):
+    (engine.folder / "gone").write_text("old")
+    engine.take()
+    (engine.folder / "gone").rename(engine.folder / "note")
+
+    snapshot = engine.take([b"note", b"gone", b"never"])
+    assert snapshot.unstable == ()
+    assert walk(engine.copy(snapshot.id)) == walk(engine.folder)
+
+
 def test_the_first_snapshot_after_a_restore_reads_nothing(engine):
     (engine.folder / "f").write_text("contents")
     snapshot = engine.take()

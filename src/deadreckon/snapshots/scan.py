@@ -198,7 +198,9 @@ class _Scan:
                 if self._take(path, name, status, before.children.get(name), descriptor):
                     subfolders.append(join(path, name))
             except OSError as error:
-                self._leave_out(path, name, error)
+                # A name that we were given, and did not list, need not exist.
+                if only is None or error.errno != errno.ENOENT:
+                    self._leave_out(path, name, error)
         return subfolders
 
     def _take(self, folder: bytes, name: bytes, status: os.stat_result, seen: Seen | None, descriptor: int) -> bool:
