@@ -60,6 +60,8 @@ def import_reference(reference: str, directory: str | None) -> ModuleType:
             raise
         where = f"{reference}, line {lines[-1]}" if lines else reference
         cause = str(error) if isinstance(error, DeadreckonError) else describe(error)
+        if isinstance(error, ModuleNotFoundError):
+            cause += f". Tools import from deadreckon's own environment, {sys.prefix}"
         raise ToolError(f"the tools in {where} do not load: {cause}") from error
 
 

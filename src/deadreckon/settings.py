@@ -126,7 +126,10 @@ def absolute(path: str | Path, base: Path | None = None) -> Path:
 def split_model(spec: str) -> tuple[str, str]:
     provider, _, name = spec.partition(":")
     if provider not in ("openai", "anthropic", "script") or not name:
-        raise UsageError(f"{spec!r} is not a model. Write openai:NAME, anthropic:NAME or script:FILE.")
+        raise UsageError(
+            f"{spec!r} is not a model. Write openai:NAME, anthropic:NAME or script:FILE. "
+            "For Ollama, vLLM or llama.cpp, write openai:NAME and set OPENAI_BASE_URL."
+        )
     return provider, name
 
 

@@ -96,7 +96,8 @@ def _run() -> int:
     except OSError as error:
         if error.errno is None:
             raise
-        remedy = "Make room on the disk of DEADRECKON_HOME" if error.errno == errno.ENOSPC else "Mend that"
+        remedies = {errno.ENOSPC: "Make room on the disk of DEADRECKON_HOME", errno.ENOENT: "Check the path"}
+        remedy = remedies.get(error.errno, "Mend that")
         return _fail("error", f"{error.filename or 'a write failed'}: {error.strerror}. {remedy}, and try again.", 1)
 
 

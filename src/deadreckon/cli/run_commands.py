@@ -30,7 +30,12 @@ def _running_options(command: F) -> F:
         options.sandbox,
         options.tools,
         click.option("--workspace", metavar="DIR", help="Work in this folder, in place."),
-        click.option("--model", metavar="MODEL", help="openai:NAME, anthropic:NAME or script:FILE."),
+        click.option(
+            "--model",
+            metavar="MODEL",
+            help="openai:NAME, anthropic:NAME, or script:FILE, which needs no key and plays a JSON list such as "
+            """[{"calls": [{"tool": "shell", "args": {"command": "ls"}}]}, {"text": "done"}].""",
+        ),
     ):
         command = option(command)
     return command
