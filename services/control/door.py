@@ -11,13 +11,13 @@ import anyio
 import msgspec
 from anyio.abc import TaskStatus
 
-from deadreckon.errors import Unauthenticated, Unavailable
+from deadreckon.errors import Refused, Unauthenticated, Unavailable
 from deadreckon.host import nats_accounts
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import task_group
 from deadreckon.runtime.ports import Message
 from deadreckon.schemas import subjects
-from deadreckon.services.control.tokens import Tokens, lapsed
+from deadreckon.services.control.tokens import Tokens
 
 _REPORT_SECONDS = 0.3
 _ROUND_SECONDS = 30.0
@@ -55,7 +55,7 @@ class Door:
                 rights = {"type": "user", "pub": publish, "sub": subscribe, "subs": -1, "data": -1, "payload": -1}
                 rights["resp"] = {"max": 1}  # it may answer a heartbeat
                 verdict["jwt"] = self._signed(user, nats_accounts.CLIENTS, rights, name=token.id).decode()
-            except (Unauthenticated, OSError, msgspec.DecodeError) as error:
+            except (Unauthenticated, Refused, OSError, msgspec.DecodeError) as error:
                 verdict["error"], self.turned_away = str(error), self.turned_away + 1
             await self._context.bus.publish(request.reply, self._signed(user, asked["server_id"]["id"], verdict))
 
@@ -71,7 +71,7 @@ class Door:
     async def cut_off_lapsed(self) -> None:
         """Commands are refused from the moment that a token lapses. This ends its subscriptions."""
         bus, now = self._context.bus, self._context.machine.now()
-        ids = {token.id for token in self._tokens.all() if lapsed(token, now)}
+        ids = self._tokens.lapsed_ids(now)
         if not ids or not self._issuer.exists():
             return
         question = msgspec.json.encode({"auth": True, "acc": nats_accounts.CLIENTS, "limit": 2000})

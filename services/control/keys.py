@@ -9,7 +9,7 @@ from deadreckon.errors import Damaged
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
 from deadreckon.storage import files
-from deadreckon.storage.cipher import KEY_BYTES, Cipher
+from deadreckon.storage.cipher import KEY_BYTES, Cipher, check_version
 
 
 class Keys:
@@ -37,6 +37,7 @@ class Keys:
     def _unwrap(self, task: str) -> bytes:
         what = f"the key of {task} ({self._tasks / task})"
         wrapped = self._read(self._tasks / task, what)
+        check_version(wrapped, what)
         for master in self._masters():
             with suppress(Damaged):
                 return master.open(wrapped, task.encode(), what)

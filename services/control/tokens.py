@@ -4,6 +4,7 @@ import base64
 import hashlib
 import hmac
 import os
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -11,12 +12,13 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deadreckon.errors import NotFound, Unauthenticated, UsageError
+from deadreckon.errors import NotFound, Refused, Unauthenticated, UsageError
 from deadreckon.runtime.logins import token_id
 from deadreckon.schemas.values import ActorRole
 from deadreckon.schemas.work import Token
-from deadreckon.storage import files
+from deadreckon.storage import files, versions
 
+_VERSION = 1
 _SERVICE_ACTORS = ("agent", "executor", "reconciler", "janitor")
 
 
@@ -39,7 +41,7 @@ class Tokens:
         self._folder = keys / "tokens"
 
     def _read(self, path: Path) -> _Record:
-        return msgspec.json.decode(path.read_bytes(), type=_Record)
+        return msgspec.json.decode(versions.read(path, _VERSION), type=_Record)
 
     def _write(self, record: _Record) -> None:
         files.write_file(self._folder / record.token.id, msgspec.json.encode(record))
@@ -56,7 +58,7 @@ class Tokens:
         expires = _time(now + expires_in) if expires_in else None
         token = Token(os.urandom(6).hex(), actor, tuple(dict.fromkeys(roles)), _time(now), by, expires)
         secret = f"dr_{token.id}_{base64.urlsafe_b64encode(os.urandom(32)).decode().rstrip('=')}"
-        self._write(_Record(1, token, _digest(secret)))
+        self._write(_Record(_VERSION, token, _digest(secret)))
         return token, secret
 
     def check(self, secret: str, now: float) -> Token:
@@ -69,6 +71,15 @@ class Tokens:
 
     def all(self) -> list[Token]:
         return [record.token for record in self._records()]
+
+    def lapsed_ids(self, now: float) -> set[str]:
+        """A later release's record is left to that release's control, and must not shield the others."""
+        ids = set()
+        for path in self._folder.glob("[!.]*"):
+            with suppress(Refused):
+                if lapsed(token := self._read(path).token, now):
+                    ids.add(token.id)
+        return ids
 
     def revoke(self, id_or_actor: str, by: str, now: float) -> list[Token]:
         records = [each for each in self._records() if id_or_actor in (each.token.id, each.token.actor)]

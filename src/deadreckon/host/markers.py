@@ -12,8 +12,9 @@ import psutil
 from msgspec import Struct
 
 from deadreckon.host.home import Home
-from deadreckon.storage import files
+from deadreckon.storage import files, versions
 
+_VERSION = 1
 _FS_IOC_GETVERSION = 0x80087601
 _AT_EMPTY_PATH = 0x1000
 _STATX_BTIME = 0x800
@@ -66,7 +67,7 @@ def identity(folder: Path) -> str | None:
 
 def read(home: Home, folder: Path) -> Marker | None:
     try:
-        return msgspec.json.decode((home.markers / home.folder_key(folder)).read_bytes(), type=Marker)
+        return msgspec.json.decode(versions.read(home.markers / home.folder_key(folder), _VERSION), type=Marker)
     except (FileNotFoundError, msgspec.DecodeError):
         return None
 
@@ -81,7 +82,7 @@ def write(home: Home, folder: Path, task: str, epoch: int, snapshot: str | None,
     earlier, current = read(home, folder), identity(folder)
     carries_on = earlier is not None and earlier.identity == current and not (restoring or earlier.restoring)
     epochs = (earlier.epochs if earlier and carries_on else {}) | {task: epoch}
-    marker = Marker(1, task, epochs, snapshot, restoring, current, boot_id())
+    marker = Marker(_VERSION, task, epochs, snapshot, restoring, current, boot_id())
     files.write_file(home.markers / home.folder_key(folder), msgspec.json.encode(marker))
 
 

@@ -26,6 +26,15 @@ class _Codecs(threading.local):
 _codecs = _Codecs()
 
 
+def check_version(sealed: bytes | memoryview, what: str) -> None:
+    """One byte cannot tell a later format from damage, so the error names both."""
+    if bytes(sealed[:1]) > _VERSION:
+        raise Damaged(
+            f"{what} has format {sealed[0]}, so it is from a later release or is damaged. "
+            "Upgrade deadreckon, or bring it back from a backup."
+        )
+
+
 class Cipher:
     def __init__(self, key: bytes) -> None:
         def derive(purpose: str) -> bytes:
@@ -44,6 +53,7 @@ class Cipher:
         return _VERSION + nonce + self._aead.encrypt(nonce, _codecs.compressor.compress(data), _VERSION + label)
 
     def open(self, sealed: bytes | memoryview, label: bytes, what: str) -> bytes:
+        check_version(sealed, what)
         nonce, body = sealed[1 : 1 + _NONCE_BYTES], memoryview(sealed)[1 + _NONCE_BYTES :]
         try:
             return _codecs.decompressor.decompress(self._aead.decrypt(nonce, body, bytes(sealed[:1]) + label))

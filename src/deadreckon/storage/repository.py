@@ -138,9 +138,9 @@ class Repository:
         if object_id not in self.index:
             self.refresh_index(thorough=True)  # the janitor may have moved it while we listed
         if object_id not in self.index:
-            cause = (
-                f"pack {self.unreadable[0]} is damaged or not for this key" if self.unreadable else "a pack is missing"
-            )
+            cause = "a pack is missing"
+            if self.unreadable:
+                cause = f"pack {self.unreadable[0]} is damaged, not for this key, or from a later release"
             raise Damaged(
                 f"the store lacks object {object_id.hex()[:12]} under {self.prefix}: {cause}. "
                 "Bring it back from a backup."

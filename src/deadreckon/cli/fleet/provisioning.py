@@ -14,10 +14,11 @@ from deadreckon.host import nats_accounts
 from deadreckon.host.nats_accounts import JANITOR, SERVICE_RIGHTS
 from deadreckon.services.control.tokens import Tokens
 from deadreckon.settings import Settings
-from deadreckon.storage import files, locations
+from deadreckon.storage import files, locations, versions
 
 ROLE = "arn:aws:iam::role/worker"
 _MANIFEST = "fleet.json"
+_VERSION = 1
 _NODE = re.compile(r"([A-Za-z0-9][A-Za-z0-9.-]{0,252})(?::(\d{1,5}))?")
 _CLIENT_PORT = 4222
 _ROUTE_PORT_OFFSET = 2000
@@ -96,9 +97,13 @@ def _files(folder: Path, nodes: Sequence[Node]) -> Iterator[tuple[str, bytes]]:
 def init(folder: Path, named_nodes: str) -> dict[str, Any]:
     """Harmless on a folder that it has set up before."""
     nodes = _nodes(named_nodes)
-    manifest = {"v": 1, "nats_url": ",".join(f"tls://{host}:{port}" for host, port in nodes), "replicas": len(nodes)}
+    manifest = {
+        "v": _VERSION,
+        "nats_url": ",".join(f"tls://{host}:{port}" for host, port in nodes),
+        "replicas": len(nodes),
+    }
     created = not (folder / _MANIFEST).exists()
-    if not created and json.loads((folder / _MANIFEST).read_bytes()) != manifest:
+    if not created and json.loads(versions.read(folder / _MANIFEST, _VERSION)) != manifest:
         raise Refused(f"{folder} holds a fleet with other nodes. Name a new folder, and restore a backup to that one.")
     if created:
         if (folder / "keys/master.key").exists():
