@@ -65,6 +65,7 @@ for module in (
     simulating,
 ):
     for command in module.COMMANDS:
+        command.short_help = command.get_short_help_str(limit=200)  # the whole first sentence, which click would cut
         cli.add_command(command)
 
 
