@@ -22,6 +22,16 @@ def test_flags_then_environment_then_file(load):
     assert (loaded.wait, loaded.max_turns, loaded.max_tokens) == (3, 2, 1)
 
 
+def test_the_environments_token_wins_over_the_files_in_either_form(load, tmp_path):
+    (tmp_path / "ada.token").write_text("ada's\n")
+    assert load('token = "admin"', {"DEADRECKON_TOKEN_FILE": str(tmp_path / "ada.token")}).token == "ada's"
+    assert load('token_file = "ada.token"', {"DEADRECKON_TOKEN": "admin"}).token == "admin"
+
+
+def test_a_script_that_the_file_names_lies_beside_the_file(load, tmp_path):
+    assert load('model = "script:replies.json"').model == f"script:{tmp_path / 'replies.json'}"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_ordinary_variations_of_the_files(load, tmp_path, encoding):
     loaded = load('Max-Turns = 5\r\ntools = ["t.py"]\r\n[Policy]\r\nApprovers = ["Zoë"]\r\n', encoding=encoding)
@@ -41,6 +51,10 @@ def test_ordinary_variations_of_the_files(load, tmp_path, encoding):
         ("[policy]\naprovers = []", {}, "Did you mean approvers"),
         ('snapshots = "on"', {}, "one of enabled, shadow, disabled"),
         ("wait = ", {}, "not valid TOML"),
+        ("", {"DEADRECKON_RETENTION": '{"keep_day": 365}'}, "Did you mean keep_days"),
+        ("", {"DEADRECKON_CONNECTIONS": '{"aws": {"revokd_by": "ops"}}'}, "Did you mean revoked_by"),
+        ("", {"DEADRECKON_TOKEN_FILE": "/dev/null"}, "holds no token"),
+        pytest.param("wait = " + "[" * 2000, {}, "not valid TOML", id="nested too deeply"),
         ("", {"DEADRECKON_WAIT": "soon"}, "DEADRECKON_WAIT"),
         ("", {"DEADRECKON_CONFIG": "/no/such/file"}, "cannot read"),
     ],

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from deadreckon.errors import ModelError, UsageError
 from deadreckon.services.agent.model import Answer, OnText, Request, ToolCall
-from deadreckon.settings import read_text
+from deadreckon.typed_files import read_text
 
 _SHAPE = (
     'It must be a list of replies like {"calls": [{"tool": "shell", "args": {"command": "make"}}]} or {"text": "done"}.'

@@ -1,12 +1,9 @@
 """Settings: flags win over the environment, and the environment over deadreckon.toml."""
 
-import codecs
-import difflib
 import getpass
 import os
 import re
-import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -17,6 +14,7 @@ from deadreckon.errors import UsageError
 from deadreckon.schemas.contracts import DECLARABLE, Reach
 from deadreckon.schemas.mcp import McpCall, McpLookup, McpServer, McpTool
 from deadreckon.schemas.values import Actor, Count, Mode, Policy, Retention, Sandbox, Seconds
+from deadreckon.typed_files import as_struct, as_table, known_keys, read_text, read_toml
 
 FILE_NAME = "deadreckon.toml"
 _TABLES = ("policy", "retention", "model_options", "connections", "mcp")
@@ -95,17 +93,6 @@ _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
 NAMES = tuple(name for name in _TYPES if name not in ("home", "config", "given"))
 
 
-def read_text(path: Path) -> str:
-    """A file that a person typed, whatever byte order mark their editor gave it."""
-    try:
-        data = path.read_bytes()
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from error
-
-
 def command_environment(environ: Mapping[str, str], withheld: tuple[str, ...] = ()) -> dict[str, str]:
     """The environment without our credentials and the model's key."""
     return {name: value for name, value in environ.items() if not name.startswith(_WITHHELD_PREFIXES + withheld)}
@@ -133,6 +120,11 @@ def split_model(spec: str) -> tuple[str, str]:
     return provider, name
 
 
+def anchored_model(spec: str, base: Path | None = None) -> str:
+    provider, _, name = spec.partition(":")
+    return f"script:{absolute(name, base)}" if provider == "script" and name else spec
+
+
 def without_login(url: str) -> str:
     """The address with no user, password or query, which may hold a token."""
     return re.sub(r"(?<=://)[^/]*@|\?.*", "", url)
@@ -142,78 +134,58 @@ def is_file_reference(tools: str) -> bool:
     return tools.lower().endswith(".py") or "/" in tools
 
 
-def known_keys(table: Mapping[str, Any], names: Iterable[str], where: str) -> dict[str, Any]:
-    known = {}
-    for written, value in table.items():
-        name = written.lower().replace("-", "_")
-        if name not in names:
-            close = difflib.get_close_matches(name, list(names), n=1)
-            remedy = f"Did you mean {close[0]}?" if close else f"The settings are: {', '.join(names)}."
-            raise UsageError(f"{where}: there is no setting {written!r}. {remedy}")
-        if name in known:
-            raise UsageError(f"{where}: {name} is there twice, once as {written!r}. Spell it one way.")
-        known[name] = value
-    return known
+def _spelled(name: str, value: object, where: str) -> object:
+    """As the types spell it. They would pass over a misspelt key, so that is refused here."""
+    match value:
+        case str() if name in _CHOICES:
+            return value.lower()
+        case dict() if name in ("policy", "retention"):
+            return as_table(value, _TYPES[name], f"{where} [{name}]")
+        case dict() if name == "connections":
+            return {
+                each: known_keys(terms, DECLARABLE, f"{where} [{name}.{each}]") if isinstance(terms, dict) else terms
+                for each, terms in value.items()
+            }
+    return value
 
 
 def _convert(name: str, value: object, where: str) -> Any:
     try:
-        value = value.lower() if name in _CHOICES and isinstance(value, str) else value
-        return msgspec.convert(value, _TYPES[name], strict=False)
+        return msgspec.convert(_spelled(name, value, where), _TYPES[name], strict=False)
     except msgspec.ValidationError as error:
         shown = "" if name in (*_TABLES, "token") else f" = {value!r}"
         cause = f"write one of {', '.join(get_args(_TYPES[name]))}" if name in _CHOICES else error
         raise UsageError(f"{where}: {name}{shown} is not valid: {cause}") from error
 
 
-def _table(value: object, kind: type[Struct], where: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise UsageError(f"{where} must be a table, with some of: {', '.join(kind.__struct_fields__)}")
-    return known_keys(value, kind.__struct_fields__, where)
-
-
-def _struct(table: dict[str, Any], kind: type[Struct], where: str) -> Any:
-    try:
-        return msgspec.convert(table, kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"{where} is not valid: {error}") from error
-
-
 def _mcp_tool(value: object, where: str) -> Any:
-    table = _table(value, McpTool, where)
+    table = as_table(value, McpTool, where)
     for role, kind in (("lookup", McpLookup), ("undo", McpCall)):
         if role in table:
-            table[role] = _table(table[role], kind, f"{where} {role}")
+            table[role] = as_table(table[role], kind, f"{where} {role}")
     choices = {name: str(table[name]).lower() for name in _MCP_CHOICES if name in table}
-    return _struct(table | choices, McpTool, where)
+    return as_struct(table | choices, McpTool, where)
 
 
 def _mcp_server(name: str, value: object, path: Path) -> Any:
     where = f"{path} [mcp.{name}]"
-    table = _table(value, McpServer, where)
+    table = as_table(value, McpServer, where)
     if isinstance(tools := table.get("tools"), dict):
         table["tools"] = {tool: _mcp_tool(terms, f"{path} [mcp.{name}.tools.{tool}]") for tool, terms in tools.items()}
     if "command" in table and isinstance(cwd := table.get("cwd", "."), str):
         table["cwd"] = str(absolute(cwd, path.parent))
-    return _struct(table, McpServer, where)
+    return as_struct(table, McpServer, where)
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    try:
-        table = known_keys(tomllib.loads(read_text(path)), NAMES, str(path))
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}") from error
-    for name in ("policy", "retention"):
-        if isinstance(table.get(name), dict):
-            table[name] = known_keys(table[name], _TYPES[name].__struct_fields__, f"{path} [{name}]")
-    for name, terms in table["connections"].items() if isinstance(table.get("connections"), dict) else ():
-        if isinstance(terms, dict):
-            table["connections"][name] = known_keys(terms, DECLARABLE, f"{path} [connections.{name}]")
+    table = known_keys(read_toml(path), NAMES, str(path))
     if isinstance(table.get("mcp"), dict):
         table["mcp"] = {name: _mcp_server(name, value, path) for name, value in table["mcp"].items()}
     values = {name: _convert(name, value, str(path)) for name, value in table.items()}
     if "tools" in values:
         values["tools"] = tuple(str(absolute(t, path.parent)) if is_file_reference(t) else t for t in values["tools"])
+    if "model" in values:
+        values["model"] = anchored_model(values["model"], path.parent)
     return _anchored(values, path.parent)
 
 
@@ -248,10 +220,20 @@ def _login_name() -> str:
         return f"uid-{os.getuid()}"
 
 
+def _token_in(path: Path) -> str:
+    if not (token := read_text(path).strip()):
+        raise UsageError(
+            f"{path} holds no token. Put the output of `deadreckon token create` in it, or unset token_file."
+        )
+    return token
+
+
 def load(environ: Mapping[str, str] = os.environ, **flags: object) -> Settings:
     home = absolute(environ.get("DEADRECKON_HOME") or "~/.deadreckon")
     config = _find_file(home, environ)
     values = read_file(config) if config else {}
+    if environ.get("DEADRECKON_TOKEN_FILE"):
+        values.pop("token", None)  # one setting in two forms, so the environment wins here too
     for name in NAMES:
         variable = f"DEADRECKON_{name.upper()}"
         if name not in ("policy", "mcp") and (text := environ.get(variable)):
@@ -260,6 +242,8 @@ def load(environ: Mapping[str, str] = os.environ, **flags: object) -> Settings:
         if value is not None and value != ():
             values[name] = _convert(name, value, "--" + name.replace("_", "-"))
     values = _anchored(values, None)
-    if token := values.get("token") or (values.get("token_file") and read_text(Path(values["token_file"]))):
-        values["token"] = token.strip()
+    if values.get("token"):
+        values["token"] = values["token"].strip()
+    elif values.get("token_file"):
+        values["token"] = _token_in(Path(values["token_file"]))
     return Settings(home=home, config=config, given=frozenset(values), **{"actor": _login_name(), **values})

@@ -94,8 +94,8 @@ def check_pool_tools(references: Sequence[str], settings: Settings) -> None:
 def stated(settings: Settings, flags: Flags, names: Sequence[str]) -> dict[str, Any]:
     """The parts of a setup that the user has stated."""
     changes = {name: getattr(settings, name) for name in names if name != "sandbox"}
-    if changes.get("model", "").startswith("script:") and changes["model"] != "script:":
-        changes["model"] = f"script:{absolute(changes['model'].removeprefix('script:'))}"
+    if "model" in changes:
+        changes["model"] = configuration.anchored_model(changes["model"])
     if "tools" in changes:
         changes |= {"tools": tool_references(settings.tools), "directory": str(configuration.current_directory())}
     if "exclude" in changes or not settings.default_excludes:

@@ -8,7 +8,8 @@ from typing import Any
 
 from deadreckon.errors import Unauthenticated, UsageError
 from deadreckon.schemas import subjects
-from deadreckon.settings import Settings, read_text
+from deadreckon.settings import Settings
+from deadreckon.typed_files import read_text
 
 _TOKEN = re.compile(r"dr_([0-9a-f]{12})_[A-Za-z0-9_-]{43}")
 _SEED = re.compile(r"SU[A-Z2-7]{56}")

@@ -2,17 +2,16 @@
 
 import os
 import re
-import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Struct
 
 from deadreckon.errors import UsageError
 from deadreckon.schemas import limits
-from deadreckon.settings import known_keys, read_text
 from deadreckon.storage.jsonable import problem_with
+from deadreckon.typed_files import as_struct, as_table, read_toml
 
 VERSION = 1
 MARK = "{mark}"
@@ -22,10 +21,10 @@ Recovery = Literal["once", "asks"]
 WINDOWS: tuple[Window, ...] = get_args(Window)
 Pause = Annotated[float, Meta(ge=0, le=limits.REHEARSAL_WAIT_SECONDS)]
 Bound = Annotated[float, Meta(gt=0, le=limits.REHEARSAL_WAIT_SECONDS)]
-T = TypeVar("T", bound=Struct)
 
 _PLACEHOLDER = re.compile(r"\{(mark|workspace|scratch|env\.\w+)\}")
 _PLACES = "{scratch} goes in [environment]; {mark} and {workspace} go in args and inspect."
+_EXAMPLE = "See a whole plan: deadreckon rehearse --init DIR"
 _SECONDS = f"a number of seconds above 0, up to {limits.REHEARSAL_WAIT_SECONDS}"
 _FORMS = {
     "reset": '"gone" or "remains"',
@@ -92,19 +91,6 @@ def fill(value: Any, **places: object) -> Any:
     return _PLACEHOLDER.sub(one, value) if isinstance(value, str) else value
 
 
-def _table(value: object, kind: type[Struct], where: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise UsageError(f"{where} must be a table of: {', '.join(kind.__struct_fields__)}")
-    return known_keys(value, kind.__struct_fields__, where)
-
-
-def _convert(table: dict[str, Any], kind: type[T], where: str) -> T:
-    try:
-        return msgspec.convert(table, kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise UsageError(f"{where} is not valid: {error}. See a whole plan: deadreckon rehearse --init DIR") from error
-
-
 def _spelled(value: Any) -> Any:
     if isinstance(value, dict):
         return {key.lower().replace("-", "_"): _spelled(item) for key, item in value.items()}
@@ -112,7 +98,7 @@ def _spelled(value: Any) -> Any:
 
 
 def _expect(value: object, where: str) -> Expect:
-    table = _spelled(_table(value, Expect, where))
+    table = _spelled(as_table(value, Expect, where))
     if not table:
         raise UsageError(f"{where} is empty. State at least one of: {', '.join(_FORMS)}.")
     for name, stated in table.items():
@@ -120,14 +106,14 @@ def _expect(value: object, where: str) -> Expect:
             msgspec.convert({name: stated}, Expect, strict=False)
         except msgspec.ValidationError as error:
             raise UsageError(f"{where}.{name} = {stated!r} is not valid. Write {_FORMS[name]}.") from error
-    return _convert(table, Expect, where)
+    return as_struct(table, Expect, where)
 
 
 def _action(value: object, where: str) -> Action:
-    table = _table(value, Action, where)
+    table = as_table(value, Action, where)
     table["expect"] = _expect(table.get("expect", {}), f"{where} expect")
-    table["inspect"] = _table(table.get("inspect", {}), Inspect, f"{where} inspect")
-    action = _convert(table, Action, where)
+    table["inspect"] = as_table(table.get("inspect", {}), Inspect, f"{where} inspect")
+    action = as_struct(table, Action, where, _EXAMPLE)
     if sum(way is not None for way in (action.inspect.file, action.inspect.command, action.inspect.function)) != 1:
         raise UsageError(f"{where}: give exactly one of inspect.file, inspect.command and inspect.function")
     if problem := problem_with(action.args):
@@ -139,18 +125,15 @@ def _action(value: object, where: str) -> Action:
 
 
 def read(path: Path) -> Plan:
-    try:
-        written = tomllib.loads(read_text(path))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML: {error}") from error
+    written = read_toml(path)
     if (version := next((v for name, v in written.items() if name.lower() == "version"), None)) not in (1, "1"):
         found = "has no version" if version is None else f"is of version {version!r}"
         raise UsageError(f"{path} {found}. This release reads plans that begin with: version = {VERSION}")
-    table = _table(written, Plan, str(path))
+    table = as_table(written, Plan, str(path))
     if not isinstance(actions := table.get("actions"), dict) or not actions:
         raise UsageError(f"{path} names no action. Give each a table of its own: [actions.NAME]")
     table["actions"] = {name: _action(each, f"{path} [actions.{name}]") for name, each in actions.items()}
-    plan = _convert(table, Plan, str(path))
+    plan = as_struct(table, Plan, str(path), _EXAMPLE)
     for name, value in plan.environment.items():
         if name.startswith("DEADRECKON_") or "\0" in str(value):
             raise UsageError(f"{path} [environment] cannot set {name}: DEADRECKON_ settings and NUL are not allowed")
