@@ -8,11 +8,16 @@ from deadreckon.schemas.values import Payload, shorten
 
 
 def brief(payload: Payload, limit: int = 120) -> str:
-    return shorten(" ".join(payload.text[: 4 * limit].split()), limit)
+    """On one line. It is cut by words, since a run of spaces must not hide what follows it."""
+    return shorten(" ".join(payload.text.split(maxsplit=limit)[:limit]), limit)
 
 
 def describe(task: Task, event: Event) -> str:
     """`task` is the state at or after this event."""
+    return " ".join(_sentence(task, event).splitlines())
+
+
+def _sentence(task: Task, event: Event) -> str:
     body, actor = event.body, event.envelope.actor
     if isinstance(body, ev.OperationEvent) and body.op in task.operations:
         op = task.operations[body.op]

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from deadreckon import tool, toolbox
-from deadreckon.cli import inventorying
+from deadreckon.cli import documents, inventorying, report_views
 from deadreckon.errors import ToolError, UsageError
 
 FLAGS = {"tools": (), "model": None, "sandbox": None, "sandbox_network": None, "sandbox_shared": ()}
@@ -88,6 +88,19 @@ def test_accounts_are_those_that_a_command_can_reach_and_no_value_is_shown(here,
     opened = here(settings, path, sandbox_network=True, sandbox_shared=(str(tmp_path / "shared"),))
     assert accounts(opened) == {"github", "kubernetes", "cargo"}
     assert [each.kind for each in opened.values()][:2] == ["network", "shared_folder"]
+
+
+@pytest.mark.parametrize("url", ["ada:url-value@127.0.0.1:9", "nats://127.0.0.1:8,url-value@127.0.0.1:9"])
+def test_the_logs_address_is_shown_whole_and_with_no_login(here, url):
+    assert here(f'nats_url = "{url}"')["log"].resource == url.replace("ada:", "").replace("url-value@", "")
+
+
+def test_the_table_that_it_suggests_can_be_pasted(here, tmp_path):
+    flags = {"sandbox_shared": (str(tmp_path / 'a "b" \\c'),)}
+    here(**flags)
+    text = documents.render(report_views.of_inventory(inventorying.of_settings(FLAGS | flags)), "text")
+    table = text[text.index("[connections.") :].splitlines()[0]
+    assert here(f'{table}\nrevoked_by = "ops"', **flags)[flags["sandbox_shared"][0]].revoked_by == "ops"
 
 
 def test_a_misspelt_declaration_is_refused(here):

@@ -4,16 +4,16 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
+from deadreckon.cli.outputs import new_file
 from deadreckon.cli.terminal import inform, print_json, print_text
 from deadreckon.client import Client
-from deadreckon.errors import Refused, UsageError
+from deadreckon.errors import Refused
 from deadreckon.projections import verification
 from deadreckon.projections.verification import NotABundle, Verdict
 from deadreckon.runtime.log import check_id
 from deadreckon.schemas import bundle
 from deadreckon.schemas.work import Attest, Attested, ShowAuditKey
 from deadreckon.settings import absolute
-from deadreckon.storage import files
 from deadreckon.storage.repository import Repository
 
 
@@ -45,11 +45,7 @@ def _read_back(task_id: str, path: Path) -> Verdict:
 
 async def export(client: Client, task_id: str, given: str, as_json: bool) -> None:
     target = absolute(given)
-    if target.exists():
-        raise Refused(f"{target} exists, and may be someone's evidence. Name a new file.")
-    if not target.parent.is_dir():
-        raise UsageError(f"there is no folder {target.parent}. Make it, or name another file.")
-    with files.appearing(target) as file:
+    with new_file(target, "someone's evidence") as file:
         await write(client, task_id, file)
         file.flush()
         verdict = await client.context.machine.in_thread(partial(_read_back, task_id, Path(file.name)))

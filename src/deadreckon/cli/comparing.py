@@ -1,10 +1,11 @@
 """What `diff` does."""
 
 import difflib
+import re
 from typing import Any
 
 from deadreckon.cli.exporting import snapshot_at
-from deadreckon.cli.terminal import inform, print_json, print_text
+from deadreckon.cli.terminal import escaped_line, inform, print_json, print_text
 from deadreckon.client import Client
 from deadreckon.errors import Refused
 from deadreckon.projections.task import Task
@@ -14,16 +15,17 @@ from deadreckon.storage.jsonable import as_text
 from deadreckon.storage.repository import Repository
 
 _TEXT_BYTES = 1024 * 1024
+_NO_NEWLINE = "\n\\ No newline at end of file\n"
 
 
 def _lines(repository: Repository, entry: Entry | None) -> list[str] | None:
-    """None if it is no text, or too long to compare."""
+    """With their endings, which may be all that differs. None if it is no text, or too long to compare."""
     if entry is None or entry.kind == "folder":
         return []
     if entry.size > _TEXT_BYTES:
         return None
-    data = entry.content[0] if entry.kind == "link" else b"".join(archive.contents(repository, entry))
-    return None if b"\0" in data else as_text(data).splitlines()
+    data = entry.content[0] + b"\n" if entry.kind == "link" else b"".join(archive.contents(repository, entry))
+    return None if b"\0" in data else re.findall(r"[^\n]*\n|[^\n]+", as_text(data))
 
 
 def _aspects(old: Entry, new: Entry) -> list[str]:
@@ -33,17 +35,22 @@ def _aspects(old: Entry, new: Entry) -> list[str]:
     return sorted(differing) or ["links" if old.inode != new.inode else "time"]
 
 
+def _patch(repository: Repository, difference: Difference, name: str) -> str | None:
+    _, old, new = difference
+    before, after = _lines(repository, old), _lines(repository, new)
+    if before is None or after is None:
+        return None
+    lines = difflib.unified_diff(before, after, name, name)
+    return "".join(line if line.endswith("\n") else line + _NO_NEWLINE for line in lines).removesuffix("\n")
+
+
 def _describe(repository: Repository, difference: Difference, with_patch: bool) -> dict[str, Any]:
     path, old, new = difference
     entry, name = new or old, as_text(path or b".")
     row: dict[str, Any] = {"path": name, "change": difference.kind, "kind": entry and entry.kind}
     row["aspects"] = _aspects(old, new) if old and new else []
     if with_patch:
-        before, after = _lines(repository, old), _lines(repository, new)
-        text = before is not None and after is not None
-        row["patch"] = (
-            "\n".join(difflib.unified_diff(before or [], after or [], name, name, lineterm="")) if text else None
-        )
+        row["patch"] = _patch(repository, difference, escaped_line(name))
     return row
 
 
@@ -74,6 +81,8 @@ async def diff(
         return print_json(rows)
     for row in rows:
         aspects = f" ({', '.join(row['aspects'])})" if row["aspects"] else ""
-        path = row["path"].replace("\n", "\\n") + ("/" if row["kind"] == "folder" else "")
-        print_text(f"{row['change']:<8}{path}{aspects}" + (f"\n{row['patch']}" if row.get("patch") else ""))
+        path = escaped_line(row["path"]) + ("/" if row["kind"] == "folder" else "")
+        print_text(f"{row['change']:<8}{path}{aspects}")
+        if row.get("patch"):
+            print_text(row["patch"].replace("\r", "\\r"))
     return None if rows else inform("No file differs.")

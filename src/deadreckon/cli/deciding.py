@@ -1,11 +1,11 @@
-"""What `send`, `resolve`, `approve`, `deny`, `undo`, `repair` and `stop` do."""
+"""What the commands in decide_commands.py do."""
 
 from typing import Any
 
 import anyio
 
 from deadreckon.cli import session
-from deadreckon.cli.terminal import inform, print_json, print_text
+from deadreckon.cli.terminal import escaped_line, inform, print_json, print_text
 from deadreckon.client import Client
 from deadreckon.projections import status, summary
 from deadreckon.projections.task import Task
@@ -86,7 +86,7 @@ async def stop(client: Client, task_id: str, scope: str, job: str | None, note: 
         if access.withdrawn:
             lines.append(f"access withdrawn: {access.text}")
             lines += [f"to withdraw a tool's access at its service: {command}" for command in access.revoke]
-        print_text("\n".join(lines))
+        print_text("\n".join(map(escaped_line, lines)))
     if _still_ending(task):
         inform(f"Not everything has ended yet: its host has not answered. Check with: deadreckon show {task_id}")
         return 4

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from deadreckon.cli.terminal import clean, print_json, print_text
+from deadreckon.cli.terminal import escaped_line, print_json, print_text
 
 Form = Literal["text", "markdown", "json"]
 
@@ -37,45 +37,41 @@ class Document(NamedTuple):
     sections: Sequence[Section]
 
 
-def _flat(text: str) -> str:
-    return clean(text).replace("\n", "\\n").replace("\t", "\\t")
-
-
 def _evidence(events: Sequence[int], most: int = 12) -> str:
     more = f" and {len(events) - most} more" if len(events) > most else ""
     return f" (event{'s' if events[1:] else ''} {', '.join(map(str, events[:most]))}{more})" if events else ""
 
 
 def _text(document: Document) -> Iterator[str]:
-    yield from map(_flat, (document.title, *document.lines))
+    yield from map(escaped_line, (document.title, *document.lines))
     for section in document.sections:
         yield f"\n{section.title}"
         for entry in section.entries or [Entry(section.otherwise)]:
-            yield f"  {_flat(entry.title)}{_evidence(entry.events)}"
-            yield from (f"      {_flat(' '.join(filter(None, line)))}" for line in entry.lines)
+            yield f"  {escaped_line(entry.title)}{_evidence(entry.events)}"
+            yield from (f"      {escaped_line(' '.join(filter(None, line)))}" for line in entry.lines)
 
 
-def _escaped(text: str) -> str:
-    return _NUMBERED.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", _flat(text).strip()))
+def _inert(text: str) -> str:
+    return _NUMBERED.sub(r"\1\\\2", _MARKUP.sub(r"\\\g<0>", escaped_line(text).strip()))
 
 
 def _code(text: str) -> str:
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     gap = " " if text[0] in "` " or text[-1] in "` " else ""
-    return f"{fence}{gap}{_flat(text)}{gap}{fence}"
+    return f"{fence}{gap}{escaped_line(text)}{gap}{fence}"
 
 
 def _markdown(document: Document) -> Iterator[str]:
-    yield f"# {_escaped(document.title)}"
-    yield from (f"\n{_escaped(line)}" for line in document.lines)
+    yield f"# {_inert(document.title)}"
+    yield from (f"\n{_inert(line)}" for line in document.lines)
     for section in document.sections:
         yield f"\n## {section.title}\n"
         if not section.entries:
-            yield _escaped(section.otherwise)
+            yield _inert(section.otherwise)
         for entry in section.entries:
-            yield f"- {_escaped(entry.title)}{_evidence(entry.events)}"
+            yield f"- {_inert(entry.title)}{_evidence(entry.events)}"
             for line in entry.lines:
-                yield "  - " + " ".join(filter(None, (_escaped(line.text), line.code and _code(line.code))))
+                yield "  - " + " ".join(filter(None, (_inert(line.text), line.code and _code(line.code))))
 
 
 def render(document: Document, form: Form) -> str:

@@ -9,6 +9,7 @@ from typing import IO, cast
 
 import anyio
 
+from deadreckon.cli.outputs import new_file
 from deadreckon.cli.terminal import inform, print_json, print_text
 from deadreckon.client import Client
 from deadreckon.errors import NotFound, Refused
@@ -42,14 +43,10 @@ def _is_archive(target: Path) -> bool:
 
 
 def _write_archive(repository: Repository, manifest: Manifest, target: Path, progress: Progress) -> None:
-    with open(target, "xb") as file, ExitStack() as stack:
-        try:
-            zipped = target.suffix.lower() != ".tar"
-            output = cast(IO[bytes], stack.enter_context(gzip.GzipFile("", "wb", 6, file))) if zipped else file
-            archive.write_tar(repository, manifest, output, progress)
-        except BaseException:
-            target.unlink()  # half an archive would pass for a whole one
-            raise
+    with new_file(target, "another archive") as file, ExitStack() as stack:
+        zipped = target.suffix.lower() != ".tar"
+        output = cast(IO[bytes], stack.enter_context(gzip.GzipFile("", "wb", 6, file))) if zipped else file
+        archive.write_tar(repository, manifest, output, progress)
 
 
 def _write(snapshot: Snapshot, target: Path, progress: Progress, repository: Repository) -> list[str]:

@@ -66,7 +66,7 @@ class Follower:
         snapshot, before = getattr(event.body, "snapshot", None), self._snapshot
         if snapshot is None or snapshot.git_only or isinstance(event.body, ev.WorkspaceSaved):
             return
-        for line in set(snapshot.skipped) - set(before.skipped if before else ()):
+        for line in sorted(set(snapshot.skipped) - set(before.skipped if before else ())):
             self._say(f"     not in the snapshot: {line}")
         if before is not None and snapshot.entries < before.entries // 2:
             command = f"deadreckon restore {self._task.state.id} --at {event.envelope.n - 1} --to DIR"

@@ -13,6 +13,7 @@ from deadreckon.host import accounts, sandbox
 from deadreckon.host.home import host_of
 from deadreckon.projections import inventory
 from deadreckon.projections.inventory import Account, Equipment, Inventory, Surroundings
+from deadreckon.runtime.nats_bus import redacted
 from deadreckon.schemas.values import Sandbox
 from deadreckon.services.executor.loading import BUILT_IN, load_tools
 from deadreckon.settings import Settings, command_environment, without_login
@@ -50,7 +51,7 @@ def _surroundings(settings: Settings, model: str | None, found: list[Account]) -
         accounts=[each for each in found if each.name not in settings.secrets],
         model_server=without_login(server) if server else None,
         store="control's store" if remote else locations.normalized(settings.store, settings.home),
-        log=without_login(settings.nats_url) if settings.nats_url else f"the NATS server in {settings.home}",
+        log=redacted(settings.nats_url) if settings.nats_url else f"the NATS server in {settings.home}",
     )
 
 

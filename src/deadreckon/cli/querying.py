@@ -8,9 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
-from deadreckon.cli.terminal import inform, print_bytes, print_json, print_text, results, table
+from deadreckon.cli.terminal import inform, json_line, print_bytes, print_json, print_text, results, table
 from deadreckon.client import Client
 from deadreckon.errors import NotFound, UsageError
 from deadreckon.schemas import work
@@ -49,7 +47,7 @@ def render(form: str, columns: Sequence[str], rows: list[list[Any]]) -> bytes:
         names: list[str] = []
         for column in columns:  # a join may give two columns one name
             names.append(column if column not in names else f"{column}:{len(names) + 1}")
-        return msgspec.json.encode([dict(zip(names, row, strict=True)) for row in rows]) + b"\n"
+        return json_line([dict(zip(names, row, strict=True)) for row in rows])
     if form == "csv":
         text = io.StringIO()
         # All text is quoted, since a spreadsheet may also split at a semicolon or a tab.

@@ -1,5 +1,6 @@
 """Reports and inventories as outlines for people."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator
 
@@ -113,7 +114,11 @@ def of_inventory(inventory: Inventory) -> Document:
             f"{each.name} lacks {', '.join(each.undeclared)}",
             [Line("Give them to", "@tool or .declare()")]
             if each.kind == "tool"
-            else [Line("Give them in deadreckon.toml, under", f'[connections."{each.name}"]')],
+            else [
+                Line(
+                    "Give them in deadreckon.toml, under", f"[connections.{json.dumps(each.name, ensure_ascii=False)}]"
+                )
+            ],
         )
         for each in connections
         if each.undeclared

@@ -16,6 +16,11 @@ def clean(text: str) -> str:
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
+def escaped_line(text: str) -> str:
+    """Word for word, and unable to begin a line that reads as ours."""
+    return clean(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
 def reserve_stdout() -> None:
     """From here on, whatever a user's tool prints goes to stderr, and stdout holds only our result."""
     global _results
@@ -34,11 +39,15 @@ def print_bytes(data: bytes) -> None:
     results().buffer.flush()
 
 
-def print_json(value: object) -> None:
+def json_line(value: object) -> bytes:
     import msgspec
 
     text = _LEFT_BY_JSON.sub(lambda match: f"\\u{ord(match[0]):04x}", msgspec.json.encode(value).decode())
-    print_bytes(text.encode() + b"\n")
+    return text.encode() + b"\n"
+
+
+def print_json(value: object) -> None:
+    print_bytes(json_line(value))
 
 
 def print_text(text: str) -> None:

@@ -1,6 +1,6 @@
 """Tasks as text for people."""
 
-from deadreckon.cli.terminal import duration, table
+from deadreckon.cli.terminal import duration, escaped_line, table
 from deadreckon.projections import story
 from deadreckon.projections.inbox import Item
 from deadreckon.projections.summary import OperationSummary, Summary
@@ -9,19 +9,24 @@ from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.values import Payload
 
 
+def _hanging(text: str) -> str:
+    """Its further lines get a bar, so that none passes for a command or a fact of ours."""
+    return "\n    | ".join(text.splitlines())
+
+
 def event_line(task: Task, event: Event) -> str:
     return f"{event.envelope.n:>4} {event.envelope.type:<21}{story.describe(task, event)}".rstrip()
 
 
 def inbox_item(item: Item) -> str:
-    lines = [f"{item.task}, {duration(item.age_seconds)} ago: {item.text}"]
+    lines = [f"{item.task}, {duration(item.age_seconds)} ago: {_hanging(item.text)}"]
     lines += [f"    - {' '.join(evidence.split())}" for evidence in item.evidence]
     lines += [f"  {command}" for command in item.commands]
     return "\n".join([*lines, *([f"  Hint: {item.hint}"] if item.hint else [])])
 
 
 def headline(summary: Summary) -> str:
-    return f"{summary.id}: {summary.status}" + (f": {summary.reason}" if summary.reason else "")
+    return f"{summary.id}: {summary.status}" + (f": {_hanging(summary.reason)}" if summary.reason else "")
 
 
 def _outcome(op: OperationSummary) -> str:
@@ -48,7 +53,7 @@ def ledger(operations: list[OperationSummary]) -> str:
 
 def details(summary: Summary) -> str:
     tokens = summary.tokens
-    lines = [headline(summary), f"prompt     {summary.prompt}"]
+    lines = [headline(summary), f"prompt     {_hanging(summary.prompt)}"]
     lines.append(
         f"model      {summary.model}, {summary.turns} turns, {tokens['input']} tokens in, {tokens['output']} out"
     )
@@ -58,13 +63,13 @@ def details(summary: Summary) -> str:
         lines.append(f"workspace  {summary.workspace}")
     if (snapshot := summary.snapshot) is not None:
         lines.append(f"snapshot   {snapshot.id[:12]}, {snapshot.entries} entries, {snapshot.size} bytes")
-        lines += [f"skipped    {path}" for path in snapshot.skipped]
-        lines += [f"unstable   {path}" for path in snapshot.unstable]
+        lines += [f"skipped    {escaped_line(path)}" for path in snapshot.skipped]
+        lines += [f"unstable   {escaped_line(path)}" for path in snapshot.unstable]
     lines += [f"access     withdrawn: {summary.access.text}"] if summary.access.withdrawn else []
     lines += [f"saved      {command}" for command in summary.saved]
     if summary.skipped_messages:
         lines.append(f"strays     stream messages {summary.skipped_messages[:20]} are not part of the chain")
-    lines += [f"{job.id:<10} {job.text}: {job.command}" for job in summary.jobs]
+    lines += [f"{job.id:<10} {job.text}: {escaped_line(job.command)}" for job in summary.jobs]
     blocks = ["\n".join(lines), *([ledger(summary.operations)] if summary.operations else [])]
     blocks += [summary.answer] if summary.answer else []
     return "\n\n".join([*blocks, *map(inbox_item, summary.inbox)])

@@ -11,8 +11,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from deadreckon.errors import Damaged, Refused, UsageError
-from deadreckon.storage import files
+from deadreckon.cli.outputs import new_file
+from deadreckon.errors import Damaged, UsageError
 
 VERSION = 1
 _MAGIC = b"deadreckon backup\n"
@@ -58,10 +58,7 @@ class Writer:
 
 @contextmanager
 def writing(path: Path) -> Iterator[Writer]:
-    """The file appears only when it is whole, and only its owner can read it."""
-    if path.exists():
-        raise Refused(f"{path} exists, and may be the last good backup. Name a new file.")
-    with files.appearing(path) as file, gzip.GzipFile("", "wb", 3, file) as output:
+    with new_file(path, "the last good backup") as file, gzip.GzipFile("", "wb", 3, file) as output:
         yield (writer := Writer(output))
         writer.end()
 

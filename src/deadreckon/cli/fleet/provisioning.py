@@ -94,6 +94,15 @@ def _files(folder: Path, nodes: Sequence[Node]) -> Iterator[tuple[str, bytes]]:
     yield from _store_files()
 
 
+def _read_manifest(folder: Path) -> object:
+    try:
+        return json.loads(versions.read(folder / _MANIFEST, _VERSION))
+    except ValueError as error:
+        raise Refused(
+            f"{folder / _MANIFEST} is not one that `fleet init` wrote ({error}). Name a new folder."
+        ) from error
+
+
 def init(folder: Path, named_nodes: str) -> dict[str, Any]:
     """Harmless on a folder that it has set up before."""
     nodes = _nodes(named_nodes)
@@ -103,7 +112,7 @@ def init(folder: Path, named_nodes: str) -> dict[str, Any]:
         "replicas": len(nodes),
     }
     created = not (folder / _MANIFEST).exists()
-    if not created and json.loads(versions.read(folder / _MANIFEST, _VERSION)) != manifest:
+    if not created and _read_manifest(folder) != manifest:
         raise Refused(f"{folder} holds a fleet with other nodes. Name a new folder, and restore a backup to that one.")
     if created:
         if (folder / "keys/master.key").exists():

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import shlex
 import shutil
 import signal
 import tempfile
@@ -35,7 +36,8 @@ def copy_template(to: str, as_json: bool) -> int:
     if as_json:
         print_json({"plan": str(folder / LOCAL_PLAN.name), "files": _TEMPLATE})
     else:
-        print_text(f"Wrote {', '.join(_TEMPLATE)}. To run it: deadreckon rehearse {Path(to, LOCAL_PLAN.name)}")
+        plan = shlex.quote(str(Path(to, LOCAL_PLAN.name).expanduser()))
+        print_text(f"Wrote {', '.join(_TEMPLATE)}. To run it: deadreckon rehearse {plan}")
     return 0
 
 
