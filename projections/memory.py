@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Said, Task
@@ -104,6 +105,13 @@ def conversation(task: Task) -> list[Said | Turn]:
     if (compaction := task.compaction) is None:
         return [*opening, *entries(task, 0), *task.unread]
     return [*opening, Said(1, compaction.recap, by_person=False), *entries(task, compaction.keep_from), *task.unread]
+
+
+def fixed(task: Task) -> Task:
+    """A view whose conversation stays as it is now. It costs little, so only who reads that pays for it."""
+    start = task.compaction.keep_from if task.compaction else 0
+    compaction = task.compaction and replace(task.compaction, keep_from=0)
+    return replace(task, memory=task.memory[start:], unread=task.unread[:], compaction=compaction)
 
 
 def recap(task: Task, body: ev.MemoryCompacted) -> Payload:

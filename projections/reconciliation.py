@@ -55,6 +55,12 @@ def steps(task: Task, now: float) -> Iterator[tuple[Operation, Step]]:
             yield op, step
 
 
+def is_plain(task: Task) -> bool:
+    """Whether it is under way with nothing in doubt and no job, so that no step or timer can be due."""
+    doubt = task.watched or any(op.state == "unknown" for op in task.open.values())
+    return task.readable and not (doubt or task.exchange_over or task.running_jobs)
+
+
 def decide(task: Task, now: float) -> ev.OperationEvent | None:
     if not task.readable:
         return None

@@ -30,7 +30,7 @@ CallName = Annotated[str, Meta(min_length=1, max_length=limits.CALL_NAME_CHARS)]
 DEFAULT_EXCLUDES = ("__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache")
 
 
-class Value(Struct, frozen=True, omit_defaults=True):
+class Value(Struct, frozen=True, omit_defaults=True, gc=False):
     """The base of everything on the wire. Add fields with defaults; never rename or remove one."""
 
 

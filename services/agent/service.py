@@ -12,7 +12,6 @@ from deadreckon.errors import DeadreckonError, ModelError, StoreError, Unavailab
 from deadreckon.projections.budget import limit_reached
 from deadreckon.projections.task import Task
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.log import TaskLog
 from deadreckon.runtime.ports import Message
 from deadreckon.runtime.service import Endpoint, Service
@@ -45,7 +44,7 @@ class Agent(Service):
     ) -> None:
         self._context, self._open_model = context, open_model
         self._server = context.server("agent", scopes, TakeTurn, self._handle)
-        self._asking = anyio.Semaphore(context.settings.concurrency)
+        self._asking = asyncio.Semaphore(context.settings.concurrency)
         self._models: dict[str, Model] = {}
         self._busy: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -78,46 +77,41 @@ class Agent(Service):
                     raise
                 except DeadreckonError as error:
                     failure = ev.TaskFailed("model", shorten(str(error)))
-            await task.append(ACTOR, lambda state: failure if due(state) else None)
+            if failure is not None:
+                await task.append(ACTOR, lambda state: failure if due(state) else None)
 
     async def _take_turn(self, task: TaskLog, due: Callable[[Task], bool]) -> None:
-        async with alongside() as group:
-
-            async def cancel_when_stopped() -> None:
-                await task.until(lambda state: not due(state))
-                group.cancel_scope.cancel()
-
-            group.start_soon(cancel_when_stopped)
-            state = task.state
+        state, answer = task.state, None
+        with task.interrupted_when(lambda state: not due(state)):
             if state.context_tokens > state.setup.compact_at:
                 await self._compact(task, "threshold", due)
-            while True:
+            while answer is None:
                 turn, seen, spec = state.turns + 1, state.n, state.setup.model
                 try:
                     answer = await self._ask(state, spec, await prompt.build(self._context, state))
-                    break
                 except Overflow as error:
                     if not await self._compact(task, "overflow", due):
                         raise ModelError(
                             f"{error}. Nothing is left to compact; use a model with more context."
                         ) from error
-            while due(state):  # a clean-up that begins meanwhile may take what we stored for an orphan
-                generation, reply = state.generation, await self._store(task, answer, turn, seen, spec)
+        while answer is not None and due(state):
+            generation = state.generation  # a clean-up that begins meanwhile may take what we store for an orphan
+            if (reply := await self._store(task, due, answer, turn, seen, spec)) is not None:
                 await task.append(ACTOR, lambda s: reply(s) if due(s) and s.generation == generation else None)  # noqa: B023
 
     async def _store(
-        self, task: TaskLog, answer: Answer, turn: int, seen: int, spec: str
-    ) -> Callable[[Task], ev.ModelReplied]:
-        """The answer is paid for, so it waits for a store that is out of order."""
-        while True:
-            try:
-                return await recording.prepare(self._context, task.state, answer, turn, seen, spec)
-            except (StoreError, Unavailable) as error:
-                if task.state.lease is None:  # the next holder asks again
-                    raise
-                stalled = ev.TaskStalled("store", shorten(str(error)))
-                await task.append(ACTOR, lambda state: None if state.stall else stalled)  # noqa: B023
-                await anyio.sleep(1)
+        self, task: TaskLog, due: Callable[[Task], bool], answer: Answer, turn: int, seen: int, spec: str
+    ) -> Callable[[Task], ev.ModelReplied] | None:
+        """None if it is to be tried again: the answer is paid for, so it waits for a store that is out of order."""
+        try:
+            return await recording.prepare(self._context, task.state, answer, turn, seen, spec)
+        except (StoreError, Unavailable) as error:
+            if task.state.lease is None:  # the next holder asks again
+                raise
+            stalled = ev.TaskStalled("store", shorten(str(error)))
+            await task.append(ACTOR, lambda state: stalled if due(state) and not state.stall else None)
+            await anyio.sleep(1)
+            return None
 
     async def _compact(self, task: TaskLog, cause: compaction.Cause, due: Callable[[Task], bool]) -> bool:
         if (keep_from := compaction.cut(task.state, overflowed=cause == "overflow")) is None:

@@ -12,6 +12,7 @@ from deadreckon.errors import describe
 from deadreckon.host import processes
 from deadreckon.projections.attempts import Outcome, timed_out
 from deadreckon.runtime.ports import Machine
+from deadreckon.runtime.waiting import Latch
 from deadreckon.schemas.values import shorten
 from deadreckon.storage.jsonable import jsonable
 from deadreckon.tools import Rejected, Uncertain
@@ -78,16 +79,15 @@ async def invoke(
 ) -> Outcome:
     """A thread cannot be ended. If it outlives the timeout, `on_late` gets whatever it comes to."""
     outcomes: list[Outcome] = []
-    done, waiting = anyio.Event(), True
+    done, waiting = Latch(), True
 
     async def run() -> None:
         outcomes.append(await _run(machine, function, timeout))
-        done.set()
+        done.open()
         if not waiting and on_late is not None:
             await on_late(outcomes[0])
 
     stragglers.start_soon(run)
-    with anyio.move_on_after(timeout + min(_GRACE_SECONDS, timeout / 4)):
-        await done.wait()
+    await done.wait(timeout + min(_GRACE_SECONDS, timeout / 4))
     waiting = False
     return outcomes[0] if outcomes else timed_out(timeout, over=False)

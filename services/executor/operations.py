@@ -156,6 +156,8 @@ class Operations:
 
         async def take() -> Snapshot | None:
             nonlocal content
+            if lease.folder is None and (content := content or self._context.inline(outcome.value)) is not None:
+                return None  # the store has no part in it
             async with alongside() as group:
                 if op.external and not claim.contract.repeatable:
                     group.start_soon(keep_if_slow)

@@ -122,6 +122,8 @@ class Session:
 
     async def _attempt(self, ops: Sequence[Operation]) -> None:
         assert self._operations is not None
+        if len(ops) == 1:
+            return await self._operations.attempt(ops[0])
         errors: list[Exception] = []
 
         async def attempt(operations: Operations, op: Operation) -> None:
@@ -135,6 +137,7 @@ class Session:
                 group.start_soon(attempt, self._operations, op)
         if errors:
             raise errors[0]
+        return None
 
     def _closing(self, state: Task, snapshot: Snapshot | None) -> ev.ExchangeClosed | None:
         due = isinstance(dispatch.next_action(state, self._context.machine.now(), self._lease.can_run), dispatch.Close)

@@ -8,7 +8,8 @@ from anyio.abc import TaskStatus
 
 from deadreckon.host import traces
 from deadreckon.projections import dispatch, forking, reconciliation
-from deadreckon.projections.task import Task
+from deadreckon.projections.reconciliation import is_plain
+from deadreckon.projections.task import Lease, Task
 from deadreckon.runtime import leftovers
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import task_group
@@ -27,6 +28,11 @@ _POLL_SECONDS = 0.25
 _OWNER_POLL_SECONDS = 2.0
 # Sleeps stand still while a laptop's lid is shut; the time of day does not.
 _LONGEST_SLEEP_SECONDS = 60.0
+
+
+def _is_news(lease: Lease | None, was_plain: bool, state: Task) -> bool:
+    """While one lease holder goes from claim to result, there is nothing for us to decide."""
+    return not (was_plain and lease is not None and state.lease is lease and is_plain(state))
 
 
 class Reconciler(Service):
@@ -81,7 +87,7 @@ class Reconciler(Service):
                 poll_at = 0.0
                 continue
             with self._liveness.watching(state.lease.worker) if state.lease else nullcontext():
-                await task.changed(seen, max(0.001, wait or 0.0))
+                await task.changed(seen, max(0.001, wait or 0.0), partial(_is_news, state.lease, is_plain(state)))
         if state.erasure is not None:
             await context.machine.in_thread(partial(traces.erase, context.home, state.id))
 

@@ -14,6 +14,7 @@ from typing import Any, Generic, TypeVar
 import anyio
 
 from deadreckon.errors import UsageError
+from deadreckon.runtime import loops
 from deadreckon.runtime.groups import alongside
 
 T = TypeVar("T")
@@ -27,7 +28,7 @@ inside_tool: contextvars.ContextVar[object] = contextvars.ContextVar("inside_too
 
 @cache
 def _loop(_process: int) -> asyncio.AbstractEventLoop:
-    loop = asyncio.new_event_loop()
+    loop = loops.new_event_loop()
     threading.Thread(target=loop.run_forever, name="deadreckon", daemon=True).start()
     return loop
 

@@ -16,7 +16,7 @@ from deadreckon.host import processes
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
 from deadreckon.host.nats_accounts import JANITOR
-from deadreckon.runtime import discovery, logins, outages
+from deadreckon.runtime import discovery, logins, loops, outages
 from deadreckon.runtime.connection import connect
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import alongside
@@ -64,7 +64,7 @@ class Host:
     def run(self, server: "subprocess.Popen[bytes] | None", then: Callable[["Host"], Awaitable[None]]) -> None:
         """Until `then` returns or a signal comes."""
         logs.for_services(self.settings.log_format, service=",".join(self.names))
-        anyio.run(session.until_signalled, partial(self._work, server, then), lambda: None, self._drain)
+        loops.run(session.until_signalled, partial(self._work, server, then), lambda: None, self._drain)
 
     async def _work(self, server: "subprocess.Popen[bytes] | None", then: Callable[["Host"], Awaitable[None]]) -> None:
         home = Home(self.settings.home)

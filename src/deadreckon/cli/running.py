@@ -23,7 +23,7 @@ from deadreckon.host import background, folder_claim, processes, sandbox
 from deadreckon.projections import memory, status
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
-from deadreckon.runtime import outages
+from deadreckon.runtime import loops, outages
 from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.log import TaskLog, check_id
 from deadreckon.runtime.masking import Mask
@@ -172,7 +172,7 @@ def _execute(settings: Settings, flags: Flags, pick: Callable[[Client], Awaitabl
             terminal.print_json({"id": task_id, "status": "waiting", "answer": None, "interrupted": True})
         return NOT_FINISHED
 
-    return anyio.run(session.until_signalled, work, interrupted, let_calls_finish)
+    return loops.run(session.until_signalled, work, interrupted, let_calls_finish)
 
 
 async def _detach(client: Client, task_id: str, flags: Flags) -> int:

@@ -11,6 +11,7 @@ from deadreckon import settings as configuration
 from deadreckon.cli import logs
 from deadreckon.client import connected
 from deadreckon.errors import UsageError
+from deadreckon.runtime import loops
 from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.outages import OUTAGE_SECONDS
 
@@ -53,4 +54,4 @@ def with_client(
         async with connected(settings, outage) as client:
             return await action(client, *arguments)
 
-    return anyio.run(main)
+    return loops.run(main)

@@ -72,11 +72,15 @@ class Context:
         async with self.grants.repository(task, role) as repository:
             return await self.machine.in_thread(partial(function, repository))
 
+    def inline(self, value: Any, limit: int = limits.INLINE_BYTES) -> Payload | None:
+        """The payload, if it fits in an event."""
+        return payloads.inline(self.log.mask.value(value), limit)
+
     async def pack(self, task: str, value: Any, limit: int = limits.INLINE_BYTES) -> Payload:
         """`value` is JSON or bytes. Whatever the payload refers to is durable when this returns."""
-        value = self.log.mask.value(value)
-        if (payload := payloads.inline(value, limit)) is not None:
+        if (payload := self.inline(value, limit)) is not None:
             return payload
+        value = self.log.mask.value(value)
         return await self.with_repository(task, "values", lambda repository: payloads.spill(repository, value, limit))
 
     def excerpt(self, value: Any, limit: int = limits.INLINE_BYTES) -> Payload:

@@ -1,14 +1,16 @@
 """The event stream on JetStream, in plain requests."""
 
 import base64
-from collections.abc import AsyncIterator
+import secrets
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
 import msgspec
 
-from deadreckon.errors import DeadreckonError, Unavailable
+from deadreckon.errors import DeadreckonError, Forbidden, Unavailable, UsageError
 from deadreckon.host.nats_server import is_new_enough
+from deadreckon.runtime.group_commit import Append, GroupCommit, StoreOne
 from deadreckon.runtime.nats_bus import NatsBus
 from deadreckon.runtime.ports import Conflict, LogRefused, Message, NoAnswer, NoResponders, Stored
 from deadreckon.schemas import subjects
@@ -36,6 +38,7 @@ _CONFIG: dict[str, Any] = {
     "retention": "limits",
     "discard": "new",
     "allow_direct": True,
+    "allow_atomic": True,
     "deny_purge": True,
     "republish": {"src": subjects.events(EVERY), "dest": subjects.committed("{{wildcard(1)}}")},
 }
@@ -56,6 +59,10 @@ def _unsafe_settings(config: dict[str, Any]) -> list[str]:
     return wrong
 
 
+def _headers(append: Append) -> dict[str, str]:
+    return {_GUARD_HEADER: str(append.expected), subjects.TYPE_HEADER: append.event_type}
+
+
 def _stored(message: Message, previous: int | None = None) -> Stored:
     task = subjects.last_token(message.headers["Nats-Subject"])
     return Stored(task, int(message.headers["Nats-Sequence"]), message.data, previous)
@@ -66,6 +73,7 @@ class JetStream:
         self._bus = bus
         self._imported = False
         self._page_seconds = _TIMEOUT_SECONDS
+        self._store: StoreOne = self._store_one
 
     async def _api(self, endpoint: str, request: object = None, expect: tuple[int, ...] = ()) -> dict[str, Any]:
         data = b"" if request is None else msgspec.json.encode(request)
@@ -100,12 +108,35 @@ class JetStream:
             wrong.append(f"num_replicas must be {replicas}")
         if wrong:
             raise DeadreckonError(f"the stream {STREAM} could lose events: {'; '.join(wrong)}. Change its settings.")
+        if info["config"].get("allow_atomic") and info["config"].get("num_replicas", 1) == 1:  # Raft has its own
+            self._store = GroupCommit(self._store_one, self._store_all).append
 
     async def append(self, task: str, data: bytes, event_type: str, expected: int) -> int:
-        headers = {_GUARD_HEADER: str(expected), subjects.TYPE_HEADER: event_type}
-        ack = msgspec.json.decode(
-            (await self._bus.exchange(subjects.events(task), data, _TIMEOUT_SECONDS, headers)).data
-        )
+        return await self._store(Append(task, data, event_type, expected))
+
+    async def _acknowledged(self, append: Append, headers: dict[str, str]) -> dict[str, Any]:
+        reply = await self._bus.exchange(subjects.events(append.task), append.data, _TIMEOUT_SECONDS, headers)
+        ack: dict[str, Any] = msgspec.json.decode(reply.data)
+        return ack
+
+    async def _store_all(self, appends: Sequence[Append]) -> int | None:
+        """An atomic batch. The server checks each guard, and answers after one fsync for all."""
+        try:
+            self._bus.check(max(len(append.data) for append in appends))
+            batch = secrets.token_urlsafe(6)
+            *leading, (last, headers) = [
+                (append, _headers(append) | {"Nats-Batch-Id": batch, "Nats-Batch-Sequence": str(number)})
+                for number, append in enumerate(appends, 1)
+            ]
+            for append, its_headers in leading:
+                await self._bus.send(subjects.events(append.task), append.data, its_headers)
+            ack = await self._acknowledged(last, headers | {"Nats-Batch-Commit": "1"})
+        except (UsageError, Forbidden):  # each finds that out for itself
+            return None
+        return int(ack["seq"]) - len(appends) + 1 if ack.get("count") == len(appends) else None
+
+    async def _store_one(self, append: Append) -> int:
+        ack = await self._acknowledged(append, _headers(append))
         if (error := ack.get("error")) is None:
             return int(ack["seq"])
         if error.get("err_code") in _CONFLICTS:

@@ -1,9 +1,10 @@
 """Tasks folded from the stream, and the one function that appends to it."""
 
+import asyncio
 import logging
 from collections import OrderedDict
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from datetime import UTC, datetime
 from typing import NamedTuple, TypeVar
 
@@ -16,6 +17,7 @@ from deadreckon.projections.task import Task
 from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.masking import Mask
 from deadreckon.runtime.ports import Bus, Conflict, LogRefused, Machine, Stored, Stream
+from deadreckon.runtime.waiting import Latch
 from deadreckon.schemas import envelope, subjects
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
@@ -129,6 +131,8 @@ class Log:
                 self._cursor = max(self._cursor, page[-1].seq)
                 for stored in page:
                     self._announce(stored)
+            for task in [task for task in self._tasks.values() if task.users and task.behind]:
+                await task.refresh()
 
     def _announce(self, stored: Stored) -> None:
         self.heard = max(self.heard, stored.seq)
@@ -168,8 +172,8 @@ class TaskLog:
         self._log = log
         self._heard = 0
         self._replay_seconds = 0.0
-        self._changed = anyio.Event()
-        self._appending = anyio.Lock(fast_acquire=True)
+        self._watchers: list[Callable[[], None]] = []
+        self._appending = asyncio.Lock()
         self._pending: Event | None = None
 
     @property
@@ -177,8 +181,8 @@ class TaskLog:
         return self._heard > self.state.seq
 
     def _wake(self) -> None:
-        self._changed.set()
-        self._changed = anyio.Event()
+        for watcher in self._watchers:
+            watcher()
 
     def _fold(self, seq: int, data: bytes) -> None:
         if seq <= self.state.seq:
@@ -211,18 +215,48 @@ class TaskLog:
                 self._fold(stored.seq, stored.data)
         self._replay_seconds += anyio.current_time() - started
 
-    async def changed(self, since: int, timeout: float | None = None) -> None:
-        """Return once the state is past this stream sequence, or the timeout is over."""
-        with anyio.move_on_after(timeout):
+    async def changed(
+        self, since: int, timeout: float | None = None, matters: Callable[[Task], bool] | None = None
+    ) -> None:
+        """Return once the state is past this stream sequence, or the timeout is over.
+
+        If it has to wait, it sleeps through the states of which `matters` is false.
+        """
+        if self.state.seq > since or self.behind:
             await anyio.lowlevel.checkpoint_if_cancelled()
-            while self.state.seq <= since and not self.behind:
-                await self._changed.wait()
+        else:
+            latch = Latch()
+
+            def watcher() -> None:
+                if self.behind or (self.state.seq > since and (matters is None or matters(self.state))):
+                    latch.open()
+
+            self._watchers.append(watcher)
+            try:
+                await latch.wait(timeout)
+            finally:
+                self._watchers.remove(watcher)
         if self.behind:
             await self.refresh()
 
     async def until(self, condition: Callable[[Task], bool]) -> None:
         while not condition(self.state):
             await self.changed(self.state.seq)
+
+    @contextmanager
+    def interrupted_when(self, condition: Callable[[Task], bool]) -> Iterator[None]:
+        """The block is cancelled by the first event that makes this true."""
+        with anyio.CancelScope() as scope:
+
+            def watcher() -> None:
+                if condition(self.state):
+                    scope.cancel()
+
+            self._watchers.append(watcher)
+            try:
+                yield
+            finally:
+                self._watchers.remove(watcher)
 
     async def append(self, actor: str, decide: Decide, request: str | None = None) -> Event | None:
         """Append what `decide` makes of the state, if anything. When another writer was first, decide again.

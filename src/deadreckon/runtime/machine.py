@@ -6,37 +6,34 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, TypeVar
 
-from deadreckon.host import WORK_THREAD, processes
+from deadreckon.host import processes
+from deadreckon.runtime import threads
+from deadreckon.runtime.waiting import Latch
 
 T = TypeVar("T")
 
 _offloaded: ContextVar[list[Future[Any]]] = ContextVar("offloaded")
 
 
-def _in_daemon_thread(function: Callable[[], T]) -> Future[T]:
-    """Not a pool: a tool that hangs must neither starve other work nor block our exit."""
-    result: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(function())
-        except BaseException as error:
-            result.set_exception(error)
-
-    result.set_running_or_notify_cancel()
-    threading.Thread(target=run, name=WORK_THREAD, daemon=True).start()
-    return result
+def _as_future(function: Callable[[], T]) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+    threads.start(
+        function, lambda result, error: future.set_result(result) if error is None else future.set_exception(error)
+    )
+    return future
 
 
 class _ToolLoop(asyncio.SelectorEventLoop):
     """Cancelling the wait for a thread leaves it running, and it may still send. So each is noted."""
 
     def run_in_executor(self, executor: Any, func: Callable[..., T], *args: Any) -> "asyncio.Future[T]":  # type: ignore[override]
-        future = executor.submit(func, *args) if executor else _in_daemon_thread(lambda: func(*args))
+        future = executor.submit(func, *args) if executor else _as_future(lambda: func(*args))
         _offloaded.get([]).append(future)
         return asyncio.wrap_future(future, loop=self)
 
@@ -49,7 +46,20 @@ class RealMachine:
         return os.urandom(count)
 
     async def in_thread(self, function: Callable[[], T]) -> T:
-        return await asyncio.wrap_future(_in_daemon_thread(function))
+        loop, done = asyncio.get_running_loop(), Latch()
+        ended: list[tuple[T, BaseException | None]] = []
+
+        def report(result: T, error: BaseException | None) -> None:
+            ended.append((result, error))
+            with suppress(RuntimeError):  # the loop is closed
+                loop.call_soon_threadsafe(done.open)
+
+        threads.start(function, report)
+        await done.wait()
+        result, error = ended.pop()
+        if error is not None:
+            raise error
+        return result
 
     async def end_processes(self, owner: str) -> None:
         await self.in_thread(lambda: processes.end(owner))
@@ -63,11 +73,11 @@ class RealMachine:
 
     async def in_tool_loop(self, function: Callable[[], Awaitable[T]]) -> T:
         async def run() -> T:
-            threads: list[Future[Any]] = []
-            _offloaded.set(threads)
+            started: list[Future[Any]] = []
+            _offloaded.set(started)
             try:
                 return await function()
             finally:
-                await asyncio.gather(*map(asyncio.wrap_future, threads), return_exceptions=True)
+                await asyncio.gather(*map(asyncio.wrap_future, started), return_exceptions=True)
 
         return await asyncio.shield(asyncio.wrap_future(asyncio.run_coroutine_threadsafe(run(), self._tool_loop)))

@@ -1,47 +1,29 @@
-"""The bus over nats-py, which no other module imports.
+"""The bus over NATS: requests, subscriptions, and getting both back after the connection is lost.
 
 Reconnecting is done here and not by the library: it would send buffered publishes late, give up after
 sixty tries, and never learn that the embedded server came back on another port.
 """
 
-import logging
-import math
+import os
 import random
-import re
 import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from string import whitespace
 from typing import Any
 from urllib.parse import urlsplit
 
 import anyio
-import nats.errors
-from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
-from nats.aio.client import Client
-from nats.aio.msg import Msg
-from nats.aio.subscription import Subscription
 
 from deadreckon.errors import Forbidden, Unauthenticated, Unavailable, UsageError
 from deadreckon.runtime.logins import Login
+from deadreckon.runtime.nats_link import FAILURES, Link, Receiver
 from deadreckon.runtime.ports import Message, NoAnswer, NoResponders
-
-logger = logging.getLogger(__name__)
-# nats-py starts TLS in a way that draws this warning at every close.
-logging.getLogger("asyncio").addFilter(lambda record: "from eof_received()" not in str(record.msg))
+from deadreckon.runtime.waiting import Latch, Mailbox
 
 _HEADER_ALLOWANCE_BYTES = 1024
 _BACKLOG_MESSAGES = 16_384
-_VIOLATION = re.compile(r'permissions violation for publish to "([^"]+)"', re.I)
-_OPTIONS: dict[str, Any] = {
-    "allow_reconnect": False,
-    "max_reconnect_attempts": 1,
-    "reconnect_time_wait": 0,
-    # A node that hangs must be left well within a lease time.
-    "ping_interval": 1,
-    "max_outstanding_pings": 3,
-}
+_NO_RESPONDERS = "503"
 
 
 def redacted(urls: str) -> str:
@@ -59,59 +41,50 @@ def check_url(urls: str) -> None:
         )
 
 
-def _message(raw: Msg) -> Message:
-    return Message(raw.subject, raw.data, raw.reply, raw.headers or {})
-
-
-class _Client(Client):
-    """Left to itself, the library flushes into a broken connection, fails or hangs there, and never calls back."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.lost = anyio.Event()
-
-    async def _process_op_err(self, e: Exception) -> None:
-        self._pending, self._pending_data_size = [], 0
-        self.lost.set()
-        await super()._process_op_err(e)
-
-    @staticmethod
-    def _parse_header_lines(raw: bytes) -> dict[str, str]:
-        """The library's own looks at each character of each name, which slows a long read of the stream."""
-        lines = [line.partition(":") for line in raw.decode(errors="replace").split("\r\n")]
-        return {name.strip(whitespace): value.strip(whitespace) for name, colon, value in lines if colon}
-
-
 @dataclass(eq=False)
 class _Listener:
     subject: str
     queue: str
-    sink: MemoryObjectSendStream[Message]
-    subscription: Subscription | None = None
+    receiver: Receiver
+    subscription: Any = None
 
-    async def attach(self, client: Client) -> None:
-        self.subscription = await client.subscribe(self.subject, self.queue, cb=self._deliver)
+    async def attach(self, link: Link) -> None:
+        self.subscription = await link.listen(self.subject, self.queue, self.receiver)
 
-    async def _deliver(self, raw: Msg) -> None:
-        # Dropping is safe: a delivery only wakes, and a request is sent again.
-        with suppress(anyio.WouldBlock, anyio.BrokenResourceError, anyio.ClosedResourceError):
-            self.sink.send_nowait(_message(raw))
+
+class _Request(Latch):
+    def __init__(self, subject: str, is_last: Callable[[Message], bool] | None) -> None:
+        super().__init__()
+        self.subject, self._is_last = subject, is_last
+        self.replies: list[Message] = []
+        self.complete = False
+        self.error: Exception | None = None
+
+    def receive(self, reply: Message) -> None:
+        if not self.complete:
+            self.replies.append(reply)
+            self.complete = self._is_last is None or self._is_last(reply)
+        if self.complete:
+            self.open()
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        self.open()
 
 
 class NatsBus:
     def __init__(self, locate: Callable[[], Awaitable[str]], login: Login | None = None) -> None:
         self._locate, self._login = locate, login or Login()
-        self._client: Client | None = None
-        self._lost = anyio.Event()
+        self._link: Link | None = None
         self._listeners: list[_Listener] = []
-        self._requests: dict[anyio.CancelScope, str] = {}
-        self._forbidden: set[str] = set()
-        self._address = self._cause = ""
+        self._requests: dict[str, _Request] = {}
+        """By the subject that their replies come to."""
+        self._inbox = self._address = self._cause = ""
         self.server_version = ""
 
     @property
     def connected(self) -> bool:
-        return self._client is not None and self._client.is_connected
+        return self._link is not None and self._link.is_connected
 
     async def connect(self) -> None:
         urls = await self._locate()
@@ -131,54 +104,41 @@ class NatsBus:
         raise Unavailable(f"cannot reach the NATS server at {self._address}: {cause}. {remedy}")
 
     async def _try(self, url: str) -> Exception | None:
-        client = _Client()
-        lost = client.lost
-        errors: list[Exception] = []
-
-        async def on_error(error: Exception) -> None:
-            errors[:] = [error]
-            logger.debug("NATS: %s", error)
-            if match := _VIOLATION.search(str(error)):  # the request itself would only time out
-                self._forbidden.add(match[1].lower())
-                for scope in [scope for scope, subject in self._requests.items() if self._is_forbidden(subject)]:
-                    scope.cancel()
-
-        async def on_closed() -> None:
-            lost.set()
-
+        link = Link(self._forbid)
         try:
             with anyio.fail_after(10):
-                callbacks: dict[str, Any] = {"error_cb": on_error, "closed_cb": on_closed, "disconnected_cb": on_closed}
-                await client.connect([url], **(_OPTIONS | callbacks | self._login.options))
-                for listener in list(self._listeners):
-                    await listener.attach(client)
-                for listener in [listener for listener in self._listeners if listener.subscription is None]:
-                    await listener.attach(client)
-        except (nats.errors.Error, OSError) as error:
-            return errors[0] if errors else error
-        version = client.connected_server_version
+                await link.open(url, self._login.options)
+                inbox = link.new_inbox()
+                await link.listen(f"{inbox}.*", "", self._hand_over)
+                for listener in self._listeners:
+                    await listener.attach(link)
+        except FAILURES as error:
+            return link.error or error
+        version = link.connected_server_version
         self.server_version = f"{version.major}.{version.minor}.{version.patch}"
-        self._client, self._lost, self._cause, self._forbidden = client, lost, "", set()
+        self._link, self._inbox, self._cause = link, inbox, ""
         return None
 
-    def _is_forbidden(self, subject: str) -> bool:
-        return subject.lower() in self._forbidden
+    def _hand_over(self, reply: Message) -> None:
+        if (request := self._requests.get(reply.subject)) is not None:
+            request.receive(reply)
 
-    def _refuse_if_forbidden(self, subject: str) -> None:
-        if self._is_forbidden(subject):
-            self._forbidden.discard(subject.lower())
-            raise Forbidden(f"the NATS server does not let this login publish to {subject}")
+    def _forbid(self, subject: str) -> None:
+        for request in self._requests.values():
+            if request.subject.lower() == subject.lower():
+                request.fail(Forbidden(f"the NATS server does not let this login publish to {request.subject}"))
 
     async def stay_connected(self) -> None:
         while True:
-            await self._lost.wait()
-            self._client = None
+            if self._link is not None:
+                await self._link.lost.wait()
+            self._link = None
             for listener in self._listeners:
                 listener.subscription = None
-            for scope in self._requests:
-                scope.cancel()
+            for request in self._requests.values():
+                request.fail(self.down())
             delay = 0.02
-            while self._client is None:
+            while self._link is None:
                 await anyio.sleep(delay)
                 delay = min(2 * delay, 0.5)
                 try:
@@ -187,104 +147,94 @@ class NatsBus:
                     self._cause = f": {error}" if isinstance(error, Unauthenticated) else ""
 
     async def close(self) -> None:
-        if self._client is not None:
-            with anyio.move_on_after(1, shield=True), suppress(nats.errors.Error, OSError):
-                await self._client.close()
+        if self._link is not None:
+            with anyio.move_on_after(1, shield=True), suppress(*FAILURES):
+                await self._link.close()
 
     def down(self) -> Unavailable:
         return Unavailable(f"the connection to the NATS server at {self._address} is down{self._cause}")
 
-    def _connected(self, size: int = 0) -> Client:
-        if self._client is None or not self._client.is_connected:
+    def check(self, size: int = 0) -> Link:
+        """Raises unless a message of this size can be sent now."""
+        if self._link is None or not self._link.is_connected:
             raise self.down()
         # The library counts only the body, and the server answers an excess by dropping the connection.
-        if size + _HEADER_ALLOWANCE_BYTES > self._client.max_payload:
-            raise UsageError(f"a message of {size} bytes is past the server's limit of {self._client.max_payload}")
-        return self._client
+        if size + _HEADER_ALLOWANCE_BYTES > self._link.max_payload:
+            raise UsageError(f"a message of {size} bytes is past the server's limit of {self._link.max_payload}")
+        return self._link
 
-    async def publish(self, subject: str, data: bytes, reply: str = "") -> None:
-        await anyio.lowlevel.checkpoint_if_cancelled()  # the library's publish can swallow a cancellation
-        with suppress(Unavailable, nats.errors.Error, OSError):
-            await self._connected(len(data)).publish(subject, data, reply)
+    async def send(self, subject: str, data: bytes, headers: dict[str, str] | None = None, reply: str = "") -> None:
+        """It never waits."""
+        try:
+            await self.check(len(data)).publish(subject, data, reply, headers)
+        except FAILURES:
+            raise self.down() from None
+
+    async def publish(self, subject: str, data: bytes) -> None:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        with suppress(Unavailable):
+            await self.send(subject, data)
 
     async def request(self, subject: str, data: bytes, timeout: float) -> bytes:
         return (await self.exchange(subject, data, timeout)).data
 
     async def exchange(
-        self, subject: str, data: bytes, timeout: float, headers: Mapping[str, str] | None = None
+        self, subject: str, data: bytes, timeout: float, headers: dict[str, str] | None = None
     ) -> Message:
-        await anyio.lowlevel.checkpoint_if_cancelled()
-        client = self._connected(len(data))
-        with anyio.CancelScope() as scope:
-            self._requests[scope] = subject
-            try:
-                return _message(await client.request(subject, data, timeout, headers=dict(headers or {}) or None))
-            except nats.errors.NoRespondersError:
-                raise NoResponders(f"nothing serves {subject} at {self._address}") from None
-            except TimeoutError:
-                raise NoAnswer(f"{subject} at {self._address} gave no answer in {timeout:g} s") from None
-            except (nats.errors.Error, OSError):
-                pass
-            finally:
-                del self._requests[scope]
-        self._refuse_if_forbidden(subject)
-        raise self.down()
+        request = await self._ask(subject, data, timeout, headers)
+        if not request.complete:
+            raise request.error or NoAnswer(f"{subject} at {self._address} gave no answer in {timeout:g} s")
+        if request.replies[0].headers.get("Status") == _NO_RESPONDERS:
+            raise NoResponders(f"nothing serves {subject} at {self._address}")
+        return request.replies[0]
 
     async def gather(
         self, subject: str, data: bytes, timeout: float, is_last: Callable[[Message], bool]
     ) -> list[Message]:
         """A request that has many replies."""
-        replies = await self._collect(subject, data, timeout, is_last)
-        if not replies or not is_last(replies[-1]):
-            raise NoAnswer(f"{subject} at {self._address} did not finish its answer")
-        return replies
+        request = await self._ask(subject, data, timeout, is_last=is_last)
+        if not request.complete:
+            raise request.error or NoAnswer(f"{subject} at {self._address} did not finish its answer")
+        return request.replies
 
     async def poll(self, subject: str, data: bytes, seconds: float) -> list[Message]:
-        replies = await self._collect(subject, data, seconds, lambda reply: reply.headers.get("Status") == "503")
-        return [reply for reply in replies if reply.data]
+        request = await self._ask(
+            subject, data, seconds, is_last=lambda reply: reply.headers.get("Status") == _NO_RESPONDERS
+        )
+        if isinstance(request.error, Forbidden):
+            raise request.error
+        return [reply for reply in request.replies if reply.data]
 
-    async def _collect(
-        self, subject: str, data: bytes, timeout: float, is_last: Callable[[Message], bool]
-    ) -> list[Message]:
-        inbox = self._connected().new_inbox()
-        replies: list[Message] = []
-        with anyio.move_on_after(timeout) as scope:
-            self._requests[scope] = subject
-            try:
-                async with self._listen(inbox, "", math.inf) as messages:
-                    await self.publish(subject, data, inbox)
-                    while not (replies and is_last(replies[-1])):
-                        try:  # a turn of the event loop for each would slow a long read
-                            replies.append(messages.receive_nowait())
-                        except anyio.WouldBlock:
-                            replies.append(await messages.receive())
-            finally:
-                del self._requests[scope]
-        self._refuse_if_forbidden(subject)
-        return replies
+    async def _ask(
+        self,
+        subject: str,
+        data: bytes,
+        timeout: float,
+        headers: dict[str, str] | None = None,
+        is_last: Callable[[Message], bool] | None = None,
+    ) -> _Request:
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        inbox = f"{self._inbox}.{os.urandom(8).hex()}"  # who answers one request cannot guess the next
+        request = self._requests[inbox] = _Request(subject, is_last)
+        try:
+            await self.send(subject, data, headers, inbox)
+            await request.wait(timeout)
+        finally:
+            del self._requests[inbox]
+        return request
 
     @asynccontextmanager
     async def subscribe(self, subject: str, queue: str = "") -> AsyncIterator[AsyncIterator[Message]]:
-        async with self._listen(subject, queue, _BACKLOG_MESSAGES) as messages:
-            with suppress(Unavailable, nats.errors.Error, OSError):
-                await self._connected().flush(5)  # from here on, other connections reach it too
-            yield messages
-
-    @asynccontextmanager
-    async def _listen(
-        self, subject: str, queue: str, backlog: float
-    ) -> AsyncIterator[MemoryObjectReceiveStream[Message]]:
-        sink, source = anyio.create_memory_object_stream[Message](backlog)
-        listener = _Listener(subject, queue, sink)
+        # Dropping is safe: a delivery only wakes, and a request is sent again.
+        messages = Mailbox[Message](_BACKLOG_MESSAGES)
+        listener = _Listener(subject, queue, messages.put)
         self._listeners.append(listener)
         try:
-            with suppress(Unavailable, nats.errors.Error, OSError):
-                await listener.attach(self._connected())
-            yield source
+            with suppress(Unavailable, *FAILURES):
+                await listener.attach(self.check())
+                await self.check().flush(5)  # from here on, other connections reach it too
+            yield messages
         finally:
             self._listeners.remove(listener)
-            sink.close()
-            source.close()
-            if listener.subscription is not None:
-                with anyio.move_on_after(1, shield=True), suppress(nats.errors.Error, OSError):
-                    await listener.subscription.unsubscribe()
+            if self._link is not None and listener.subscription is not None:
+                await self._link.leave(listener.subscription)

@@ -1,5 +1,6 @@
 """Requests between services. Work may take hours: the caller keeps asking the worker that took it."""
 
+import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
@@ -86,12 +87,20 @@ class Caller:
                     return msgspec.msgpack.decode(received, type=result)
 
 
+@dataclass(eq=False)
+class _Asker:
+    message: Message
+    offset: int
+
+
 @dataclass
 class _Work:
-    done: anyio.Event = field(default_factory=anyio.Event)
+    done: bool = False
     result: bytes = b""
     error: Problem | None = None
     asked_at: float = 0.0
+    held: dict[_Asker, asyncio.TimerHandle] = field(default_factory=dict)
+    """Those who are answered when it is done, or else told in a while that it goes on."""
 
 
 class Server:
@@ -124,22 +133,24 @@ class Server:
 
     async def drain(self) -> None:
         self._draining.set()
-        for work in list(self._work.values()):
-            await work.done.wait()
+        while not all(work.done for work in self._work.values()):
+            await anyio.sleep(0.02)
 
     async def _forget_results(self) -> None:
         while True:
             await anyio.sleep(_RESULT_KEPT_SECONDS)
             old = anyio.current_time() - _RESULT_KEPT_SECONDS
-            self._work = {i: w for i, w in self._work.items() if not w.done.is_set() or w.asked_at > old}
+            self._work = {i: w for i, w in self._work.items() if not w.done or w.asked_at > old}
 
     async def _listen(self, scope: str, group: TaskGroup, *, task_status: TaskStatus[None]) -> None:
         async with self._bus.subscribe(subjects.work(self._service, scope), queue=self._service) as messages:
             task_status.started()
             async for message in messages:
-                group.start_soon(self._respond, message, group)
+                if (reply := self._take(message, group)) is not None:
+                    await answer(self._bus, message, msgspec.msgpack.encode(reply))
 
-    async def _respond(self, message: Message, group: TaskGroup) -> None:
+    def _take(self, message: Message, group: TaskGroup) -> WorkReply | None:
+        """The reply, unless that has to wait for the work."""
         try:
             request = msgspec.msgpack.decode(message.data, type=WorkRequest)
             if request.id not in self._work and request.body and not self._draining.is_set():
@@ -147,21 +158,25 @@ class Server:
                 self._work[request.id] = _Work()
                 group.start_soon(self._perform, self._work[request.id], body, message)
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-            reply = WorkReply(self._worker, error=Problem("invalid", f"the request is not valid: {error}"))
-        else:
-            reply = await self._progress(request)
-        await answer(self._bus, message, msgspec.msgpack.encode(reply))
-
-    async def _progress(self, request: WorkRequest) -> WorkReply:
+            return WorkReply(self._worker, error=Problem("invalid", f"the request is not valid: {error}"))
         if (work := self._work.get(request.id)) is None:
             return WorkReply(self._worker, error=Problem("forgotten", "ask again"))
-        work.asked_at = anyio.current_time()
-        with anyio.move_on_after(_HOLD_SECONDS):
-            await work.done.wait()
-        if not work.done.is_set():
+        loop, asker = asyncio.get_running_loop(), _Asker(message, request.offset)
+        work.asked_at = loop.time()
+        if work.done:
+            return self._progress(work, asker)
+        work.held[asker] = loop.call_later(_HOLD_SECONDS, group.start_soon, self._release, work, asker)
+        return None
+
+    def _progress(self, work: _Work, asker: _Asker) -> WorkReply:
+        if not work.done:
             return WorkReply(self._worker)
-        part = work.result[request.offset : request.offset + limits.MESSAGE_BYTES]
+        part = work.result[asker.offset : asker.offset + limits.MESSAGE_BYTES]
         return WorkReply(self._worker, len(work.result), part, work.error)
+
+    async def _release(self, work: _Work, asker: _Asker) -> None:
+        if work.held.pop(asker, None) is not None:
+            await answer(self._bus, asker.message, msgspec.msgpack.encode(self._progress(work, asker)))
 
     async def _perform(self, work: _Work, body: object, message: Message) -> None:
         started = anyio.current_time()
@@ -169,5 +184,10 @@ class Server:
             work.result = msgspec.msgpack.encode(await self._handle(body, message))
         except Exception as error:
             work.error = problem(error)
+        finally:
+            for timer in work.held.values():
+                timer.cancel()
         self.endpoint.count(started, work.error.code if work.error else None)
-        work.done.set()
+        work.done = True
+        for asker in list(work.held):
+            await self._release(work, asker)

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 from bisect import bisect_right
-from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import lru_cache
@@ -13,6 +12,7 @@ import anyio
 
 from deadreckon.errors import Unavailable
 from deadreckon.runtime.ports import Conflict, Message, NoAnswer, NoResponders, Stored
+from deadreckon.runtime.waiting import Mailbox
 from deadreckon.schemas import subjects
 
 _HOP_SECONDS = 0.0005
@@ -20,29 +20,10 @@ _HOP_SECONDS = 0.0005
 AppendHook = Callable[[Literal["before", "after"], str], None]
 
 
-class Subscription:
-    """It has asyncio's own primitives, since a simulated run spends most of its time here."""
-
+class Subscription(Mailbox[Any]):
     def __init__(self, connection: "Connection", subject: str, queue: str) -> None:
+        super().__init__()
         self.connection, self.subject, self.queue = connection, subject, queue
-        self._items: deque[Any] = deque()
-        self._waiter: asyncio.Future[None] | None = None
-
-    def put(self, item: object) -> None:
-        self._items.append(item)
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
-
-    def __aiter__(self) -> "Subscription":
-        return self
-
-    async def __anext__(self) -> Any:
-        if self._items:
-            await asyncio.sleep(0)
-        while not self._items:
-            self._waiter = asyncio.get_running_loop().create_future()
-            await self._waiter
-        return self._items.popleft()
 
 
 @lru_cache(maxsize=4096)
