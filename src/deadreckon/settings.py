@@ -3,7 +3,7 @@
 import getpass
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
@@ -134,6 +134,10 @@ def is_file_reference(tools: str) -> bool:
     return tools.lower().endswith(".py") or "/" in tools
 
 
+def anchored_tools(references: Iterable[str], base: Path | None = None) -> tuple[str, ...]:
+    return tuple(str(absolute(each, base)) if is_file_reference(each) else each for each in references)
+
+
 def _spelled(name: str, value: object, where: str) -> object:
     """As the types spell it. They would pass over a misspelt key, so that is refused here."""
     match value:
@@ -183,7 +187,7 @@ def read_file(path: Path) -> dict[str, Any]:
         table["mcp"] = {name: _mcp_server(name, value, path) for name, value in table["mcp"].items()}
     values = {name: _convert(name, value, str(path)) for name, value in table.items()}
     if "tools" in values:
-        values["tools"] = tuple(str(absolute(t, path.parent)) if is_file_reference(t) else t for t in values["tools"])
+        values["tools"] = anchored_tools(values["tools"], path.parent)
     if "model" in values:
         values["model"] = anchored_model(values["model"], path.parent)
     return _anchored(values, path.parent)

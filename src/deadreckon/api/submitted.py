@@ -47,7 +47,7 @@ class Event(Struct, frozen=True):
 def references(task_id: str, tools: Sequence[Tool[..., Any] | str | Path]) -> tuple[str, ...]:
     """Tools that are passed as objects go in a module that exists only in this process."""
     named = [str(each) for each in tools if not isinstance(each, Tool)]
-    named = [str(configuration.absolute(each)) if configuration.is_file_reference(each) else each for each in named]
+    named = [*configuration.anchored_tools(named)]
     if objects := [each for each in tools if isinstance(each, Tool)]:
         named.append(f"passed_to_submit_by_the_program_of_{task_id}")
         module = sys.modules[named[-1]] = ModuleType(named[-1])

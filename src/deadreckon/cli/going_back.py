@@ -18,7 +18,7 @@ from deadreckon.schemas.commands import Rewind
 from deadreckon.schemas.work import Fork
 
 
-class Standing(Struct, frozen=True):
+class OutsideAction(Struct, frozen=True):
     """An outside action since the point that was gone back to."""
 
     op: str
@@ -33,12 +33,12 @@ class Standing(Struct, frozen=True):
 class _Step(NamedTuple):
     task_id: str
     headline: str
-    standing: list[Standing]
+    standing: list[OutsideAction]
 
 
-def _standing(task: Task, at: int) -> list[Standing]:
+def _standing(task: Task, at: int) -> list[OutsideAction]:
     return [
-        Standing(
+        OutsideAction(
             op.id,
             op.tool,
             op.args.value,

@@ -61,7 +61,7 @@ def of_settings(flags: dict[str, Any]) -> Inventory:
     here = _surroundings(settings, settings.model, _accounts(settings, settings.sandbox_terms, None))
     reserve_stdout()
     os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # or boto3 would ask for credentials as a tool is made
-    tools = load_tools(setups.tool_references(settings.tools), str(configuration.current_directory()))
+    tools = load_tools(configuration.anchored_tools(settings.tools), str(configuration.current_directory()))
     if settings.mcp:
         from deadreckon.mcp.contracts import stated_tools
 

@@ -48,7 +48,7 @@ def inventory(task_id: str | None, check: bool, markdown: bool, as_json: bool, *
       deadreckon inventory --tools tools.py --sandbox --check
       deadreckon inventory fix-1
     """
-    from deadreckon.cli import documents, inventorying, report_views, session
+    from deadreckon.cli import documents, inventory_views, inventorying, session
     from deadreckon.cli.terminal import inform
 
     form = _form(markdown, as_json)
@@ -60,7 +60,7 @@ def inventory(task_id: str | None, check: bool, markdown: bool, as_json: bool, *
         )
     else:
         found = session.with_client(inventorying.of_task, task_id)
-    documents.show(found, report_views.of_inventory(found), form)
+    documents.show(found, inventory_views.of_inventory(found), form)
     if check and found.undeclared:
         inform(f"Not fully declared: {', '.join(each.name for each in found.connections if each.undeclared)}")
         return 1

@@ -1,12 +1,9 @@
-"""Reports and inventories as outlines for people."""
+"""A report as an outline for people."""
 
-import json
-from collections import Counter
 from collections.abc import Iterator
 
-from deadreckon.cli.documents import Document, Entry, Line, Section
+from deadreckon.cli.documents import Document, Entry, Line, Section, caveats
 from deadreckon.projections import routes
-from deadreckon.projections.inventory import Connection, Inventory, Kind
 from deadreckon.projections.report import Report
 from deadreckon.projections.report_changes import Change
 from deadreckon.projections.report_files import Reset
@@ -14,20 +11,10 @@ from deadreckon.schemas import limits
 
 _STANDINGS = {"stands": "REMAINS", "unknown": "UNKNOWN", "exposed": "EXPOSED", "ruled_out": "ruled out"}
 _ACCESS = {"withdrawn": "withdrawn", "ending": "ENDING", "unknown": "UNKNOWN", "open": "NOT WITHDRAWN"}
-_GROUPS: dict[str, tuple[Kind, ...]] = {
-    "Tools": ("tool",),
-    "What commands can reach": ("commands", "network", "shared_folder"),
-    "Secrets and signed-in accounts": ("secret", "account"),
-    "What deadreckon itself uses": ("model", "store", "log"),
-}
 
 
 def _commands(commands: list[str]) -> list[Line]:
     return [Line(code=command) for command in commands]
-
-
-def _caveats(caveats: list[str]) -> list[Section]:
-    return [Section("What this does not cover", [Entry(caveat) for caveat in caveats])] if caveats else []
 
 
 def _reset(reset: Reset) -> Entry:
@@ -82,53 +69,6 @@ def of_report(report: Report) -> Document:
             Section("Which remote changes remain?", list(_changes(report.changes)), "No outside action is on record."),
             Section("Which access was withdrawn?", access, "None is on record."),
             Section("What still needs a person?", needs, "Nothing."),
-            *_caveats(report.caveats),
+            *caveats(report.caveats),
         ],
-    )
-
-
-def _connection(each: Connection) -> Entry:
-    def said(option: str, value: str | None) -> str | None:
-        return "UNDECLARED" if option in each.undeclared else value
-
-    reversible = None if each.reversible is None else "yes" if each.reversible else "NO"
-    states = Counter((each.used or {}).values())
-    facts = {
-        "permits": each.permits,
-        "effect": said("effect", None),
-        "revoked by": said("revoked_by", each.revoked_by),
-        "activity log": said("activity_log", each.activity_log),
-        "reversible": said("reversible", reversible),
-        "route": each.route and routes.NAMES[each.route],
-        "used": None if each.used is None else ", ".join(f"{n} {state}" for state, n in states.items()) or "never",
-    }
-    lines = [Line(f"{label}: {value}") for label, value in facts.items() if value]
-    title = f"{each.name}: {each.resource or 'UNDECLARED resource'}" if each.name != each.resource else each.name
-    return Entry(title, [*lines, *map(Line, each.notes)], each.events)
-
-
-def of_inventory(inventory: Inventory) -> Document:
-    connections = inventory.connections
-    gaps = [
-        Entry(
-            f"{each.name} lacks {', '.join(each.undeclared)}",
-            [Line("Give them to", "@tool or .declare()")]
-            if each.kind == "tool"
-            else [
-                Line(
-                    "Give them in deadreckon.toml, under", f"[connections.{json.dumps(each.name, ensure_ascii=False)}]"
-                )
-            ],
-        )
-        for each in connections
-        if each.undeclared
-    ]
-    groups = [
-        Section(title, [_connection(each) for each in connections if each.kind in kinds], "None.")
-        for title, kinds in _GROUPS.items()
-    ]
-    return Document(
-        f"Inventory of {inventory.task or 'the settings here'}",
-        [f"{len(connections)} connections leave the recovery boundary. Not fully declared: {inventory.undeclared}."],
-        [*groups, Section("Undeclared", gaps, "Nothing."), *_caveats(inventory.caveats)],
     )

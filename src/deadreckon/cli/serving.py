@@ -53,7 +53,7 @@ def serve(names: Sequence[str], pool: str, as_json: bool, **flags: object) -> No
     if settings.is_outside_client:
         raise UsageError("a token cannot host a service. Give it its own login, in DEADRECKON_NATS_CREDENTIALS.")
     terminal.reserve_stdout()
-    references = setups.tool_references(settings.tools)
+    references = configuration.anchored_tools(settings.tools)
     if "executor" in names:
         setups.check_pool_tools(references, settings)
         if settings.sandbox:

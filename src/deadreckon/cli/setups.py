@@ -75,10 +75,6 @@ def sandbox_notice(terms: Sandbox | None) -> str:
     return f"Commands run in the sandbox, {'with' if terms.network else 'with no'} network{shared}."
 
 
-def tool_references(tools: Sequence[str]) -> tuple[str, ...]:
-    return tuple(str(absolute(each)) if configuration.is_file_reference(each) else each for each in tools)
-
-
 def hint_at_contracts(tools: mcp_tools.Tools) -> None:
     bare = [tool.name for tool in tools.values() if not tool.contract.declared]
     for name in bare[:_HINTS]:
@@ -97,7 +93,10 @@ def stated(settings: Settings, flags: Flags, names: Sequence[str]) -> dict[str, 
     if "model" in changes:
         changes["model"] = configuration.anchored_model(changes["model"])
     if "tools" in changes:
-        changes |= {"tools": tool_references(settings.tools), "directory": str(configuration.current_directory())}
+        changes |= {
+            "tools": configuration.anchored_tools(settings.tools),
+            "directory": str(configuration.current_directory()),
+        }
     if "exclude" in changes or not settings.default_excludes:
         changes["exclude"] = (*(DEFAULT_EXCLUDES if settings.default_excludes else ()), *settings.exclude)
     # Only a flag turns it off: a settings file may be the agent's own work.

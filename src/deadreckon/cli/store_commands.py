@@ -74,9 +74,9 @@ def doctor(as_json: bool) -> int:
     Example:
       DEADRECKON_STORE=s3://bucket/agents deadreckon doctor
     """
-    from deadreckon.cli import maintaining
+    from deadreckon.cli import diagnosing
 
-    return maintaining.doctor(as_json)
+    return diagnosing.doctor(as_json)
 
 
 @click.command("rotate-key")

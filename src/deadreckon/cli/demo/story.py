@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from deadreckon.cli.demo.tickets import TicketService
+from deadreckon.cli.scratch_home import let_services_exit
 from deadreckon.cli.terminal import inform, print_json, print_text
 from deadreckon.errors import DeadreckonError
-from deadreckon.host.background import FINGERPRINT_FILE
 from deadreckon.host.home import Home
 
 _STEP_SECONDS = 60.0
@@ -121,14 +121,6 @@ class _Demo:
         }
         self._say("\nChecked:\n" + "\n".join(f"  {'ok    ' if ok else 'FAILED'} {text}" for text, ok in checks.items()))
         return {"ok": all(checks.values()), "tickets": tickets, "checks": checks, "story": story, "task": task}
-
-
-def let_services_exit(home: Home) -> None:
-    """They exit when this file is gone."""
-    (home.run / FINGERPRINT_FILE).unlink(missing_ok=True)
-    deadline = time.monotonic() + _STEP_SECONDS
-    while home.lock("nats").is_held() and time.monotonic() < deadline:
-        time.sleep(0.02)
 
 
 def play(as_json: bool) -> int:

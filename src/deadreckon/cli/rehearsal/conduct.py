@@ -19,7 +19,7 @@ from deadreckon.cli.rehearsal.evidence import FILE_NAME, Evidence, Result
 from deadreckon.cli.rehearsal.stage import Stage
 from deadreckon.cli.terminal import inform, print_json, print_text
 from deadreckon.errors import DeadreckonError, UsageError, describe
-from deadreckon.settings import absolute
+from deadreckon.settings import absolute, anchored_tools
 
 LOCAL_PLAN = Path(__file__).parent / "local" / "plan.toml"
 _TEMPLATE = ("plan.toml", "tools.py", "service.py")
@@ -123,7 +123,7 @@ def rehearse(
         if plan.prepare:
             _prepare(plan.prepare, stack)
             _check_values(bound, results)
-        stage = stack.enter_context(closing(Stage(root, places.tool_references(plan), evidence)))
+        stage = stack.enter_context(closing(Stage(root, anchored_tools(plan.tools), evidence)))
         try:
             for step in steps:
                 _perform(step, stage, evidence)

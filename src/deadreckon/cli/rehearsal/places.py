@@ -21,7 +21,7 @@ from deadreckon.schemas import limits
 from deadreckon.schemas.values import shorten
 from deadreckon.services.executor.invocation import invoke
 from deadreckon.services.executor.loading import BUILT_IN, import_reference, load_tools
-from deadreckon.settings import absolute, is_file_reference
+from deadreckon.settings import absolute, anchored_tools
 from deadreckon.storage.jsonable import as_text
 from deadreckon.tools import Call, InvalidArguments, Signature, Tool
 
@@ -49,13 +49,9 @@ def _listed(outcome: Outcome, what: str) -> list[Any]:
     return outcome.value
 
 
-def _located(reference: str) -> str:
-    return str(absolute(reference)) if is_file_reference(reference) else reference
-
-
 def load_function(reference: str) -> Callable[..., Any]:
     source, _, name = reference.rpartition(":")
-    function = getattr(import_reference(_located(source), str(Path.cwd())), name, None) if source else None
+    function = getattr(import_reference(anchored_tools([source])[0], str(Path.cwd())), name, None) if source else None
     if not callable(function):
         raise UsageError(f"{reference!r} names no function. Write FILE.py:NAME or MODULE:NAME.")
     return function  # type: ignore[no-any-return]
@@ -167,13 +163,9 @@ class Probe:
         return done.stdout
 
 
-def tool_references(plan: Plan) -> list[str]:
-    return [_located(reference) for reference in plan.tools]
-
-
 def bind(plan: Plan, path: Path) -> list[Place]:
     """Imports the plan's code, relative to the current directory, and calls none of it."""
-    tools, places = load_tools(tool_references(plan), str(Path.cwd())), []
+    tools, places = load_tools(anchored_tools(plan.tools), str(Path.cwd())), []
     for name, action in plan.actions.items():
         try:
             if action.tool not in tools and action.tool not in BUILT_IN:

@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from deadreckon.cli.demo.story import let_services_exit
 from deadreckon.cli.rehearsal.evidence import Evidence, Result
 from deadreckon.cli.rehearsal.places import Inconclusive, Place, Probe
+from deadreckon.cli.scratch_home import let_services_exit
 from deadreckon.host.home import Home
 from deadreckon.schemas import limits
 from deadreckon.storage.jsonable import as_text
