@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from deadreckon import tool
+from deadreckon.cli import verifying
 from deadreckon.client import Client
 from deadreckon.errors import Forbidden, NotFound
 from deadreckon.projections import chain, forking, promises, verification
@@ -91,6 +92,12 @@ def test_another_key_fails_against_yours_and_is_otherwise_not_called_checked():
     assert (unchecked.ok, unchecked.key_checked, unchecked.key == PUBLIC) == (True, False, False)
     assert ("signature", None) in problems(resigned.replace(unchecked.key.encode(), PUBLIC.encode()), PUBLIC)
     assert problems(BUNDLE.replace(b'"by":"ann"', b'"by":"bob"'), PUBLIC) == [("signature", None)]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_key_file_as_a_windows_shell_writes_it(tmp_path, encoding):
+    (tmp_path / "key").write_text(f"{PUBLIC}\r\n", encoding)
+    assert verifying._key(str(tmp_path / "key")) == PUBLIC
 
 
 def test_lines_of_another_export_do_not_fit():

@@ -7,7 +7,7 @@ import json
 import pytest
 
 from deadreckon import Rejected, tool
-from deadreckon.cli import comparing, exporting, querying, views
+from deadreckon.cli import comparing, exporting, querying, setups, views
 from deadreckon.cli.fleet import backup_file, provisioning
 from deadreckon.client import Client
 from deadreckon.errors import Refused, UsageError
@@ -95,3 +95,21 @@ def test_fleet_init_refuses_a_folder_with_another_programs_fleet_json(tmp_path):
     (tmp_path / "fleet.json").write_text("// not ours")
     with pytest.raises(Refused, match="Name a new folder"):
         provisioning.init(tmp_path, "localhost")
+
+
+def test_columns_of_one_name_all_reach_the_json():
+    (row,) = json.loads(querying.render("json", ["a", "a:3", "a"], [[1, 2, 3]]))
+    assert list(row.values()) == [1, 2, 3]
+
+
+@simulated
+async def test_a_file_whose_name_is_not_utf8_is_reported_as_json(bench, capsys):
+    await bench.sql("SELECT 1")
+    await querying.sql(Client(bench.user.context), "SELECT 1", None, "csv", bench.root / "caf\udce9.csv", True)
+    assert json.loads(capsys.readouterr().out)["file"].endswith("caf\\xe9.csv")
+
+
+def test_a_workspace_below_a_file_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(UsageError, match="is not a folder"):
+        setups.workspace_folder(str(tmp_path / "file/new"), tmp_path / "home")

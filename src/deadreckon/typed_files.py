@@ -15,11 +15,14 @@ from deadreckon.errors import UsageError
 T = TypeVar("T", bound=Struct)
 
 
+def decoded(data: bytes) -> str:
+    """Whatever byte order mark an editor or a shell gave it."""
+    return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+
+
 def read_text(path: Path) -> str:
-    """Whatever byte order mark an editor gave it."""
     try:
-        data = path.read_bytes()
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return decoded(path.read_bytes())
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:

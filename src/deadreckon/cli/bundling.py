@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
-from deadreckon.cli.outputs import new_file
+from deadreckon.cli.outputs import new_file, shown
 from deadreckon.cli.terminal import inform, print_json, print_text
 from deadreckon.client import Client
 from deadreckon.errors import Refused
@@ -55,7 +55,7 @@ async def export(client: Client, task_id: str, given: str, as_json: bool) -> Non
         inform(f"Note: {note}")
     if as_json:
         facts = {name: getattr(verdict, name) for name in ("task", "events", "values", "head", "key", "ok")}
-        print_json({"file": str(target).encode(errors="backslashreplace").decode(), **facts})
+        print_json({"file": shown(target), **facts})
     else:
         print_text(f"{target} holds {task_id} up to event {verdict.events}, signed with the key {verdict.key}")
 

@@ -9,7 +9,7 @@ from typing import IO, cast
 
 import anyio
 
-from deadreckon.cli.outputs import new_file
+from deadreckon.cli.outputs import new_file, shown
 from deadreckon.cli.terminal import inform, print_json, print_text
 from deadreckon.client import Client
 from deadreckon.errors import NotFound, Refused
@@ -89,7 +89,7 @@ async def restore_files(client: Client, task_id: str, given: str, at: int | None
             f"These files were made at {task.workspace_path}. Any that hold that path, such as a venv, work only there."
         )
     if as_json:
-        print_json({"id": task_id, "to": tree.shown(os.fsencode(target)), "snapshot": snapshot, "dropped": dropped})
+        print_json({"id": task_id, "to": shown(target), "snapshot": snapshot, "dropped": dropped})
     else:
         what = "what Git holds" if snapshot.git_only else f"{snapshot.entries} entries ({snapshot.size} bytes)"
         print_text(f"{task_id}: restored {what} to {target}")

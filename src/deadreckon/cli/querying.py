@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from deadreckon.cli.outputs import shown
 from deadreckon.cli.terminal import inform, json_line, print_bytes, print_json, print_text, results, table
 from deadreckon.client import Client
 from deadreckon.errors import NotFound, UsageError
@@ -46,7 +47,10 @@ def render(form: str, columns: Sequence[str], rows: list[list[Any]]) -> bytes:
     if form == "json":
         names: list[str] = []
         for column in columns:  # a join may give two columns one name
-            names.append(column if column not in names else f"{column}:{len(names) + 1}")
+            name = column
+            while name in names:
+                name += f":{len(names) + 1}"
+            names.append(name)
         return json_line([dict(zip(names, row, strict=True)) for row in rows])
     if form == "csv":
         text = io.StringIO()
@@ -68,7 +72,7 @@ async def sql(client: Client, query: str, task: str | None, form: str, output: P
         data = render(form, *await client.sql(query, task))
     if output is not None:
         output.write_bytes(data)
-        written = {"file": str(output), "format": form, "bytes": len(data)}
+        written = {"file": shown(output), "format": form, "bytes": len(data)}
         print_json(written) if as_json else inform(f"wrote {len(data)} bytes to {output}")
     elif form == "table" or (form == "csv" and results().isatty()):
         print_text(data.decode().rstrip("\r\n"))

@@ -115,7 +115,7 @@ def stated(settings: Settings, flags: Flags, names: Sequence[str]) -> dict[str, 
 
 def workspace_folder(given: str, home: Path) -> Path:
     folder = absolute(given)
-    if not given or (folder.exists() and not folder.is_dir()):
+    if not given or any(each.exists() and not each.is_dir() for each in (folder, *folder.parents)):
         raise UsageError(f"the workspace {given!r} is not a folder")
     if folder.is_relative_to(home):
         raise UsageError(

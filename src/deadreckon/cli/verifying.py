@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 import click
 
@@ -11,16 +12,17 @@ from deadreckon.errors import Damaged, UsageError
 from deadreckon.projections import verification
 from deadreckon.projections.verification import NotABundle, Verdict
 from deadreckon.schemas import bundle, limits
+from deadreckon.typed_files import decoded
 
 _KEY = re.compile(f"(?:{bundle.KEY_PREFIX})?([0-9a-f]{{64}})")
-_KEY_FILE_CHARS = 1024
+_KEY_FILE_BYTES = 1024
 
 
 def _key(given: str) -> str:
     match = _KEY.fullmatch(given.strip().lower())
     if match is None and os.path.exists(given):
-        with open(given, encoding="utf-8-sig", errors="replace") as file:
-            match = _KEY.fullmatch(file.read(_KEY_FILE_CHARS).strip().lower())
+        with open(given, "rb") as file, suppress(UnicodeError):
+            match = _KEY.fullmatch(decoded(file.read(_KEY_FILE_BYTES)).strip().lower())
     if match is None:
         raise UsageError(
             f"--key {given!r} is neither a key ({bundle.KEY_PREFIX} and 64 hex digits) nor a file that holds one. "

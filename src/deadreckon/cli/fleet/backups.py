@@ -11,6 +11,7 @@ from typing import Any
 
 from deadreckon.cli.fleet import backup_file
 from deadreckon.cli.fleet.backup_file import End, Header, Key, Message
+from deadreckon.cli.outputs import shown
 from deadreckon.errors import Damaged, Refused, UsageError
 from deadreckon.host.locks import Lock
 from deadreckon.host.nats_accounts import JANITOR
@@ -63,7 +64,7 @@ async def create(settings: Settings, path: Path) -> dict[str, Any]:
                 for name in sorted(str(each.relative_to(keys)) for each in keys.rglob("*")):
                     if _KEPT_KEYS.fullmatch(name):
                         backup.add(Key(name, (keys / name).read_bytes()))
-    return {"file": str(path), "taken": taken, "tasks": len(tasks), "events": events}
+    return {"file": shown(path), "taken": taken, "tasks": len(tasks), "events": events}
 
 
 async def restore(settings: Settings, path: Path) -> dict[str, Any]:
