@@ -271,3 +271,11 @@ async def test_past_the_limit_of_tools_only_a_spare_one_gives_way(bench, monkeyp
         await worker.report(step)
         assert (await worker.next(name="b", tool="pay"))["do"] == "perform"
     assert list((await bench.until(lambda _: True)).contracts) == ["pay"]
+
+
+@simulated
+async def test_a_receipt_is_not_lost_for_its_shape(bench):
+    worker, deep = await begin(bench), json.loads("[" * 100 + "]" * 100)
+    async with worker.alive():
+        assert (await worker.report(await worker.next(), receipt={"id": 7, "tree": deep}))["ok"]
+        assert (await worker.next())["value"]["id"] == 7

@@ -1,6 +1,7 @@
 """`@tool`: schemas, validation, and contracts that make no sense."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -56,6 +57,19 @@ def test_calls_that_mean_the_same_compare_equal():
 def test_arguments_that_do_not_fit_are_refused(wrong):
     with pytest.raises(InvalidArguments, match=next(iter(wrong))):
         order.validate(ORDER | wrong)
+
+
+def test_a_parameters_type_may_have_any_name_and_a_partial_needs_one():
+    @dataclass
+    class Arguments:
+        count: int
+
+    def act(given: Arguments):
+        pass
+
+    jsonschema.validate({"given": {"count": 1}}, tool(act).definition.parameters)
+    with pytest.raises(ToolError, match="Pass name="):
+        tool(partial(act))
 
 
 def test_a_tool_is_still_a_function():

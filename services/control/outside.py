@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import anyio
-import msgspec
 from msgspec.structs import replace
 
 from deadreckon import settings
@@ -24,15 +23,11 @@ from deadreckon.services.control import instructions
 from deadreckon.services.control.admission import Caller
 from deadreckon.services.control.instructions import Carry, Tell
 from deadreckon.storage import payloads
-from deadreckon.storage.jsonable import problem_with
+from deadreckon.storage.jsonable import jsonable, problem_with
 from deadreckon.storage.repository import Repository
-from deadreckon.tools import canonical_form
+from deadreckon.tool_arguments import canonical_json
 
 Plan = Callable[[Task], ev.Body | Carry | Tell]
-
-
-def _canonical(arguments: object) -> bytes:
-    return msgspec.json.encode(canonical_form(arguments), order="sorted")
 
 
 def _storable(value: object) -> None:
@@ -142,7 +137,7 @@ class Exchange:
 
     async def _gate(self, command: cmd.Claim | cmd.Finish, op: Operation) -> None:
         await self._load_policy(command.epoch)
-        fingerprint = op.fingerprint or attempts.fingerprint(op.tool, _canonical(await self._unpack(op.args)))
+        fingerprint = op.fingerprint or attempts.fingerprint(op.tool, canonical_json(await self._unpack(op.args)))
 
         def gated(state: Task, *, claiming: bool) -> ev.Body | None:
             if state.in_flight or command.request_id in state.requests:
@@ -160,7 +155,7 @@ class Exchange:
         _storable(command.args)
         if self._context.log.mask.finds_in((name, command.args)):
             raise UsageError(f"the call {tool} holds a secret, which would be masked. Have the tool read it itself.")
-        hashed = digest(_canonical(command.args))[:32]
+        hashed = digest(canonical_json(command.args))[:32]
         known = self._state.calls.get(name)
         args = known.args if known and known.digest == hashed else await self._pack(command.args)
 
@@ -196,13 +191,14 @@ class Exchange:
     async def _report(self, command: cmd.Report) -> bool:
         decide = partial(instructions.reported, command=command, login=self._caller.login)
         needed = decide(self._state, receipt=Payload()) is not None
-        receipt = await self._pack(command.receipt) if needed else Payload()
+        receipt = await self._pack(jsonable(command.receipt)) if needed else Payload()
         event = await self._append(partial(decide, receipt=receipt), command.request_id)
         return isinstance(event.body, ev.EvidenceRecorded) if event else not self._state.holds(command.epoch)
 
     async def _found(self, command: cmd.Found) -> None:
         instructions.require_lease(self._state, command.epoch, self._caller.login)
-        receipts = tuple([await self._pack(each) for each in (command.receipts or [])[: limits.RECEIPTS_PER_LOOKUP]])
+        kept = (command.receipts or [])[: limits.RECEIPTS_PER_LOOKUP]
+        receipts = tuple([await self._pack(jsonable(each)) for each in kept])
         await self._fenced(
             command.epoch,
             lambda state: instructions.looked_up(state, command, receipts, self._now()),

@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
-
 from deadreckon.schemas.contracts import Contract, Reach
-from deadreckon.tools import Call, InvalidArguments, Signature, Tool, canonical_form, tool
+from deadreckon.tool_arguments import canonical_json, converted
+from deadreckon.tools import Call, InvalidArguments, Signature, Tool, tool
 
 Function = Callable[[Call, dict[str, Any]], Any]
 
@@ -19,6 +18,25 @@ class RawSignature(Signature):
 
     def bind(self, call: Call, arguments: dict[str, Any]) -> Callable[[], Any]:
         return lambda: self.function(call, arguments)
+
+
+class _Borrowed(Signature):
+    """Another tool's lookup or undo, which expects that tool's types and defaults, and would misread plain JSON."""
+
+    def __init__(self, companion: Signature, lender: Signature) -> None:
+        vars(self).update(vars(companion))
+        self._lent = [each for each in lender.parameters.values() if self.takes_any or each.name in self.parameters]
+
+    def bind(self, call: Call, arguments: dict[str, Any]) -> Callable[[], Any]:
+        def run() -> Any:
+            typed = {
+                each.name: converted(arguments[each.name], each.annotation) if each.name in arguments else each.default
+                for each in self._lent
+                if each.name in arguments or each.default is not each.empty
+            }
+            return Signature.bind(self, call, arguments | typed)()
+
+        return run
 
 
 class DynamicTool(Tool[..., Any]):
@@ -40,7 +58,10 @@ class DynamicTool(Tool[..., Any]):
         model = like or named
         self.function, self.name, self.description = function, name, description
         self.signature = RawSignature(function)
-        self.lookup_signature, self.undo_signature = model.lookup_signature, model.undo_signature
+        self.lookup_signature, self.undo_signature = (
+            _Borrowed(each, model.signature) if each and not isinstance(model, DynamicTool) else each
+            for each in (model.lookup_signature, model.undo_signature)
+        )
         self.revoke_signature = model.revoke_signature
         self._contract: Contract = model._contract
         self._reach: Reach = model._reach
@@ -62,4 +83,4 @@ class DynamicTool(Tool[..., Any]):
     def validate(self, arguments: object) -> tuple[dict[str, Any], bytes]:
         if not isinstance(arguments, dict):
             raise InvalidArguments("they must be a JSON object")
-        return arguments, msgspec.json.encode(canonical_form(arguments), order="sorted")
+        return arguments, canonical_json(arguments)

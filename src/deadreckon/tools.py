@@ -5,8 +5,7 @@ import math
 import re
 import typing
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
@@ -23,6 +22,7 @@ from deadreckon.schemas.contracts import (
     Route,
     ToolDefinition,
 )
+from deadreckon.tool_arguments import canonical_json, converted, shape_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -68,31 +68,6 @@ class Uncertain(_Outcome):
 
 class InvalidArguments(ValueError):
     """The model's arguments do not fit the tool's signature."""
-
-
-def _decode_model(kind: type, value: object) -> object:
-    if hasattr(kind, "model_validate"):  # pydantic, without importing it
-        return kind.model_validate(value)
-    if issubclass(kind, Path) and isinstance(value, str):
-        return kind(value)
-    raise TypeError(f"Expected `{kind.__name__}`")
-
-
-def canonical_form(value: Any) -> Any:
-    """Plain values, with every default filled in and every set in order."""
-    if isinstance(value, msgspec.Struct):
-        return canonical_form(msgspec.structs.asdict(value))
-    if is_dataclass(value):
-        return {field.name: canonical_form(getattr(value, field.name)) for field in fields(value)}
-    if hasattr(value, "model_dump"):
-        return canonical_form(value.model_dump())
-    if isinstance(value, dict):
-        return {str(key): canonical_form(item) for key, item in value.items()}
-    if isinstance(value, set | frozenset):
-        return sorted(map(canonical_form, value), key=repr)
-    if isinstance(value, list | tuple):
-        return [canonical_form(item) for item in value]
-    return msgspec.to_builtins(value, enc_hook=str)
 
 
 class Signature:
@@ -148,7 +123,7 @@ class Tool(Generic[P, R]):
             raise ToolError(f"{name}: a model cannot be told what **keywords takes. Name each parameter.")
         if REPEAT_ARGUMENT in self.signature.parameters:
             raise ToolError(f"{name}: the parameter name {REPEAT_ARGUMENT} is reserved. Rename it.")
-        self._arguments, self._schema = _shape(name, self.signature)
+        self._arguments, self._schema = shape_of(name, function, tuple(self.signature.parameters.values()))
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -216,65 +191,13 @@ class Tool(Generic[P, R]):
     def validate(self, arguments: object) -> tuple[dict[str, Any], bytes]:
         """The arguments as the function wants them, and a form that is equal for calls that mean the same."""
         try:
-            parsed = msgspec.convert(arguments, self._arguments, dec_hook=_decode_model)
+            parsed = converted(arguments, self._arguments)
         except msgspec.ValidationError as error:
             raise InvalidArguments(str(error)) from error
         values, parameters = msgspec.structs.asdict(parsed), self.signature.parameters
         # Defaults stay out, so that a deploy that adds an optional parameter does not blind the repeat guard.
         stated = {name: value for name, value in values.items() if value != parameters[name].default}
-        return values, msgspec.json.encode(canonical_form(stated), order="sorted")
-
-
-_shapes: dict[object, tuple[type[msgspec.Struct], dict[str, Any]]] = {}
-
-
-def _shape(name: str, signature: Signature) -> tuple[type[msgspec.Struct], dict[str, Any]]:
-    """Kept by code and parameters, since the built-in tools are made anew for each lease."""
-    key = getattr(signature.function, "__code__", None), tuple(signature.parameters.values())
-    with suppress(KeyError, TypeError):  # a default may not be hashable
-        return _shapes[key]
-    arguments = _arguments_struct(name, signature)
-    shape = arguments, _schema(name, arguments)
-    with suppress(TypeError):
-        _shapes[key] = shape
-    return shape
-
-
-def _arguments_struct(name: str, signature: Signature) -> type[msgspec.Struct]:
-    def field(parameter: inspect.Parameter) -> Any:
-        default = parameter.default
-        if default is parameter.empty:
-            return parameter.name, parameter.annotation
-        if isinstance(default, list | dict | set):
-            default = msgspec.field(default_factory=default.copy)
-        return parameter.name, parameter.annotation, default
-
-    specs = [field(parameter) for parameter in signature.parameters.values()]
-    try:
-        return msgspec.defstruct("Arguments", specs, kw_only=True, forbid_unknown_fields=True)
-    except TypeError as error:
-        raise ToolError(f"{name}: {error}") from error
-
-
-def _schema(name: str, arguments: type[msgspec.Struct]) -> dict[str, Any]:
-    borrowed: dict[str, Any] = {}
-
-    def hook(kind: type) -> dict[str, Any]:
-        if hasattr(kind, "model_json_schema"):
-            schema: dict[str, Any] = kind.model_json_schema()
-            borrowed.update(schema.pop("$defs", {}))
-            return schema
-        if issubclass(kind, Path):
-            return {"type": "string"}
-        raise TypeError(f"{kind.__name__} has no JSON form")
-
-    try:
-        definitions = msgspec.json.schema(arguments, schema_hook=hook)["$defs"] | borrowed
-    except TypeError as error:
-        raise ToolError(f"{name}: {error}. Use JSON types, dataclasses or pydantic models as parameters.") from error
-    schema: dict[str, Any] = definitions.pop("Arguments")
-    schema.pop("title", None)
-    return schema | ({"$defs": definitions} if definitions else {})
+        return values, canonical_json(stated)
 
 
 def _checked_reach(name: str, terms: dict[str, Any]) -> Reach:
@@ -345,7 +268,7 @@ def tool(
     def decorate(target: Callable[..., Any]) -> Tool[..., Any]:
         if not callable(target):
             raise ToolError(f"@tool takes its options by name, as in @tool(effect={target!r})")
-        tool_name = name or target.__name__
+        tool_name = name or getattr(target, "__name__", f"a {type(target).__name__}")
         if not TOOL_NAME.fullmatch(tool_name):
             raise ToolError(f"{tool_name!r} cannot name a tool. Pass name= with 1 to 64 of A-Z, a-z, 0-9, _ and -.")
         options = {*Contract.__struct_fields__, *Reach.__struct_fields__} - {"lookup", "undo", "declared", "revoke"}
