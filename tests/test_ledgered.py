@@ -1,8 +1,12 @@
 """What the adapters share."""
 
+import json
+import math
+from datetime import date
+
 import pytest
 
-from deadreckon import UsageError
+from deadreckon import Call, UsageError, tool
 from deadreckon.adapters import ledgered
 
 
@@ -30,3 +34,27 @@ def test_misuse_says_what_to_write():
         ledgered.current_call()
     with pytest.raises(ImportError, match=r"deadreckon\[extra\]"), ledgered.needs_extra("extra"):
         __import__("no_such_framework")
+
+
+def test_a_borrowed_lookup_gets_arguments_as_its_own_tool_would():
+    @tool
+    def book(day: date, seats: int = 2):
+        pass
+
+    @book.lookup
+    def find(day: date, seats: int, note: str = ""):
+        return [day, seats, note]
+
+    lookup = ledgered.tool_for("t", print, {"t": book}).lookup_signature
+    assert lookup.bind(Call("k"), {"day": "2026-01-02", "note": "n"})() == [date(2026, 1, 2), 2, "n"]
+    with pytest.raises(ValueError, match="date"):
+        lookup.bind(Call("k"), {"day": "soon"})()
+
+
+@pytest.mark.slow
+@pytest.mark.anyio
+async def test_a_model_is_told_of_arguments_that_cannot_be_stored(client, task_id):
+    async with client.task(task_id) as task:
+        for value in (math.nan, "\ud83d", json.loads("[" * 100 + "]" * 100)):
+            outcome = await ledgered.perform(task, "call", ledgered.tool_for("t", print), {"a": value})
+            assert outcome.failed and outcome.text.startswith("Not run")

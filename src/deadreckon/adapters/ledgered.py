@@ -13,6 +13,7 @@ from deadreckon.errors import CallFailed, OutcomeUnknown, UsageError
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.values import Payload, shorten
+from deadreckon.storage.jsonable import problem_with
 from deadreckon.tools import TOOL_NAME, Call, InvalidArguments, Tool
 
 Contracts = Mapping[str, Tool[..., Any] | Mapping[str, Any]]
@@ -81,6 +82,13 @@ def split_repeat(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], str | No
     return own, shorten(str(own.pop(REPEAT_ARGUMENT, None) or ""), 64) or None
 
 
+def validated(tool: Tool[..., Any], arguments: dict[str, Any]) -> bytes:
+    """The canonical form of what a model sent. It comes again in every run, so it must never end the program."""
+    if problem := problem_with(arguments):
+        raise InvalidArguments(problem)
+    return tool.validate(arguments)[1]
+
+
 @dataclass
 class Outcome:
     """What a model may be told. Anything that needs a person is raised instead."""
@@ -116,7 +124,7 @@ async def perform(task: Task, name: str, tool: Tool[..., Any], arguments: Mappin
     """One call that a model chose, under the repeat guard. `arguments` may hold `repeat_of`."""
     own, repeat_of = split_repeat(arguments)
     with _told() as outcome:
-        tool.validate(own)
+        validated(tool, own)
         outcome.value = await task.perform(name, tool, own, guard_repeats=True, repeat_of=repeat_of)
     return outcome
 
@@ -124,6 +132,6 @@ async def perform(task: Task, name: str, tool: Tool[..., Any], arguments: Mappin
 def perform_blocking(task: BlockingTask, name: str, tool: Tool[..., Any], arguments: Mapping[str, Any]) -> Outcome:
     own, repeat_of = split_repeat(arguments)
     with _told() as outcome:
-        tool.validate(own)
+        validated(tool, own)
         outcome.value = task.perform(name, tool, own, guard_repeats=True, repeat_of=repeat_of)
     return outcome
