@@ -407,3 +407,40 @@ def test_reading_a_long_list_visits_each_part_once(lg):
     parts.reads = 0
     assert msgpack.decode(unpack(packed, parts)) == items
     assert parts.reads == 2 * len(items)
+
+
+def test_a_node_that_is_retried_keeps_its_receipts_and_tries_a_refused_call_anew(lg, run, sent):
+    from langgraph.types import RetryPolicy
+
+    refusals, blips = [Rejected("not yet")], [ConnectionError()]
+
+    def send(text: str) -> str:
+        """Send it."""
+        if text == "b" and refusals:
+            raise refusals.pop()
+        sent.append(text)
+        return f"sent {len(sent)}"
+
+    (ledgered,) = lg.ledgered([send], {"send": {"repeatable": True}})
+
+    def node(_):
+        receipts = [ledgered.invoke({"text": text}) for text in "aab"]
+        if blips:
+            raise blips.pop()
+        return {"messages": receipts}
+
+    retry = RetryPolicy(initial_interval=0, jitter=False, retry_on=Exception)
+    builder = lg.StateGraph(lg.MessagesState).add_node("node", node, retry_policy=retry)
+    graph = builder.add_edge(lg.START, "node").compile()
+
+    assert texts(run(lambda task: lg.durable(graph, task).invoke(GO))) == ["go", "sent 1", "sent 2", "sent 3"]
+    assert (sent, states(run.show())) == (["a", "a", "b"], ["confirmed", "confirmed", "failed", "confirmed"])
+
+
+def test_a_nodes_own_call_may_have_numbers_as_keys(lg, run):
+    def total(counts: dict[int, int]) -> str:
+        """Add them."""
+        return str(sum(key * count for key, count in counts.items()))
+
+    graph = lg.graph(lambda _: {"messages": lg.ledgered([total])[0].invoke({"counts": {2: 3}})})
+    assert texts(run(lambda task: lg.durable(graph, task).invoke(GO))) == ["go", "6"]

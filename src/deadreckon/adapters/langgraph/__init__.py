@@ -1,6 +1,6 @@
 """LangGraph: `durable(create_agent(recorded(model), ledgered(tools)), task)`."""
 
-from deadreckon.adapters.ledgered import needs_extra
+from deadreckon.adapters.ledgered import current_call, needs_extra
 
 with needs_extra("langgraph"):
     from deadreckon.adapters.langgraph.checkpointer import Checkpointer
@@ -8,4 +8,4 @@ with needs_extra("langgraph"):
     from deadreckon.adapters.langgraph.tools import ledgered
     from deadreckon.adapters.langgraph.turns import recorded
 
-__all__ = ["Checkpointer", "durable", "ledgered", "recorded"]
+__all__ = ["Checkpointer", "current_call", "durable", "ledgered", "recorded"]

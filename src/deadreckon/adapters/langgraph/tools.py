@@ -35,7 +35,7 @@ class _Use:
     def __init__(self, tool: "LedgeredTool", given: Any, config: RunnableConfig | None) -> None:
         self._tool, self._config = tool, ensure_config(config)
         scope, node = locate(self._config, f"the ledgered tool {tool.name}")
-        self._saver, self.task = scope.saver, scope.saver.task
+        self._scope, self._saver, self.task = scope, scope.saver, scope.saver.task
         is_call = isinstance(given, dict) and given.get("type") == "tool_call"
         self._call_id: str | None
         self._call_id, arguments = (given["id"], given["args"]) if is_call else (None, given)
@@ -44,7 +44,9 @@ class _Use:
         self._injected = {key: value for key, value in arguments.items() if key in tool.injected}
         self.arguments = {key: value for key, value in arguments.items() if key not in tool.injected}
         # A model's call has an id. One that the node's own code makes is known by its arguments.
-        self._name = scope.next_name(f"call/{fingerprint(node, tool.name, self._call_id or self.arguments)}")
+        self._name = scope.call_name(
+            f"call/{fingerprint(node, tool.name, self._call_id or self.arguments)}", self._config
+        )
         self._pause: GraphInterrupt | None = None
         self._answers_taken = 0
         self._pad = self._config["configurable"][CONFIG_KEY_SCRATCHPAD]
@@ -104,6 +106,8 @@ class _Use:
         return not (outcome.failed and _PAUSED in outcome.text)
 
     def result(self, outcome: Outcome) -> Any:
+        if outcome.failed:
+            self._scope.give_up(self._name)
         if isinstance(outcome.value, dict) and _RICH in outcome.value:
             # Answers go by position. Unless a replay skips its own, the node's next interrupt() would get them.
             for _ in range(outcome.value["answers"] - self._answers_taken):
