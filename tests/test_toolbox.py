@@ -103,6 +103,14 @@ def test_http_keeps_to_its_allow_list():
         toolbox.http_send([host(allowed)], lookup_url=other.url + "/{key}")
 
 
+def test_a_token_from_a_file_works_and_a_broken_one_is_refused_unquoted():
+    with GitHub() as github:
+        assert toolbox.github_issue("o/r", "token\n", api=github.url)(Call("k"), "title")["number"] == 1
+    with pytest.raises(ToolError, match="Authorization must be one line") as raised:
+        toolbox.http_send(["127.0.0.1"], headers={"Authorization": "hunter\n2"})
+    assert "hunter" not in str(raised.value)
+
+
 def test_a_connection_that_was_never_made_is_rejected(closed_port, tmp_path):
     address, call = f"127.0.0.1:{closed_port}", Call("k", workspace=tmp_path)
     git(tmp_path, "init", "-q")
@@ -260,6 +268,32 @@ def test_a_push_is_found_under_later_commits_and_overwrites_nothing(tmp_path, re
     with pytest.raises(Rejected):
         push.undo_signature.function(call, "main", first)
     assert git(tmp_path / "remote", "rev-parse", "main").strip() == theirs
+
+
+def test_a_push_that_would_move_nothing_is_refused_since_its_undo_would_remove_the_branch(tmp_path, remote):
+    git(tmp_path, "init", "-q", "ours")
+    theirs = commit(folder := tmp_path / "ours", "theirs")
+    git(folder, "push", "-q", remote, "HEAD:refs/heads/main")
+
+    with pytest.raises(Rejected, match=f"is at {theirs}"):
+        toolbox.git_push(remote, ["main"])(Call("k", workspace=folder), "main", theirs)
+
+
+def test_a_push_from_a_shallow_clone_heeds_neither_its_hooks_nor_its_config(tmp_path, remote):
+    git(tmp_path, "init", "-q", "theirs")
+    base = [commit(theirs := tmp_path / "theirs", name) for name in "ab"][-1]
+    git(theirs, "push", "-q", remote, "HEAD:refs/heads/main")
+    git(tmp_path, "clone", "-q", "--depth=1", "-b", "main", remote, "ours")
+    ours = commit(folder := tmp_path / "ours", "ours")
+    git(tmp_path, "init", "-q", "--bare", "elsewhere")
+    git(folder, "config", f"url.{tmp_path}/elsewhere.insteadOf", remote)
+    (hook := folder / ".git/hooks/pre-push").write_text(f"#!/bin/sh\ntouch {tmp_path}/ran\n")
+    hook.chmod(0o755)
+    push, call = toolbox.git_push(remote, ["main"]), Call("k", workspace=folder)
+
+    push(call, "main", ours, base)
+    assert (git(tmp_path / "remote", "rev-parse", "main").strip(), (tmp_path / "ran").exists()) == (ours, False)
+    assert push.lookup_signature.function(call, "main", base)
 
 
 @simulated

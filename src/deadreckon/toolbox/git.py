@@ -2,10 +2,12 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -39,15 +41,31 @@ class _Git:
             raise OSError(f"git {arguments[0]} failed: {done.stderr}")
         return done.stdout
 
+    @contextmanager
+    def apart_from(self, workspace: Path) -> Iterator[Path]:
+        """A repository with the workspace's objects. The agent writes its config and hooks, so those stay out."""
+        asked = ("--show-object-format", "--path-format=absolute", "--git-path", "objects", "--git-path", "shallow")
+        if (found := self.run(workspace, "rev-parse", *asked)).returncode:
+            raise Rejected(f"the workspace is not a repository: {found.stderr}")
+        object_format, objects, shallow = found.stdout.splitlines()
+        with tempfile.TemporaryDirectory() as scratch:
+            self.output(scratch, "init", "--bare", f"--object-format={object_format}")
+            Path(scratch, "objects/info/alternates").write_text(objects)
+            if os.path.isfile(shallow):
+                shutil.copy(shallow, scratch)
+            yield Path(scratch)
+
     def tip(self, folder: Path, ref: str) -> str:
         lines = (line.split("\t") for line in self.output(folder, "ls-remote", "--", self.url, ref).splitlines())
         return next((commit for commit, name in lines if name == ref), "")
 
     def swap(self, folder: Path, ref: str, old: str, new: str) -> None:
         try:
-            self.tip(folder, ref)  # a push that fails does not say whether it ever connected
+            tip = self.tip(folder, ref)  # a push that fails does not say whether it ever connected
         except OSError as error:
             raise Rejected(f"no connection to the remote was made: {error}", retry_after=0) from error
+        if tip != old:  # Git calls it a success if the branch is at `new`, and an undo would remove another's push
+            raise Rejected(f"the branch is at {tip or 'no commit'}, and must be at {old or 'no commit yet'}")
         flags = ("--porcelain", "--no-follow-tags", "--no-recurse-submodules", f"--force-with-lease={ref}:{old}")
         done = self.run(folder, "push", *flags, "--", self.url, f"{new}:{ref}")
         if refusal := re.search(r"^!\t.*\t(\[(remote )?rejected\].*)", done.stdout, re.MULTILINE):
@@ -59,12 +77,10 @@ class _Git:
         """Whether the remote branch is at this commit or has moved on from it."""
         if (tip := self.tip(folder, ref)) in ("", commit):
             return tip == commit
-        objects = self.output(folder, "rev-parse", "--path-format=absolute", "--git-path", "objects")
-        with tempfile.TemporaryDirectory() as scratch:  # a lookup must leave the workspace as it is
-            self.output(scratch, "init", "--bare", f"--object-format={'sha1' if len(commit) == 40 else 'sha256'}")
-            Path(scratch, "objects/info/alternates").write_text(objects)
-            self.output(scratch, "fetch", "--no-tags", "--", self.url, ref)
-            return commit in self.output(scratch, "rev-list", "FETCH_HEAD").split()
+        # With all of the history: a shallow clone's edge could hide the commit.
+        deepen = ["--unshallow"] if (folder / "shallow").exists() else []
+        self.output(folder, "fetch", "--no-tags", *deepen, "--", self.url, ref)
+        return commit in self.output(folder, "rev-list", "FETCH_HEAD").split()
 
 
 def git_push(
@@ -81,7 +97,8 @@ def git_push(
         raise ToolError(f"{name}: give the remote's URL, not its name, and a list of branch globs")
     git = _Git(url, timeout)
 
-    def checked(call: Call, branch: str, *commits: str) -> tuple[Path, str]:
+    @contextmanager
+    def checked(call: Call, branch: str, *commits: str) -> Iterator[tuple[Path, str]]:
         if call.workspace is None:
             raise Rejected("this task has no workspace to push from")
         ref = f"refs/heads/{branch}"
@@ -90,25 +107,28 @@ def git_push(
             raise Rejected(f"the branch must be a valid name that matches one of: {', '.join(allow_branches)}")
         if not all(map(_COMMIT.fullmatch, commits)):
             raise Rejected("name commits by their full hash, as `git rev-parse` prints it")
-        return call.workspace, ref
+        with git.apart_from(call.workspace) as folder:
+            yield folder, ref
 
     @tool(effect="external", settle_within=settle_within, timeout=3 * timeout, approval=approval, name=name)
     def push(call: Call, branch: str, commit: str, expected: str = "") -> dict[str, str]:
         """Push a commit to a remote branch. `expected` is the full hash that the branch has now, or "" if it is new."""
-        folder, ref = checked(call, branch, commit, expected or commit)
-        if git.run(folder, "merge-base", "--is-ancestor", expected or commit, commit).returncode:
-            raise Rejected("the commit is not in the workspace, or does not descend from `expected`")
-        git.swap(folder, ref, expected, commit)
+        with checked(call, branch, commit, expected or commit) as (folder, ref):
+            if git.run(folder, "merge-base", "--is-ancestor", expected or commit, commit).returncode:
+                raise Rejected("the commit is not in the workspace, or does not descend from `expected`")
+            git.swap(folder, ref, expected, commit)
         return {"branch": branch, "commit": commit, "previous": expected}
 
     @push.lookup
     def find(call: Call, branch: str, commit: str, expected: str = "") -> list[dict[str, str]]:
-        found = git.holds(*checked(call, branch, commit), commit)
+        with checked(call, branch, commit) as (folder, ref):
+            found = git.holds(folder, ref, commit)
         return [{"branch": branch, "commit": commit, "previous": expected}] if found else []
 
     @push.undo
     def put_back(call: Call, branch: str, commit: str, expected: str = "") -> dict[str, str]:
-        git.swap(*checked(call, branch, commit), commit, expected)  # refused if anyone has pushed since
+        with checked(call, branch, commit) as (folder, ref):
+            git.swap(folder, ref, commit, expected)  # refused if anyone has pushed since
         return {"branch": branch, "commit": expected}
 
     return push.declare(

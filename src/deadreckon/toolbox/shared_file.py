@@ -1,20 +1,16 @@
 """A file in a folder that others use too, and that no snapshot brings back."""
 
-import hashlib
 import os
 import stat
 from pathlib import Path
 from typing import Any
 
 from deadreckon.host.locks import Lock
+from deadreckon.schemas.envelope import digest
 from deadreckon.storage import files
 from deadreckon.tools import Call, Rejected, Tool, tool
 
 _RECORDS = ".deadreckon"
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
 
 
 class _Write:
@@ -79,7 +75,7 @@ def write_shared_file(
         with exclusive():
             if not record.happened:
                 record.perform(target, content.encode())
-        return {"path": path, "sha256": _digest(content.encode()), "replaced": record.prior.exists()}
+        return {"path": path, "sha256": digest(content.encode()), "replaced": record.prior.exists()}
 
     @write.undo
     def put_back(call: Call, path: str, content: str) -> dict[str, Any]:

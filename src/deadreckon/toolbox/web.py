@@ -4,12 +4,13 @@ import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx2
 
+from deadreckon.errors import ToolError
 from deadreckon.tools import Rejected, Uncertain
 
 _BODY_BYTES = 32 * 1024 * 1024
@@ -37,12 +38,16 @@ class Answer:
     next_page: str | None
 
 
-@dataclass(frozen=True)
 class Web:
-    allow_hosts: Sequence[str]
-    """Each is "host", which allows the scheme's own port, "host:port" or "*.domain"."""
-    timeout: float
-    headers: Mapping[str, str] = field(default_factory=dict)
+    def __init__(self, allow_hosts: Sequence[str], timeout: float, headers: Mapping[str, str]) -> None:
+        """A host is "host", which allows the scheme's own port, "host:port" or "*.domain"."""
+        self.allow_hosts, self.timeout = allow_hosts, timeout
+        self.headers = {header: value.strip() for header, value in headers.items()}
+        # At the request it would leave the outcome unknown, in words that quote the value.
+        if broken := [
+            header for header, value in self.headers.items() if not (value.isascii() and value.isprintable())
+        ]:
+            raise ToolError(f"the header {broken[0]} must be one line of ASCII")
 
     def check(self, url: str) -> httpx2.URL:
         try:
