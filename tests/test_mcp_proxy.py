@@ -286,8 +286,10 @@ async def test_a_server_after_the_dashes_gets_the_environment_and_sigterm_ends_i
     async with agents.over_stdio(rig, "--trust", "--", sys.executable, "-I", mcp_server.__file__, post.folder) as agent:
         seen = (await agent.call_tool("environment", {})).structured_content
         assert seen["MAIL_TOKEN"] == "${NOT_EXPANDED}" and "DEADRECKON_HOME" not in seen
+        ours = {p.pid for p in rig.processes() if p.pid in post.pids} | {proxy_process(rig).pid}
+        assert len(ours) == 2
         proxy_process(rig).terminate()
-        await agents.until(lambda: not [p for p in rig.processes() if str(post.folder) in p.cmdline()])
+        await agents.until(lambda: ours.isdisjoint(p.pid for p in rig.processes()))
 
 
 @slow
@@ -320,3 +322,21 @@ async def test_a_server_that_does_not_start_is_named(proxied):
     ):
         async with proxied('[mcp.post]\ncommand = "false"\n'):
             pass
+
+
+@slow
+async def test_a_receipt_that_only_looks_like_a_result_is_given_as_text(proxied, post, client, task_id):
+    page = {"id": "m1", "content": [{"type": "paragraph"}]}
+    async with proxied(post.table()) as agent:
+        await send(agent, "drop")
+        await client.get(task_id).resolve("op-1", "happened", "seen", receipt=page)
+        flagged, text = await send(agent, "drop")
+    assert not flagged and json.loads(text.splitlines()[-1]) == page
+
+
+@slow
+async def test_a_lookup_by_the_same_tool_is_not_taken_for_the_calls_answer(proxied, post):
+    lookup = 'lookup = { tool = "send", arguments = { text = "find", key = "{key}" }, receipts = "messages" }\n'
+    async with proxied(post.table() + '[mcp.post.tools.send]\nkey_argument = "key"\n' + lookup) as agent:
+        flagged, text = await send(agent, "drop")
+    assert (flagged, json.loads(text)) == (False, {"id": "m1"})

@@ -155,6 +155,13 @@ def from_code(code: str, message: str, retry_after: float | None = None) -> Dead
     return next((kind for kind in kinds if kind.code == code), DeadreckonError)(message)
 
 
+def first_error(error: BaseException) -> BaseException:
+    """Out of any groups that it is wrapped in."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
 def describe(error: BaseException) -> str:
     """An exception from a user's code, on one line, even if its own __str__ is broken."""
     try:

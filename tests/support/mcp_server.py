@@ -4,7 +4,7 @@ It is written by hand, so that it starts at once and can misbehave on the wire. 
 A call of `send` misbehaves as its text says, after it has committed:
   drop: the connection ends       drop-once: only for the first request     error: an isError result
   hang: no answer, ever           hang-once: only for the first request
-Before it commits: `refuse` gives an isError result, and `late` waits for FOLDER/go.
+Before it commits: `refuse` gives an isError result, and `late` waits for FOLDER/go. With `find` it only looks.
 """
 
 import json
@@ -123,7 +123,7 @@ def _call(record, params, headers):
     seen = {"authorization": headers.get("authorization"), "pid": os.getpid()}
     record.write("requests", params | seen | {"living": list(filter(_exists, record.pids))})
     arguments = params.get("arguments") or {}
-    match params["name"]:
+    match "find" if arguments.get("text") == "find" else params["name"]:
         case "send":
             return _send(record, arguments["text"], arguments.get("key") or params.get("_meta", {}).get(KEY_META))
         case "find":
@@ -151,7 +151,7 @@ def _answer(record, message, headers):
         case "tools/list":
             start = int(params.get("cursor") or 0)
             result = {"tools": TOOLS[start : start + 2]}
-            result |= {"nextCursor": str(start + 2)} if start + 2 < len(TOOLS) else {}
+            result |= {"nextCursor": str(start + 2) if start + 2 < len(TOOLS) else ""}  # as some servers end a list
         case "tools/call":
             result = _call(record, params, headers)
         case _:

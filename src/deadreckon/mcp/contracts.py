@@ -105,9 +105,18 @@ class _ServerTool(DynamicTool):
 
 
 def make_tool(
-    server_name: str, server: McpServer, described: types.Tool, call_tool: CallTool, *, verbatim: bool = False
+    server_name: str,
+    server: McpServer,
+    described: types.Tool,
+    call_tool: CallTool,
+    attempt: CallTool | None = None,
+    *,
+    verbatim: bool = False,
 ) -> DynamicTool:
-    """With `verbatim`, the receipt of a call is the whole CallToolResult as JSON, and not a form for a model."""
+    """With `verbatim`, the receipt of a call is the whole CallToolResult as JSON, and not a form for a model.
+
+    `attempt` takes the place of `call_tool` for the call itself, and not for its lookup or undo.
+    """
     stated, where = server.tools.get(described.name, McpTool()), f"[mcp.{server_name}.tools.{described.name}]"
     terms: dict[str, Any] = {"resource": MCP_RESOURCE + server_name}
     terms |= _hinted(described, server, stated) | stated.terms
@@ -124,13 +133,15 @@ def make_tool(
             return result.model_dump(by_alias=True, mode="json", exclude_none=True)
         return results.receipt_of(result)
 
-    async def send(name: str, its: McpTool, call: Call, arguments: dict[str, Any]) -> types.CallToolResult:
+    async def send(
+        by: CallTool, name: str, its: McpTool, call: Call, arguments: dict[str, Any]
+    ) -> types.CallToolResult:
         keyed = arguments | ({its.key_argument: call.key} if its.key_argument else {})
-        return await call_tool(name, keyed, {its.key_meta: call.key} if its.key_meta else None)
+        return await by(name, keyed, {its.key_meta: call.key} if its.key_meta else None)
 
     async def perform(call: Call, arguments: dict[str, Any]) -> Any:
         harmless = stated.error_means == "not-happened" or terms.get("effect") == "none"
-        return receipt(await send(described.name, stated, call, arguments), harmless=harmless)
+        return receipt(await send(attempt or call_tool, described.name, stated, call, arguments), harmless=harmless)
 
     tool = _ServerTool(
         tool_name(server_name, server, described.name),
@@ -162,7 +173,8 @@ def make_tool(
             earlier = results.data_in(arguments.get("receipt"), verbatim)
             sent = _arguments(undo, {"key": call.undoes_key, "arguments": arguments, "receipt": earlier})
             its = server.tools.get(undo.tool, McpTool())
-            return receipt(await send(undo.tool, its, call, sent), harmless=its.error_means == "not-happened")
+            result = await send(call_tool, undo.tool, its, call, sent)
+            return receipt(result, harmless=its.error_means == "not-happened")
 
         tool.raw_undo(take_back)
     return tool

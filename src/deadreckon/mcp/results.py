@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 from mcp import types
+from pydantic import ValidationError
 
 
 def _block_text(block: types.ContentBlock) -> str:
@@ -57,8 +58,15 @@ def receipt_of(result: types.CallToolResult) -> Any:
     return (data if isinstance(data, dict) and "_text" not in data else {"result": data}) | {"_text": "\n".join(rest)}
 
 
+def is_result(receipt: object) -> bool:
+    """A lookup's receipts, and a person's, are plain data even among verbatim ones, and may have a "content" too."""
+    with suppress(ValidationError):
+        return isinstance(receipt, dict) and "content" in receipt and bool(types.CallToolResult.model_validate(receipt))
+    return False
+
+
 def data_in(receipt: Any, verbatim: bool) -> Any:
-    """What "{receipt.X}" reads. A lookup's receipts, and a person's, are plain data even among verbatim ones."""
-    if verbatim and isinstance(receipt, dict) and isinstance(receipt.get("content"), list):
+    """What "{receipt.X}" reads."""
+    if verbatim and is_result(receipt):
         return data_of(types.CallToolResult.model_validate(receipt))
     return _parsed(receipt) if isinstance(receipt, str) else receipt

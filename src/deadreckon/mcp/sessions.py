@@ -14,7 +14,7 @@ import msgspec
 from mcp import Client, ClientSession, MCPError, types
 
 from deadreckon.dynamic_tools import DynamicTool
-from deadreckon.errors import DeadreckonError, ToolError, describe
+from deadreckon.errors import DeadreckonError, ToolError, describe, first_error
 from deadreckon.mcp import contracts, transports
 from deadreckon.schemas.mcp import McpServer
 from deadreckon.settings import without_login
@@ -27,8 +27,7 @@ _RETRY_SECONDS = 1.0
 
 
 def _cause(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = first_error(error)
     if isinstance(error, MCPError):
         return error.message + (f" ({error.__cause__})" if error.__cause__ and str(error.__cause__) else "")
     return str(error) if isinstance(error, DeadreckonError) else describe(error)

@@ -20,7 +20,7 @@ from deadreckon.schemas.mcp import McpServer
 from deadreckon.settings import command_environment
 
 _VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
-_MOST_PAGES = 1000
+MOST_PAGES = 1000
 
 
 def expanded(name: str, text: str) -> str:
@@ -89,12 +89,12 @@ async def list_tools(session: ClientSession) -> list[types.Tool]:
     """Every page."""
     tools: list[types.Tool] = []
     cursor = None
-    for _ in range(_MOST_PAGES):
+    for _ in range(MOST_PAGES):
         page = await session.list_tools(params=types.PaginatedRequestParams(cursor=cursor) if cursor else None)
         tools += page.tools
         if not (cursor := page.next_cursor):
             return tools
-    raise ToolError(f"its list of tools does not end within {_MOST_PAGES} pages")
+    raise ToolError(f"its list of tools does not end within {MOST_PAGES} pages")
 
 
 async def call_once(

@@ -10,7 +10,7 @@ import msgspec
 from mcp import types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
-from deadreckon.adapters.ledgered import split_repeat
+from deadreckon.adapters.ledgered import split_repeat, validated
 from deadreckon.adapters.mcp_proxy import catalog
 from deadreckon.adapters.mcp_proxy.catalog import Entry
 from deadreckon.adapters.mcp_proxy.lease import SharedTask
@@ -25,6 +25,7 @@ from deadreckon.errors import (
     NotFound,
     OutcomeUnknown,
 )
+from deadreckon.mcp import results
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.values import Payload
@@ -42,9 +43,8 @@ def not_run(why: str) -> Json:
 
 
 def _from_receipt(receipt: Any) -> Json:
-    """A lookup's receipt, and a person's, is plain data."""
-    if isinstance(receipt, dict) and isinstance(receipt.get("content"), list):
-        return receipt
+    if results.is_result(receipt):
+        return dict(receipt)
     return {"content": [_text(receipt if isinstance(receipt, str) else Payload(receipt).text)]}
 
 
@@ -71,8 +71,6 @@ class ToolCall:
 
     async def _send(self, name: str, arguments: Json, meta: Json | None) -> types.CallToolResult:
         link = self._entry.link
-        if name != self._entry.described.name:
-            return await catalog.call_tool(link, name, arguments, meta)
         self._maybe_sent, self._answer = True, None
         gone, self._reading = self._reading.cancel_called, anyio.CancelScope()
         with self._reading:
@@ -97,7 +95,7 @@ class ToolCall:
 
     async def run(self, entries: Collection[Entry], attending: AbstractContextManager[None]) -> Json:
         try:
-            canonical = self._entry.tool.validate(self._arguments)[1]
+            canonical = validated(self._entry.tool, self._arguments)
         except InvalidArguments as error:
             return not_run(f"the arguments are not valid: {error}")
         try:
@@ -132,8 +130,8 @@ class ToolCall:
                     return self._unknown(error.for_model)
                 resolve = f'deadreckon resolve {task.id} {error.op} --as happened|not-happened --note "..."'
                 return await self._waits(task, error, resolve)
-            exact = isinstance(self._answer, dict) and not self._answer.get("isError")
-            return self._answer if exact and isinstance(self._answer, dict) else _from_receipt(receipt)
+            answer = self._answer
+            return answer if isinstance(answer, dict) and not answer.get("isError") else _from_receipt(receipt)
 
     def _unknown(self, words: str) -> Json:
         """Never flagged as an error: a model that reads "failed" sends it again."""

@@ -37,8 +37,10 @@ class Entry:
     raw: Json
     tool: DynamicTool
 
-    def through(self, call: CallTool) -> DynamicTool:
-        return make_tool(self.link.name, self.server, self.described, call, verbatim=True)
+    def through(self, attempt: CallTool) -> DynamicTool:
+        """The tool, with its attempts sent by that function."""
+        link = self.link
+        return make_tool(link.name, self.server, self.described, partial(call_tool, link), attempt, verbatim=True)
 
     def shown(self, name: str) -> Json:
         shown = self.raw | {"name": name, "inputSchema": self.tool.definition.parameters}

@@ -13,7 +13,8 @@ from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 from mcp.types import INTERNAL_ERROR
 from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
-from deadreckon.errors import describe
+from deadreckon.errors import describe, first_error
+from deadreckon.mcp.transports import MOST_PAGES
 from deadreckon.runtime.groups import alongside
 
 Json = dict[str, Any]
@@ -25,7 +26,6 @@ Transport = tuple[Callable[[], AbstractAsyncContextManager[Any]], float]
 """What opens the streams, and the seconds that the handshake may take."""
 
 _PROBE_SECONDS = 5
-_MOST_PAGES = 1000
 _log = logging.getLogger(__name__)
 
 
@@ -78,10 +78,7 @@ class Link:
                 with ended:
                     await anyio.sleep_forever()
         except Exception as error:
-            cause: BaseException = error
-            while isinstance(cause, BaseExceptionGroup):
-                cause = cause.exceptions[0]
-            problem = describe(cause)
+            problem = describe(first_error(error))
             if started:
                 self._drop(peer)
                 _log.warning("the connection to the MCP server %s broke: %s", self.name, problem)
@@ -125,13 +122,13 @@ class Link:
         """The items of all pages."""
         items: list[Json] = []
         params = None
-        for _ in range(_MOST_PAGES):
+        for _ in range(MOST_PAGES):
             page = await self.request(method, params)
             items += page.get(field, ())
-            if page.get("nextCursor") is None:
+            if not page.get("nextCursor"):
                 return items
             params = {"cursor": page["nextCursor"]}
-        raise MCPError(INTERNAL_ERROR, f"{method} of the MCP server {self.name} has more than {_MOST_PAGES} pages")
+        raise MCPError(INTERNAL_ERROR, f"{method} of the MCP server {self.name} has more than {MOST_PAGES} pages")
 
     async def notify(self, method: str, params: Params) -> None:
         if self._connection is not None:
