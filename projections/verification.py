@@ -270,4 +270,4 @@ class _Reading:
             for blob_id, n in self._referred.items()
             if blob_id not in self.values
         ]
-        return problems, [*lacking, *self.replay.notes]
+        return problems, [*self.replay.notes, *lacking]  # the gaps first, since a long list is cut

@@ -22,7 +22,7 @@ from deadreckon.projections.verification import NotABundle
 from deadreckon.schemas import bundle, envelope, limits, work
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract
-from deadreckon.schemas.values import Payload, Policy, Setup
+from deadreckon.schemas.values import Blob, Payload, Policy, Setup
 from support.bench import simulated
 from support.bundles import KEY, OTHER_KEY, PUBLIC, START, chained, export, problems, rechained, signed, verify
 from support.scripts import DONE, use
@@ -183,6 +183,13 @@ def test_an_honest_log_verifies_and_its_gaps_are_told(name):
     assert verdict.problems == []
     assert re.search(note, "\n".join(verdict.notes))
     assert verdict.head == envelope.digest(log[-1])
+
+
+def test_a_flood_of_lost_values_does_not_crowd_out_the_note_of_a_gap():
+    lost = [ev.MessageSent(Payload("…", Blob(f"{n:064x}", 40_000, "json"))) for n in range(120)]
+    gaps = ev.TaskHeld(START, 5), ev.HoldReleased("checked"), ev.TaskHeld(START, 9)
+    notes = verify(signed(chained(SUBMIT, *lost, *gaps)), PUBLIC).notes
+    assert sum("came back from a backup" in note for note in notes) == 2
 
 
 def test_a_break_that_nobody_repaired_fails_though_it_is_signed():

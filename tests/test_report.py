@@ -10,7 +10,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from deadreckon import Call, Rejected, tool, toolbox
-from deadreckon.cli import documents, inventorying, report_views, reporting
+from deadreckon.cli import documents, going_back, inventorying, report_views, reporting
 from deadreckon.cli.documents import Document, Entry, Line, Section
 from deadreckon.client import Client
 from deadreckon.errors import Denied, NotFound, Refused
@@ -255,6 +255,7 @@ async def test_one_undo_does_not_clear_a_duplicate(bench):
     assert (remote.effects.count("pay"), len(remote.undone)) == (2, 1)
     assert (change.duplicates, change.remains, change.route, change.commands) == (1, True, "compensate", [])
     assert [need.kind for need in report.needs] == ["duplicate"]
+    assert [each.op for each in going_back._standing(bench.task, 1)] == ["op-1"]
 
     await bench.command("undo_by_hand", op="op-1", note="refunded the other")
     report = await report_of(bench)

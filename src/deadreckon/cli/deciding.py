@@ -28,7 +28,8 @@ async def _send(client: Client, name: str, task_id: str, fields: dict[str, Any],
     reply = await client.command(COMMANDS[name], task_id, **fields)
     task, now = await client.task(task_id), client.context.machine.now()
     standing = status.standing(task, now)
-    line = f"{task_id}: {name} {'is recorded' if reply.changed else 'changes nothing'}; the task is {standing.status}"
+    effect = "is recorded" if reply.changed else "changes nothing"
+    line = f"{task_id}: {name.replace('_', ' ')} {effect}; the task is {standing.status}"
     if resumes:
         inform(line)
     elif as_json:

@@ -12,9 +12,11 @@ from deadreckon.cli.terminal import inform, print_json, print_text, reserve_stdo
 from deadreckon.client import Client
 from deadreckon.errors import Refused
 from deadreckon.projections import memory, rewinding
+from deadreckon.projections.ledger import BY_HAND, Operation
 from deadreckon.projections.task import Task
 from deadreckon.runtime.log import check_id
 from deadreckon.schemas.commands import Rewind
+from deadreckon.schemas.contracts import Reach
 from deadreckon.schemas.work import Fork
 
 
@@ -36,6 +38,12 @@ class _Step(NamedTuple):
     standing: list[OutsideAction]
 
 
+def _may_outlast_its_undo(task: Task, op: Operation) -> bool:
+    """A tool's undo answers for one receipt, and a person's for every duplicate."""
+    irreversible = task.reach.get(op.tool, Reach()).reversible is False
+    return irreversible or (op.duplicates > 0 and op.undone_by != BY_HAND)
+
+
 def _standing(task: Task, at: int) -> list[OutsideAction]:
     return [
         OutsideAction(
@@ -44,10 +52,11 @@ def _standing(task: Task, at: int) -> list[OutsideAction]:
             op.args.value,
             op.state,
             f"deadreckon undo {op.owner or task.id} {op.id}" if rewinding.can_undo(task, op) else None,
-            f"{memory.call_text(op)}: {rewinding.fate(task, op)}",
+            f"{memory.call_text(op)}: {rewinding.fate(task, op)}" + ("; some of it may stand" if op.undone_by else ""),
         )
         for op in rewinding.outside_since(task, at)
-        if op.state in ("confirmed", "attempted", "unknown") and op.undone_by is None
+        if op.state in ("confirmed", "attempted", "unknown")
+        and (op.undone_by is None or _may_outlast_its_undo(task, op))
     ]
 
 
