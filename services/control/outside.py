@@ -35,7 +35,7 @@ def _storable(value: object) -> None:
         raise UsageError(f"a value cannot be stored: {problem}")
 
 
-class Exchange:
+class WorkerCommand:
     """One command and its reply."""
 
     def __init__(self, context: Context, task: TaskLog, caller: Caller, repository: Callable[[], Repository]) -> None:
