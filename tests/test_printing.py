@@ -7,7 +7,7 @@ import json
 import pytest
 
 from deadreckon import Rejected, tool
-from deadreckon.cli import comparing, exporting, querying, setups, views
+from deadreckon.cli import comparing, querying, restoring, setups, views
 from deadreckon.cli.fleet import backup_file, provisioning
 from deadreckon.client import Client
 from deadreckon.errors import Refused, UsageError
@@ -82,7 +82,7 @@ async def test_an_archive_whose_last_write_fails_is_not_left_behind(bench, monke
     monkeypatch.setattr(gzip.GzipFile, "close", fail)
     (folder := bench.root / "out").mkdir()
     with pytest.raises(OSError, match="No space"):
-        await exporting.restore_files(Client(bench.user.context), "t", str(folder / "t.tgz"), None, True)
+        await restoring.restore_files(Client(bench.user.context), "t", str(folder / "t.tgz"), None, True)
     assert list(folder.iterdir()) == []
 
 

@@ -8,7 +8,7 @@ import json
 import os
 import sys
 
-from deadreckon.cli import exporting, reading, session, verifying  # noqa: F401
+from deadreckon.cli import reading, restoring, session, verifying  # noqa: F401
 from deadreckon.cli.main import main
 
 gc.freeze()  # else each fork walks all that was imported as it exits

@@ -13,7 +13,7 @@ from pathlib import Path
 import anyio
 
 from deadreckon import settings
-from deadreckon.cli import exporting
+from deadreckon.cli import restoring
 from deadreckon.client import Client
 from deadreckon.errors import DeadreckonError, Unavailable
 from deadreckon.projections import inbox, status
@@ -186,7 +186,7 @@ class Storm:
             while name not in self._under_way and name not in record.restored:
                 try:
                     with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
-                        await exporting.restore_files(self._client, name, str(target), None, True)
+                        await restoring.restore_files(self._client, name, str(target), None, True)
                     record.restored[name] = plans.walk(target)
                 except DeadreckonError as error:  # the store may still be starting
                     if time.monotonic() > deadline or record.restored:

@@ -4,7 +4,7 @@ import difflib
 import re
 from typing import Any
 
-from deadreckon.cli.exporting import snapshot_at
+from deadreckon.cli.restoring import snapshot_at
 from deadreckon.cli.terminal import escaped_line, inform, print_json, print_text
 from deadreckon.client import Client
 from deadreckon.errors import Refused

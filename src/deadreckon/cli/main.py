@@ -18,7 +18,7 @@ from deadreckon.cli import (
     report_commands,
     run_commands,
     serve_commands,
-    simulating,
+    simulate_commands,
     sql_commands,
     store_commands,
 )
@@ -62,7 +62,7 @@ for module in (
     fleet_commands,
     console_commands,
     rehearsal_commands,
-    simulating,
+    simulate_commands,
 ):
     for command in module.COMMANDS:
         command.short_help = command.get_short_help_str(limit=200)  # the whole first sentence, which click would cut

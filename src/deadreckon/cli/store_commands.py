@@ -20,9 +20,9 @@ def restore(task_id: str, target: str, at: int | None, as_json: bool) -> None:
       deadreckon restore fix-1 --to /tmp/fix-1
       deadreckon restore fix-1 --at 12 --to before.tar.gz
     """
-    from deadreckon.cli import exporting, session
+    from deadreckon.cli import restoring, session
 
-    session.with_client(exporting.restore_files, task_id, target, at, as_json)
+    session.with_client(restoring.restore_files, task_id, target, at, as_json)
 
 
 @click.command()
