@@ -8,33 +8,24 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Collection
 from pathlib import Path
 
 from comparison import machine, report
 from comparison.cases import CASES, Sample
 from comparison.effects import NotExactlyOnce
 from comparison.engines import ENGINES
+from comparison.options import positive, some_of
 from comparison.processes import Failed
 from comparison.report import Result
 from comparison.work import Job
 from measuring import copy_tree, folder_bytes
 
 
-def some_of(known: Collection[str]) -> Callable[[str], list[str]]:
-    def parse(text: str) -> list[str]:
-        if unknown := [name for name in text.split(",") if name not in known]:
-            raise argparse.ArgumentTypeError(f"there is no {unknown[0]!r}. Choose from {', '.join(known)}.")
-        return text.split(",")
-
-    return parse
-
-
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", type=some_of(CASES), action="extend", metavar="CASES", help=",".join(CASES))
     parser.add_argument("--engines", type=some_of(ENGINES), action="extend", help=",".join(ENGINES))
-    parser.add_argument("--repeats", type=int, help="3, or 1 with --quick")
+    parser.add_argument("--repeats", type=positive, help="3, or 1 with --quick")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it works")
     parser.add_argument("--tree", type=Path, help="is copied as the workspace; by default, this Python's install")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"), help="%(default)s")
@@ -44,8 +35,8 @@ def parse_options() -> argparse.Namespace:
     options.tree = options.tree or (
         Path(argparse.__file__).with_name("json") if options.quick else Path(sys.base_prefix)
     )
-    if options.repeats < 1 or not options.tree.is_dir():
-        parser.error("--repeats must be at least 1, and --tree a folder")
+    if not options.tree.is_dir():
+        parser.error("--tree must be a folder")
     return options
 
 

@@ -1,14 +1,12 @@
 """What is measured. Each case runs a job on a started engine, and gives its figure."""
 
 import os
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
-from comparison.effects import UNEDITED, action_times, edit_times, seconds_apart
+from comparison.effects import action_times, edit_times, lay_out_files, seconds_apart
 from comparison.engines import ENGINES, Engine
-from comparison.work import Job, edited_file
+from comparison.work import Job
 
 
 @dataclass(frozen=True)
@@ -40,10 +38,7 @@ def restart(engine: Engine, job: Job) -> Sample:
 
 
 def edit(engine: Engine, job: Job) -> Sample:
-    shutil.rmtree(folder := Path(job.workspace, edited_file(1)).parent, ignore_errors=True)
-    folder.mkdir()
-    for number in job.numbers:
-        Path(job.workspace, edited_file(number)).write_text(UNEDITED)
+    lay_out_files(job)
     os.sync()
     engine.run(job)
     return Sample(1000 * seconds_apart(_after_warm_up(edit_times(job))))
@@ -83,25 +78,32 @@ class Case:
 _FILE = Case(
     "A turn that edits a file with a file tool, ms",
     edit,
-    turns=60,
+    turns=400,
     quick_turns=4,
     engines=("agent", "own-loop", "dbos"),
-    fewer_turns={"dbos": 5},
+    fewer_turns={"own-loop": 100, "dbos": 5},
 )
+# Our runs last for seconds, so that the projector, which gathers events before it writes, has its share in them.
 CASES = {
-    "turn": Case("One task, ms a turn", turn, turns=300, quick_turns=20, fewer_turns={"temporal": 100}),
+    "turn": Case(
+        "One task, ms a turn",
+        turn,
+        turns=1000,
+        quick_turns=20,
+        fewer_turns={"temporal": 100, "langgraph": 300, "langgraph-delta": 300},
+    ),
     "many": Case(
         "64 tasks at once, turns a second",
         throughput,
-        turns=30,
+        turns=60,
         quick_turns=3,
         tasks=64,
-        fewer_turns={"temporal": 6, "langgraph": 15, "langgraph-delta": 15},
+        fewer_turns={"temporal": 5, "langgraph": 12, "langgraph-delta": 12},
         more_is_better=True,
     ),
     "restart": Case("From a restart after kill -9 to the task's end, s", restart, turns=50, quick_turns=5),
     "file": _FILE,
-    "command": replace(_FILE, title="A turn that edits a file with a command, ms", turns=30, by_command=True),
+    "command": replace(_FILE, title="A turn that edits a file with a command, ms", turns=100, by_command=True),
     "bytes": Case(
         "Stored in the log, MB",
         stored,

@@ -1,5 +1,6 @@
 """What happened and when, by the tool's own record. No figure comes from a run that fails these checks."""
 
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -19,6 +20,13 @@ def action_times(job: Job) -> list[float]:
     if seen != wanted:
         raise NotExactlyOnce(f"missing: {list(wanted - seen)[:5]}; in excess: {list(seen - wanted)[:5]}")
     return sorted(float(when) for *_, when in lines)
+
+
+def lay_out_files(job: Job) -> None:
+    shutil.rmtree(folder := Path(job.workspace, edited_file(1)).parent, ignore_errors=True)
+    folder.mkdir()
+    for number in job.numbers:
+        Path(job.workspace, edited_file(number)).write_text(UNEDITED)
 
 
 def edit_times(job: Job) -> list[float]:

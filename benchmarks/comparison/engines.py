@@ -6,11 +6,12 @@ import os
 import shutil
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Self
 
@@ -27,6 +28,12 @@ _CONDA_PACKAGES = {"initdb": "postgresql", "temporal": "temporalio-cli", "restic
 
 def _worker(name: str, *arguments: str) -> list[str]:
     return [sys.executable, "-m", f"comparison.workers.{name}", *arguments]
+
+
+def _sqlite_bytes(path: Path) -> int:
+    """Unlike the file's size, this counts pages that are still in the WAL."""
+    with closing(sqlite3.connect(path)) as database:
+        return database.execute("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size").fetchone()[0]
 
 
 class Engine:
@@ -93,7 +100,7 @@ class Ours(Engine):
             "DEADRECKON_COMPACT_AT": str(10**9),  # no peer compacts
             "DEADRECKON_DEFAULT_EXCLUDES": "false",  # nor does restic leave anything out
         }
-        self.hub = self.serve_ours("hub", ["nats", "control", "reconciler", "projector"])
+        self.serve_ours("hub", ["nats", "control", "reconciler", "projector"])
 
     def serve_ours(self, name: str, arguments: list[str], job: Job | None = None) -> Process:
         server = self.serve(name, [*DEADRECKON, "serve", *arguments, "--json"], job, stdout=subprocess.PIPE)
@@ -102,8 +109,9 @@ class Ours(Engine):
         return server
 
     def stored(self) -> dict[str, int]:
-        self.hub.terminate()  # the projector writes what it still holds
-        self.hub.wait()
+        query = self.serve("sql", [*DEADRECKON, "sql", "SELECT 1"])  # the projector first writes what it still holds
+        if query.wait():
+            raise query.failure("failed")
         return {name: folder_bytes(self.home / name) for name in ("nats", "store", "projections")}
 
 
@@ -185,7 +193,7 @@ class LangGraph(Engine):
         return _worker("on_langgraph", self.channel)
 
     def stored(self) -> dict[str, int]:
-        return {"database": (self.area / "langgraph.db").stat().st_size}
+        return {"database": _sqlite_bytes(self.area / "langgraph.db")}
 
 
 class LangGraphDelta(LangGraph):
@@ -211,7 +219,7 @@ class Temporal(Engine):
         return _worker("on_temporal")
 
     def stored(self) -> dict[str, int]:
-        return {"database": (self.area / "temporal.db").stat().st_size}
+        return {"database": _sqlite_bytes(self.area / "temporal.db")}
 
 
 ENGINES: dict[str, type[Engine]] = {

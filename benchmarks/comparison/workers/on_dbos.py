@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+import time
 
 from dbos import DBOS, SetWorkflowID
 
@@ -55,7 +56,12 @@ def agent(task_id: str) -> None:
 if JOB.workspace:
     restic("init")
     restic("backup", "--no-scan", ".")
-DBOS.launch()  # which recovers what a killed run left
+before = JOB.effects_so_far()
+DBOS.launch()
+# It puts what a killed run left on a queue, which it would otherwise look at only after a second.
+while before and JOB.effects_so_far() == before:
+    DBOS.wake_queue("_dbos_internal_queue")
+    time.sleep(0.01)
 handles = []
 for task_id in JOB.ids:
     with SetWorkflowID(task_id):

@@ -45,4 +45,3 @@ def agent(task_id: str) -> None:
 with ThreadPoolExecutor(JOB.tasks) as threads:
     list(threads.map(agent, JOB.ids))
 print("complete", flush=True)
-database.close()  # which empties the WAL
