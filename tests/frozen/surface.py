@@ -12,6 +12,7 @@ import sys
 import tempfile
 import textwrap
 import typing
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 
@@ -84,12 +85,12 @@ def _function(name, function, skip=0):
                 yield f"{what} {ways.get(each.kind, f'by name or at {place}')}{_default(each.default)}"
 
 
+@cache
 def _attributes(kind):
     """Those that the class declares, and those that its methods set."""
-    yield from inspect.get_annotations(kind)
-    for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(kind)))):
-        if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store) and ast.unparse(node.value) == "self":
-            yield node.attr
+    nodes = ast.walk(ast.parse(textwrap.dedent(inspect.getsource(kind))))
+    stored = (node for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store))
+    return [*inspect.get_annotations(kind), *(node.attr for node in stored if ast.unparse(node.value) == "self")]
 
 
 def _class(name, kind):
