@@ -444,3 +444,31 @@ def test_a_nodes_own_call_may_have_numbers_as_keys(lg, run):
 
     graph = lg.graph(lambda _: {"messages": lg.ledgered([total])[0].invoke({"counts": {2: 3}})})
     assert texts(run(lambda task: lg.durable(graph, task).invoke(GO))) == ["go", "6"]
+
+
+def test_a_borrowed_undo_gets_what_the_tool_returned(lg, run, model, sent, task_id):
+    @tool(name="send")
+    def contract(text: str):
+        pass
+
+    @contract.undo
+    def retract(receipt: dict):
+        sent.append(receipt)
+
+    def send(text: str) -> dict:
+        """Send it."""
+        return {"text": text, "id": 1}
+
+    def program(task):
+        own = lg.graph(lambda _: {"messages": lg.ledgered([send], {"send": contract})[0].invoke({"text": "b"})["text"]})
+        told = texts(lg.durable(lg.agent(send, send=contract), task).invoke(GO))[2]
+        lg.durable(own, task).invoke(GO, {"configurable": {"thread_id": "own"}})
+        return told
+
+    model.script = [use("send", text="é"), DONE]
+    assert run(program) == run(program) == '{"text": "é", "id": 1}'
+    for op in ("op-1", "op-2"):
+        run.client.get(task_id).undo(op)
+    with run.client.task(task_id, tools=[contract]):
+        pass
+    assert sent == [{"text": "é", "id": 1}, {"text": "b", "id": 1}]

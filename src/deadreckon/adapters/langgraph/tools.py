@@ -2,8 +2,9 @@
 
 import asyncio
 import itertools
+import json
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -23,10 +24,28 @@ from deadreckon.adapters.ledgered import Contracts, Outcome, perform, perform_bl
 from deadreckon.api.task import BlockingTask, checked_tool
 from deadreckon.errors import UsageError
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
+from deadreckon.storage.jsonable import jsonable
 from deadreckon.tools import Rejected, Tool, Uncertain
 
 _PAUSED = "it paused at interrupt(), and starts over as a new operation"
 _RICH = "langgraph_result"
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it comes back from the log as it is."""
+    return repr(jsonable(value)) == repr(value) and not (isinstance(value, dict) and _RICH in value)
+
+
+def _as_content(value: Any) -> str:
+    """As LangChain writes a return value into a message."""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _returned(content: str) -> Any:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(content), dict | list) and _is_plain(value) and _as_content(value) == content:
+            return value
+    return content
 
 
 class _Use:
@@ -93,11 +112,14 @@ class _Use:
             raise Rejected(_PAUSED) from None
 
     def _receipt(self, result: Any) -> Any:
+        """The plain return value where that says it all, as a lookup gives it and an undo takes it."""
         if isinstance(result, ToolMessage):
             if result.status == "error":
                 raise Uncertain(result.text)
             if isinstance(result.content, str) and result.artifact is None and not self._answers_taken:
-                return result.content
+                return _returned(result.content)
+        elif self._call_id is None and not self._answers_taken and _is_plain(result):
+            return result
         return {_RICH: self._saver.pack(result, Packer()), "answers": self._answers_taken}
 
     def is_over(self, outcome: Outcome) -> bool:
@@ -115,7 +137,9 @@ class _Use:
             return self._saver.unpack(outcome.value[_RICH])
         if self._call_id is not None:
             status = "error" if outcome.failed else "success"
-            return ToolMessage(outcome.text, tool_call_id=self._call_id, name=self._tool.name, status=status)
+            return ToolMessage(
+                _as_content(outcome.value), tool_call_id=self._call_id, name=self._tool.name, status=status
+            )
         if not outcome.confirmed:  # code would take the text for a result
             raise ToolException(outcome.text)
         return outcome.value
