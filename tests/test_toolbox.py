@@ -205,6 +205,15 @@ def test_mail_goes_to_all_or_to_none(mail):
     assert send(Call("k"), ["b@x.test"], "s", "body")["server"] == "queued"
 
 
+def test_a_sender_that_smtp_cannot_carry_leaves_no_doubt(mail):
+    mailbox, _ = mail
+    with pytest.raises(Rejected) as raised:
+        toolbox.send_mail("127.0.0.1", "jörg@x.test", ["*"], port=mailbox.port, security="none")(
+            Call("k"), ["b@x.test"], "s", "body"
+        )
+    assert (raised.value.retry_after, mailbox.mails) == (None, [])
+
+
 @pytest.fixture
 def remote(tmp_path):
     """A bare repository behind `git daemon`."""
@@ -332,7 +341,7 @@ async def test_sql_write(bench, database):
             return rows
 
     query("CREATE TABLE notes (text TEXT NOT NULL)")
-    write = toolbox.sql_write(connect, {"add": f"INSERT INTO notes VALUES ({mark})"})
+    write = toolbox.sql_write(connect, {"add": f"INSERT INTO notes VALUES ({mark}) RETURNING text"})
     with pytest.raises(Rejected, match="CREATE TABLE"):
         write(Call("k"), "add", ["a"])
     query(KEYS_TABLE)

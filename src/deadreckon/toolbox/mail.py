@@ -81,14 +81,15 @@ def send_mail(
         try:
             with closing(connect()) as server:
                 greet(server, to)
+                content = message.as_bytes()
                 sending = True  # the doubt lies between the final dot and the server's 250
-                code, text = server.data(message.as_bytes())
-        except OSError as error:
+                code, text = server.data(content)
+        except (OSError, UnicodeError) as error:  # SMTP takes only ASCII for the sender and the login
             if sending and not isinstance(error, smtplib.SMTPDataError):
                 raise
             if isinstance(error, smtplib.SMTPResponseException):
                 raise _refusal(error.smtp_code, error.smtp_error) from error
-            passing = not isinstance(error, ssl.SSLError | smtplib.SMTPNotSupportedError)
+            passing = not isinstance(error, ssl.SSLError | smtplib.SMTPNotSupportedError | UnicodeError)
             raise Rejected(f"nothing was sent through {host}: {error}", retry_after=0 if passing else None) from error
         if 400 <= code < 600:
             raise _refusal(code, text)

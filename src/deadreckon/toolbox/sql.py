@@ -46,6 +46,8 @@ def _apply(connection: Any, key: str, statement: str, parameters: list[Any]) -> 
         cursor.execute(f"SELECT row_count FROM deadreckon_keys WHERE op_key = {mark}", [key])
         return int(cursor.fetchone()[0])
     cursor.execute(statement, parameters)
+    if cursor.description:  # with RETURNING, SQLite counts rows only as they are fetched
+        cursor.fetchall()
     count = int(cursor.rowcount)
     cursor.execute(f"UPDATE deadreckon_keys SET row_count = {mark} WHERE op_key = {mark}", [count, key])
     return count
