@@ -1,7 +1,9 @@
 """Checks each stored message against the hash chain before it is folded. Nothing here raises (NEVER-STUCK)."""
 
 from deadreckon.projections import fold
+from deadreckon.projections.bookkeeping import count_op
 from deadreckon.projections.ledger import Attempt, cast_doubt
+from deadreckon.projections.objections import objection
 from deadreckon.projections.task import Lease, Stray, Task
 from deadreckon.schemas import envelope
 from deadreckon.schemas import events as ev
@@ -27,7 +29,7 @@ def accept(task: Task, seq: int, message: bytes | Event) -> Event | None:
     task.n, task.hash = event.envelope.n, envelope.digest(event.data)
     if event.body is None:
         task.foreign = task.foreign or f"event {task.n} (type {event.envelope.type!r}, format {event.envelope.v})"
-    elif task.foreign is None or fold.objection(task, event.body) is None:
+    elif task.foreign is None or objection(task, event.body) is None:
         fold.evolve(task, event)
     return event
 
@@ -40,7 +42,7 @@ def _break_in_chain(task: Task, event: Event) -> str | None:
         return None
     if header.n != task.n + 1 or header.prev != task.hash:
         return f"it does not follow event {task.n}"
-    return fold.objection(task, event.body) if event.body is not None and task.foreign is None else None
+    return objection(task, event.body) if event.body is not None and task.foreign is None else None
 
 
 def next_position(task: Task) -> int:
@@ -69,8 +71,8 @@ def _salvage(task: Task, repair: Event) -> None:
             task.epoch, task.lease = body.epoch, Lease(body.epoch, "")
         if isinstance(body, ev.OperationEvent) and body.op not in task.operations:
             unplaced.add(body.op)
-            fold.count_op(task, body.op)
-        elif fold.objection(task, body) is None:
+            count_op(task, body.op)
+        elif objection(task, body) is None:
             fold.evolve(task, event)
     task.n, task.lease = repair.envelope.n, None
     for op in list(task.open.values()):

@@ -210,7 +210,7 @@ class Task(Struct):
         return [op for op in self.open.values() if op.state != "intended"]
 
     def holds(self, epoch: int) -> bool:
-        return self.lease is not None and self.lease.epoch == epoch
+        return (lease := self.lease) is not None and lease.epoch == epoch
 
     def has_access(self, epoch: int) -> bool:
         """Whether this lease may use the task's store."""

@@ -6,7 +6,7 @@ import inspect
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, contextmanager
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from functools import cache
 from os import getpid
 from typing import Any, Generic, TypeVar
@@ -16,6 +16,7 @@ import anyio
 from deadreckon.errors import UsageError
 from deadreckon.runtime import loops
 from deadreckon.runtime.groups import alongside
+from deadreckon.runtime.waiting import Latch, Mailbox
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -43,7 +44,9 @@ class Held(Generic[T]):
 
     def __init__(self, manager: Callable[[], AbstractAsyncContextManager[T]], closed: str) -> None:
         self._loop, self._closed = _loop(getpid()), closed
-        self._jobs: asyncio.Queue[_Job | None] = asyncio.Queue()
+        self.value: T | None = None
+        """Set while it is held. Other threads may only look at it."""
+        self._jobs = Mailbox[_Job | None]()
         self._ending: BaseException | None = None
         self._pending: set[Future[Any]] = set()
         self.entered: Future[None] = Future()
@@ -54,12 +57,13 @@ class Held(Generic[T]):
     async def _hold(self, manager: Callable[[], AbstractAsyncContextManager[T]]) -> None:
         try:
             async with manager() as value, alongside() as group:
+                self.value = value
                 _settle(self.entered)
-                while not self.entered.cancelled() and (job := await self._jobs.get()):
+                while not self.entered.cancelled() and (job := await anext(self._jobs)):
                     group.start_soon(self._work, value, *job)
         except BaseException as error:
             self._ending = error
-        self._ending = self._ending or UsageError(self._closed)
+        self.value, self._ending = None, self._ending or UsageError(self._closed)
         for future in (self.entered, *self._pending):
             _settle(future, error=self._ending)
         _settle(self._left)
@@ -83,13 +87,13 @@ class Held(Generic[T]):
             if self._ending is not None:
                 return _settle(future, error=self._ending)
             self._pending.add(future)
-            return self._jobs.put_nowait((function, future))
+            return self._jobs.put((function, future))
 
         self._loop.call_soon_threadsafe(enqueue)
         return future
 
     def leave(self) -> Future[None]:
-        self._loop.call_soon_threadsafe(self._jobs.put_nowait, None)
+        self._loop.call_soon_threadsafe(self._jobs.put, None)
         return self._left
 
     @contextmanager
@@ -103,7 +107,25 @@ class Held(Generic[T]):
 
 
 async def awaited(future: Future[T]) -> T:
-    return await asyncio.wrap_future(future)
+    if not future.done():
+        loop, done = asyncio.get_running_loop(), Latch()
+
+        def tell(_: object) -> None:
+            with suppress(RuntimeError):  # the loop is closed
+                loop.call_soon_threadsafe(done.open)
+
+        future.add_done_callback(tell)
+        try:
+            await done.wait()
+        finally:
+            future.cancel()  # if we were cancelled
+    return future.result()
+
+
+def settled(value: T) -> Future[T]:
+    future: Future[T] = Future()
+    future.set_result(value)
+    return future
 
 
 async def to_the_end(future: Future[T]) -> T:

@@ -1,4 +1,4 @@
-"""One run of a task's own loop, under one lease. All of this runs on our loop."""
+"""One run of a task's own loop, under one lease. This runs on our loop, unless it says otherwise."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -20,7 +20,6 @@ from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.log import Decide, TaskLog
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.commands import Resume, Submit
-from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.values import FilesChoice, Payload, Setup, Snapshot, Usage, shorten
 from deadreckon.services.executor.lease import ACTOR, Fenced, Lease, answer_heartbeats
 from deadreckon.services.executor.mcp_tools import McpTools
@@ -52,7 +51,7 @@ class Intent:
     name: str
     offer: Offer
     arguments: dict[str, Any]
-    canonical: bytes
+    digest: str
     guarded: bool = False
     repeat_of: str | None = None
     for_this_call_only: bool = False
@@ -74,14 +73,17 @@ class Run:
         await self._session.run()
         self._serving = False
 
-    def _check(self) -> None:
+    def _hindrance(self) -> errors.DeadreckonError | None:
         state = self.state
         if state.stopped or state.withdrawal is not None:
-            raise Stopped(f"{state.id} was stopped. To let it go on: deadreckon send {state.id} TEXT")
-        if state.failure is not None:
-            raise errors.DeadreckonError(f"{state.id} failed: {state.failure.reason}")
-        if not self._serving or not self._lease.held:
-            raise self._lost()
+            return Stopped(f"{state.id} was stopped. To let it go on: deadreckon send {state.id} TEXT")
+        if (failure := state.failure) is not None:
+            return errors.DeadreckonError(f"{state.id} failed: {failure.reason}")
+        return None if self._serving and self._lease.held else self._lost()
+
+    def _check(self) -> None:
+        if (error := self._hindrance()) is not None:
+            raise error
 
     def _lost(self) -> LeaseLost:
         return LeaseLost(f"this run no longer has {self.state.id}: its lease or its folder is gone. Run it again.")
@@ -96,7 +98,7 @@ class Run:
         except Fenced:
             raise self._lost() from None
 
-    async def _until(self, done: Callable[[], bool]) -> None:
+    async def _until(self, done: Callable[[], bool], matters: Callable[[Task], bool] | None = None) -> None:
         stalled_since: float | None = None
         while True:
             seen, now = self.state.seq, anyio.current_time()
@@ -105,7 +107,7 @@ class Run:
             stalled_since = (stalled_since or now) if self.state.stall else None
             if self.state.stall and stalled_since and now - stalled_since > self._context.settings.wait:
                 raise errors.Unavailable(f"{self.state.id}: {self.state.stall.reason}")
-            await self._lease.task.changed(seen, _POLL_SECONDS)
+            await self._lease.task.changed(seen, _POLL_SECONDS, matters)
 
     async def begin(self) -> None:
         def recovered() -> bool:
@@ -153,7 +155,7 @@ class Run:
             self._calling.remove(intent.offer.tool.name)
 
     async def _call(self, intent: Intent) -> Any:
-        name, tool, program, hashed = intent.name, intent.offer.tool.name, self._program, digest(intent.canonical)[:32]
+        name, tool, program, hashed = intent.name, intent.offer.tool.name, self._program, intent.digest
         if self._context.log.mask.finds_in((name, intent.arguments)):
             raise UsageError(f"the call {tool} holds a secret, which would be masked. Have the tool read it itself.")
         self._refuse_conflict(name, tool, hashed)
@@ -214,8 +216,23 @@ class Run:
             self._blocked.append(op)
             raise outcomes.blocked(state, op, obstacle)
 
-        await self._until(settled)
+        await self._until(settled, lambda _: op.state != "attempted" or not self._lease.held)
         return await self._context.unpack(state.id, op.receipt or Payload())
+
+    def receipt_at_hand(self, intent: Intent) -> Payload | None:
+        """For any thread: the receipt of an earlier run's call, if making the call again would change nothing."""
+        state, tool = self.state, intent.offer.tool
+        op, offered = state.calls.get(intent.name), self._program.by_tool.get(tool.name)
+        if op is None or op.state != "confirmed" or op.receipt is None or op.receipt.blob is not None:
+            return None
+        same = offered is not None and offered.tool is tool and not own_loop.conflict(op, tool.name, intent.digest)
+        return op.receipt if same and op.id not in state.watched and self._hindrance() is None else None
+
+    def recall_at_hand(self, name: str) -> tuple[bool, Any] | None:
+        """For any thread: what `recall` gives, unless that takes the store or is an error."""
+        if (step := self.state.steps.get(name)) is not None:
+            return (True, step.value.value) if step.value.blob is None else None
+        return (False, None) if name not in self.state.calls and self._hindrance() is None else None
 
     async def recall(self, name: str) -> tuple[bool, Any]:
         if name in self.state.calls:

@@ -13,13 +13,14 @@ from typing import Any, Self
 import msgspec
 
 from deadreckon.api import bridge, run
-from deadreckon.api.bridge import Caller, Held, awaited, blocked_on, to_the_end
+from deadreckon.api.bridge import Caller, Held, awaited, blocked_on, settled, to_the_end
 from deadreckon.api.engine import Engine
 from deadreckon.api.run import Entry, Intent, Run, StepKind
 from deadreckon.dynamic_tools import DynamicTool
 from deadreckon.errors import CallFailed, NeedsDecision, UsageError
 from deadreckon.projections.summary import OperationSummary, of_operation
 from deadreckon.schemas import limits
+from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.values import Usage
 from deadreckon.services.executor.program import Offer
 from deadreckon.storage.jsonable import problem_with
@@ -132,9 +133,10 @@ class _Task:
         except InvalidArguments as error:
             takes = ", ".join(map(str, tool.signature.parameters.values()))
             raise UsageError(f"the arguments of {name!r} do not fit {tool.name}({takes}): {error}") from None
-        intent = Intent(
-            name, Offer(tool, caller), arguments, canonical, guarded, repeat_of, isinstance(tool, DynamicTool)
-        )
+        terms = guarded, repeat_of, isinstance(tool, DynamicTool)
+        intent = Intent(name, Offer(tool, caller), arguments, digest(canonical)[:32], *terms)
+        if (running := self._held and self._held.value) and (receipt := running.receipt_at_hand(intent)):
+            return settled(receipt.value)
 
         async def call(running: Run) -> Any:
             try:
@@ -146,6 +148,8 @@ class _Task:
 
     def _start_recall(self, name: str) -> Future[tuple[bool, Any]]:
         name = _checked_name(name)
+        if (running := self._held and self._held.value) and (recalled := running.recall_at_hand(name)):
+            return settled(recalled)
         return self._run(lambda running: running.recall(name))
 
     def _start_record(self, name: str, value: object, kind: StepKind, tokens: Tokens = (0, 0)) -> Future[Any]:

@@ -129,7 +129,7 @@ class JetStream:
                 for number, append in enumerate(appends, 1)
             ]
             for append, its_headers in leading:
-                await self._bus.send(subjects.events(append.task), append.data, its_headers)
+                self._bus.send(subjects.events(append.task), append.data, its_headers)
             ack = await self._acknowledged(last, headers | {"Nats-Batch-Commit": "1"})
         except (UsageError, Forbidden):  # each finds that out for itself
             return None

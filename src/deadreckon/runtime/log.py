@@ -12,7 +12,8 @@ import anyio
 import msgspec
 
 from deadreckon.errors import Damaged, NotFound, Refused, Unavailable, UsageError
-from deadreckon.projections import chain, fold, notices
+from deadreckon.projections import chain, notices
+from deadreckon.projections.objections import objection
 from deadreckon.projections.task import Task
 from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.masking import Mask
@@ -289,8 +290,8 @@ class TaskLog:
             state.foreign or (state.strays and not isinstance(body, ChainRepaired))
         ):
             raise Damaged(f"{state.id} cannot be changed until it is mended. See: deadreckon show {state.id}")
-        if (objection := fold.objection(state, body)) is not None:
-            raise AssertionError(f"{state.id}: refusing to append {body.TYPE}: {objection}")
+        if (reason := objection(state, body)) is not None:
+            raise AssertionError(f"{state.id}: refusing to append {body.TYPE}: {reason}")
         return envelope.seal(
             self._log.mask.body(body),
             task=state.id,

@@ -163,17 +163,16 @@ class NatsBus:
             raise UsageError(f"a message of {size} bytes is past the server's limit of {self._link.max_payload}")
         return self._link
 
-    async def send(self, subject: str, data: bytes, headers: dict[str, str] | None = None, reply: str = "") -> None:
-        """It never waits."""
+    def send(self, subject: str, data: bytes, headers: dict[str, str] | None = None, reply: str = "") -> None:
         try:
-            await self.check(len(data)).publish(subject, data, reply, headers)
+            self.check(len(data)).send(subject, data, reply, headers)
         except FAILURES:
             raise self.down() from None
 
     async def publish(self, subject: str, data: bytes) -> None:
         await anyio.lowlevel.checkpoint_if_cancelled()
         with suppress(Unavailable):
-            await self.send(subject, data)
+            self.send(subject, data)
 
     async def request(self, subject: str, data: bytes, timeout: float) -> bytes:
         return (await self.exchange(subject, data, timeout)).data
@@ -217,7 +216,7 @@ class NatsBus:
         inbox = f"{self._inbox}.{os.urandom(8).hex()}"  # who answers one request cannot guess the next
         request = self._requests[inbox] = _Request(subject, is_last)
         try:
-            await self.send(subject, data, headers, inbox)
+            self.send(subject, data, headers, inbox)
             await request.wait(timeout)
         finally:
             del self._requests[inbox]

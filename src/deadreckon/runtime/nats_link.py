@@ -14,6 +14,7 @@ import anyio
 import nats.errors
 from nats.aio.client import Client
 from nats.aio.subscription import Subscription
+from nats.protocol.command import hpub_cmd, pub_cmd
 
 from deadreckon.runtime.ports import Message
 
@@ -26,6 +27,7 @@ FAILURES = nats.errors.Error, OSError
 
 Receiver = Callable[[Message], None]
 
+_SUBJECT = re.compile(r"\S+")
 _VIOLATION = re.compile(r'permissions violation for publish to "([^"]+)"', re.I)
 _OPTIONS: dict[str, Any] = {
     "allow_reconnect": False,
@@ -76,11 +78,22 @@ class Link(Client):
         with suppress(*FAILURES):
             await subscription.unsubscribe()
 
-    async def _send_command(self, cmd: bytes) -> None:
+    def send(self, subject: str, data: bytes, reply: str, headers: Mapping[str, str] | None) -> None:
+        if not _SUBJECT.fullmatch(subject):  # it could end the line, and begin another command
+            raise nats.errors.BadSubjectError
+        if not headers:
+            return self._write(pub_cmd(subject, reply, data))
+        lines = "".join([f"{name}: {' '.join(value.split())}\r\n" for name, value in headers.items()])
+        return self._write(hpub_cmd(subject, reply, f"NATS/1.0\r\n{lines}\r\n".encode(), data))
+
+    def _write(self, command: bytes) -> None:
         # Nothing piles up: a server that stops reading misses our pings, and is left.
         assert self._transport is not None
         with suppress(RuntimeError):  # how uvloop says that the socket is closed, which the reader is about to find
-            self._transport.write(cmd)
+            self._transport.write(command)
+
+    async def _send_command(self, cmd: bytes) -> None:
+        self._write(cmd)
 
     async def _flush_pending(self, force_flush: bool = False) -> None:
         self._pending_data_size = 0

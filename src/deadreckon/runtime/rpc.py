@@ -165,7 +165,7 @@ class Server:
         work.asked_at = loop.time()
         if work.done:
             return self._progress(work, asker)
-        work.held[asker] = loop.call_later(_HOLD_SECONDS, group.start_soon, self._release, work, asker)
+        work.held[asker] = loop.call_later(_HOLD_SECONDS, lambda: loop.create_task(self._release(work, asker)))
         return None
 
     def _progress(self, work: _Work, asker: _Asker) -> WorkReply:
