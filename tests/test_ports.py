@@ -59,7 +59,20 @@ async def test_an_append_is_stored_only_after_the_expected_message(ports):
     assert await stream.read("a", third) == await stream.read("none", 0) == []
     assert (await stream.last("ab"), await stream.last("none")) == (Stored("ab", other, b"2"), None)
     assert (await stream.last(None)).seq == third
-    assert sorted(await stream.tasks()) == ["a", "ab"]
+    assert await stream.tasks() == {"a": 2, "ab": 1}
+
+
+async def test_the_last_messages_of_many_tasks_come_together(ports):
+    _, stream = ports
+    assert await stream.lasts(["a"]) == []
+    first = await stream.append("a", b"1", "x", 0)
+    large = [Stored(f"b{i}", 0, bytes([i]) * 900_000) for i in range(11)]  # more than a page
+    large = [each._replace(seq=await stream.append(each.task, each.data, "x", 0)) for each in large]
+    last = Stored("a", await stream.append("a", b"2", "x", first), b"2")
+    await stream.append("other", b"3", "x", 0)
+
+    assert await stream.lasts(["a", "none", *(each.task for each in large)]) == [*large, last]
+    assert await stream.lasts([]) == await stream.lasts(["none"]) == []
 
 
 async def test_one_of_many_racing_appends_wins(ports):

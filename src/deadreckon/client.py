@@ -95,7 +95,7 @@ class Client:
             return task.state
 
     async def ids(self) -> list[str]:
-        return await self.context.log.patiently(self.context.log.stream.tasks)
+        return list(await self.context.log.patiently(self.context.log.stream.tasks))
 
     async def submissions(self) -> AsyncIterator[tuple[str, TaskSubmitted]]:
         """How each task began, without folding it."""

@@ -2,7 +2,7 @@
 
 import base64
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -145,17 +145,12 @@ class JetStream:
             raise Unavailable(f"the NATS server cannot store events just now: {error.get('description')}")
         raise LogRefused(f"the NATS server cannot store events: {error.get('description')}. Make room on its disk.")
 
-    async def read(self, task: str | None, after: int, limit: int = 4096) -> list[Stored]:
-        request = {
-            "seq": after + 1,
-            "next_by_subj": subjects.events(task or EVERY),
-            "batch": limit,
-            "max_bytes": _PAGE_BYTES,
-        }
+    async def _get(self, request: dict[str, Any]) -> tuple[list[Stored], Mapping[str, str]]:
+        """A page from any replica, and the headers that end it."""
         try:
             *page, end = await self._bus.gather(
                 subjects.stream_api("DIRECT.GET", imported=self._imported),
-                msgspec.json.encode(request),
+                msgspec.json.encode(request | {"max_bytes": _PAGE_BYTES}),
                 self._page_seconds,
                 is_last=lambda message: "Nats-Sequence" not in message.headers,
             )
@@ -164,7 +159,23 @@ class JetStream:
             raise
         if end.headers.get("Status") not in ("204", "404"):
             raise Unavailable(f"the stream {STREAM} cannot be read just now: {dict(end.headers)}")
-        return [_stored(message) for message in page]
+        return [_stored(message) for message in page], end.headers
+
+    async def read(self, task: str | None, after: int, limit: int = 4096) -> list[Stored]:
+        return (await self._get({"seq": after + 1, "next_by_subj": subjects.events(task or EVERY), "batch": limit}))[0]
+
+    async def lasts(self, tasks: Sequence[str]) -> list[Stored]:
+        found: dict[str, Stored] = {}
+        newest = await self.last(None)
+        while newest is not None and (missing := [task for task in tasks if task not in found]):
+            page, end = await self._get({"multi_last": [*map(subjects.events, missing)]})
+            if not page:  # only the leader can say that there is none
+                found |= {task: last for task in missing if (last := await self.last(task))}
+                break
+            if int(end["Nats-UpTo-Sequence"]) < newest.seq:
+                raise Unavailable(f"a replica of the stream {STREAM} lags")
+            found |= {stored.task: stored for stored in page}
+        return sorted(found.values(), key=lambda stored: stored.seq)
 
     async def last(self, task: str | None) -> Stored | None:
         request = {"last_by_subj": subjects.events(task or EVERY)}
@@ -175,15 +186,16 @@ class JetStream:
             subjects.last_token(message["subject"]), message["seq"], base64.b64decode(message.get("data", ""))
         )
 
-    async def tasks(self) -> list[str]:
-        found: list[str] = []
+    async def tasks(self) -> dict[str, int]:
+        found: dict[str, int] = {}
+        offset, prefix = 0, len(subjects.events(""))
         while True:
-            request = {"subjects_filter": subjects.events(EVERY), "offset": len(found)}
-            info = await self._api("STREAM.INFO", request)
+            info = await self._api("STREAM.INFO", {"subjects_filter": subjects.events(EVERY), "offset": offset})
             page = info["state"].get("subjects") or {}
-            found += map(subjects.last_token, page)
-            if not page or len(found) >= info.get("total", 0):
-                return [task for task in found if subjects.is_name(task)]
+            found |= {task: count for subject, count in page.items() if subjects.is_name(task := subject[prefix:])}
+            offset += len(page)
+            if not page or offset >= info.get("total", 0):
+                return found
 
     async def remove(self, seq: int) -> None:
         reply = await self._api("STREAM.MSG.DELETE", {"seq": seq}, expect=(_NO_MESSAGE, _NO_SEQUENCE, _NOT_DELETED))

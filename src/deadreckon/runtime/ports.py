@@ -1,6 +1,6 @@
 """The interfaces behind which the real world sits, so that a simulator can drive the real services."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -67,7 +67,11 @@ class Stream(Protocol):
     async def last(self, task: str | None) -> Stored | None:
         """The newest message, as the leader knows it."""
 
-    async def tasks(self) -> list[str]: ...
+    async def lasts(self, tasks: Sequence[str]) -> list[Stored]:
+        """The newest message of each of up to 1,000 tasks, oldest first. None is older than what the leader had."""
+
+    async def tasks(self) -> dict[str, int]:
+        """How many messages each has, as the leader knows it."""
 
     async def remove(self, seq: int) -> None:
         """For the janitor alone. Overwrites the message; harmless if it is gone."""

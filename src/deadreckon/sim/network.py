@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from bisect import bisect_right
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from functools import lru_cache
 from typing import Any, Literal
@@ -175,9 +175,15 @@ class Connection:
         await self._hop()
         return next(reversed(self._network.messages.get(task, [])), None)
 
-    async def tasks(self) -> list[str]:
+    async def lasts(self, tasks: Sequence[str]) -> list[Stored]:
         await self._hop()
-        return [task for task, own in self._network.messages.items() if task and own and subjects.is_name(task)]
+        found = (own[-1] for task in tasks if (own := self._network.messages.get(task)))
+        return sorted(found, key=lambda stored: stored.seq)
+
+    async def tasks(self) -> dict[str, int]:
+        await self._hop()
+        messages = self._network.messages
+        return {task: len(own) for task, own in messages.items() if task and own and subjects.is_name(task)}
 
     async def remove(self, seq: int) -> None:
         await self._hop()
