@@ -183,8 +183,14 @@ async def keep_schedule(context: Context, clean: Callable[[Clean], Awaitable[Cle
         try:
             if _is_due(stamps / "cleaned", now, settings.gc_hours * 3600):
                 scrub = _is_due(stamps / "scrubbed", now, SCRUB_SECONDS)
-                for task in await context.log.patiently(context.log.stream.tasks):
-                    await _clean_quietly(clean, Clean(task, settings.retention, scrub=scrub))
+                # A round of many tasks takes longer than a background process may live.
+                reached = stamps / "cleaning"
+                done = reached.read_text(errors="replace") if reached.exists() else ""
+                for task in sorted(await context.log.patiently(context.log.stream.tasks)):
+                    if task > done:
+                        await _clean_quietly(clean, Clean(task, settings.retention, scrub=scrub))
+                        files.write_file(reached, task.encode(), durable=False)
+                reached.unlink(missing_ok=True)
                 for name in ("cleaned", "scrubbed") if scrub else ("cleaned",):
                     files.write_file(stamps / name, str(now).encode())
         except OSError as error:

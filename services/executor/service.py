@@ -115,7 +115,7 @@ class Executor(Service):
             Metric("workspaces_evicted", "counter", "Idle workspaces that it removed", evicted),
         ]
 
-    async def _attend(self, stragglers: TaskGroup, task: TaskLog) -> None:
+    async def _attend(self, stragglers: TaskGroup, task: TaskLog) -> float | None:
         context, state = self._context, task.state
         while state.readable and state.setup.pool == self._pool and not self.draining.is_set():
             seen = state.seq
@@ -124,7 +124,7 @@ class Executor(Service):
                 await self._take(task, stragglers)
                 continue
             if state.lease is not None:
-                return
+                return None
             with suppress(OSError):
                 await leftovers.reap_dead_workers(context, task, ACTOR)
                 await leftovers.tend_jobs(context, task, ACTOR)
@@ -133,11 +133,13 @@ class Executor(Service):
             if isinstance(action, dispatch.Idle):
                 # The reconciler's clock may be ahead of ours, so its order may not be due here yet.
                 ordered = any(op.order in ("resend", "lookup") for op, _ in reconciliation.steps(state, now))
-                if (until := action.until or (reconciliation.next_timer(state, now) if ordered else None)) is None:
-                    return
-                await task.changed(seen, min(until - now, LONGEST_SLEEP_SECONDS))
+                until = action.until or (reconciliation.next_timer(state, now) if ordered else None)
+                if until is None or until - now > LONGEST_SLEEP_SECONDS:
+                    return until
+                await task.changed(seen, until - now)
         if state.erasure is not None:
             await context.machine.in_thread(partial(traces.erase, context.home, state.id))
+        return None
 
     def _has_work(self, state: Task) -> bool:
         wanted = state.setup.pool == self._pool and dispatch.needs_worker(state, self._context.machine.now())

@@ -17,9 +17,8 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec import Struct, field
 
-from deadreckon.host.background import server_label
-from deadreckon.host.home import Home
 from deadreckon.projections.tables import TABLES, VERSION, Row
+from deadreckon.runtime import catalog
 from deadreckon.schemas import limits
 from deadreckon.settings import Settings
 from deadreckon.storage import files
@@ -54,7 +53,7 @@ class Manifest(Struct, frozen=True):
 
 
 def folder_for(settings: Settings) -> Path:
-    return Home(settings.home).projections.absolute() / f"stream{server_label(settings)}"
+    return catalog.path_for(settings).parent
 
 
 def connect() -> "DuckDBPyConnection":
@@ -178,7 +177,8 @@ class Segments:
 
     def _sweep(self, manifest: Manifest, grace: float) -> None:
         self._swept_at = time.time()
-        for name in set(os.listdir(self.folder)) - manifest.files - {_MANIFEST, VIEWS_FILE}:
+        kept = {_MANIFEST, VIEWS_FILE, catalog.FILE} if grace else {_MANIFEST, VIEWS_FILE}
+        for name in set(os.listdir(self.folder)) - manifest.files - kept:
             with suppress(FileNotFoundError):
                 if not grace or (self.folder / name).stat().st_mtime < self._swept_at - grace:
                     (self.folder / name).unlink()

@@ -9,8 +9,9 @@ from functools import partial
 import anyio
 from anyio.abc import TaskStatus
 
-from deadreckon.projections import chain, tables
+from deadreckon.projections import chain, listing, tables
 from deadreckon.projections.task import Task
+from deadreckon.runtime import catalog
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import task_group
 from deadreckon.runtime.ports import Message, Stored
@@ -38,6 +39,8 @@ class Projector(Service):
         self._tasks: OrderedDict[str, Task] = OrderedDict()
         self._known: set[str] | None = None
         """The tasks that have been seen, and so may have a history to fold."""
+        self._catalog = catalog.path_for(context.settings)
+        self._entries: dict[str, listing.Entry] | None = None
         self._lock = anyio.Lock()
         self._news = anyio.Event()
         self._behind_since: float | None = None
@@ -99,7 +102,7 @@ class Projector(Service):
     def _start_over(self) -> None:
         self._segments.discard()
         self._tasks.clear()
-        self._known = None
+        self._known = self._entries = None
 
     async def _is_current_stream(self) -> bool:
         log, manifest = self._context.log, self._segments.manifest
@@ -117,6 +120,7 @@ class Projector(Service):
             self._start_over()
         began, events, runs = anyio.current_time(), 0, self._runs()
         try:
+            renewed = await self._renew_entries()
             run = await anext(runs, None)
             while run is not None:
                 events += len(run[0].rows["events"])
@@ -125,12 +129,31 @@ class Projector(Service):
                     run = await anext(runs, None)
         except BaseException:
             self._tasks.clear()  # they are ahead of the manifest
+            self._entries = None
             raise
         finally:
             gc.unfreeze()
         segments.publish()
+        if events or renewed or not self._catalog.exists():
+            listed = catalog.Catalog(segments.manifest.seq, segments.manifest.digest, [*(self._entries or {}).values()])
+            with anyio.CancelScope(shield=True):  # a late write could bring back what an erasure removed
+                await self._context.machine.in_thread(partial(catalog.save, self._catalog, listed))
         self._behind_since = began if self._context.log.heard > segments.manifest.seq else None
         return events
+
+    async def _renew_entries(self) -> bool:
+        """Before the runs, so that no entry ends up ahead of the manifest."""
+        log, now = self._context.log, self._context.machine.now()
+        if self._entries is None:
+            self._entries = await catalog.current(log, self._catalog) if self._segments.manifest.seq else {}
+            return True
+        if lapsed := [each.id for each in self._entries.values() if not each.holds_at(now)]:
+            await catalog.fold_each(log, iter(lapsed), self._list)
+        return bool(lapsed)
+
+    def _list(self, task: Task) -> None:
+        assert self._entries is not None
+        self._entries[task.id] = listing.entry(task, self._context.machine.now())
 
     async def _runs(self) -> AsyncIterator[tuple[tables.Batch, Stored]]:
         """What the projection lacks, in parts that each make one commit, and the last message of each."""
@@ -168,6 +191,8 @@ class Projector(Service):
         task_ids = filter(subjects.is_name, dict.fromkeys(stored.task for stored in messages))
         states = {task_id: await self._state(task_id, messages[0].seq) for task_id in task_ids}
         batch = await self._context.machine.in_thread(partial(_fold_into_rows, states, messages))
+        for task in states.values():
+            self._list(task)
         while len(self._tasks) > max(_TASKS_KEPT, len(states)):
             self._tasks.popitem(last=False)
         return batch

@@ -26,7 +26,7 @@ from deadreckon.services.reconciler.liveness import Liveness
 ACTOR = "reconciler"
 _POLL_SECONDS = 0.25
 _OWNER_POLL_SECONDS = 2.0
-# Sleeps stand still while a laptop's lid is shut; the time of day does not.
+# For a longer wait the task leaves memory.
 _LONGEST_SLEEP_SECONDS = 60.0
 
 
@@ -70,7 +70,7 @@ class Reconciler(Service):
             await self._check_processes(task)
             await self._settle(task, fresh=True)
 
-    async def _attend(self, task: TaskLog) -> None:
+    async def _attend(self, task: TaskLog) -> float | None:
         context, state, poll_at = self._context, task.state, 0.0
         while state.readable and self._is_ours(state.id):
             seen = state.seq
@@ -81,8 +81,9 @@ class Reconciler(Service):
             now = context.machine.now()
             if state.readable and reconciliation.decide(state, now) is not None:
                 continue  # a timer ran out just now
-            if (wait := self._next_look(state, now)) is None and state.seq == seen:
-                return
+            wait = self._next_look(state, now)
+            if state.seq == seen and (wait is None or wait > _LONGEST_SLEEP_SECONDS):
+                return None if wait is None else now + wait
             if state.lease is not None and self._liveness.why_gone(state) and state.readable:
                 poll_at = 0.0
                 continue
@@ -90,13 +91,14 @@ class Reconciler(Service):
                 await task.changed(seen, max(0.001, wait or 0.0), partial(_is_news, state.lease, is_plain(state)))
         if state.erasure is not None:
             await context.machine.in_thread(partial(traces.erase, context.home, state.id))
+        return None
 
     def _next_look(self, state: Task, now: float) -> float | None:
         """In how many seconds something may be due with no event to say so."""
         waits = [_LONGEST_SLEEP_SECONDS] if state.lease is not None else []
         action = dispatch.next_action(state, now) if state.setup.pool and state.lease is None else dispatch.Idle()
         for timer in (reconciliation.next_timer(state, now), getattr(action, "until", None)):
-            waits += [] if timer is None else [min(timer - now, _LONGEST_SLEEP_SECONDS)]
+            waits += [] if timer is None else [timer - now]
         if not isinstance(action, dispatch.Idle) and state.stall is None:
             waits.append(2 * BEAT_SECONDS)
         if forking.open_doubts(state):

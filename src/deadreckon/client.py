@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from deadreckon import errors
 from deadreckon.errors import Unavailable, UsageError
 from deadreckon.host.background import SHARED_SERVICES
-from deadreckon.projections import forking, summary
+from deadreckon.projections import listing, summary
 from deadreckon.projections.task import Task
-from deadreckon.runtime import outages, rpc
+from deadreckon.runtime import catalog, outages, rpc
 from deadreckon.runtime.connection import connect
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import alongside
@@ -82,9 +82,7 @@ class Client:
 
     async def review(self, task: Task) -> None:
         """Have the reconciler look now, so that a dead worker is not shown as running."""
-        if task.readable and (
-            task.lease is not None or task.running_jobs or task.in_flight or forking.open_doubts(task)
-        ):
+        if listing.needs_review(task):
             with suppress(Unavailable):
                 await self._calls.call("reconciler", subjects.SHARED, Review(task.id), type(None))
 
@@ -97,13 +95,24 @@ class Client:
     async def ids(self) -> list[str]:
         return list(await self.context.log.patiently(self.context.log.stream.tasks))
 
-    async def submissions(self) -> AsyncIterator[tuple[str, TaskSubmitted]]:
-        """How each task began, without folding it."""
+    async def entries(self) -> list[listing.Entry]:
+        """Every task in brief, as `task` would find it."""
+        context = self.context
+        entries = await catalog.current(context.log, catalog.path_for(context.settings))
+        for task_id in [each.id for each in entries.values() if each.live]:
+            entries[task_id] = listing.entry(await self.task(task_id), context.machine.now())
+        return list(entries.values())
+
+    async def submissions(self, prompt_hash: str) -> AsyncIterator[tuple[str, TaskSubmitted]]:
+        """How each task with this prompt began, without folding it."""
         log = self.context.log
-        for task_id in await self.ids():
+        saved = await catalog.load(log, catalog.path_for(self.context.settings))
+        others = {each.id for each in saved.entries if not prompt_hash.startswith(each.prompt_hash)}
+        for task_id in [task_id for task_id in await self.ids() if task_id not in others]:
             for stored in await log.patiently(lambda: log.stream.read(task_id, 0, 1)):  # noqa: B023
                 with suppress(envelope.Unreadable):
-                    if isinstance(body := envelope.decode(stored.data).body, TaskSubmitted):
+                    body = envelope.decode(stored.data).body
+                    if isinstance(body, TaskSubmitted) and body.prompt_hash == prompt_hash:
                         yield task_id, body
 
     async def summary(self, task: Task) -> summary.Summary:

@@ -53,11 +53,10 @@ async def by_id(client: Client, task_id: str, prompt: str, *, new: bool) -> Task
 
 async def by_prompt(client: Client, prompt: str, setup: Setup) -> tuple[Task | None, Task | None]:
     """The newest unfinished task with this prompt and workspace, and the newest of all that have them."""
-    wanted = (digest(prompt.encode()), setup.workspace, setup.source)
     tasks = [
         await client.task(task_id)
-        async for task_id, first in client.submissions()
-        if (first.prompt_hash, first.setup.workspace, first.setup.source) == wanted
+        async for task_id, first in client.submissions(digest(prompt.encode()))
+        if (first.setup.workspace, first.setup.source) == (setup.workspace, setup.source)
     ]
     tasks.sort(key=lambda task: task.created_at, reverse=True)
     return next((task for task in tasks if _is_unfinished(client.context, task)), None), next(iter(tasks), None)
@@ -66,5 +65,8 @@ async def by_prompt(client: Client, prompt: str, setup: Setup) -> tuple[Task | N
 async def fresh_id(client: Client, prompt: str, setup: Setup) -> str:
     """Derived from the prompt and workspace, so that two equal commands at the same moment make one task."""
     stem = "t-" + digest(repr((prompt, setup.workspace, setup.source)).encode())[:6]
+    log = client.context.log
+    if await log.patiently(lambda: log.stream.last(stem)) is None:
+        return stem
     taken = set(await client.ids())
     return next(name for n in range(1, len(taken) + 2) if (name := stem if n == 1 else f"{stem}-{n}") not in taken)

@@ -4,8 +4,7 @@ from deadreckon.cli import views
 from deadreckon.cli.terminal import duration, inform, print_bytes, print_json, print_text, results, table
 from deadreckon.client import Client
 from deadreckon.errors import NotFound
-from deadreckon.projections import chain, status, summary
-from deadreckon.projections import inbox as inbox_items
+from deadreckon.projections import chain, status
 from deadreckon.projections.task import Task
 from deadreckon.storage.jsonable import as_text, jsonable
 
@@ -13,13 +12,15 @@ _CLOSING_SECONDS = 2.0
 
 
 async def list_tasks(client: Client, as_json: bool) -> None:
-    now = client.context.machine.now
-    tasks = [summary.overview(await client.task(task_id), now()) for task_id in await client.ids()]
-    tasks.sort(key=lambda task: task.updated, reverse=True)
+    tasks = sorted(await client.entries(), key=lambda task: (-task.updated, task.id))
+    now = client.context.machine.now()
     if as_json:
-        print_json(tasks)
+        print_json([task.overview() for task in tasks])
     elif tasks:
-        rows = [(t.id, t.status, t.turns, f"{duration(now() - t.updated.timestamp())} ago", t.prompt) for t in tasks]
+        rows = [
+            (t.id, "erased" if t.erased else t.status, t.turns, f"{duration(now - t.updated)} ago", t.prompt)
+            for t in tasks
+        ]
         print_text(table(("ID", "STATUS", "TURNS", "UPDATED", "PROMPT"), rows, 64))
     else:
         inform("There are no tasks yet. Start one with: deadreckon run PROMPT --model MODEL")
@@ -58,9 +59,9 @@ async def events(client: Client, task_id: str, follow: bool, as_json: bool) -> N
 
 
 async def inbox(client: Client, as_json: bool) -> None:
-    items = []
-    for task_id in await client.ids():
-        items += inbox_items.items(await client.task(task_id), client.context.machine.now())
+    tasks = sorted(await client.entries(), key=lambda task: task.id)
+    now = client.context.machine.now()
+    items = [item for task in tasks for item in task.items(now)]
     items.sort(key=lambda item: item.age_seconds, reverse=True)
     if as_json:
         print_json(items)

@@ -1,8 +1,10 @@
 """Runs a service's handler for each task that may need it."""
 
 import logging
+import math
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
@@ -16,21 +18,40 @@ from deadreckon.schemas.events import CleanupFinished, LeaseReleased
 
 logger = logging.getLogger(__name__)
 
+_TASKS_A_PAGE = 250
+_FOLDS_AT_ONCE = 4
+# Sleeps stand still while a laptop's lid is shut; the time of day does not.
+_LONGEST_SLEEP_SECONDS = 60.0
+
+
+def _is_dormant(last: Stored) -> bool:
+    with suppress(envelope.Unreadable):
+        body = envelope.decode(last.data).body
+        return isinstance(body, LeaseReleased | CleanupFinished) and body.dormant
+    return False
+
 
 class Supervisor:
-    """Calls `handle`, once at a time for a task, at the start and after each new event. It returns when idle."""
+    """Calls `handle`, once at a time for a task, at the start and after each new event.
+
+    `handle` returns when idle, and may name a time of day at which to be called again. The task need not stay in
+    memory until then.
+    """
 
     def __init__(
         self,
         log: Log,
-        handle: Callable[[TaskLog], Awaitable[None]],
+        handle: Callable[[TaskLog], Awaitable[float | None]],
         *,
         is_ours: Callable[[str], bool] = lambda _: True,
         wakes: Callable[[Stored], bool] = lambda _: True,
     ) -> None:
         self._log, self._handle, self._is_ours, self._wakes = log, handle, is_ours, wakes
         self._woken: dict[str, bool] = {}
-        self._rescan = anyio.Event()
+        self._alarms: dict[str, float] = {}
+        self._next_alarm = math.inf
+        self._rescan, self._earlier_alarm = anyio.Event(), anyio.Event()
+        self._folding = anyio.Semaphore(_FOLDS_AT_ONCE)
 
     def rescan(self) -> None:
         """Other tasks may have become ours."""
@@ -45,22 +66,61 @@ class Supervisor:
                     self._wake(group, stored.task)
 
             log.on_event.append(on_event)
+            group.start_soon(self._ring_alarms, group)
             try:
                 while True:
                     self._rescan = anyio.Event()
-                    for task_id in [log.scope] if log.scope else await log.patiently(log.stream.tasks):
-                        if self._is_ours(task_id) and (log.scope or not await self._is_dormant(task_id)):
-                            self._wake(group, task_id)
+                    if log.scope is None:
+                        await self._wake_in_turn(group, await self._not_dormant())
+                    elif self._is_ours(log.scope):
+                        self._wake(group, log.scope)
                     await self._rescan.wait()
             finally:
                 log.on_event.remove(on_event)
 
-    async def _is_dormant(self, task: str) -> bool:
-        last = await self._log.patiently(lambda: self._log.stream.last(task))
-        with suppress(envelope.Unreadable):
-            body = envelope.decode(last.data).body if last else None
-            return isinstance(body, LeaseReleased | CleanupFinished) and body.dormant
-        return False
+    async def _not_dormant(self) -> list[str]:
+        """The latest first, since one that was at work is more urgent than one that has long slept."""
+        log, found = self._log, []
+        ours = [task for task in await log.patiently(log.stream.tasks) if self._is_ours(task)]
+        for start in range(0, len(ours), _TASKS_A_PAGE):
+            lasts = await log.patiently(partial(log.stream.lasts, ours[start : start + _TASKS_A_PAGE]))
+            found += [(last.seq, last.task) for last in lasts if not _is_dormant(last)]
+        return [task for _, task in sorted(found, reverse=True)]
+
+    async def _wake_in_turn(self, group: TaskGroup, task_ids: list[str]) -> None:
+        """Thousands of reads at once would time out, and crowd out new work."""
+
+        async def fold(task_id: str) -> None:
+            with suppress(Exception):  # it comes again in `_attend`, which reports it
+                async with self._log.open(task_id, must_exist=False, fresh=False):
+                    pass
+            self._folding.release()
+            self._wake(group, task_id)
+
+        for task_id in task_ids:
+            await self._folding.acquire()
+            group.start_soon(fold, task_id)
+
+    async def _ring_alarms(self, group: TaskGroup) -> None:
+        now = self._log.machine.now
+        while True:
+            self._earlier_alarm = anyio.Event()
+            self._next_alarm = min(self._alarms.values(), default=math.inf)
+            with anyio.move_on_after(min(self._next_alarm - now(), _LONGEST_SLEEP_SECONDS) if self._alarms else None):
+                await self._earlier_alarm.wait()
+            moment = now()
+            due = [task_id for task_id, at in self._alarms.items() if at <= moment]
+            for task_id in due:
+                del self._alarms[task_id]
+            await self._wake_in_turn(group, due)
+
+    def _set_alarm(self, task_id: str, at: float | None) -> None:
+        if at is None:
+            self._alarms.pop(task_id, None)
+            return
+        self._alarms[task_id] = at
+        if at < self._next_alarm:
+            self._earlier_alarm.set()
 
     def _wake(self, group: TaskGroup, task_id: str) -> None:
         if task_id not in self._woken:
@@ -73,7 +133,7 @@ class Supervisor:
             self._woken[task_id] = False
             try:
                 async with self._log.open(task_id, must_exist=False, fresh=False) as task:
-                    await self._handle(task)
+                    self._set_alarm(task_id, await self._handle(task))
             except Exception as error:
                 if self._log.scope is not None:
                     raise

@@ -8,8 +8,9 @@ from msgspec import Struct
 
 from deadreckon.client import Client
 from deadreckon.errors import DeadreckonError, NotFound
-from deadreckon.projections import inbox, status, story
+from deadreckon.projections import inbox, listing, status, story
 from deadreckon.projections.task import Task
+from deadreckon.runtime import catalog
 from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.ports import Stored
 from deadreckon.schemas.values import Payload, Status
@@ -43,14 +44,6 @@ def row(task: Task, now: float) -> Row:
     return Row(task.id, standing.status, standing.reason, prompt, task.turns, task.created_at, task.updated_at, running)
 
 
-def _asked_at(task: Task, item: inbox.Item) -> float:
-    """An item's age is rounded, so items that were sorted by it would trade places."""
-    if item.op is None:
-        return task.updated_at
-    op = task.operations[item.op]
-    return op.requested_at if item.kind == "approval" else op.changed_at
-
-
 class Board:
     def __init__(self, client: Client) -> None:
         self._client, self._log, self._now = client, client.context.log, client.context.machine.now
@@ -64,9 +57,20 @@ class Board:
     async def watching(self) -> AsyncIterator[None]:
         self._log.on_event.append(self._hear)
         async with self._log.following(), alongside() as group:
-            self.unread.update(await self._client.ids())
+            await self._begin()
             group.start_soon(self._review)
             yield
+
+    async def _begin(self) -> None:
+        """A task that the catalog shows at rest, with nothing for a person, need not be read."""
+        sizes = await self._log.patiently(self._log.stream.tasks)
+        entries = await catalog.still_true(self._log, catalog.path_for(self._client.context.settings), sizes)
+        for each in entries.values():
+            if not (each.live or each.until or each.items(self._now())):
+                prompt = story.brief(Payload(each.prompt), 300)
+                facts = each.status, each.reason, prompt, each.turns, each.created, each.updated
+                self._settled[each.id] = Row(each.id, *facts, [])
+        self.unread.update(task_id for task_id in sizes if task_id not in self._settled)
 
     def _hear(self, stored: Stored) -> None:
         self.unread.add(stored.task)
@@ -124,4 +128,4 @@ class Board:
         items = [
             (task, item) for task, item in items if not (item.op and (task.operations[item.op].owner, item.op) in own)
         ]
-        return sorted(items, key=lambda pair: (_asked_at(*pair), pair[0].id))
+        return sorted(items, key=lambda pair: (listing.asked_at(*pair), pair[0].id))

@@ -1,0 +1,123 @@
+"""Every task in brief. The projector keeps that in a file, and a reader folds only the tasks that differ from it.
+
+LOG-IS-TRUTH: the file counts only if it is whole, was written by the same code, and names a message of this stream.
+"""
+
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+from importlib import resources
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct, field
+
+from deadreckon.host.background import server_label
+from deadreckon.host.home import Home
+from deadreckon.projections import chain, listing
+from deadreckon.projections.listing import Entry
+from deadreckon.projections.task import Task
+from deadreckon.runtime.groups import task_group
+from deadreckon.runtime.log import Log
+from deadreckon.schemas import envelope
+from deadreckon.settings import Settings
+from deadreckon.storage import files
+
+FILE = "catalog"
+_READERS = 8
+# Asking for one task costs about as much as reading this many messages more.
+_MESSAGES_A_REQUEST = 30
+
+
+class Catalog(Struct):
+    seq: int = 0
+    digest: str = ""
+    """Of the message at `seq`."""
+    entries: list[Entry] = field(default_factory=list)
+
+
+def path_for(settings: Settings) -> Path:
+    return Home(settings.home).projections.absolute() / f"stream{server_label(settings)}" / FILE
+
+
+@cache
+def _version() -> int:
+    """Of all the code that makes an entry, so that nobody has to remember to raise it."""
+    folders = (resources.files(f"deadreckon.{name}") for name in ("schemas", "projections"))
+    sources = (file for folder in folders for file in folder.iterdir() if file.name.endswith(".py"))
+    return zlib.crc32(b"".join(sorted(file.read_bytes() for file in sources)))
+
+
+def _heading(body: bytes) -> bytes:
+    return b"%08x %08x\n" % (_version(), zlib.crc32(body))
+
+
+def save(path: Path, catalog: Catalog) -> None:
+    body = msgspec.json.encode(catalog)
+    files.write_file(path, _heading(body) + body, durable=False)
+
+
+async def load(log: Log, path: Path) -> Catalog:
+    """An empty one, if the file does not count."""
+    with suppress(OSError, msgspec.DecodeError):
+        with open(path, "rb") as file:
+            heading, body = file.readline(), file.read()
+        if heading == _heading(body) and (found := msgspec.json.decode(body, type=Catalog)).seq:
+            page = await log.patiently(lambda: log.stream.read(None, found.seq - 1, 1))
+            if page and (page[0].seq, envelope.digest(page[0].data)) == (found.seq, found.digest):
+                return found
+    return Catalog()
+
+
+async def still_true(log: Log, path: Path, sizes: dict[str, int]) -> dict[str, Entry]:
+    """The file's entries that neither the stream nor the time has overtaken. `sizes` is from `Stream.tasks`."""
+    saved, now = await load(log, path), log.machine.now()
+    entries = {each.id: each for each in saved.entries if sizes.get(each.id) == each.messages and each.holds_at(now)}
+    if entries:  # an erasure that is under way can add as many messages as it removes
+        async for page in log.history(None, saved.seq):
+            for stored in page:
+                entries.pop(stored.task, None)
+    return entries
+
+
+async def current(log: Log, path: Path) -> dict[str, Entry]:
+    """With every event that was acknowledged before the call."""
+    sizes = await log.patiently(log.stream.tasks)
+    entries = await still_true(log, path, sizes)
+
+    def file(task: Task) -> None:
+        if task.exists:
+            entries[task.id] = listing.entry(task, log.machine.now())
+
+    wanted = {task: size for task, size in sizes.items() if task not in entries}
+    if len(wanted) > _READERS and sum(wanted.values()) + _MESSAGES_A_REQUEST * len(wanted) > sum(sizes.values()):
+        await _fold_in_one_pass(log, wanted, file)
+    else:
+        await fold_each(log, iter(wanted), file)
+    return entries
+
+
+async def fold_each(log: Log, task_ids: Iterator[str], then: Callable[[Task], None]) -> None:
+    async def read() -> None:
+        for task_id in task_ids:
+            async with log.open(task_id, must_exist=False) as task:
+                then(task.state)
+
+    async with task_group() as group:
+        for _ in range(_READERS):
+            group.start_soon(read)
+
+
+async def _fold_in_one_pass(log: Log, left: dict[str, int], then: Callable[[Task], None]) -> None:
+    """A task is in memory only from its first message to its last."""
+    begun: dict[str, Task] = {}
+    async for page in log.history(None):
+        for stored in page:
+            if left.get(stored.task):
+                task = begun.get(stored.task) or begun.setdefault(stored.task, Task(stored.task))
+                chain.accept(task, stored.seq, stored.data)
+                left[task.id] -= 1
+                if not left[task.id]:
+                    then(begun.pop(task.id))
+    await fold_each(log, (task_id for task_id, missing in left.items() if missing), then)  # erased meanwhile
