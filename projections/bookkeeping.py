@@ -6,6 +6,8 @@ from deadreckon.projections.task import Kept, Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Snapshot
 
+_RESULTS = ev.OperationConfirmed, ev.OperationFailed, ev.OperationUnknown, ev.AttemptRefused
+
 
 def count_op(task: Task, op_id: str) -> None:
     """See to it that this id is never given out again."""
@@ -39,7 +41,7 @@ def evolve_operation(task: Task, body: ev.OperationEvent, at: float, actor: str)
             task.uncommitted.append(op)
         if body.attempt == 1 and body.contract.effect == "external" and not body.contract.repeatable:
             task.by_fingerprint.setdefault(body.fingerprint, []).append(op)
-    elif isinstance(body, ev.OperationConfirmed | ev.OperationFailed | ev.OperationUnknown | ev.AttemptRefused):
+    elif isinstance(body, _RESULTS):
         task.stall = None
         if body.snapshot is not None or not task.setup.has_workspace:
             task.uncommitted.clear()

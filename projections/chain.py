@@ -10,6 +10,8 @@ from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract
 from deadreckon.schemas.envelope import Event
 
+_BRIDGES = ev.ChainRepaired, ev.TaskErased
+
 
 def accept(task: Task, seq: int, message: bytes | Event) -> Event | None:
     """Fold the message with this stream sequence. Returns None for a stray."""
@@ -38,7 +40,7 @@ def _break_in_chain(task: Task, event: Event) -> str | None:
     header = event.envelope
     if header.task != task.id:
         return f"it belongs to task {header.task!r}"
-    if isinstance(event.body, ev.ChainRepaired | ev.TaskErased) and header.n > task.n and task.erasure is None:
+    if isinstance(event.body, _BRIDGES) and header.n > task.n and task.erasure is None:
         return None
     if header.n != task.n + 1 or header.prev != task.hash:
         return f"it does not follow event {task.n}"

@@ -17,10 +17,12 @@ from deadreckon.schemas.contracts import Contract
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.values import Payload
 
+_UPKEEP = ev.CleanupStarted, ev.CleanupFinished
+
 
 def evolve(task: Task, event: Event) -> None:
     body, at, actor = event.body, event.at, event.envelope.actor
-    if not isinstance(body, ev.CleanupStarted | ev.CleanupFinished):
+    if not isinstance(body, _UPKEEP):
         task.updated_at = at
     if event.envelope.request is not None:
         task.requests.add(event.envelope.request)
@@ -101,9 +103,7 @@ def evolve(task: Task, event: Event) -> None:
             task.hold = None
             task.note("The record came back from a backup, so you may have done more than you remember. " + body.note)
         case ev.TaskErased():
-            blank = Task(task.id, task.n, task.seq, task.hash, erasure=event, created_at=at, updated_at=at)
-            for name in Task.__struct_fields__:
-                setattr(task, name, getattr(blank, name))
+            task.become(Task(task.id, task.n, task.seq, task.hash, erasure=event, created_at=at, updated_at=at))
         case ev.WorkspaceSaved():
             task.snapshots[task.n] = Kept(body.snapshot, at, saved=True, pinned=True)
         case ev.CheckpointFailed() if body.blocking:

@@ -25,7 +25,7 @@ TRANSITIONS: dict[State, frozenset[State]] = {
 }
 
 
-class Attempt(Struct):
+class Attempt(Struct, gc=False):
     number: int
     started_at: float
     epoch: int
@@ -62,7 +62,7 @@ class Approval(Struct, frozen=True):
     expires_at: float
 
 
-class Operation(Struct):
+class Operation(Struct, gc=False):
     id: str
     key: str
     tool: str
@@ -130,7 +130,10 @@ class Operation(Struct):
 
     @property
     def external(self) -> bool:
-        return any(attempt.contract.effect == "external" for attempt in self.attempts)
+        for attempt in self.attempts:  # noqa: SIM110  (a generator takes four times as long)
+            if attempt.contract.effect == "external":
+                return True
+        return False
 
     @property
     def lost_attempts(self) -> list[Attempt]:
@@ -153,6 +156,8 @@ class Operation(Struct):
     @property
     def duplicates(self) -> int:
         """How many effects beyond the first there is evidence of."""
+        if len(self.attempts) < 2 and not self.lookups:
+            return 0
         if not self.external or self.owner is not None:  # its owner answers for them
             return 0
         returned = 1 if self.under_one_key else sum(attempt.outcome == "succeeded" for attempt in self.attempts)

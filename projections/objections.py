@@ -5,6 +5,10 @@ from deadreckon.projections.task import Task
 from deadreckon.schemas import events as ev
 
 
+def _fenced(epoch: int) -> str:
+    return f"FENCED: lease {epoch} is not the current one"
+
+
 def objection(task: Task, body: ev.Body) -> str | None:
     """Why this event cannot come next, or None if it can. `evolve` accepts whatever passes."""
     if task.erasure is not None or isinstance(body, ev.TaskErased):
@@ -13,7 +17,18 @@ def objection(task: Task, body: ev.Body) -> str | None:
         return "a task is submitted once, by its first event"
     if (snapshot := getattr(body, "snapshot", None)) is not None and snapshot.generation != task.generation:
         return "its snapshot was begun before a clean-up, and may rely on what that removes"
-    match body:
+    match body:  # the frequent ones first
+        case ev.AttemptStarted() if not task.holds(body.epoch):
+            return _fenced(body.epoch)
+        case ev.OperationEvent():
+            op = task.operations.get(body.op)
+            return ledger.objection(op, body) if op else f"there is no {body.op}"
+        case ev.ModelReplied() if body.seen < task.rewound_n:
+            return "it answers a request from before a rewind"
+        case ev.ModelReplied() if body.turn <= task.turns or any(i.op in task.operations for i in body.intents):
+            return f"turn {body.turn} is already answered"
+        case ev.ModelReplied():
+            return None
         case ev.CallIntended() | ev.StepRecorded() | ev.ProgramFinished() if not task.setup.own_loop:
             return "the task has no loop of its own"
         case ev.CallIntended() | ev.StepRecorded() if body.name in task.calls or body.name in task.steps:
@@ -22,21 +37,12 @@ def objection(task: Task, body: ev.Body) -> str | None:
             return forking.objection(task, body)
         case ev.TaskRewound():
             return "a worker has it" if task.lease or task.in_flight else rewinding.objection(task, body.to)
-        case ev.ModelReplied() if body.seen < task.rewound_n:
-            return "it answers a request from before a rewind"
         case ev.SnapshotPinned() if body.at not in task.snapshots:
             return f"event {body.at} has no snapshot"
-        case ev.AttemptStarted() | ev.RecoveryFinished() | ev.LeaseReleased() | ev.LeaseExpired() if not task.holds(
-            body.epoch
-        ):
-            return f"FENCED: lease {body.epoch} is not the current one"
+        case ev.RecoveryFinished() | ev.LeaseReleased() | ev.LeaseExpired() if not task.holds(body.epoch):
+            return _fenced(body.epoch)
         case ev.LeaseAcquired() if task.lease is not None or body.epoch <= task.epoch:
             return f"lease {body.epoch} cannot follow lease {task.epoch}"
-        case ev.OperationEvent():
-            op = task.operations.get(body.op)
-            return ledger.objection(op, body) if op else f"there is no {body.op}"
-        case ev.ModelReplied() if body.turn <= task.turns or any(i.op in task.operations for i in body.intents):
-            return f"turn {body.turn} is already answered"
         case ev.UndoRequested() if body.op in task.operations or body.undoes not in task.operations:
             return f"{body.op} cannot undo {body.undoes}"
         case ev.RevokeRequested() | ev.CallIntended() if body.op in task.operations:

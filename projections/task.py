@@ -16,7 +16,7 @@ class Lease(Struct):
     program: bool = False
 
 
-class Said(Struct, frozen=True):
+class Said(Struct, frozen=True, gc=False):
     """Words for the model: a person's, or a note from deadreckon."""
 
     n: int
@@ -29,7 +29,7 @@ class Compaction(Struct, frozen=True):
     recap: Payload
 
 
-class Moment(Struct, frozen=True):
+class Moment(Struct, frozen=True, gc=False):
     """Memory from event `n` until the next moment. Both lists only grow, so moments can share them."""
 
     n: int
@@ -208,6 +208,11 @@ class Task(Struct):
     def unsettled(self) -> list[Operation]:
         """Operations that are in flight or unknown."""
         return [op for op in self.open.values() if op.state != "intended"]
+
+    def become(self, other: "Task") -> None:
+        """In place, since services keep hold of a task's state."""
+        for name in self.__struct_fields__:
+            setattr(self, name, getattr(other, name))
 
     def holds(self, epoch: int) -> bool:
         return (lease := self.lease) is not None and lease.epoch == epoch

@@ -1,6 +1,7 @@
 """`script:FILE` plays a JSON list, one reply a turn."""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -52,8 +53,11 @@ class ScriptModel:
     async def answer(self, request: Request, on_text: OnText) -> Answer:
         if request.turn is None:
             return Answer("")
-        status = self._path.stat() if self._path.exists() else None
-        if (version := status and (status.st_ctime_ns, status.st_size)) is None or version != self._version:
+        version = None
+        with suppress(OSError):  # which reading it then explains
+            status = self._path.stat()
+            version = status.st_ctime_ns, status.st_size
+        if version is None or version != self._version:
             self._replies, self._version = read_script(self._path), version
         if request.turn > len(self._replies):
             raise ModelError(f"the script {self._path} has no reply for turn {request.turn}. Add one, and resume.")

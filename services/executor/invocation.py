@@ -3,7 +3,8 @@
 import inspect
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
@@ -14,8 +15,9 @@ from deadreckon.projections.attempts import Outcome, timed_out
 from deadreckon.runtime.ports import Machine
 from deadreckon.runtime.waiting import Latch
 from deadreckon.schemas.values import shorten
+from deadreckon.services.executor.program import Caller
 from deadreckon.storage.jsonable import jsonable
-from deadreckon.tools import Rejected, Uncertain
+from deadreckon.tools import Call, Rejected, Signature, Uncertain
 
 logger = logging.getLogger(__name__)
 
@@ -43,23 +45,32 @@ async def invoke_built_in(function: Callable[[], Awaitable[object]]) -> Outcome:
         return _raised(error)
 
 
-async def _run(machine: Machine, function: Callable[[], Any], timeout: float) -> Outcome:
+class Invocation(NamedTuple):
+    function: Callable[[], Any]
+    is_async: bool = False
+    """Then the call only makes a coroutine, and needs no thread."""
+    caller: Caller | None = None
+
+
+def bound(signature: Signature, call: Call, arguments: dict[str, Any], caller: Caller | None) -> Invocation:
+    return Invocation(signature.bind(call, arguments), inspect.iscoroutinefunction(signature.function), caller)
+
+
+async def _run(machine: Machine, invocation: Invocation, timeout: float) -> Outcome:
+    function, is_async, caller = invocation
+    began = machine.now()
+
     def call() -> Outcome | Awaitable[object]:
         try:
-            value = function()
+            value = caller(function) if caller else function()
         except BaseException as error:  # sys.exit in a tool must not end the worker
             return _raised(error)
         return value if inspect.isawaitable(value) else _returned(value)
 
-    began = machine.now()
-    started = await machine.in_thread(call)
-    if isinstance(started, Outcome):
-        return started
-
-    async def finish() -> Outcome:
+    async def finish(start: Callable[[], Awaitable[object]]) -> Outcome:
         with anyio.move_on_after(timeout) as scope:
             try:
-                return _returned(await started)
+                return _returned(await start())
             except BaseException as error:
                 if not scope.cancel_called:
                     return _raised(error)
@@ -67,12 +78,21 @@ async def _run(machine: Machine, function: Callable[[], Any], timeout: float) ->
             await anyio.sleep(0.1)
         return timed_out(timeout, over=True)
 
-    return await machine.in_tool_loop(finish)
+    if is_async and caller is None:
+        return await machine.in_tool_loop(partial(finish, function))
+    if is_async and caller is not None and caller.has_loop:
+        ended = await caller.on_its_loop(function)
+        try:
+            return _returned(ended.result())
+        except BaseException as error:
+            return _raised(error)
+    started = await machine.in_thread(call)
+    return started if isinstance(started, Outcome) else await machine.in_tool_loop(partial(finish, lambda: started))
 
 
 async def invoke(
     machine: Machine,
-    function: Callable[[], Any],
+    invocation: Invocation,
     timeout: float,
     stragglers: TaskGroup,
     on_late: Callable[[Outcome], Awaitable[None]] | None = None,
@@ -82,7 +102,7 @@ async def invoke(
     done, waiting = Latch(), True
 
     async def run() -> None:
-        outcomes.append(await _run(machine, function, timeout))
+        outcomes.append(await _run(machine, invocation, timeout))
         done.open()
         if not waiting and on_late is not None:
             await on_late(outcomes[0])

@@ -1,9 +1,6 @@
 """Attempts and lookups: claim, invoke, commit."""
 
-import inspect
 import logging
-import operator
-from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -24,7 +21,7 @@ from deadreckon.schemas import limits
 from deadreckon.schemas.values import Payload, Snapshot, shorten
 from deadreckon.services.executor.command_tools import clear_spool
 from deadreckon.services.executor.footprint import leaving_footprint
-from deadreckon.services.executor.invocation import invoke, invoke_built_in
+from deadreckon.services.executor.invocation import Invocation, bound, invoke, invoke_built_in
 from deadreckon.services.executor.lease import ACTOR, Fenced, Lease
 from deadreckon.services.executor.program import Offer
 from deadreckon.services.executor.toolset import Toolset
@@ -59,7 +56,7 @@ class Operations:
             return offer
         if (tool := self._toolset.tools.get(op.tool)) is None:
             raise InvalidArguments(f"there is no tool named {op.tool!r}. There are: {', '.join(self._toolset.tools)}.")
-        return Offer(tool, operator.call)
+        return Offer(tool)
 
     async def _prepare(self, op: Operation) -> _Prepared:
         """From the stored arguments, so that every attempt sends the same."""
@@ -85,7 +82,7 @@ class Operations:
     async def attempt(self, op: Operation) -> None:
         lease, machine = self._lease, self._context.machine
         try:
-            run, prepared = self._offer(op).run, await self._prepare(op)
+            caller, prepared = self._offer(op).caller, await self._prepare(op)
         except InvalidArguments as error:
             reason = shorten(str(error))
             await lease.decide(lambda _: dispatch.refusal(op, reason) if op.state in ("intended", "unknown") else None)
@@ -104,25 +101,23 @@ class Operations:
         async with AsyncExitStack() as stack:
             if claim.contract.effect == "workspace":
                 await stack.enter_async_context(leaving_footprint(lease.spool / op.id, touched))
-            function = partial(run, prepared.signature.bind(self._call(op, claim.attempt), prepared.arguments))
-            outcome = await self._invoke(op, claim, prepared.signature, function)
+            invocation = bound(prepared.signature, self._call(op, claim.attempt), prepared.arguments, caller)
+            outcome = await self._invoke(op, claim, invocation)
         await self._commit(op, claim, outcome, touched)
         if claim.contract.effect == "workspace" or claim.contract.repeatable:
             clear_spool(lease.spool / op.id)
 
-    async def _invoke(
-        self, op: Operation, claim: ev.AttemptStarted, signature: Signature, function: Callable[[], Any]
-    ) -> Outcome:
-        if op.tool in self._toolset.built_in and inspect.iscoroutinefunction(signature.function):
-            return await invoke_built_in(function)
+    async def _invoke(self, op: Operation, claim: ev.AttemptStarted, invocation: Invocation) -> Outcome:
+        if op.tool in self._toolset.built_in and invocation.is_async:
+            return await invoke_built_in(invocation.function)
         machine, timeout = self._context.machine, claim.contract.timeout
         if claim.contract.effect != "workspace":
             on_late = partial(self._keep_as_evidence, op, claim.attempt)
-            return await invoke(machine, function, timeout, self._stragglers, on_late)
+            return await invoke(machine, invocation, timeout, self._stragglers, on_late)
         # While its thread runs it may write, so nothing else may begin.
         sink, late = anyio.create_memory_object_stream[Outcome](1)
         with sink, late:
-            outcome = await invoke(machine, function, timeout, self._stragglers, partial(_hand_over, sink))
+            outcome = await invoke(machine, invocation, timeout, self._stragglers, partial(_hand_over, sink))
             if not outcome.over:
                 await self._lease.stall(
                     "tools", TimeoutError(f"{op.id} ({op.tool}) is past its timeout, and still runs")
@@ -193,11 +188,11 @@ class Operations:
     async def look_up(self, op: Operation) -> None:
         started = datetime.fromtimestamp(self._context.machine.now(), UTC)
         try:
-            (tool, run), prepared = self._offer(op), await self._prepare(op)
+            (tool, caller), prepared = self._offer(op), await self._prepare(op)
             if tool.lookup_signature is None:
                 raise InvalidArguments(f"{op.tool} no longer has a lookup")
-            function = partial(run, tool.lookup_signature.bind(self._call(op, len(op.attempts)), prepared.arguments))
-            outcome = await invoke(self._context.machine, function, tool.contract.timeout, self._stragglers)
+            invocation = bound(tool.lookup_signature, self._call(op, len(op.attempts)), prepared.arguments, caller)
+            outcome = await invoke(self._context.machine, invocation, tool.contract.timeout, self._stragglers)
         except (InvalidArguments, Denied) as error:
             outcome = Outcome("error", shorten(str(error)))
         if outcome.kind != "receipt":

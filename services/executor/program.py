@@ -1,9 +1,10 @@
 """A user's own loop, as the lease holder sees it: the tools that it has handed over, and the calls that it waits on."""
 
-from collections.abc import Callable, Iterator
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import anyio
 
@@ -11,10 +12,22 @@ from deadreckon.projections.ledger import Operation
 from deadreckon.tools import Tool
 
 
+class Caller(Protocol):
+    """Calls a tool's functions where the program wants them run."""
+
+    def __call__(self, function: Callable[[], Any]) -> Any:
+        """It may block."""
+
+    @property
+    def has_loop(self) -> bool: ...
+
+    async def on_its_loop(self, function: Callable[[], Awaitable[Any]]) -> "asyncio.Task[Any]":
+        """For a coroutine function, which needs no thread. Gives its task once that is done."""
+
+
 class Offer(NamedTuple):
     tool: Tool[..., Any]
-    run: Callable[[Callable[[], Any]], Any]
-    """Calls one of the tool's functions where the program wants it run. It may block."""
+    caller: Caller | None = None
 
 
 @dataclass

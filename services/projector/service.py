@@ -9,16 +9,19 @@ from functools import partial
 import anyio
 from anyio.abc import TaskStatus
 
+from deadreckon.host import traces
 from deadreckon.projections import chain, listing, tables
 from deadreckon.projections.task import Task
 from deadreckon.runtime import catalog
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import task_group
 from deadreckon.runtime.ports import Message, Stored
+from deadreckon.runtime.saved_folds import SavedFolds, without_collector
 from deadreckon.runtime.service import Endpoint, Metric, Service
 from deadreckon.schemas import envelope, subjects
 from deadreckon.schemas.work import Query, Reproject, Reprojected, Rows
 from deadreckon.services.projector import metrics
+from deadreckon.services.projector.fold_saver import FoldSaver
 from deadreckon.services.projector.segments import Segments, folder_for
 
 logger = logging.getLogger(__name__)
@@ -27,6 +30,7 @@ _GATHER_SECONDS = 2.0
 _MEASURE_SECONDS = 2.0
 _EVENTS_PER_COMMIT = 32_000
 _BYTES_PER_COMMIT = 64 * 1024 * 1024
+_DELIVERED_BYTES = 16 * 1024 * 1024
 _TASKS_KEPT = 256
 
 
@@ -41,6 +45,9 @@ class Projector(Service):
         """The tasks that have been seen, and so may have a history to fold."""
         self._catalog = catalog.path_for(context.settings)
         self._entries: dict[str, listing.Entry] | None = None
+        self._saver = FoldSaver(SavedFolds(context.home))
+        self._delivered: list[Stored] = []
+        self._delivered_bytes = 0
         self._lock = anyio.Lock()
         self._news = anyio.Event()
         self._behind_since: float | None = None
@@ -61,15 +68,25 @@ class Projector(Service):
                 try:
                     async with self._lock:
                         await self._catch_up()
+                        await self._save_a_fold()
                 except Exception as error:  # a projection is a cache; its trouble must stop no other service
                     logger.warning("the projection is behind: %s", error)
-                await self._news.wait()
+                with anyio.move_on_after(self._saver.rest_left() if self._saver.due(self._tasks.values()) else None):
+                    await self._news.wait()
+
+    async def _save_a_fold(self) -> None:
+        if self._saver.rest_left() <= 0 and (task := self._saver.due(self._tasks.values())) is not None:
+            with anyio.CancelScope(shield=True):  # nothing may fold into it meanwhile
+                await self._context.machine.in_thread(partial(self._saver.save, task))
 
     @property
     def endpoints(self) -> list[Endpoint]:
         return [self._server.endpoint]
 
-    def _hear(self, _: Stored) -> None:
+    def _hear(self, stored: Stored) -> None:
+        if self._delivered_bytes < _DELIVERED_BYTES:
+            self._delivered.append(stored)
+            self._delivered_bytes += len(stored.data)
         self._behind_since = self._behind_since or anyio.current_time()
         self._news.set()
 
@@ -102,6 +119,7 @@ class Projector(Service):
     def _start_over(self) -> None:
         self._segments.discard()
         self._tasks.clear()
+        self._delivered.clear()
         self._known = self._entries = None
 
     async def _is_current_stream(self) -> bool:
@@ -158,8 +176,12 @@ class Projector(Service):
     async def _runs(self) -> AsyncIterator[tuple[tables.Batch, Stored]]:
         """What the projection lacks, in parts that each make one commit, and the last message of each."""
         messages: list[Stored] = []
-        size = 0
-        async for page in self._context.log.history(None, self._segments.manifest.seq):
+        seq, size = self._segments.manifest.seq, 0
+        for stored in self._delivered:  # as far as they leave no gap, they need not be read again
+            if stored.seq == seq + len(messages) + 1:
+                messages.append(stored)
+        self._delivered, self._delivered_bytes = [], 0
+        async for page in self._context.log.history(None, seq + len(messages)):
             messages += page
             size += sum(len(stored.data) for stored in page)
             if len(messages) >= _EVENTS_PER_COMMIT or size > _BYTES_PER_COMMIT:
@@ -179,8 +201,9 @@ class Projector(Service):
         return self._tasks[task_id]
 
     async def _fold(self, task_id: str, seq: int) -> Task:
-        task = Task(task_id)
-        async for page in self._context.log.history(task_id):
+        saved = await self._context.log.saved_fold(task_id)
+        task = saved if saved is not None and saved.seq < seq else Task(task_id)
+        async for page in self._context.log.history(task_id, task.seq):
             for stored in page:
                 if stored.seq >= seq:
                     return task
@@ -198,6 +221,8 @@ class Projector(Service):
         return batch
 
     async def _commit(self, batch: tables.Batch, last: Stored) -> None:
+        for task_id in batch.erased:
+            traces.forget_fold(self._context.home, task_id)
         commit = partial(self._segments.commit, batch.rows, last.seq, envelope.digest(last.data), batch.erased)
         with anyio.CancelScope(shield=True):  # the lock must outlast the thread
             await self._context.machine.in_thread(commit)
@@ -205,16 +230,13 @@ class Projector(Service):
 
 def _fold_into_rows(states: dict[str, Task], messages: list[Stored]) -> tables.Batch:
     batch = tables.Batch()
-    gc.disable()  # nearly all that is made here lives on, and looking through it again and again slows a rebuild
-    try:
+    with without_collector():
         for stored in messages:
             if (task := states.get(stored.task)) and (event := chain.accept(task, stored.seq, stored.data)):
                 batch.add(task, event)
         batch.finish(states)
         if len(messages) >= _EVENTS_PER_COMMIT:
             gc.freeze()  # until we have caught up
-    finally:
-        gc.enable()
     return batch
 
 

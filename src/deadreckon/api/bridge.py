@@ -6,7 +6,7 @@ import inspect
 import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, contextmanager
 from functools import cache
 from os import getpid
 from typing import Any, Generic, TypeVar
@@ -16,7 +16,7 @@ import anyio
 from deadreckon.errors import UsageError
 from deadreckon.runtime import loops
 from deadreckon.runtime.groups import alongside
-from deadreckon.runtime.waiting import Latch, Mailbox
+from deadreckon.runtime.waiting import Latch, Mailbox, on_loop
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -108,13 +108,8 @@ class Held(Generic[T]):
 
 async def awaited(future: Future[T]) -> T:
     if not future.done():
-        loop, done = asyncio.get_running_loop(), Latch()
-
-        def tell(_: object) -> None:
-            with suppress(RuntimeError):  # the loop is closed
-                loop.call_soon_threadsafe(done.open)
-
-        future.add_done_callback(tell)
+        done = Latch()
+        future.add_done_callback(lambda _: done.open_from_thread())
         try:
             await done.wait()
         finally:
@@ -160,6 +155,22 @@ class Caller:
         except BaseException as error:
             self.error = error
             raise
+
+    @property
+    def has_loop(self) -> bool:
+        return self._loop is not None and not self._loop.is_closed()
+
+    async def on_its_loop(self, function: Callable[[], Awaitable[T]]) -> "asyncio.Task[T]":
+        async def run() -> T:
+            inside_tool.set(self._task)
+            try:
+                return await function()
+            except BaseException as error:
+                self.error = error
+                raise
+
+        assert self._loop is not None
+        return await on_loop(self._loop, run, self._context.copy())
 
     def _run(self, function: Callable[[], Any]) -> Any:
         inside_tool.set(self._task)

@@ -50,7 +50,7 @@ class Engine:
         shared = self.context
         if as_worker and self._owns_process:
             self._tag_children()
-        log = Log(shared.log.stream, shared.bus, shared.machine, shared.log.mask)
+        log = Log(shared.log.stream, shared.bus, shared.machine, shared.log.mask, shared.log.folds)
         context = dataclasses.replace(shared, log=log, worker=f"{shared.worker}_{next(_workers)}")
         async with log.following(task_id), log.open(task_id) as task, alongside() as group:
             group.start_soon(outages.give_up_on_outage, log, shared.home.path, _patience(self.settings))

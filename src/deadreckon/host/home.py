@@ -68,6 +68,9 @@ class Home:
         """Output of the task's commands and jobs, which outlives a worker."""
         return self.path / "spool" / task
 
+    def saved_fold(self, task: str) -> Path:
+        return self.cache / f"{task}.fold"
+
     def enlist(self, token: str) -> tuple[str, Lock]:
         """A new worker's id, and the lock that shows it alive. Never release that: a tool's thread may still send."""
         for path in self.run.glob("workers/*.lock"):

@@ -56,3 +56,9 @@ def erase(home: Home, task: str) -> None:
     caches = (path for path in home.cache.glob(f"{task}-*") if re.fullmatch(f"{task}-[0-9a-f]{{24}}", path.name))
     for path in (*caches, home.logs / f"task-{task}.log"):
         path.unlink(missing_ok=True)
+    forget_fold(home, task)
+
+
+def forget_fold(home: Home, task: str) -> None:
+    for path in home.cache.glob(f"{home.saved_fold(task).name}*"):
+        path.unlink(missing_ok=True)

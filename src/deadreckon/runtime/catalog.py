@@ -3,11 +3,8 @@
 LOG-IS-TRUTH: the file counts only if it is whole, was written by the same code, and names a message of this stream.
 """
 
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from functools import cache
-from importlib import resources
 from pathlib import Path
 
 import msgspec
@@ -18,6 +15,7 @@ from deadreckon.host.home import Home
 from deadreckon.projections import chain, listing
 from deadreckon.projections.listing import Entry
 from deadreckon.projections.task import Task
+from deadreckon.runtime import cache_files
 from deadreckon.runtime.groups import task_group
 from deadreckon.runtime.log import Log
 from deadreckon.schemas import envelope
@@ -41,29 +39,15 @@ def path_for(settings: Settings) -> Path:
     return Home(settings.home).projections.absolute() / f"stream{server_label(settings)}" / FILE
 
 
-@cache
-def _version() -> int:
-    """Of all the code that makes an entry, so that nobody has to remember to raise it."""
-    folders = (resources.files(f"deadreckon.{name}") for name in ("schemas", "projections"))
-    sources = (file for folder in folders for file in folder.iterdir() if file.name.endswith(".py"))
-    return zlib.crc32(b"".join(sorted(file.read_bytes() for file in sources)))
-
-
-def _heading(body: bytes) -> bytes:
-    return b"%08x %08x\n" % (_version(), zlib.crc32(body))
-
-
 def save(path: Path, catalog: Catalog) -> None:
     body = msgspec.json.encode(catalog)
-    files.write_file(path, _heading(body) + body, durable=False)
+    files.write_file(path, cache_files.heading(body) + body, durable=False)
 
 
 async def load(log: Log, path: Path) -> Catalog:
     """An empty one, if the file does not count."""
-    with suppress(OSError, msgspec.DecodeError):
-        with open(path, "rb") as file:
-            heading, body = file.readline(), file.read()
-        if heading == _heading(body) and (found := msgspec.json.decode(body, type=Catalog)).seq:
+    with suppress(msgspec.DecodeError):
+        if (body := cache_files.read(path)) and (found := msgspec.json.decode(body, type=Catalog)).seq:
             page = await log.patiently(lambda: log.stream.read(None, found.seq - 1, 1))
             if page and (page[0].seq, envelope.digest(page[0].data)) == (found.seq, found.digest):
                 return found

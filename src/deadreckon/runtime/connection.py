@@ -21,6 +21,7 @@ from deadreckon.runtime.machine import RealMachine
 from deadreckon.runtime.masking import Mask
 from deadreckon.runtime.nats_bus import NatsBus, check_url
 from deadreckon.runtime.ports import NoResponders
+from deadreckon.runtime.saved_folds import SavedFolds
 from deadreckon.schemas import subjects
 from deadreckon.settings import Settings
 from deadreckon.storage import locations
@@ -92,7 +93,7 @@ async def connect(
                 roles += await _missing(bus, home, settings, services)
                 background.ensure(roles)
             machine, worker = RealMachine(), worker or home.enlist(secrets.token_hex(6))[0]
-            log = Log(stream, bus, machine, mask)
+            log = Log(stream, bus, machine, mask, SavedFolds(home))
             async with alongside() as group:
                 group.start_soon(bus.stay_connected)
                 group.start_soon(keep_up)

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from datetime import UTC, datetime
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import anyio
@@ -18,6 +19,7 @@ from deadreckon.projections.task import Task
 from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.masking import Mask
 from deadreckon.runtime.ports import Bus, Conflict, LogRefused, Machine, Stored, Stream
+from deadreckon.runtime.saved_folds import SavedFolds, without_collector
 from deadreckon.runtime.waiting import Latch
 from deadreckon.schemas import envelope, subjects
 from deadreckon.schemas import events as ev
@@ -55,7 +57,10 @@ def no_task(task_id: str) -> NotFound:
 class Log:
     """One process's view of the stream. Every call waits out an outage; callers that cannot, set a deadline."""
 
-    def __init__(self, stream: Stream, bus: Bus, machine: Machine, mask: Mask | None = None) -> None:
+    def __init__(
+        self, stream: Stream, bus: Bus, machine: Machine, mask: Mask | None = None, folds: SavedFolds | None = None
+    ) -> None:
+        self.folds = folds
         self.stream, self.bus, self.machine, self.mask = stream, bus, machine, mask or Mask()
         self.restore_begun = anyio.Event()
         self.scope: str | None = None
@@ -107,6 +112,15 @@ class Log:
             else:
                 await anyio.sleep(0.05)
                 last = await self.patiently(lambda: self.stream.last(task))
+
+    async def saved_fold(self, task_id: str) -> Task | None:
+        """The task as of some event that the stream has, if the home has that at hand."""
+        if self.folds is None or not self.folds.has(task_id):
+            return None
+        if (saved := await self.machine.in_thread(partial(self.folds.load, task_id))) is None:
+            return None
+        page = await self.patiently(lambda: self.stream.read(task_id, saved.seq - 1, 1))
+        return saved if page and (page[0].seq, envelope.digest(page[0].data)) == (saved.seq, saved.hash) else None
 
     @asynccontextmanager
     async def following(self, scope: str | None = None) -> AsyncIterator[None]:
@@ -211,9 +225,14 @@ class TaskLog:
 
     async def refresh(self) -> None:
         started = anyio.current_time()
-        async for page in self._log.history(self.state.id, self.state.seq):
-            for stored in page:
-                self._fold(stored.seq, stored.data)
+        state = self.state
+        if not state.exists and (saved := await self._log.saved_fold(state.id)) and saved.seq > state.seq:
+            state.become(saved)
+            self._wake()
+        async for page in self._log.history(state.id, state.seq):
+            with without_collector():
+                for stored in page:
+                    self._fold(stored.seq, stored.data)
         self._replay_seconds += anyio.current_time() - started
 
     async def changed(

@@ -6,14 +6,13 @@ import threading
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import cached_property
 from typing import Any, TypeVar
 
 from deadreckon.host import processes
 from deadreckon.runtime import threads
-from deadreckon.runtime.waiting import Latch
+from deadreckon.runtime.waiting import Latch, on_loop
 
 T = TypeVar("T")
 
@@ -46,13 +45,12 @@ class RealMachine:
         return os.urandom(count)
 
     async def in_thread(self, function: Callable[[], T]) -> T:
-        loop, done = asyncio.get_running_loop(), Latch()
+        done = Latch()
         ended: list[tuple[T, BaseException | None]] = []
 
         def report(result: T, error: BaseException | None) -> None:
             ended.append((result, error))
-            with suppress(RuntimeError):  # the loop is closed
-                loop.call_soon_threadsafe(done.open)
+            done.open_from_thread()
 
         threads.start(function, report)
         await done.wait()
@@ -78,6 +76,7 @@ class RealMachine:
             try:
                 return await function()
             finally:
-                await asyncio.gather(*map(asyncio.wrap_future, started), return_exceptions=True)
+                if started:
+                    await asyncio.gather(*map(asyncio.wrap_future, started), return_exceptions=True)
 
-        return await asyncio.shield(asyncio.wrap_future(asyncio.run_coroutine_threadsafe(run(), self._tool_loop)))
+        return (await on_loop(self._tool_loop, run, copy_context())).result()

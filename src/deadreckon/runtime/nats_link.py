@@ -4,6 +4,7 @@ The library logs in, pings and parses. Its queues are bypassed: they send late w
 has broken, and each costs a turn of the event loop.
 """
 
+import asyncio
 import logging
 import re
 from collections.abc import Callable, Mapping
@@ -52,6 +53,7 @@ class Link(Client):
         self.lost = anyio.Event()
         self.error: Exception | None = None
         self._on_forbidden = on_forbidden
+        self._outgoing: list[bytes] = []
         self._receivers: dict[int, Receiver] = {}
 
     async def open(self, url: str, options: Mapping[str, Any]) -> None:
@@ -87,10 +89,21 @@ class Link(Client):
         return self._write(hpub_cmd(subject, reply, f"NATS/1.0\r\n{lines}\r\n".encode(), data))
 
     def _write(self, command: bytes) -> None:
-        # Nothing piles up: a server that stops reading misses our pings, and is left.
-        assert self._transport is not None
-        with suppress(RuntimeError):  # how uvloop says that the socket is closed, which the reader is about to find
-            self._transport.write(command)
+        """What one turn of the loop writes leaves together."""
+        if not self._outgoing:
+            asyncio.get_running_loop().call_soon(self._send_outgoing)
+        self._outgoing.append(command)
+
+    def _send_outgoing(self) -> None:
+        # Nothing piles up in the transport: a server that stops reading misses our pings, and is left.
+        data, self._outgoing = b"".join(self._outgoing), []
+        if data and self._transport is not None:
+            with suppress(RuntimeError):  # how uvloop says that the socket is closed, which the reader will find
+                self._transport.write(data)
+
+    async def close(self) -> None:
+        self._send_outgoing()
+        await super().close()
 
     async def _send_command(self, cmd: bytes) -> None:
         self._write(cmd)
@@ -108,5 +121,6 @@ class Link(Client):
         await super()._process_op_err(e)
 
     async def _send_ping(self, future: Any = None) -> None:
+        self._send_outgoing()  # the answer must vouch for all that came before
         with suppress(RuntimeError):
             await super()._send_ping(future)

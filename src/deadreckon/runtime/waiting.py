@@ -2,7 +2,10 @@
 
 import asyncio
 from collections import deque
-from typing import Generic, Self, TypeVar
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from contextvars import Context
+from typing import Any, Generic, Self, TypeVar
 
 T = TypeVar("T")
 
@@ -22,6 +25,10 @@ class Latch:
     def open(self) -> None:
         if not self._future.done():
             self._future.set_result(None)
+
+    def open_from_thread(self) -> None:
+        with suppress(RuntimeError):  # the loop is closed
+            self._loop.call_soon_threadsafe(self.open)
 
     async def wait(self, timeout: float | None = None) -> None:
         """Returns at the timeout too."""
@@ -55,3 +62,26 @@ class Mailbox(Generic[T]):
             self._arrival = Latch()
             await self._arrival.wait()
         return self._items.popleft()
+
+
+_running_elsewhere: set["asyncio.Task[Any]"] = set()
+
+
+async def on_loop(
+    loop: asyncio.AbstractEventLoop, function: Callable[[], Coroutine[Any, Any, T]], context: Context
+) -> "asyncio.Task[T]":
+    """Run it on another thread's loop, and give its task once that is done. If we are cancelled, it runs on."""
+    done, ended = Latch(), []
+
+    def start() -> None:
+        _running_elsewhere.add(task := loop.create_task(function()))
+        task.add_done_callback(tell)
+
+    def tell(task: "asyncio.Task[T]") -> None:
+        _running_elsewhere.discard(task)
+        ended.append(task)
+        done.open_from_thread()
+
+    loop.call_soon_threadsafe(start, context=context)
+    await done.wait()
+    return ended.pop()

@@ -24,12 +24,16 @@ def make_folder(folder: Path) -> None:
         sync_folder(folder.parent)
 
 
+def for_the_user_alone(name: str, flags: int) -> int:
+    return os.open(name, flags, 0o600)
+
+
 def write_file(path: Path, data: bytes, *, replace: bool = True, durable: bool = True) -> bool:
     """Write all of it or none of it, for the user's eyes only. False if it exists and `replace` is off."""
     make_folder(path.parent)
     temporary = path.with_name(f".tmp-{secrets.token_hex(8)}")
     try:
-        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(temporary, "xb", opener=for_the_user_alone) as file:
             file.write(data)
             file.flush()
             if durable:
@@ -52,7 +56,7 @@ def appearing(path: Path) -> Iterator[BinaryIO]:
     """A file too large for `write_file`. It appears only when it is whole, and only its owner can read it."""
     temporary = path.with_name(f".tmp-{secrets.token_hex(8)}")
     try:
-        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(temporary, "xb", opener=for_the_user_alone) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -19,7 +19,7 @@ from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.machine import RealMachine
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import shorten
-from deadreckon.services.executor.invocation import invoke
+from deadreckon.services.executor.invocation import Invocation, invoke
 from deadreckon.services.executor.loading import BUILT_IN, import_reference, load_tools
 from deadreckon.settings import absolute, anchored_tools
 from deadreckon.storage.jsonable import as_text
@@ -36,7 +36,7 @@ class Inconclusive(DeadreckonError):
 def _invoke(function: Callable[[], Any], timeout: float) -> Outcome:
     async def call() -> Outcome:
         async with alongside() as stragglers:
-            return await invoke(_MACHINE, function, timeout, stragglers)
+            return await invoke(_MACHINE, Invocation(function), timeout, stragglers)
 
     return anyio.run(call)
 
