@@ -43,6 +43,8 @@ class Entry(Struct, frozen=True, array_like=True, gc=False):
         return Overview(self.id, self.status, self.reason or None, self.prompt, self.turns, updated)
 
     def items(self, now: float) -> list[inbox.Item]:
+        if len(self.asks) == len(b"[]"):
+            return []
         return [replace(item, age_seconds=round(max(0.0, now - at), 1)) for at, item in _ITEMS.decode(self.asks)]
 
 

@@ -140,8 +140,10 @@ async def test_an_erased_task_leaves_the_catalog(bench, capfd):
     assert await listed(bench) == set()
 
 
+@pytest.mark.parametrize("short_tail", [0, 500])
 @simulated
-async def test_run_and_the_board_read_only_the_tasks_that_concern_them(bench):
+async def test_run_and_the_board_read_only_the_tasks_that_concern_them(bench, short_tail, monkeypatch):
+    monkeypatch.setattr(catalog, "_SHORT_TAIL", short_tail)
     await three_tasks(bench)
     await park(bench, "later", use("pay"), prompt="a private matter")
     client, read = await newcomer(bench), []
@@ -151,6 +153,7 @@ async def test_run_and_the_board_read_only_the_tasks_that_concern_them(bench):
     unfinished, _ = await choosing.by_prompt(client, "a private matter", Setup(""))
 
     assert (unfinished.id, set(read)) == ("later", {None, "done", "later"})
+    assert await choosing.by_prompt(client, "something new", Setup("")) == (None, None)
     async with (board := Board(client)).watching():
         assert board.unread == {"asks", "sleeps", "later"}
         await board.catch_up()

@@ -31,6 +31,8 @@ _MEASURE_SECONDS = 2.0
 _EVENTS_PER_COMMIT = 32_000
 _BYTES_PER_COMMIT = 64 * 1024 * 1024
 _DELIVERED_BYTES = 16 * 1024 * 1024
+# A folded task takes far more memory than its events.
+_TASKS_PER_COMMIT = 512
 _TASKS_KEPT = 256
 
 
@@ -184,7 +186,8 @@ class Projector(Service):
         async for page in self._context.log.history(None, seq + len(messages)):
             messages += page
             size += sum(len(stored.data) for stored in page)
-            if len(messages) >= _EVENTS_PER_COMMIT or size > _BYTES_PER_COMMIT:
+            tasks = len({stored.task for stored in messages})
+            if len(messages) >= _EVENTS_PER_COMMIT or size > _BYTES_PER_COMMIT or tasks > _TASKS_PER_COMMIT:
                 yield await self._project(messages), messages[-1]
                 messages, size = [], 0
         if messages:

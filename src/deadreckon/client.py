@@ -106,9 +106,7 @@ class Client:
     async def submissions(self, prompt_hash: str) -> AsyncIterator[tuple[str, TaskSubmitted]]:
         """How each task with this prompt began, without folding it."""
         log = self.context.log
-        saved = await catalog.load(log, catalog.path_for(self.context.settings))
-        others = {each.id for each in saved.entries if not prompt_hash.startswith(each.prompt_hash)}
-        for task_id in [task_id for task_id in await self.ids() if task_id not in others]:
+        for task_id in await catalog.may_have_prompt(log, catalog.path_for(self.context.settings), prompt_hash):
             for stored in await log.patiently(lambda: log.stream.read(task_id, 0, 1)):  # noqa: B023
                 with suppress(envelope.Unreadable):
                     body = envelope.decode(stored.data).body

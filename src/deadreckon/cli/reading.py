@@ -1,18 +1,26 @@
 """What `list`, `show`, `events`, `inbox` and `result` do."""
 
+from operator import attrgetter
+
 from deadreckon.cli import views
 from deadreckon.cli.terminal import duration, inform, print_bytes, print_json, print_text, results, table
 from deadreckon.client import Client
 from deadreckon.errors import NotFound
 from deadreckon.projections import chain, status
+from deadreckon.projections.listing import Entry
 from deadreckon.projections.task import Task
 from deadreckon.storage.jsonable import as_text, jsonable
 
 _CLOSING_SECONDS = 2.0
 
 
+async def _entries(client: Client) -> list[Entry]:
+    """By id, so that ties come in one order whether or not there is a catalog."""
+    return sorted(await client.entries(), key=attrgetter("id"))
+
+
 async def list_tasks(client: Client, as_json: bool) -> None:
-    tasks = sorted(await client.entries(), key=lambda task: (-task.updated, task.id))
+    tasks = sorted(await _entries(client), key=attrgetter("updated"), reverse=True)
     now = client.context.machine.now()
     if as_json:
         print_json([task.overview() for task in tasks])
@@ -59,7 +67,7 @@ async def events(client: Client, task_id: str, follow: bool, as_json: bool) -> N
 
 
 async def inbox(client: Client, as_json: bool) -> None:
-    tasks = sorted(await client.entries(), key=lambda task: task.id)
+    tasks = await _entries(client)
     now = client.context.machine.now()
     items = [item for task in tasks for item in task.items(now)]
     items.sort(key=lambda item: item.age_seconds, reverse=True)

@@ -13,6 +13,8 @@ _results: TextIO | None = None
 
 
 def clean(text: str) -> str:
+    if text.replace("\n", "").isprintable():  # far quicker than the pattern
+        return text
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
 
 
@@ -63,14 +65,21 @@ def inform(text: str, end: str = "\n") -> None:
 
 
 def one_line(text: str, width: int) -> str:
-    flat = clean(" ".join(text.split()))
+    flat = clean(" ".join(text.split(None, width + 1)[: width + 1]))
     return flat if len(flat) <= width else flat[: width - 1] + "…"
 
 
+def _column(cells: Sequence[object], width: int) -> list[str]:
+    """Each distinct text is fitted once, since a table may have many thousands of rows."""
+    texts = ["" if cell is None else str(cell) for cell in cells]
+    fitted = {text: one_line(text, width) for text in set(texts)}
+    widest = max(map(len, fitted.values()))
+    return [fitted[text].ljust(widest) for text in texts]
+
+
 def table(header: Sequence[str], rows: Sequence[Sequence[object]], width: int = 80) -> str:
-    cells = [[one_line("" if cell is None else str(cell), width) for cell in row] for row in (header, *rows)]
-    widths = [max(len(row[i]) for row in cells) for i in range(len(header))]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    columns = [_column(cells, width) for cells in zip(header, *rows, strict=True)]
+    return "\n".join(map(str.rstrip, map("  ".join, zip(*columns, strict=True))))
 
 
 def duration(seconds: float) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct, field
+from msgspec.structs import astuple
 
 from deadreckon.host.background import server_label
 from deadreckon.host.home import Home
@@ -18,21 +19,28 @@ from deadreckon.projections.task import Task
 from deadreckon.runtime import cache_files
 from deadreckon.runtime.groups import task_group
 from deadreckon.runtime.log import Log
-from deadreckon.schemas import envelope
+from deadreckon.schemas import envelope, subjects
 from deadreckon.settings import Settings
 from deadreckon.storage import files
 
 FILE = "catalog"
 _READERS = 8
+_SHORT_TAIL = 500
 # Asking for one task costs about as much as reading this many messages more.
 _MESSAGES_A_REQUEST = 30
 
 
-class Catalog(Struct):
+class _Position(Struct):
     seq: int = 0
     digest: str = ""
     """Of the message at `seq`."""
+
+
+class Catalog(_Position):
     entries: list[Entry] = field(default_factory=list)
+
+
+_decode = msgspec.json.Decoder(Catalog).decode
 
 
 def path_for(settings: Settings) -> Path:
@@ -44,19 +52,37 @@ def save(path: Path, catalog: Catalog) -> None:
     files.write_file(path, cache_files.heading(body) + body, durable=False)
 
 
-async def load(log: Log, path: Path) -> Catalog:
+async def _read(log: Log, path: Path, decode: Callable[[bytes], Catalog]) -> Catalog:
     """An empty one, if the file does not count."""
     with suppress(msgspec.DecodeError):
-        if (body := cache_files.read(path)) and (found := msgspec.json.decode(body, type=Catalog)).seq:
+        if (body := cache_files.read(path)) and (found := decode(body)).seq:
             page = await log.patiently(lambda: log.stream.read(None, found.seq - 1, 1))
             if page and (page[0].seq, envelope.digest(page[0].data)) == (found.seq, found.digest):
                 return found
     return Catalog()
 
 
+async def may_have_prompt(log: Log, path: Path, prompt_hash: str) -> list[str]:
+    """Every task that has it, and perhaps others."""
+    short = prompt_hash[: listing.HASH_CHARS]
+
+    def decode(body: bytes) -> Catalog:
+        return _decode(body) if short.encode() in body else Catalog(*astuple(msgspec.json.decode(body, type=_Position)))
+
+    saved = await _read(log, path, decode)
+    last = await log.patiently(lambda: log.stream.last(None))
+    if last is not None and last.seq - saved.seq > _SHORT_TAIL:
+        others = {each.id for each in (await _read(log, path, _decode)).entries if each.prompt_hash != short}
+        return [task for task in await log.patiently(log.stream.tasks) if task not in others]
+    tail = log.history(None, saved.seq)
+    later = [stored.task async for page in tail for stored in page if short.encode() in stored.data]
+    known = [each.id for each in saved.entries if each.prompt_hash == short]
+    return [task for task in dict.fromkeys(known + later) if subjects.is_name(task)]
+
+
 async def still_true(log: Log, path: Path, sizes: dict[str, int]) -> dict[str, Entry]:
     """The file's entries that neither the stream nor the time has overtaken. `sizes` is from `Stream.tasks`."""
-    saved, now = await load(log, path), log.machine.now()
+    saved, now = await _read(log, path, _decode), log.machine.now()
     entries = {each.id: each for each in saved.entries if sizes.get(each.id) == each.messages and each.holds_at(now)}
     if entries:  # an erasure that is under way can add as many messages as it removes
         async for page in log.history(None, saved.seq):
