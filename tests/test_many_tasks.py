@@ -9,7 +9,7 @@ from deadreckon.cli import choosing, reading
 from deadreckon.cli.console.board import Board
 from deadreckon.client import Client
 from deadreckon.projections import inbox, summary
-from deadreckon.runtime import catalog
+from deadreckon.runtime import cache_files, catalog
 from deadreckon.schemas import work
 from deadreckon.schemas.values import Setup
 from deadreckon.services.control import janitor
@@ -96,7 +96,7 @@ async def test_a_catalog_that_does_not_count_is_ignored(bench, fault, monkeypatc
     elif fault in ("cut", "altered"):
         path.write_bytes(data[:-9] if fault == "cut" else data.replace(b"a private", b"b private"))
     elif fault == "release":
-        monkeypatch.setattr(catalog, "_version", lambda: 1)
+        monkeypatch.setattr(cache_files, "_version", lambda: 1)
     else:
         network.messages, network.last_seq = {None: []}, 0
         for stored in messages[:-1] if fault == "shorter" else sorted(messages, key=lambda each: each.task != "sleeps"):
