@@ -1,6 +1,6 @@
 """What the model is told: results, notes, and the conversation that a request is built from."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -107,11 +107,10 @@ def conversation(task: Task) -> list[Said | Turn]:
     return [*opening, Said(1, compaction.recap, by_person=False), *entries(task, compaction.keep_from), *task.unread]
 
 
-def fixed(task: Task) -> Task:
-    """A view whose conversation stays as it is now. It costs little, so only who reads that pays for it."""
-    start = task.compaction.keep_from if task.compaction else 0
-    compaction = task.compaction and replace(task.compaction, keep_from=0)
-    return replace(task, memory=task.memory[start:], unread=task.unread[:], compaction=compaction)
+def conversation_later(task: Task) -> Callable[[], list[Said | Turn]]:
+    """The conversation as it is now, for whoever asks later. Memory only grows, so its length is enough to note."""
+    then, length = replace(task, unread=task.unread[:]), len(task.memory)
+    return lambda: conversation(replace(then, memory=then.memory[:length]))
 
 
 def recap(task: Task, body: ev.MemoryCompacted) -> Payload:

@@ -64,11 +64,15 @@ def lack_of_room(task: Task, tool: str, in_use: Collection[str]) -> str | None:
     return f"{tool} is past the limit of {limits.TOOLS_PER_TASK} tools in use in one task"
 
 
+def is_declared(task: Task, tool: str, contract: Contract, reach: Reach) -> bool:
+    return (task.contracts.get(tool), task.reach.get(tool, Reach())) == (contract, reach)
+
+
 def declaration(
     task: Task, tool: str, contract: Contract, reach: Reach, in_use: Collection[str]
 ) -> ev.ToolsLoaded | None:
     """None if the task knows the tool as it is."""
-    if (task.contracts.get(tool), task.reach.get(tool, Reach())) == (contract, reach):
+    if is_declared(task, tool, contract, reach):
         return None
     contracts = task.contracts | {tool: contract}
     if len(contracts) > limits.TOOLS_PER_TASK and (spare := _spare_tool(task, in_use)):

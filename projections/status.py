@@ -111,3 +111,9 @@ def is_busy(task: Task, now: float) -> bool:
     if not isinstance(dispatch.next_action(task, now), dispatch.Idle):
         return True
     return task.readable and (bool(task.in_flight) or reconciliation.decide(task, now) is not None)
+
+
+def may_have_halted(task: Task) -> bool:
+    """A quick test, for a watcher that need not look closely at a task that just runs."""
+    asks = task.question is not None or any(op.request is not None for op in task.open.values())
+    return asks or task.lease is None or task.stall is not None or task.paused or not reconciliation.is_plain(task)

@@ -28,10 +28,10 @@ _WORKSPACE = "\nCommands run in the workspace folder, and paths are relative to 
 async def build(context: Context, task: Task, role: Role = "values") -> Request:
     """The request for the state as it is now, whatever happens to the task while the model answers."""
     turn, setup = task.turns - task.forgotten_turns + 1, task.setup
-    as_it_is, unpack = memory.fixed(task), partial(context.unpack, task.id, role=role)
+    conversation, unpack = memory.conversation_later(task), partial(context.unpack, task.id, role=role)
 
     async def messages() -> list[Message]:
-        return [await _message(unpack, setup.model, entry) for entry in memory.conversation(as_it_is)]
+        return [await _message(unpack, setup.model, entry) for entry in conversation()]
 
     definitions = await unpack(task.definitions or Payload([]))
     tools = msgspec.convert(definitions, list[ToolDefinition])

@@ -179,11 +179,16 @@ class Session:
         await leftovers.tend_jobs(self._context, self._lease.task, ACTOR)
         timers = [at - now for at in (idle.until, reconciliation.next_timer(state, now)) if at is not None]
         # A `run` keeps its lease until it has printed the result; a pool's worker only while more is about to come.
-        linger = 0.0 if self._is_crowded() else _LINGER_SECONDS
-        soon = min(timers, default=linger) < linger or status.is_busy(state, now)
-        if self._pool_tools is not None and not soon and not state.running_jobs:
-            return False
+        if self._pool_tools is not None and not state.running_jobs:
+            linger = 0.0 if self._is_crowded() else _LINGER_SECONDS
+            if min(timers, default=linger) >= linger and not status.is_busy(state, now):
+                return False
         longest = POLL_SECONDS if state.running_jobs or self._lease.in_pool else LONGEST_SLEEP_SECONDS
         with self._lease.program.napping() if self._lease.program else nullcontext():
-            await self._lease.task.changed(seen, min([longest, *timers]))
+            await self._lease.task.changed(seen, min([longest, *timers]), self._concerns_us)
         return True
+
+    def _concerns_us(self, state: Task) -> bool:
+        """What a program records between its calls does not."""
+        between_calls = self._lease.program is not None and not state.open and not state.recovery_wanted
+        return not (between_calls and self._lease.held and reconciliation.is_plain(state))

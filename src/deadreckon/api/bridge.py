@@ -21,6 +21,8 @@ from deadreckon.runtime.waiting import Latch, Mailbox, on_loop
 T = TypeVar("T")
 R = TypeVar("R")
 
+_IDLE_TASKS = 4
+
 _Job = tuple[Callable[[Any], Awaitable[Any]], Future[Any]]
 
 inside_tool: contextvars.ContextVar[object] = contextvars.ContextVar("inside_tool", default=None)
@@ -47,6 +49,8 @@ class Held(Generic[T]):
         self.value: T | None = None
         """Set while it is held. Other threads may only look at it."""
         self._jobs = Mailbox[_Job | None]()
+        self._idle: list[Mailbox[_Job]] = []
+        """Of the tasks that wait for another job, which is quicker than starting one."""
         self._ending: BaseException | None = None
         self._pending: set[Future[Any]] = set()
         self.entered: Future[None] = Future()
@@ -60,7 +64,7 @@ class Held(Generic[T]):
                 self.value = value
                 _settle(self.entered)
                 while not self.entered.cancelled() and (job := await anext(self._jobs)):
-                    group.start_soon(self._work, value, *job)
+                    group.start_soon(self._serve, value, job)
         except BaseException as error:
             self._ending = error
         self.value, self._ending = None, self._ending or UsageError(self._closed)
@@ -68,9 +72,16 @@ class Held(Generic[T]):
             _settle(future, error=self._ending)
         _settle(self._left)
 
+    async def _serve(self, value: T, first: _Job) -> None:
+        await self._work(value, *first)
+        jobs = Mailbox[_Job]()
+        while len(self._idle) < _IDLE_TASKS:
+            self._idle.append(jobs)
+            await self._work(value, *await anext(jobs))
+
     async def _work(self, value: T, function: Callable[[T], Awaitable[Any]], future: Future[Any]) -> None:
         with anyio.CancelScope() as scope:
-            future.add_done_callback(lambda _: future.cancelled() and self._loop.call_soon_threadsafe(scope.cancel))
+            future.add_done_callback(lambda done: done.cancelled() and self._loop.call_soon_threadsafe(scope.cancel))
             try:
                 _settle(future, await function(value))
             except asyncio.CancelledError:
@@ -87,7 +98,7 @@ class Held(Generic[T]):
             if self._ending is not None:
                 return _settle(future, error=self._ending)
             self._pending.add(future)
-            return self._jobs.put((function, future))
+            return self._idle.pop().put((function, future)) if self._idle else self._jobs.put((function, future))
 
         self._loop.call_soon_threadsafe(enqueue)
         return future

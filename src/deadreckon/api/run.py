@@ -138,6 +138,8 @@ class Run:
 
     async def _declare(self, offer: Offer) -> None:
         name, contract, reach = offer.tool.name, offer.tool.contract, offer.tool.reach
+        if own_loop.is_declared(self.state, name, contract, reach):
+            return self._check()
 
         def declared(state: Task) -> ev.ToolsLoaded | None:
             in_use = {*self._program.by_tool, *self._calling}
@@ -145,7 +147,7 @@ class Run:
                 raise UsageError(problem)
             return own_loop.declaration(state, name, contract, reach, in_use)
 
-        await self._append(declared)
+        return await self._append(declared)
 
     async def call(self, intent: Intent) -> Any:
         self._calling.append(intent.offer.tool.name)

@@ -108,7 +108,7 @@ async def _host(engine: Engine, task_id: str) -> None:
                     await task.refresh()
                     if state.seq == seen and not state.running_jobs:
                         return engine.hosted.discard(task_id)
-                await task.changed(seen, _POLL_SECONDS)
+                await task.changed(seen, _POLL_SECONDS, status.may_have_halted)
     except DeadreckonError as error:
         engine.hosted.discard(task_id)
         logger.warning("%s: its worker ended: %s", task_id, error)

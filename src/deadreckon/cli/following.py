@@ -125,7 +125,7 @@ class Follower:
                 counted_at = now
                 left = duration((standing.until or since + limit) - now)
                 self._say(f"     waiting up to {left}: {standing.reason or 'a service has not answered'}")
-            await self._task.changed(seen, 0.5)
+            await self._task.changed(seen, 0.5, status.may_have_halted)
 
     def _cause(self, standing: Standing, busy: bool, now: float) -> str | None:
         """What we wait for, if it is not plain work."""
