@@ -6,6 +6,7 @@ uv run python benchmarks/growth.py [--turns 10000] [--repeats 3] [--engines agen
 import argparse
 import shutil
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,9 +14,19 @@ from comparison.effects import action_times, seconds_apart
 from comparison.engines import ENGINES, Ours
 from comparison.options import positive, some_of
 from comparison.work import Job
+from deadreckon.host.home import Home
 from measuring import spread
 
 OURS = [name for name, kind in ENGINES.items() if issubclass(kind, Ours)]
+
+
+def await_saved_fold(engine: Ours, job: Job) -> None:
+    """After the cache was deleted, the projector takes a few seconds to save the task again."""
+    deadline = time.monotonic() + 60
+    while not Home(engine.home).saved_fold(job.ids[0]).exists():
+        if time.monotonic() > deadline:
+            raise SystemExit("The projector saved no fold in a minute.")
+        time.sleep(0.05)
 
 
 def measure(engine: Ours, turns: int, repeats: int) -> dict[str, str]:
@@ -26,6 +37,8 @@ def measure(engine: Ours, turns: int, repeats: int) -> dict[str, str]:
     for turn in range(turns + 1, job.turns + 1):
         if from_stream := (turn - turns) % 2 == 0:
             shutil.rmtree(engine.home / "cache", ignore_errors=True)
+        else:
+            await_saved_fold(engine, job)
         started, _ = engine.run(replace(job, kill_at=turn + 1 if turn < job.turns else None))
         restarts[turn] = from_stream, started
     times = action_times(job)
@@ -50,8 +63,8 @@ def main() -> None:
     parser.add_argument("--repeats", type=positive, default=3, help="of each kind of restart")
     parser.add_argument("--engines", type=some_of(OURS), default=OURS, help=",".join(OURS))
     options = parser.parse_args()
-    if options.turns < 20:
-        parser.error("--turns must be at least 20")
+    if options.turns < 200:
+        parser.error("--turns must be at least 200, since a shorter task's fold is not saved")
     for name in options.engines:
         with tempfile.TemporaryDirectory() as area, ENGINES[name].started(Path(area).resolve()) as engine:
             rows = [

@@ -21,6 +21,8 @@ from deadreckon import (
     UsageError,
     tool,
 )
+from deadreckon.runtime import rpc
+from deadreckon.services.agent.script_model import ScriptModel
 from support.scripts import DONE, use, write
 from support.trees import contents, wipe
 
@@ -391,3 +393,25 @@ async def test_the_readers_of_the_log_know_such_a_task(client, stack, task_id, s
     assert await client.sql(f"SELECT turn, input_tokens FROM token_use WHERE task = '{task_id}'") == [
         {"turn": 1, "input_tokens": 5}
     ]
+
+
+async def test_our_agent_in_a_program_waits_for_a_model_that_outlasts_a_held_request(stack, task_id, monkeypatch):
+    progress = threading.Semaphore(0)
+    told, answer = rpc.Server._progress, ScriptModel.answer
+
+    def noting(self, work, asker):
+        progress.release()
+        return told(self, work, asker)
+
+    async def slowly(*arguments):
+        while progress.acquire(blocking=False):
+            pass
+        assert await asyncio.to_thread(progress.acquire, timeout=60), "its caller was not told that it goes on"
+        return await answer(*arguments)
+
+    monkeypatch.setattr(rpc, "_HOLD_SECONDS", 0.01)
+    monkeypatch.setattr(rpc.Server, "_progress", noting)
+    monkeypatch.setattr(ScriptModel, "answer", slowly)
+    async with deadreckon.connect() as client:
+        task = await client.submit("go", id=task_id, model=stack.script([DONE], task_id))
+        assert (await task.wait()).status == "completed"

@@ -1,36 +1,24 @@
 """One contract for each port, over the real thing and over what stands for it in memory."""
 
+import contextvars
 import json
-from contextlib import asynccontextmanager
+import threading
 
 import anyio
 import pytest
 
-from deadreckon.errors import DeadreckonError, UsageError
+from deadreckon.errors import DeadreckonError, Unavailable, UsageError
 from deadreckon.runtime.jetstream import JetStream
 from deadreckon.runtime.machine import RealMachine
-from deadreckon.runtime.nats_bus import NatsBus
-from deadreckon.runtime.ports import Conflict, NoAnswer, NoResponders, Stored
+from deadreckon.runtime.ports import Conflict, Message, NoAnswer, NoResponders, Stored
 from deadreckon.sim.clock import SimulatedMachine
 from deadreckon.sim.network import Connection, Network
 from deadreckon.sim.store import MemoryStore
 from deadreckon.storage.folder import FolderStore
 from deadreckon.storage.locations import open_store
+from support.buses import connected
 
 pytestmark = pytest.mark.anyio
-
-
-@asynccontextmanager
-async def connected(url):
-    async def locate():
-        return url
-
-    bus = NatsBus(locate)
-    await bus.connect()
-    try:
-        yield bus
-    finally:
-        await bus.close()
 
 
 @pytest.fixture(params=["nats", "memory"])
@@ -157,6 +145,15 @@ async def test_a_message_past_the_servers_limit_does_not_drop_the_connection(nat
         assert await stream.append("a", b"1", "x", 0) == 1
 
 
+async def test_no_subject_or_header_can_add_a_command(nats_url):
+    async with connected(nats_url) as bus, bus.subscribe(">") as heard:
+        with pytest.raises(Unavailable):
+            await bus.request("a 0\r\n\r\nPUB b", b"", 30)
+        bus.send("c", b"", {"Type": "x\r\nOther: y"})
+
+        assert await anext(heard) == Message("c", b"", "", {"Type": "x Other: y"})
+
+
 async def test_long_histories_come_in_pages(nats_url):
     async with connected(nats_url) as bus:
         stream, seq = JetStream(bus), 0
@@ -220,3 +217,14 @@ async def test_machine(machine):
         await machine.in_thread(lambda: 1 / 0)
     assert machine.now() > before
     assert len({machine.random_bytes(16) for _ in range(9)}) == 9
+
+
+async def test_a_thread_that_hangs_holds_nothing_up_and_one_that_is_reused_keeps_no_context():
+    machine, release, variable = RealMachine(), threading.Event(), contextvars.ContextVar("variable", default="unset")
+    async with anyio.create_task_group() as group:
+        for _ in range(100):
+            group.start_soon(machine.in_thread, release.wait)
+        await anyio.wait_all_tasks_blocked()
+        first = await machine.in_thread(lambda: variable.set("set") and threading.get_ident())
+        assert await machine.in_thread(lambda: (threading.get_ident(), variable.get())) == (first, "unset")
+        release.set()

@@ -30,7 +30,9 @@ class FoldSaver:
         return max(wanting, key=self._unsaved, default=None)
 
     def _unsaved(self, task: Task) -> int:
-        return task.n - self._saved_at.get(task.id, 0)
+        saved_at = self._saved_at.get(task.id, 0)
+        is_gone = 0 < saved_at < task.n and not self._folds.has(task.id)
+        return task.n if is_gone else task.n - saved_at
 
     def save(self, task: Task) -> None:
         began, self._saved_at[task.id] = time.monotonic(), task.n

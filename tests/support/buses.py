@@ -1,0 +1,16 @@
+from contextlib import asynccontextmanager
+
+from deadreckon.runtime.nats_bus import NatsBus
+
+
+@asynccontextmanager
+async def connected(url):
+    async def locate():
+        return url
+
+    bus = NatsBus(locate)
+    await bus.connect()
+    try:
+        yield bus
+    finally:
+        await bus.close()
