@@ -15,7 +15,7 @@ _BRIDGES = ev.ChainRepaired, ev.TaskErased
 
 def accept(task: Task, seq: int, message: bytes | Event) -> Event | None:
     """Fold the message with this stream sequence. Returns None for a stray."""
-    task.seq = seq
+    task.seq, task.messages = seq, task.messages + 1
     try:
         event = message if isinstance(message, Event) else envelope.decode(message)
     except envelope.Unreadable as error:

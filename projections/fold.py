@@ -103,7 +103,9 @@ def evolve(task: Task, event: Event) -> None:
             task.hold = None
             task.note("The record came back from a backup, so you may have done more than you remember. " + body.note)
         case ev.TaskErased():
-            task.become(Task(task.id, task.n, task.seq, task.hash, erasure=event, created_at=at, updated_at=at))
+            task.become(
+                Task(task.id, task.n, task.seq, task.hash, messages=1, erasure=event, created_at=at, updated_at=at)
+            )
         case ev.WorkspaceSaved():
             task.snapshots[task.n] = Kept(body.snapshot, at, saved=True, pinned=True)
         case ev.CheckpointFailed() if body.blocking:

@@ -71,7 +71,7 @@ def entry(task: Task, now: float) -> Entry:
     standing, erased = status.standing(task, now), task.erasure is not None
     return Entry(
         task.id,
-        1 if erased else task.n + len(task.skipped) + len(task.strays),
+        task.messages,
         task.prompt_hash[:HASH_CHARS],
         standing.status,
         standing.reason,

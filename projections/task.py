@@ -84,6 +84,8 @@ class Task(Struct):
     n: int = 0
     seq: int = 0
     hash: str = ""
+    messages: int = 0
+    """How many the stream should have, strays included."""
     strays: list[Stray] = field(default_factory=list)
     skipped: list[int] = field(default_factory=list)
     foreign: str | None = None

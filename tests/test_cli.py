@@ -149,3 +149,7 @@ def test_exclusions_and_the_rollout_mode_as_flags_and_settings(rig):
 
     assert rig.cli(*rig.task([DONE], "--snapshots", "disabled", tools=None)).json["snapshot"]["git_only"]
     assert rig.cli("gc", "--dry-run", "--json").json["dry_run"]
+
+
+def test_a_command_needs_no_stdin(stack):
+    assert stack.cli("list", "--json", prefix=["sh", "-c", 'exec "$@" <&-', "sh"]).json is not None

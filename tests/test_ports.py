@@ -1,6 +1,5 @@
 """One contract for each port, over the real thing and over what stands for it in memory."""
 
-import contextvars
 import json
 import threading
 
@@ -48,6 +47,7 @@ async def test_an_append_is_stored_only_after_the_expected_message(ports):
     assert (await stream.last("ab"), await stream.last("none")) == (Stored("ab", other, b"2"), None)
     assert (await stream.last(None)).seq == third
     assert await stream.tasks() == {"a": 2, "ab": 1}
+    assert (await stream.tasks("a"), await stream.tasks("none")) == ({"a": 2}, {})
 
 
 async def test_the_last_messages_of_many_tasks_come_together(ports):
@@ -219,12 +219,11 @@ async def test_machine(machine):
     assert len({machine.random_bytes(16) for _ in range(9)}) == 9
 
 
-async def test_a_thread_that_hangs_holds_nothing_up_and_one_that_is_reused_keeps_no_context():
-    machine, release, variable = RealMachine(), threading.Event(), contextvars.ContextVar("variable", default="unset")
+async def test_a_thread_that_hangs_holds_nothing_up_and_none_finds_what_another_left():
+    machine, release, local = RealMachine(), threading.Event(), threading.local()
     async with anyio.create_task_group() as group:
         for _ in range(100):
             group.start_soon(machine.in_thread, release.wait)
-        await anyio.wait_all_tasks_blocked()
-        first = await machine.in_thread(lambda: variable.set("set") and threading.get_ident())
-        assert await machine.in_thread(lambda: (threading.get_ident(), variable.get())) == (first, "unset")
+        for mine in range(3):
+            assert await machine.in_thread(lambda mine=mine: vars(local).setdefault("owner", mine)) == mine
         release.set()

@@ -110,6 +110,17 @@ async def test_a_fold_that_does_not_fit_is_ignored(bench):
     assert not trap.exists()
 
 
+@simulated
+async def test_a_fold_does_not_hide_that_the_stream_has_lost_an_event(bench):
+    log, folds, messages = await finished_task(bench, bench.workspace.parent / "elsewhere")
+    folds.save(folded(messages[:-2]))
+    await log.stream.remove(messages.pop(4).seq)
+    state, _ = await opened(log, messages[0].task, folds)
+
+    assert state == folded(messages)
+    assert not state.readable
+
+
 @pytest.mark.anyio
 async def test_the_projector_saves_a_long_task_and_an_erasure_removes_that(stack, task_id):
     sent, home = [], Home(stack.home)

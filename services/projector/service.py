@@ -204,8 +204,8 @@ class Projector(Service):
         return self._tasks[task_id]
 
     async def _fold(self, task_id: str, seq: int) -> Task:
-        saved = await self._context.log.saved_fold(task_id)
-        task = saved if saved is not None and saved.seq < seq else Task(task_id)
+        found = await self._context.log.saved_fold(task_id)
+        task = found[0] if found is not None and found[0].seq < seq else Task(task_id)
         async for page in self._context.log.history(task_id, task.seq):
             for stored in page:
                 if stored.seq >= seq:

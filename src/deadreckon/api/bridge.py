@@ -16,7 +16,7 @@ import anyio
 from deadreckon.errors import UsageError
 from deadreckon.runtime import loops
 from deadreckon.runtime.groups import alongside
-from deadreckon.runtime.waiting import Latch, Mailbox, on_loop
+from deadreckon.runtime.waiting import Mailbox, on_loop
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -115,17 +115,6 @@ class Held(Generic[T]):
         except BaseException:
             self.leave()
             raise
-
-
-async def awaited(future: Future[T]) -> T:
-    if not future.done():
-        done = Latch()
-        future.add_done_callback(lambda _: done.open_from_thread())
-        try:
-            await done.wait()
-        finally:
-            future.cancel()  # if we were cancelled
-    return future.result()
 
 
 def settled(value: T) -> Future[T]:

@@ -10,13 +10,14 @@ import msgspec
 
 from deadreckon import settings as configuration
 from deadreckon.api import engine, submitted
-from deadreckon.api.bridge import Held, awaited, blocked_on, to_the_end
+from deadreckon.api.bridge import Held, blocked_on, to_the_end
 from deadreckon.api.engine import Engine
 from deadreckon.api.handle import BlockingTaskHandle, TaskHandle
 from deadreckon.api.run import Entry
 from deadreckon.api.task import BlockingTask, Task
 from deadreckon.errors import UsageError
 from deadreckon.runtime.log import check_id
+from deadreckon.runtime.waiting import awaited
 from deadreckon.schemas.values import DEFAULT_EXCLUDES, OWN_LOOP, FilesChoice, Setup
 from deadreckon.settings import Settings, absolute
 from deadreckon.tools import Tool

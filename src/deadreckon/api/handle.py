@@ -6,10 +6,11 @@ from contextlib import asynccontextmanager
 from typing import Any, Generic, TypeVar
 
 from deadreckon.api import submitted
-from deadreckon.api.bridge import Held, awaited, blocked_on
+from deadreckon.api.bridge import Held, blocked_on
 from deadreckon.api.engine import Engine
 from deadreckon.api.submitted import Cursor, Event
 from deadreckon.projections.summary import Summary
+from deadreckon.runtime.waiting import awaited
 from deadreckon.schemas import commands as cmd
 from deadreckon.schemas.values import Verdict
 

@@ -13,12 +13,13 @@ from typing import Any, Self
 import msgspec
 
 from deadreckon.api import bridge, run
-from deadreckon.api.bridge import Caller, Held, awaited, blocked_on, settled, to_the_end
+from deadreckon.api.bridge import Caller, Held, blocked_on, settled, to_the_end
 from deadreckon.api.engine import Engine
 from deadreckon.api.run import Entry, Intent, Run, StepKind
 from deadreckon.dynamic_tools import DynamicTool
 from deadreckon.errors import CallFailed, NeedsDecision, UsageError
 from deadreckon.projections.summary import OperationSummary, of_operation
+from deadreckon.runtime.waiting import awaited
 from deadreckon.schemas import limits
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.values import Usage

@@ -186,11 +186,11 @@ class JetStream:
             subjects.last_token(message["subject"]), message["seq"], base64.b64decode(message.get("data", ""))
         )
 
-    async def tasks(self) -> dict[str, int]:
+    async def tasks(self, only: str | None = None) -> dict[str, int]:
         found: dict[str, int] = {}
         offset, prefix = 0, len(subjects.events(""))
         while True:
-            info = await self._api("STREAM.INFO", {"subjects_filter": subjects.events(EVERY), "offset": offset})
+            info = await self._api("STREAM.INFO", {"subjects_filter": subjects.events(only or EVERY), "offset": offset})
             page = info["state"].get("subjects") or {}
             found |= {task: count for subject, count in page.items() if subjects.is_name(task := subject[prefix:])}
             offset += len(page)

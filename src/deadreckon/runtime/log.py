@@ -31,6 +31,7 @@ T = TypeVar("T")
 
 SWEEP_SECONDS = 2.0
 _IDLE_TASKS_KEPT = 256
+_COUNTS = 5
 
 _ROUTINE = ev.ModelReplied, ev.AttemptStarted, ev.OperationConfirmed, ev.ToolsLoaded, ev.StepOrdered
 
@@ -113,14 +114,24 @@ class Log:
                 await anyio.sleep(0.05)
                 last = await self.patiently(lambda: self.stream.last(task))
 
-    async def saved_fold(self, task_id: str) -> Task | None:
-        """The task as of some event that the stream has, if the home has that at hand."""
+    async def saved_fold(self, task_id: str) -> tuple[Task, list[Stored]] | None:
+        """The task as of some event, and the messages since, if the home has that and the stream bears it out."""
         if self.folds is None or not self.folds.has(task_id):
             return None
         if (saved := await self.machine.in_thread(partial(self.folds.load, task_id))) is None:
             return None
         page = await self.patiently(lambda: self.stream.read(task_id, saved.seq - 1, 1))
-        return saved if page and (page[0].seq, envelope.digest(page[0].data)) == (saved.seq, saved.hash) else None
+        if not page or (page[0].seq, envelope.digest(page[0].data)) != (saved.seq, saved.hash):
+            return None
+        since: list[Stored] = []
+        for _ in range(_COUNTS):
+            # Counted first, so that an append meanwhile cannot make up for a message that is lost.
+            count = (await self.patiently(lambda: self.stream.tasks(task_id))).get(task_id)
+            async for page in self.history(task_id, since[-1].seq if since else saved.seq):
+                since += page
+            if count == saved.messages + len(since):
+                return saved, since
+        return None
 
     @asynccontextmanager
     async def following(self, scope: str | None = None) -> AsyncIterator[None]:
@@ -226,14 +237,18 @@ class TaskLog:
     async def refresh(self) -> None:
         started = anyio.current_time()
         state = self.state
-        if not state.exists and (saved := await self._log.saved_fold(state.id)) and saved.seq > state.seq:
-            state.become(saved)
+        if not state.exists and (found := await self._log.saved_fold(state.id)) and found[0].seq > state.seq:
+            state.become(found[0])
             self._wake()
+            self._fold_all(found[1])
         async for page in self._log.history(state.id, state.seq):
-            with without_collector():
-                for stored in page:
-                    self._fold(stored.seq, stored.data)
+            self._fold_all(page)
         self._replay_seconds += anyio.current_time() - started
+
+    def _fold_all(self, messages: list[Stored]) -> None:
+        with without_collector():
+            for stored in messages:
+                self._fold(stored.seq, stored.data)
 
     async def changed(
         self, since: int, timeout: float | None = None, matters: Callable[[Task], bool] | None = None

@@ -1,18 +1,27 @@
 """The event loop that our services run on."""
 
+import asyncio
 import gc
+import os
 from collections.abc import Awaitable, Callable
 from typing import TypeVar, TypeVarTuple
 
 import anyio
-from uvloop import new_event_loop
-
-__all__ = ["new_event_loop", "run"]
+import uvloop
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
+_STDERR = 2
 _OBJECTS_BETWEEN_COLLECTIONS = 20_000
+
+
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    # If stdin was closed, libuv would take its number, and abort when it came to close that.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= _STDERR:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    return uvloop.new_event_loop()
 
 
 def run(main: Callable[[*Arguments], Awaitable[T]], *arguments: *Arguments) -> T:

@@ -10,29 +10,34 @@ from contextvars import ContextVar, copy_context
 from functools import cached_property
 from typing import Any, TypeVar
 
-from deadreckon.host import processes
-from deadreckon.runtime import threads
-from deadreckon.runtime.waiting import Latch, on_loop
+from deadreckon.host import WORK_THREAD, processes
+from deadreckon.runtime.waiting import awaited, on_loop
 
 T = TypeVar("T")
 
 _offloaded: ContextVar[list[Future[Any]]] = ContextVar("offloaded")
 
 
-def _as_future(function: Callable[[], T]) -> Future[T]:
-    future: Future[T] = Future()
-    future.set_running_or_notify_cancel()
-    threads.start(
-        function, lambda result, error: future.set_result(result) if error is None else future.set_exception(error)
-    )
-    return future
+def _in_daemon_thread(function: Callable[[], T]) -> Future[T]:
+    """Not a pool: a tool must not starve other work, block our exit, or find what another left in its thread."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(function())
+        except BaseException as error:
+            result.set_exception(error)
+
+    result.set_running_or_notify_cancel()
+    threading.Thread(target=run, name=WORK_THREAD, daemon=True).start()
+    return result
 
 
 class _ToolLoop(asyncio.SelectorEventLoop):
     """Cancelling the wait for a thread leaves it running, and it may still send. So each is noted."""
 
     def run_in_executor(self, executor: Any, func: Callable[..., T], *args: Any) -> "asyncio.Future[T]":  # type: ignore[override]
-        future = executor.submit(func, *args) if executor else _as_future(lambda: func(*args))
+        future = executor.submit(func, *args) if executor else _in_daemon_thread(lambda: func(*args))
         _offloaded.get([]).append(future)
         return asyncio.wrap_future(future, loop=self)
 
@@ -45,19 +50,7 @@ class RealMachine:
         return os.urandom(count)
 
     async def in_thread(self, function: Callable[[], T]) -> T:
-        done = Latch()
-        ended: list[tuple[T, BaseException | None]] = []
-
-        def report(result: T, error: BaseException | None) -> None:
-            ended.append((result, error))
-            done.open_from_thread()
-
-        threads.start(function, report)
-        await done.wait()
-        result, error = ended.pop()
-        if error is not None:
-            raise error
-        return result
+        return await awaited(_in_daemon_thread(function))
 
     async def end_processes(self, owner: str) -> None:
         await self.in_thread(lambda: processes.end(owner))

@@ -70,7 +70,7 @@ class Stream(Protocol):
     async def lasts(self, tasks: Sequence[str]) -> list[Stored]:
         """The newest message of each of up to 1,000 tasks, oldest first. None is older than what the leader had."""
 
-    async def tasks(self) -> dict[str, int]:
+    async def tasks(self, only: str | None = None) -> dict[str, int]:
         """How many messages each has, as the leader knows it."""
 
     async def remove(self, seq: int) -> None:

@@ -1,6 +1,6 @@
 """The folded state of long tasks, so that a new process need read only their latest events.
 
-LOG-IS-TRUTH: whoever loads one checks that the stream has the very event that it ends with.
+LOG-IS-TRUTH: whoever loads one checks that the stream has the very event that it ends with, and as many before it.
 """
 
 import gc
@@ -37,8 +37,8 @@ class _Unpickler(pickle.Unpickler):
 @contextmanager
 def without_collector() -> Iterator[None]:
     """For making many objects that all live on. Looking through them again and again takes longer than that."""
-    was_on = gc.isenabled()
-    gc.disable()
+    if was_on := gc.isenabled():
+        gc.disable()
     try:
         yield
     finally:

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context
 from typing import Any, Generic, Self, TypeVar
@@ -62,6 +63,18 @@ class Mailbox(Generic[T]):
             self._arrival = Latch()
             await self._arrival.wait()
         return self._items.popleft()
+
+
+async def awaited(future: Future[T]) -> T:
+    """If we are cancelled, so is the future."""
+    if not future.done():
+        done = Latch()
+        future.add_done_callback(lambda _: done.open_from_thread())
+        try:
+            await done.wait()
+        finally:
+            future.cancel()
+    return future.result()
 
 
 _running_elsewhere: set["asyncio.Task[Any]"] = set()

@@ -180,9 +180,9 @@ class Connection:
         found = (own[-1] for task in tasks if (own := self._network.messages.get(task)))
         return sorted(found, key=lambda stored: stored.seq)
 
-    async def tasks(self) -> dict[str, int]:
+    async def tasks(self, only: str | None = None) -> dict[str, int]:
         await self._hop()
-        messages = self._network.messages
+        messages = self._network.messages if only is None else {only: self._network.messages.get(only, [])}
         return {task: len(own) for task, own in messages.items() if task and own and subjects.is_name(task)}
 
     async def remove(self, seq: int) -> None:
