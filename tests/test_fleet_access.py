@@ -217,7 +217,7 @@ async def test_no_service_can_remove_anything(fleet, name):
                 target = subjects.stream_api(endpoint, imported=imported)
                 with pytest.raises(Forbidden):
                     await bus.request(target, b'{"seq": 1}', 30)
-                await bus.publish(subjects.stream_api("DIRECT.GET", imported=True), b'{"seq": 99999999}', reply=target)
+                bus.send(subjects.stream_api("DIRECT.GET", imported=True), b'{"seq": 99999999}', reply=target)
         with pytest.raises(Forbidden):
             await bus.request(subjects.command("submit"), b"{}", 30)
         if name in ("projector", "snapshotter"):
