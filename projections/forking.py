@@ -1,7 +1,6 @@
 """What a fork inherits: memory as it was at a position, and the ledger as it is now."""
 
 from collections.abc import Iterator
-from datetime import UTC, datetime
 
 import msgspec
 
@@ -10,7 +9,7 @@ from deadreckon.projections.ledger import Attempt, Operation
 from deadreckon.projections.task import Said, Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
-from deadreckon.schemas.values import Payload
+from deadreckon.schemas.values import Payload, as_time
 
 _PART_BYTES = 256 * limits.KIB
 
@@ -59,10 +58,6 @@ def _parts(items: list[ev.InheritedOperation] | list[ev.Remembered]) -> Iterator
         yield slice(start, len(items))
 
 
-def _time(at: float) -> datetime:
-    return datetime.fromtimestamp(at, UTC)
-
-
 def _handed_down(parent: Task, op: Operation, retold: str | None) -> ev.InheritedOperation:
     owner, reason = op.owner or parent.id, op.reason
     state: ev.InheritedState
@@ -73,7 +68,7 @@ def _handed_down(parent: Task, op: Operation, retold: str | None) -> ev.Inherite
     else:
         state = op.state
     attempts = (
-        ev.InheritedAttempt(_time(each.started_at), each.contract, "lost" if each.outcome == "open" else each.outcome)
+        ev.InheritedAttempt(as_time(each.started_at), each.contract, "lost" if each.outcome == "open" else each.outcome)
         for each in op.attempts
     )
     return ev.InheritedOperation(
@@ -83,8 +78,8 @@ def _handed_down(parent: Task, op: Operation, retold: str | None) -> ev.Inherite
         tool=op.tool,
         args=op.args,
         actor=op.actor,
-        intended=_time(op.intended_at),
-        changed=_time(op.changed_at),
+        intended=as_time(op.intended_at),
+        changed=as_time(op.changed_at),
         state=state,
         attempts=tuple(attempts),
         reason=reason,

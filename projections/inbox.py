@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from deadreckon.projections import authority, status, story
+from deadreckon.projections.budget import flag_to_raise
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
 
@@ -63,7 +64,7 @@ def _about_task(task: Task, now: float) -> Item | None:
             hint="Whatever is replaced is saved first, and the command that brings it back is printed.",
         )
     if task.failure is not None:
-        commands = [f"deadreckon resume {task.id}"]
+        commands = [f"deadreckon resume {task.id}{flag_to_raise(task)}"]
         return Item(
             task=task.id, kind="failure", age_seconds=age, text=task.failure.reason, evidence=[], commands=commands
         )

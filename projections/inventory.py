@@ -13,6 +13,7 @@ from deadreckon.projections.trail import Trail
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract, Reach, Route
 from deadreckon.schemas.values import Policy, Sandbox
+from deadreckon.schemas.wording import counted
 
 VERSION = 1
 INSIDE = "workspace"
@@ -239,7 +240,7 @@ def _as_recorded(trail: Trail, connection: Connection, ops: list[Operation]) -> 
             notes.append("It got out, and needs rotating.")
             connection = replace(connection, events=sorted({each.event for each in trail.secrets[name]}))
         case "model":
-            notes.append(f"It answered {task.turns} turns.")
+            notes.append(f"It answered {counted(task.turns, 'turn')}.")
             connection = replace(connection, events=trail.position(ev.ModelReplied))
         case "store" if task.withdrawal is not None:
             notes.append("The task's access is withdrawn.")

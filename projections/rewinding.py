@@ -8,6 +8,7 @@ from deadreckon.projections import memory
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Moment, Task
 from deadreckon.schemas import events as ev
+from deadreckon.schemas.wording import counted
 
 
 def keep_moment(task: Task) -> None:
@@ -29,7 +30,7 @@ def objection(task: Task, n: int) -> str | None:
     if task.setup.own_loop:
         return f"the memory of {task.id} is its program's own, so it cannot be taken back. `restore` gives its files"
     if n > task.n:
-        return f"{task.id} has {task.n} events, so there is no event {n}"
+        return f"{task.id} has {counted(task.n, 'event')}, so there is no event {n}"
     if not task.moments or n < task.moments[0].n:
         earlier = f". For an earlier point, fork {task.origin.task}" if task.origin else ""
         return f"{task.id} has no memory of its own at event {n}{earlier}"

@@ -5,6 +5,7 @@ from deadreckon.projections.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.values import Payload, shorten
+from deadreckon.schemas.wording import counted
 
 
 def brief(payload: Payload, limit: int = 120) -> str:
@@ -26,7 +27,11 @@ def _sentence(task: Task, event: Event) -> str:
         case ev.TaskSubmitted(origin=ev.Origin() as origin):
             return f"{actor} forked {origin.task} at event {origin.at}: {brief(body.prompt)}"
         case ev.HistoryInherited():
-            return f"{len(body.operations)} operations" if body.operations else f"{len(body.memory)} entries of memory"
+            return (
+                counted(len(body.operations), "operation")
+                if body.operations
+                else f"{counted(len(body.memory), 'entry', 'entries')} of memory"
+            )
         case ev.TaskForked():
             return f"with its parent's ledger as of event {body.parent_n}" + (f": {body.note}" if body.note else "")
         case ev.CallIntended():
@@ -49,7 +54,7 @@ def _sentence(task: Task, event: Event) -> str:
             verdict = (
                 f"the snapshot failed: {body.error}" if body.error else f"the snapshot lacks {body.lost_by_snapshot}"
             )
-            return f"{verdict}; Git lost {body.lost_by_git} files: {', '.join(body.lost_by_git_paths[:5])}"
+            return f"{verdict}; Git lost {counted(body.lost_by_git, 'file')}: {', '.join(body.lost_by_git_paths[:5])}"
         case ev.SnapshotPinned():
             return f"{actor} {'pinned' if body.pinned else 'unpinned'} the snapshot of event {body.at}"
         case ev.CleanupStarted():
@@ -65,7 +70,7 @@ def _sentence(task: Task, event: Event) -> str:
         case ev.TaskHeld():
             return f"restored from a backup of {body.since:%Y-%m-%d %H:%M:%S} UTC"
         case ev.TaskErased():
-            return f"{actor} erased {event.envelope.n - 1} events: {body.note}"
+            return f"{actor} erased {counted(event.envelope.n - 1, 'event')}: {body.note}"
         case ev.RevokeRequested():
             return f"{actor} asked to withdraw the access of {body.tool}, as {body.op}"
         case ev.ChainRepaired() | ev.HoldReleased():
@@ -84,7 +89,8 @@ def _sentence(task: Task, event: Event) -> str:
             changed = f": {', '.join(body.changed[:5])}{', …' if body.changed[5:] else ''}" if body.changed else ""
             missing = f"; not brought back: {', '.join(body.left_out[:5])}" if body.left_out else ""
             missing += ", …" if body.left_out[5:] else ""
-            return f"{body.action.replace('_', ' ')} {body.path} ({body.snapshot.entries} entries){changed}{missing}"
+            entries = counted(body.snapshot.entries, "entry", "entries")
+            return f"{body.action.replace('_', ' ')} {body.path} ({entries}){changed}{missing}"
         case ev.ToolsLoaded():
             return ", ".join(body.contracts)
         case ev.RecoveryFinished():

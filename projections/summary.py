@@ -1,6 +1,6 @@
 """A task as `run`, `resume`, `show` and `list` print it."""
 
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 from msgspec import Struct
@@ -9,7 +9,7 @@ from deadreckon.projections import inbox, memory, status
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Job, Task
 from deadreckon.schemas.events import Origin
-from deadreckon.schemas.values import Snapshot, Status
+from deadreckon.schemas.values import Snapshot, Status, as_time
 
 
 class OperationSummary(Struct, frozen=True):
@@ -76,10 +76,6 @@ class Summary(Overview, frozen=True):
     inbox: list[inbox.Item]
 
 
-def _time(at: float) -> datetime:
-    return datetime.fromtimestamp(at, UTC)
-
-
 def of_operation(op: Operation) -> OperationSummary:
     return OperationSummary(
         op.id,
@@ -97,7 +93,7 @@ def of_operation(op: Operation) -> OperationSummary:
         op.revokes,
         op.name,
         op.owner,
-        [{"time": _time(e.at), "kind": e.kind, "actor": e.actor, "text": e.text} for e in op.evidence],
+        [{"time": as_time(e.at), "kind": e.kind, "actor": e.actor, "text": e.text} for e in op.evidence],
     )
 
 
@@ -120,7 +116,7 @@ def of_access(task: Task, now: float) -> Access:
     elif withdrawal.last_access_at is None:
         text += f"; those of its present worker last up to {seconds / 60:.0f} min after it lets go"
     elif (left := withdrawal.last_access_at + seconds - now) > 0:
-        ends = _time(now + left)
+        ends = as_time(now + left)
         text += f"; those that were issued last up to {left / 60:.0f} min more, until {ends:%H:%M:%S} UTC"
     else:
         text += "; all that were issued have expired"
@@ -130,7 +126,7 @@ def of_access(task: Task, now: float) -> Access:
 def overview(task: Task, now: float) -> Overview:
     standing = status.standing(task, now)
     return Overview(
-        task.id, standing.status, standing.reason or None, task.prompt.text, task.turns, _time(task.updated_at)
+        task.id, standing.status, standing.reason or None, task.prompt.text, task.turns, as_time(task.updated_at)
     )
 
 

@@ -1,5 +1,6 @@
 """Values that events and commands share."""
 
+from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -160,6 +161,10 @@ class Policy(Value, frozen=True):
     approvers: tuple[str, ...] | None = None
     approval_ttl: Seconds = 86_400.0
     permissions: dict[str, tuple[str, ...]] | None = None
+
+
+def as_time(at: float) -> datetime:
+    return datetime.fromtimestamp(at, UTC)
 
 
 def shorten(text: str, limit: int = limits.NOTE_CHARS) -> str:

@@ -128,6 +128,7 @@ async def test_the_turn_limit_survives_restarts(bench):
     assert await bench.restart() == "failed"
     assert len(bench.requests) == 2
     assert "--max-turns" in bench.standing.reason
+    assert bench.inbox[0].commands == ["deadreckon resume t --max-turns N"]
 
 
 def test_the_token_limit_survives_restarts_and_can_be_raised(rig, model):

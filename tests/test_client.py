@@ -415,3 +415,12 @@ async def test_our_agent_in_a_program_waits_for_a_model_that_outlasts_a_held_req
     async with deadreckon.connect() as client:
         task = await client.submit("go", id=task_id, model=stack.script([DONE], task_id))
         assert (await task.wait()).status == "completed"
+
+
+async def test_an_undo_by_hand_is_recorded_and_runs_nothing(client, task_id, send, sent):
+    async with client.task(task_id) as task:
+        await task.call("pay", send, text="pay")
+    await client.get(task_id).undo("op-1", "refunded it at the bank", by_hand=True)
+
+    (op,) = (await client.get(task_id).show()).operations
+    assert (op.undone_by, sent) == ("hand", ["pay"])

@@ -8,6 +8,8 @@ import pytest
 
 from deadreckon import Call, UsageError, tool
 from deadreckon.adapters import ledgered
+from deadreckon.adapters.versions import VERSION, checked_version
+from deadreckon.errors import Refused
 
 
 def test_names_that_must_change_stay_apart():
@@ -58,3 +60,9 @@ async def test_a_model_is_told_of_arguments_that_cannot_be_stored(client, task_i
         for value in (math.nan, "\ud83d", json.loads("[" * 100 + "]" * 100)):
             outcome = await ledgered.perform(task, "call", ledgered.tool_for("t", print), {"a": value})
             assert outcome.failed and outcome.text.startswith("Not run")
+
+
+def test_a_record_of_a_later_format_is_refused():
+    assert checked_version("run", {"version": VERSION, "x": 1})["x"] == 1
+    with pytest.raises(Refused, match=r"'run' has format 2.*Upgrade"):
+        checked_version("run", {"version": 2})

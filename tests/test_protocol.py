@@ -212,7 +212,7 @@ async def test_a_budget_and_a_failure_end_the_run(bench):
     async with worker.alive():
         assert (await worker.next())["op"] == "op-2"
         await worker.next("record", name="one", kind="turn", value="hello")
-        assert "limit of 1 turns" in (await worker.ask("recall", name="two", kind="turn"))["error"]["message"]
+        assert "limit of 1 turn is" in (await worker.ask("recall", name="two", kind="turn"))["error"]["message"]
 
 
 @simulated

@@ -187,7 +187,7 @@ class Dbos(Engine):
 
 class LangGraph(Engine):
     label = "LangGraph, reducer"
-    modules, channel = ("langgraph.checkpoint.sqlite",), "reducer"
+    modules, channel = ("langgraph.graph", "langgraph.checkpoint.sqlite"), "reducer"
 
     def prepare(self, job: Job) -> list[str]:
         return _worker("on_langgraph", self.channel)

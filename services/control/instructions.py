@@ -1,7 +1,5 @@
 """What a command of a worker outside leads to: an event to append first, or what to tell it. Pure."""
 
-from datetime import UTC, datetime
-
 from msgspec import Struct
 from msgspec.structs import asdict
 
@@ -14,7 +12,7 @@ from deadreckon.schemas import commands as cmd
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits, subjects
 from deadreckon.schemas.contracts import Contract
-from deadreckon.schemas.values import Payload
+from deadreckon.schemas.values import Payload, as_time
 
 _SOON_SECONDS = 0.1
 _LONGEST_WAIT_SECONDS = 1.0
@@ -34,10 +32,6 @@ class Tell(Struct, frozen=True):
     instruction: cmd.Instruction
     args: Payload | None = None
     value: Payload | None = None
-
-
-def _time(at: float) -> datetime:
-    return datetime.fromtimestamp(at, UTC)
 
 
 def _is_of(worker: str, login: str) -> bool:
@@ -107,7 +101,7 @@ def _about(op: Operation, **terms: object) -> Tell:
 
 def _wait(reason: str, now: float, until: float | None = None) -> Tell:
     pause = _SOON_SECONDS if until is None else round(min(max(until - now, _SOON_SECONDS), _LONGEST_WAIT_SECONDS), 3)
-    return Tell(cmd.Instruction("wait", reason=reason, retry_after=pause, until=_time(until) if until else None))
+    return Tell(cmd.Instruction("wait", reason=reason, retry_after=pause, until=as_time(until) if until else None))
 
 
 def _under_way(task: Task, request: str, now: float) -> ev.Body | Tell | None:
@@ -136,7 +130,7 @@ def _due(task: Task, command: cmd.Claim | cmd.Finish, now: float) -> ev.Body | C
         case dispatch.Dispatch():
             return Carry(action.ops[0])
         case dispatch.RunLookup(op=op):
-            return _about(op, do="look_up", started=_time(now), timeout=op.attempts[-1].contract.timeout)
+            return _about(op, do="look_up", started=as_time(now), timeout=op.attempts[-1].contract.timeout)
         case dispatch.CarryDoubt(op=op):
             return ev.DoubtCarried(op.id)
         case dispatch.Close():

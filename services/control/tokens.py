@@ -5,7 +5,6 @@ import hashlib
 import hmac
 import os
 from contextlib import suppress
-from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
@@ -14,7 +13,7 @@ from msgspec.structs import replace
 
 from deadreckon.errors import NotFound, Refused, Unauthenticated, UsageError
 from deadreckon.runtime.logins import token_id
-from deadreckon.schemas.values import ActorRole
+from deadreckon.schemas.values import ActorRole, as_time
 from deadreckon.schemas.work import Token
 from deadreckon.storage import files, versions
 
@@ -30,10 +29,6 @@ class _Record(Struct, frozen=True):
 
 def _digest(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
-
-
-def _time(at: float) -> datetime:
-    return datetime.fromtimestamp(at, UTC)
 
 
 class Tokens:
@@ -55,8 +50,8 @@ class Tokens:
         """The token's description, and the token itself."""
         if actor.lower() in _SERVICE_ACTORS or not actor.isprintable() or actor != actor.strip():
             raise UsageError(f"{actor!r} cannot name an actor. Use printable text that is not a service's name.")
-        expires = _time(now + expires_in) if expires_in else None
-        token = Token(os.urandom(6).hex(), actor, tuple(dict.fromkeys(roles)), _time(now), by, expires)
+        expires = as_time(now + expires_in) if expires_in else None
+        token = Token(os.urandom(6).hex(), actor, tuple(dict.fromkeys(roles)), as_time(now), by, expires)
         secret = f"dr_{token.id}_{base64.urlsafe_b64encode(os.urandom(32)).decode().rstrip('=')}"
         self._write(_Record(_VERSION, token, _digest(secret)))
         return token, secret
@@ -87,7 +82,7 @@ class Tokens:
             raise NotFound(f"no token has the id or actor {id_or_actor!r}. See them with: deadreckon token list")
         for record in records:
             if record.token.revoked is None:
-                self._write(replace(record, token=replace(record.token, revoked=_time(now), revoked_by=by)))
+                self._write(replace(record, token=replace(record.token, revoked=as_time(now), revoked_by=by)))
         return [token for token in self.all() if id_or_actor in (token.id, token.actor)]
 
 

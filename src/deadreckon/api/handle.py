@@ -45,8 +45,9 @@ class _Handle(Generic[Done]):
     def resolve(self, op: str, verdict: Verdict, note: str, *, retry: bool = False, receipt: Any = None) -> Done:
         return self._command(cmd.Resolve, op=op, verdict=verdict, note=note, retry=retry, receipt=receipt)
 
-    def undo(self, op: str, note: str = "") -> Done:
-        return self._command(cmd.Undo, op=op, note=note)
+    def undo(self, op: str, note: str = "", *, by_hand: bool = False) -> Done:
+        """With `by_hand` nothing runs, and the note records how you reversed it yourself."""
+        return self._command(cmd.UndoByHand if by_hand else cmd.Undo, op=op, note=note)
 
     def stop(self, note: str = "", *, everything: bool = False) -> Done:
         return self._command(cmd.Stop, scope="all" if everything else "exchange", note=note)

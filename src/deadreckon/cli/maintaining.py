@@ -15,6 +15,7 @@ from deadreckon.errors import (
 )
 from deadreckon.runtime.log import check_id
 from deadreckon.schemas.values import Retention
+from deadreckon.schemas.wording import counted
 from deadreckon.schemas.work import Clean, Cleaned, RotateKey
 
 
@@ -57,4 +58,5 @@ async def rotate_key(client: Client, as_json: bool) -> None:
     if as_json:
         print_json({"rewrapped": count})
     else:
-        print_text(f"The master key is replaced, and the keys of {count} tasks are wrapped anew. Back up keys/ again.")
+        tasks = counted(count, "task")
+        print_text(f"The master key is replaced, and the keys of {tasks} are wrapped anew. Back up keys/ again.")

@@ -14,6 +14,7 @@ from deadreckon.client import Client
 from deadreckon.errors import NotFound, UsageError
 from deadreckon.schemas import work
 from deadreckon.schemas.values import Payload
+from deadreckon.schemas.wording import counted
 from deadreckon.services.projector import segments, shipped
 
 # What a spreadsheet would take for a formula. Some accept the full-width signs, and some skip white space first.
@@ -82,7 +83,7 @@ async def sql(client: Client, query: str, task: str | None, form: str, output: P
 
 async def rebuild(client: Client, as_json: bool) -> None:
     rebuilt = await client.ask_control(work.Reproject(), work.Reprojected)
-    line = f"rebuilt the projection from {rebuilt.events} events in {rebuilt.seconds:.1f} s"
+    line = f"rebuilt the projection from {counted(rebuilt.events, 'event')} in {rebuilt.seconds:.1f} s"
     print_json(rebuilt) if as_json else print_text(line)
 
 

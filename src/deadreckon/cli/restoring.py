@@ -16,6 +16,7 @@ from deadreckon.errors import NotFound, Refused
 from deadreckon.projections.task import Task
 from deadreckon.runtime.groups import alongside
 from deadreckon.schemas.values import Snapshot
+from deadreckon.schemas.wording import counted
 from deadreckon.settings import absolute
 from deadreckon.snapshots import archive, git_state, tree
 from deadreckon.snapshots.cache import StatCache
@@ -28,7 +29,7 @@ from deadreckon.storage.repository import Repository
 
 def snapshot_at(task: Task, at: int | None) -> Snapshot:
     if at is not None and at > task.n:
-        raise NotFound(f"{task.id} has {task.n} events, so there is no event {at}")
+        raise NotFound(f"{task.id} has {counted(task.n, 'event')}, so there is no event {at}")
     if (position := task.snapshot_position(task.n + 1 if at is None else at)) is None:
         first = f" until event {next(iter(task.snapshots))}" if task.snapshots else ""
         raise NotFound(f"{task.id} has no snapshot{first}")
@@ -91,5 +92,9 @@ async def restore_files(client: Client, task_id: str, given: str, at: int | None
     if as_json:
         print_json({"id": task_id, "to": shown(target), "snapshot": snapshot, "dropped": dropped})
     else:
-        what = "what Git holds" if snapshot.git_only else f"{snapshot.entries} entries ({snapshot.size} bytes)"
+        what = (
+            "what Git holds"
+            if snapshot.git_only
+            else f"{counted(snapshot.entries, 'entry', 'entries')} ({snapshot.size} bytes)"
+        )
         print_text(f"{task_id}: restored {what} to {target}")

@@ -29,6 +29,7 @@ from deadreckon.runtime.log import TaskLog, check_id
 from deadreckon.runtime.masking import Mask
 from deadreckon.schemas.commands import Resume, Submit
 from deadreckon.schemas.values import FilesChoice, Setup
+from deadreckon.schemas.wording import counted
 from deadreckon.services.agent import providers
 from deadreckon.services.agent.service import Agent
 from deadreckon.services.executor.service import Executor
@@ -132,7 +133,7 @@ async def _attach(client: Client, task: Task, changes: dict[str, Any], files: Fi
         inform(f"{task.id}: attached; it was already finished" + (", and its files are being restored" if lost else ""))
         wanted = lost or setup != task.setup or bool(task.open) or (task.lease is None and not task.released)
     else:
-        inform(f"{task.id}: resumed after {task.turns} turns")
+        inform(f"{task.id}: resumed after {counted(task.turns, 'turn')}")
         wanted = True
     if wanted:
         await client.command(Resume, task.id, setup=setup, files=files)

@@ -7,6 +7,7 @@ from deadreckon.projections.summary import OperationSummary, Summary
 from deadreckon.projections.task import Task
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.values import Payload
+from deadreckon.schemas.wording import counted
 
 
 def _hanging(text: str) -> str:
@@ -54,15 +55,16 @@ def ledger(operations: list[OperationSummary]) -> str:
 def details(summary: Summary) -> str:
     tokens = summary.tokens
     lines = [headline(summary), f"prompt     {_hanging(summary.prompt)}"]
-    lines.append(
-        f"model      {summary.model}, {summary.turns} turns, {tokens['input']} tokens in, {tokens['output']} out"
-    )
+    turns = counted(summary.turns, "turn")
+    lines.append(f"model      {summary.model}, {turns}, {tokens['input']} tokens in, {tokens['output']} out")
     if (origin := summary.forked_from) is not None:
         lines.append(f"fork of    {origin.task}, at event {origin.at}")
     if summary.workspace is not None:
         lines.append(f"workspace  {summary.workspace}")
     if (snapshot := summary.snapshot) is not None:
-        lines.append(f"snapshot   {snapshot.id[:12]}, {snapshot.entries} entries, {snapshot.size} bytes")
+        lines.append(
+            f"snapshot   {snapshot.id[:12]}, {counted(snapshot.entries, 'entry', 'entries')}, {snapshot.size} bytes"
+        )
         lines += [f"skipped    {escaped_line(path)}" for path in snapshot.skipped]
         lines += [f"unstable   {escaped_line(path)}" for path in snapshot.unstable]
     lines += [f"access     withdrawn: {summary.access.text}"] if summary.access.withdrawn else []

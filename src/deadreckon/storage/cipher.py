@@ -11,7 +11,6 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from deadreckon.errors import Damaged
 
 KEY_BYTES = 32
-ID_BYTES = 32
 _NONCE_BYTES = 12
 _VERSION = b"\x01"
 _LEVEL = 2

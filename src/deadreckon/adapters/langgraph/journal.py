@@ -10,13 +10,13 @@ from weakref import WeakKeyDictionary, proxy
 from langgraph._internal._constants import NULL_TASK_ID, RESUME
 from langgraph.checkpoint.base import WRITES_IDX_MAP
 
+from deadreckon.adapters.versions import VERSION, checked_version
 from deadreckon.api.bridge import blocked_on
 from deadreckon.api.run import StepKind
 from deadreckon.api.task import BlockingTask, Task, Tokens
-from deadreckon.errors import Refused, UsageError
+from deadreckon.errors import UsageError
 
 PREFIX = "langgraph/"
-VERSION = 1
 
 Entry = dict[str, Any]
 Place = tuple[str, str]
@@ -117,8 +117,7 @@ class Journal:
         return blocked_on(self.task._start_recall(name))[1]
 
     def _apply(self, entry: Entry) -> None:
-        if entry["version"] != VERSION:
-            raise Refused(f"{self.task.id} has LangGraph state in format {entry['version']}. Upgrade deadreckon.")
+        checked_version(f"{self.task.id}'s LangGraph state", entry)
         self.parts |= entry.pop("parts", {})
         match entry["op"]:
             case "delete":

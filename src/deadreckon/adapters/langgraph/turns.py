@@ -9,9 +9,9 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.outputs import ChatGeneration, Generation
 from langchain_core.runnables import ensure_config
 
-from deadreckon.adapters.langgraph.journal import VERSION
 from deadreckon.adapters.langgraph.parts import Packer
 from deadreckon.adapters.langgraph.scope import Scope, fingerprint, locate
+from deadreckon.adapters.versions import VERSION, checked_version
 from deadreckon.errors import UsageError
 
 Model = TypeVar("Model", bound=BaseChatModel)
@@ -31,7 +31,7 @@ class _Turns(BaseCache):
             if (turn := scope.saver.journal.recall(f"{stem}/{scope.used[stem] + 1}")) is None:
                 return None
             scope.used[stem] += 1
-        replies = scope.saver.unpack(turn["replies"])
+        replies = scope.saver.unpack(checked_version(stem, turn)["replies"])
         return [ChatGeneration(message=message, generation_info=info) for message, info in replies]
 
     def update(self, prompt: str, llm_string: str, return_val: Sequence[Generation]) -> None:

@@ -14,7 +14,8 @@ from openai.types.responses import (
     ResponseTextDeltaEvent,
 )
 
-from deadreckon.adapters.openai_agents.scope import VERSION, Scope, checked_version, current_scope
+from deadreckon.adapters.openai_agents.scope import Scope, current_scope
+from deadreckon.adapters.versions import VERSION, checked_version
 
 Turn = dict[str, Any]
 

@@ -9,11 +9,11 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from deadreckon.adapters.ledgered import Contracts
+from deadreckon.adapters.versions import VERSION, checked_version
 from deadreckon.api.bridge import inside_tool
 from deadreckon.api.task import Task
 from deadreckon.errors import UsageError
 
-VERSION = 1
 """Of every value that this adapter records."""
 
 _current: ContextVar["Scope | None"] = ContextVar("scope", default=None)
@@ -75,9 +75,3 @@ def checked_task(task: object) -> Task:
             "Write: async with deadreckon.connect() as client, client.task(ID) as task"
         )
     return task
-
-
-def checked_version(name: str, record: dict[str, Any]) -> dict[str, Any]:
-    if record["version"] != VERSION:
-        raise UsageError(f"{name!r} has format {record['version']}, and this release reads {VERSION}. Upgrade it.")
-    return record

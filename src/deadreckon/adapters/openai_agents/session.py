@@ -8,7 +8,8 @@ from agents import SessionABC, SessionSettings, TResponseInputItem
 from agents.memory.session_settings import resolve_session_limit
 
 from deadreckon.adapters.ledgered import ledger_name
-from deadreckon.adapters.openai_agents.scope import VERSION, checked_task, checked_version, current_scope
+from deadreckon.adapters.openai_agents.scope import checked_task, current_scope
+from deadreckon.adapters.versions import VERSION, checked_version
 from deadreckon.api.task import Task
 
 

@@ -30,6 +30,7 @@ from deadreckon.adapters import ledgered
 from deadreckon.adapters.pydantic_ai.backend import Backend
 from deadreckon.adapters.pydantic_ai.journal import Journal, is_recording
 from deadreckon.adapters.pydantic_ai.toolset import LedgeredToolset, is_ledgered
+from deadreckon.adapters.versions import VERSION, checked_version
 from deadreckon.api.task import checked_tool
 from deadreckon.errors import UsageError
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
@@ -110,7 +111,9 @@ class Durability(BaseDurabilityCapability[Any]):
     async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
         if is_recording():
             journal, asked = Journal(), digest(to_json(ctx.prompt, bytes_mode="base64"))
-            if await journal.task.record(journal.take(f"{journal.place(ctx)}prompt"), asked) != asked:
+            # A run's first record gives the format of all the others.
+            name, start = journal.take(f"{journal.place(ctx)}prompt"), {"version": VERSION, "prompt": asked}
+            if checked_version(name, await journal.task.record(name, start)) != start:
                 raise UsageError(
                     f"the run {ctx.run_id} was recorded with another prompt. Get a prompt that changes from "
                     "task.step(...), and give a fixed run_id= to runs that do not always start in the same order."

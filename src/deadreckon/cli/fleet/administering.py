@@ -6,6 +6,7 @@ from deadreckon.errors import Unavailable
 from deadreckon.runtime import discovery
 from deadreckon.schemas import work
 from deadreckon.schemas.values import ActorRole
+from deadreckon.schemas.wording import counted
 from deadreckon.services.control.tokens import lapsed
 
 
@@ -48,5 +49,7 @@ async def erase(client: Client, task_id: str, note: str, despite_unknowns: bool,
     if workspace is not None:
         inform(f"The folder {workspace} is yours, and is left as it is.")
     inform("Backups and exports that were made earlier still hold the task.")
-    line = f"{task_id}: erased {erased.events} events and {erased.objects} stored objects; a tombstone remains"
+    line = (
+        f"{task_id}: erased {counted(erased.events, 'event')} and {erased.objects} stored objects; a tombstone remains"
+    )
     print_json(erased) if as_json else print_text(line)

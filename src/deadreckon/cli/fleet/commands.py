@@ -6,6 +6,7 @@ import click
 
 from deadreckon.cli import options
 from deadreckon.cli.terminal import print_json, print_text
+from deadreckon.schemas.wording import counted
 
 ROLES = ("submit", "approve", "audit", "administer")
 
@@ -155,7 +156,8 @@ def create_backup(file: str, as_json: bool) -> None:
     from deadreckon.cli.fleet import backups
 
     made = anyio.run(partial(backups.create, settings.load(), settings.absolute(file)))
-    line = f"{file} holds {made['events']} events of {made['tasks']} tasks, and the keys. Guard it as you would them."
+    events, tasks = counted(made["events"], "event"), counted(made["tasks"], "task")
+    line = f"{file} holds {events} of {tasks}, and the keys. Guard it as you would them."
     print_json(made) if as_json else print_text(line)
 
 
@@ -176,7 +178,7 @@ def restore_backup(file: str, as_json: bool) -> None:
 
     done = anyio.run(partial(backups.restore, settings.load(), settings.absolute(file)))
     lines = [
-        f"Restored {done['tasks']} tasks as of {done['taken']:%Y-%m-%d %H:%M:%S} UTC.",
+        f"Restored {counted(done['tasks'], 'task')} as of {done['taken']:%Y-%m-%d %H:%M:%S} UTC.",
         f"{len(done['held'])} of them were live, and are held. See: deadreckon inbox",
         "Revoke again the tokens, and erase again the tasks, that were revoked or erased after that time.",
     ]
