@@ -18,7 +18,7 @@ from comparison.options import positive, some_of
 from comparison.processes import Failed
 from comparison.report import Result
 from comparison.work import Job
-from measuring import copy_tree, folder_bytes
+from measuring import compile_our_source, copy_tree, folder_bytes
 
 
 def parse_options() -> argparse.Namespace:
@@ -67,6 +67,7 @@ def sample(result: Result, workspace: Path) -> Sample:
 def main() -> int:
     options, failed = parse_options(), {}
     results, skipped = plan(options)
+    compile_our_source()
     for name, reason in skipped.items():
         print(f"Skipped {name}: {reason}.", file=sys.stderr)
     with tempfile.TemporaryDirectory() as scratch:

@@ -15,7 +15,7 @@ from comparison.engines import ENGINES, Ours
 from comparison.options import positive, some_of
 from comparison.work import Job
 from deadreckon.host.home import Home
-from measuring import spread
+from measuring import compile_our_source, spread
 
 OURS = [name for name, kind in ENGINES.items() if issubclass(kind, Ours)]
 
@@ -65,6 +65,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.turns < 200:
         parser.error("--turns must be at least 200, since a shorter task's fold is not saved")
+    compile_our_source()
     for name in options.engines:
         with tempfile.TemporaryDirectory() as area, ENGINES[name].started(Path(area).resolve()) as engine:
             rows = [

@@ -1,8 +1,18 @@
 """What the benchmarks share."""
 
+import compileall
+import os
 import shutil
 import statistics
 from pathlib import Path
+
+import deadreckon
+
+
+def compile_our_source() -> None:
+    """As an install does for the peers. With PYTHONDONTWRITEBYTECODE set, each of our starts would compile it anew."""
+    for folder, _, _ in os.walk(Path(deadreckon.__file__).parent, followlinks=True):
+        compileall.compile_dir(folder, maxlevels=0, quiet=1)
 
 
 def folder_bytes(folder: Path) -> int:

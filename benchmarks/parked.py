@@ -25,6 +25,7 @@ from deadreckon.host import nats_accounts
 from deadreckon.host.home import Home
 from deadreckon.host.nats_server import find_binary
 from deadreckon.schemas import envelope, subjects
+from measuring import compile_our_source
 
 TOOLS = """
 from deadreckon import Uncertain, tool
@@ -226,6 +227,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--keep", type=Path, help="keep the homes in this folder, and use the full one again")
     arguments = parser.parse_args()
+    compile_our_source()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
         root = (arguments.keep or Path(temporary)).absolute()
         root.mkdir(parents=True, exist_ok=True)
