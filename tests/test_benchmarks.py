@@ -23,6 +23,14 @@ def test_both_of_our_engines_finish_after_a_kill_and_are_reported(tmp_path):
     assert "deadreckon, our agent" in ElementTree.parse(tmp_path / "comparison.svg").getroot().itertext()
 
 
+@pytest.mark.slow
+def test_growth_restarts_a_task_with_its_saved_fold_and_without():
+    command = [sys.executable, BENCHMARKS / "growth.py", "--turns=200", "--repeats=1", "--engines=agent"]
+    rows = [line.split(" | ") for line in subprocess.check_output(command, text=True).splitlines()[2:-1]]
+
+    assert len(rows) == 5 and all(float(figure.split()[0]) > 0 for _, figure in rows)
+
+
 @pytest.mark.parametrize(
     ("action", "check"),
     [(lambda job, turn: job.act("task-0", turn), "action_times"), (lambda job, turn: job.edit(turn), "edit_times")],
