@@ -104,8 +104,6 @@ def running(home: Home, lock: Lock) -> Iterator[subprocess.Popen[bytes]]:
     password = files.read_or_create(home.keys / "nats.password", f"p{secrets.token_hex(24)}".encode()).decode()
     for folder in (home.logs, home.nats):
         files.make_folder(folder)
-    with suppress(OSError):  # a stream that was made with no account named
-        (home.nats / "jetstream" / "$G").rename(home.nats / "jetstream" / nats_accounts.LOG)
     log = home.logs / "nats.log"
     with open(log, "wb") as output:
         process = subprocess.Popen(
