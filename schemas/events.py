@@ -10,6 +10,7 @@ from deadreckon.schemas.values import (
     CallName,
     Count,
     FilesChoice,
+    Image,
     Index,
     Payload,
     Policy,
@@ -376,6 +377,7 @@ class InheritedOperation(Value, frozen=True, kw_only=True):
     undone_by: str | None = None
     revokes: bool = False
     doubt_accepted: bool = False
+    images: tuple[Image, ...] = ()
 
 
 class HistoryInherited(Body, frozen=True):
@@ -433,6 +435,7 @@ class OperationConfirmed(OperationEvent, frozen=True):
     snapshot: Snapshot | None = None
     evidence: str | None = None
     """What settled it, if not the attempt's own return."""
+    images: tuple[Image, ...] = ()
 
 
 class OperationFailed(OperationEvent, frozen=True):

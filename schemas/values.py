@@ -54,6 +54,13 @@ class Payload(Value, frozen=True):
         return self.value if isinstance(self.value, str) else msgspec.json.encode(self.value).decode()
 
 
+class Image(Value, frozen=True):
+    """A picture in a tool's result, in a form and size that models take."""
+
+    media_type: Literal["image/png", "image/jpeg", "image/gif", "image/webp"]
+    blob: Blob
+
+
 class Attachment(Value, frozen=True):
     """Encrypted bytes: in the event if they are few, so that they outlive the store."""
 
