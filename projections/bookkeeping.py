@@ -78,7 +78,7 @@ def _tell(task: Task, op: Operation, state_before: ledger.State, duplicates_befo
         if settled or (op.state == "unknown" and (op.doubt_accepted or op.halted)):
             op.told, op.told_error = memory.result_text(op), op.state in ("failed", "cancelled")
             op.told_n = task.n
-            task.context_tokens += memory.tokens(op.told)
+            task.context_tokens += memory.result_tokens(op.told, op.images)
             if op.undoes is not None:
                 task.note(f"{op.actor} asked to undo {op.undoes} ({op.tool}). The undo is {op.state}: {op.told}")
             elif op.revokes:

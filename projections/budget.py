@@ -1,27 +1,47 @@
 """Whether a task may take another turn."""
 
 from deadreckon.projections.task import Task
-from deadreckon.schemas.wording import counted
+from deadreckon.schemas.wording import counted, dollars
 
-_CUT_SHORT_TURNS = 3
+_UNUSABLE_REPLIES = 3
+
+
+def _limit(task: Task) -> tuple[str, str] | None:
+    """The limit that is reached, and the flag that raises it."""
+    setup, spent = task.setup, task.spent
+    if setup.max_turns is not None and task.turns >= setup.max_turns:
+        return f"the limit of {counted(setup.max_turns, 'turn')} is reached", " --max-turns N"
+    if setup.max_tokens is not None and (tokens := spent.input_tokens + spent.output_tokens) >= setup.max_tokens:
+        return f"{tokens} tokens are used, and the limit is {setup.max_tokens}", " --max-tokens N"
+    if setup.max_cost is not None and spent.cost is not None and spent.cost >= setup.max_cost:
+        return f"{dollars(spent.cost)} is spent, and the limit is {dollars(setup.max_cost)}", " --max-cost USD"
+    if setup.max_cost is not None and task.asking.unpriced:
+        return "the model's server reported no tokens, so the limit of cost cannot be kept", " --max-cost inf"
+    return None
 
 
 def flag_to_raise(task: Task) -> str:
     """What `resume` needs in order to get past the limit that is reached, if any."""
-    setup = task.setup
-    if setup.max_turns is not None and task.turns >= setup.max_turns:
-        return " --max-turns N"
-    used_up = setup.max_tokens is not None and task.input_tokens + task.output_tokens >= setup.max_tokens
-    return " --max-tokens N" if used_up else ""
+    return limit[1] if (limit := _limit(task)) else ""
 
 
 def limit_reached(task: Task) -> str | None:
-    setup, tokens = task.setup, task.input_tokens + task.output_tokens
-    go_on = f"To go on: deadreckon resume {task.id}{flag_to_raise(task)}"
-    if setup.max_turns is not None and task.turns >= setup.max_turns:
-        return f"the limit of {counted(setup.max_turns, 'turn')} is reached. {go_on}"
-    if setup.max_tokens is not None and tokens >= setup.max_tokens:
-        return f"{tokens} tokens are used, and the limit is {setup.max_tokens}. {go_on}"
-    if task.cut_short_turns >= _CUT_SHORT_TURNS:
-        return f"the model's last {_CUT_SHORT_TURNS} replies were cut off. Raise its output limit in [model_options]."
+    if (limit := _limit(task)) is not None:
+        return f"{limit[0]}. To go on: deadreckon resume {task.id}{limit[1]}"
+    if task.asking.cut_short_turns >= _UNUSABLE_REPLIES:
+        return f"the model's last {_UNUSABLE_REPLIES} replies were cut off. Raise its output limit in [model_options]."
+    return None
+
+
+def gave_up(task: Task) -> str | None:
+    """Why the model is not asked again after a reply that could not be used."""
+    if not (discarded := task.asking.discarded):
+        return None
+    if discarded[-1].cause == "refused":
+        return (
+            f"{discarded[-1].reason}. Put it another way with: deadreckon send {task.id} TEXT --resume, "
+            f"or try another model: deadreckon resume {task.id} --model MODEL"
+        )
+    if len(discarded) >= _UNUSABLE_REPLIES:
+        return f"the model's last {_UNUSABLE_REPLIES} replies could not be used: {discarded[-1].reason}"
     return None

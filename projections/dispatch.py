@@ -91,13 +91,21 @@ def next_action(task: Task, now: float, can_run: CanRun | None = None) -> Action
         return _next_call(task, calls, now) if calls else Idle()
     if not task.exchange_over and not task.paused:
         pending = [op for op in task.batch if op.told is None]
-        return _next_call(task, pending, now) if pending else AskModel()
+        return _next_call(task, pending, now) if pending else _next_turn(task, now)
     if undos and undos[0].state == "intended":
         return _next_call(task, undos, now)
     unsettled = any(isinstance(step, LookUp) or op.id in task.watched for op, step in steps)
     if task.exchange_over and not task.closed and not (unsettled and task.answer is not None):
         return Close()
     return Idle()
+
+
+def _next_turn(task: Task, now: float) -> AskModel | Idle:
+    if task.asking.needs_person:
+        return Idle()
+    if (outage := task.outage) is not None and now < outage.until.timestamp():
+        return Idle(outage.until.timestamp(), outage.reason)
+    return AskModel()
 
 
 def needs_worker(task: Task, now: float) -> bool:

@@ -9,9 +9,10 @@ from deadreckon.projections.bookkeeping import (
     move_pointer,
     revise,
 )
+from deadreckon.projections.fold_asking import evolve_asking, start_afresh, take_reply
 from deadreckon.projections.fold_history import finish_fork, inherit, rewind
 from deadreckon.projections.ledger import Attempt, Operation
-from deadreckon.projections.task import Compaction, Job, Kept, Lease, Said, Task, Withdrawal
+from deadreckon.projections.task import Job, Kept, Lease, Said, Task, Withdrawal
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract
 from deadreckon.schemas.envelope import Event
@@ -32,7 +33,9 @@ def evolve(task: Task, event: Event) -> None:
         case ev.OperationEvent():
             evolve_operation(task, body, at, actor)
         case ev.ModelReplied():
-            _take_reply(task, body, at)
+            take_reply(task, body, at)
+        case ev.ReplyDiscarded() | ev.ModelUnavailable() | ev.ModelCircled() | ev.MemoryCompacted():
+            evolve_asking(task, body)
         case ev.TaskSubmitted():
             task.owner, task.created_at = actor, at
             task.prompt, task.prompt_hash, task.setup = body.prompt, body.prompt_hash, body.setup
@@ -52,9 +55,13 @@ def evolve(task: Task, event: Event) -> None:
         case ev.TaskForked():
             finish_fork(task, body, at)
         case ev.TaskResumed():
-            task.setup = body.setup or task.setup
+            if body.setup is not None:
+                task.outage = task.outage if body.setup.model == task.setup.model else None
+                task.setup, task.only_grew, task.asking.unpriced = body.setup, False, False
+            if task.failure is not None or task.asking.needs_person:  # a mere restart forgives nothing
+                start_afresh(task)
             task.closed = task.closed and task.failure is None
-            task.failure, task.question, task.cut_short_turns = None, None, 0
+            task.failure, task.question = None, None
             task.files_choice, task.recovery_wanted = body.files or task.files_choice, True
             task.paused = False
             for op in task.open.values():
@@ -62,19 +69,20 @@ def evolve(task: Task, event: Event) -> None:
         case ev.MessageSent():
             task.unread.append(Said(task.n, body.text, by_person=True))
             task.answer, task.failure, task.stopped, task.closed = None, None, False, False
-            task.cut_short_turns, task.paused = 0, False
+            task.paused = False
+            start_afresh(task)
             give_access_back(task)
             task.context_tokens += memory.tokens(body.text.text)
         case ev.StopRequested():
             _stop(task, body, at, actor)
         case ev.TaskFailed():
-            task.failure, task.stall = body, None
+            task.failure, task.stall, task.outage = body, None, None
             if (failed := task.calls.get(body.call or "")) is not None and failed.state in ("failed", "cancelled"):
                 del task.calls[failed.name or ""]
         case ev.TaskStalled():
             task.stall = body
         case ev.ExchangeClosed():
-            task.closed, task.stall = True, None
+            task.closed, task.stall, task.outage = True, None, None
             move_pointer(task, body.snapshot, at)
         case ev.LeaseAcquired():
             task.epoch, task.lease, task.released = (
@@ -136,14 +144,10 @@ def evolve(task: Task, event: Event) -> None:
             if task.definitions is not None and not only_adds:
                 revise(task, _tools_change(task, body))
             task.contracts, task.definitions, task.reach = body.contracts, body.definitions, body.reach
+            task.only_grew = False
         case ev.PolicyLoaded():
             task.policy = body.policy
             revise(task, "the policy changed")
-        case ev.MemoryCompacted():
-            task.compaction = Compaction(body.keep_from, memory.recap(task, body))
-            task.input_tokens += body.usage.input_tokens
-            task.output_tokens += body.usage.output_tokens
-            task.context_tokens = sum(map(memory.entry_tokens, memory.conversation(task)))
         case ev.UndoRequested():
             undone = task.operations[body.undoes]
             add(task, Operation(body.op, body.key, undone.tool, undone.args, actor, at, undoes=undone.id))
@@ -188,30 +192,6 @@ def _tools_change(task: Task, body: ev.ToolsLoaded) -> str:
     return "the tools changed" + (f" ({', '.join(details[:10])})" if details else "")
 
 
-def _take_reply(task: Task, body: ev.ModelReplied, at: float) -> None:
-    # Words that arrived while the model was answering belong after its reply.
-    task.memory += [said for said in task.unread if said.n <= body.seen]
-    task.unread = [said for said in task.unread if said.n > body.seen]
-    task.memory.append(body)
-    task.turns, task.stall = body.turn, None
-    task.input_tokens += body.usage.input_tokens
-    task.output_tokens += body.usage.output_tokens
-    counted = body.usage.input_tokens + body.usage.output_tokens
-    task.context_tokens = counted or task.context_tokens + memory.reply_tokens(body)
-    task.cut_short_turns = task.cut_short_turns + 1 if body.cut_short else 0
-    task.batch = []
-    for intent in body.intents:
-        op = Operation(intent.op, intent.key, intent.tool, intent.args, task.owner, at, body.turn, intent.repeat_of)
-        add(task, op)
-        task.batch.append(op)
-        if intent.problem is not None:
-            evolve_operation(task, ev.OperationCancelled(op.id, intent.problem), at, "")
-    if body.cut_short:
-        task.note("Your last reply was cut off at the output limit. Go on, in smaller steps.")
-    elif not body.intents and not any(said.by_person for said in task.unread):
-        task.answer = body.text
-
-
 def _take_call(task: Task, body: ev.CallIntended, at: float) -> None:
     op = Operation(body.op, body.key, body.tool, body.args, task.owner, at, task.turns or None, body.repeat_of)
     op.name, op.digest, op.guarded = body.name, body.digest, body.guarded
@@ -222,8 +202,7 @@ def _take_call(task: Task, body: ev.CallIntended, at: float) -> None:
 def _take_step(task: Task, body: ev.StepRecorded, at: float) -> None:
     task.steps[body.name], task.answer, task.closed, task.stall = body, None, False, None
     task.turns += body.kind == "turn"
-    task.input_tokens += body.usage.input_tokens
-    task.output_tokens += body.usage.output_tokens
+    task.spent.add(body.usage)
     move_pointer(task, body.snapshot, at)
 
 

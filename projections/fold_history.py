@@ -11,6 +11,7 @@ from deadreckon.projections.bookkeeping import (
     move_pointer,
     revise,
 )
+from deadreckon.projections.fold_asking import start_afresh
 from deadreckon.projections.task import Compaction, Moment, Said, Task
 from deadreckon.schemas import events as ev
 
@@ -20,6 +21,8 @@ def _remember(task: Task, moment: Moment) -> None:
     task.compaction, task.answer, task.batch = moment.compaction, moment.answer, []
     task.context_tokens = sum(map(memory.entry_tokens, memory.conversation(task)))
     task.paused, task.recovery_wanted, task.going_back = True, True, True
+    task.only_grew, task.outage = False, None
+    start_afresh(task)
 
 
 def _replies(task: Task) -> int:
@@ -34,7 +37,7 @@ def rewind(task: Task, body: ev.TaskRewound, at: float, actor: str) -> None:
         job.stop_requested = True
     _remember(task, moment)
     task.note(rewinding.note(task, body.to))
-    task.rewound_n, task.forgotten_turns, task.cut_short_turns = task.n, task.turns - _replies(task), 0
+    task.rewound_n, task.forgotten_turns = task.n, task.turns - _replies(task)
     task.stopped, task.closed, task.failure, task.stall, task.question = False, False, None, None, None
     give_access_back(task)
     revise(task, "the task was rewound")

@@ -91,6 +91,7 @@ def _handed_down(parent: Task, op: Operation, retold: str | None) -> ev.Inherite
         undone_by=op.undone_by,
         revokes=op.revokes,
         doubt_accepted=op.doubt_accepted,
+        images=op.images if retold is None else (),
     )
 
 
@@ -117,6 +118,7 @@ def inherited(given: ev.InheritedOperation, n: int) -> Operation:
         fingerprint=given.fingerprint,
         attempts=attempts,
         receipt=given.receipt,
+        images=given.images,
         halted=True,
         doubt_accepted=given.doubt_accepted,
         told=given.told.text,

@@ -8,11 +8,12 @@ from deadreckon.projections import authority, status, story
 from deadreckon.projections.budget import flag_to_raise
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
+from deadreckon.schemas.values import Payload
 
 
 class Item(Struct, frozen=True, kw_only=True):
     task: str
-    kind: Literal["unknown", "approval", "duplicate", "workspace", "log", "held", "failure"]
+    kind: Literal["unknown", "approval", "duplicate", "workspace", "log", "held", "failure", "circles"]
     op: str | None = None
     tool: str | None = None
     args: object = None
@@ -67,6 +68,20 @@ def _about_task(task: Task, now: float) -> Item | None:
         commands = [f"deadreckon resume {task.id}{flag_to_raise(task)}"]
         return Item(
             task=task.id, kind="failure", age_seconds=age, text=task.failure.reason, evidence=[], commands=commands
+        )
+    if task.asking.needs_person and not task.stopped:
+        return Item(
+            task=task.id,
+            kind="circles",
+            age_seconds=age,
+            text=status.standing(task, now).reason,
+            evidence=[f"{op.id} gave: {story.brief(Payload(op.told), 300)}" for op in task.batch[:5]],
+            commands=[
+                f"deadreckon send {task.id} TEXT --resume",
+                f"deadreckon resume {task.id}",
+                f"deadreckon stop {task.id}",
+            ],
+            hint="Tell it how to go on, or remove the cause and resume it.",
         )
     return None
 

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract
-from deadreckon.schemas.values import Payload
+from deadreckon.schemas.values import Image, Payload
 
 State = Literal["intended", "attempted", "confirmed", "failed", "unknown", "cancelled"]
 Outcome = Literal["open", "succeeded", "refused", "lost", "absent"]
@@ -96,6 +96,7 @@ class Operation(Struct, gc=False):
     lookups: list[Lookup] = field(default_factory=list)
     evidence: list[Evidence] = field(default_factory=list)
     receipt: Payload | None = None
+    images: tuple[Image, ...] = ()
     by_word_alone: bool = False
     """A person confirmed it and gave no receipt, so their note stands in for one."""
     changes_kept: bool = False
@@ -231,7 +232,7 @@ def _record(op: Operation, body: ev.OperationEvent, at: float, actor: str, worke
             note("refusal", f"attempt {len(op.attempts)} was refused: {body.reason}")
         case ev.OperationConfirmed():
             _end_attempt(op, "succeeded", at, "")
-            op.receipt, op.reason = body.receipt, body.evidence or ""
+            op.receipt, op.reason, op.images = body.receipt, body.evidence or "", body.images
             if body.evidence:
                 note("verdict", body.evidence)
         case ev.OperationFailed():

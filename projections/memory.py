@@ -10,9 +10,10 @@ from deadreckon.projections.task import Said, Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
-from deadreckon.schemas.values import Payload, shorten
+from deadreckon.schemas.values import Image, Payload, shorten
 
 DIGEST_CONFIRMED = 40
+IMAGE_TOKENS = 1600
 NOTE_PREFIX = "[deadreckon] "
 
 
@@ -20,6 +21,7 @@ class Result(Struct, frozen=True):
     call_id: str
     text: str
     error: bool
+    images: tuple[Image, ...] = ()
 
 
 class Turn(Struct, frozen=True):
@@ -96,7 +98,7 @@ def _result(task: Task, intent: ev.Intent) -> Result:
     if intent.op in task.retold:
         return Result(intent.call_id, task.retold[intent.op], error=False)
     op = task.operations[intent.op]
-    return Result(intent.call_id, op.told or "outcome unknown", op.told_error)
+    return Result(intent.call_id, op.told or "outcome unknown", op.told_error, op.images)
 
 
 def conversation(task: Task) -> list[Said | Turn]:
@@ -129,6 +131,14 @@ def tokens(text: str) -> int:
     return len(text) // 4 + 1
 
 
+def result_tokens(text: str, images: tuple[Image, ...]) -> int:
+    return tokens(text) + IMAGE_TOKENS * len(images)
+
+
+def last_reply(task: Task) -> ev.ModelReplied | None:
+    return next((entry for entry in reversed(task.memory) if isinstance(entry, ev.ModelReplied)), None)
+
+
 def echoed_whole(intent: ev.Intent) -> bool:
     return intent.args.blob is None or intent.args.blob.size <= limits.ECHOED_ARGUMENT_BYTES
 
@@ -141,7 +151,7 @@ def reply_tokens(reply: ev.ModelReplied) -> int:
 def entry_tokens(entry: Said | Turn) -> int:
     if isinstance(entry, Said):
         return tokens(entry.content.text)
-    return reply_tokens(entry.reply) + sum(tokens(result.text) for result in entry.results)
+    return reply_tokens(entry.reply) + sum(result_tokens(result.text, result.images) for result in entry.results)
 
 
 def changed_files_since(task: Task, n: int) -> list[Operation]:

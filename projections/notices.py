@@ -30,7 +30,7 @@ _KINDS: dict[type[ev.Body], str] = {
 
 def _kind(task: Task, body: ev.Body) -> str | None:
     match body:
-        case ev.StepOrdered(step="ask"):
+        case ev.StepOrdered(step="ask") | ev.ModelCircled(ask=True):
             return "decision"
         case ev.CleanupFinished() if body.damage:
             return "damage"

@@ -39,13 +39,14 @@ SELECT tool, count(*) AS attempts, round(median(seconds), 3) AS median_seconds,
        round(quantile_cont(seconds, 0.95), 3) AS p95_seconds, round(sum(seconds), 3) AS total_seconds
 FROM attempts WHERE seconds IS NOT NULL GROUP BY ALL ORDER BY total_seconds DESC, tool;
 
--- tokens-by-day: How many tokens did each model take, each day?
-SELECT time::DATE AS day, model, count(*) AS requests, sum(input_tokens) AS input_tokens, sum(output_tokens) AS output_tokens
+-- tokens-by-day: How many tokens did each model take each day, and what did they cost?
+SELECT time::DATE AS day, model, count(*) AS requests, sum(input_tokens) AS input_tokens, sum(output_tokens) AS output_tokens,
+       sum(cached_tokens) AS cached_tokens, sum(reasoning_tokens) AS reasoning_tokens, round(sum(cost), 6) AS cost
 FROM token_use GROUP BY ALL ORDER BY day DESC, model;
 
--- costly-tasks: Which 20 tasks took the most tokens?
-SELECT task, model, turns, input_tokens, output_tokens FROM tasks
-ORDER BY input_tokens + output_tokens DESC, task LIMIT 20;
+-- costly-tasks: Which 20 tasks cost the most, or else took the most tokens?
+SELECT task, model, turns, input_tokens, output_tokens, cost FROM tasks
+ORDER BY cost DESC NULLS LAST, input_tokens + output_tokens DESC, task LIMIT 20;
 
 -- recoveries: How did recoveries end, what became of the workspace, and how long did they take?
 SELECT outcome, workspace, count(*) AS recoveries, round(median(seconds), 3) AS median_seconds,

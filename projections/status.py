@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from deadreckon.projections import authority, dispatch, reconciliation
+from deadreckon.projections import authority, circles, dispatch, reconciliation
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.settlement import AskPerson, LookUp, WaitUntil
 from deadreckon.projections.task import Task
@@ -67,6 +67,8 @@ def standing(task: Task, now: float) -> Standing:
         return Standing("needs_decision", "person", task.question.reason)
     if task.answer is not None and task.closed:
         return ending(task)
+    if task.asking.circled is not None and task.asking.needs_person:
+        return Standing("needs_decision", "person", circles.describe(task.asking.circled))
     if task.stall is not None:
         return Standing("waiting", "recovery" if task.lease else "worker", task.stall.reason)
     if (blocked := _blocked(task, now)) is not None:
@@ -99,7 +101,9 @@ def _blocked(task: Task, now: float) -> Standing | None:
     if not isinstance(action, dispatch.Idle) or task.in_flight:
         return None
     if action.until is not None:
-        return Standing("waiting", "verdict" if pending[0].attempts else "timer", action.reason, action.until)
+        return Standing(
+            "waiting", "verdict" if pending and pending[0].attempts else "timer", action.reason, action.until
+        )
     for op, step in reconciliation.steps(task, now):
         if isinstance(step, WaitUntil):
             return Standing("waiting", "verdict", f"{op.id} ({op.tool}): {step.reason}", step.verdict_at or step.at)
@@ -116,4 +120,5 @@ def is_busy(task: Task, now: float) -> bool:
 def may_have_halted(task: Task) -> bool:
     """A quick test, for a watcher that need not look closely at a task that just runs."""
     asks = task.question is not None or any(op.request is not None for op in task.open.values())
+    asks = asks or task.asking.needs_person
     return asks or task.lease is None or task.stall is not None or task.paused or not reconciliation.is_plain(task)

@@ -1,6 +1,6 @@
 """Each event in a line of plain words."""
 
-from deadreckon.projections import memory
+from deadreckon.projections import circles, memory
 from deadreckon.projections.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
@@ -97,7 +97,13 @@ def _sentence(task: Task, event: Event) -> str:
             return f"in {body.seconds:.2f} s"
         case ev.ModelReplied():
             calls = ", ".join(f"{intent.op} {intent.tool}" for intent in body.intents)
-            return f"turn {body.turn}: {calls or brief(body.text)}"
+            return f"turn {body.turn}{' was cut off' if body.cut_short else ''}: {calls or brief(body.text)}"
+        case ev.ReplyDiscarded():
+            return f"turn {body.turn}: {body.reason}"
+        case ev.ModelUnavailable():
+            return f"{body.reason}; next try at {body.until:%H:%M:%S} UTC"
+        case ev.ModelCircled():
+            return circles.describe(body)
         case ev.MemoryCompacted():
             return f"earlier turns were summarized ({body.cause})"
         case ev.UndoRequested():

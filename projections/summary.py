@@ -63,6 +63,12 @@ class Summary(Overview, frozen=True):
     model: str
     workspace: str | None
     tokens: dict[str, int]
+    cached_tokens: int
+    """The part of the input that was read from the provider's cache."""
+    reasoning_tokens: int
+    """A part of the output."""
+    cost: float | None
+    """In US dollars, of the replies whose price is known."""
     events: int
     revision: int
     forked_from: Origin | None
@@ -137,7 +143,10 @@ def summarize(task: Task, now: float, answer: str | None) -> Summary:
         answer=answer,
         model=task.setup.model,
         workspace=task.workspace_path or task.setup.workspace,
-        tokens={"input": task.input_tokens, "output": task.output_tokens},
+        tokens={"input": task.spent.input_tokens, "output": task.spent.output_tokens},
+        cached_tokens=task.spent.cached_tokens,
+        reasoning_tokens=task.spent.reasoning_tokens,
+        cost=task.spent.cost,
         events=task.n,
         revision=task.revision,
         forked_from=task.origin,

@@ -4,13 +4,15 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from msgspec.structs import asdict
+
 from deadreckon.projections import memory, status
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Said, Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
 
-VERSION = 3
+VERSION = 4
 """Raise this when a table or the fold changes: projections of another version are rebuilt."""
 
 Row = dict[str, Any]
@@ -32,12 +34,13 @@ def _table(*key: str, **names_by_type: str) -> Table:
     return Table({"task": "VARCHAR", **({"seq": "BIGINT"} if key else {}), **typed}, key)
 
 
+_TOKENS = "input_tokens output_tokens cached_tokens cache_write_tokens reasoning_tokens"
 _EVENTS = _table(BIGINT="seq n bytes", VARCHAR="id type actor op", TIMESTAMP="time", JSON="body")
 TABLES = {
     "events": _EVENTS,
     "rare_events": _EVENTS,
     "messages": _table(BIGINT="n part turn", VARCHAR="role op text", BOOLEAN="inherited", TIMESTAMP="time"),
-    "token_use": _table(BIGINT="n turn input_tokens output_tokens", VARCHAR="model purpose", TIMESTAMP="time"),
+    "token_use": _table(BIGINT=f"n turn {_TOKENS}", DOUBLE="cost", VARCHAR="model purpose", TIMESTAMP="time"),
     "snapshots": _table(
         BIGINT="n entries bytes added_bytes", VARCHAR="snapshot op cause", BOOLEAN="git_only", TIMESTAMP="time"
     ),
@@ -45,7 +48,8 @@ TABLES = {
     "tasks": _table(
         "task",
         VARCHAR="status reason prompt answer model workspace pool owner unreadable forked_from",
-        BIGINT="n turns input_tokens output_tokens pack_bytes kept_snapshots forked_at rewound_n",
+        BIGINT=f"n turns {_TOKENS} pack_bytes kept_snapshots forked_at rewound_n",
+        DOUBLE="cost",
         JSON="kept_turns kept_messages retold",
         TIMESTAMP="created_at updated_at",
     ),
@@ -108,7 +112,7 @@ class Batch:
             if (called := task.operations[op_id]).told_n == header.n and called.turn is not None:
                 result = {"part": part, "role": "tool", "turn": called.turn, "op": op_id, "text": called.told}
                 rows["messages"].append(place | result)
-        if isinstance(body, (ev.ModelReplied, ev.MemoryCompacted)) or (
+        if isinstance(body, (ev.ModelReplied, ev.ReplyDiscarded, ev.MemoryCompacted)) or (
             isinstance(body, ev.StepRecorded) and body.kind == "turn"
         ):
             rows["token_use"].append(place | _token_use(task, body))
@@ -182,14 +186,15 @@ def _conversation(task: Task) -> Iterator[Row]:
             yield {"role": "user", "text": entry.content.text}
 
 
-def _token_use(task: Task, body: ev.ModelReplied | ev.MemoryCompacted | ev.StepRecorded) -> Row:
-    return {
-        "turn": None if isinstance(body, ev.MemoryCompacted) else task.turns,
-        "purpose": "compaction" if isinstance(body, ev.MemoryCompacted) else "reply",
-        "model": task.setup.model,
-        "input_tokens": body.usage.input_tokens,
-        "output_tokens": body.usage.output_tokens,
-    }
+def _token_use(task: Task, body: ev.ModelReplied | ev.ReplyDiscarded | ev.MemoryCompacted | ev.StepRecorded) -> Row:
+    match body:
+        case ev.MemoryCompacted():
+            request: Row = {"purpose": "compaction", "model": task.setup.model}
+        case ev.ReplyDiscarded():
+            request = {"purpose": "discarded", "model": body.model, "turn": body.turn}
+        case _:
+            request = {"purpose": "reply", "model": getattr(body, "model", task.setup.model), "turn": task.turns}
+    return request | asdict(body.usage)
 
 
 def _after_rewinds(task: Task) -> Row:
@@ -223,8 +228,7 @@ def _task_row(task: Task) -> Row:
         "kept_snapshots": sum(not (kept.expired or kept.snapshot.git_only) for kept in task.snapshots.values()),
         "n": task.n,
         "turns": task.turns,
-        "input_tokens": task.input_tokens,
-        "output_tokens": task.output_tokens,
+        **asdict(task.spent),
         "created_at": task.created_at,
         "updated_at": task.updated_at,
     } | (_after_rewinds(task) if task.rewound_n else {})

@@ -6,7 +6,7 @@ from deadreckon.projections.ledger import Operation
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract, Reach
 from deadreckon.schemas.envelope import Event
-from deadreckon.schemas.values import FilesChoice, GitState, Payload, Policy, Setup, Snapshot
+from deadreckon.schemas.values import FilesChoice, GitState, Payload, Policy, Setup, Snapshot, Usage
 
 
 class Lease(Struct):
@@ -67,6 +67,48 @@ class Withdrawal(Struct):
     credential_seconds: float | None
     last_access_at: float | None
     """None while that lease lasts."""
+
+
+class Spent(Struct):
+    """Over all restarts. A rewind gives nothing back."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    cost: float | None = None
+    """Of the replies that have a price."""
+
+    def add(self, usage: Usage) -> None:
+        self.input_tokens += usage.input_tokens
+        self.output_tokens += usage.output_tokens
+        self.cached_tokens += usage.cached_tokens
+        self.cache_write_tokens += usage.cache_write_tokens
+        self.reasoning_tokens += usage.reasoning_tokens
+        if usage.cost is not None:
+            self.cost = round((self.cost or 0.0) + usage.cost, 10)
+
+
+class Asking(Struct):
+    """How the model has been answering since a person last resumed the task, wrote to it or took it back."""
+
+    since: int = 0
+    """The length of memory then."""
+    cut_short_turns: int = 0
+    discarded: list[ev.ReplyDiscarded] = field(default_factory=list)
+    """Since its last usable reply."""
+    compacted: bool = False
+    """Since its last usable reply."""
+    unpriced: bool = False
+    """Its last reply came with no cost."""
+    circled: ev.ModelCircled | None = None
+    circled_at: int = 0
+    """The length of memory then."""
+
+    @property
+    def needs_person(self) -> bool:
+        return self.circled is not None and self.circled.ask
 
 
 class Stray(Struct, frozen=True):
@@ -142,11 +184,13 @@ class Task(Struct):
     turns: int = 0
     """All that were taken. A rewind gives none back."""
     forgotten_turns: int = 0
-    cut_short_turns: int = 0
-    input_tokens: int = 0
-    output_tokens: int = 0
+    spent: Spent = field(default_factory=Spent)
+    asking: Asking = field(default_factory=Asking)
+    outage: ev.ModelUnavailable | None = None
     context_tokens: int = 0
     """The size of the next request: what the provider last counted, and an estimate of what came since."""
+    only_grew: bool = False
+    """Whether the next request is one that the provider accepted, with more messages."""
 
     # What the task's own loop has recorded, by name.
     calls: dict[str, Operation] = field(default_factory=dict)

@@ -5,7 +5,7 @@ SELECT task, n, type, time, actor, op, body, id, seq FROM stored.events;
 
 CREATE OR REPLACE VIEW tasks AS
 SELECT task, status, reason, prompt, answer, model, workspace, pool, owner, turns, input_tokens, output_tokens,
-       n AS events, created_at, updated_at, forked_from, forked_at
+       n AS events, created_at, updated_at, forked_from, forked_at, cached_tokens, cache_write_tokens, reasoning_tokens, cost
 FROM stored.tasks;
 
 -- An operation with an owner was inherited by a fork, and has a row under that owner too.
@@ -65,7 +65,9 @@ FROM stored.messages LEFT JOIN rewinds USING (task);
 
 -- One row for each answer of a model, also one that was rewound since, and none for those that a fork inherited.
 CREATE OR REPLACE VIEW token_use AS
-SELECT task, n, turn, purpose, model, input_tokens, output_tokens, time FROM stored.token_use;
+SELECT task, n, turn, purpose, model, input_tokens, output_tokens, time,
+       cached_tokens, cache_write_tokens, reasoning_tokens, cost
+FROM stored.token_use;
 
 CREATE OR REPLACE VIEW snapshots AS
 WITH pins AS (

@@ -14,6 +14,7 @@ from deadreckon.schemas.values import (
     Index,
     Payload,
     Policy,
+    RequestForm,
     Setup,
     Snapshot,
     Status,
@@ -286,6 +287,42 @@ class ModelReplied(Body, frozen=True):
     cut_short: bool = False
     request_digest: str | None = None
     """Of the body that the provider was sent, for a replay to check itself against."""
+    form: RequestForm | None = None
+    prefix: str | None = None
+    """A digest of the system prompt, tools and messages to which its thinking blocks are bound."""
+    dropped_calls: int = 0
+    """How many calls a reply that was cut short had begun. None of them runs."""
+
+
+class ReplyDiscarded(Body, frozen=True):
+    """A reply that was paid for and cannot be used. It is not part of memory."""
+
+    TYPE = "reply_discarded"
+    turn: int
+    model: str
+    cause: Literal["refused", "empty", "broken", "overflow"]
+    reason: str
+    usage: Usage = Usage()
+
+
+class ModelUnavailable(Body, frozen=True):
+    """A request failed in a way that waiting may cure."""
+
+    TYPE = "model_unavailable"
+    reason: str
+    until: datetime
+    tries: int
+    lasted: float
+    """The seconds spent on tries and pauses by `until`. Time in which no worker ran does not count."""
+
+
+class ModelCircled(Body, frozen=True):
+    """The model's last turns only repeated earlier ones. First it is told, and then a person is asked."""
+
+    TYPE = "model_circled"
+    turns: int
+    calls: Payload
+    ask: bool = False
 
 
 class MemoryCompacted(Body, frozen=True):
@@ -300,6 +337,7 @@ class MemoryCompacted(Body, frozen=True):
     record_bytes: int | None = None
     """How much of the record that request could hold; each overflow halves it."""
     request_digest: str | None = None
+    form: RequestForm | None = None
 
 
 class CallIntended(Body, frozen=True):

@@ -15,7 +15,9 @@ Note = Annotated[str, Meta(max_length=limits.NOTE_CHARS)]
 Count = Annotated[int, Meta(gt=0, lt=2**53)]
 Index = Annotated[int, Meta(ge=0, lt=2**53)]
 Seconds = Annotated[float, Meta(gt=0, le=10 * 365 * 86_400)]
+Dollars = Annotated[float, Meta(gt=0, le=1e9)]
 
+Api = Literal["chat", "responses", "messages"]
 Status = Literal["running", "waiting", "needs_decision", "completed", "completed_with_doubts", "failed", "stopped"]
 FilesChoice = Literal["keep", "restore", "snapshot", "git"]
 Mode = Literal["enabled", "shadow", "disabled"]
@@ -104,6 +106,29 @@ class Snapshot(Value, frozen=True):
 class Usage(Value, frozen=True):
     input_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int = 0
+    """The part of the input that was read from the provider's cache."""
+    cache_write_tokens: int = 0
+    """The part of the input that was written to it."""
+    reasoning_tokens: int = 0
+    """A part of the output."""
+    cost: float | None = None
+    """In US dollars, if the price is known."""
+
+
+class RequestForm(Value, frozen=True):
+    """What shaped a request beside the task's memory: the worker's environment, and what its server refuses."""
+
+    api: Api = "chat"
+    cached: bool = False
+    """Whether it asks for prompt caching."""
+    images: bool = True
+    generation: int = 0
+    """Replies go back in the provider's own form only within one generation. It rises when the server refuses them."""
+    max_output: int = 16_384
+    """For the Messages API, which needs a limit."""
+    window: int | None = None
+    """The model's context in tokens, if it is known."""
 
 
 class Sandbox(Value, frozen=True):
@@ -126,6 +151,8 @@ class Setup(Value, frozen=True):
 
     model: str
     model_options: dict[str, Any] = msgspec.field(default_factory=dict)
+    options_override_file: bool = False
+    """`model_options` came from the environment or a program, so the settings file does not change them."""
     workspace: str | None = None
     source: str | None = None
     exclude: tuple[str, ...] = DEFAULT_EXCLUDES
@@ -139,7 +166,10 @@ class Setup(Value, frozen=True):
     strict: bool = False
     max_turns: Count | None = None
     max_tokens: Count | None = None
-    compact_at: Count = 100_000
+    max_cost: Dollars | None = None
+    compact_at: Count | None = None
+    """None follows the model's window."""
+    outage_seconds: Annotated[float, Meta(ge=0, le=1e9)] = 3600.0
     command_timeout: Seconds = 600.0
     sandbox: Sandbox | None = None
 

@@ -127,6 +127,7 @@ class Fork(Authenticated, frozen=True, tag="fork"):
     workspace: str | None = None
     note: Note = ""
     store: str | None = None
+    model: str | None = None
 
 
 class CreateToken(Authenticated, frozen=True, tag="create_token"):

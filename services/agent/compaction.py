@@ -3,11 +3,13 @@
 from collections.abc import Awaitable, Callable
 from typing import Literal
 
+from msgspec.structs import replace
+
 from deadreckon.projections import memory
 from deadreckon.projections.task import Said, Task
 from deadreckon.schemas.events import MemoryCompacted
-from deadreckon.schemas.values import Payload, Setup, shorten
-from deadreckon.services.agent.model import Answer, Message, Overflow, Request
+from deadreckon.schemas.values import Payload, RequestForm, Setup, shorten
+from deadreckon.services.agent.model import Answer, BadRequest, Message, Overflow, Request
 from deadreckon.storage.payloads import excerpt
 
 Cause = Literal["threshold", "overflow"]
@@ -17,16 +19,30 @@ _INSTRUCTION = (
     "Keep what was learnt, decided and changed, with exact names and paths, and what remains to be done."
 )
 _SMALLEST_TRANSCRIPT_BYTES = 2000
+_UNKNOWN_WINDOW_THRESHOLD = 100_000
+_SUMMARY_CHARS = 16_000
+_BYTES_PER_TOKEN = 3
 _TOOL_OPTIONS = ("tool_choice", "parallel_tool_calls")
 
 
-def cut(task: Task, *, overflowed: bool) -> int | None:
+def threshold(task: Task, form: RequestForm | None) -> int:
+    """The last quarter of a window is left for the results of one turn, and for the reply."""
+    return task.setup.compact_at or (form.window * 3 // 4 if form and form.window else _UNKNOWN_WINDOW_THRESHOLD)
+
+
+def due(task: Task, threshold: int) -> int | None:
+    """Once a turn: a long prompt may keep the context past the threshold whatever is summarized."""
+    too_long = task.context_tokens > threshold and not task.asking.compacted
+    return cut(task, threshold, overflowed=False) if too_long else None
+
+
+def cut(task: Task, threshold: int, *, overflowed: bool) -> int | None:
     """The index in memory from which entries are kept, or None if there is nothing to compact."""
     start = task.compaction.keep_from if task.compaction else 0
-    budget = min(task.setup.compact_at, task.context_tokens) // 4
+    budget = min(threshold, task.context_tokens) // 4
     sizes = [memory.entry_tokens(entry) for entry in memory.entries(task, start)]
-    keep = 1  # the model has not yet seen the last turn's results
-    while keep < len(sizes) - 1 and sum(sizes[-keep - 1 :]) <= budget:
+    keep, kept_size = 1, sum(sizes[-1:])  # the model has not yet seen the last turn's results
+    while keep < len(sizes) - 1 and (kept_size := kept_size + sizes[-keep - 1]) <= budget:
         keep += 1
     if keep < len(sizes):
         return len(task.memory) - keep
@@ -49,39 +65,53 @@ def _transcript(task: Task, keep_from: int) -> bytes:
     return "\n".join(lines).encode()
 
 
-def _first_size(task: Task, transcript: bytes) -> int:
-    return min(len(transcript), 3 * task.setup.compact_at)
+def _uncached(form: RequestForm | None) -> RequestForm | None:
+    """Nothing would read what a summary's request wrote to the cache."""
+    return form and replace(form, cached=False)
 
 
-def _request(setup: Setup, transcript: bytes, size: int) -> Request:
+def _request(setup: Setup, transcript: bytes, size: int, form: RequestForm | None) -> Request:
     async def messages() -> list[Message]:
         return [excerpt(transcript, max(size, _SMALLEST_TRANSCRIPT_BYTES))]
 
     options = {name: value for name, value in setup.model_options.items() if name not in _TOOL_OPTIONS}
-    return Request(None, _INSTRUCTION, messages, options=options)
+    return Request(None, _INSTRUCTION, messages, options=options, form=form or RequestForm())
 
 
-def request(task: Task, keep_from: int, size: int | None = None) -> Request:
-    """What `summarize` asks first, or once overflows have brought the record down to `size` bytes."""
-    transcript = _transcript(task, keep_from)
-    return _request(task.setup, transcript, size or _first_size(task, transcript))
+def first_request(task: Task, keep_from: int, threshold: int, form: RequestForm | None) -> Request:
+    """What `summarize` asks first."""
+    return _request(task.setup, _transcript(task, keep_from), _BYTES_PER_TOKEN * threshold, _uncached(form))
+
+
+def answered_request(task: Task, compacted: MemoryCompacted, form: RequestForm) -> Request:
+    size = compacted.record_bytes or _BYTES_PER_TOKEN * threshold(task, form)
+    return _request(task.setup, _transcript(task, compacted.keep_from), size, form)
 
 
 async def summarize(
-    task: Task, keep_from: int, cause: Cause, ask: Callable[[Request], Awaitable[Answer]]
+    task: Task,
+    keep_from: int,
+    cause: Cause,
+    threshold: int,
+    form: RequestForm | None,
+    ask: Callable[[Request], Awaitable[Answer]],
 ) -> MemoryCompacted:
-    """With the model's summary; if it cannot give one, with the head and tail of the record."""
-    seen, setup, transcript = task.n, task.setup, _transcript(task, keep_from)
-    longest, size = min(8000, setup.compact_at), _first_size(task, transcript)
+    """With the model's summary; if it cannot give a whole one, with the head and tail of the record."""
+    seen, setup, transcript, form = task.n, task.setup, _transcript(task, keep_from), _uncached(form)
+    longest, size = min(_SUMMARY_CHARS, threshold), min(len(transcript), _BYTES_PER_TOKEN * threshold)
     while True:
         try:
-            answer = await ask(_request(setup, transcript, asked := size))
+            answer = await ask(_request(setup, transcript, asked := size, form))
             break
-        except Overflow:
+        except (Overflow, BadRequest) as error:
             size //= 2
-            if size < _SMALLEST_TRANSCRIPT_BYTES:
-                answer = Answer("")
-                break
+            if size >= _SMALLEST_TRANSCRIPT_BYTES:
+                continue
+            if isinstance(error, BadRequest):  # so it was not about the size
+                raise
+            answer = Answer("")
+            break
+    text = answer.text.strip() if answer.ending == "whole" else ""
     fallback = excerpt(transcript, max(2, min(longest, size)))
-    summary = shorten(answer.text.strip() or fallback, max(longest, 2 * _SMALLEST_TRANSCRIPT_BYTES))
-    return MemoryCompacted(keep_from, Payload(summary), cause, answer.usage, seen, asked, answer.request_digest)
+    summary = shorten(text or fallback, max(longest, 2 * _SMALLEST_TRANSCRIPT_BYTES))
+    return MemoryCompacted(keep_from, Payload(summary), cause, answer.usage, seen, asked, answer.request_digest, form)

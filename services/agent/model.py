@@ -1,19 +1,14 @@
 """What the agent needs of a model, whoever provides it."""
 
-import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from deadreckon.errors import ModelError
 from deadreckon.schemas.contracts import ToolDefinition
-from deadreckon.schemas.values import Usage
+from deadreckon.schemas.values import RequestForm, Usage
 
-REQUEST_SECONDS = 600.0
-
-_OVERFLOW = re.compile(
-    r"context[ _](length|window|size)|prompt is too long|too many tokens|maximum context|request_too_large", re.I
-)
+Ending = Literal["whole", "cut", "refused", "broken", "overflow"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +20,16 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class Picture:
+    media_type: str
+    base64: str
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.media_type};base64,{self.base64}"
+
+
+@dataclass(frozen=True)
 class PastCall:
     id: str
     name: str
@@ -33,6 +38,7 @@ class PastCall:
     """The original was not valid or is too large, so these arguments must be sent in its place."""
     result: str
     error: bool
+    pictures: tuple[Picture, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,8 @@ class PastReply:
     text: str
     calls: list[PastCall]
     raw: Any
-    """The provider's own message, if the same provider is asked again."""
+    """The provider's own message, if the same model is asked again in the same way."""
+    prefix: str | None = None
 
 
 Message = str | PastReply
@@ -54,6 +61,8 @@ class Request:
     messages: Callable[[], Awaitable[list[Message]]]
     tools: list[ToolDefinition] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
+    form: RequestForm = field(default_factory=RequestForm)
+    cache_key: str = ""
 
 
 @dataclass(frozen=True)
@@ -62,9 +71,12 @@ class Answer:
     calls: list[ToolCall] = field(default_factory=list)
     raw: Any = None
     usage: Usage = field(default_factory=Usage)
-    cut_short: bool = False
+    ending: Ending = "whole"
+    reason: str = ""
+    """For an ending that is not whole, with the server's own words."""
     request_digest: str | None = None
     """Of the body that a provider was sent."""
+    prefix: str | None = None
 
 
 OnText = Callable[[str], Awaitable[None]]
@@ -72,10 +84,12 @@ OnText = Callable[[str], Awaitable[None]]
 
 class Model(Protocol):
     async def answer(self, request: Request, on_text: OnText) -> Answer:
-        """A complete reply, or an error. It makes one request."""
+        """A reply that came to its end, or an error. It makes one request."""
 
 
 class Transient(ModelError):
+    """Waiting may cure it."""
+
     def __init__(self, message: str, retry_after: float | None = None) -> None:
         super().__init__(message)
         self.retry_after = retry_after
@@ -85,24 +99,5 @@ class Overflow(ModelError):
     """The request is past the model's context."""
 
 
-def from_status(status: int, message: str, headers: Mapping[str, str], key_variable: str) -> ModelError:
-    """`status` is 200 for an error that came in the middle of a stream."""
-    text = f"the model's server answered {status}: {message}"
-    if status == 413 or (status != 429 and _OVERFLOW.search(message)):
-        return Overflow(text)
-    if status in (401, 403):
-        return ModelError(f"the model's server refused the key ({status}). Check {key_variable}.")
-    if status in (200, 408, 409, 429) or status >= 500:
-        seconds = headers.get("retry-after", "")
-        return Transient(text, float(seconds) if re.fullmatch(r"\d+(\.\d+)?", seconds) else None)
-    return ModelError(text)
-
-
-def unique_id(proposed: object, taken: list[ToolCall], turn: int | None) -> str:
-    """Some servers give calls no id, or all the same one."""
-    usable = isinstance(proposed, str) and 0 < len(proposed) <= 2048 and proposed.isprintable()
-    return str(proposed) if usable and all(call.id != proposed for call in taken) else f"call_{turn}_{len(taken) + 1}"
-
-
-def count(value: object) -> int:
-    return value if isinstance(value, int) and 0 <= value < 2**40 else 0
+class BadRequest(ModelError):
+    """The server does not take something in the request."""

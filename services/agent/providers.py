@@ -1,36 +1,94 @@
 """Finds the model that a task names. An SDK is imported only when its model is asked."""
 
 import os
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
 
 from deadreckon.errors import ModelError
+from deadreckon.schemas.values import Api, Setup
+from deadreckon.services.agent import prices
+from deadreckon.services.agent.apis import tool_schemas
 from deadreckon.services.agent.model import Model
 from deadreckon.services.agent.script_model import ScriptModel
-from deadreckon.settings import split_model
+from deadreckon.settings import split_model, without_login
+from deadreckon.tools import Tool
 
 _NO_KEY = "To try your tools with no model, script:FILE plays a JSON list of replies."
+_HOME_URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
+_APIS: dict[str, Api] = {"anthropic": "messages", "openai-responses": "responses", "openai-chat": "chat"}
 
 
-def check(spec: str) -> None:
+@dataclass(frozen=True)
+class Endpoint:
+    """Where a model is asked, by this process's environment."""
+
+    api: Api
+    name: str
+    url: str
+    is_makers: bool
+    """Whether the server is OpenAI's or Anthropic's own."""
+    key_variable: str
+
+    @property
+    def listing(self) -> prices.Listing | None:
+        return prices.find(self.name, self.url)
+
+
+def endpoint(spec: str) -> Endpoint | None:
+    """None for a script."""
+    provider, name = split_model(spec)
+    if (maker := provider.partition("-")[0]) not in _HOME_URLS:
+        return None
+    variable = f"{maker.upper()}_BASE_URL"
+    url = os.environ.get(variable) or _HOME_URLS[maker]
+    try:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError("it must begin with http:// or https://, and name a host")
+    except ValueError as error:
+        raise ModelError(f"{variable} is {without_login(url)!r}, which is no address: {error}") from error
+    is_makers = f".{parts.hostname}".endswith(f".{urlsplit(_HOME_URLS[maker]).hostname}")
+    api = _APIS.get(provider) or ("responses" if is_makers else "chat")
+    return Endpoint(api, name, url, is_makers, f"{maker.upper()}_API_KEY")
+
+
+def check(setup: Setup) -> None:
     """Refuse a model that cannot work, without asking it."""
-    provider, _ = split_model(spec)
-    if provider == "openai" and not (os.environ.get("OPENAI_API_KEY") or os.environ.get("OPENAI_BASE_URL")):
+    _check_key(setup.model)
+    check_price(setup)
+
+
+def _check_key(spec: str) -> None:
+    if (where := endpoint(spec)) is None or os.environ.get(where.key_variable):
+        return
+    if where.api != "messages" and where.is_makers:
         raise ModelError(
             f"{spec} needs a key. Set OPENAI_API_KEY, or OPENAI_BASE_URL for a server that needs none. {_NO_KEY}"
         )
-    if provider == "anthropic" and not (os.environ.get("ANTHROPIC_API_KEY") or os.environ.get("ANTHROPIC_AUTH_TOKEN")):
+    if where.api == "messages" and not os.environ.get("ANTHROPIC_AUTH_TOKEN"):
         raise ModelError(f"{spec} needs a key. Set ANTHROPIC_API_KEY. {_NO_KEY}")
 
 
+def check_price(setup: Setup) -> None:
+    if setup.max_cost is not None and ((where := endpoint(setup.model)) is None or where.listing is None):
+        raise ModelError(
+            f"no price is known for {setup.model}, so --max-cost cannot be kept. Limit it with --max-tokens and "
+            "--max-cost inf, or upgrade the package genai-prices if the model is new."
+        )
+
+
+def check_tools(setup: Setup, tools: Iterable[Tool[..., Any]]) -> None:
+    if (where := endpoint(setup.model)) is not None:
+        tool_schemas.check(where.api, (tool.definition for tool in tools))
+
+
 def open_model(spec: str) -> Model:
-    check(spec)
-    provider, name = split_model(spec)
-    if provider == "openai":
-        from deadreckon.services.agent.openai_model import OpenAIModel
+    _check_key(spec)
+    if (where := endpoint(spec)) is None:
+        return ScriptModel(Path(split_model(spec)[1]))
+    from deadreckon.services.agent.served_model import ServedModel
 
-        return OpenAIModel(name)
-    if provider == "anthropic":
-        from deadreckon.services.agent.anthropic_model import AnthropicModel
-
-        return AnthropicModel(name)
-    return ScriptModel(Path(name))
+    return ServedModel(where)

@@ -1,19 +1,20 @@
 """Turns a model's answer into an event."""
 
+import dataclasses
 import json
 from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
 
-from deadreckon.errors import ModelError
 from deadreckon.projections.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.values import shorten
-from deadreckon.services.agent.model import Answer, ToolCall
+from deadreckon.services.agent.model import ToolCall
+from deadreckon.services.agent.turn import Accepted
 from deadreckon.storage.jsonable import jsonable, problem_with
 
 _ARGUMENTS_BYTES_PER_REPLY = 128 * limits.KIB
@@ -33,14 +34,12 @@ def _parse(call: ToolCall) -> tuple[Any, str | None]:
     return arguments, None
 
 
-async def prepare(
-    context: Context, task: Task, answer: Answer, turn: int, seen: int, model: str
-) -> Callable[[Task], ev.ModelReplied]:
+async def prepare(context: Context, task: Task, accepted: Accepted) -> Callable[[Task], ev.ModelReplied]:
     """Store what is too large for the event. Operation ids are given at the append, as others take some too."""
-    if len(answer.calls) > limits.CALLS_PER_REPLY:
-        raise ModelError(
-            f"the model made {len(answer.calls)} calls in one reply; the limit is {limits.CALLS_PER_REPLY}"
-        )
+    answer, turn, seen, model, form = accepted
+    cut_short, dropped_calls = answer.ending == "cut", 0
+    if cut_short:  # any of its calls may lack arguments, or count on one that was to follow
+        answer, dropped_calls = dataclasses.replace(answer, calls=[], raw=None), len(answer.calls)
     allowance = min(limits.INLINE_BYTES, _ARGUMENTS_BYTES_PER_REPLY // max(1, len(answer.calls)))
     intents = []
     for call in answer.calls:
@@ -57,8 +56,9 @@ async def prepare(
 
     def reply(state: Task) -> ev.ModelReplied:
         numbered = tuple(replace(intent, op=state.op_id(ahead)) for ahead, intent in enumerate(intents, 1))
+        sent = answer.request_digest, form, answer.prefix
         return ev.ModelReplied(
-            turn, seen, model, text, numbered, stored_raw, answer.usage, answer.cut_short, answer.request_digest
+            turn, seen, model, text, numbered, stored_raw, answer.usage, cut_short, *sent, dropped_calls
         )
 
     return reply

@@ -4,18 +4,20 @@ from datetime import datetime
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from deadreckon.errors import NotFound, Refused
 from deadreckon.projections import chain, status, summary
-from deadreckon.projections.budget import limit_reached
 from deadreckon.projections.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.log import check_id, no_task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
-from deadreckon.services.agent import compaction, prompt, wire
+from deadreckon.schemas.values import RequestForm
+from deadreckon.services.agent import apis, compaction, forms, prompt
+from deadreckon.services.agent.apis.common import Body
 from deadreckon.services.agent.model import Request
-from deadreckon.services.agent.service import is_due
+from deadreckon.services.agent.service import is_due, obstacle
 from deadreckon.settings import split_model
 
 FORMAT_VERSION = 1
@@ -55,7 +57,7 @@ class Replay(Struct, frozen=True):
     task: summary.Summary
     files: Files | None
     sent: Sent | None
-    request: wire.Body | None
+    request: Body | None
 
 
 class _History:
@@ -119,63 +121,55 @@ def _seen(n: int, asked: Asked) -> int:
     return asked.seen or n - 1
 
 
-async def _request_at(context: Context, history: _History, task: Task) -> tuple[Sent, wire.Body] | None:
+async def _request_at(context: Context, history: _History, task: Task) -> tuple[Sent, Body] | None:
     """The one that this event answers, or that was under way, or that was due; failing those, the last before."""
     asked = history.asked()
     begun = [n for n, body in asked.items() if _seen(n, body) <= task.n]
     n = task.n if task.n in asked else max(begun, default=0)
     # A turn that overflowed began where its compaction did, and this is the only position that can show it.
     overflowed = n > task.n and isinstance(body := asked[n], ev.MemoryCompacted) and body.cause == "overflow"
-    if (n < task.n or overflowed) and (due := await _due(context, task, overflowed=overflowed)) is not None:
-        return await _rebuild(task, due, None, None, cached=await _cached_nearby(context, history, task))
+    if (n < task.n or overflowed) and (due := await _due(context, history, task, overflowed=overflowed)) is not None:
+        return await _rebuild(task, due, None, None)
     return await _answered(context, history, n, asked[n]) if n else None
 
 
-async def _answered(context: Context, history: _History, n: int, asked: Asked) -> tuple[Sent, wire.Body]:
+async def _answered(context: Context, history: _History, n: int, asked: Asked) -> tuple[Sent, Body]:
     source = history.state_at(_seen(n, asked))
-    if isinstance(asked, ev.MemoryCompacted):
-        request = compaction.request(source, asked.keep_from, asked.record_bytes)
-    else:
-        request = await prompt.build(context, source, "read")
-    # Whether Anthropic was asked to cache depended on the worker's environment. The digest tells which it was.
-    ours = wire.anthropic_caches()
-    rebuilt = await _rebuild(source, request, n, asked.request_digest, cached=ours)
-    if rebuilt[0].exact is False:
-        other = await _rebuild(source, request, n, asked.request_digest, cached=not ours)
+
+    async def in_form(form: RequestForm) -> tuple[Sent, Body]:
+        if isinstance(asked, ev.MemoryCompacted):
+            request = compaction.answered_request(source, asked, form)
+        else:
+            request = await prompt.build(context, source, form, "read")
+        return await _rebuild(source, request, n, asked.request_digest)
+
+    rebuilt = await in_form(form := forms.of_event(asked, source.setup.model))
+    if asked.form is None and rebuilt[0].exact is False:  # release 0.1.0 did not record whether it asked for caching
+        other = await in_form(replace(form, cached=True))
         return other if other[0].exact else rebuilt
     return rebuilt
 
 
-async def _cached_nearby(context: Context, history: _History, task: Task) -> bool:
-    """An unanswered request has no digest, so it follows the nearest turn that has one."""
+def _form_nearby(history: _History, task: Task) -> RequestForm | None:
+    """An unanswered request has no form recorded, so it follows the model's nearest turn, or our environment."""
     model = task.setup.model
     replies = {n: body for n, body in history.asked().items() if isinstance(body, ev.ModelReplied)}
-    checked = [n for n, reply in replies.items() if reply.model == model and reply.request_digest]
-    if not checked or split_model(model)[0] != "anthropic":
-        return wire.anthropic_caches()
-    nearest = min(checked, key=lambda n: abs(n - task.n))
-    _, body = await _answered(context, history, nearest, replies[nearest])
-    return "cache_control" in body
+    nearest = min((n for n in replies if replies[n].model == model), key=lambda n: abs(n - task.n), default=None)
+    return forms.current(task) if nearest is None else forms.of_event(replies[nearest], model)
 
 
-async def _due(context: Context, task: Task, *, overflowed: bool) -> Request | None:
-    if task.definitions is None or not is_due(task, task.turns + 1) or limit_reached(task):
+async def _due(context: Context, history: _History, task: Task, *, overflowed: bool) -> Request | None:
+    if task.definitions is None or not is_due(task, task.turns + 1) or obstacle(task):
         return None
-    too_long = not overflowed and task.context_tokens > task.setup.compact_at
-    if too_long and (keep_from := compaction.cut(task, overflowed=False)) is not None:
-        return compaction.request(task, keep_from)
-    return await prompt.build(context, task, "read")
+    threshold = compaction.threshold(task, form := _form_nearby(history, task))
+    if not overflowed and (keep_from := compaction.due(task, threshold)) is not None:
+        return compaction.first_request(task, keep_from, threshold, form)
+    return await prompt.build(context, task, form, "read")
 
 
-async def _rebuild(
-    source: Task, request: Request, answered_at: int | None, recorded: str | None, *, cached: bool
-) -> tuple[Sent, wire.Body]:
-    provider, name = split_model(source.setup.model)
-    if provider == "anthropic":
-        body = await wire.anthropic_body(name, request, cached=cached)
-    else:
-        body = await wire.openai_body(name, request)
+async def _rebuild(source: Task, request: Request, answered_at: int | None, recorded: str | None) -> tuple[Sent, Body]:
+    body, _ = await apis.write(split_model(source.setup.model)[1], request)
     purpose: Literal["turn", "summary"] = "summary" if request.turn is None else "turn"
-    digest = wire.digest(body)
+    digest = apis.digest(body)
     exact = None if recorded is None else digest == recorded
     return Sent(purpose, request.turn, source.setup.model, source.n, answered_at, digest, recorded, exact), body

@@ -8,24 +8,23 @@ from weakref import WeakValueDictionary
 import anyio
 from anyio.abc import TaskStatus
 
-from deadreckon.errors import DeadreckonError, ModelError, StoreError, Unavailable
-from deadreckon.projections.budget import limit_reached
+from deadreckon.errors import DeadreckonError, StoreError, Unavailable
+from deadreckon.projections import budget, circles
 from deadreckon.projections.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.log import TaskLog
 from deadreckon.runtime.ports import Message
 from deadreckon.runtime.service import Endpoint, Service
 from deadreckon.schemas import events as ev
+from deadreckon.schemas import limits
 from deadreckon.schemas.signals import Live
 from deadreckon.schemas.values import shorten
 from deadreckon.schemas.work import TakeTurn
-from deadreckon.services.agent import compaction, prompt, providers, recording
-from deadreckon.services.agent.model import Answer, Model, Overflow, Request, Transient
+from deadreckon.services.agent import forms, outages, providers, recording
+from deadreckon.services.agent.model import Answer, Model, Request
+from deadreckon.services.agent.turn import Accepted, Turn
 
 ACTOR = "agent"
-TRIES = 5
-_FIRST_PAUSE_SECONDS = 0.5
-_LONGEST_PAUSE_SECONDS = 120.0
 _LIVE_CHARS = 16_000
 
 
@@ -33,9 +32,17 @@ def is_due(task: Task, turn: int, rewound_n: int | None = None) -> bool:
     """`rewound_n` is the last rewind that the asker knew of."""
     answered = all(op.told is not None for op in task.batch)
     same_turn = task.turns + 1 == turn and rewound_n in (None, task.rewound_n)
-    return (
-        task.readable and not task.setup.own_loop and same_turn and answered and not (task.exchange_over or task.paused)
-    )
+    at_rest = task.exchange_over or task.paused or task.asking.needs_person
+    return task.readable and not task.setup.own_loop and same_turn and answered and not at_rest
+
+
+def obstacle(task: Task) -> ev.TaskFailed | ev.ModelCircled | None:
+    """What is recorded in place of asking the model."""
+    if reason := budget.gave_up(task):
+        return ev.TaskFailed("model", shorten(reason))
+    if reason := budget.limit_reached(task):
+        return ev.TaskFailed("limit", reason)
+    return circles.notice(task)
 
 
 class Agent(Service):
@@ -65,46 +72,49 @@ class Agent(Service):
             if task.state.seq < request.seq:
                 await task.refresh()
             due = partial(is_due, turn=request.turn, rewound_n=task.state.rewound_n)
-            if not due(task.state):
-                return
-            failure = None
-            if reason := limit_reached(task.state):
-                failure = ev.TaskFailed("limit", reason)
-            else:
-                try:
-                    await self._take_turn(task, due)
-                except (Unavailable, StoreError):
-                    raise
-                except DeadreckonError as error:
-                    failure = ev.TaskFailed("model", shorten(str(error)))
-            if failure is not None:
-                await task.append(ACTOR, lambda state: failure if due(state) else None)
+            if due(task.state):
+                await self._step(task, due)
 
-    async def _take_turn(self, task: TaskLog, due: Callable[[Task], bool]) -> None:
-        state, answer = task.state, None
-        with task.interrupted_when(lambda state: not due(state)):
-            if state.context_tokens > state.setup.compact_at:
-                await self._compact(task, "threshold", due)
-            while answer is None:
-                turn, seen, spec = state.turns + 1, state.n, state.setup.model
-                try:
-                    answer = await self._ask(state, spec, await prompt.build(self._context, state))
-                except Overflow as error:
-                    if not await self._compact(task, "overflow", due):
-                        raise ModelError(
-                            f"{error}. Nothing is left to compact; use a model with more context."
-                        ) from error
-        while answer is not None and due(state):
-            generation = state.generation  # a clean-up that begins meanwhile may take what we store for an orphan
-            if (reply := await self._store(task, due, answer, turn, seen, spec)) is not None:
+    async def _step(self, task: TaskLog, due: Callable[[Task], bool]) -> None:
+        state, now = task.state, self._context.machine.now
+
+        async def record(body: ev.Body) -> None:
+            if await task.append(ACTOR, lambda state: body if due(state) else None):
+                await self._announce_retry(state, body)
+
+        if state.outage is not None and now() < state.outage.until.timestamp() - limits.CLOCK_SKEW_SECONDS:
+            return  # asked twice, or by a clock that is ahead
+        if (instead := obstacle(state)) is not None:
+            await record(instead)
+            return
+        began, outcome = now(), None
+        try:
+            with task.interrupted_when(lambda state: not due(state)):
+                model = await self._model(state.setup.model)
+                providers.check_price(state.setup)
+                ask = partial(self._ask, state, model)
+                outcome = await Turn(self._context, state, forms.current(state), ask, record).take()
+        except (Unavailable, StoreError):
+            raise
+        except DeadreckonError as error:
+            await record(outages.event_for(state, error, began, now()))
+        if isinstance(outcome, Accepted):
+            await self._record_reply(task, due, outcome)
+        elif outcome is not None:
+            await record(outcome)
+
+    async def _record_reply(self, task: TaskLog, due: Callable[[Task], bool], accepted: Accepted) -> None:
+        while due(task.state):
+            generation = task.state.generation  # a clean-up that begins meanwhile may take what we store for an orphan
+            if (reply := await self._store(task, due, accepted)) is not None:
                 await task.append(ACTOR, lambda s: reply(s) if due(s) and s.generation == generation else None)  # noqa: B023
 
     async def _store(
-        self, task: TaskLog, due: Callable[[Task], bool], answer: Answer, turn: int, seen: int, spec: str
+        self, task: TaskLog, due: Callable[[Task], bool], accepted: Accepted
     ) -> Callable[[Task], ev.ModelReplied] | None:
         """None if it is to be tried again: the answer is paid for, so it waits for a store that is out of order."""
         try:
-            return await recording.prepare(self._context, task.state, answer, turn, seen, spec)
+            return await recording.prepare(self._context, task.state, accepted)
         except (StoreError, Unavailable) as error:
             if task.state.lease is None:  # the next holder asks again
                 raise
@@ -113,32 +123,26 @@ class Agent(Service):
             await anyio.sleep(1)
             return None
 
-    async def _compact(self, task: TaskLog, cause: compaction.Cause, due: Callable[[Task], bool]) -> bool:
-        if (keep_from := compaction.cut(task.state, overflowed=cause == "overflow")) is None:
-            return False
-        ask = partial(self._ask, task.state, task.state.setup.model)
-        compacted = await compaction.summarize(task.state, keep_from, cause, ask)
-        return await task.append(ACTOR, lambda state: compacted if due(state) else None) is not None
-
-    async def _ask(self, task: Task, spec: str, request: Request) -> Answer:
-        context = self._context
+    async def _model(self, spec: str) -> Model:
         if spec not in self._models:
-            self._models[spec] = await context.machine.in_thread(partial(self._open_model, spec))
+            self._models[spec] = await self._context.machine.in_thread(partial(self._open_model, spec))
+        return self._models[spec]
 
+    async def _ask(self, task: Task, model: Model, request: Request) -> Answer:
         async def on_text(text: str) -> None:
             if request.turn is not None:
-                await context.show_live(task.id, Live(1, "text", shorten(text, _LIVE_CHARS), task.turns + 1))
+                await self._context.show_live(task.id, Live(1, "text", shorten(text, _LIVE_CHARS), task.turns + 1))
 
-        tries = 0
-        while True:
-            try:
-                async with self._asking:
-                    return await self._models[spec].answer(request, on_text)
-            except Transient as error:
-                tries += 1
-                jitter = 0.5 + context.machine.random_bytes(1)[0] / 510
-                pause = max(_FIRST_PAUSE_SECONDS * 2 ** (tries - 1) * jitter, error.retry_after or 0.0)
-                if tries == TRIES or pause > _LONGEST_PAUSE_SECONDS:
-                    raise ModelError(f"{error} (tried {tries} times)") from error
-                await context.show_live(task.id, Live(1, "retry", shorten(f"{error}; trying again in {pause:.1f} s")))
-                await anyio.sleep(pause)
+        async with self._asking:
+            return await model.answer(request, on_text)
+
+    async def _announce_retry(self, task: Task, body: ev.Body) -> None:
+        """So that whoever shows the live text drops it."""
+        if isinstance(body, ev.ModelUnavailable):
+            pause = max(0.0, body.until.timestamp() - self._context.machine.now())
+            text = f"{body.reason}; trying again in {pause:.1f} s"
+        elif isinstance(body, ev.ReplyDiscarded):
+            text = f"not used: {body.reason}"
+        else:
+            return
+        await self._context.show_live(task.id, Live(1, "retry", shorten(self._context.log.mask.value(text))))

@@ -22,7 +22,9 @@ from deadreckon.storage.repository import Repository
 
 
 def _setup(parent: Task, request: Fork) -> Setup:
-    setup = parent.setup
+    setup = decisions.checked(replace(parent.setup, model=request.model)) if request.model else parent.setup
+    if setup.own_loop != parent.setup.own_loop:
+        raise Refused(f"a fork of {parent.id} cannot change between our loop and a program's")
     if not setup.has_workspace:
         if request.workspace is not None:
             raise Refused(f"{parent.id} has no workspace, so its fork can have none")

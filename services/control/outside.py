@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import anyio
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from deadreckon import settings
 from deadreckon.errors import Refused, UsageError
@@ -218,8 +218,8 @@ class WorkerCommand:
                 return None
             instructions.require_going(state)
             if isinstance(command, cmd.Record):
-                if min(command.usage.input_tokens, command.usage.output_tokens) < 0:
-                    raise UsageError("usage counts tokens, and cannot be below 0")
+                if any(not 0 <= (count or 0) < 2**53 for count in astuple(command.usage)):
+                    raise UsageError("usage counts tokens and dollars, and cannot be below 0 or past 2**53")
                 return ev.StepRecorded(name, command.kind, value, command.usage)
             limit = budget.limit_reached(state) if command.kind == "turn" else None
             return ev.TaskFailed("limit", limit) if limit else None

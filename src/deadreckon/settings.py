@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from deadreckon.errors import UsageError
 from deadreckon.schemas.contracts import DECLARABLE, Reach
 from deadreckon.schemas.mcp import McpCall, McpLookup, McpServer, McpTool
-from deadreckon.schemas.values import Actor, Count, Mode, Policy, Retention, Sandbox, Seconds
+from deadreckon.schemas.values import Actor, Count, Mode, Policy, Retention, Sandbox, Seconds, Setup
 from deadreckon.typed_files import as_struct, as_table, known_keys, read_text, read_toml
 
 FILE_NAME = "deadreckon.toml"
@@ -52,7 +52,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     gc_hours: Annotated[float, Meta(ge=0, le=1e6)] = 24.0
     max_turns: Count | None = None
     max_tokens: Count | None = None
-    compact_at: Count = 100_000
+    max_cost: Annotated[float, Meta(gt=0)] | None = None
+    compact_at: Count | None = None
+    outage_seconds: Annotated[float, Meta(ge=0, le=1e9)] = 3600.0
     command_timeout: Seconds = 600.0
     wait: Annotated[float, Meta(ge=0, le=1e9)] = 120.0
     lease_seconds: Seconds = 10.0
@@ -77,11 +79,18 @@ class Settings(Struct, frozen=True, kw_only=True):
     policy: Policy = Policy()
     given: frozenset[str] = frozenset()
     """The settings that were set, and are not just defaults."""
+    overridden: frozenset[str] = frozenset()
+    """Those of them that a flag or the environment set."""
 
     @property
     def sandbox_terms(self) -> Sandbox | None:
         terms = self.sandbox_network, self.sandbox_shared, self.sandbox_readable, self.sandbox_environment
         return Sandbox(*terms) if self.sandbox else None
+
+    @property
+    def cost_limit(self) -> float | None:
+        """`inf` lifts a limit that a task has recorded."""
+        return self.max_cost if self.max_cost is not None and self.max_cost <= 1e9 else None
 
     @property
     def is_outside_client(self) -> bool:
@@ -90,7 +99,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 
 _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
-NAMES = tuple(name for name in _TYPES if name not in ("home", "config", "given"))
+NAMES = tuple(name for name in _TYPES if name not in ("home", "config", "given", "overridden"))
 
 
 def command_environment(environ: Mapping[str, str], withheld: tuple[str, ...] = ()) -> dict[str, str]:
@@ -112,9 +121,10 @@ def absolute(path: str | Path, base: Path | None = None) -> Path:
 
 def split_model(spec: str) -> tuple[str, str]:
     provider, _, name = spec.partition(":")
-    if provider not in ("openai", "anthropic", "script") or not name:
+    if provider not in ("openai", "openai-responses", "openai-chat", "anthropic", "script") or not name:
         raise UsageError(
-            f"{spec!r} is not a model. Write openai:NAME, anthropic:NAME or script:FILE. "
+            f"{spec!r} is not a model. Write openai:NAME, anthropic:NAME or script:FILE; to choose OpenAI's API "
+            "yourself, openai-responses:NAME or openai-chat:NAME. "
             "For Ollama, vLLM or llama.cpp, write openai:NAME and set OPENAI_BASE_URL."
         )
     return provider, name
@@ -193,6 +203,18 @@ def read_file(path: Path) -> dict[str, Any]:
     return _anchored(values, path.parent)
 
 
+def current_options(setup: Setup, settings: Settings) -> dict[str, Any]:
+    """The model's options as the user now states them: in the environment, or else in the task's settings file."""
+    if "model_options" in settings.overridden:
+        return {"model_options": settings.model_options, "options_override_file": True}
+    if setup.options_override_file:
+        return {}
+    if setup.config is not None and os.path.isfile(setup.config):
+        return {"model_options": read_file(Path(setup.config)).get("model_options", {})}
+    # A task that began with no file has no other place for them.
+    return {"model_options": settings.model_options} if setup.config is None and settings.model_options else {}
+
+
 def _anchored(values: dict[str, Any], base: Path | None) -> dict[str, Any]:
     for name, value in values.items():
         if value and (name in _PATHS or (name == "store" and "://" not in value)):
@@ -235,19 +257,20 @@ def _token_in(path: Path) -> str:
 def load(environ: Mapping[str, str] = os.environ, **flags: object) -> Settings:
     home = absolute(environ.get("DEADRECKON_HOME") or "~/.deadreckon")
     config = _find_file(home, environ)
-    values = read_file(config) if config else {}
+    values, overrides = read_file(config) if config else {}, {}
     if environ.get("DEADRECKON_TOKEN_FILE"):
         values.pop("token", None)  # one setting in two forms, so the environment wins here too
     for name in NAMES:
         variable = f"DEADRECKON_{name.upper()}"
         if name not in ("policy", "mcp") and (text := environ.get(variable)):
-            values[name] = _convert(name, _parsed(name, text, variable), variable)
+            overrides[name] = _convert(name, _parsed(name, text, variable), variable)
     for name, value in flags.items():
         if value is not None and value != ():
-            values[name] = _convert(name, value, "--" + name.replace("_", "-"))
-    values = _anchored(values, None)
+            overrides[name] = _convert(name, value, "--" + name.replace("_", "-"))
+    values = _anchored(values | overrides, None)
     if values.get("token"):
         values["token"] = values["token"].strip()
     elif values.get("token_file"):
         values["token"] = _token_in(Path(values["token_file"]))
-    return Settings(home=home, config=config, given=frozenset(values), **{"actor": _login_name(), **values})
+    sources = {"given": frozenset(values), "overridden": frozenset(overrides)}
+    return Settings(home=home, config=config, **{"actor": _login_name(), **values, **sources})

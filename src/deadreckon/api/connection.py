@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypedDict, Unpack, get_args
 
 import msgspec
+from msgspec.structs import replace
 
 from deadreckon import settings as configuration
 from deadreckon.api import engine, submitted
@@ -37,6 +38,7 @@ class SubmitOptions(TypedDict, total=False):
     strict: bool
     max_turns: int | None
     max_tokens: int | None
+    max_cost: float | None
 
 
 class TaskOptions(TypedDict, total=False):
@@ -95,11 +97,13 @@ class _Client:
             strict=options.get("strict", False),
             max_turns=options.get("max_turns", settings.max_turns),
             max_tokens=options.get("max_tokens", settings.max_tokens),
-            model_options=settings.model_options,
+            max_cost=options.get("max_cost", settings.cost_limit),
+            outage_seconds=settings.outage_seconds,
             compact_at=settings.compact_at,
             command_timeout=settings.command_timeout,
             sandbox=settings.sandbox_terms,
         )
+        setup = replace(setup, **configuration.current_options(setup, settings))
         return task_id, self._engine.run(lambda ours: submitted.submit(ours, task_id, prompt, setup))
 
     def _entry(self, task_id: str, options: TaskOptions) -> Entry:

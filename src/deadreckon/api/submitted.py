@@ -63,12 +63,13 @@ async def submit(engine: Engine, task_id: str, prompt: str, setup: Setup) -> Non
     client = engine.client
     if setup.pool is None:
         engine.check_can_host('Hand it over: client.submit(..., pool="NAME")')
-        providers.check(setup.model)
+        providers.check(setup)
     try:
         state = await client.task(task_id)
     except NotFound:
         if setup.pool is None:  # a task that exists may need its files back first
-            await engine.context.machine.in_thread(lambda: mcp_tools.tried_for(setup))
+            tools = await engine.context.machine.in_thread(lambda: mcp_tools.tried_for(setup))
+            providers.check_tools(setup, tools.values())
         try:
             await client.command(Submit, task_id, prompt=prompt, setup=setup)
         except Refused:

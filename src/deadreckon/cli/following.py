@@ -37,6 +37,9 @@ _QUIET = (
     ev.TaskFailed,
     ev.WorkspaceQuestioned,
     ev.ModelReplied,
+    # The agent says these live.
+    ev.ModelUnavailable,
+    ev.ReplyDiscarded,
 )
 
 

@@ -18,6 +18,7 @@ from deadreckon.runtime.log import check_id
 from deadreckon.schemas.commands import Rewind
 from deadreckon.schemas.contracts import Reach
 from deadreckon.schemas.work import Fork
+from deadreckon.settings import anchored_model
 
 
 class OutsideAction(Struct, frozen=True):
@@ -69,7 +70,9 @@ def rewind(task_id: str, at: int, note: str, **how: Any) -> int:
     return _go_back(step, **how)
 
 
-def fork(task_id: str, at: int | None, new_id: str, workspace: str | None, note: str, **how: Any) -> int:
+def fork(
+    task_id: str, at: int | None, new_id: str, workspace: str | None, model: str | None, note: str, **how: Any
+) -> int:
     async def step(client: Client) -> _Step:
         parent, folder = await client.task(task_id), None
         if workspace is not None:
@@ -77,7 +80,8 @@ def fork(task_id: str, at: int | None, new_id: str, workspace: str | None, note:
             if os.path.exists(folder) and os.listdir(folder) and new_id not in await client.ids():
                 raise Refused(f"{folder} is not empty. Name a new or empty folder for the fork.")
         position, masked = at or parent.n, client.context.log.mask.value(note)
-        request = Fork(task_id, position, check_id(new_id), folder, masked, client.context.named_store)
+        spec = model and anchored_model(model)
+        request = Fork(task_id, position, check_id(new_id), folder, masked, client.context.named_store, spec)
         await client.ask_control(request, type(None))
         parent = await client.task(task_id)
         if parent.lease is not None or any(op.state == "intended" for op in parent.open.values()):

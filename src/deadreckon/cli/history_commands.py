@@ -35,6 +35,7 @@ def rewind(**fields: Any) -> int:
 @click.option("--at", type=_position, metavar="N", help="The position, as `events` shows it.  [default: the last]")
 @click.option("--id", "new_id", required=True, metavar="NEW", help="The fork's id.")
 @click.option("--workspace", metavar="DIR", help="Put its files in this new or empty folder, and work there.")
+@click.option("--model", metavar="MODEL", help="Give it this model, of any provider.  [default: the parent's]")
 @options.why
 @options.actor
 @options.then_resume

@@ -14,12 +14,11 @@ from deadreckon.host.home import host_of
 from deadreckon.projections import inventory
 from deadreckon.projections.inventory import Account, Equipment, Inventory, Surroundings
 from deadreckon.runtime.nats_bus import redacted
-from deadreckon.schemas.values import Sandbox
+from deadreckon.schemas.values import OWN_LOOP, Sandbox
+from deadreckon.services.agent import providers
 from deadreckon.services.executor.loading import BUILT_IN, load_tools
 from deadreckon.settings import Settings, command_environment, without_login
 from deadreckon.storage import locations
-
-_MODEL_SERVERS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
 
 
 def _accounts(settings: Settings, terms: Sandbox | None, workspace: str | None) -> list[Account]:
@@ -40,16 +39,13 @@ def _accounts(settings: Settings, terms: Sandbox | None, workspace: str | None) 
 
 
 def _surroundings(settings: Settings, model: str | None, found: list[Account]) -> Surroundings:
-    provider = (model or "").partition(":")[0]
-    server = _MODEL_SERVERS.get(provider) and (
-        os.environ.get(f"{provider.upper()}_BASE_URL") or _MODEL_SERVERS[provider]
-    )
+    endpoint = providers.endpoint(model) if model and model != OWN_LOOP else None
     remote = settings.nats_url and not settings.store
     return Surroundings(
         declared=settings.connections,
         secrets=settings.secrets,
         accounts=[each for each in found if each.name not in settings.secrets],
-        model_server=without_login(server) if server else None,
+        model_server=without_login(endpoint.url) if endpoint else None,
         store="control's store" if remote else locations.normalized(settings.store, settings.home),
         log=redacted(settings.nats_url) if settings.nats_url else f"the NATS server in {settings.home}",
     )

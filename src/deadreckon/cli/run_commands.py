@@ -18,6 +18,9 @@ def _running_options(command: F) -> F:
             "If the commit is lost: fall back to the newest whole snapshot, or to Git.",
         ),
         click.option("--strict", is_flag=True, default=None, help="Wait for a person after a cut-off command, too."),
+        click.option(
+            "--max-cost", type=float, metavar="USD", help="Fail once this is spent, over all restarts. inf lifts it."
+        ),
         click.option("--max-tokens", type=int, metavar="N", help="Fail once N tokens are used, over all restarts."),
         click.option("--max-turns", type=int, metavar="N", help="Fail after N model turns, over all restarts."),
         options.wait,
@@ -33,7 +36,8 @@ def _running_options(command: F) -> F:
         click.option(
             "--model",
             metavar="MODEL",
-            help="openai:NAME, anthropic:NAME, or script:FILE, which needs no key and plays a JSON list such as "
+            help="openai:NAME, openai-responses:NAME, openai-chat:NAME, anthropic:NAME, or script:FILE, which needs "
+            "no key and plays a JSON list such as "
             """[{"calls": [{"tool": "shell", "args": {"command": "ls"}}]}, {"text": "done"}].""",
         ),
     ):

@@ -51,6 +51,7 @@ def run(prompt: str, task_id: str | None, source: str | None, new: bool, flags: 
     changes = setups.stated(settings, flags, [name for name in setups.RECORDED if name in settings.given])
     changes |= {"config": str(settings.config)} if settings.config else {}
     setup = replace(Setup(model=""), **changes | {"source": setups.source_of(source) if source is not None else None})
+    setup = replace(setup, **configuration.current_options(setup, settings))
     if task_id is not None:
         check_id(task_id)
 
@@ -115,6 +116,8 @@ async def _attach(client: Client, task: Task, changes: dict[str, Any], files: Fi
     standing, setup = status.standing(task, now).status, replace(task.setup, **changes)
     if task.erasure is not None:
         raise Refused(f"{task.id} was erased. Choose another id.")
+    if not setup.own_loop:
+        setup = replace(setup, **configuration.current_options(setup, client.context.settings))
     _check_hosting(client.context.settings, setup)
     if setup.sandbox is not None and setup.pool is None and setup.has_workspace:
         sandbox.find()
@@ -123,7 +126,7 @@ async def _attach(client: Client, task: Task, changes: dict[str, Any], files: Fi
         choosing.files_are_lost(client.context, task) or setup.workspace != task.setup.workspace
     )
     if setup.pool is None and not finished and task.answer is None and not setup.own_loop:
-        providers.check(setup.model)
+        providers.check(setup)
     if not task.readable:
         return task.id
     if task.lease is not None and not finished and standing != "failed":

@@ -21,13 +21,14 @@ from deadreckon.settings import Settings, absolute
 
 RECORDED = (
     "model",
-    "model_options",
     "tools",
     "exclude",
     "cachedir_tag",
     "max_turns",
     "max_tokens",
+    "max_cost",
     "compact_at",
+    "outage_seconds",
     "command_timeout",
     "sandbox",
 )
@@ -45,6 +46,7 @@ class Flags:
     wait: float | None = None
     max_turns: int | None = None
     max_tokens: int | None = None
+    max_cost: float | None = None
     exclude: tuple[str, ...] = ()
     snapshots: Mode | None = None
     strict: bool | None = None
@@ -56,7 +58,7 @@ class Flags:
 
     @property
     def settings(self) -> dict[str, Any]:
-        names = ("model", "tools", "wait", "max_turns", "max_tokens", "exclude", *_SANDBOX_FLAGS)
+        names = ("model", "tools", "wait", "max_turns", "max_tokens", "max_cost", "exclude", *_SANDBOX_FLAGS)
         return with_implied({name: getattr(self, name) for name in names})
 
 
@@ -92,6 +94,8 @@ def stated(settings: Settings, flags: Flags, names: Sequence[str]) -> dict[str, 
     changes = {name: getattr(settings, name) for name in names if name != "sandbox"}
     if "model" in changes:
         changes["model"] = configuration.anchored_model(changes["model"])
+    if "max_cost" in changes:
+        changes["max_cost"] = settings.cost_limit
     if "tools" in changes:
         changes |= {
             "tools": configuration.anchored_tools(settings.tools),
@@ -144,12 +148,14 @@ def check_new(setup: Setup) -> None:
         sandbox.find()
         if missing := [path for path in setup.sandbox.shared if not os.path.isdir(path)]:
             raise UsageError(f"{missing[0]} is to be shared with the sandbox, and is not a folder")
-    providers.check(setup.model)
+    providers.check(setup)
     if setup.model.startswith("script:"):
         read_script(Path(setup.model.removeprefix("script:")))
     if setup.source is not None and setup.source.startswith("/") and not os.path.isdir(setup.source):
         raise UsageError(f"--from {setup.source} is neither a folder nor a Git URL")
-    hint_at_contracts(mcp_tools.tried_for(setup))
+    tools = mcp_tools.tried_for(setup)
+    providers.check_tools(setup, tools.values())
+    hint_at_contracts(tools)
     if setup.workspace is not None and not (folder := Path(setup.workspace)).exists():
         if not folder.parent.is_dir():
             raise UsageError(f"the workspace {folder} does not exist, and nor does the folder above it")

@@ -7,7 +7,7 @@ from deadreckon.projections.summary import OperationSummary, Summary
 from deadreckon.projections.task import Task
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.values import Payload
-from deadreckon.schemas.wording import counted
+from deadreckon.schemas.wording import counted, dollars
 
 
 def _hanging(text: str) -> str:
@@ -52,11 +52,17 @@ def ledger(operations: list[OperationSummary]) -> str:
     return table(("OP", "TOOL", "STATE", "ATTEMPTS", "ARGUMENTS", "RESULT"), rows, 48)
 
 
+def _tokens(summary: Summary) -> str:
+    cached = f" ({summary.cached_tokens} cached)" if summary.cached_tokens else ""
+    reasoning = f" ({summary.reasoning_tokens} reasoning)" if summary.reasoning_tokens else ""
+    return f"{summary.tokens['input']} tokens in{cached}, {summary.tokens['output']} out{reasoning}"
+
+
 def details(summary: Summary) -> str:
-    tokens = summary.tokens
     lines = [headline(summary), f"prompt     {_hanging(summary.prompt)}"]
     turns = counted(summary.turns, "turn")
-    lines.append(f"model      {summary.model}, {turns}, {tokens['input']} tokens in, {tokens['output']} out")
+    lines.append(f"model      {summary.model}, {turns}, {_tokens(summary)}")
+    lines += [f"cost       {dollars(summary.cost)}"] if summary.cost is not None else []
     if (origin := summary.forked_from) is not None:
         lines.append(f"fork of    {origin.task}, at event {origin.at}")
     if summary.workspace is not None:

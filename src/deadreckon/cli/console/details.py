@@ -42,7 +42,7 @@ def head(task: Task, now: float) -> dict[str, Any]:
         "model": task.setup.model,
         "owner": task.owner,
         "pool": task.setup.pool,
-        "tokens": {"input": task.input_tokens, "output": task.output_tokens},
+        "tokens": {"input": task.spent.input_tokens, "output": task.spent.output_tokens},
         "withdrawn": access.text if access.withdrawn else None,
         "resume": resume_command(task, now),
         "inbox": [questions.card(task, item, now) for item in inbox.items(task, now)[: limits.CONSOLE_ROWS]],

@@ -15,6 +15,7 @@ const TITLES = {
   log: "The log is broken",
   held: "Restored from a backup",
   failure: "The task failed",
+  circles: "The model goes in circles",
 };
 
 // By item: what was typed, which outlasts a change of page, and how the sending stands.

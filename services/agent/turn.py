@@ -1,0 +1,103 @@
+"""One try at a turn. It ends in one event, and the lease holder asks again until that event is a reply."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import NamedTuple
+
+from deadreckon.errors import ModelError
+from deadreckon.projections import memory
+from deadreckon.projections.task import Task
+from deadreckon.runtime.context import Context
+from deadreckon.schemas import events as ev
+from deadreckon.schemas import limits
+from deadreckon.schemas.values import RequestForm, shorten
+from deadreckon.services.agent import compaction, forms, prompt, providers, truncation
+from deadreckon.services.agent.apis import tool_schemas
+from deadreckon.services.agent.model import Answer, BadRequest, Overflow, Request
+
+# A shorter conversation is too long for no model, so a refusal of it has another cause.
+_SUSPECT_TOKENS = 2000
+
+
+class Accepted(NamedTuple):
+    answer: Answer
+    turn: int
+    seen: int
+    model: str
+    form: RequestForm | None
+
+
+Ask = Callable[[Request], Awaitable[Answer]]
+Discard = Callable[[ev.ReplyDiscarded], Awaitable[None]]
+Outcome = Accepted | ev.ReplyDiscarded | ev.MemoryCompacted
+
+
+class Turn:
+    def __init__(self, context: Context, task: Task, form: RequestForm | None, ask: Ask, discard: Discard) -> None:
+        self._context, self._task, self._form, self._ask, self._discard = context, task, form, ask, discard
+        self._model = task.setup.model
+        endpoint = providers.endpoint(self._model)
+        self._may_cut_input = endpoint is not None and not endpoint.is_makers and endpoint.listing is None
+
+    async def take(self) -> Outcome:
+        task, threshold = self._task, compaction.threshold(self._task, self._form)
+        if (keep_from := compaction.due(task, threshold)) is not None:
+            return await compaction.summarize(task, keep_from, "threshold", threshold, self._form, self._ask_summary)
+        try:
+            return await self._reply()
+        except Overflow as error:
+            return await self._make_room(error, threshold)
+        except BadRequest as error:
+            size = sum(map(memory.entry_tokens, memory.conversation(task)))
+            if task.only_grew and size >= _SUSPECT_TOKENS:  # servers have too many ways to say "too long"
+                return await self._make_room(error, threshold)
+            raise
+
+    async def _reply(self) -> Outcome:
+        task = self._task
+        while True:
+            turn, seen = task.turns + 1, task.n
+            request = await prompt.build(self._context, task, self._form)
+            tool_schemas.check(request.form.api, request.tools)
+            try:
+                answer = await self._ask(request)
+                break
+            except BadRequest as error:
+                if (form := forms.after_refusal(request.form, await request.messages(), str(error))) is None:
+                    raise
+                self._form = form
+        discarded = partial(ev.ReplyDiscarded, turn, self._model, usage=answer.usage)
+        if (window := await self._window_if_cut(request, answer)) is not None:
+            reason = f"the model's server reads only about {window} tokens, and cut the request without a word"
+            await self._discard(discarded("overflow", reason))
+            return await self._make_room(ModelError(reason), window // 2)
+        match answer.ending:
+            case "overflow":
+                await self._discard(discarded("overflow", shorten(answer.reason)))
+                raise Overflow(answer.reason)
+            case "refused" | "broken" as cause:
+                return discarded(cause, shorten(answer.reason))
+            case "whole" if len(answer.calls) > limits.CALLS_PER_REPLY:
+                return discarded("broken", f"it made {len(answer.calls)} calls; the limit is {limits.CALLS_PER_REPLY}")
+            case "whole" if not answer.calls and not answer.text.strip():
+                return discarded("empty", "the reply was empty")
+        return Accepted(answer, turn, seen, self._model, self._form)
+
+    async def _window_if_cut(self, request: Request, answer: Answer) -> int | None:
+        if not self._may_cut_input:
+            return None
+        return truncation.window_if_cut(self._task, request, await request.messages(), answer.usage.input_tokens)
+
+    async def _ask_summary(self, request: Request) -> Answer:
+        answer = await self._ask(request)
+        if await self._window_if_cut(request, answer) is not None:
+            raise Overflow("the server cut the record")
+        return answer
+
+    async def _make_room(self, error: ModelError, threshold: int) -> ev.MemoryCompacted:
+        if (keep_from := compaction.cut(self._task, threshold, overflowed=True)) is None:
+            raise ModelError(
+                f"{error}. Nothing is left to compact; use a model with more context, or raise its server's "
+                "(for Ollama, OLLAMA_CONTEXT_LENGTH)."
+            ) from error
+        return await compaction.summarize(self._task, keep_from, "overflow", threshold, self._form, self._ask_summary)
