@@ -1,13 +1,23 @@
 """How an attempt ended, and the event that this makes."""
 
 import hashlib
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
 from deadreckon.schemas import events as ev
-from deadreckon.schemas.values import Payload, Snapshot
+from deadreckon.schemas.values import Image, Payload, Snapshot
+
+
+@dataclass(frozen=True)
+class Illustrated:
+    """What a tool returns if its result has images. They are decoded only once the attempt is over."""
+
+    images: tuple[bytes, ...]
+    receipt: Callable[[Sequence[str]], Any]
+    """Makes the receipt, given a caption for each image."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +28,8 @@ class Outcome:
     retry_after: float | None = None
     timed_out: bool = False
     over: bool = True
+    illustrated: Illustrated | None = None
+    """Then `value` is the receipt for when the images are not kept."""
 
 
 def timed_out(timeout: float, *, over: bool) -> Outcome:
@@ -28,11 +40,18 @@ def fingerprint(tool: str, canonical: bytes) -> str:
     return hashlib.sha256(tool.encode() + b"\0" + canonical).hexdigest()[:32]
 
 
-def result(state: Task, op: Operation, outcome: Outcome, content: Payload | None, snapshot: Snapshot | None) -> ev.Body:
+def result(
+    state: Task,
+    op: Operation,
+    outcome: Outcome,
+    content: Payload | None,
+    snapshot: Snapshot | None,
+    images: tuple[Image, ...] = (),
+) -> ev.Body:
     contract = op.attempts[-1].contract
     may_retry = len(op.attempts) < contract.max_attempts and not op.halted and op.resolved_by is None
     if outcome.kind == "receipt" and content is not None:
-        return ev.OperationConfirmed(op.id, content, snapshot)
+        return ev.OperationConfirmed(op.id, content, snapshot, images=images)
     if outcome.kind == "refusal":
         if op.in_doubt or (outcome.retry_after is not None and may_retry):
             return ev.AttemptRefused(op.id, outcome.value, outcome.retry_after, snapshot)

@@ -18,6 +18,14 @@ VALUE_BYTES = 256 * MIB
 ECHOED_ARGUMENT_BYTES = 256 * KIB
 NESTING_LEVELS = 64
 
+IMAGES_PER_RESULT = 8
+# What a tool may give. A small file can decode to gigabytes, hence the second.
+IMAGE_SOURCE_BYTES = 64 * MIB
+IMAGE_SOURCE_PIXELS = 64_000_000
+# What is kept, and sent to a model.
+IMAGE_SIDE_PIXELS = 1568
+IMAGE_BYTES = 2 * MIB
+
 CALLS_PER_REPLY = 128
 TOOLS_PER_TASK = 256
 MCP_SESSIONS = 64

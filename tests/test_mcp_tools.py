@@ -1,13 +1,16 @@
 """Our agent with MCP servers as tools. Effects are judged by the server's own record."""
 
+import io
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from base64 import b64encode
 from contextlib import closing, suppress
 
+import PIL.Image
 import psutil
 import pytest
 
@@ -152,7 +155,15 @@ async def test_results_keys_and_undo(load, post):
     receipt = await call(send, text="hi", key="the model's")
     await send.undo_signature.function(Call("k2", undoes_key="k1"), {"text": "hi", "receipt": receipt})
     assert (receipt, post.effects) == ({"id": "m1"}, [{"id": "m1", "text": "hi", "key": "k1"}, {"retracted": "m1"}])
-    assert await call(tools["post_picture"]) == "A chart:\n[image/png, 8 bytes, not shown]"
+
+
+async def test_a_servers_images_reach_the_log(agent, post, task_id):
+    PIL.Image.new("RGB", (80, 60)).save(png := io.BytesIO(), "PNG")
+    post.write("pictures", {"type": "image", "mimeType": "image/jpeg", "data": b64encode(png.getvalue()).decode()})
+    assert await agent(post.table(), use("post_picture")) == ("completed", [("confirmed", 1)])
+    async with deadreckon.connect() as client:
+        [op] = (await client.get(task_id).show()).operations
+    assert op.receipt.startswith("A chart:\n[image/png, 80x60]\n[image, not shown: its 8 bytes are damaged")
 
 
 async def test_a_server_gets_what_is_named_and_none_of_our_credentials(load, post, monkeypatch):

@@ -1,21 +1,24 @@
 """The built-in tools that read and write files. They stay inside the workspace."""
 
 import os
-import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
 from msgspec import Meta
 
+from deadreckon import images
 from deadreckon.host import sandbox
 from deadreckon.host.sandbox import Jail
+from deadreckon.projections.attempts import Illustrated
 from deadreckon.schemas import limits
+from deadreckon.services.executor import file_replacing, text_edits
+from deadreckon.services.executor.file_replacing import TEMPORARY
 from deadreckon.storage.jsonable import as_text
 from deadreckon.tools import Rejected, Tool, tool
 
-_TEMPORARY = ".deadreckon-write"
 _PAGE_BYTES = limits.INLINE_BYTES // 2
 
 Offset = Annotated[int, Meta(ge=0, lt=2**62)]
@@ -53,12 +56,15 @@ class Files:
         self._guarded = jail.guarded if jail else ()
         self._shown = sandbox.WORKSPACE if jail else self._root
 
+    def _is_inside(self, real: Path) -> bool:
+        return real.is_relative_to(self._root) and not any(map(real.is_relative_to, self._private))
+
     def _resolve(self, path: str) -> Path:
         if "\0" in path:
             raise Rejected("a path cannot hold a NUL character")
         given = Path(path).relative_to(self._shown) if Path(path).is_relative_to(self._shown) else path
         real = Path(os.path.realpath(self._root / given))
-        if not real.is_relative_to(self._root) or any(real.is_relative_to(own) for own in self._private):
+        if not self._is_inside(real):
             raise Rejected(f"{path} is outside the workspace {self._shown}")
         with _refusing(path):
             if real.exists() and not real.is_file():
@@ -70,10 +76,14 @@ class Files:
         if tool_name not in ("write_file", "edit_file"):
             return None
         try:
-            relative = self._resolve(arguments["path"]).relative_to(self._root)
+            real = self._resolve(arguments["path"])
         except Rejected:
             return ()
-        return os.fsencode(relative), os.fsencode(relative.with_name(_TEMPORARY))
+        with suppress(OSError):
+            if real.stat().st_nlink > 1:
+                return None  # only a walk finds its other names
+        relative = real.relative_to(self._root)
+        return os.fsencode(relative), os.fsencode(relative.with_name(TEMPORARY))
 
     @contextmanager
     def _parent(self, path: Path, *, make: bool = False) -> Iterator[int]:
@@ -94,62 +104,64 @@ class Files:
         with self._parent(path) as folder:
             return open(os.open(path.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder), "rb")
 
-    def _replace(self, path: Path, data: bytes) -> None:
-        """By rename, so that a full disk leaves the old file whole."""
-        if not self._root.is_dir():
-            raise FileNotFoundError(2, "the workspace is gone")
-        if path in self._guarded or (path.exists() and not os.access(path, os.W_OK)):
-            raise PermissionError(13, "the file is read-only")
-        with self._parent(path, make=True) as folder:
-            with suppress(FileNotFoundError):
-                os.unlink(_TEMPORARY, dir_fd=folder)
-            try:
-                with open(
-                    os.open(_TEMPORARY, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder), "wb"
-                ) as file:
-                    file.write(data)
-                    with suppress(FileNotFoundError):
-                        old = os.lstat(path.name, dir_fd=folder)
-                        if os.geteuid() == 0:
-                            os.fchown(file.fileno(), old.st_uid, old.st_gid)
-                        os.fchmod(file.fileno(), stat.S_IMODE(old.st_mode))
-                os.replace(_TEMPORARY, path.name, src_dir_fd=folder, dst_dir_fd=folder)
-            finally:
-                with suppress(FileNotFoundError):
-                    os.unlink(_TEMPORARY, dir_fd=folder)
+    def _change(self, path: str, change: Callable[[bytes], bytes], *, create: bool = False) -> tuple[bytes, str]:
+        """Gives what the file now holds, and a remark for the model."""
+        real = self._resolve(path)
+        with _refusing(path), ExitStack() as stack:
+            if not self._root.is_dir():
+                raise FileNotFoundError(2, "the workspace is gone")
+            if self._is_read_only(real):
+                raise PermissionError(13, "the file is read-only")
+            if real.name == TEMPORARY:
+                raise Rejected(f"the file tools use the name {TEMPORARY} themselves. Choose another.")
+            old = None if create and not real.exists() else stack.enter_context(self._open(real))
+            status = os.fstat(old.fileno()) if old else None
+            if status and status.st_size > limits.VALUE_BYTES:
+                raise Rejected(f"{path} is past the limit of {limits.VALUE_BYTES} bytes. Use the shell.")
+            data = change(old.read() if old else b"")
+            others = self._other_names(real, status) if status else []
+            folder = stack.enter_context(self._parent(real, make=True))
+            file_replacing.replace(real.name, folder, data, old.fileno() if old else None)
+            for other in others or ():
+                with self._parent(other) as its_folder:
+                    file_replacing.relink(other.name, its_folder, real.name, folder)
+        if others is None:
+            return data, " It had hard links that these tools may not change, and those keep the old contents."
+        return data, " Its other hard links changed with it." if others else ""
+
+    def _is_read_only(self, path: Path) -> bool:
+        return path in self._guarded or (path.exists() and not os.access(path, os.W_OK))
+
+    def _other_names(self, path: Path, status: os.stat_result) -> list[Path] | None:
+        """None if some are not ours to change. Then the file is shared with, say, a package manager's cache."""
+        if status.st_nlink <= 1:
+            return []
+        names = islice(file_replacing.names_of(status, self._root), status.st_nlink)
+        ours = [name for name in names if self._is_inside(name) and not self._is_read_only(name)]
+        return [name for name in ours if name != path] if len(ours) == status.st_nlink else None
 
     def tools(self) -> list[Tool[..., Any]]:
         @tool(effect="none")
-        def read_file(path: str, offset: Offset = 0) -> str:
-            """Read a file in the workspace. A long file comes in pages; offset is in bytes."""
-            with _refusing(path):
-                return read_page(self._open(self._resolve(path)), offset)
+        def read_file(path: str, offset: Offset = 0) -> str | Illustrated:
+            """Read a text file or look at an image in the workspace. A long file comes in pages; offset is in bytes."""
+            with _refusing(path), self._open(self._resolve(path)) as file:
+                if offset or not images.is_image(file):
+                    return read_page(file, offset)
+                file.seek(0)
+                return Illustrated((file.read(limits.IMAGE_SOURCE_BYTES + 1),), "".join)
 
         @tool(effect="workspace")
         def write_file(path: str, content: str) -> str:
             """Create or replace a file in the workspace, with any folders that it needs."""
-            with _refusing(path):
-                self._replace(self._resolve(path), content.encode())
-            return f"Wrote {len(content.encode())} bytes to {path}."
+            data, remark = self._change(path, lambda data: text_edits.rewritten(data, content.encode()), create=True)
+            if data != content.encode():
+                remark += " It keeps its line endings and any byte order mark. To change those, delete it first."
+            return f"Wrote {len(data)} bytes to {path}.{remark}"
 
         @tool(effect="workspace")
         def edit_file(path: str, old: str, new: str) -> str:
             """Replace the one place in a file where `old` stands with `new`."""
-            real = self._resolve(path)
-            with _refusing(path), self._open(real) as file:
-                if os.fstat(file.fileno()).st_size > limits.VALUE_BYTES:
-                    raise Rejected(f"{path} is past the limit of {limits.VALUE_BYTES} bytes. Use the shell.")
-                self._replace(real, _edited(file.read(), old.encode(), new.encode()))
-            return f"Edited {path}."
+            _, remark = self._change(path, lambda data: text_edits.edited(data, old.encode(), new.encode()))
+            return f"Edited {path}.{remark}"
 
         return [read_file, write_file, edit_file]
-
-
-def _edited(data: bytes, old: bytes, new: bytes) -> bytes:
-    if old not in data and b"\r" not in old:  # models write \n whatever the file has
-        old, new = old.replace(b"\n", b"\r\n"), new.replace(b"\r\n", b"\n").replace(b"\n", b"\r\n")
-    if not old or (count := data.count(old)) == 0:
-        raise Rejected("`old` is not in the file. Read the file, and copy the text exactly.")
-    if count > 1:
-        raise Rejected(f"`old` stands in {count} places. Add lines around it until it stands in one.")
-    return data.replace(old, new)

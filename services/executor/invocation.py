@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import anyio
 from anyio.abc import TaskGroup
 
+from deadreckon import images
 from deadreckon.errors import describe
 from deadreckon.host import processes
-from deadreckon.projections.attempts import Outcome, timed_out
+from deadreckon.projections.attempts import Illustrated, Outcome, timed_out
 from deadreckon.runtime.ports import Machine
 from deadreckon.runtime.waiting import Latch
 from deadreckon.schemas.values import shorten
@@ -26,6 +27,9 @@ _GRACE_SECONDS = 1.0
 
 
 def _returned(value: object) -> Outcome:
+    if isinstance(value, Illustrated):
+        bare = value.receipt([images.not_shown("it was not stored")] * len(value.images))
+        return Outcome("receipt", jsonable(bare), illustrated=value)
     return Outcome("receipt", bytes(value) if isinstance(value, bytes | bytearray) else jsonable(value))
 
 

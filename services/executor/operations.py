@@ -11,20 +11,23 @@ import anyio
 from anyio.abc import TaskGroup
 from anyio.streams.memory import MemoryObjectSendStream
 
+from deadreckon import images
 from deadreckon.errors import DeadreckonError, Denied, WorkspaceGone
 from deadreckon.projections import dispatch
-from deadreckon.projections.attempts import Outcome, fingerprint, result
+from deadreckon.projections.attempts import Illustrated, Outcome, fingerprint, result
 from deadreckon.projections.ledger import Operation
 from deadreckon.runtime.groups import alongside
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
-from deadreckon.schemas.values import Payload, Snapshot, shorten
+from deadreckon.schemas.values import Blob, Image, Payload, Snapshot, shorten
 from deadreckon.services.executor.command_tools import clear_spool
 from deadreckon.services.executor.footprint import leaving_footprint
 from deadreckon.services.executor.invocation import Invocation, bound, invoke, invoke_built_in
 from deadreckon.services.executor.lease import ACTOR, Fenced, Lease
 from deadreckon.services.executor.program import Offer
 from deadreckon.services.executor.toolset import Toolset
+from deadreckon.storage.jsonable import jsonable
+from deadreckon.storage.repository import Repository
 from deadreckon.tools import Call, InvalidArguments, Signature
 
 logger = logging.getLogger(__name__)
@@ -138,6 +141,7 @@ class Operations:
         self, op: Operation, claim: ev.AttemptStarted, outcome: Outcome, touched: tuple[bytes, ...] | None
     ) -> None:
         lease, kept, content, pause = self._lease, False, None, 0.25
+        stored: tuple[Image, ...] = ()
 
         async def keep() -> None:
             nonlocal kept
@@ -150,7 +154,11 @@ class Operations:
             await keep()
 
         async def take() -> Snapshot | None:
-            nonlocal content
+            nonlocal content, stored
+            if content is None and outcome.illustrated is not None and lease.has_access:
+                if op.external:
+                    await keep()  # a decoder may be slow, or end the process
+                content, stored = await self._store_images(outcome.illustrated)
             if lease.folder is None and (content := content or self._context.inline(outcome.value)) is not None:
                 return None  # the store has no part in it
             async with alongside() as group:
@@ -162,7 +170,9 @@ class Operations:
         try:
             while True:
                 try:
-                    return await lease.commit(take, lambda taken: result(lease.state, op, outcome, content, taken))
+                    return await lease.commit(
+                        take, lambda taken: result(lease.state, op, outcome, content, taken, stored)
+                    )
                 except WorkspaceGone:
                     raise
                 except DeadreckonError as error:
@@ -184,6 +194,17 @@ class Operations:
                         "%s (%s) ended with this %s, which the log did not take: %r", op.id, op.tool, outcome.kind, said
                     )
             raise
+
+    async def _store_images(self, illustrated: Illustrated) -> tuple[Payload, tuple[Image, ...]]:
+        """They skip the secret mask, which could only break them."""
+        prepared = await self._context.machine.in_thread(partial(images.prepare, illustrated.images))
+        shown = [(each.media_type, each.data) for each in prepared if each.data is not None]
+
+        def put(repository: Repository) -> tuple[Image, ...]:
+            return tuple(Image(kind, Blob(repository.put_blob(data), len(data), "bytes")) for kind, data in shown)
+
+        stored = await self._context.with_repository(self._lease.state.id, "values", put) if shown else ()
+        return await self._lease.pack(jsonable(illustrated.receipt([each.caption for each in prepared]))), stored
 
     async def look_up(self, op: Operation) -> None:
         started = datetime.fromtimestamp(self._context.machine.now(), UTC)

@@ -136,7 +136,7 @@ def _call(record, params, headers):
             return _structured(dict(os.environ))
         case "picture":
             image = {"type": "image", "mimeType": "image/png", "data": "iVBORw0KGgo="}
-            return {"content": [{"type": "text", "text": "A chart:"}, image]}
+            return {"content": [{"type": "text", "text": "A chart:"}, *record._read("pictures"), image]}
     return _text("no such tool", isError=True)
 
 

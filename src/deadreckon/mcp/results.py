@@ -1,11 +1,15 @@
 """What a server's result comes to, for a model and for the ledger."""
 
+from base64 import b64decode
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
 import msgspec
 from mcp import types
 from pydantic import ValidationError
+
+from deadreckon.projections.attempts import Illustrated
 
 
 def _block_text(block: types.ContentBlock) -> str:
@@ -43,16 +47,45 @@ def data_of(result: types.CallToolResult) -> Any:
     return _parsed(text_of(result)) if result.structured_content is None else result.structured_content
 
 
+def _image_in(block: types.ContentBlock) -> bytes | None:
+    match block:
+        case types.ImageContent(data=encoded):
+            pass
+        case types.EmbeddedResource(resource=types.BlobResourceContents(blob=encoded, mime_type=str(kind))) if (
+            kind.startswith("image/")
+        ):
+            pass
+        case _:
+            return None
+    try:
+        return b64decode(encoded + "==")  # some servers leave the padding out
+    except ValueError:
+        return b""  # reported as a damaged image
+
+
 def receipt_of(result: types.CallToolResult) -> Any:
+    """The receipt, with the result's images if it has any. Each has a caption in its place."""
+    images = {at: data for at, block in enumerate(result.content) if (data := _image_in(block)) is not None}
+
+    def receipt(captions: Sequence[str]) -> Any:
+        texts = list(map(_block_text, result.content))
+        for at, caption in zip(images, captions, strict=True):
+            block = result.content[at]
+            texts[at] = f"[{block.resource.uri}]\n{caption}" if isinstance(block, types.EmbeddedResource) else caption
+        return _receipt(result.structured_content, texts)
+
+    return Illustrated(tuple(images.values()), receipt) if images else receipt(())
+
+
+def _receipt(data: Any, texts: list[str]) -> Any:
     """Text as it is. A structured result, with whatever else the server said beside it."""
-    data = result.structured_content
     if data is None:
-        return text_of(result)
+        return "\n".join(texts)
     # Servers repeat a structured result as text, and Python's wrap a bare value in {"result": ...}.
     bare = data.get("result", data) if isinstance(data, dict) else data
     copies = [data, bare, *(bare if isinstance(bare, list) else ())]
     copies += [msgspec.json.encode(each).decode() for each in copies if isinstance(each, int | float)]
-    rest = [text for text in map(_block_text, result.content) if text not in copies and _parsed(text) not in copies]
+    rest = [text for text in texts if text not in copies and _parsed(text) not in copies]
     if not rest:
         return data
     return (data if isinstance(data, dict) and "_text" not in data else {"result": data}) | {"_text": "\n".join(rest)}
