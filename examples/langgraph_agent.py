@@ -14,7 +14,7 @@ import deadreckon
 from deadreckon.adapters.langgraph import durable, ledgered, recorded
 
 langsmith.configure(enabled=False)
-model = ChatOpenAI(model="gpt-5", use_responses_api=False)
+model = ChatOpenAI(model="gpt-6.2-sol", use_responses_api=True)
 agent = create_agent(recorded(model), ledgered([write_note, file_ticket]))
 
 with deadreckon.connect() as client, client.task(sys.argv[1], workspace=sys.argv[2]) as task:

@@ -7,14 +7,13 @@ import asyncio
 import sys
 from pathlib import Path
 
-from agents import Agent, Runner, function_tool, set_default_openai_api, set_tracing_disabled
+from agents import Agent, Runner, function_tool, set_tracing_disabled
 from ticket_tools import file_ticket
 
 import deadreckon
 from deadreckon.adapters.openai_agents import TaskSession, as_function_tool, current_call, durable
 
 set_tracing_disabled(True)
-set_default_openai_api("chat_completions")  # which other servers speak too
 
 
 @function_tool
@@ -24,7 +23,7 @@ def write_note(path: str, text: str) -> str:
     return "written"
 
 
-agent = Agent(name="on-call", model="gpt-5", tools=[write_note, as_function_tool(file_ticket)])
+agent = Agent(name="on-call", model="gpt-6.2-sol", tools=[write_note, as_function_tool(file_ticket)])
 
 
 async def main():

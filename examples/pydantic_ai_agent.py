@@ -13,7 +13,7 @@ import deadreckon
 from deadreckon.adapters.pydantic_ai import Durability, current_call
 
 durability = Durability(tools=[file_ticket], contracts={"write_note": {"effect": "workspace"}})
-agent = Agent("openai-chat:gpt-5", capabilities=[durability])
+agent = Agent("openai-responses:gpt-6.2-sol", capabilities=[durability])
 
 
 @agent.tool_plain

@@ -119,7 +119,8 @@ def test_the_manual(rig, model):
 async def test_a_second_run_over_http_asks_and_does_nothing(sdk, run, model, send, sent, client, task_id, streamed):
     model.script = [turn(call("send", text="a"), call("send", text="b")), use("send", text="c"), {"text": "All sent."}]
     provider = sdk.OpenAIProvider(base_url=f"{model.url}/v1", api_key="key", use_responses=False)
-    agent, config = sdk.Agent("mailer", model="gpt-5", tools=[send]), sdk.RunConfig(model_provider=provider)
+    agent = sdk.Agent("mailer", model="local", tools=[send], model_settings=sdk.ModelSettings(include_usage=True))
+    config = sdk.RunConfig(model_provider=provider)
     first = await run(agent, streamed=streamed, session=True, config=config)
     assert await run(agent, streamed=streamed, session=True, config=config) == first
     assert (sorted(sent), model.answered, first.answer) == (["a", "b", "c"], [1, 2, 3], "All sent.")

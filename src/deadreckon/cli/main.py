@@ -38,7 +38,7 @@ def cli() -> None:
     \b
     Examples:
       deadreckon demo
-      deadreckon run "Fix the failing test" --model openai:gpt-5 --workspace .
+      deadreckon run "Fix the failing test" --model openai:gpt-6.2-sol --workspace .
       deadreckon inbox
 
     \b

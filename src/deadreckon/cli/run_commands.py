@@ -52,9 +52,9 @@ def run(prompt: str, task_id: str | None, source: str | None, new: bool, **flags
 
     \b
     Examples:
-      deadreckon run "Fix the failing test" --model openai:gpt-5 --workspace .
-      deadreckon run "Triage the logs" --id triage-1 --model anthropic:claude-sonnet-4-5 --tools tools.py
-      deadreckon run "Bump the dependencies" --model openai:gpt-5 --from ../app --detach
+      deadreckon run "Fix the failing test" --model openai:gpt-6.2-sol --workspace .
+      deadreckon run "Triage the logs" --id triage-1 --model anthropic:claude-sonnet-5-5 --tools tools.py
+      deadreckon run "Bump the dependencies" --model openai:gpt-6.2-sol --from ../app --detach
     """
     from deadreckon.cli import running, setups
 

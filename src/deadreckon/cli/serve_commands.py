@@ -31,7 +31,7 @@ def up(**flags: Any) -> None:
     \b
     Example:
       deadreckon up --tools tools.py &
-      deadreckon run "Triage the logs" --model openai:gpt-5 --pool default
+      deadreckon run "Triage the logs" --model openai:gpt-6.2-sol --pool default
     """
     from deadreckon.cli import serving
 
