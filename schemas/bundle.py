@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Meta
 
 from deadreckon.schemas import limits
-from deadreckon.schemas.values import Count, Name, Payload, Value
+from deadreckon.schemas.values import Count, Image, Name, Payload, Value
 
 VERSION = 1
 FIRST_LINE = b"deadreckon-audit %d" % VERSION
@@ -107,7 +107,7 @@ def parse_line(line: bytes) -> Signed | Part | bytes | None:
 def references(part: object) -> Iterator[str]:
     """The ids of the values that an event's body keeps in the store."""
     inner: Iterable[object] = ()
-    if isinstance(part, Payload):
+    if isinstance(part, Payload | Image):
         if part.blob is not None and re.fullmatch("[0-9a-f]{64}", part.blob.id):
             yield part.blob.id
     elif isinstance(part, Value):

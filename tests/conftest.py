@@ -12,6 +12,7 @@ from deadreckon.host.home import Home
 pytest.register_assert_rewrite("support")
 
 from support import programs  # noqa: E402
+from support.asking import Agent  # noqa: E402
 from support.model_server import ModelServer  # noqa: E402
 from support.rig import Rig  # noqa: E402
 from support.service import Service  # noqa: E402
@@ -118,3 +119,10 @@ async def client(stack):
 @pytest.fixture
 def task_id():
     return f"t-{secrets.token_hex(4)}"
+
+
+@pytest.fixture
+def agent(stack, rig, model, task_id, monkeypatch):
+    for name in ("OPENAI_BASE_URL", "OPENAI_API_KEY", "ANTHROPIC_BASE_URL", "ANTHROPIC_API_KEY", "NO_PROXY"):
+        monkeypatch.setenv(name, rig.env[name])
+    return Agent(task_id)

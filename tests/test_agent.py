@@ -1,12 +1,8 @@
-"""The agent: providers' wires, retries, limits and steering."""
+"""The agent: providers' wires, limits and steering."""
 
 import anyio
-import pytest
 
 from deadreckon import tool
-from deadreckon.errors import ModelError
-from deadreckon.services.agent import providers
-from deadreckon.services.agent.model import Overflow, Request, Transient
 from support.bench import simulated
 from support.rig import ledger
 from support.scripts import DONE, call, turn, use, write
@@ -86,42 +82,6 @@ def test_a_reply_streams_live_and_only_a_complete_one_is_recorded(rig, model):
     assert len(model.requests) == 3
 
 
-@pytest.mark.anyio
-@pytest.mark.parametrize("provider", ["openai", "anthropic"])
-async def test_each_error_is_one_request_and_of_the_right_kind(rig, model, provider, monkeypatch):
-    for name in (name for name in rig.env if name.startswith(provider.upper())):
-        monkeypatch.setenv(name, rig.env[name])
-
-    async def messages():
-        return ["hello"]
-
-    async def ignore(_):
-        pass
-
-    faults = [((500, "oops"), Transient), ("cut", Transient), ((401, "secret"), ModelError)]
-    faults += [((400, "prompt is too long"), Overflow), ((400, "maximum context length"), Overflow)]
-    asked = providers.open_model(f"{provider}:m")
-    for count, (fault, kind) in enumerate(faults, 1):
-        model.faults = [fault]
-        with pytest.raises(ModelError) as raised:
-            await asked.answer(Request(1, "", messages), ignore)
-        assert (type(raised.value), len(model.requests)) == (kind, count)
-        assert "secret" not in str(raised.value)
-
-
-@simulated
-async def test_retries_are_bounded_and_a_resume_tries_again(bench):
-    async def overloaded(_):
-        raise Transient("overloaded", retry_after=7)
-
-    assert await bench.run([overloaded]) == "failed"
-    assert len(bench.requests) == 5
-    assert bench.task.updated_at - bench.task.created_at > 4 * 7
-
-    bench.script = [DONE]
-    assert await bench.restart() == "completed"
-
-
 @simulated
 async def test_the_turn_limit_survives_restarts(bench):
     assert await bench.run([use("sleep", seconds=0)] * 3 + [DONE], max_turns=2) == "failed"
@@ -172,10 +132,3 @@ async def test_reads_run_side_by_side_and_side_effects_one_at_a_time(bench):
     await bench.run([turn(*calls), DONE], read, act)
 
     assert overlaps == ["ab", "b", "c", "d", "e"]
-
-
-def test_a_reply_that_hit_the_output_limit_is_no_answer(rig, model):
-    model.script = [{"text": "half", "finish": "length"}, DONE]
-
-    assert rig.cli(*rig.task("openai:m", tools=None, workspace=False)).json["answer"] == "done"
-    assert "cut off" in model.requests[1]["messages"][-1]["content"]

@@ -1,27 +1,35 @@
-"""The wire, against a model server that we did not write. Opt in: uv run --group llama pytest -m llama"""
+"""The main job, against a model server that we did not write. Opt in: uv run --group llama pytest -m llama"""
 
 import shutil
 import subprocess
+from pathlib import Path
 
 import httpx2
 import pytest
 
 from support.ports import free_ports
 from support.rig import eventually, ledger
+from support.trees import describe
 
 pytestmark = [pytest.mark.llama, pytest.mark.timeout(900)]
 
-FORCED = '[model_options]\ntemperature = 0\nmax_tokens = 60\ntool_choice = "required"\nparallel_tool_calls = false'
+REPOSITORY = Path(__file__).parent.parent
+COMMAND = "wc -l README.md > count.txt"
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    from support.smollm import write_gguf
+
+    write_gguf(path := tmp_path_factory.mktemp("llama") / "model.gguf")
+    return path
 
 
 @pytest.fixture
-def llama(rig):
-    from support.smollm import write_gguf
-
+def llama(rig, weights):
     assert shutil.which("llama-server"), "put llama.cpp's llama-server on PATH"
-    write_gguf(rig.root / "model.gguf")
     (port,) = free_ports(1)
-    command = ["llama-server", "-m", rig.root / "model.gguf", "--host", "127.0.0.1", "--port", str(port), "--jinja"]
+    command = ["llama-server", "-m", weights, "--host", "127.0.0.1", "--port", str(port), "--jinja", "--offline"]
     with open(rig.root / "llama.log", "w") as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
 
         def healthy():
@@ -33,40 +41,32 @@ def llama(rig):
         try:
             eventually(healthy)
             rig.env["OPENAI_BASE_URL"] = f"http://127.0.0.1:{port}/v1"
+            rig.env |= {"ANTHROPIC_BASE_URL": f"http://127.0.0.1:{port}", "ANTHROPIC_API_KEY": "none"}
             yield
         finally:
             server.kill()
 
 
-def test_a_tool_call_a_kill_and_an_answer(rig, llama):
-    tools = rig.tools('''
-from typing import Literal
-@tool(effect="external")
-def ring(bell: Literal["front", "back"]):
-    """Ring a bell."""
-    with open("rung", "a") as rung:
-        rung.write(bell + "\\n")
-    return "It rang."
-''')
-    config = rig.root / "deadreckon.toml"
-    run = [
-        "run",
-        "Call the ring tool for the front bell.",
-        "--id",
-        "t",
-        "--model",
-        "openai:smol",
-        "--tools",
-        tools,
-        "--json",
-    ]
-    config.write_text(FORCED)
+@pytest.mark.parametrize("provider", ["openai", "openai-responses", "anthropic"])
+def test_a_tool_call_a_kill_a_wipe_and_a_resume(rig, llama, provider):
+    subprocess.run(["git", "clone", "--quiet", REPOSITORY, rig.workspace], check=True)
+    lines = (rig.workspace / "README.md").read_text().count("\n")
+    config, options = rig.root / "deadreckon.toml", "[model_options]\ntemperature = 0\nmax_tokens = 200\n"
+    config.write_text(options)
+    run = "run", f"Run this: {COMMAND}", "--id", "t", "--model", f"{provider}:smol", "--workspace", rig.workspace
     rig.crash("after:operation_confirmed:1", *run)
-    config.write_text('[model_options]\ntemperature = 0\nmax_tokens = 60\ntool_choice = "none"\nstop = ["."]')
+    before = describe(rig.workspace)
+    shutil.rmtree(rig.workspace)
+    # So small a model has to be made to stop.
+    no_calls = '{ type = "none" }' if provider == "anthropic" else '"none"'
+    config.write_text(
+        f'{options}tool_choice = {no_calls}\n{"stop_sequences" if provider == "anthropic" else "stop"} = ["."]'
+    )
 
-    task = rig.cli(*run).json
+    task = rig.cli("resume", "t", "--json").json
 
-    assert ledger(task) == [("ring", "confirmed", 1)]
-    assert len((rig.root / "rung").read_text().splitlines()) == 1
-    assert (task["turns"], bool(task["answer"])) == (2, True)
-    assert min(task["tokens"].values()) > 0
+    assert ledger(task) == [("shell", "confirmed", 1)]
+    assert (rig.workspace / "count.txt").read_text() == f"{lines} README.md\n"
+    assert describe(rig.workspace) == before
+    assert (task["turns"], bool(task["answer"]), task["cached_tokens"] > 0) == (2, True, True)
+    assert rig.cli("replay", "t", "--json").json["sent"]["exact"]

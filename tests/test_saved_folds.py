@@ -91,7 +91,7 @@ async def test_a_fold_that_does_not_fit_is_ignored(bench):
         return cache_files.heading(body) + body
 
     home.cache.mkdir(parents=True)
-    path.write_bytes(saved(input_tokens=10**6))
+    path.write_bytes(saved(context_tokens=10**6))
     assert (await opened(log, task_id, folds))[0] != folded(messages), "one that fits is believed"
     for data in (
         saved(hash="of another stream"),

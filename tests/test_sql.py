@@ -30,7 +30,7 @@ async def an_eventful_task(bench):
     """Five replies, a crash, a duplicate, a grant, a denial, a person's verdict, an unknown and an open approval."""
 
     async def metered(request, on_text, answer=bench.answer):
-        return dataclasses.replace(await answer(request, on_text), usage=Usage(100, 7))
+        return dataclasses.replace(await answer(request, on_text), usage=Usage(100, 7, 40, 0, 2, 0.25))
 
     @tool(effect="none")
     async def think():
@@ -111,8 +111,8 @@ async def test_every_shipped_query_answers_rightly(bench):
             ["think", 1, 1, 0, 0, 0],
         ],
         "slow-tools": [["think", 1, *[pytest.approx(12, abs=0.1)] * 3], ANY, ANY, ANY, ANY],
-        "tokens-by-day": [[f"{events[0].envelope.time:%Y-%m-%d}", "script:bench", 5, 500, 35]],
-        "costly-tasks": [["t", "script:bench", 5, 500, 35]],
+        "tokens-by-day": [[f"{events[0].envelope.time:%Y-%m-%d}", "script:bench", 5, 500, 35, 200, 10, 1.25]],
+        "costly-tasks": [["t", "script:bench", 5, 500, 35, 1.25]],
         "recoveries": [["recovered", "rolled_back", 1, took, took]],
         "failures-by-phase": [["snapshot", "store", 1, 1, "the disk is full"]],
         "largest-tasks": [["t", len(bench.task.snapshots), packs, 0, logged, packs + logged]],

@@ -30,6 +30,8 @@ class ServedModel:
         self._sdk = importlib.import_module("anthropic" if endpoint.api == "messages" else "openai")
         terms = {"base_url": endpoint.url, "max_retries": 0, "timeout": _TIMEOUT}
         try:
+            # Made apart, since the SDK's own prints a traceback when it is collected half made.
+            terms["http_client"] = self._sdk.DefaultAsyncHttpxClient()
             if endpoint.api == "messages":
                 self._client = self._sdk.AsyncAnthropic(**terms)
             else:

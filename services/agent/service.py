@@ -92,7 +92,7 @@ class Agent(Service):
             with task.interrupted_when(lambda state: not due(state)):
                 model = await self._model(state.setup.model)
                 providers.check_price(state.setup)
-                ask = partial(self._ask, state, model)
+                began, ask = now(), partial(self._ask, state, model)
                 outcome = await Turn(self._context, state, forms.current(state), ask, record).take()
         except (Unavailable, StoreError):
             raise

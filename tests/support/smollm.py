@@ -11,11 +11,11 @@ from huggingface_hub import hf_hub_download
 TEMPLATE = """\
 {%- if tools %}<|im_start|>system
 Tools:{% for tool in tools %} {{ tool.function | tojson }}{% endfor %}<|im_end|>
-{% for bell in ["back", "front", "back"] %}<|im_start|>user
-Call the ring tool for the {{ bell }} bell.<|im_end|>
+{% for command in ["ls -l", "git log > log.txt", "wc -l setup.py > count.txt"] %}<|im_start|>user
+Run this: {{ command }}<|im_end|>
 <|im_start|>assistant
 <tool_call>
-{"name": "ring", "arguments": {"bell": "{{ bell }}"}}
+{"name": "shell", "arguments": {"command": "{{ command }}"}}
 </tool_call><|im_end|>
 {% endfor %}{% endif %}
 {%- for message in messages %}<|im_start|>{{ message.role }}
