@@ -9,11 +9,12 @@ import pytest
 
 from support.ports import free_ports
 from support.rig import eventually, ledger
-from support.trees import describe
+from support.trees import walk
 
 pytestmark = [pytest.mark.llama, pytest.mark.timeout(900)]
 
 REPOSITORY = Path(__file__).parent.parent
+PROVIDERS = ["openai", "openai-responses", "anthropic"]
 COMMAND = "wc -l README.md > count.txt"
 
 
@@ -47,26 +48,24 @@ def llama(rig, weights):
             server.kill()
 
 
-@pytest.mark.parametrize("provider", ["openai", "openai-responses", "anthropic"])
+@pytest.mark.parametrize("provider", PROVIDERS)
 def test_a_tool_call_a_kill_a_wipe_and_a_resume(rig, llama, provider):
     subprocess.run(["git", "clone", "--quiet", REPOSITORY, rig.workspace], check=True)
     lines = (rig.workspace / "README.md").read_text().count("\n")
-    config, options = rig.root / "deadreckon.toml", "[model_options]\ntemperature = 0\nmax_tokens = 200\n"
-    config.write_text(options)
+    (rig.root / "deadreckon.toml").write_text("[model_options]\ntemperature = 0\nmax_tokens = 200")
     run = "run", f"Run this: {COMMAND}", "--id", "t", "--model", f"{provider}:smol", "--workspace", rig.workspace
     rig.crash("after:operation_confirmed:1", *run)
-    before = describe(rig.workspace)
+    before = walk(rig.workspace)
     shutil.rmtree(rig.workspace)
-    # So small a model has to be made to stop.
-    no_calls = '{ type = "none" }' if provider == "anthropic" else '"none"'
-    config.write_text(
-        f'{options}tool_choice = {no_calls}\n{"stop_sequences" if provider == "anthropic" else "stop"} = ["."]'
-    )
 
     task = rig.cli("resume", "t", "--json").json
 
     assert ledger(task) == [("shell", "confirmed", 1)]
     assert (rig.workspace / "count.txt").read_text() == f"{lines} README.md\n"
-    assert describe(rig.workspace) == before
+    assert walk(rig.workspace) == before
     assert (task["turns"], bool(task["answer"]), task["cached_tokens"] > 0) == (2, True, True)
     assert rig.cli("replay", "t", "--json").json["sent"]["exact"]
+    other = PROVIDERS[PROVIDERS.index(provider) - 1]
+    rig.cli("send", "t", "Run this: ls > files.txt")
+    rig.cli("resume", "t", "--model", f"{other}:smol")
+    assert "count.txt" in (rig.workspace / "files.txt").read_text()

@@ -1,11 +1,17 @@
 """Tokens, money, caching, and the options of a request."""
 
+import dataclasses
+
 import pytest
 from genai_prices import Usage, calc_price
 
+from deadreckon.client import Client
 from deadreckon.errors import ModelError
+from deadreckon.schemas import values
 from deadreckon.services.agent import prices
+from deadreckon.services.projector.service import Projector
 from support.asking import CHAT, MESSAGES, RESPONSES
+from support.bench import simulated
 from support.scripts import DONE, use, write
 
 NAP = use("sleep", seconds=0)
@@ -108,3 +114,21 @@ def test_resume_applies_changed_options(rig, model, began_with_a_file):
 
     assert rig.cli("resume", "t").out == "done\n"
     assert (model.requests[-1]["max_tokens"], "temperature" in model.requests[-1]) == (60_000, False)
+
+
+@simulated
+async def test_the_metrics_have_the_tokens_and_the_cost(bench):
+    answer = bench.answer
+
+    async def priced(request, on_text):
+        return dataclasses.replace(await answer(request, on_text), usage=values.Usage(100, 7, 40, 5, 2, 0.25))
+
+    bench.answer = priced
+    await bench.run([NAP, DONE])
+    projectors = []
+    await bench.world.start(bench.settings, lambda context: projectors.append(Projector(context)) or projectors[0].run)
+    await Client(bench.user.context).sql("FROM tasks")
+
+    measured = {metric.name: metric.samples for metric in await projectors[0].measure()}
+    assert measured["model_tokens"] == {"input": 200, "output": 14, "cached": 80, "cache_write": 10, "reasoning": 4}
+    assert measured["model_cost_dollars"] == 0.5

@@ -283,3 +283,20 @@ def test_an_image_reaches_a_model_that_takes_them(agent, model, rig, spec, takes
     assert (seen, len(model.rejected)) == (([(255, 0, 0)], 0) if takes_images else ([], 1))
     assert ("80x60" in model.results()[0], "not shown" in model.results()[0]) == (True, not takes_images)
     assert extends(model.requests[-1], model.requests[-2])
+
+
+@pytest.mark.slow
+def test_a_fork_takes_another_provider_and_keeps_its_images_and_a_rewind_keeps_the_history_valid(rig, model):
+    PIL.Image.new("RGB", (80, 60), "red").save(rig.workspace / "shot.png")
+    model.script = [use("read_file", path="shot.png") | {"thinking": "a"}, NAP | {"thinking": "b"}, DONE]
+    rig.cli(*rig.task(MESSAGES, tools=None))
+    looked = next(event["n"] for event in rig.events() if event["type"] == "operation_confirmed")
+    rig.cli("rewind", "t", "--to", looked, "--resume")
+    (image,) = model.images()
+
+    rig.cli("fork", "t", "--at", looked, "--id", "f", "--model", RESPONSES)
+    rig.cli("erase", "t")
+
+    assert rig.cli("resume", "f").out == "done\n"
+    assert (model.paths[-1], model.images(), model.rejected) == ("/v1/responses", [image], [])
+    assert "is not a model" in rig.cli("fork", "f", "--id", "g", "--model", "gpt", status=2).err

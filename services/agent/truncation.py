@@ -31,15 +31,19 @@ def _texts(messages: list[Message]) -> Iterator[str]:
 
 def window_if_cut(task: Task, request: Request, messages: list[Message], counted: int) -> int | None:
     """About how many tokens the server reads, if it counted fewer than this request must have."""
-    tools = (json.dumps([tool.description, tool.parameters]) for tool in request.tools)
-    fewest, before = _fewest_tokens([request.system, *_texts(messages)]) + _fewest_tokens(tools) // 2, 0
+    texts = [request.system, *_texts(messages)]
+    tools = [json.dumps([tool.description, tool.parameters]) for tool in request.tools]
+    fewest, before = _fewest_tokens(texts) + _fewest_tokens(tools) // 2, 0  # templates word a schema their own way
     last = memory.last_reply(task) if request.turn is not None and task.only_grew else None
     if last is not None and last.form == request.form:
         before = last.usage.input_tokens
         newest = max(index for index, message in enumerate(messages) if isinstance(message, PastReply))
-        grown = before + _fewest_tokens(_texts(messages[newest:])) // 2
+        grown = before + _fewest_tokens(_texts(messages[newest:])) * 9 // 10
         fewest = max(fewest, grown - (_reasoning_tokens(task) if newest < len(messages) - 1 else 0))
-    return max(counted, before) if 0 < counted < fewest and max(counted, before) >= _SMALLEST_WINDOW else None
+    # A count that is exactly a usual window is no chance, if the request is about that long.
+    is_clamped = 1 in (counted.bit_count(), (counted + 1).bit_count()) and counted > _SMALLEST_WINDOW
+    is_short = 0 < counted < (sum(map(len, [*texts, *tools])) // 3 if is_clamped else 0) or 0 < counted < fewest
+    return max(counted, before) if is_short and max(counted, before) >= _SMALLEST_WINDOW else None
 
 
 def _reasoning_tokens(task: Task) -> int:

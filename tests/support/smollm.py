@@ -17,9 +17,14 @@ Run this: {{ command }}<|im_end|>
 <tool_call>
 {"name": "shell", "arguments": {"command": "{{ command }}"}}
 </tool_call><|im_end|>
+<|im_start|>tool
+[exit status 0, no output]<|im_end|>
+<|im_start|>assistant
+The command ran.<|im_end|>
 {% endfor %}{% endif %}
 {%- for message in messages %}<|im_start|>{{ message.role }}
-{{ message.content or "" }}
+{% if message.content is string %}{{ message.content }}
+{%- else %}{% for part in message.content or [] %}{{ part.text }}{% endfor %}{% endif %}
 {%- for call in message.tool_calls or [] %}<tool_call>
 {"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}
 </tool_call>{% endfor %}<|im_end|>
