@@ -39,8 +39,9 @@ def gave_up(task: Task) -> str | None:
         return None
     if discarded[-1].cause == "refused":
         return (
-            f"{discarded[-1].reason}. Put it another way with: deadreckon send {task.id} TEXT --resume, "
-            f"or try another model: deadreckon resume {task.id} --model MODEL"
+            f"{discarded[-1].reason}. Explain with: deadreckon send {task.id} TEXT --resume, or try another model: "
+            f"deadreckon resume {task.id} --model MODEL. If a filter objects to words that it was sent, they go only "
+            f"by: deadreckon rewind {task.id} --to N, or for the prompt by a new task"
         )
     if len(discarded) >= _UNUSABLE_REPLIES:
         return f"the model's last {_UNUSABLE_REPLIES} replies could not be used: {discarded[-1].reason}"

@@ -37,13 +37,22 @@ def _recent_turns(task: Task) -> Iterator[list[Operation]]:
             yield [task.operations[intent.op] for intent in reply.intents]
 
 
+def _gist(payload: Payload | None) -> object:
+    """A stored value gets a new id each time, so its excerpt and its size stand for it."""
+    return payload and (payload.value, payload.blob and payload.blob.size)
+
+
+def _result(op: Operation) -> object:
+    return _gist(op.receipt) or op.reason, [image.blob.size for image in op.images]
+
+
 def _repeats(task: Task, op: Operation, earlier: Operation) -> bool:
-    if op.tool != earlier.tool or op.args != earlier.args:
+    if op.tool != earlier.tool or _gist(op.args) != _gist(earlier.args):
         return False
-    if _failed(op):
-        return _failed(earlier)  # the words of a failure often hold a time or an id
-    changed_files = op.told_n in task.snapshots
-    return (op.receipt, op.images) == (earlier.receipt, earlier.images) and not changed_files and not _waited(op)
+    changed_files, same_result = op.told_n in task.snapshots, _result(op) == _result(earlier)
+    if _failed(op):  # the words of a failure often hold a time or an id, so new ones alone are no progress
+        return _failed(earlier) and (same_result or not changed_files)
+    return same_result and not changed_files and not _waited(op)
 
 
 def _stale_turns(task: Task) -> list[list[Operation]]:

@@ -69,7 +69,14 @@ async def test_polling_with_sleeps_and_trying_again_after_edits_are_no_circles(b
 
 @pytest.mark.parametrize(
     ("command", "status", "turns"),
-    [("date +%N; exit 1", "needs_decision", 11), ("ls", "needs_decision", 31), ("echo >> log", "completed", 36)],
+    [
+        ("date +%N; exit 1", "needs_decision", 11),
+        ("ls", "needs_decision", 31),
+        ("echo >> log", "completed", 36),
+        ("seq 20000; exit 1", "needs_decision", 11),
+        ("seq 20000", "needs_decision", 31),
+        ("echo >> log; wc -l log; exit 1", "completed", 36),
+    ],
 )
 def test_commands_that_fail_or_change_nothing(agent, model, rig, command, status, turns):
     model.script = [*[shell(command)] * 35, DONE]

@@ -9,6 +9,7 @@ from deadreckon.client import Client
 from deadreckon.errors import ModelError
 from deadreckon.schemas import values
 from deadreckon.services.agent import prices
+from deadreckon.services.agent.apis.chat import ChatReader
 from deadreckon.services.projector.service import Projector
 from support.asking import CHAT, MESSAGES, RESPONSES
 from support.bench import simulated
@@ -132,3 +133,12 @@ async def test_the_metrics_have_the_tokens_and_the_cost(bench):
     measured = {metric.name: metric.samples for metric in await projectors[0].measure()}
     assert measured["model_tokens"] == {"input": 200, "output": 14, "cached": 80, "cache_write": 10, "reasoning": 4}
     assert measured["model_cost_dollars"] == 0.5
+
+
+def test_a_reply_with_its_tokens_and_no_ending_is_paid_for():
+    reader = ChatReader(1)
+    reader.take({"choices": [{"delta": {"content": "half"}}], "usage": {"prompt_tokens": 9, "completion_tokens": 2}})
+
+    answer = reader.finish()
+
+    assert (answer.ending, answer.usage.input_tokens) == ("broken", 9)

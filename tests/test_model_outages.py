@@ -128,6 +128,8 @@ def test_what_waiting_cannot_cure_fails_at_once_in_the_servers_words(agent, mode
         (429, {"message": "Request too large for gpt on tokens per min: Limit 30000, Requested 50000"}, Overflow),
         (402, {"message": "Insufficient Balance"}, ModelError),
         (502, "<html>Bad gateway</html>", Transient),
+        (500, {"message": "upstream request failed: context deadline exceeded"}, Transient),
+        (200, {"message": "The request took too long to complete"}, Transient),
         (503, None, Transient),
         (500, {"message": "Context size has been exceeded."}, Overflow),
         (500, {"message": "image input is not supported"}, BadRequest),

@@ -205,7 +205,8 @@ def test_too_long_a_request_is_compacted_however_the_server_says_so(agent, model
     assert {body["cause"] for body in agent.bodies("memory_compacted")} == {"overflow"}
 
 
-def test_no_reply_to_input_that_the_server_cut_is_used(agent, model):
+@pytest.mark.parametrize("spec", [CHAT, "openai:gpt-4.1"], ids=["own name", "alias"])
+def test_no_reply_to_input_that_the_server_cut_is_used(agent, model, spec):
     model.counts, model.window, model.truncates = True, 4096, True
     model.play = lambda body: (
         {"text": "a summary"}
@@ -213,11 +214,25 @@ def test_no_reply_to_input_that_the_server_cut_is_used(agent, model):
         else (use("read", page=len(model.requests)) if len(model.requests) < 20 else DONE)
     )
 
-    task = agent.run(CHAT, read)
+    task = agent.run(spec, read)
 
     assert (task.answer, len(agent.bodies("reply_discarded"))) == ("done", len(model.truncated))
     assert len(model.truncated) > 1
     assert not {op.args["page"] - 1 for op in task.operations} & set(model.truncated)
+
+
+@pytest.mark.parametrize("counts", [[2048, 2900, 3800], [1500, 60, 60], [5000] * 3], ids=["round", "uncached", "fixed"])
+def test_odd_counts_are_not_taken_for_a_cut(agent, model, counts):
+    replies = [*reading(2), DONE]
+    model.script = [reply | {"usage": {"input": count}} for reply, count in zip(replies, counts, strict=True)]
+
+    assert (agent.run(CHAT, read).answer, len(model.requests)) == ("done", 3)
+
+
+def test_reasoning_beyond_the_output_limit_is_no_cut(agent, model):
+    model.script = [DONE | {"usage": {"output": 1505, "reasoning": 1500}}]
+
+    assert agent.run(CHAT, model_options={"max_tokens": 1000}).answer == "done"
 
 
 def test_the_threshold_follows_the_window(agent, model):

@@ -11,8 +11,10 @@ from deadreckon.errors import ModelError
 from deadreckon.schemas.values import shorten
 from deadreckon.services.agent.model import BadRequest, Overflow, Transient
 
+# Only these words count in a server error, which may also say that a request took too long.
+_CONTEXT_FULL = re.compile(r"context[ _-]?(length|window|size|limit)|maximum context|(input|prompt) is too long", re.I)
 _OVERFLOW = re.compile(
-    r"context[ _-]?(length|window|size|limit)|maximum context|max_model_len|request_too_large|reduce the length"
+    rf"{_CONTEXT_FULL.pattern}|max_model_len|request_too_large|reduce the length"
     r"|too many (\w+ )?(tokens|images)|too much media|(model's|input|prompt) token limit|maximum (prompt|input) length"
     r"|\b(prompt|input|request|conversation|messages?)\b[^.]{0,60}(too (long|large|big)|exceed|longer than)",
     re.I,
@@ -76,7 +78,8 @@ def from_response(status: int, body: object, headers: Mapping[str, str], key_var
         return ModelError(text)
     if status in (401, 403):
         return ModelError(f"{text} (check {key_variable})")
-    if status == 413 or _PAST_THE_RATE_ALONE.search(whole) or (status in (400, 422, 500) and _OVERFLOW.search(whole)):
+    too_long = _OVERFLOW.search(whole) if status in (400, 422) else status == 500 and _CONTEXT_FULL.search(whole)
+    if status == 413 or too_long or _PAST_THE_RATE_ALONE.search(whole):
         return Overflow(text)
     if status in (400, 404, 422) or (status == 500 and _NOT_SUPPORTED.search(whole)):
         return BadRequest(text)

@@ -57,7 +57,9 @@ class ServedModel:
             raise Transient(f"the model's server sent something that is no reply: {error!r}") from error
         usage = answer.usage
         # Some servers close a call's JSON at the limit, and report a clean end.
-        at_limit = any(isinstance(most := body.get(n), int) and 0 < most <= usage.output_tokens for n in _OUTPUT_LIMITS)
+        limits = [most for name in _OUTPUT_LIMITS if isinstance(most := body.get(name), int) and most > 0]
+        visible = usage.output_tokens - usage.reasoning_tokens  # which is all that some servers limit
+        at_limit = any(most == usage.output_tokens or most <= visible for most in limits)
         return dataclasses.replace(
             answer,
             ending="cut" if at_limit and answer.ending == "whole" else answer.ending,

@@ -9,8 +9,7 @@ from deadreckon.projections.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.services.agent.model import Message, PastReply, Request
 
-# No window is smaller, so a lower count is that of a server that does not count.
-_SMALLEST_WINDOW = 1024
+_SMALLEST_WINDOW = 2000
 # Tokenizers split text at least this finely before they merge anything.
 _PIECE = re.compile(r"[^\w\n]?[^\W\d]+|\d{1,3}| ?[^\s\w]+")
 
@@ -31,19 +30,25 @@ def _texts(messages: list[Message]) -> Iterator[str]:
 
 def window_if_cut(task: Task, request: Request, messages: list[Message], counted: int) -> int | None:
     """About how many tokens the server reads, if it counted fewer than this request must have."""
-    texts = [request.system, *_texts(messages)]
-    tools = [json.dumps([tool.description, tool.parameters]) for tool in request.tools]
-    fewest, before = _fewest_tokens(texts) + _fewest_tokens(tools) // 2, 0  # templates word a schema their own way
+    texts, tools = list(_texts(messages)), [json.dumps([tool.description, tool.parameters]) for tool in request.tools]
+    fixed = _fewest_tokens([request.system]) + _fewest_tokens(tools) // 2  # templates word a schema their own way
+    fewest, before = fixed + _fewest_tokens(texts), 0
     last = memory.last_reply(task) if request.turn is not None and task.only_grew else None
-    if last is not None and last.form == request.form:
+    if last is not None and (last.model, last.form) == (task.setup.model, request.form):
         before = last.usage.input_tokens
         newest = max(index for index, message in enumerate(messages) if isinstance(message, PastReply))
         grown = before + _fewest_tokens(_texts(messages[newest:])) * 9 // 10
         fewest = max(fewest, grown - (_reasoning_tokens(task) if newest < len(messages) - 1 else 0))
-    # A count that is exactly a usual window is no chance, if the request is about that long.
-    is_clamped = 1 in (counted.bit_count(), (counted + 1).bit_count()) and counted > _SMALLEST_WINDOW
-    is_short = 0 < counted < (sum(map(len, [*texts, *tools])) // 3 if is_clamped else 0) or 0 < counted < fewest
-    return max(counted, before) if is_short and max(counted, before) >= _SMALLEST_WINDOW else None
+    # A server that cuts keeps the tools and the newest message. One that reports less counts only what is not cached.
+    kept_enough = counted >= _SMALLEST_WINDOW or before > counted >= fixed + _fewest_tokens(texts[-1:])
+    long_enough = counted < sum(len(text.encode()) for text in (request.system, *texts, *tools)) // 3
+    is_short = counted < fewest or (before > 0 and is_usual_window(counted))
+    return max(counted, before) if is_short and kept_enough and long_enough else None
+
+
+def is_usual_window(tokens: int) -> bool:
+    """A power of two, or one less."""
+    return tokens >= _SMALLEST_WINDOW and 1 in (tokens.bit_count(), (tokens + 1).bit_count())
 
 
 def _reasoning_tokens(task: Task) -> int:

@@ -36,8 +36,7 @@ class Turn:
     def __init__(self, context: Context, task: Task, form: RequestForm | None, ask: Ask, discard: Discard) -> None:
         self._context, self._task, self._form, self._ask, self._discard = context, task, form, ask, discard
         self._model = task.setup.model
-        endpoint = providers.endpoint(self._model)
-        self._may_cut_input = endpoint is not None and not endpoint.is_makers and endpoint.listing is None
+        self._endpoint = providers.endpoint(self._model)
 
     async def take(self) -> Outcome:
         task, threshold = self._task, compaction.threshold(self._task, self._form)
@@ -84,9 +83,13 @@ class Turn:
         return Accepted(answer, turn, seen, self._model, self._form)
 
     async def _window_if_cut(self, request: Request, answer: Answer) -> int | None:
-        if not self._may_cut_input:
+        endpoint, counted = self._endpoint, answer.usage.input_tokens
+        if endpoint is None or endpoint.is_makers:
             return None
-        return truncation.window_if_cut(self._task, request, await request.messages(), answer.usage.input_tokens)
+        # A known model's name is mostly that model behind a gateway, and sometimes an alias for a local one.
+        if endpoint.listing is not None and not truncation.is_usual_window(counted):
+            return None
+        return truncation.window_if_cut(self._task, request, await request.messages(), counted)
 
     async def _ask_summary(self, request: Request) -> Answer:
         answer = await self._ask(request)

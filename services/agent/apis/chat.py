@@ -153,7 +153,7 @@ class ChatReader(Reader):
         return content if isinstance(content := delta.get("content"), str) else ""
 
     def finish(self) -> Answer:
-        if self._finish is None:
+        if self._finish is None and not self._usage:  # with its tokens counted, it is paid for
             raise common.broke_off()
         message, calls = self._message, list[Body]()
         for call in self._message.pop("tool_calls", None) or ():
