@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
@@ -34,6 +34,14 @@ class Outcome:
 
 def timed_out(timeout: float, *, over: bool) -> Outcome:
     return Outcome("error", f"it timed out after {timeout:g} s", timed_out=True, over=over)
+
+
+class Meaning(NamedTuple):
+    """What a claim records of a call's arguments."""
+
+    fingerprint: str
+    aliases: tuple[str, ...] = ()
+    defaults: Payload | None = None
 
 
 def fingerprint(tool: str, canonical: bytes) -> str:

@@ -40,16 +40,40 @@ def lacks_approval(task: Task, op: Operation, now: float) -> str | None:
     # A deploy that drops the requirement does not answer a question that was already put.
     if not required and op.request is None and op.approval is None:
         return None
-    if op.approval is None:
-        if op.request is not None and op.request.revision != task.revision:
-            return f"{op.tool} needs approval, and {task.revision_cause}"
+    if (approval := op.approval) is None:
+        if op.request is not None and (cause := _revised_since(task, op, op.request.revision)):
+            return f"{op.tool} needs approval, and {cause}"
         return op.request.reason if op.request else f"{op.tool} needs approval"
-    if op.approval.revision != task.revision:
-        return f"{task.revision_cause} after {op.approval.approver} approved"
-    if now >= op.approval.expires_at:
-        return f"the approval by {op.approval.approver} expired"
+    if cause := _revised_since(task, op, approval.revision):
+        return f"{cause} after {approval.approver} approved"
+    if not may_approve(task.policy, approval.approver):
+        return f"the policy changed, and no longer names {approval.approver}, who approved"
+    if now >= min(approval.expires_at, approval.granted_at + task.policy.approval_ttl):
+        return f"the approval by {approval.approver} expired"
     return None
 
 
+def _revised_since(task: Task, op: Operation, revision: int) -> str | None:
+    """The change since then that bears on this operation, if any."""
+    changes = (task.revised.get(op.tool), task.revised.get(None))
+    return next((change.cause for change in changes if change is not None and change.number > revision), None)
+
+
 def awaits_approval(task: Task, op: Operation) -> bool:
-    return op.request is not None and op.request.revision == task.revision
+    return op.request is not None and _revised_since(task, op, op.request.revision) is None
+
+
+def is_promised(op: Operation) -> bool:
+    """Whether a person has been asked about a call that is yet to be made. Only a person may drop it."""
+    return op.state == "intended" and (op.request is not None or op.approval is not None)
+
+
+def tools_affected(before: Policy, after: Policy, tools: Iterable[str]) -> list[str]:
+    """Those that have come to need approval, or that other actors may use than before."""
+    actors = {"*", *(before.permissions or ()), *(after.permissions or ())}
+    return [
+        tool
+        for tool in tools
+        if needs_approval(after, tool) > needs_approval(before, tool)
+        or any(may_use(before, actor, tool) != may_use(after, actor, tool) for actor in actors)
+    ]

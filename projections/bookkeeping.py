@@ -1,10 +1,12 @@
 """Changes to a task that several events make: to its operations and their indexes, its pointer and its revision."""
 
+from collections.abc import Iterable
+
 from deadreckon.projections import ledger, memory, settlement
 from deadreckon.projections.ledger import Operation
-from deadreckon.projections.task import Kept, Task
+from deadreckon.projections.task import Kept, Revision, Task
 from deadreckon.schemas import events as ev
-from deadreckon.schemas.values import Snapshot
+from deadreckon.schemas.values import Clock, Snapshot
 
 _RESULTS = ev.OperationConfirmed, ev.OperationFailed, ev.OperationUnknown, ev.AttemptRefused
 
@@ -17,8 +19,8 @@ def count_op(task: Task, op_id: str) -> None:
 
 
 def add(task: Task, op: Operation) -> None:
-    op.changed_at = op.intended_at
-    task.operations[op.id] = task.open[op.id] = op
+    op.changed_at, op.intended_n = op.intended_at, task.n
+    task.operations[op.id] = task.open[op.id] = task.active[op.id] = op
     count_op(task, op.id)
 
 
@@ -31,16 +33,18 @@ def halt(task: Task, op: Operation, reason: str, at: float, actor: str) -> None:
         _tell(task, op, op.state, op.duplicates)
 
 
-def evolve_operation(task: Task, body: ev.OperationEvent, at: float, actor: str) -> None:
+def evolve_operation(task: Task, body: ev.OperationEvent, at: float, actor: str, clock: Clock | None = None) -> None:
     op = task.operations[body.op]
     state_before, duplicates_before = op.state, op.duplicates
-    ledger.evolve(op, body, at, actor, task.lease.worker if task.lease else "")
+    ledger.evolve(op, body, at, actor, task.lease.worker if task.lease else "", clock)
     if isinstance(body, ev.AttemptStarted):
         task.closed, op.claimed_n = False, task.n
         if body.contract.effect != "none" and op not in task.uncommitted:
             task.uncommitted.append(op)
         if body.attempt == 1 and body.contract.effect == "external" and not body.contract.repeatable:
-            task.by_fingerprint.setdefault(body.fingerprint, []).append(op)
+            guard(task, op)
+        if op.name and task.lease and task.lease.follows_path and body.contract.effect != "none":
+            task.program.path[op.intended_n] = op.name
     elif isinstance(body, _RESULTS):
         task.stall = None
         if body.snapshot is not None or not task.setup.has_workspace:
@@ -58,10 +62,18 @@ def evolve_operation(task: Task, body: ev.OperationEvent, at: float, actor: str)
     _tell(task, op, state_before, duplicates_before)
 
 
+def guard(task: Task, op: Operation) -> None:
+    """Put it under the repeat guard."""
+    for fingerprint in filter(None, (op.fingerprint, *op.aliases)):
+        task.by_fingerprint.setdefault(fingerprint, []).append(op)
+
+
 def index(task: Task, op: Operation) -> None:
     watched = op.owner is None and settlement.needs_watching(op)
+    is_open = op.state in ("intended", "attempted", "unknown")
     memberships = (
-        (task.open, op.state in ("intended", "attempted", "unknown")),
+        (task.open, is_open),
+        (task.active, is_open and not settlement.is_at_rest(op, task.updated_at)),
         (task.watched, watched),
         (task.unverified, op.owner is None and not watched and settlement.needs_verifying(op)),
     )
@@ -103,8 +115,10 @@ def move_pointer(task: Task, snapshot: Snapshot | None, at: float) -> None:
         task.git = task.n, snapshot.git
 
 
-def revise(task: Task, cause: str) -> None:
-    task.revision, task.revision_cause = task.revision + 1, cause
+def revise(task: Task, cause: str, tools: Iterable[str | None] = (None,)) -> None:
+    """Approvals of these tools lapse. None stands for all."""
+    task.revision += 1
+    task.revised |= dict.fromkeys(tools, Revision(task.revision, cause))
 
 
 def give_access_back(task: Task) -> None:

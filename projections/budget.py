@@ -16,8 +16,15 @@ def _limit(task: Task) -> tuple[str, str] | None:
     if setup.max_cost is not None and spent.cost is not None and spent.cost >= setup.max_cost:
         return f"{dollars(spent.cost)} is spent, and the limit is {dollars(setup.max_cost)}", " --max-cost USD"
     if setup.max_cost is not None and task.asking.unpriced:
-        return "the model's server reported no tokens, so the limit of cost cannot be kept", " --max-cost inf"
+        return (
+            "the last reply came with no cost, or its server reported no tokens, so the limit of cost cannot be kept",
+            " --max-cost inf",
+        )
     return None
+
+
+def is_limited(task: Task) -> bool:
+    return (task.setup.max_turns, task.setup.max_tokens, task.setup.max_cost) != (None, None, None)
 
 
 def flag_to_raise(task: Task) -> str:
@@ -27,7 +34,13 @@ def flag_to_raise(task: Task) -> str:
 
 def limit_reached(task: Task) -> str | None:
     if (limit := _limit(task)) is not None:
-        return f"{limit[0]}. To go on: deadreckon resume {task.id}{limit[1]}"
+        setting = limit[1].split()[0].strip("-").replace("-", "_")
+        way_on = (
+            f"raise the setting {setting}, and run its program again"
+            if task.setup.own_loop
+            else f"deadreckon resume {task.id}{limit[1]}"
+        )
+        return f"{limit[0]}. To go on: {way_on}"
     if task.asking.cut_short_turns >= _UNUSABLE_REPLIES:
         return f"the model's last {_UNUSABLE_REPLIES} replies were cut off. Raise its output limit in [model_options]."
     return None

@@ -5,12 +5,14 @@ from itertools import takewhile
 
 from msgspec import Struct
 
-from deadreckon.projections import authority, forking, memory, reconciliation, settlement
+from deadreckon.projections import authority, clocks, forking, memory, reconciliation, settlement
+from deadreckon.projections.attempts import Meaning
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.settlement import AskPerson, Confirm, Fail, LookUp, Resend, WaitUntil
 from deadreckon.projections.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
+from deadreckon.schemas.values import Clock
 
 SLEEP_TOOL = "sleep"
 MAX_SLEEP_SECONDS = 366 * 86_400
@@ -83,11 +85,11 @@ def next_action(task: Task, now: float, can_run: CanRun | None = None) -> Action
             return Dispatch((op,))
         if reconciliation.may_go_on(task, op, now):
             return CarryDoubt(op)
-    undos = [op for op in task.open.values() if op.by_person and op.told is None and can_run(op)]
+    undos = [op for op in task.active.values() if op.by_person and op.told is None and can_run(op)]
     if undos and not isinstance(action := _next_call(task, undos, now), Idle):
         return action
     if task.setup.own_loop and not task.exchange_over:
-        calls = [op for op in task.open.values() if op.state == "intended" and can_run(op)]
+        calls = [op for op in task.active.values() if op.state == "intended" and can_run(op)]
         return _next_call(task, calls, now) if calls else Idle()
     if not task.exchange_over and not task.paused:
         pending = [op for op in task.batch if op.told is None]
@@ -115,7 +117,7 @@ def needs_worker(task: Task, now: float) -> bool:
 def holding(task: Task) -> Operation | None:
     """The unknown outside action that keeps new ones from starting."""
     return next(
-        (op for op in task.open.values() if op.state == "unknown" and op.external and not op.doubt_accepted), None
+        (op for op in task.active.values() if op.state == "unknown" and op.external and not op.doubt_accepted), None
     )
 
 
@@ -173,13 +175,15 @@ def refusal(op: Operation, reason: str) -> ev.OperationEvent:
 
 
 def gate(
-    task: Task, op: Operation, fingerprint: str, epoch: int, now: float, can_run: CanRun | None = None
-) -> ev.OperationEvent | None:
+    task: Task, op: Operation, meaning: Meaning, epoch: int, now: float, clock: Clock, can_run: CanRun | None = None
+) -> ev.OperationEvent | ev.ClockStepped | None:
     """The claim for the operation's next attempt, or what stands in its way. Every attempt passes through here."""
+    if (op.attempts or op.approval) and clocks.is_news(task, clock):  # a key or an approval may be older than it seems
+        return ev.ClockStepped()
     contract = reconciliation.contract_today(task, op)
     if contract is None or not _is_due(task, op, now, can_run):
         return None
-    if op.state == "intended" and (earlier := _repeated(task, op, fingerprint)) is not None:
+    if op.state == "intended" and (earlier := _repeated(task, op, meaning)) is not None:
         return ev.OperationCancelled(op.id, memory.repeat_refusal(earlier), repeats=earlier.id)
     if forbidden := authority.lacks_permission(task, op):
         if op.state == "intended" and op.approval is None and op.request is None:
@@ -187,7 +191,8 @@ def gate(
         return ev.ApprovalRequested(op.id, task.revision, forbidden)
     if unapproved := authority.lacks_approval(task, op, now):
         return ev.ApprovalRequested(op.id, task.revision, unapproved)
-    return ev.AttemptStarted(op.id, len(op.attempts) + 1, epoch, contract, fingerprint)
+    first = Meaning(meaning.fingerprint) if op.attempts else meaning
+    return ev.AttemptStarted(op.id, len(op.attempts) + 1, epoch, contract, *first)
 
 
 def _is_due(task: Task, op: Operation, now: float, can_run: CanRun | None) -> bool:
@@ -197,8 +202,9 @@ def _is_due(task: Task, op: Operation, now: float, can_run: CanRun | None) -> bo
     return isinstance(action, Dispatch) and any(other is op for other in action.ops)
 
 
-def _repeated(task: Task, op: Operation, fingerprint: str) -> Operation | None:
-    twins = [twin for twin in task.by_fingerprint.get(fingerprint, ()) if twin is not op]
+def _repeated(task: Task, op: Operation, meaning: Meaning) -> Operation | None:
+    found = (twin for each in (meaning.fingerprint, *meaning.aliases) for twin in task.by_fingerprint.get(each, ()))
+    twins = sorted((twin for twin in found if twin is not op), key=lambda twin: twin.claimed_n)
     if unknown := next((twin for twin in twins if twin.state == "unknown"), None):
         return unknown
     standing = [twin for twin in twins if twin.state == "confirmed" and twin.undone_by is None]

@@ -1,16 +1,18 @@
 """`evolve`: how each event changes a task. It works in place, so that an event costs the same at any age."""
 
-from deadreckon.projections import ledger, memory, reconciliation, rewinding
+from deadreckon.projections import clocks, ledger, memory, reconciliation, rewinding
 from deadreckon.projections.bookkeeping import (
     add,
     evolve_operation,
     give_access_back,
     halt,
+    index,
     move_pointer,
-    revise,
 )
 from deadreckon.projections.fold_asking import evolve_asking, start_afresh, take_reply
+from deadreckon.projections.fold_authority import evolve_authority
 from deadreckon.projections.fold_history import finish_fork, inherit, rewind
+from deadreckon.projections.fold_program import evolve_program, forget_failure, take_call, take_step
 from deadreckon.projections.ledger import Attempt, Operation
 from deadreckon.projections.task import Job, Kept, Lease, Said, Task, Withdrawal
 from deadreckon.schemas import events as ev
@@ -23,6 +25,8 @@ _UPKEEP = ev.CleanupStarted, ev.CleanupFinished
 
 def evolve(task: Task, event: Event) -> None:
     body, at, actor = event.body, event.at, event.envelope.actor
+    clock = event.envelope.clock
+    clocks.observe(task, at, clock)
     if not isinstance(body, _UPKEEP):
         task.updated_at = at
     if event.envelope.request is not None:
@@ -31,7 +35,7 @@ def evolve(task: Task, event: Event) -> None:
         task.operations[body.op].claim_request = event.envelope.request
     match body:
         case ev.OperationEvent():
-            evolve_operation(task, body, at, actor)
+            evolve_operation(task, body, at, actor, clock)
         case ev.ModelReplied():
             take_reply(task, body, at)
         case ev.ReplyDiscarded() | ev.ModelUnavailable() | ev.ModelCircled() | ev.MemoryCompacted():
@@ -41,13 +45,13 @@ def evolve(task: Task, event: Event) -> None:
             task.prompt, task.prompt_hash, task.setup = body.prompt, body.prompt_hash, body.setup
             task.origin, task.forking = body.origin, body.origin is not None
         case ev.CallIntended():
-            _take_call(task, body, at)
+            take_call(task, body, at)
         case ev.StepRecorded():
-            _take_step(task, body, at)
-        case ev.ProgramFinished():
-            task.answer = body.answer
-            for op in [op for op in task.open.values() if op.state == "intended" and not op.by_person]:
-                halt(task, op, "the program finished without it", at, actor)
+            take_step(task, body, at)
+        case ev.StepStarted() | ev.StepFailed() | ev.PathLeft() | ev.PathClosed() | ev.ProgramFinished():
+            evolve_program(task, body, at, actor)
+        case ev.ToolsLoaded() | ev.PolicyLoaded() | ev.LooseningWithheld() | ev.ChangeAccepted():
+            evolve_authority(task, body)
         case ev.TaskRewound():
             rewind(task, body, at, actor)
         case ev.HistoryInherited():
@@ -60,8 +64,9 @@ def evolve(task: Task, event: Event) -> None:
                 task.setup, task.only_grew, task.asking.unpriced = body.setup, False, False
             if task.failure is not None or task.asking.needs_person:  # a mere restart forgives nothing
                 start_afresh(task)
-            task.closed = task.closed and task.failure is None
-            task.failure, task.question = None, None
+            if not body.keeps_failure:
+                task.closed, task.failure = task.closed and task.failure is None, None
+            task.question = None
             task.files_choice, task.recovery_wanted = body.files or task.files_choice, True
             task.paused = False
             for op in task.open.values():
@@ -77,34 +82,40 @@ def evolve(task: Task, event: Event) -> None:
             _stop(task, body, at, actor)
         case ev.TaskFailed():
             task.failure, task.stall, task.outage = body, None, None
-            if (failed := task.calls.get(body.call or "")) is not None and failed.state in ("failed", "cancelled"):
-                del task.calls[failed.name or ""]
+            if body.phase == "program":
+                forget_failure(task, body.call)
         case ev.TaskStalled():
             task.stall = body
         case ev.ExchangeClosed():
             task.closed, task.stall, task.outage = True, None, None
             move_pointer(task, body.snapshot, at)
         case ev.LeaseAcquired():
-            task.epoch, task.lease, task.released = (
-                body.epoch,
-                Lease(body.epoch, body.worker, program=body.program),
-                False,
-            )
+            task.lease = Lease(body.epoch, body.worker, False, body.program, body.follows_path, task.n)
+            task.epoch, task.released, task.lapsed = body.epoch, False, None
             task.last_worker, task.stall = body.worker, None
+            if body.program:
+                task.program.command, task.program.on_demand, task.program.left = body.command, body.on_demand, None
+        case ev.LeaseRegained():
+            task.lease, task.lapsed = task.lapsed, None
         case ev.LeaseReleased() | ev.LeaseExpired():
+            lapsed = isinstance(body, ev.LeaseExpired) and task.lease is not None and task.lease.program
+            task.lapsed = task.lease if lapsed else None
             end_lease(task, at)
             task.released = isinstance(body, ev.LeaseReleased)
-            for op in (*task.open.values(), *task.watched.values(), *task.unverified.values()):
+            for op in (*task.active.values(), *task.watched.values(), *task.unverified.values()):
                 if op.order == "lookup" and isinstance(body, ev.LeaseExpired):
                     op.order, op.lookups_cut_off = None, op.lookups_cut_off + 1
         case ev.WorkerEnded():
-            for attempt in (attempt for op in task.open.values() for attempt in op.attempts):
-                if attempt.worker == body.worker and attempt.over_at is None:
-                    attempt.over_at = at
+            for op in list(task.active.values()):
+                for attempt in op.attempts:
+                    if attempt.worker == body.worker and attempt.over_at is None:
+                        ledger.note_over(op, attempt, at, clock)
+                index(task, op)
         case ev.RecoveryFinished() if task.lease is not None:
             task.lease.ready, task.recovery_wanted, task.stall = True, False, None
             if task.has_access(body.epoch):  # else the workspace was left as it was
                 task.uncommitted.clear()
+                task.program.steps_under_way.clear()
         case ev.TaskHeld():
             _hold(task, body, at, actor)
         case ev.HoldReleased():
@@ -135,19 +146,11 @@ def evolve(task: Task, event: Event) -> None:
                 task.note(note)
             task.workspace_path, task.workspace_epoch, task.files_choice = body.path, task.epoch, None
             task.going_back = False
+            task.program.steps_under_way.clear()
             for op in task.uncommitted:
                 op.changes_kept = body.action == "kept" and not op.external
             task.uncommitted.clear()
             move_pointer(task, body.snapshot, at)
-        case ev.ToolsLoaded():
-            only_adds = task.setup.own_loop and all(body.contracts.get(name) == c for name, c in task.contracts.items())
-            if task.definitions is not None and not only_adds:
-                revise(task, _tools_change(task, body))
-            task.contracts, task.definitions, task.reach = body.contracts, body.definitions, body.reach
-            task.only_grew = False
-        case ev.PolicyLoaded():
-            task.policy = body.policy
-            revise(task, "the policy changed")
         case ev.UndoRequested():
             undone = task.operations[body.undoes]
             add(task, Operation(body.op, body.key, undone.tool, undone.args, actor, at, undoes=undone.id))
@@ -159,7 +162,7 @@ def evolve(task: Task, event: Event) -> None:
         case ev.JobStarted():
             task.jobs[body.job] = Job(body.job, body.op, body.host, body.command)
         case ev.JobEnded():
-            task.jobs[body.job].ended = body
+            task.jobs[body.job].ended, task.jobs[body.job].ended_at = body, at
             task.note(f"{body.job} {memory.job_ending(body)}.")
     if not task.forking and not task.setup.own_loop:
         rewinding.keep_moment(task)
@@ -183,27 +186,7 @@ def _hold(task: Task, body: ev.TaskHeld, at: float, actor: str) -> None:
             reason = "the backup may lack an attempt"
             attempt = Attempt(len(op.attempts) + 1, body.since.timestamp(), 0, "", contract, "lost", reason, at)
             ledger.cast_doubt(op, attempt, at, actor)
-
-
-def _tools_change(task: Task, body: ev.ToolsLoaded) -> str:
-    before, after = task.contracts.keys(), body.contracts.keys()
-    details = [f"{name} is gone" for name in sorted(before - after)]
-    details += [f"{name} is new" for name in sorted(after - before)]
-    return "the tools changed" + (f" ({', '.join(details[:10])})" if details else "")
-
-
-def _take_call(task: Task, body: ev.CallIntended, at: float) -> None:
-    op = Operation(body.op, body.key, body.tool, body.args, task.owner, at, task.turns or None, body.repeat_of)
-    op.name, op.digest, op.guarded = body.name, body.digest, body.guarded
-    add(task, op)
-    task.calls[body.name], task.answer, task.closed = op, None, False
-
-
-def _take_step(task: Task, body: ev.StepRecorded, at: float) -> None:
-    task.steps[body.name], task.answer, task.closed, task.stall = body, None, False, None
-    task.turns += body.kind == "turn"
-    task.spent.add(body.usage)
-    move_pointer(task, body.snapshot, at)
+            index(task, op)
 
 
 def _stop(task: Task, body: ev.StopRequested, at: float, actor: str) -> None:

@@ -9,7 +9,7 @@ from deadreckon.schemas.values import Usage
 
 
 def start_afresh(task: Task) -> None:
-    task.asking = Asking(since=len(task.memory))
+    task.asking = Asking(since=len(task.memory), unpriced=task.asking.unpriced)
 
 
 def _pay(task: Task, usage: Usage) -> None:

@@ -6,6 +6,7 @@ from deadreckon.projections import forking, memory, rewinding
 from deadreckon.projections.bookkeeping import (
     count_op,
     give_access_back,
+    guard,
     halt,
     index,
     move_pointer,
@@ -58,8 +59,8 @@ def finish_fork(task: Task, body: ev.TaskForked, at: float) -> None:
     for op in task.operations.values():
         index(task, op)
         count_op(task, op.id)
-        if op.external and op.fingerprint is not None and not op.attempts[0].contract.repeatable:
-            task.by_fingerprint.setdefault(op.fingerprint, []).append(op)
+        if op.external and not op.attempts[0].contract.repeatable:
+            guard(task, op)
     unread = [entry for entry in task.memory[body.read :] if isinstance(entry, Said)]
     compaction = Compaction(body.keep_from, body.recap) if body.recap else None
     _remember(

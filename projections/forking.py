@@ -27,7 +27,7 @@ def bequest(parent: Task, n: int) -> tuple[list[ev.Body], ev.TaskForked]:
     ]
     bodies: list[ev.Body] = [ev.PolicyLoaded(parent.policy)]
     if parent.definitions is not None:
-        bodies.append(ev.ToolsLoaded(parent.contracts, parent.definitions, parent.reach))
+        bodies.append(ev.ToolsLoaded(parent.contracts, parent.definitions, parent.reach, parent.shapes))
     bodies += [ev.HistoryInherited(operations=tuple(operations[part])) for part in _parts(operations)]
     wire = [
         ev.Remembered(said=e.content, by_person=e.by_person) if isinstance(e, Said) else ev.Remembered(e)
@@ -85,6 +85,8 @@ def _handed_down(parent: Task, op: Operation, retold: str | None) -> ev.Inherite
         reason=reason,
         receipt=op.receipt,
         fingerprint=op.fingerprint,
+        aliases=op.aliases,
+        defaults=op.defaults,
         told=Payload(retold or op.told or "outcome unknown"),
         told_error=op.told_error and retold is None,
         undoes=op.undoes,
@@ -116,6 +118,8 @@ def inherited(given: ev.InheritedOperation, n: int) -> Operation:
         changed_n=n,
         reason=given.reason,
         fingerprint=given.fingerprint,
+        aliases=given.aliases,
+        defaults=given.defaults,
         attempts=attempts,
         receipt=given.receipt,
         images=given.images,
@@ -143,7 +147,7 @@ def objection(task: Task, body: ev.HistoryInherited | ev.TaskForked) -> str | No
 
 def open_doubts(task: Task) -> list[Operation]:
     """Inherited unknowns, which their owners may yet settle."""
-    return [op for op in task.open.values() if op.owner is not None]
+    return [op for op in task.active.values() if op.owner is not None]
 
 
 def verdict_of_owner(op: Operation, owner: Task) -> ev.OperationEvent | None:

@@ -13,7 +13,20 @@ from deadreckon.schemas.values import Payload
 
 class Item(Struct, frozen=True, kw_only=True):
     task: str
-    kind: Literal["unknown", "approval", "duplicate", "workspace", "log", "held", "failure", "circles"]
+    kind: Literal[
+        "unknown",
+        "approval",
+        "duplicate",
+        "workspace",
+        "log",
+        "held",
+        "failure",
+        "circles",
+        "unattended",
+        "unmade",
+        "path",
+        "change",
+    ]
     op: str | None = None
     tool: str | None = None
     args: object = None
@@ -30,11 +43,48 @@ def bare_tool_hint(tool: str) -> str:
 
 def items(task: Task, now: float) -> list[Item]:
     found = [item for op in task.operations.values() if (item := _about_operation(task, op, now))]
-    return found if (whole := _about_task(task, now)) is None else [whole, *found]
+    return [*filter(None, (_about_task(task, now), _about_loosening(task, now))), *found]
+
+
+def has_more_than_status(task: Task, now: float) -> bool:
+    """Whether it has an item that its status does not show, without going through its whole ledger."""
+    about_calls = (_about_operation(task, op, now) for op in task.active.values())
+    return bool(task.withheld) or status.is_unattended(task, now) or any(about_calls)
+
+
+def _age(task: Task, now: float) -> float:
+    return round(max(0.0, now - task.updated_at), 1)
+
+
+def commands_to_go_on(task: Task) -> list[str]:
+    """For a task that no question holds."""
+    if task.foreign is not None:
+        return []
+    if task.forking and task.origin is not None:
+        return [f"deadreckon fork {task.origin.task} --at {task.origin.at} --id {task.id}"]
+    if task.setup.own_loop:
+        return [task.program.command] if task.program.command else []
+    if task.setup.pool is not None and task.stall is not None and task.stall.phase == "worker":
+        return [f"deadreckon serve agent executor snapshotter --pool {task.setup.pool}"]
+    return [f"deadreckon resume {task.id}{flag_to_raise(task)}"]
+
+
+def _about_loosening(task: Task, now: float) -> Item | None:
+    if not task.withheld:
+        return None
+    return Item(
+        task=task.id,
+        kind="change",
+        age_seconds=_age(task, now),
+        text=f"a change to its {' and '.join(task.withheld)} allows more than before, and the task could have made it",
+        evidence=[line for each in task.withheld.values() for line in each.details],
+        commands=[f'deadreckon accept {task.id} --note "..."'],
+        hint="Until then only what tightens is in force. If you did not make the change, put the file back.",
+    )
 
 
 def _about_task(task: Task, now: float) -> Item | None:
-    age = round(max(0.0, now - task.updated_at), 1)
+    age = _age(task, now)
     if task.strays:
         return Item(
             task=task.id,
@@ -65,9 +115,17 @@ def _about_task(task: Task, now: float) -> Item | None:
             hint="Whatever is replaced is saved first, and the command that brings it back is printed.",
         )
     if task.failure is not None:
-        commands = [f"deadreckon resume {task.id}{flag_to_raise(task)}"]
+        reason, commands = task.failure.reason, commands_to_go_on(task)
+        return Item(task=task.id, kind="failure", age_seconds=age, text=reason, evidence=[], commands=commands)
+    if task.program.left is not None and not task.stopped:
         return Item(
-            task=task.id, kind="failure", age_seconds=age, text=task.failure.reason, evidence=[], commands=commands
+            task=task.id,
+            kind="path",
+            age_seconds=age,
+            text=task.program.left.reason,
+            evidence=[],
+            commands=[f'deadreckon accept {task.id} --note "..."', *commands_to_go_on(task)],
+            hint="Accept only a change of code that was meant. Otherwise make it take the same path, and run it again.",
         )
     if task.asking.needs_person and not task.stopped:
         return Item(
@@ -83,6 +141,11 @@ def _about_task(task: Task, now: float) -> Item | None:
             ],
             hint="Tell it how to go on, or remove the cause and resume it.",
         )
+    if status.is_unattended(task, now):
+        text = f"it will not go on by itself: {status.standing(task, now).reason or 'an undo or a revoke is to be run'}"
+        ending = [f"deadreckon stop {task.id}"] if task.readable and not task.stopped else []
+        commands = [*commands_to_go_on(task), *ending]
+        return Item(task=task.id, kind="unattended", age_seconds=age, text=text, evidence=[], commands=commands)
     return None
 
 
@@ -92,7 +155,7 @@ def _outside_tools(task: Task) -> list[str]:
 
 def _about_operation(task: Task, op: Operation, now: float) -> Item | None:
     def item(
-        kind: Literal["unknown", "approval", "duplicate"],
+        kind: Literal["unknown", "approval", "duplicate", "unmade"],
         since: float,
         text: str,
         *commands: str,
@@ -114,6 +177,10 @@ def _about_operation(task: Task, op: Operation, now: float) -> Item | None:
     subject = f"{op.owner or task.id} {op.id}"
     if op.request is not None and authority.awaits_approval(task, op):
         return item("approval", op.requested_at, f"waits: {op.request.reason}", f"approve {subject}", f"deny {subject}")
+    if authority.is_promised(op) and op.name is not None and task.lease is None:
+        text = "is approved" if op.approval else "needs approval anew"
+        hint = "Run the program again, so that it makes this call. Or deny it."
+        return item("unmade", op.changed_at, f"{text}, and the program has not made it", f"deny {subject}", hint=hint)
     if op.state == "unknown" and op.resolved_by is not None and op.doubt_accepted:
         return None  # a person has seen it; it stays in the status
     if (question := status.question_about(task, op, now)) is not None:

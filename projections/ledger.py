@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract
-from deadreckon.schemas.values import Image, Payload
+from deadreckon.schemas.values import Clock, Image, Payload
 
 State = Literal["intended", "attempted", "confirmed", "failed", "unknown", "cancelled"]
 Outcome = Literal["open", "succeeded", "refused", "lost", "absent"]
@@ -37,6 +37,10 @@ class Attempt(Struct, gc=False):
     over_at: float | None = None
     """When its code was known to have stopped. Until then it may still send."""
     retry_after: float | None = None
+    clock: Clock | None = None
+    over_clock: Clock | None = None
+    lookups_before_over: int = 0
+    """How many its operation had had by `over_at`."""
 
 
 class Lookup(Struct, frozen=True):
@@ -47,6 +51,7 @@ class Lookup(Struct, frozen=True):
     retry_after: float | None
     after_attempt: int
     after_verdict: bool
+    clock: Clock | None = None
 
 
 class Evidence(Struct, frozen=True):
@@ -60,6 +65,7 @@ class Approval(Struct, frozen=True):
     approver: str
     revision: int
     expires_at: float
+    granted_at: float = 0.0
 
 
 class Operation(Struct, gc=False):
@@ -86,12 +92,17 @@ class Operation(Struct, gc=False):
     state: State = "intended"
     changed_at: float = 0.0
     changed_n: int = 0
+    intended_n: int = 0
     claimed_n: int = 0
     """The position of its last claim."""
     claim_request: str | None = None
     """The id of the command that made that claim, if a worker outside did."""
     reason: str = ""
     fingerprint: str | None = None
+    aliases: tuple[str, ...] = ()
+    defaults: Payload | None = None
+    set_back: float = 0.0
+    """By how much clocks have been set back since its first attempt. Its key is that much older than it seems."""
     attempts: list[Attempt] = field(default_factory=list)
     lookups: list[Lookup] = field(default_factory=list)
     evidence: list[Evidence] = field(default_factory=list)
@@ -151,7 +162,7 @@ class Operation(Struct, gc=False):
     @property
     def under_one_key(self) -> bool:
         """Whether every attempt began while the service honoured the first one's key."""
-        first = self.attempts[0].started_at
+        first = self.attempts[0].started_at - self.set_back
         return all(a.contract.key_ttl is not None and a.started_at < first + a.contract.key_ttl for a in self.attempts)
 
     @property
@@ -210,37 +221,41 @@ def objection(op: Operation, body: ev.OperationEvent) -> str | None:
     return None
 
 
-def evolve(op: Operation, body: ev.OperationEvent, at: float, actor: str, worker: str) -> None:
+def evolve(op: Operation, body: ev.OperationEvent, at: float, actor: str, worker: str, clock: Clock | None) -> None:
     target = target_state(op, body)
-    _record(op, body, at, actor, worker)
+    _record(op, body, at, actor, worker, clock)
     if target is not None:
         op.state, op.changed_at, op.order = target, at, None
         op.asked = op.retry_allowed = False
         op.request = None
 
 
-def _record(op: Operation, body: ev.OperationEvent, at: float, actor: str, worker: str) -> None:
+def _record(op: Operation, body: ev.OperationEvent, at: float, actor: str, worker: str, clock: Clock | None) -> None:
     def note(kind: str, text: str) -> None:
         op.evidence.append(Evidence(at, kind, actor, text))
 
     match body:
         case ev.AttemptStarted():
-            op.attempts.append(Attempt(body.attempt, at, body.epoch, worker, body.contract))
+            op.attempts.append(Attempt(body.attempt, at, body.epoch, worker, body.contract, clock=clock))
+            if body.attempt == 1:
+                op.aliases, op.defaults = body.aliases, body.defaults
             op.fingerprint, op.reason = body.fingerprint, ""
         case ev.AttemptRefused():
-            _end_attempt(op, "refused", at, body.reason, retry_after=body.retry_after)
+            _end_attempt(op, "refused", at, clock, body.reason, retry_after=body.retry_after)
             note("refusal", f"attempt {len(op.attempts)} was refused: {body.reason}")
         case ev.OperationConfirmed():
-            _end_attempt(op, "succeeded", at, "")
+            _end_attempt(op, "succeeded", at, clock, "")
+            if op.state == "unknown" and body.evidence is None and op.attempts:  # under a lease that was regained
+                op.attempts[-1].outcome = "succeeded"
             op.receipt, op.reason, op.images = body.receipt, body.evidence or "", body.images
             if body.evidence:
                 note("verdict", body.evidence)
         case ev.OperationFailed():
             if op.state == "unknown":
                 note("verdict", body.reason)
-            _end_attempt(op, "refused", at, body.reason)
+            _end_attempt(op, "refused", at, clock, body.reason)
         case ev.OperationUnknown():
-            _end_attempt(op, "lost", at, body.reason, over=body.over, retry_after=body.retry_after)
+            _end_attempt(op, "lost", at, clock, body.reason, over=body.over, retry_after=body.retry_after)
             note("lost", f"attempt {len(op.attempts)}: {body.reason}")
         case ev.OperationCancelled():
             op.reason, op.repeats = body.reason, body.repeats
@@ -255,13 +270,13 @@ def _record(op: Operation, body: ev.OperationEvent, at: float, actor: str, worke
         case ev.EvidenceRecorded(kind="output"):
             op.printed = body.content
         case ev.EvidenceRecorded():
-            _learn_late(op, body, at)
+            _learn_late(op, body, at, clock)
             note(f"late_{body.kind}", f"attempt {body.attempt} ended with this {body.kind}: {body.content.text[:500]}")
         case ev.StepOrdered():
             op.order = body.step
             op.asked = op.asked or body.step == "ask"
         case ev.LookupFinished():
-            place = len(op.attempts), op.state in ("confirmed", "failed")
+            place = len(op.attempts), op.state in ("confirmed", "failed"), clock
             op.lookups.append(Lookup(body.started.timestamp(), at, body.found, body.error, body.retry_after, *place))
             op.order, op.look_now, op.lookups_cut_off = None, False, 0
             if body.receipts and op.receipt is None:
@@ -271,7 +286,7 @@ def _record(op: Operation, body: ev.OperationEvent, at: float, actor: str, worke
         case ev.ApprovalRequested():
             op.request, op.requested_at, op.approval = body, at, None
         case ev.ApprovalGranted():
-            op.request, op.approval = None, Approval(actor, body.revision, body.expires.timestamp())
+            op.request, op.approval = None, Approval(actor, body.revision, body.expires.timestamp(), at)
             note("approval", _with_note(f"approved by {actor}", body.note))
         case ev.ApprovalDenied():
             op.request, op.approval, op.halted, op.retry_allowed = None, None, True, False
@@ -284,7 +299,14 @@ def _with_note(text: str, note: str) -> str:
 
 
 def _end_attempt(
-    op: Operation, outcome: Outcome, at: float, reason: str, *, over: bool = True, retry_after: float | None = None
+    op: Operation,
+    outcome: Outcome,
+    at: float,
+    clock: Clock | None,
+    reason: str,
+    *,
+    over: bool = True,
+    retry_after: float | None = None,
 ) -> None:
     op.reason = reason
     if op.state != "attempted":
@@ -294,12 +316,16 @@ def _end_attempt(
     if attempt.outcome == "open":  # evidence may have come before the commit
         attempt.outcome = outcome
     if over and attempt.over_at is None:
-        attempt.over_at = at
+        note_over(op, attempt, at, clock)
 
 
-def _learn_late(op: Operation, body: ev.EvidenceRecorded, at: float) -> None:
+def note_over(op: Operation, attempt: Attempt, at: float, clock: Clock | None) -> None:
+    attempt.over_at, attempt.over_clock, attempt.lookups_before_over = at, clock, len(op.lookups)
+
+
+def _learn_late(op: Operation, body: ev.EvidenceRecorded, at: float, clock: Clock | None) -> None:
     attempt = op.attempts[body.attempt - 1]
-    attempt.over_at = at
+    note_over(op, attempt, at, clock)
     if not op.external:
         return  # ONE-COMMIT: such a result is worth nothing without the files that it describes
     if body.kind == "receipt":

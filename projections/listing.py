@@ -62,7 +62,7 @@ def asked_at(task: Task, item: inbox.Item) -> float:
 
 def _next_change(task: Task, now: float) -> float | None:
     times = [reconciliation.next_timer(task, now), getattr(dispatch.next_action(task, now), "until", None)]
-    for op in task.open.values():
+    for op in task.active.values():
         times += [op.approval.expires_at if op.approval else None, settlement.retry_at(op) if op.attempts else None]
     return min((at for at in times if at is not None and at > now), default=None)
 

@@ -1,6 +1,8 @@
 """Which events are also published as notices, for alerts."""
 
-from deadreckon.projections import story
+from collections.abc import Iterator
+
+from deadreckon.projections import inbox, status, story
 from deadreckon.projections.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
@@ -25,12 +27,20 @@ _KINDS: dict[type[ev.Body], str] = {
     ev.TaskStalled: "stalled",
     ev.CheckpointFailed: "checkpoint",
     ev.ExchangeClosed: "finished",
+    ev.PathLeft: "decision",
 }
+# Not a submission or a resume, whose sender is about to bring a worker.
+_MAY_LEAVE_UNATTENDED = (
+    *(ev.LeaseExpired, ev.LeaseReleased, ev.MessageSent, ev.HoldReleased, ev.ChainRepaired, ev.ChangeAccepted),
+    *(ev.ApprovalGranted, ev.ApprovalDenied, ev.OperationResolved, ev.UndoRequested, ev.RevokeRequested),
+)
 
 
 def _kind(task: Task, body: ev.Body) -> str | None:
     match body:
         case ev.StepOrdered(step="ask") | ev.ModelCircled(ask=True):
+            return "decision"
+        case ev.LooseningWithheld() if body.digest is not None:
             return "decision"
         case ev.CleanupFinished() if body.damage:
             return "damage"
@@ -41,8 +51,17 @@ def _kind(task: Task, body: ev.Body) -> str | None:
     return _KINDS.get(type(body))
 
 
-def notice_for(task: Task, event: Event) -> Notice | None:
-    if event.body is None or (kind := _kind(task, event.body)) is None:
-        return None
-    op = getattr(event.body, "op", None)
-    return Notice(1, kind, task.id, event.envelope.n, event.envelope.actor, story.describe(task, event), op)
+def _kinds(task: Task, event: Event) -> Iterator[str]:
+    if event.body is not None and (kind := _kind(task, event.body)) is not None:
+        yield kind
+    if isinstance(event.body, _MAY_LEAVE_UNATTENDED) and status.is_unattended(task, event.at):
+        yield "unattended"
+
+
+def notices_for(task: Task, event: Event) -> Iterator[Notice]:
+    for kind in _kinds(task, event):
+        if kind == "unattended":
+            text = "; ".join([status.standing(task, event.at).reason, *inbox.commands_to_go_on(task)])
+        else:
+            text = story.describe(task, event)
+        yield Notice(1, kind, task.id, event.envelope.n, event.envelope.actor, text, getattr(event.body, "op", None))

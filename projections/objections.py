@@ -41,6 +41,8 @@ def objection(task: Task, body: ev.Body) -> str | None:
             return f"event {body.at} has no snapshot"
         case ev.RecoveryFinished() | ev.LeaseReleased() | ev.LeaseExpired() if not task.holds(body.epoch):
             return _fenced(body.epoch)
+        case ev.LeaseRegained() if not task.may_regain(body.epoch):
+            return _fenced(body.epoch)
         case ev.LeaseAcquired() if task.lease is not None or body.epoch <= task.epoch:
             return f"lease {body.epoch} cannot follow lease {task.epoch}"
         case ev.UndoRequested() if body.op in task.operations or body.undoes not in task.operations:

@@ -1,6 +1,6 @@
 """Decisions for a task whose loop is a user's program."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Literal
 
 from msgspec import Struct
@@ -18,7 +18,7 @@ from deadreckon.schemas.values import Payload
 class Obstacle(Struct, frozen=True):
     """What keeps a call from its result, and is not just about to give way."""
 
-    kind: Literal["approval", "person", "verdict", "tool", "accepted"]
+    kind: Literal["approval", "person", "verdict", "tool", "accepted", "rival"]
     op: Operation
     """The call's own operation, or the unknown one that holds it."""
     reason: str
@@ -42,10 +42,24 @@ def obstacle(task: Task, op: Operation, now: float, can_run: dispatch.CanRun) ->
     return Obstacle("verdict", op, step.reason, step.verdict_at or step.at) if isinstance(step, WaitUntil) else None
 
 
-def conflict(op: Operation, tool: str, digest: str) -> str | None:
-    """Why a call cannot go by the name that this operation has."""
-    if (op.tool, op.digest) == (tool, digest):
+def promised(task: Task) -> list[Operation]:
+    """The calls that wait for approval or have it. The task cannot finish without them."""
+    return [op for op in task.active.values() if authority.is_promised(op) and not op.by_person]
+
+
+def rival(task: Task, op: Operation, is_reached: Callable[[Operation], bool]) -> Obstacle | None:
+    """A promised call of the same tool that this run has not made. This one may be the same action under a new name."""
+    if op.state != "intended" or authority.is_promised(op):
         return None
+    if (
+        other := next((each for each in promised(task) if each.tool == op.tool and not is_reached(each)), None)
+    ) is None:
+        return None
+    return Obstacle("rival", other, "waits for approval" if other.approval is None else "is approved and not yet made")
+
+
+def conflict(op: Operation) -> str:
+    """Why a call that differs cannot go by the name that this operation has."""
     return (
         f"the name {op.name!r} stands for {op.id}, {op.tool}({op.args.text[:300]}), and this call differs. "
         "Give another action another name. If an argument changes from run to run, get it from a recorded step."
@@ -64,15 +78,16 @@ def lack_of_room(task: Task, tool: str, in_use: Collection[str]) -> str | None:
     return f"{tool} is past the limit of {limits.TOOLS_PER_TASK} tools in use in one task"
 
 
-def is_declared(task: Task, tool: str, contract: Contract, reach: Reach) -> bool:
-    return (task.contracts.get(tool), task.reach.get(tool, Reach())) == (contract, reach)
+def is_declared(task: Task, tool: str, contract: Contract, reach: Reach, shape: str | None = None) -> bool:
+    known = task.contracts.get(tool), task.reach.get(tool, Reach())
+    return known == (contract, reach) and shape in (None, task.shapes.get(tool))
 
 
 def declaration(
-    task: Task, tool: str, contract: Contract, reach: Reach, in_use: Collection[str]
+    task: Task, tool: str, contract: Contract, reach: Reach, in_use: Collection[str], shape: str | None = None
 ) -> ev.ToolsLoaded | None:
     """None if the task knows the tool as it is."""
-    if is_declared(task, tool, contract, reach):
+    if is_declared(task, tool, contract, reach, shape):
         return None
     contracts = task.contracts | {tool: contract}
     if len(contracts) > limits.TOOLS_PER_TASK and (spare := _spare_tool(task, in_use)):
@@ -80,4 +95,5 @@ def declaration(
     reaches = {
         name: each for name, each in (task.reach | {tool: reach}).items() if each != Reach() and name in contracts
     }
-    return ev.ToolsLoaded(contracts, Payload([]), reaches)
+    shapes = {name: each for name, each in (task.shapes | {tool: shape}).items() if each and name in contracts}
+    return ev.ToolsLoaded(contracts, Payload([]), reaches, shapes)

@@ -1,11 +1,13 @@
 """Checks the promises on a run of events. It keeps its own books, so that a fault in the fold cannot hide a breach."""
 
+from collections import Counter
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Literal
 
 from msgspec import Struct, field
 
+from deadreckon.projections import authority
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.contracts import Contract
@@ -61,10 +63,11 @@ class Checker(Struct):
     _lease: int | None = None
     _epoch: int = 0
     _held: bool = False
-    _own_loop: bool = False
     _policy: Policy = Policy()
     _contracts: dict[str, Contract] | None = None
-    _revisions: int = 0
+    _shapes: dict[str, str] = field(default_factory=dict)
+    _revisions: Counter[str | None] = field(default_factory=Counter)
+    """By tool, and under None those that bear on all."""
 
     def see(self, event: Event) -> None:
         if event.body is None and self.blind_from is None:
@@ -81,6 +84,8 @@ class Checker(Struct):
                 yield LEASE, f"lease {body.epoch} was taken after lease {self._epoch}"
             case ev.LeaseAcquired() if self._held:
                 yield LEASE, f"lease {body.epoch} was taken while the task was held"
+            case ev.LeaseRegained() if self._lease is not None or body.epoch != self._epoch or self._held:
+                yield LEASE, f"lease {body.epoch} was regained after another was taken, or while the task was held"
             case ev.LeaseReleased() | ev.LeaseExpired() | ev.RecoveryFinished() if body.epoch != self._lease:
                 yield LEASE, f"{body.TYPE} names lease {body.epoch}, which is not the current one"
             case ev.AttemptStarted():
@@ -110,10 +115,10 @@ class Checker(Struct):
             declared = claim.contract.approval or (self._contracts or {}).get(op.tool, Contract()).approval
             by_policy = any(fnmatchcase(op.tool, pattern) for pattern in self._policy.require_approval)
             return "without the approval that it needs" if declared or by_policy or op.asked else None
-        if not op.grant.entitled:
+        if not op.grant.entitled or not self._may_approve(op.grant.approver):
             return f"on the approval of {op.grant.approver}, whom the policy does not name"
-        if op.grant.revisions != self._revisions:
-            return "on an approval from before the tools or the policy changed, or the task was rewound"
+        if op.grant.revisions != self._revisions_of(op.tool):
+            return "on an approval from before its tool or its policy changed, or the task was rewound"
         # The gate reads the clock a moment before the claim is stamped.
         return "after its approval expired" if at > op.grant.expires_at + limits.CLOCK_SKEW_SECONDS else None
 
@@ -129,6 +134,9 @@ class Checker(Struct):
         if commits and op.owner is None and (self._lease is None or op.epoch != self._lease):
             yield LEASE, f"the result of {body.op} was committed after the lease of its attempt had ended"
 
+    def _revisions_of(self, tool: str) -> int:
+        return self._revisions[tool] + self._revisions[None]
+
     def _may_approve(self, actor: str) -> bool:
         return self._policy.approvers is None or actor in self._policy.approvers
 
@@ -140,9 +148,7 @@ class Checker(Struct):
 
     def _learn(self, event: Event) -> None:
         match body := event.body:
-            case ev.TaskSubmitted():
-                self._own_loop = body.setup.own_loop
-            case ev.LeaseAcquired():
+            case ev.LeaseAcquired() | ev.LeaseRegained():
                 self._lease, self._epoch = body.epoch, max(self._epoch, body.epoch)
             case ev.LeaseReleased() | ev.LeaseExpired() if body.epoch == self._lease:
                 self._lease = None
@@ -155,14 +161,15 @@ class Checker(Struct):
                 self._admit_gap()
                 self._held = False  # the break may hide the release
             case ev.ToolsLoaded():
-                before = (self._contracts or {}).items()
-                only_adds = self._own_loop and all(body.contracts.get(name) == old for name, old in before)
-                self._revisions += self._contracts is not None and not only_adds
-                self._contracts = body.contracts
+                for tool, contract in (self._contracts or {}).items():
+                    reshaped = self._shapes.get(tool) not in (None, body.shapes.get(tool))
+                    self._revisions[tool] += body.contracts.get(tool) != contract or reshaped
+                self._contracts, self._shapes = body.contracts, body.shapes
             case ev.PolicyLoaded():
-                self._policy, self._revisions = body.policy, self._revisions + 1
+                self._revisions.update(authority.tools_affected(self._policy, body.policy, self._contracts or ()))
+                self._policy = body.policy
             case ev.TaskRewound():
-                self._revisions += 1
+                self._revisions[None] += 1
                 self._withdraw_questions()
             case ev.StopRequested() if body.scope != "job":
                 self._withdraw_questions()
@@ -194,7 +201,7 @@ class Checker(Struct):
             case ev.ApprovalRequested():
                 op.asked, op.grant = True, None
             case ev.ApprovalGranted():
-                grant = _Grant(actor, self._may_approve(actor), body.expires.timestamp(), self._revisions)
+                grant = _Grant(actor, self._may_approve(actor), body.expires.timestamp(), self._revisions_of(op.tool))
                 op.asked, op.denied, op.grant = False, False, grant
             case ev.ApprovalDenied():
                 op.asked, op.denied, op.grant = False, True, None

@@ -1,8 +1,8 @@
 -- The queries that `deadreckon sql NAME` runs. Each begins with a line "-- name: what it answers".
 
--- attention: Which tasks need a person, failed, or ended with doubts?
+-- attention: Which tasks need a person, will not go on by themselves, failed, or ended with doubts?
 SELECT task, status, reason, updated_at FROM tasks
-WHERE status IN ('needs_decision', 'failed', 'completed_with_doubts') ORDER BY updated_at, task;
+WHERE needs_attention ORDER BY updated_at, task;
 
 -- unknowns: What may or may not have happened, and what was learnt last?
 SELECT task, op, tool, args, changed_at AS since, arg_max(text, number) AS last_evidence

@@ -50,14 +50,14 @@ def _with_skew(contract: Contract) -> Contract:
 
 def steps(task: Task, now: float) -> Iterator[tuple[Operation, Step]]:
     unverified = task.unverified.values() if task.answer is not None else ()
-    for op in (*task.open.values(), *task.watched.values(), *unverified):
+    for op in (*task.active.values(), *task.watched.values(), *unverified):
         if (step := step_for(task, op, now)) is not None:
             yield op, step
 
 
 def is_plain(task: Task) -> bool:
     """Whether it is under way with nothing in doubt and no job, so that no step or timer can be due."""
-    doubt = task.watched or any(op.state == "unknown" for op in task.open.values())
+    doubt = task.watched or any(op.state == "unknown" for op in task.active.values())
     return task.readable and not (doubt or task.exchange_over or task.running_jobs)
 
 

@@ -1,13 +1,14 @@
 """The contract table as one decision: what does an operation whose outcome was lost need next?"""
 
 import hashlib
+import math
 from collections.abc import Callable
 
 from msgspec import Struct, structs
 
 from deadreckon.projections.ledger import Attempt, Lookup, Operation
 from deadreckon.schemas.contracts import Contract, Effect
-from deadreckon.schemas.values import Payload
+from deadreckon.schemas.values import Clock, Payload
 
 RETRY_BASE_SECONDS = 0.25
 RETRY_CAP_SECONDS = 60.0
@@ -140,7 +141,7 @@ def _key_deadline(op: Operation, contract: Contract) -> float | None:
     margin = max(contract.key_ttl / 10, min(contract.timeout, contract.key_ttl / 2))
     # The service may count from a refused request too.
     first = next(attempt for attempt in op.attempts if attempt.outcome != "absent")
-    return first.started_at + contract.key_ttl - margin
+    return first.started_at + contract.key_ttl - margin - op.set_back
 
 
 def _settle_outside_action(op: Operation, contract: Contract, now: float) -> Step:
@@ -161,13 +162,37 @@ def _settle_outside_action(op: Operation, contract: Contract, now: float) -> Ste
     return AskPerson("it was cut off" if contract.repeatable else "its tool has no key and no lookup")
 
 
-def _visible_by(attempt: Attempt, contract: Contract) -> float | None:
-    """When an effect of this attempt must show in a lookup. None if nothing bounds that."""
-    over_at = attempt.over_at
+def _in_terms_of(look: Lookup, at: float, clock: Clock | None, later: list[Lookup]) -> float:
+    """A moment by this lookup's clock, or a time that is surely after it. `later` were recorded after that moment.
+
+    Only a clock that nobody can set proves that time has passed, and such a clock lasts for one boot of one machine.
+    """
+    if look.clock is None:  # release 0.1.0 stamped none
+        return at
+    for time, stamp in ((at, clock), *((each.ended_at, each.clock) for each in later)):
+        if stamp is not None and stamp.boot == look.clock.boot:
+            return time + look.clock.offset - stamp.offset
+    return look.ended_at
+
+
+def _visible_by(op: Operation, attempt: Attempt, contract: Contract, look: Lookup) -> float | None:
+    """When an effect of this attempt must show, by this lookup's clock. None if nothing bounds that."""
+    bounds = []
+    if attempt.over_at is not None:
+        bounds.append(
+            _in_terms_of(look, attempt.over_at, attempt.over_clock, op.lookups[attempt.lookups_before_over :])
+        )
     if contract.max_pause is not None:
-        bound = attempt.started_at + contract.timeout + contract.max_pause
-        over_at = bound if over_at is None else min(over_at, bound)
-    return None if over_at is None or contract.settle_within is None else over_at + contract.settle_within
+        since = [each for each in op.lookups if each.after_attempt >= attempt.number]
+        bounds.append(
+            _in_terms_of(look, attempt.started_at, attempt.clock, since) + contract.timeout + contract.max_pause
+        )
+    return min(bounds) + contract.settle_within if bounds and contract.settle_within is not None else None
+
+
+def _settled_at(op: Operation, contract: Contract, look: Lookup) -> float | None:
+    bounds = [_visible_by(op, attempt, contract, look) for attempt in op.lost_attempts]
+    return None if None in bounds else max(bound for bound in bounds if bound is not None)
 
 
 def _next_look(op: Operation, looks: list[Lookup]) -> float:
@@ -175,12 +200,10 @@ def _next_look(op: Operation, looks: list[Lookup]) -> float:
 
 
 def _settle_by_lookup(op: Operation, contract: Contract, looks: list[Lookup], now: float) -> Step:
-    bounds = [_visible_by(attempt, contract) for attempt in op.lost_attempts]
-    settled_at = None if None in bounds else max(bound for bound in bounds if bound is not None)
-    if settled_at is None:
+    if (settled_at := _settled_at(op, contract, looks[-1])) is None:
         cause = "nothing bounds the lookup's lag" if contract.settle_within is None else "the attempt may still send"
         return _keep_looking(op, looks, now, f"an empty lookup proves nothing, since {cause}")
-    conclusive = [lookup for lookup in looks if lookup.started_at >= settled_at]
+    conclusive = [lookup for lookup in looks if lookup.started_at >= (_settled_at(op, contract, lookup) or math.inf)]
     if any(lookup.error is None for lookup in conclusive):
         evidence = f"a lookup found nothing {contract.settle_within:g} s after the attempt was over"
         blocked = _why_no_retry(op, contract)
@@ -235,6 +258,14 @@ def _second_look(op: Operation, now: float) -> LookUp | WaitUntil | None:
         due = _next_look(op, looks)
     reason = "a second look, in case a lost attempt landed late"
     return LookUp(reason) if now >= due else WaitUntil(due, reason)
+
+
+def is_at_rest(op: Operation, now: float) -> bool:
+    """Whether it is a doubt that the task carries, and that no timer and no service will ever act on."""
+    if not op.doubt_accepted or op.state != "unknown" or op.owner is not None or op.told is None:
+        return False
+    contract, may_end = op.attempts[-1].contract, any(each.over_at is None for each in op.attempts)
+    return not (contract.lookup or may_end or op.request) and isinstance(next_step(op, contract, now), AskPerson)
 
 
 def needs_verifying(op: Operation) -> bool:

@@ -65,6 +65,8 @@ def standing(task: Task, now: float) -> Standing:
         return ending(task)
     if task.question is not None:
         return Standing("needs_decision", "person", task.question.reason)
+    if task.program.left is not None:
+        return Standing("needs_decision", "person", task.program.left.reason)
     if task.answer is not None and task.closed:
         return ending(task)
     if task.asking.circled is not None and task.asking.needs_person:
@@ -88,9 +90,10 @@ def _blocked(task: Task, now: float) -> Standing | None:
         # After a stop our agent is told of the doubt and goes on. A program makes the same call, and cannot.
         return op.told is None or op.retry_allowed or (task.setup.own_loop and not op.doubt_accepted)
 
-    pending = [op for op in task.open.values() if is_pending(op)]
+    pending = [op for op in task.active.values() if is_pending(op)]
     if pending and not task.in_flight:
-        op = pending[0]
+        # A program's calls come in any order, and one that it has given up must not hide a question.
+        op = next((each for each in pending if each.request and task.setup.own_loop), pending[0])
         if dispatch.is_held(task, op):
             op = dispatch.holding(task) or op
         if op.request is not None and authority.awaits_approval(task, op):
@@ -110,6 +113,19 @@ def _blocked(task: Task, now: float) -> Standing | None:
     return None
 
 
+def is_unattended(task: Task, now: float) -> bool:
+    """Whether it has more to do, no question is open, and it will still not go on by itself."""
+    if task.stall is not None and (task.stall.phase == "store" or task.lease is None):
+        return True
+    if task.lease is not None or task.erasure is not None:
+        return False
+    current, nobody_comes = standing(task, now), task.setup.pool is None and not task.program.on_demand
+    if current.status == "waiting":
+        return nobody_comes or current.waits_for in ("message", "upgrade")
+    unmade = (op for op in task.active.values() if op.by_person and op.state == "intended" and op.request is None)
+    return nobody_comes and current.status == "stopped" and any(unmade)
+
+
 def is_busy(task: Task, now: float) -> bool:
     """Whether some service has something to do right now."""
     if not isinstance(dispatch.next_action(task, now), dispatch.Idle):
@@ -119,6 +135,6 @@ def is_busy(task: Task, now: float) -> bool:
 
 def may_have_halted(task: Task) -> bool:
     """A quick test, for a watcher that need not look closely at a task that just runs."""
-    asks = task.question is not None or any(op.request is not None for op in task.open.values())
+    asks = task.question is not None or any(op.request is not None for op in task.active.values())
     asks = asks or task.asking.needs_person
     return asks or task.lease is None or task.stall is not None or task.paused or not reconciliation.is_plain(task)

@@ -38,6 +38,20 @@ def _sentence(task: Task, event: Event) -> str:
             return f"{body.op} {body.tool}, named {brief(Payload(body.name))}"
         case ev.StepRecorded():
             return f"{body.kind} {brief(Payload(body.name), 60)}: {brief(body.value, 60)}"
+        case ev.StepStarted():
+            return brief(Payload(body.name))
+        case ev.StepFailed():
+            return f"{brief(Payload(body.name), 60)}: {brief(Payload(body.reason))}"
+        case ev.PathLeft():
+            return body.reason
+        case ev.PathClosed():
+            return "the block ended, and a call is still to be made"
+        case ev.ClockStepped():
+            return "the time of day was changed"
+        case ev.LooseningWithheld():
+            return f"{body.of}: {'; '.join(body.details[:5]) or 'no longer looser'}"
+        case ev.ChangeAccepted():
+            return f"by {actor}" + (f": {body.note}" if body.note else "")
         case ev.ProgramFinished():
             return brief(body.answer)
         case ev.TaskRewound():
@@ -77,7 +91,7 @@ def _sentence(task: Task, event: Event) -> str:
             return f"{actor}: {body.note}"
         case ev.LeaseAcquired():
             return f"lease {body.epoch}, worker {body.worker}"
-        case ev.LeaseReleased():
+        case ev.LeaseReleased() | ev.LeaseRegained():
             return f"lease {body.epoch}"
         case ev.LeaseExpired():
             return f"lease {body.epoch}: {body.reason}"

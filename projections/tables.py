@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import asdict
 
-from deadreckon.projections import memory, status
+from deadreckon.projections import inbox, memory, status
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Said, Task
 from deadreckon.schemas import events as ev
@@ -18,6 +18,7 @@ VERSION = 4
 Row = dict[str, Any]
 """A column that it lacks is NULL. Times are seconds since 1970."""
 
+_NEED_ATTENTION = "needs_decision", "failed", "completed_with_doubts"
 _BLOB = re.compile(rb'"blob":\{"id":"([0-9a-f]{64})","size":(\d{1,12})')
 # Nearly all of a stream is of these kinds. The views of the others need not read past them.
 _FREQUENT = {kind.TYPE for kind in (ev.ModelReplied, ev.AttemptStarted, ev.OperationConfirmed, ev.HistoryInherited)}
@@ -50,6 +51,7 @@ TABLES = {
         VARCHAR="status reason prompt answer model workspace pool owner unreadable forked_from",
         BIGINT=f"n turns {_TOKENS} pack_bytes kept_snapshots forked_at rewound_n",
         DOUBLE="cost",
+        BOOLEAN="needs_attention",
         JSON="kept_turns kept_messages retold",
         TIMESTAMP="created_at updated_at",
     ),
@@ -215,6 +217,7 @@ def _task_row(task: Task) -> Row:
         "seq": task.seq,
         "status": standing.status,
         "reason": standing.reason or None,
+        "needs_attention": standing.status in _NEED_ATTENTION or inbox.has_more_than_status(task, task.updated_at),
         "prompt": task.prompt.text,
         "answer": task.answer.text if task.answer else None,
         "model": task.setup.model,

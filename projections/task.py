@@ -14,6 +14,9 @@ class Lease(Struct):
     worker: str
     ready: bool = False
     program: bool = False
+    follows_path: bool = False
+    n: int = 0
+    """The position at which it was taken."""
 
 
 class Said(Struct, frozen=True, gc=False):
@@ -49,6 +52,7 @@ class Job(Struct):
     command: str
     stop_requested: bool = False
     ended: ev.JobEnded | None = None
+    ended_at: float | None = None
 
 
 class Kept(Struct):
@@ -111,6 +115,25 @@ class Asking(Struct):
         return self.circled is not None and self.circled.ask
 
 
+class Program(Struct):
+    """What is known of a task's own loop, beside its calls and steps."""
+
+    command: str | None = None
+    on_demand: bool = False
+    path: dict[int, str] = field(default_factory=dict)
+    """By position, the steps and the calls with an effect that no cleanly ended block has closed."""
+    left: ev.PathLeft | None = None
+    positions: dict[str, int] = field(default_factory=dict)
+    """Of each recorded value."""
+    failures: dict[str, list[ev.StepFailed]] = field(default_factory=dict)
+    steps_under_way: dict[str, None] = field(default_factory=dict)
+
+
+class Revision(Struct, frozen=True):
+    number: int
+    cause: str
+
+
 class Stray(Struct, frozen=True):
     """A stored message that does not continue the chain."""
 
@@ -133,6 +156,8 @@ class Task(Struct):
     foreign: str | None = None
     """The first event that this release cannot read."""
     requests: set[str] = field(default_factory=set)
+    clocks: dict[str, float] = field(default_factory=dict)
+    """The last offset of each boot that has written to it."""
 
     # What was asked, and how it stands.
     owner: str = ""
@@ -159,6 +184,8 @@ class Task(Struct):
     # Who works on it, and with what.
     epoch: int = 0
     lease: Lease | None = None
+    lapsed: Lease | None = None
+    """A program's lease that expired, while no other has been taken."""
     last_worker: str = ""
     lease_ended_at: float = 0.0
     withdrawal: Withdrawal | None = None
@@ -170,7 +197,12 @@ class Task(Struct):
     definitions: Payload | None = None
     policy: Policy = Policy()
     revision: int = 1
-    revision_cause: str = ""
+    revised: dict[str | None, Revision] = field(default_factory=dict)
+    """The last revision that bore on each tool, and under None the last that bore on all."""
+    shapes: dict[str, str] = field(default_factory=dict)
+    withheld: dict[str, ev.LooseningWithheld] = field(default_factory=dict)
+    accepted: dict[str, str | None] = field(default_factory=dict)
+    """The digests of the loosenings that a person has accepted."""
 
     # Memory.
     memory: list[Said | ev.ModelReplied] = field(default_factory=list)
@@ -195,6 +227,7 @@ class Task(Struct):
     # What the task's own loop has recorded, by name.
     calls: dict[str, Operation] = field(default_factory=dict)
     steps: dict[str, ev.StepRecorded] = field(default_factory=dict)
+    program: Program = field(default_factory=Program)
 
     # The workspace.
     workspace_path: str | None = None
@@ -222,6 +255,8 @@ class Task(Struct):
     last_op: int = 0
     batch: list[Operation] = field(default_factory=list)
     open: dict[str, Operation] = field(default_factory=dict)
+    active: dict[str, Operation] = field(default_factory=dict)
+    """The open ones, less the doubts that the task carries and that only a person or late evidence can settle."""
     watched: dict[str, Operation] = field(default_factory=dict)
     """Settled operations that late evidence may still bear on."""
     unverified: dict[str, Operation] = field(default_factory=dict)
@@ -248,7 +283,7 @@ class Task(Struct):
 
     @property
     def in_flight(self) -> list[Operation]:
-        return [op for op in self.open.values() if op.state == "attempted"]
+        return [op for op in self.active.values() if op.state == "attempted"]
 
     @property
     def unsettled(self) -> list[Operation]:
@@ -262,6 +297,9 @@ class Task(Struct):
 
     def holds(self, epoch: int) -> bool:
         return (lease := self.lease) is not None and lease.epoch == epoch
+
+    def may_regain(self, epoch: int) -> bool:
+        return self.lapsed is not None and self.lapsed.epoch == self.epoch == epoch and self.hold is None
 
     def has_access(self, epoch: int) -> bool:
         """Whether this lease may use the task's store."""

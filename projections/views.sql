@@ -5,7 +5,8 @@ SELECT task, n, type, time, actor, op, body, id, seq FROM stored.events;
 
 CREATE OR REPLACE VIEW tasks AS
 SELECT task, status, reason, prompt, answer, model, workspace, pool, owner, turns, input_tokens, output_tokens,
-       n AS events, created_at, updated_at, forked_from, forked_at, cached_tokens, cache_write_tokens, reasoning_tokens, cost
+       n AS events, created_at, updated_at, forked_from, forked_at, cached_tokens, cache_write_tokens, reasoning_tokens, cost,
+       needs_attention
 FROM stored.tasks;
 
 -- An operation with an owner was inherited by a fork, and has a row under that owner too.

@@ -46,7 +46,17 @@ class Submit(Command, frozen=True, kw_only=True):
 class Resume(Command, frozen=True, kw_only=True):
     NAME = "resume"
     setup: Setup | None = None
+    """Its fields that are not at their default replace the recorded ones."""
+    changes: dict[str, Any] = {}  # noqa: RUF012
+    """Fields of the setup by name, which may also go back to their default."""
     files: FilesChoice | None = None
+    by_program: bool = False
+    """The task's own loop sends it, as it runs again."""
+
+
+class Accept(Command, frozen=True, kw_only=True):
+    NAME = "accept"
+    note: Note = ""
 
 
 class Send(Command, frozen=True, kw_only=True):

@@ -10,7 +10,7 @@ from msgspec import Meta, Raw, Struct
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.events import BODIES, Body
-from deadreckon.schemas.values import Count, Value
+from deadreckon.schemas.values import Clock, Count, Value
 
 FORMAT_VERSION = 1
 
@@ -25,6 +25,8 @@ class Envelope(Value, frozen=True, kw_only=True):
     actor: str
     request: str | None = None
     """The id of the command that caused this event."""
+    clock: Clock | None = None
+    """On the events that a contract's times may depend on."""
     prev: str
     """SHA-256 of the previous event's stored bytes; empty for the first."""
     body: Raw
@@ -69,7 +71,12 @@ def decode(data: bytes) -> Event:
 
 def _times(body: Body | None) -> list[datetime]:
     match body:
-        case ev.TaskHeld(since=time) | ev.LookupFinished(started=time) | ev.ApprovalGranted(expires=time):
+        case (
+            ev.TaskHeld(since=time)
+            | ev.ModelUnavailable(until=time)
+            | ev.LookupFinished(started=time)
+            | ev.ApprovalGranted(expires=time)
+        ):
             return [time]
         case ev.HistoryInherited(operations=given):
             return [time for op in given for time in (op.intended, op.changed, *(each.started for each in op.attempts))]
@@ -77,7 +84,16 @@ def _times(body: Body | None) -> list[datetime]:
 
 
 def seal(
-    body: Body, *, task: str, n: int, event_id: str, time: datetime, actor: str, prev: str, request: str | None = None
+    body: Body,
+    *,
+    task: str,
+    n: int,
+    event_id: str,
+    time: datetime,
+    actor: str,
+    prev: str,
+    request: str | None = None,
+    clock: Clock | None = None,
 ) -> Event:
     """Encode an event and decode it again, since msgspec can write what it cannot read."""
     envelope = Envelope(
@@ -89,6 +105,7 @@ def seal(
         time=time,
         actor=actor,
         request=request,
+        clock=clock,
         prev=prev,
         body=Raw(msgspec.json.encode(body)),
     )

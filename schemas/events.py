@@ -57,6 +57,8 @@ class TaskResumed(Body, frozen=True):
     TYPE = "task_resumed"
     setup: Setup | None = None
     files: FilesChoice | None = None
+    keeps_failure: bool = False
+    """A program that failed stays so until it runs again itself."""
 
 
 class MessageSent(Body, frozen=True):
@@ -131,6 +133,25 @@ class LeaseAcquired(Body, frozen=True):
     worker: str
     program: bool = False
     """The worker is the task's own loop."""
+    command: str | None = None
+    """What runs that program again."""
+    follows_path: bool = False
+    """What it records has to be reached by the next run, unless this one ends cleanly."""
+    on_demand: bool = False
+    """It takes the task only when someone else asks for a call, so nothing waits for it."""
+
+
+class LeaseRegained(Body, frozen=True):
+    """A program that had only been silent goes on under the lease that expired, since nobody took over."""
+
+    TYPE = "lease_regained"
+    epoch: int
+
+
+class ClockStepped(Body, frozen=True):
+    """Its writer's time of day has jumped. The envelope's `clock` says how far."""
+
+    TYPE = "clock_stepped"
 
 
 class LeaseReleased(Body, frozen=True):
@@ -232,11 +253,30 @@ class ToolsLoaded(Body, frozen=True):
     contracts: dict[str, Contract]
     definitions: Payload
     reach: dict[str, Reach] = msgspec.field(default_factory=dict)
+    shapes: dict[str, str] = msgspec.field(default_factory=dict)
+    """A digest of each tool's parameters, with their defaults."""
 
 
 class PolicyLoaded(Body, frozen=True):
     TYPE = "policy_loaded"
     policy: Policy
+
+
+class LooseningWithheld(Body, frozen=True):
+    """A file that the task could have changed allows more than before. Only what tightens is in force."""
+
+    TYPE = "loosening_withheld"
+    of: Literal["policy", "contracts"]
+    digest: str | None = None
+    """Of what the file says. None once it is no longer looser."""
+    details: tuple[str, ...] = ()
+
+
+class ChangeAccepted(Body, frozen=True):
+    """A person accepts each withheld loosening, and that the program leaves its recorded path."""
+
+    TYPE = "change_accepted"
+    note: str = ""
 
 
 class PhaseRecord(Value, frozen=True):
@@ -365,6 +405,41 @@ class StepRecorded(Body, frozen=True):
     value: Payload
     usage: Usage = Usage()
     snapshot: Snapshot | None = None
+    covers: tuple[int, ...] = ()
+    """The positions of the calls and steps that were made inside it, which a later run skips with it."""
+
+
+class StepStarted(Body, frozen=True):
+    """It may change the workspace, so a recovery takes back what it had done."""
+
+    TYPE = "step_started"
+    name: CallName
+
+
+class StepFailed(Body, frozen=True):
+    """The program caught this and went on, so a later run must meet it too."""
+
+    TYPE = "step_failed"
+    name: CallName
+    reason: str
+    error: Payload | None = None
+    """The exception's class and state, if it can be made again from them."""
+    cancelled_after: float | None = None
+    """In seconds, if it was cancelled, as by a timeout."""
+    covers: tuple[int, ...] = ()
+
+
+class PathLeft(Body, frozen=True):
+    """A run went another way than an earlier one, and was stopped."""
+
+    TYPE = "path_left"
+    reason: str
+
+
+class PathClosed(Body, frozen=True):
+    """A block ended cleanly with a call still to be made. A later one may go on under new names."""
+
+    TYPE = "path_closed"
 
 
 class ProgramFinished(Body, frozen=True):
@@ -416,6 +491,8 @@ class InheritedOperation(Value, frozen=True, kw_only=True):
     revokes: bool = False
     doubt_accepted: bool = False
     images: tuple[Image, ...] = ()
+    aliases: tuple[str, ...] = ()
+    defaults: Payload | None = None
 
 
 class HistoryInherited(Body, frozen=True):
@@ -456,6 +533,10 @@ class AttemptStarted(OperationEvent, frozen=True):
     epoch: int
     contract: Contract
     fingerprint: str
+    aliases: tuple[str, ...] = ()
+    """Further fingerprints: of the arguments as they were stated, and with their defaults."""
+    defaults: Payload | None = None
+    """With the first attempt: pairs of a path and a value, for the arguments that the caller left out."""
 
 
 class AttemptRefused(OperationEvent, frozen=True):

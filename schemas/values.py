@@ -63,6 +63,15 @@ class Image(Value, frozen=True):
     blob: Blob
 
 
+class Clock(Value, frozen=True, array_like=True):
+    """Ties a time of day to a clock that nobody can set."""
+
+    boot: str
+    """Names one run of one machine."""
+    offset: float
+    """The time of day less the seconds since that boot. It changes only when the time of day is stepped."""
+
+
 class Attachment(Value, frozen=True):
     """Encrypted bytes: in the event if they are few, so that they outlive the store."""
 

@@ -31,6 +31,7 @@ _NEEDS: dict[type, tuple[ActorRole, ActorRole | None]] = {
     cmd.Undo: ("approve", None),
     cmd.UndoByHand: ("approve", None),
     cmd.Release: ("approve", None),
+    cmd.Accept: ("approve", None),
     **dict.fromkeys(cmd.WORKER_COMMANDS, ("administer", "submit")),
     work.GrantAccess: ("audit", "submit"),
     work.Query: ("audit", None),

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from deadreckon.errors import NotFound, Refused, UsageError
-from deadreckon.projections import authority, rewinding, status
+from deadreckon.projections import authority, rewinding, setups, status
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
 from deadreckon.schemas import commands as cmd
@@ -35,11 +35,12 @@ def decide(
                 Payload(command.prompt), envelope.digest(command.prompt.encode()), checked(command.setup)
             )
         case cmd.Resume():
-            if command.setup is not None and checked(command.setup).has_workspace != task.setup.has_workspace:
-                raise UsageError(f"{task.id} cannot gain or lose a workspace. Start a new task.")
-            if command.setup is not None and command.setup.own_loop != task.setup.own_loop:
-                raise UsageError(f"{task.id} cannot change between our loop and a program's. Start a new task.")
-            return ev.TaskResumed(command.setup if command.setup != task.setup else None, command.files)
+            return _resume(task, command)
+        case cmd.Accept():
+            _require_approver(task, actor)
+            if not task.withheld and task.program.left is None:
+                raise Refused(f"{task.id} has no change to accept. See: deadreckon show {task.id}")
+            return ev.ChangeAccepted(command.note)
         case cmd.Send():
             return ev.MessageSent(Payload(command.text))
         case cmd.Stop():
@@ -84,6 +85,22 @@ def checked(setup: Setup) -> Setup:
     if problem := problem_with(setup.model_options):
         raise UsageError(f"model_options cannot be stored: {problem}")
     return setup
+
+
+def _resume(task: Task, command: cmd.Resume) -> ev.TaskResumed:
+    changes = msgspec.to_builtins(command.setup or {}) | command.changes
+    try:
+        setup = checked(setups.merged(task.setup, changes)) if changes else task.setup
+    except ValueError as error:
+        raise UsageError(f"the task's options are not valid: {error}") from error
+    if setup.has_workspace != task.setup.has_workspace:
+        raise UsageError(f"{task.id} cannot gain or lose a workspace. Start a new task.")
+    if setup.own_loop != task.setup.own_loop:
+        raise UsageError(f"{task.id} cannot change between our loop and a program's. Start a new task.")
+    ended_itself = setup.own_loop and task.failure is not None and task.failure.phase in ("program", "limit")
+    return ev.TaskResumed(
+        setup if setup != task.setup else None, command.files, ended_itself and not command.by_program
+    )
 
 
 def _operation(task: Task, op_id: str) -> Operation:

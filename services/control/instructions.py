@@ -88,11 +88,20 @@ def checked_contract(command: cmd.Claim) -> Contract:
     raise UsageError(f"{command.tool}: {problem}.")
 
 
-def can_run(command: cmd.Claim | cmd.Finish) -> dispatch.CanRun:
+def _rival(task: Task, op: Operation) -> own_loop.Obstacle | None:
+    """We cannot tell which names a worker outside has come to, apart from those that its own lease brought."""
+    return own_loop.rival(task, op, lambda other: task.lease is not None and other.intended_n > task.lease.n)
+
+
+def can_run(task: Task, command: cmd.Claim | cmd.Finish) -> dispatch.CanRun:
     """An intent that an earlier run left behind is attempted only if this run makes the same call."""
     name, tools = (command.name, (command.tool,)) if isinstance(command, cmd.Claim) else (None, ())
     offered = {*tools, *command.offers}
-    return lambda op: not op.by_person and op.tool in offered and (op.state != "intended" or op.name == name)
+    return lambda op: (
+        not op.by_person
+        and op.tool in offered
+        and (op.state != "intended" or (op.name == name and not _rival(task, op)))
+    )
 
 
 def _about(op: Operation, **terms: object) -> Tell:
@@ -122,7 +131,7 @@ def _under_way(task: Task, request: str, now: float) -> ev.Body | Tell | None:
 def _due(task: Task, command: cmd.Claim | cmd.Finish, now: float) -> ev.Body | Carry | Tell | dispatch.Idle:
     if (under_way := _under_way(task, command.request_id, now)) is not None:
         return under_way
-    match action := dispatch.next_action(task, now, can_run(command)):
+    match action := dispatch.next_action(task, now, can_run(task, command)):
         case dispatch.Recover():
             return ev.RecoveryFinished(command.epoch, 0.0)
         case dispatch.Dispatch() if command.request_id in task.requests:
@@ -147,14 +156,16 @@ def for_call(task: Task, op: Operation, command: cmd.Claim, now: float) -> ev.Bo
         return Tell(cmd.Instruction("failed", op.id, reason=op.reason))
     if not isinstance(due := _due(task, command, now), dispatch.Idle):
         return due
-    match obstacle := own_loop.obstacle(task, op, now, can_run(command)):
+    match obstacle := _rival(task, op) or own_loop.obstacle(task, op, now, can_run(task, command)):
         case None:
             return _wait(due.reason or f"{op.id} is about to go on", now, due.until)
         case own_loop.Obstacle(kind="verdict"):
             return _wait(f"{obstacle.op.id} may have happened, and {obstacle.reason}", now, obstacle.until)
         case own_loop.Obstacle(kind="accepted"):
             return Tell(cmd.Instruction("doubt", obstacle.op.id, reason=obstacle.reason))
-    reason = obstacle.reason if obstacle.kind == "approval" else f"it may have happened, and {obstacle.reason}"
+    reason = (
+        obstacle.reason if obstacle.kind in ("approval", "rival") else f"it may have happened, and {obstacle.reason}"
+    )
     return Tell(cmd.Instruction("ask_person", obstacle.op.id, obstacle.op.tool, reason=reason))
 
 
@@ -162,6 +173,8 @@ def for_ending(task: Task, command: cmd.Finish, answer: Payload, now: float) -> 
     if not task.exchange_over and not task.in_flight:
         if command.error is not None:
             return ev.TaskFailed("program", command.error, command.call)
+        if promised := own_loop.promised(task):
+            return Tell(cmd.Instruction("done", promised[0].id, reason="the task goes on until it is made or denied"))
         return ev.ProgramFinished(answer)
     if not isinstance(due := _due(task, command, now), dispatch.Idle):
         return due

@@ -142,7 +142,8 @@ class WorkerCommand:
         def gated(state: Task, *, claiming: bool) -> ev.Body | None:
             if state.in_flight or command.request_id in state.requests:
                 return None
-            body = dispatch.gate(state, op, fingerprint, command.epoch, self._now(), instructions.can_run(command))
+            when, can_run = (self._now(), self._context.machine.clock()), instructions.can_run(state, command)
+            body = dispatch.gate(state, op, attempts.Meaning(fingerprint), command.epoch, *when, can_run)
             return body if isinstance(body, ev.AttemptStarted) == claiming else None
 
         # The request's id goes on the claim alone, so that a repeat of the request finds that attempt.
@@ -164,8 +165,8 @@ class WorkerCommand:
                 raise UsageError(f"{state.id}: {name!r} names a recorded step. Give this call another name.")
             if (op := state.calls.get(name)) is None:
                 instructions.require_going(state)
-            elif conflict := own_loop.conflict(op, tool, hashed):
-                raise UsageError(f"{state.id}: {conflict}")
+            elif (op.tool, op.digest) != (tool, hashed):
+                raise UsageError(f"{state.id}: {own_loop.conflict(op)}")
             return op
 
         def declared(state: Task) -> ev.ToolsLoaded | None:

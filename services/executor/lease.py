@@ -24,6 +24,8 @@ from deadreckon.services.executor.program import Program
 
 ACTOR = "executor"
 _RELEASE_SECONDS = 2.0
+# By then the reconciler has our answer to its pings, and does not end the lease again.
+_HEARD_AGAIN_SECONDS = 0.5
 
 
 def releasing(context: Context, state: Task) -> ev.LeaseReleased | None:
@@ -68,6 +70,18 @@ class Lease:
         return self.state.holds(self.epoch) and self.state.readable
 
     @property
+    def lapsed(self) -> bool:
+        """A program was only silent, as when a step holds the GIL, and nobody has taken over."""
+        return self.program is not None and self.state.may_regain(self.epoch) and self.state.readable
+
+    async def keep(self) -> bool:
+        """Whether it is held, after taking back one that has lapsed."""
+        if self.lapsed:
+            await anyio.sleep(_HEARD_AGAIN_SECONDS)
+            await self.task.append(ACTOR, lambda _: ev.LeaseRegained(self.epoch) if self.lapsed else None)
+        return self.held or (self.lapsed and await self.keep())
+
+    @property
     def can_run(self) -> CanRun | None:
         return self.program.can_run if self.program else None
 
@@ -103,7 +117,12 @@ class Lease:
                 raise Fenced
             return decide(state)
 
-        return await self.task.append(ACTOR, fenced)
+        while True:
+            try:
+                return await self.task.append(ACTOR, fenced)
+            except Fenced:
+                if not await self.keep():
+                    raise
 
     async def append(self, body: ev.Body) -> None:
         await self.decide(lambda _: body)
@@ -124,11 +143,13 @@ class Lease:
 
     async def ask_snapshotter(self, request: object, result: Any) -> Any:
         try:
-            if self.held:
+            if await self.keep():
                 scope = self.context.home.host if self.in_pool else self.context.worker
                 return await self._calls.call("snapshotter", scope, request, result)
         except Denied:
             await self.task.refresh()
+            if self.lapsed:
+                return await self.ask_snapshotter(request, result)
             if self.held:
                 raise
         raise Fenced

@@ -1,5 +1,6 @@
 """Attempts and lookups: claim, invoke, commit."""
 
+import copy
 import logging
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from anyio.streams.memory import MemoryObjectSendStream
 from deadreckon import images
 from deadreckon.errors import DeadreckonError, Denied, WorkspaceGone
 from deadreckon.projections import dispatch
-from deadreckon.projections.attempts import Illustrated, Outcome, fingerprint, result
+from deadreckon.projections.attempts import Illustrated, Meaning, Outcome, fingerprint, result
 from deadreckon.projections.ledger import Operation
 from deadreckon.runtime.groups import alongside
 from deadreckon.schemas import events as ev
@@ -28,7 +29,8 @@ from deadreckon.services.executor.program import Offer
 from deadreckon.services.executor.toolset import Toolset
 from deadreckon.storage.jsonable import jsonable
 from deadreckon.storage.repository import Repository
-from deadreckon.tools import Call, InvalidArguments, Signature
+from deadreckon.tool_arguments import canonical_json
+from deadreckon.tools import Call, InvalidArguments, Signature, Tool
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +43,7 @@ _LAST_WORDS_SECONDS = 2.0
 class _Prepared:
     signature: Signature
     arguments: dict[str, Any]
-    fingerprint: str
+    meaning: Meaning
 
 
 class Operations:
@@ -61,37 +63,56 @@ class Operations:
             raise InvalidArguments(f"there is no tool named {op.tool!r}. There are: {', '.join(self._toolset.tools)}.")
         return Offer(tool)
 
-    async def _prepare(self, op: Operation) -> _Prepared:
-        """From the stored arguments, so that every attempt sends the same."""
+    async def _prepare(self, op: Operation, *, to_send: bool) -> _Prepared:
+        """From the stored arguments and the first attempt's defaults, so that every attempt sends the same."""
         state, tool = self._lease.state, self._offer(op).tool
         if op.revokes:
             if tool.revoke_signature is None:
                 raise InvalidArguments(f"{op.tool} no longer has a revoke")
-            return _Prepared(tool.revoke_signature, {}, fingerprint("revoke", op.key.encode()))
+            return _Prepared(tool.revoke_signature, {}, Meaning(fingerprint("revoke", op.key.encode())))
+        stated, defaults = await self._context.unpack(state.id, op.args), state.operations[op.undoes or op.id].defaults
         try:
-            arguments, canonical = tool.validate(await self._context.unpack(state.id, op.args))
+            if defaults is not None:
+                stated, lost = tool.restated(stated, await self._context.unpack(state.id, defaults))
+                if lost and to_send and op.undoes is None:
+                    raise InvalidArguments(f"its first attempt had {lost[0]}, which the tool no longer takes")
+            # A copy, since a tool may change what it is given, and the next attempt must not see that.
+            arguments, canonical = tool.validate(copy.deepcopy(stated))
         except InvalidArguments as error:
             raise InvalidArguments(f"the arguments do not fit {op.tool}: {error}") from error
         if op.undoes is None:
-            return _Prepared(tool.signature, arguments, fingerprint(op.tool, canonical))
+            meaning = Meaning(fingerprint(op.tool, canonical))
+            if not op.attempts and tool.contract.effect == "external" and op.tool not in self._toolset.built_in:
+                meaning = await self._first_meaning(tool, meaning.fingerprint, stated, arguments)
+            return _Prepared(tool.signature, arguments, meaning)
         if tool.undo_signature is None:
             raise InvalidArguments(f"{op.tool} no longer has an undo")
         undone = state.operations[op.undoes]
         if undone.by_word_alone and "receipt" in tool.undo_signature.parameters:
             raise InvalidArguments(f"the undo needs a receipt, and {undone.id} was resolved without --receipt")
         receipt = await self._context.unpack(state.id, undone.receipt or Payload())
-        return _Prepared(tool.undo_signature, arguments | {"receipt": receipt}, fingerprint("undo", op.key.encode()))
+        return _Prepared(
+            tool.undo_signature, arguments | {"receipt": receipt}, Meaning(fingerprint("undo", op.key.encode()))
+        )
+
+    async def _first_meaning(self, tool: Tool[..., Any], main: str, stated: Any, received: dict[str, Any]) -> Meaning:
+        mask, forms = self._context.log.mask, (canonical_json(stated), tool.in_effect(received))
+        aliases = dict.fromkeys(each for form in forms if (each := fingerprint(tool.name, form)) != main)
+        defaults = [list(each) for each in tool.defaults(stated, received) if not mask.finds_in(each)]
+        return Meaning(main, tuple(aliases), await self._lease.pack(defaults) if defaults else None)
 
     async def attempt(self, op: Operation) -> None:
         lease, machine = self._lease, self._context.machine
         try:
-            caller, prepared = self._offer(op).caller, await self._prepare(op)
+            caller, prepared = self._offer(op).caller, await self._prepare(op, to_send=True)
         except InvalidArguments as error:
             reason = shorten(str(error))
             await lease.decide(lambda _: dispatch.refusal(op, reason) if op.state in ("intended", "unknown") else None)
             return
         event = await lease.decide(
-            lambda state: dispatch.gate(state, op, prepared.fingerprint, lease.epoch, machine.now(), lease.can_run)
+            lambda state: dispatch.gate(
+                state, op, prepared.meaning, lease.epoch, machine.now(), machine.clock(), lease.can_run
+            )
         )
         if event is None or not isinstance(claim := event.body, ev.AttemptStarted):
             return
@@ -142,12 +163,19 @@ class Operations:
     ) -> None:
         lease, kept, content, pause = self._lease, False, None, 0.25
         stored: tuple[Image, ...] = ()
+        overtaken = False
 
         async def keep() -> None:
             nonlocal kept
             if not kept:
                 await self._keep_as_evidence(op, claim.attempt, outcome)
                 kept = True
+
+        def record(taken: Snapshot | None) -> ev.Body | None:
+            nonlocal overtaken
+            # While a program's lease had lapsed, the operation became unknown, and may have been resolved.
+            overtaken = op.state != "attempted" and not (op.state == "unknown" and outcome.kind == "receipt")
+            return None if overtaken else result(lease.state, op, outcome, content, taken, stored)
 
         async def keep_if_slow() -> None:
             await anyio.sleep(_SLOW_COMMIT_SECONDS)
@@ -170,9 +198,8 @@ class Operations:
         try:
             while True:
                 try:
-                    return await lease.commit(
-                        take, lambda taken: result(lease.state, op, outcome, content, taken, stored)
-                    )
+                    await lease.commit(take, record)
+                    return await keep() if overtaken else None
                 except WorkspaceGone:
                     raise
                 except DeadreckonError as error:
@@ -209,7 +236,7 @@ class Operations:
     async def look_up(self, op: Operation) -> None:
         started = datetime.fromtimestamp(self._context.machine.now(), UTC)
         try:
-            (tool, caller), prepared = self._offer(op), await self._prepare(op)
+            (tool, caller), prepared = self._offer(op), await self._prepare(op, to_send=False)
             if tool.lookup_signature is None:
                 raise InvalidArguments(f"{op.tool} no longer has a lookup")
             invocation = bound(tool.lookup_signature, self._call(op, len(op.attempts)), prepared.arguments, caller)

@@ -38,6 +38,8 @@ class Program:
     awaited: list[str] = field(default_factory=list)
     working: anyio.Lock = field(default_factory=lambda: anyio.Lock(fast_acquire=True))
     """Held while files may be half changed."""
+    may_begin: Callable[[Operation], bool] = lambda _: True
+    """Whether the run has come far enough for a first attempt at this call."""
     nudged: bool = False
     _nap: anyio.CancelScope | None = None
 
@@ -46,7 +48,7 @@ class Program:
 
     def can_run(self, op: Operation) -> bool:
         """An intent that an earlier run left behind is attempted only if this run makes the same call."""
-        wanted = op.state != "intended" or op.by_person or op.name in self.awaited
+        wanted = op.state != "intended" or op.by_person or (op.name in self.awaited and self.may_begin(op))
         return wanted and self.offer_for(op) is not None
 
     def nudge(self) -> None:

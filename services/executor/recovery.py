@@ -5,19 +5,16 @@ from functools import partial
 from pathlib import Path
 
 import anyio
-import msgspec
 
-from deadreckon import settings
 from deadreckon.errors import ToolError, Unavailable
 from deadreckon.host import processes, sandbox
 from deadreckon.host.home import host_of
 from deadreckon.runtime import leftovers
 from deadreckon.schemas import events as ev
-from deadreckon.schemas.contracts import Reach
 from deadreckon.schemas.mcp import MCP_RESOURCE
-from deadreckon.schemas.values import Policy
 from deadreckon.schemas.work import Authorize
 from deadreckon.services.executor import toolset
+from deadreckon.services.executor.authority import load_policy, record_tools
 from deadreckon.services.executor.command_tools import clear_spool, printed
 from deadreckon.services.executor.lease import ACTOR, Lease
 from deadreckon.services.executor.loading import load_tools
@@ -25,9 +22,6 @@ from deadreckon.services.executor.mcp_tools import McpTools, Servers, recorded_s
 from deadreckon.services.executor.phases import NeedsPerson, PhaseFailed, phase, timed
 from deadreckon.services.executor.toolset import Toolset
 from deadreckon.services.executor.workspace_recovery import WorkspaceRecovery
-
-# Definitions stay in the event for as long as they fit, so that a task with no workspace needs no store.
-_DEFINITIONS_BYTES = 256 * 1024
 
 
 async def recover(lease: Lease, pool_tools: Sequence[str] | None, mcp: McpTools) -> Toolset | None:
@@ -49,7 +43,7 @@ async def recover(lease: Lease, pool_tools: Sequence[str] | None, mcp: McpTools)
             tools = await toolset.assemble(lease, users_tools, references)
             _refuse_lost_servers(lease, tools)
             if lease.has_access and tools.tools:  # a program records its own as it offers them
-                await _record_tools(lease, tools)
+                await record_tools(lease, tools, references)
         await load_policy(lease)
     except (PhaseFailed, Unavailable) as failure:
         if state.stall is None:  # once, however long an outage lasts
@@ -110,27 +104,3 @@ async def _end_leftovers(lease: Lease) -> None:
             await context.machine.in_thread(partial(processes.end, f"{last.worker}/{op.key}"))
         if op.printed is None and (output := await context.machine.in_thread(partial(printed, lease.spool / op.id))):
             await lease.append(ev.EvidenceRecorded(op.id, len(op.attempts), "output", await lease.pack(output)))
-
-
-async def _record_tools(lease: Lease, tools: Toolset) -> None:
-    context, state = lease.context, lease.state
-    contracts = {name: tool.contract for name, tool in tools.tools.items()}
-    described = msgspec.json.decode(msgspec.json.encode([tool.definition for tool in tools.tools.values()]))
-    recorded = await context.unpack(state.id, state.definitions) if state.definitions else None
-    reach = {name: tool.reach for name, tool in tools.tools.items() if tool.reach != Reach()}
-    if (contracts, context.log.mask.value(described), reach) != (state.contracts, recorded, state.reach):
-        definitions = await context.pack(state.id, described, _DEFINITIONS_BYTES)
-        await lease.append(ev.ToolsLoaded(contracts, definitions, reach))
-
-
-async def load_policy(lease: Lease) -> None:
-    """Read the policy as it is now. If its file is gone, the last one stands."""
-    in_pool = lease.in_pool
-    recorded = None if in_pool else lease.state.setup.config
-    path = Path(recorded) if recorded else lease.context.settings.config
-    if path is not None and path.is_file():
-        with phase("policy"):
-            # A file that the task never named can add a policy, but its silence removes none.
-            policy = settings.read_file(path).get("policy", Policy() if recorded or in_pool else lease.state.policy)
-        if policy != lease.state.policy:
-            await lease.append(ev.PolicyLoaded(policy))

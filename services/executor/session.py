@@ -17,12 +17,13 @@ from deadreckon.runtime.groups import task_group
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Snapshot, shorten
 from deadreckon.services.executor import folders
+from deadreckon.services.executor.authority import load_policy
 from deadreckon.services.executor.file_tools import Files
 from deadreckon.services.executor.lease import ACTOR, Fenced, Lease
 from deadreckon.services.executor.mcp_tools import McpTools
 from deadreckon.services.executor.operations import Operations
 from deadreckon.services.executor.phases import PhaseFailed, phase
-from deadreckon.services.executor.recovery import load_policy, recover
+from deadreckon.services.executor.recovery import recover
 
 POLL_SECONDS = 0.5
 LONGEST_SLEEP_SECONDS = 60.0
@@ -54,7 +55,7 @@ class Session:
         try:
             # After WorkspaceGone the lease ends with no result, and the next one recovers as after a crash.
             with suppress(Fenced, WorkspaceGone):
-                while self._lease.held and await self._step():
+                while await self._lease.keep() and await self._step():
                     pass
         finally:
             self._folder_locks.close()
@@ -117,6 +118,8 @@ class Session:
                     await lease.ask_agent()
             case dispatch.Close():
                 self.check_folder()
+                with suppress(PhaseFailed):  # so that a loosening by its last call is seen too
+                    await load_policy(lease)
                 with phase("workspace"):
                     await lease.commit(lambda: lease.checkpoint(with_git=True), partial(self._closing, state))
 
@@ -190,5 +193,5 @@ class Session:
 
     def _concerns_us(self, state: Task) -> bool:
         """What a program records between its calls does not."""
-        between_calls = self._lease.program is not None and not state.open and not state.recovery_wanted
+        between_calls = self._lease.program is not None and not state.active and not state.recovery_wanted
         return not (between_calls and self._lease.held and reconciliation.is_plain(state))

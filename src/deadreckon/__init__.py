@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         LeaseLost,
         NeedsDecision,
         OutcomeUnknown,
+        PathLeft,
         Stopped,
         UsageError,
     )
@@ -35,6 +36,7 @@ __all__ = [
     "LeaseLost",
     "NeedsDecision",
     "OutcomeUnknown",
+    "PathLeft",
     "Rejected",
     "Stopped",
     "Task",

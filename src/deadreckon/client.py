@@ -48,7 +48,7 @@ class Client:
         command = kind(task=check_id(task), request_id=request_id, **self._identity, **fields)
         try:
             data = msgspec.json.encode(command)
-            if mask.finds_in(fields.get("setup")):
+            if mask.finds_in(fields.get("setup") or fields.get("changes")):
                 raise UsageError(
                     "the task's setup, which is recorded as it is, holds a secret. Pass it some other way."
                 )

@@ -5,6 +5,7 @@ from typing import Any
 
 from deadreckon.schemas.contracts import Contract, Reach
 from deadreckon.tool_arguments import canonical_json, converted
+from deadreckon.tool_defaults import Default, recordable
 from deadreckon.tools import Call, InvalidArguments, Signature, Tool, tool
 
 Function = Callable[[Call, dict[str, Any]], Any]
@@ -84,3 +85,12 @@ class DynamicTool(Tool[..., Any]):
         if not isinstance(arguments, dict):
             raise InvalidArguments("they must be a JSON object")
         return arguments, canonical_json(arguments)
+
+    def defaults(self, stated: dict[str, Any], received: dict[str, Any]) -> list[Default]:
+        """Its function fills them in itself, so they are known only from its schema."""
+        properties = self._schema["properties"].items()
+        defaults = {name: each["default"] for name, each in properties if isinstance(each, dict) and "default" in each}
+        return [found for name, value in defaults.items() if name not in stated for found in recordable([name], value)]
+
+    def in_effect(self, received: dict[str, Any]) -> bytes:
+        return canonical_json({path[0]: value for path, value in self.defaults(received, received)} | received)

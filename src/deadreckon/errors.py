@@ -135,6 +135,10 @@ class ApprovalNeeded(NeedsDecision):
     pass
 
 
+class PathLeft(NeedsDecision):
+    """The program went another way than an earlier run, and was stopped before a new outside action."""
+
+
 class OutcomeUnknown(NeedsDecision):
     """An outside action may or may not have happened."""
 

@@ -1,11 +1,13 @@
 """`@tool`: a function that a model may call, with a contract for the day that its outcome is lost."""
 
+import hashlib
 import inspect
 import math
 import re
 import typing
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
@@ -23,6 +25,7 @@ from deadreckon.schemas.contracts import (
     ToolDefinition,
 )
 from deadreckon.tool_arguments import canonical_json, converted, shape_of
+from deadreckon.tool_defaults import Default, left_out, recordable, restated
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -198,6 +201,26 @@ class Tool(Generic[P, R]):
         # Defaults stay out, so that a deploy that adds an optional parameter does not blind the repeat guard.
         stated = {name: value for name, value in values.items() if value != parameters[name].default}
         return values, canonical_json(stated)
+
+    def defaults(self, stated: dict[str, Any], received: dict[str, Any]) -> list[Default]:
+        """What `validate` added to the arguments that were stated."""
+        found: list[Default] = []
+        for name, value in received.items():
+            found += left_out(stated[name], value, [name]) if name in stated else recordable([name], value)
+        return found
+
+    def restated(self, stated: dict[str, Any], defaults: list[Default]) -> tuple[dict[str, Any], list[str]]:
+        """Arguments that give what these did under earlier defaults, and the parameters that have gone since."""
+        return restated(stated, defaults, self.defaults(stated, self.validate(stated)[0]))
+
+    def in_effect(self, received: dict[str, Any]) -> bytes:
+        """A form that is equal for calls from which the function gets the same."""
+        return canonical_json(received)
+
+    @cached_property
+    def shape(self) -> str:
+        """A digest of its parameters and their defaults."""
+        return hashlib.sha256(canonical_json(self._schema)).hexdigest()[:8]
 
 
 def _checked_reach(name: str, terms: dict[str, Any]) -> Reach:

@@ -45,7 +45,8 @@ class Held(Generic[T]):
     """An async context manager, held open on our loop. Any thread may use what it yields."""
 
     def __init__(self, manager: Callable[[], AbstractAsyncContextManager[T]], closed: str) -> None:
-        self._loop, self._closed = _loop(getpid()), closed
+        self._process = getpid()
+        self._loop, self._closed = _loop(self._process), closed
         self.value: T | None = None
         """Set while it is held. Other threads may only look at it."""
         self._jobs = Mailbox[_Job | None]()
@@ -92,6 +93,8 @@ class Held(Generic[T]):
 
     def run(self, function: Callable[[T], Awaitable[R]]) -> Future[R]:
         """Cancelling the future cancels the work."""
+        if self.is_inherited:
+            raise UsageError("a forked process cannot use its parent's client or task. Make the call in the parent.")
         future: Future[R] = Future()
 
         def enqueue() -> None:
@@ -103,7 +106,14 @@ class Held(Generic[T]):
         self._loop.call_soon_threadsafe(enqueue)
         return future
 
+    @property
+    def is_inherited(self) -> bool:
+        """A forked child has a copy of this, and not the thread that runs its loop."""
+        return getpid() != self._process
+
     def leave(self) -> Future[None]:
+        if self.is_inherited:
+            return settled(None)
         self._loop.call_soon_threadsafe(self._jobs.put, None)
         return self._left
 

@@ -6,20 +6,18 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NoReturn, TypedDict, Unpack, get_args
 
-import msgspec
-from msgspec.structs import replace
-
 from deadreckon import settings as configuration
+from deadreckon import setups
 from deadreckon.api import engine, submitted
 from deadreckon.api.bridge import Held, blocked_on, to_the_end
 from deadreckon.api.engine import Engine
+from deadreckon.api.entering import Entry
 from deadreckon.api.handle import BlockingTaskHandle, TaskHandle
-from deadreckon.api.run import Entry
 from deadreckon.api.task import BlockingTask, Task
 from deadreckon.errors import UsageError
 from deadreckon.runtime.log import check_id
 from deadreckon.runtime.waiting import awaited
-from deadreckon.schemas.values import DEFAULT_EXCLUDES, OWN_LOOP, FilesChoice, Setup
+from deadreckon.schemas.values import FilesChoice
 from deadreckon.settings import Settings, absolute
 from deadreckon.tools import Tool
 
@@ -50,6 +48,8 @@ class TaskOptions(TypedDict, total=False):
     files: FilesChoice | None
     wait_for_person: float
     """Seconds that a call waits for an approval or a verdict before it raises."""
+    on_demand: bool
+    """The program only passes on others' calls, as a proxy does. It has no path, and nothing waits for it to run."""
 
 
 def _refuse_unknown(options: Iterable[str], known: Iterable[str], function: str) -> None:
@@ -61,55 +61,36 @@ class _Client:
     def __init__(self, held: Held[Engine], settings: Settings) -> None:
         self._engine, self.settings = held, settings
 
-    def _setup(self, workspace: PathLike | None, **fields: Any) -> Setup:
-        settings, folder = self.settings, None if workspace is None else absolute(os.fspath(workspace))
-        if folder is not None and fields.get("pool") is None:
-            if folder.is_relative_to(settings.home) or folder.is_file() or not folder.parent.is_dir():
+    def _folder(self, workspace: PathLike | None, *, is_here: bool = True) -> str | None:
+        folder = None if workspace is None else absolute(os.fspath(workspace))
+        if folder is not None and is_here:
+            if folder.is_relative_to(self.settings.home) or folder.is_file() or not folder.parent.is_dir():
                 raise UsageError(f"the workspace {folder} must be a folder outside DEADRECKON_HOME, or new in one")
             folder.mkdir(exist_ok=True)
-        fields |= {
-            "workspace": None if folder is None else str(folder),
-            "exclude": (*(DEFAULT_EXCLUDES if settings.default_excludes else ()), *settings.exclude),
-            "cachedir_tag": settings.cachedir_tag,
-            "config": str(settings.config) if settings.config else None,
-        }
-        try:
-            return msgspec.convert(msgspec.to_builtins(fields), Setup)
-        except (msgspec.ValidationError, TypeError) as error:
-            raise UsageError(f"the task's options are not valid: {error}") from None
+        return None if folder is None else str(folder)
 
     def _submit(self, prompt: str, options: SubmitOptions) -> tuple[str, Future[None]]:
         _refuse_unknown(options, SubmitOptions.__annotations__, "submit")
-        settings, task_id, pool = self.settings, check_id(options.get("id") or submitted.new_id()), options.get("pool")
-        if not (model := options.get("model") or settings.model):
-            raise UsageError('name a model: client.submit(..., model="openai:NAME"), anthropic:NAME or script:FILE')
-        provider, name = configuration.split_model(model)
+        task_id, pool = check_id(options.get("id") or submitted.new_id()), options.get("pool")
         if pool is not None and options.get("tools"):
             raise UsageError("a pool's workers bring their own tools. Pass --tools to `up` or `serve executor`.")
-        source = None if (given := options.get("source")) is None else os.fspath(given)
-        setup = self._setup(
-            options.get("workspace"),
-            model=f"script:{absolute(name)}" if provider == "script" else model,
-            source=str(absolute(source)) if source and (":" not in source or os.path.isdir(source)) else source,
-            tools=() if pool else submitted.references(task_id, options.get("tools", settings.tools)),
-            directory=str(configuration.current_directory()),
-            pool=pool,
-            strict=options.get("strict", False),
-            max_turns=options.get("max_turns", settings.max_turns),
-            max_tokens=options.get("max_tokens", settings.max_tokens),
-            max_cost=options.get("max_cost", settings.cost_limit),
-            outage_seconds=settings.outage_seconds,
-            compact_at=settings.compact_at,
-            command_timeout=settings.command_timeout,
-            sandbox=settings.sandbox_terms,
-        )
-        setup = replace(setup, **configuration.current_options(setup, settings))
-        return task_id, self._engine.run(lambda ours: submitted.submit(ours, task_id, prompt, setup))
+        chosen: dict[str, Any] = {name: value for name, value in options.items() if name in (*setups.LIMITS, "strict")}
+        if model := options.get("model"):
+            chosen["model"] = configuration.anchored_model(model)
+        if (workspace := self._folder(options.get("workspace"), is_here=pool is None)) is not None:
+            chosen["workspace"] = workspace
+        if source := os.fspath(options.get("source") or ""):
+            chosen["source"] = str(absolute(source)) if ":" not in source or os.path.isdir(source) else source
+        if pool is not None:
+            chosen |= {"pool": pool, "tools": ()}
+        elif "tools" in options:
+            references = submitted.references(task_id, options["tools"])
+            chosen |= {"tools": references, "directory": str(configuration.current_directory())}
+        return task_id, self._engine.run(lambda ours: submitted.submit(ours, task_id, prompt, chosen))
 
     def _entry(self, task_id: str, options: TaskOptions) -> Entry:
         _refuse_unknown(options, TaskOptions.__annotations__, "task")
         description = options.get("description") or f"The program's own loop, {check_id(task_id)}"
-        setup = self._setup(options.get("workspace"), model=OWN_LOOP)
         files, patience = options.get("files"), options.get("wait_for_person", 0)
         if files not in (None, *get_args(FilesChoice)):
             raise UsageError(f"files is one of {', '.join(get_args(FilesChoice))}, not {files!r}")
@@ -117,7 +98,8 @@ class _Client:
             raise UsageError(f"wait_for_person is a number of seconds, or math.inf, not {patience!r}")
         if isinstance(options.get("tools"), Tool):
             raise UsageError("tools is a list, even of one: tools=[my_tool]")
-        return Entry(check_id(task_id), setup, description, (), files, patience)
+        folder, on_demand = self._folder(options.get("workspace")), options.get("on_demand", False)
+        return Entry(check_id(task_id), folder, description, (), files, patience, on_demand)
 
     def _sql(self, query: str) -> Future[list[dict[str, Any]]]:
         async def rows(ours: Engine) -> list[dict[str, Any]]:

@@ -42,6 +42,10 @@ class _Handle(Generic[Done]):
     def deny(self, op: str, note: str = "") -> Done:
         return self._command(cmd.Deny, op=op, note=note)
 
+    def accept(self, note: str = "") -> Done:
+        """Accept a looser policy or contract, or a program's new path."""
+        return self._command(cmd.Accept, note=note)
+
     def resolve(self, op: str, verdict: Verdict, note: str, *, retry: bool = False, receipt: Any = None) -> Done:
         return self._command(cmd.Resolve, op=op, verdict=verdict, note=note, retry=retry, receipt=receipt)
 

@@ -1,6 +1,6 @@
 """The errors by which a task's own loop learns that a call has no receipt."""
 
-from deadreckon.errors import ApprovalNeeded, CallFailed, NeedsDecision, OutcomeUnknown, Refused
+from deadreckon.errors import ApprovalNeeded, CallFailed, NeedsDecision, OutcomeUnknown, PathLeft, Refused
 from deadreckon.projections import inbox, memory, status
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.own_loop import Obstacle
@@ -31,6 +31,9 @@ def blocked(task: Task, call: Operation, obstacle: Obstacle) -> NeedsDecision:
     if obstacle.kind == "approval":
         remedy = f"Run the program again after: deadreckon approve {task.id} {op.id}"
         return ApprovalNeeded(f"{opening} waits: {obstacle.reason}. {remedy}", task=task.id, op=op.id)
+    if obstacle.kind == "rival":
+        remedy = f"Have the program make that call first, or: deadreckon deny {task.id} {op.id}"
+        return ApprovalNeeded(f"{opening} {obstacle.reason}. {remedy}", task=task.id, op=op.id)
     resolve = f'deadreckon resolve {task.id} {op.id} --as happened|not-happened [--retry] --note "..."'
     remedy = {
         "verdict": "Run the program again later, or check the service and say",
@@ -42,9 +45,17 @@ def blocked(task: Task, call: Operation, obstacle: Obstacle) -> NeedsDecision:
     return error
 
 
+def path_left(task: Task, reason: str) -> PathLeft:
+    return PathLeft(
+        f"{task.id}: {reason}. Branch only on recorded values, so that every run takes the same path. "
+        f'If you changed the program on purpose: deadreckon accept {task.id} --note "..."',
+        task=task.id,
+    )
+
+
 def needs_person(task: Task, now: float) -> NeedsDecision | Refused:
     """For a task that cannot be entered."""
-    items = [item for item in inbox.items(task, now) if item.op is None]
+    items = [item for item in inbox.items(task, now) if item.op is None and item.kind not in ("unattended", "change")]
     if not items:
         return Refused(f"{task.id}: {status.standing(task, now).reason}. Choose another id.")
     choices = "|".join(task.question.choices) if task.question else None

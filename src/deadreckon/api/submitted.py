@@ -13,6 +13,7 @@ import msgspec
 from msgspec import Struct
 
 from deadreckon import settings as configuration
+from deadreckon import setups
 from deadreckon.api.engine import Engine
 from deadreckon.errors import DeadreckonError, NotFound, Refused, UsageError
 from deadreckon.projections import chain, status
@@ -59,26 +60,33 @@ def new_id() -> str:
     return f"t-{secrets.token_hex(4)}"
 
 
-async def submit(engine: Engine, task_id: str, prompt: str, setup: Setup) -> None:
-    client = engine.client
-    if setup.pool is None:
-        engine.check_can_host('Hand it over: client.submit(..., pool="NAME")')
-        providers.check(setup)
+async def submit(engine: Engine, task_id: str, prompt: str, chosen: dict[str, Any]) -> None:
+    """`chosen` has the parts of the setup that the caller stated."""
+    client, settings = engine.client, engine.settings
     try:
         state = await client.task(task_id)
     except NotFound:
+        state = None
+    recorded = state.setup if state else Setup(model="")
+    setup, changes = setups.changed(recorded, setups.stated(settings, task=recorded) | chosen, settings)
+    if state is not None and state.prompt_hash != digest(engine.context.log.mask.value(prompt).encode()):
+        raise UsageError(f"{task_id} was started with another prompt. Choose another id, or send it a message.")
+    if not setup.model:
+        raise UsageError('name a model: client.submit(..., model="openai:NAME"), anthropic:NAME or script:FILE')
+    configuration.split_model(setup.model)
+    if setup.pool is None:
+        engine.check_can_host('Hand it over: client.submit(..., pool="NAME")')
+        providers.check(setup)
+    if state is None:
         if setup.pool is None:  # a task that exists may need its files back first
             tools = await engine.context.machine.in_thread(lambda: mcp_tools.tried_for(setup))
             providers.check_tools(setup, tools.values())
         try:
             await client.command(Submit, task_id, prompt=prompt, setup=setup)
         except Refused:
-            return await submit(engine, task_id, prompt, setup)
-    else:
-        if state.prompt_hash != digest(engine.context.log.mask.value(prompt).encode()):
-            raise UsageError(f"{task_id} was started with another prompt. Choose another id, or send it a message.")
-        if state.readable and (state.lease is None or state.setup != setup):
-            await client.command(Resume, task_id, setup=setup)
+            return await submit(engine, task_id, prompt, chosen)
+    elif state.readable and (state.lease is None or changes):
+        await client.command(Resume, task_id, changes=changes)
     return await host(engine, task_id)
 
 

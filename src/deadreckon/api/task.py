@@ -1,6 +1,10 @@
 """`client.task(...)`: memory, workspace and ledger for a loop of your own."""
 
+import asyncio
 import inspect
+import math
+import threading
+import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import contextmanager
@@ -10,22 +14,26 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
-import msgspec
-
-from deadreckon.api import bridge, run
+from deadreckon.api import bridge, recording, run
 from deadreckon.api.bridge import Caller, Held, blocked_on, settled, to_the_end
 from deadreckon.api.engine import Engine
-from deadreckon.api.run import Entry, Intent, Run, StepKind
+from deadreckon.api.entering import Entry
+from deadreckon.api.path import Failure, Step
+from deadreckon.api.run import Intent, Run, StepKind
 from deadreckon.dynamic_tools import DynamicTool
-from deadreckon.errors import CallFailed, NeedsDecision, UsageError
+from deadreckon.errors import CallFailed, DeadreckonError, NeedsDecision, UsageError, describe
 from deadreckon.projections.summary import OperationSummary, of_operation
 from deadreckon.runtime.waiting import awaited
+from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.envelope import digest
-from deadreckon.schemas.values import Usage
+from deadreckon.schemas.values import Usage, shorten
 from deadreckon.services.executor.program import Offer
 from deadreckon.storage.jsonable import problem_with
-from deadreckon.tools import InvalidArguments, Tool
+from deadreckon.tool_arguments import canonical_json
+from deadreckon.tools import Tool
+
+_TURN_POLL_SECONDS = 0.05
 
 Tokens = tuple[int, int]
 """Input and output."""
@@ -50,26 +58,6 @@ def checked_tool(tool: object) -> Tool[..., Any]:
     return tool
 
 
-def _plain(value: object) -> Any:
-    if hasattr(value, "model_dump"):  # pydantic, without importing it
-        return value.model_dump(mode="json")
-    if isinstance(value, Path):
-        return str(value)
-    raise TypeError(f"a {type(value).__name__} has no JSON form")
-
-
-def _as_json(value: object, what: str) -> Any:
-    """Unlike a receipt, this can still be refused, and is not recorded in some other shape."""
-    try:
-        plain = msgspec.to_builtins(value, enc_hook=_plain, str_keys=True)
-        problem = problem_with(plain)
-    except (TypeError, RecursionError, UnicodeError) as error:
-        problem = str(error)
-    if problem is not None:
-        raise UsageError(f"{what} cannot be recorded: {problem}. Use JSON types, dataclasses or pydantic models.")
-    return msgspec.json.decode(msgspec.json.encode(plain))
-
-
 class _Task:
     """What the two forms share. Each method here starts its work on our loop."""
 
@@ -81,17 +69,76 @@ class _Task:
         self._engine, self._entry, self._tools = engine, entry, [checked_tool(tool) for tool in tools]
         self._held: Held[Run] | None = None
         self._outer: Task | None = None
-        self._steps_under_way: set[str] = set()
+        self._steps_begun: set[str] = set()
+        self._turns_under_way: set[str] = set()
+        self._lock = threading.Lock()
+
+    @property
+    def _running(self) -> Run:
+        """For what any thread may look at."""
+        if self._held is None or self._held.value is None or self._held.is_inherited:
+            blocked_on(self._run(_folder))  # which says why not
+        assert self._held is not None and self._held.value is not None
+        return self._held.value
+
+    def _reach(self, name: str) -> None:
+        self._running.path.reach(name, has_context=enclosing.get() is not None)
 
     @contextmanager
-    def _alone(self, name: str) -> Iterator[None]:
-        if _checked_name(name) in self._steps_under_way:
-            raise UsageError(f"{self.id}: {name!r} is under way already. Give each step or turn a name of its own.")
-        self._steps_under_way.add(name)
+    def _once_a_run(self, name: str) -> Iterator[ev.StepFailed | None]:
+        """Gives what an earlier run met at this point, if that was a failure. After one, the name is free again."""
+        if _checked_name(name) in self._steps_begun:
+            raise UsageError(
+                f"{self.id}: this run has used the name {name!r} already, and would only get that value again. "
+                f'Give each step or turn a name of its own, as in f"{name}-{{count}}".'
+            )
+        self._steps_begun.add(name)
         try:
-            yield
+            self._reach(name)
+            earlier = self._running.path.earlier_failure(name)
+            if earlier is not None and earlier.error and (error := recording.error_from_json(earlier.error.value)):
+                raise error
+            yield earlier
+        except BaseException:
+            self._steps_begun.discard(name)
+            raise
         finally:
-            self._steps_under_way.discard(name)
+            self._turns_under_way.discard(name)
+
+    @contextmanager
+    def _attempting(self, name: str, earlier: ev.StepFailed | None) -> Iterator[Step]:
+        path = self._running.path
+        with path.step(name) as step:
+            try:
+                yield step
+            except (Exception, asyncio.CancelledError) as error:
+                if earlier is None and not isinstance(error, DeadreckonError):  # ours come again by themselves
+                    state = recording.error_as_json(error) if isinstance(error, Exception) else None
+                    seconds = None if isinstance(error, Exception) else round(time.monotonic() - step.began, 3)
+                    path.note_failure(Failure(step, shorten(describe(error)), state, seconds))
+                raise
+
+    def _may_take_turn(self, name: str) -> bool:
+        """Not while the turns that are under way may use up the limit."""
+        state = self._running.state
+        with self._lock:
+            room = (state.setup.max_turns or math.inf) - state.turns - len(self._turns_under_way)
+            if may := room > 0 or not self._turns_under_way or name in state.steps:
+                self._turns_under_way.add(name)
+            return may
+
+    def _start_step(self, name: str, kind: StepKind) -> Future[None]:
+        if kind == "step":
+            self._refuse_inside_tool("a step")
+        with_files = kind == "step" and self.workspace is not None
+        return self._run(lambda running: running.begin_step(name)) if with_files else settled(None)
+
+    def _finish_step(self, step: Step, kind: StepKind, value: object, earlier: ev.StepFailed | None) -> Future[Any]:
+        if earlier is not None and earlier.cancelled_after is None:
+            reason = f"{step.name!r} has succeeded, where an earlier run caught {earlier.reason} and went on"
+            return self._run(lambda running: running.leave_path(reason))
+        value = recording.as_json(value, f"the value of {step.name!r}", escaping=kind != "step")
+        return self._start_record(step.name, value, kind, _tokens_in(value) if kind == "turn" else (0, 0), step)
 
     def _enclose(self, task: "Task") -> None:
         self._outer = enclosing.get()
@@ -128,15 +175,13 @@ class _Task:
     ) -> Future[Any]:
         name, tool = _checked_name(name), checked_tool(tool)
         self._refuse_inside_tool("a call")
-        arguments = _as_json(dict(given), f"the arguments of {name!r}")
-        try:
-            canonical = tool.validate(arguments)[1]
-        except InvalidArguments as error:
-            takes = ", ".join(map(str, tool.signature.parameters.values()))
-            raise UsageError(f"the arguments of {name!r} do not fit {tool.name}({takes}): {error}") from None
-        terms = guarded, repeat_of, isinstance(tool, DynamicTool)
-        intent = Intent(name, Offer(tool, caller), arguments, digest(canonical)[:32], *terms)
-        if (running := self._held and self._held.value) and (receipt := running.receipt_at_hand(intent)):
+        arguments, terms = (
+            recording.arguments_for(tool, given, name),
+            (guarded, repeat_of, isinstance(tool, DynamicTool)),
+        )
+        intent = Intent(name, Offer(tool, caller), arguments, digest(canonical_json(arguments))[:32], *terms)
+        self._reach(name)
+        if receipt := self._running.receipt_at_hand(intent):
             return settled(receipt.value)
 
         async def call(running: Run) -> Any:
@@ -147,28 +192,39 @@ class _Task:
 
         return self._run(call)
 
-    def _start_recall(self, name: str) -> Future[tuple[bool, Any]]:
-        name = _checked_name(name)
-        if (running := self._held and self._held.value) and (recalled := running.recall_at_hand(name)):
+    def _start_recall(self, name: str, kind: StepKind | None = None) -> Future[tuple[bool, Any]]:
+        name, running = _checked_name(name), self._running
+        if kind is None:
+            running.path.resume_from(name)
+        if recalled := running.recall_at_hand(name, kind):
             return settled(recalled)
-        return self._run(lambda running: running.recall(name))
+        return self._run(lambda running: running.recall(name, kind))
 
-    def _start_record(self, name: str, value: object, kind: StepKind, tokens: Tokens = (0, 0)) -> Future[Any]:
-        name, plain, usage = _checked_name(name), _as_json(value, f"the value of {name!r}"), Usage(*map(int, tokens))
-        if kind == "step":
+    def _start_record(
+        self, name: str, value: object, kind: StepKind, tokens: Tokens = (0, 0), step: Step | None = None
+    ) -> Future[Any]:
+        name, usage = _checked_name(name), Usage(*map(int, tokens))
+        plain = recording.as_json(value, f"the value of {name!r}", escaping=kind != "step")
+        if kind == "step" and step is None:
             self._refuse_inside_tool("a step")
-        return self._run(lambda running: running.record(name, kind, plain, usage, with_files=kind == "step"))
+            self._reach(name)
+        return self._run(lambda running: running.record(name, kind, plain, usage, step))
 
     def _start_names(self, prefix: str) -> Future[list[str]]:
         async def names(running: Run) -> list[str]:
-            return [name for name in running.state.steps if name.startswith(prefix)]
+            found = [name for name in running.state.steps if name.startswith(prefix)]
+            running.path.resume_from(found[-1] if found else "")
+            return found
 
         return self._run(names)
 
     def _start_end(self, error: BaseException | None) -> Future[None]:
         while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
             error = error.exceptions[0]
-        return self._run(lambda running: running.end(error, self.answer))
+        ending = None if isinstance(error, SystemExit) and not error.code else error
+        if self._held is not None and self._held.is_inherited:  # the parent ends the run
+            return settled(None)
+        return self._run(lambda running: running.end(ending, self.answer))
 
 
 def _checked_function(function: object, form: str) -> None:
@@ -255,20 +311,27 @@ class Task(_Task):
 
     async def _once(self, name: str, kind: StepKind, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         _checked_function(function, kind)
-        known, value = await awaited(self._start_recall(name))
-        if known:
-            return value
-        with self._alone(name):
-            value = function(*args, **kwargs)
-            value = _as_json(await value if inspect.isawaitable(value) else value, f"the value of {name!r}")
-            return await self.record(name, value, kind=kind, tokens=_tokens_in(value) if kind == "turn" else (0, 0))
+        with self._once_a_run(name) as earlier:
+            if earlier is not None and earlier.cancelled_after is not None:
+                await asyncio.sleep(2 * earlier.cancelled_after + 1)  # so that the same timeout ends it again
+            while kind == "turn" and not self._may_take_turn(name):
+                await asyncio.sleep(_TURN_POLL_SECONDS)
+            known, value = await awaited(self._start_recall(name, kind))
+            if known:
+                return value
+            with self._attempting(name, earlier) as step:
+                await awaited(self._start_step(name, kind))
+                value = function(*args, **kwargs)
+                value = await value if inspect.isawaitable(value) else value
+                return await awaited(self._finish_step(step, kind, value, earlier))
 
     async def record(self, name: str, value: object, *, kind: StepKind = "state", tokens: Tokens = (0, 0)) -> Any:
         """Keep a value under a name. The first one stands, and is returned."""
         return await awaited(self._start_record(name, value, kind, tokens))
 
-    async def recall(self, name: str, default: Any = None) -> Any:
-        known, value = await awaited(self._start_recall(name))
+    async def recall(self, name: str, default: Any = None, *, kind: StepKind | None = None) -> Any:
+        """With the kind "turn", this raises if the name is not recorded and a limit allows no further turn."""
+        known, value = await awaited(self._start_recall(name, kind))
         return value if known else default
 
     async def names(self, prefix: str = "") -> list[str]:
@@ -341,18 +404,21 @@ class BlockingTask(_Task):
         _checked_function(function, kind)
         if inspect.iscoroutinefunction(function):
             raise UsageError(f"{name!r} is async, so it needs the async client: async with deadreckon.connect()")
-        known, value = blocked_on(self._start_recall(name))
-        if known:
-            return value
-        with self._alone(name):
-            value = _as_json(function(*args, **kwargs), f"the value of {name!r}")
-            return self.record(name, value, kind=kind, tokens=_tokens_in(value) if kind == "turn" else (0, 0))
+        with self._once_a_run(name) as earlier:
+            while kind == "turn" and not self._may_take_turn(name):
+                time.sleep(_TURN_POLL_SECONDS)
+            known, value = blocked_on(self._start_recall(name, kind))
+            if known:
+                return value
+            with self._attempting(name, earlier) as step:
+                blocked_on(self._start_step(name, kind))
+                return blocked_on(self._finish_step(step, kind, function(*args, **kwargs), earlier))
 
     def record(self, name: str, value: object, *, kind: StepKind = "state", tokens: Tokens = (0, 0)) -> Any:
         return blocked_on(self._start_record(name, value, kind, tokens))
 
-    def recall(self, name: str, default: Any = None) -> Any:
-        known, value = blocked_on(self._start_recall(name))
+    def recall(self, name: str, default: Any = None, *, kind: StepKind | None = None) -> Any:
+        known, value = blocked_on(self._start_recall(name, kind))
         return value if known else default
 
     def names(self, prefix: str = "") -> list[str]:

@@ -143,6 +143,20 @@ def release(**fields: Any) -> int:
 
 @click.command()
 @options.task_id
+@options.why
+@_common
+def accept(**fields: Any) -> int:
+    """Accept the change that a task's inbox shows: a looser policy or contract, or a program's new path.
+
+    \b
+    Example:
+      deadreckon accept fix-1 --note "I changed the policy myself" --resume
+    """
+    return _send("accept", **fields)
+
+
+@click.command()
+@options.task_id
 @click.argument("tool")
 @options.why
 @_common
@@ -196,4 +210,4 @@ def pin(remove: bool, **fields: Any) -> int:
     return _send("pin", pinned=not remove, **fields)
 
 
-COMMANDS = (pin, send, resolve, approve, deny, undo, revoke, repair, release, stop)
+COMMANDS = (pin, send, resolve, approve, deny, accept, undo, revoke, repair, release, stop)

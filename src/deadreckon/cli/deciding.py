@@ -4,7 +4,7 @@ from typing import Any
 
 import anyio
 
-from deadreckon.cli import session
+from deadreckon.cli import session, views
 from deadreckon.cli.terminal import escaped_line, inform, print_json, print_text
 from deadreckon.client import Client
 from deadreckon.projections import status, summary
@@ -40,7 +40,7 @@ async def _send(client: Client, name: str, task_id: str, fields: dict[str, Any],
         pool = task.setup.pool
         taken = f"A worker of the pool {pool} will take it. To watch" if pool else "No worker has it. To go on"
         resume = f"{taken}: deadreckon resume {task_id}"
-        inform("To go on, run its program again." if task.setup.own_loop else resume)
+        inform(f"To go on, {views.run_again(task)}" if task.setup.own_loop else resume)
 
 
 def _still_ending(task: Task) -> bool:

@@ -35,6 +35,7 @@ from deadreckon.services.agent.service import Agent
 from deadreckon.services.executor.service import Executor
 from deadreckon.services.snapshotter.service import Snapshotter
 from deadreckon.settings import Settings
+from deadreckon.setups import changed, stated
 
 EXIT_STATUS = {"completed": 0, "failed": 1, "stopped": 1, "needs_decision": 3, "completed_with_doubts": 3}
 NOT_FINISHED = 4
@@ -48,10 +49,9 @@ def run(prompt: str, task_id: str | None, source: str | None, new: bool, flags: 
         raise UsageError("give --workspace to work in place or --from to work on a copy, not both")
     settings = configuration.load(**flags.settings)
     prompt = Mask.of(settings, os.environ).value(prompt)  # as it is recorded, so that it finds its task again
-    changes = setups.stated(settings, flags, [name for name in setups.RECORDED if name in settings.given])
-    changes |= {"config": str(settings.config)} if settings.config else {}
-    setup = replace(Setup(model=""), **changes | {"source": setups.source_of(source) if source is not None else None})
-    setup = replace(setup, **configuration.current_options(setup, settings))
+    by_flags = setups.chosen(settings, flags)
+    origin = {"source": setups.source_of(source)} if source is not None else {}
+    setup, _ = changed(Setup(model=""), stated(settings) | by_flags | origin, settings)
     if task_id is not None:
         check_id(task_id)
 
@@ -66,7 +66,7 @@ def run(prompt: str, task_id: str | None, source: str | None, new: bool, flags: 
             if task is not None:
                 if setup.source is not None and setup.source != task.setup.source:
                     raise UsageError(f"{task.id} was not started with --from {source}. Choose another id.")
-                return await _attach(client, task, changes, flags.files)
+                return await _attach(client, task, _restated(settings, task) | by_flags, flags.files)
             _check_hosting(settings, setup)
             setups.check_new(setup)
             if setup.workspace is not None and setup.pool is None:
@@ -88,10 +88,17 @@ def run(prompt: str, task_id: str | None, source: str | None, new: bool, flags: 
     return _execute(settings, flags, pick, task_id)
 
 
+def _restated(settings: Settings, task: Task) -> dict[str, Any]:
+    taken, given = stated(settings, task=task.setup), stated(settings)
+    if left := ", ".join(name for name in given if name not in taken and given[name] != getattr(task.setup, name)):
+        inform(f"{task.id} keeps its {left}, since it could have written {settings.config}. Flags change them.")
+    return taken
+
+
 def resume(task_id: str, flags: Flags) -> int:
     settings = configuration.load(**flags.settings)
     # Flags alone: a deadreckon.toml where the user happens to stand must not reshape the task.
-    changes = setups.stated(settings, flags, [name for name in setups.RECORDED if flags.settings.get(name)])
+    changes = setups.chosen(settings, flags)
 
     async def pick(client: Client) -> str:
         return await _attach(client, await client.task(task_id), changes, flags.files)
@@ -113,11 +120,10 @@ def _check_hosting(settings: Settings, setup: Setup) -> None:
 
 async def _attach(client: Client, task: Task, changes: dict[str, Any], files: FilesChoice | None) -> str:
     now = client.context.machine.now()
-    standing, setup = status.standing(task, now).status, replace(task.setup, **changes)
+    standing = status.standing(task, now).status
     if task.erasure is not None:
         raise Refused(f"{task.id} was erased. Choose another id.")
-    if not setup.own_loop:
-        setup = replace(setup, **configuration.current_options(setup, client.context.settings))
+    setup, changes = changed(task.setup, changes, client.context.settings)
     _check_hosting(client.context.settings, setup)
     if setup.sandbox is not None and setup.pool is None and setup.has_workspace:
         sandbox.find()
@@ -139,7 +145,7 @@ async def _attach(client: Client, task: Task, changes: dict[str, Any], files: Fi
         inform(f"{task.id}: resumed after {counted(task.turns, 'turn')}")
         wanted = True
     if wanted:
-        await client.command(Resume, task.id, setup=setup, files=files)
+        await client.command(Resume, task.id, changes=changes, files=files)
     return task.id
 
 
@@ -224,14 +230,14 @@ async def _report(client: Client, task: Task, as_json: bool, *, seen: bool) -> i
         terminal.print_json(summary)
     elif summary.answer and not (seen and terminal.results().isatty() and sys.stderr.isatty()):
         terminal.print_text(summary.answer)
-    needs = [item for item in summary.inbox if item.kind != "failure"]
+    needs = [item for item in summary.inbox if item.kind not in ("failure", "unattended")]
     inform(f"{task.id}: {summary.status}" if needs and task.failure is None else views.headline(summary))
     for item in needs:
         inform(views.inbox_item(item))
     for job in task.running_jobs:
         inform(f"{job.id} is still running. To end it: deadreckon stop {task.id} --job {job.id}")
     if task.setup.own_loop and summary.status in ("failed", "waiting", "running"):
-        inform("Nothing is lost. To go on, run its program again.")
+        inform(f"Nothing is lost. To go on, {views.run_again(task)}")
     elif summary.status == "stopped":
         inform(f"To continue it: deadreckon send {task.id} TEXT --resume")
     elif summary.status in ("failed", "waiting", "running") and "deadreckon resume" not in (summary.reason or ""):

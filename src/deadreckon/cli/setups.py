@@ -7,31 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from deadreckon import settings as configuration
+from deadreckon import setups
 from deadreckon.cli.terminal import inform
 from deadreckon.errors import UsageError
 from deadreckon.host import sandbox
 from deadreckon.projections import inbox
 from deadreckon.runtime.log import check_id
-from deadreckon.schemas.values import DEFAULT_EXCLUDES, FilesChoice, Mode, Sandbox, Setup
+from deadreckon.schemas.values import FilesChoice, Mode, Sandbox, Setup
 from deadreckon.services.agent import providers
 from deadreckon.services.agent.script_model import read_script
 from deadreckon.services.executor import mcp_tools
 from deadreckon.services.executor.loading import load_tools
 from deadreckon.settings import Settings, absolute
 
-RECORDED = (
-    "model",
-    "tools",
-    "exclude",
-    "cachedir_tag",
-    "max_turns",
-    "max_tokens",
-    "max_cost",
-    "compact_at",
-    "outage_seconds",
-    "command_timeout",
-    "sandbox",
-)
 _HINTS = 3
 _SANDBOX_FLAGS = ("sandbox", "sandbox_network", "sandbox_shared")
 
@@ -89,23 +77,10 @@ def check_pool_tools(references: Sequence[str], settings: Settings) -> None:
     hint_at_contracts(mcp_tools.tried(load_tools(references, str(configuration.current_directory())), settings.mcp))
 
 
-def stated(settings: Settings, flags: Flags, names: Sequence[str]) -> dict[str, Any]:
-    """The parts of a setup that the user has stated."""
-    changes = {name: getattr(settings, name) for name in names if name != "sandbox"}
-    if "model" in changes:
-        changes["model"] = configuration.anchored_model(changes["model"])
-    if "max_cost" in changes:
-        changes["max_cost"] = settings.cost_limit
-    if "tools" in changes:
-        changes |= {
-            "tools": configuration.anchored_tools(settings.tools),
-            "directory": str(configuration.current_directory()),
-        }
-    if "exclude" in changes or not settings.default_excludes:
-        changes["exclude"] = (*(DEFAULT_EXCLUDES if settings.default_excludes else ()), *settings.exclude)
-    # Only a flag turns it off: a settings file may be the agent's own work.
-    if flags.settings["sandbox"] is not None or ("sandbox" in names and settings.sandbox):
-        changes["sandbox"] = settings.sandbox_terms
+def chosen(settings: Settings, flags: Flags) -> dict[str, Any]:
+    """The parts of a setup that the flags state."""
+    given = [name for name in setups.RECORDED if flags.settings.get(name) not in (None, ())]
+    changes = setups.stated(settings, given)
     if flags.snapshots is not None:
         changes["snapshots"] = flags.snapshots
     if flags.workspace is not None:

@@ -26,6 +26,10 @@ def inbox_item(item: Item) -> str:
     return "\n".join([*lines, *([f"  Hint: {item.hint}"] if item.hint else [])])
 
 
+def run_again(task: Task) -> str:
+    return "run its program again" + (f": {escaped_line(task.program.command)}" if task.program.command else ".")
+
+
 def headline(summary: Summary) -> str:
     return f"{summary.id}: {summary.status}" + (f": {_hanging(summary.reason)}" if summary.reason else "")
 

@@ -51,7 +51,7 @@ async def tend_jobs(context: Context, task: TaskLog, actor: str) -> None:
 
 
 def _unaccounted(task: Task) -> set[str]:
-    attempts = (attempt for op in task.open.values() for attempt in op.attempts)
+    attempts = (attempt for op in task.active.values() for attempt in op.attempts)
     return {attempt.worker for attempt in attempts if attempt.over_at is None}
 
 

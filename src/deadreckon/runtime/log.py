@@ -13,7 +13,7 @@ import anyio
 import msgspec
 
 from deadreckon.errors import Damaged, NotFound, Refused, Unavailable, UsageError
-from deadreckon.projections import chain, notices
+from deadreckon.projections import chain, clocks, notices
 from deadreckon.projections.objections import objection
 from deadreckon.projections.task import Task
 from deadreckon.runtime.groups import alongside
@@ -311,7 +311,7 @@ class TaskLog:
             # No content: an erasure cannot reach a log file.
             facts = {"task": self.state.id, "event": event.envelope.type, "n": event.envelope.n, "actor": actor}
             logger.info("%(task)s: %(event)s by %(actor)s", facts, extra=facts)
-        if (notice := notices.notice_for(self.state, event)) is not None:
+        for notice in list(notices.notices_for(self.state, event)):
             await self._log.bus.publish(subjects.notice(notice.kind, notice.task), msgspec.json.encode(notice))
         return event
 
@@ -335,6 +335,7 @@ class TaskLog:
             actor=actor,
             prev=state.hash,
             request=request,
+            clock=machine.clock() if clocks.is_stamped(body) else None,
         )
 
     async def _store(self, event: Event) -> bool:

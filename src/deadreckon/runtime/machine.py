@@ -10,8 +10,9 @@ from contextvars import ContextVar, copy_context
 from functools import cached_property
 from typing import Any, TypeVar
 
-from deadreckon.host import WORK_THREAD, processes
+from deadreckon.host import WORK_THREAD, processes, steady_clock
 from deadreckon.runtime.waiting import awaited, on_loop
+from deadreckon.schemas.values import Clock
 
 T = TypeVar("T")
 
@@ -45,6 +46,9 @@ class _ToolLoop(asyncio.SelectorEventLoop):
 class RealMachine:
     def now(self) -> float:
         return time.time()
+
+    def clock(self) -> Clock:
+        return steady_clock.read(self.now)
 
     def random_bytes(self, count: int) -> bytes:
         return os.urandom(count)

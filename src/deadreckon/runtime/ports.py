@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple, Protocol, TypeVar
 
 from deadreckon.errors import Unavailable
+from deadreckon.schemas.values import Clock
 
 T = TypeVar("T")
 
@@ -87,6 +88,8 @@ class Machine(Protocol):
     """Time of day, chance and threads. Sleeps and timeouts go through the event loop."""
 
     def now(self) -> float: ...
+
+    def clock(self) -> Clock: ...
 
     def random_bytes(self, count: int) -> bytes: ...
 

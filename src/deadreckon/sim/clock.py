@@ -13,6 +13,8 @@ from typing import Any, TypeVar
 
 import anyio
 
+from deadreckon.schemas.values import Clock
+
 T = TypeVar("T")
 
 EPOCH = 1_800_000_000.0
@@ -96,6 +98,7 @@ class SimulatedMachine:
     def __init__(self, seed: int) -> None:
         self._random = random.Random(seed)
         self._skipped = 0.0
+        self.boot = "boot"
 
     def skip(self, seconds: float) -> None:
         """Move the time of day alone, as a shut lid does."""
@@ -105,6 +108,7 @@ class SimulatedMachine:
         """Another host's view, with the same source of chance."""
         other = copy.copy(self)
         other.skip(seconds)
+        other.boot = f"{self.boot}{seconds:+g}" if seconds else self.boot
         return other
 
     async def end_processes(self, owner: str) -> None:
@@ -112,6 +116,9 @@ class SimulatedMachine:
 
     def now(self) -> float:
         return EPOCH + self._skipped + asyncio.get_running_loop().time()
+
+    def clock(self) -> Clock:
+        return Clock(self.boot, EPOCH + self._skipped)
 
     def random_bytes(self, count: int) -> bytes:
         return self._random.randbytes(count)

@@ -48,7 +48,7 @@ class SharedTask:
     async def _keep(self, *, task_status: TaskStatus[_Tenure | BaseException]) -> None:
         tenure = None
         try:
-            async with self.client.task(self.id, description=self._description) as task:
+            async with self.client.task(self.id, description=self._description, on_demand=True) as task:
                 task_status.started(tenure := _Tenure(task))
                 try:
                     await tenure.last()

@@ -29,9 +29,8 @@ def _arguments(args: Payload) -> list[tuple[str | None, str]]:
 
 def resume_command(task: Task, now: float) -> str | None:
     """If the task will not go on by itself."""
-    unattended = task.paused or not (task.setup.pool or task.lease)
-    waits = task.readable and status.standing(task, now).status == "waiting"
-    return f"deadreckon resume {task.id}" if waits and unattended else None
+    unattended = task.readable and (status.is_unattended(task, now) or (task.paused and task.lease is not None))
+    return next(iter(inbox.commands_to_go_on(task)), None) if unattended else None
 
 
 def head(task: Task, now: float) -> dict[str, Any]:

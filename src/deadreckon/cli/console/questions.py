@@ -16,6 +16,8 @@ def card(task: Task, item: Item, now: float) -> dict[str, Any]:
     op = task.operations[item.op]
     if item.kind == "approval" and op.request is not None:
         text = op.request.reason
+    elif item.kind == "unmade":
+        text = "the program has not made it"
     elif item.kind == "unknown":
         text = status.question_about(task, op, now) or op.reason
     else:

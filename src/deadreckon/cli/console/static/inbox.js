@@ -15,6 +15,10 @@ const TITLES = {
   log: "The log is broken",
   held: "Restored from a backup",
   failure: "The task failed",
+  unattended: "It will not go on by itself",
+  unmade: "An approved call is not made",
+  path: "The program left its path",
+  change: "A looser policy or contract",
   circles: "The model goes in circles",
 };
 

@@ -1,0 +1,143 @@
+"""Loads the policy and records the tools. What the task could have changed in them only tightens."""
+
+import hashlib
+import inspect
+import os
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from deadreckon import settings
+from deadreckon.projections import tightening
+from deadreckon.projections.task import Task
+from deadreckon.schemas import events as ev
+from deadreckon.schemas import limits
+from deadreckon.schemas.contracts import Contract, Reach
+from deadreckon.schemas.mcp import MCP_RESOURCE
+from deadreckon.schemas.values import Policy, shorten
+from deadreckon.services.executor.lease import Lease
+from deadreckon.services.executor.phases import phase
+from deadreckon.services.executor.toolset import Toolset
+from deadreckon.storage import files
+from deadreckon.tools import Tool
+
+# Definitions stay in the event for as long as they fit, so that a task with no workspace needs no store.
+_DEFINITIONS_BYTES = 256 * 1024
+# A file's times come from a coarser clock than ours.
+_SLACK_SECONDS = 0.02
+
+
+def _could_have_changed(lease: Lease, path: Path) -> bool:
+    """Whether the file lies where the task writes, or was last changed while one of its commands ran."""
+    state, path = lease.state, Path(os.path.realpath(path))
+    folders = (lease.folder, *(lease.sandbox.shared if lease.sandbox else ()))
+    if any(folder and path.is_relative_to(folder) for folder in folders):
+        return _has_acted(state)
+    changed_at, now = None, lease.context.machine.now()
+    with suppress(OSError):
+        changed_at = path.stat().st_ctime
+    if changed_at is None or lease.sandbox is not None:
+        return False
+    commands = (each for op in state.operations.values() if op.tool == "shell" for each in op.attempts)
+    spans = [(each.started_at, each.over_at) for each in commands]
+    spans += [(state.operations[job.op].intended_at, job.ended_at) for job in state.jobs.values()]
+    return any(began - _SLACK_SECONDS <= changed_at <= (ended or now) + _SLACK_SECONDS for began, ended in spans)
+
+
+def _has_acted(state: Task) -> bool:
+    attempts = (each for op in state.operations.values() for each in op.attempts)
+    return bool(state.steps or state.origin) or any(each.contract.effect != "none" for each in attempts)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:32]
+
+
+async def _withhold(lease: Lease, of: Literal["policy", "contracts"], stated: object, details: list[str]) -> None:
+    digest, pending = _digest(stated) if details else None, lease.state.withheld.get(of)
+    if digest != (pending and pending.digest):
+        await lease.append(
+            ev.LooseningWithheld(of, digest, tuple(shorten(each, 500) for each in details[: limits.LISTED_PATHS]))
+        )
+
+
+def _note_of(lease: Lease, folder: Path) -> Path:
+    """Names the last task in this folder whose policy was loosened, so that the next does not begin with that."""
+    home = lease.context.home
+    return home.path / "loosened" / home.folder_key(folder)
+
+
+async def _policy_left_behind(lease: Lease) -> Policy | None:
+    state = lease.state
+    if lease.folder is None or state.operations or not (note := _note_of(lease, lease.folder)).is_file():
+        return None
+    async with lease.context.log.open(note.read_text(), must_exist=False) as earlier:
+        return earlier.state.policy if "policy" in earlier.state.withheld else None
+
+
+async def load_policy(lease: Lease) -> None:
+    """Read the policy as it is now. If its file is gone, the last one stands."""
+    state = lease.state
+    recorded = None if lease.in_pool else state.setup.config
+    path = Path(recorded) if recorded else lease.context.settings.config
+    stated = None
+    if path is not None and path.is_file():
+        with phase("policy"):
+            # A file that the task never named can add a policy, but its silence removes none.
+            stated = settings.read_file(path).get("policy", Policy() if recorded or lease.in_pool else None)
+    left_behind = await _policy_left_behind(lease)
+    if (stated or Policy()) == state.policy and left_behind is None and "policy" not in state.withheld:
+        return
+    policy, details = stated or state.policy, []
+    suspect = left_behind is not None or "policy" in state.withheld or (path and _could_have_changed(lease, path))
+    if suspect and state.accepted.get("policy") != _digest(stated):
+        policy = tightening.policy(left_behind or state.policy, stated or Policy(), state.contracts)
+        details = tightening.differences(policy, stated or Policy(), f"{path or 'the settings file is gone'}: ")
+    await _withhold(lease, "policy", stated, details)
+    if details and lease.folder is not None and state.withheld["policy"].digest and not _is_noted(lease, lease.folder):
+        files.write_file(_note_of(lease, lease.folder), state.id.encode())
+    if policy != state.policy:
+        await lease.append(ev.PolicyLoaded(policy))
+
+
+def _is_noted(lease: Lease, folder: Path) -> bool:
+    return (note := _note_of(lease, folder)).is_file() and note.read_text() == lease.state.id
+
+
+def _sources(lease: Lease, tool: Tool[..., Any], references: Iterable[str]) -> Iterable[Path]:
+    """The files that say what this tool's contract is."""
+    if (tool.reach.resource or "").startswith(MCP_RESOURCE):
+        config = lease.context.settings.config if lease.in_pool else lease.state.setup.config
+        return [Path(config)] if config else []
+    code = getattr(inspect.unwrap(tool.function), "__code__", None)
+    return map(Path, {*filter(settings.is_file_reference, references), *([code.co_filename] if code else [])})
+
+
+async def _contracts(lease: Lease, tools: Toolset, references: Iterable[str]) -> dict[str, Contract]:
+    state, stated = lease.state, {name: tool.contract for name, tool in tools.tools.items()}
+    exposed = [
+        name
+        for name, tool in tools.tools.items()
+        if stated[name] != state.contracts.get(name) and name not in tools.built_in and state.definitions is not None
+        if "contracts" in state.withheld
+        or any(_could_have_changed(lease, p) for p in _sources(lease, tool, references))
+    ]
+    accepted = state.accepted.get("contracts") == _digest(stated)
+    contracts = tightening.contracts(state.contracts, stated, () if accepted else exposed)
+    details = [line for name in exposed for line in tightening.differences(contracts[name], stated[name], f"{name}: ")]
+    await _withhold(lease, "contracts", stated, details)
+    return contracts
+
+
+async def record_tools(lease: Lease, tools: Toolset, references: Iterable[str]) -> None:
+    context, state, contracts = lease.context, lease.state, await _contracts(lease, tools, references)
+    described = msgspec.json.decode(msgspec.json.encode([tool.definition for tool in tools.tools.values()]))
+    recorded = await context.unpack(state.id, state.definitions) if state.definitions else None
+    reach = {name: tool.reach for name, tool in tools.tools.items() if tool.reach != Reach()}
+    if (contracts, context.log.mask.value(described), reach) != (state.contracts, recorded, state.reach):
+        definitions = await context.pack(state.id, described, _DEFINITIONS_BYTES)
+        shapes = {name: tool.shape for name, tool in tools.tools.items()}
+        await lease.append(ev.ToolsLoaded(contracts, definitions, reach, shapes))

@@ -1,0 +1,91 @@
+"""How a program's run gets its task: it submits or resumes it, and takes the lease."""
+
+import os
+import re
+import shlex
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+
+from deadreckon import errors, setups
+from deadreckon.api import outcomes
+from deadreckon.api.engine import Engine
+from deadreckon.errors import NotFound, Refused, UsageError
+from deadreckon.runtime.context import Context
+from deadreckon.runtime.log import TaskLog
+from deadreckon.schemas import events as ev
+from deadreckon.schemas import limits
+from deadreckon.schemas.commands import Resume, Submit
+from deadreckon.schemas.values import OWN_LOOP, FilesChoice, Setup, shorten
+from deadreckon.services.executor.lease import ACTOR
+from deadreckon.services.executor.program import Offer
+
+_SECRET_OPTION = re.compile(r"(--?[\w-]*(?:token|secret|passw|key|credential|auth)[\w-]*[= ])('[^']*'|\S+)", re.I)
+_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
+
+
+@dataclass(frozen=True)
+class Entry:
+    task_id: str
+    workspace: str | None
+    description: str
+    tools: Sequence[Offer] = ()
+    files: FilesChoice | None = None
+    wait_for_person: float = 0.0
+    on_demand: bool = False
+    """The program only passes on others' calls, so it has no path, and nothing waits for it to run again."""
+
+
+def _command() -> str | None:
+    """What runs this program again, less what looks like a credential. None for code that is in no file."""
+    if not sys.argv or sys.argv[0] in ("", "-", "-c"):
+        return None
+    with suppress(OSError):
+        line = f"cd {shlex.quote(os.getcwd())} && {shlex.join([sys.executable, *sys.orig_argv[1:]])}"
+        line = _LOGIN.sub("", _SECRET_OPTION.sub(r"\1...", line))
+        return shorten(line) if len(line) <= limits.NOTE_CHARS else None
+    return None
+
+
+async def register(engine: Engine, entry: Entry) -> None:
+    client, task_id, settings = engine.client, entry.task_id, engine.settings
+    own: dict[str, Any] = {"workspace": entry.workspace}
+    try:
+        state = await client.task(task_id)
+    except NotFound:
+        setup, _ = setups.changed(Setup(OWN_LOOP), setups.stated(settings, setups.OF_ANY_TASK) | own, settings)
+        with suppress(Refused):  # another run made it just now
+            await client.command(Submit, task_id, prompt=entry.description, setup=setup)
+        return
+    if state.erasure is not None or not state.readable or state.hold is not None:
+        raise outcomes.needs_person(state, engine.context.machine.now())
+    if not state.setup.own_loop:
+        raise UsageError(
+            f"{task_id} is run by deadreckon's own agent. Choose another id, or use client.get({task_id!r})."
+        )
+    if (entry.workspace is not None) != state.setup.has_workspace:
+        how = f"Pass workspace={state.setup.workspace!r}" if state.setup.has_workspace else "Leave workspace= out"
+        raise UsageError(f"{task_id} cannot gain or lose a workspace. {how}, or choose another id.")
+    _, changes = setups.changed(state.setup, setups.stated(settings, setups.OF_ANY_TASK, state.setup) | own, settings)
+    if state.lease is None and (changes or entry.files or state.failure or state.question or state.unsettled):
+        await client.command(Resume, task_id, changes=changes, files=entry.files, by_program=True)
+
+
+async def acquire(engine: Engine, context: Context, task: TaskLog, entry: Entry) -> int:
+    state = task.state
+    if state.lease is not None:
+        with anyio.move_on_after(context.settings.lease_seconds * 1.2):
+            await task.until(lambda state: state.lease is None)
+            await register(engine, entry)
+            await task.refresh()
+    command = None if entry.on_demand else _command()
+    acquired = ev.LeaseAcquired(state.epoch + 1, context.worker, True, command, not entry.on_demand, entry.on_demand)
+    if not await task.append(ACTOR, lambda s: acquired if s.lease is None and s.epoch < acquired.epoch else None):
+        raise errors.TaskBusy(
+            f"another run has {state.id} (worker {state.last_worker}). Let it end, or choose another id."
+        )
+    return acquired.epoch
