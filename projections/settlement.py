@@ -262,7 +262,7 @@ def _second_look(op: Operation, now: float) -> LookUp | WaitUntil | None:
 
 def is_at_rest(op: Operation, now: float) -> bool:
     """Whether it is a doubt that the task carries, and that no timer and no service will ever act on."""
-    if not op.doubt_accepted or op.state != "unknown" or op.owner is not None or op.told is None:
+    if not op.doubt_accepted or op.state != "unknown" or op.owner is not None:
         return False
     contract, may_end = op.attempts[-1].contract, any(each.over_at is None for each in op.attempts)
     return not (contract.lookup or may_end or op.request) and isinstance(next_step(op, contract, now), AskPerson)

@@ -67,8 +67,8 @@ async def test_l5_one_denied_and_one_approved_twice(bench):
     ("policy", "reason"),
     [
         (None, "the approval by ada expired"),
-        ('approvers = ["ada", "bo"]\napproval_ttl = 9999', "the policy changed after ada approved"),
-        ('approvers = ["bo"]', "the policy changed after ada approved"),
+        ('approvers = ["ada", "bo"]\nrequire_approval = ["pay"]', "the policy changed after ada approved"),
+        ('approvers = ["bo"]', "no longer names ada"),
         ('permissions = {tester = ["read_*"]}', "the policy does not let tester use pay"),
     ],
 )
@@ -169,7 +169,7 @@ async def test_t12_a_deploy_while_an_approval_is_pending(bench, renamed):
     remote = Remote(bench)
     await bench.run(PAY, paying(remote), remote.tool())
     bench.worker.kill()
-    kept = paying(remote) if renamed == "send" else remote.tool()
+    kept = remote.tool("keyed", name="pay", approval=True, max_attempts=2) if renamed == "send" else remote.tool()
     bench.deploy(kept, remote.tool(name="renamed"), remote.tool(name="added"))
     await bench.command("approve", op="op-1")
 
@@ -180,7 +180,7 @@ async def test_t12_a_deploy_while_an_approval_is_pending(bench, renamed):
         assert (status, "no tool named 'pay'" in bench.results()[0]) == ("completed", True)
         return
     assert status == "needs_decision"
-    assert "send is gone, added is new, renamed is new" in bench.standing.reason
+    assert "the tools changed (send is gone)" in bench.standing.reason
     await bench.command("approve", op="op-1")
     assert (await bench.rest(), remote.effects) == ("completed", ["pay"])
 

@@ -128,7 +128,7 @@ BREACHES = {
     "an open question": (APPROVAL, *MAIL, ASK, CLAIMED),
     "a denial": (APPROVAL, *UNKNOWN, ev.ApprovalDenied("op-1"), replace(CLAIMED, attempt=2)),
     "an expired approval": (APPROVAL, *PAY, replace(GRANT, expires=START + timedelta(minutes=5.5)), CLAIMED),
-    "an approval for other tools": (APPROVAL, *PAY, GRANT, TOOLS, CLAIMED),
+    "an approval for other tools": (APPROVAL, *PAY, GRANT, replace(TOOLS, contracts={"pay": Contract()}), CLAIMED),
     "a stranger's approval": (APPROVAL, *PAY, ev.PolicyLoaded(Policy(approvers=("ann",))), ("eve", GRANT), CLAIMED),
     "two leases": (LEASE, *MAIL, LEASE_2),
     "an epoch used again": (LEASE, *MAIL, EXPIRED, LEASE_1),

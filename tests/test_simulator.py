@@ -55,7 +55,7 @@ def break_one_commit(monkeypatch):
 
 
 def break_the_settle_time(monkeypatch):
-    monkeypatch.setattr(settlement, "_visible_by", lambda attempt, _: attempt.over_at)
+    monkeypatch.setattr(settlement, "_visible_by", lambda _, attempt, *__: attempt.over_at)
 
 
 @pytest.mark.parametrize(

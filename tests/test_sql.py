@@ -120,7 +120,7 @@ async def test_every_shipped_query_answers_rightly(bench):
 
     assert {query.name: await bench.sql(query.sql) for query in shipped.queries()} == expected
 
-    bench.config.write_text("[policy]\napproval_ttl = 99")
+    bench.config.write_text('[policy]\nrequire_approval = ["pay"]')
     await bench.restart()
     await bench.command("stop")
     assert await bench.sql("SELECT op, outcome, decided_by, note FROM approvals ORDER BY n") == [

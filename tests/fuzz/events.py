@@ -97,7 +97,7 @@ def check(data):
         trail.add(seq, message)
         if (event := chain.accept(task, seq, message)) is not None:
             story.describe(task, event)
-            notices.notice_for(task, event)
+            list(notices.notices_for(task, event))
             batch.add(task, event)
     batch.finish({"t": task})
     chain.next_position(task)

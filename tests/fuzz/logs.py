@@ -113,8 +113,19 @@ OWN_LOOP = [
     ev.CallIntended("op-2", "key", "send", "mail", Payload({}), "digest", repeat_of="op-1"),
     ev.OperationCancelled("op-2", "a repeat", "op-1"),
     ev.TaskStalled("store", "full"),
+    ev.StepStarted("second"),
+    ev.StepFailed("second", "ValueError", TEXT, covers=(1,)),
+    ev.LeaseExpired(1, "silent"),
+    ev.LeaseAcquired(2, "w", True, "python app.py", True),
+    ev.LeaseExpired(2, "silent"),
+    ev.LeaseRegained(2),
+    ev.ClockStepped(),
+    ev.PathLeft("it went another way"),
+    ev.LooseningWithheld("policy", "digest", ("a",)),
+    ev.ChangeAccepted(),
+    ev.PathClosed(),
     ev.ProgramFinished(TEXT),
-    ev.LeaseReleased(1),
+    ev.LeaseReleased(2),
 ]
 
 

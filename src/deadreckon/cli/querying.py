@@ -63,6 +63,8 @@ def render(form: str, columns: Sequence[str], rows: list[list[Any]]) -> bytes:
 
 
 async def sql(client: Client, query: str, task: str | None, form: str, output: Path | None, as_json: bool) -> None:
+    if "needs_attention" in query:
+        await client.entries()  # which ends the leases of dead workers
     if form == "parquet" and output is None and results().isatty():
         raise UsageError("Parquet is not for a terminal. Add -o FILE.")
     if task is not None and task not in await client.ids():
