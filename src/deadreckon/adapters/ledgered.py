@@ -47,8 +47,17 @@ def ledger_name(name: str) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_-]', '_', name)[:55]}-{digest(ascii(name).encode())[:8]}"
 
 
-def tool_for(name: str, function: Callable[[dict[str, Any]], Any], contracts: Contracts | None = None) -> DynamicTool:
-    """A framework's tool as ours. `function(arguments)` is sync or async, and must let the tool's exceptions out."""
+def tool_for(
+    name: str,
+    function: Callable[[dict[str, Any]], Any],
+    contracts: Contracts | None = None,
+    schema: Mapping[str, Any] | None = None,
+) -> DynamicTool:
+    """A framework's tool as ours. `function(arguments)` is sync or async, and must let the tool's exceptions out.
+
+    It must pass on all of `arguments`: they hold each default in `schema` that has changed since the first attempt.
+    """
+    parameters = dict(schema or {})
 
     def run(call: Call, arguments: dict[str, Any]) -> Any:
         _current.set(call)  # each attempt has a context of its own
@@ -56,9 +65,9 @@ def tool_for(name: str, function: Callable[[dict[str, Any]], Any], contracts: Co
 
     match given := (contracts or {}).get(name, {}):
         case Tool():
-            return DynamicTool(ledger_name(name), run, like=checked_tool(given))
+            return DynamicTool(ledger_name(name), run, like=checked_tool(given), parameters=parameters)
         case Mapping():
-            return DynamicTool(ledger_name(name), run, **given)
+            return DynamicTool(ledger_name(name), run, parameters=parameters, **given)
     raise UsageError(f'the contract of {name} must be a @deadreckon.tool, or its options, as in {{"key_ttl": 3600}}')
 
 

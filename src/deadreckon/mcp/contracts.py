@@ -16,6 +16,7 @@ from referencing.exceptions import Unresolvable
 from deadreckon.dynamic_tools import DynamicTool
 from deadreckon.errors import ToolError
 from deadreckon.mcp import results
+from deadreckon.mcp.variables import refuse_forms
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.mcp import MCP_RESOURCE, McpCall, McpLookup, McpServer, McpTool
 from deadreckon.schemas.values import shorten
@@ -84,7 +85,8 @@ def _arguments(companion: McpCall, sources: dict[str, Any]) -> Any:
 
 def _check_placeholders(where: str, companion: McpCall, offered: Sequence[str]) -> None:
     used: set[str] = set()
-    _filled(companion.arguments, lambda source, _: used.add(source))
+    # A dollar sign may stand before a placeholder, as in "${arguments.amount}".
+    refuse_forms(where, str(_filled(companion.arguments, lambda source, _: used.add(source))))
     choices = ", ".join(f"{{{each}}}" for each in offered)
     if unknown := sorted(used.difference(offered)):
         raise ToolError(f"{where}: there is no {{{unknown[0]}}} for {companion.tool}. There are: {choices}.")
@@ -123,6 +125,12 @@ def make_tool(
     taken = described.input_schema.get("properties") or {}
     if stated.key_argument is not None and stated.key_argument not in taken:
         raise ToolError(f"{where}: it has no argument {stated.key_argument}. It has: {', '.join(taken) or 'none'}.")
+    if stated.lookup is not None and server.tools.get(stated.lookup.tool, McpTool()).approval:
+        raise ToolError(
+            f"{where}: its lookup would call {stated.lookup.tool} without the approval which that tool needs. "
+            "Look up with another tool, or drop that approval."
+        )
+    refuse_forms(f"{where} key_meta", stated.key_meta or "")
     if REPEAT_ARGUMENT in taken:
         raise ToolError(f"{where}: the argument name {REPEAT_ARGUMENT} is reserved. Leave the tool out with `only`.")
 
@@ -189,6 +197,12 @@ def make_tools(
     if missing := [name for name in (*server.tools, *companions, *(server.only or ())) if name not in names]:
         has = shorten(", ".join(names), 600) or "none"
         raise ToolError(f"[mcp.{server_name}] names the tool {missing[0]}, which the server lacks. It has: {has}.")
+    for name in companions:
+        if server.only is not None and name not in server.only and server.tools.get(name, McpTool()).approval:
+            raise ToolError(
+                f"[mcp.{server_name}.tools.{name}]: approval would be ignored, since `only` leaves {name} to lookups "
+                "and undos, which ask for none. Drop it, or add the tool to `only`."
+            )
     offered = [each for each in listed if server.only is None or each.name in server.only]
     return {each.name: make_tool(server_name, server, each, call_tool, verbatim=verbatim) for each in offered}
 

@@ -1,7 +1,6 @@
 """Reaches a server over stdio or streamable HTTP, in a way that sends nothing twice."""
 
 import os
-import re
 import secrets
 import sys
 from collections.abc import AsyncIterator
@@ -15,30 +14,13 @@ from mcp.client.streamable_http import streamable_http_client
 
 from deadreckon.errors import ToolError
 from deadreckon.host import processes
+from deadreckon.mcp import surrogates
+from deadreckon.mcp.variables import expanded as expanded
+from deadreckon.mcp.variables import refuse_forms
 from deadreckon.schemas import limits
 from deadreckon.schemas.mcp import McpServer
-from deadreckon.settings import command_environment
 
-_VARIABLE = re.compile(r"\$(\$?)\{(\w+)\}")
 MOST_PAGES = 1000
-
-
-def expanded(name: str, text: str) -> str:
-    """With each ${VARIABLE} filled in. $${VARIABLE} stands for that text itself."""
-
-    def value(match: re.Match[str]) -> str:
-        if match[1]:
-            return match[0][1:]
-        if not command_environment({match[2]: ""}):
-            raise ToolError(
-                f"[mcp.{name}] asks for {match[2]}, but no server gets deadreckon's credentials or the model's. "
-                "Put a key of the server's own in a variable with another name."
-            )
-        if not os.environ.get(match[2]):
-            raise ToolError(f"[mcp.{name}] needs the environment variable {match[2]}, which is not set. Set it.")
-        return os.environ[match[2]]
-
-    return _VARIABLE.sub(value, text)
 
 
 def new_tag() -> str:
@@ -56,12 +38,17 @@ async def transport(
     name: str, server: McpServer, *, stderr: TextIO | None = None, tag: str | None = None
 ) -> AsyncIterator[Any]:
     """The streams for an SDK Client or ClientSession. On leaving, a stdio server is ended with all that it started."""
+    for key in (*server.env, *server.headers):
+        refuse_forms(f"[mcp.{name}], in the name of a variable or a header", key)
+    if server.cwd and not os.path.isdir(server.cwd):
+        refuse_forms(f"[mcp.{name}] cwd", server.cwd)
     if server.command is None:
         # A line break would be refused in words that quote the header's value.
         headers = {header: expanded(name, value).strip() for header, value in server.headers.items()}
         if broken := [header for header, value in headers.items() if not (value.isascii() and value.isprintable())]:
             raise ToolError(f"[mcp.{name}]: the header {broken[0]} must be one line of ASCII")
-        url, hooks = expanded(name, server.url or ""), {"request": [_refuse_resumption]}
+        url = expanded(name, server.url or "")
+        hooks: dict[str, list[Any]] = {"request": [_refuse_resumption], "response": [surrogates.mend_response]}
         async with (
             httpx2.AsyncClient(headers=headers, timeout=httpx2.Timeout(30, read=None), event_hooks=hooks) as http,
             streamable_http_client(
@@ -76,6 +63,7 @@ async def transport(
         args=[expanded(name, each) for each in server.args],
         env={key: expanded(name, value) for key, value in server.env.items()} | {processes.OWNER_VARIABLE: tag},
         cwd=server.cwd,
+        encoding=surrogates.ENCODING,
     )
     try:
         async with stdio_client(parameters, stderr or sys.stderr) as streams:

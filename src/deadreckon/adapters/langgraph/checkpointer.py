@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import builtins
 from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -21,10 +22,14 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
+from deadreckon.adapters.langgraph import stand_ins
 from deadreckon.adapters.langgraph.journal import Entry, Place, journal_of
 from deadreckon.adapters.langgraph.parts import Packer, unpack
 from deadreckon.api.task import BlockingTask, Task
 from deadreckon.errors import UsageError
+
+_REPLACEMENT = b"?"
+"""What LangGraph's serializer writes for a lone surrogate."""
 
 
 def _address(config: RunnableConfig) -> tuple[str, str]:
@@ -43,13 +48,19 @@ class Checkpointer(BaseCheckpointSaver[int]):
         self.task, self.journal = task, journal_of(task)
 
     def encode(self, value: Any) -> bytes:
-        return self.serde.dumps_typed([value])[1]  # inside a list, every value is MessagePack
+        """Inside a list, every value is MessagePack. Only one that may have lost something is walked through."""
+        with suppress(TypeError):
+            data = self.serde.dumps_typed([value])[1]
+            if _REPLACEMENT not in data and not stand_ins.is_marked(data):
+                return data
+        return self.serde.dumps_typed([stand_ins.marked(value)])[1]
 
     def pack(self, value: Any, packer: Packer) -> Any:
         return packer.pack(self.encode(value)[1:])  # without that list's one byte
 
     def unpack(self, packed: Any) -> Any:
-        return self.serde.loads_typed(("msgpack", unpack(packed, self.journal.parts)))
+        value = self.serde.loads_typed(("msgpack", data := unpack(packed, self.journal.parts)))
+        return stand_ins.unmarked(value) if stand_ins.is_marked(data) else value
 
     def packer(self) -> Packer:
         return Packer(self.journal.load().parts)

@@ -8,6 +8,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph._internal._constants import CONFIG_KEY_RUNTIME
 
 from deadreckon.adapters.langgraph.checkpointer import Checkpointer
+from deadreckon.adapters.odd_text import escaped
 from deadreckon.errors import UsageError
 from deadreckon.schemas.envelope import digest
 from deadreckon.tool_arguments import canonical_json
@@ -16,7 +17,7 @@ SCOPE = "__deadreckon"
 
 
 def fingerprint(*values: object) -> str:
-    return digest(canonical_json(values))[:24]
+    return digest(canonical_json(escaped(values)))[:24]
 
 
 @dataclass

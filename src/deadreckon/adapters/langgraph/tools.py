@@ -21,6 +21,7 @@ from pydantic import BaseModel
 from deadreckon.adapters.langgraph.parts import Packer
 from deadreckon.adapters.langgraph.scope import fingerprint, locate
 from deadreckon.adapters.ledgered import Contracts, Outcome, perform, perform_blocking, schema_for, tool_for
+from deadreckon.adapters.matching import HAS_ITS_OWN, Matching
 from deadreckon.api.task import BlockingTask, checked_tool
 from deadreckon.errors import UsageError
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
@@ -33,7 +34,9 @@ _RICH = "langgraph_result"
 
 def _is_plain(value: Any) -> bool:
     """Whether it comes back from the log as it is."""
-    return repr(jsonable(value)) == repr(value) and not (isinstance(value, dict) and _RICH in value)
+    with suppress(ValueError):  # an integer with too many digits to write
+        return repr(jsonable(value)) == repr(value) and not (isinstance(value, dict) and _RICH in value)
+    return False
 
 
 def _as_content(value: Any) -> str:
@@ -91,7 +94,7 @@ class _Use:
             with self._pausing() as config:
                 return self._receipt(await native.ainvoke(self._input(arguments), config))
 
-        return tool_for(native.name, run_async if is_async else run, self._tool.contracts)
+        return tool_for(native.name, run_async if is_async else run, self._tool.contracts, self._tool.parameters)
 
     def _input(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if self._call_id is None:
@@ -148,6 +151,7 @@ class _Use:
 class LedgeredTool(BaseTool):
     inner: Any
     contracts: Any = None
+    parameters: Any = None
     injected: frozenset[str] = frozenset()
     func: Any = None
     """ToolNode reads what to inject from its annotations, and from the input schema."""
@@ -183,27 +187,31 @@ class LedgeredTool(BaseTool):
         raise UsageError(f"call the ledgered tool {self.name} with invoke or ainvoke")
 
 
-def _wrapped(given: BaseTool | Tool[..., Any] | Callable[..., Any], contracts: Contracts) -> LedgeredTool:
+def _wrapped(given: BaseTool | Tool[..., Any] | Callable[..., Any], matching: Matching) -> LedgeredTool:
     if isinstance(given, LedgeredTool):
+        matching.cannot_bind(given.name, "is ledgered already. Give the contract to the first call of ledgered()")
         return given
     if isinstance(given, Tool):
+        matching.cannot_bind(given.name, HAS_ITS_OWN)
         definition = checked_tool(given).definition
         return LedgeredTool(
             name=given.name, description=definition.description, args_schema=definition.parameters, inner=given
         )
     native = given if isinstance(given, BaseTool) else langchain_tool(given)
+    matching.found(native.name)
     schema = convert_to_openai_function(native)["parameters"]
     function = getattr(native, "func", None) or getattr(native, "coroutine", None)
     return LedgeredTool(
         name=native.name,
         description=native.description,
-        args_schema=schema_for(tool_for(native.name, dict, contracts), schema),
+        args_schema=schema_for(tool_for(native.name, dict, matching.contracts), schema),
         return_direct=native.return_direct,
         metadata=native.metadata,
         extras=native.extras,
         # As text, an exception would pass for a receipt.
         inner=native.model_copy(update={"handle_tool_error": False, "handle_validation_error": False}),
-        contracts=contracts,
+        contracts=matching.contracts,
+        parameters=schema,
         injected=frozenset(_get_all_injected_args(native).all_injected_keys | {"runtime"}).difference(
             schema.get("properties", ())
         ),
@@ -215,8 +223,7 @@ def ledgered(
     tools: Iterable[BaseTool | Tool[..., Any] | Callable[..., Any]], contracts: Contracts | None = None
 ) -> list[BaseTool]:
     """For `create_agent`, `ToolNode` and `bind_tools`. A tool with no contract is external, with no way to recover."""
-    wrapped = [_wrapped(each, contracts or {}) for each in tools]
-    native = {each.name for each in wrapped if isinstance(each.inner, BaseTool)}
-    if strays := sorted(set(contracts or ()) - native):
-        raise UsageError(f"contracts= names {', '.join(strays)}, but LangChain's tools here are {sorted(native)}")
-    return [*wrapped]
+    matching = Matching(contracts)
+    wrapped: list[BaseTool] = [_wrapped(each, matching) for each in tools]
+    matching.check()
+    return wrapped

@@ -11,6 +11,7 @@ from langchain_core.runnables import ensure_config
 
 from deadreckon.adapters.langgraph.parts import Packer
 from deadreckon.adapters.langgraph.scope import Scope, fingerprint, locate
+from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.versions import VERSION, checked_version
 from deadreckon.errors import UsageError
 
@@ -58,4 +59,7 @@ def recorded(model: Model) -> Model:
         """`model.stream()` asks with no run manager. Told no, it calls `invoke`; else it would pass by the cache."""
         return "run_manager" in options and model._should_stream(**options)
 
-    return model.model_copy(update={"cache": _Turns(), "_should_stream": should_stream})
+    def sendable(given: Any) -> Any:
+        return escaped(model._convert_input(given))
+
+    return model.model_copy(update={"cache": _Turns(), "_should_stream": should_stream, "_convert_input": sendable})

@@ -14,6 +14,7 @@ from openai.types.responses import (
     ResponseTextDeltaEvent,
 )
 
+from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.openai_agents.scope import Scope, current_scope
 from deadreckon.adapters.versions import VERSION, checked_version
 
@@ -24,13 +25,19 @@ def _next_name(scope: Scope) -> str:
     return f"{scope.path}/turn-{scope.turns + 1}"
 
 
+def _sendable(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The instructions and the input come first, or by name."""
+    texts = {key: escaped(kwargs[key]) for key in ("system_instructions", "input") if key in kwargs}
+    return (*escaped(args[:2]), *args[2:]), kwargs | texts
+
+
 async def _recall(scope: Scope) -> Turn | None:
     await scope.check_start()
     return cast(Turn | None, await scope.task.recall(_next_name(scope)))
 
 
 async def _record(scope: Scope, output: Sequence[TResponseOutputItem], usage: dict[str, Any], id: str | None) -> Turn:
-    items = [item.to_dict(mode="json", warnings=False) for item in output]
+    items = [escaped(item).to_dict(mode="json", warnings=False) for item in output]
     turn = {"version": VERSION, "id": id, "output": items, "usage": usage}
     tokens = usage.get("input_tokens") or 0, usage.get("output_tokens") or 0
     return cast(Turn, await scope.task.record(_next_name(scope), turn, kind="turn", tokens=tokens))
@@ -75,6 +82,7 @@ class RecordedModel(Model):
             return await self.inner.get_response(*args, **kwargs)
         live = None
         if (turn := await _recall(scope)) is None:
+            args, kwargs = _sendable(args, kwargs)
             live = await self.inner.get_response(*args, **kwargs)
             turn = await _record(scope, live.output, serialize_usage(live.usage), live.response_id)
         extras = (live.request_id, live.raw_usage) if live else ()
@@ -86,6 +94,8 @@ class RecordedModel(Model):
             for event in _replayed(_take(scope, turn)):
                 yield event
             return
+        if scope is not None:
+            args, kwargs = _sendable(args, kwargs)
         done = []
         stream = cast(AsyncGenerator[TResponseStreamEvent], self.inner.stream_response(*args, **kwargs))
         async with aclosing(stream):

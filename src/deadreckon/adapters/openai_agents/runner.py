@@ -17,8 +17,10 @@ from agents.run_internal.model_provider_lifecycle import _normalize_run_config_f
 from agents.sandbox import SandboxAgent
 
 from deadreckon.adapters.ledgered import Contracts, ledger_name
+from deadreckon.adapters.matching import Matching
+from deadreckon.adapters.openai_agents import survey
 from deadreckon.adapters.openai_agents.model import RecordedProvider, recorded
-from deadreckon.adapters.openai_agents.scope import Scope, checked_task, current_scope
+from deadreckon.adapters.openai_agents.scope import Scope, checked_task, current_scope, enclosing_scope
 from deadreckon.adapters.openai_agents.session import TaskSession
 from deadreckon.adapters.openai_agents.tools import on_the_ledger
 from deadreckon.api.task import Task
@@ -29,18 +31,24 @@ from deadreckon.storage.jsonable import jsonable
 Copies = dict[int, tuple[Agent[Any], Agent[Any]]]
 """By the original's id: the original, which keeps that id taken, and its copy."""
 
+_SEVERAL_AGENTS = " If the tool belongs to an agent that runs later, give that agent a durable block of its own."
+
 
 @contextmanager
 def durable(task: Task, *, contracts: Contracts | None = None, name: str = "agents") -> Iterator[None]:
     """Every `Runner` call in this block has its turns recorded and its tools on the task's ledger.
 
     Runs are numbered by agent, in the order in which they start. Where that order varies, give each block a `name`.
+    A block inside another has that one's contracts too.
     """
     if not isinstance(runner := get_default_agent_runner(), _Runner):
         set_default_agent_runner(_Runner(runner))
+    outer = enclosing_scope()
+    matching = Matching(contracts, outer.matching if outer and outer.task is task else None, _SEVERAL_AGENTS)
     try:
-        with Scope(checked_task(task), contracts or {}, f"run/{ledger_name(name)}").entered():
+        with Scope(checked_task(task), matching, f"run/{ledger_name(name)}").entered():
             yield
+        matching.check(only_own=True)
     except agents.UserError as error:
         if isinstance(error.__cause__, DeadreckonError):  # the SDK wraps whatever a tool call raises
             raise error.__cause__ from None
@@ -52,7 +60,16 @@ class _Ledgered:
 
     async def get_all_tools(self, run_context: Any) -> list[agents.Tool]:
         tools: list[agents.Tool] = await cast(Any, super()).get_all_tools(run_context)
-        return tools if (scope := current_scope()) is None else [on_the_ledger(scope, tool) for tool in tools]
+        if (scope := enclosing_scope()) is None:
+            return tools
+        if current_scope() is None:
+            survey.refuse_unapproved(scope.matching, tools)
+            return tools
+        survey.match_tools(scope.matching, tools)
+        if scope.matching.unmatched:  # a handoff may have chosen an agent that it did not declare
+            survey.match_graph(scope.matching, cast(Any, self))
+            await survey.match_servers(scope.matching, cast(Any, self), run_context)
+        return [on_the_ledger(scope, tool) for tool in tools]
 
 
 @cache
@@ -103,6 +120,7 @@ def _prepared(
             f"a {type(session).__name__} would get each message again when the program runs again. "
             "Pass session=TaskSession(task)."
         )
+    survey.match_graph(parent.matching, agent)
     config, owned = _normalize_run_config_for_runner(options.get("run_config"))
     provider = RecordedProvider(config.model_provider, owned=owned)
     config = replace(config, model=recorded(config.model), model_provider=provider)
@@ -116,6 +134,12 @@ def _prepared(
     return scope, _copy_of(agent, {}), options | {"run_config": config}
 
 
+def _unrecorded(agent: Agent[Any]) -> Agent[Any]:
+    """Inside a tool, the copy records nothing, but holds its tools against the block's contracts."""
+    scope = enclosing_scope()
+    return _copy_of(agent, {}) if scope is not None and scope.matching.contracts else agent
+
+
 class _Runner(AgentRunner):
     """Outside `durable` it only passes calls on."""
 
@@ -125,7 +149,7 @@ class _Runner(AgentRunner):
 
     async def run(self, starting_agent: Agent[Any], input: Any, **options: Any) -> RunResult:
         if (parent := current_scope()) is None:
-            return await self._inner.run(starting_agent, input, **options)
+            return await self._inner.run(_unrecorded(starting_agent), input, **options)
         scope, agent, options = _prepared(parent, starting_agent, input, options, streamed=False)
         try:
             with scope.entered():
@@ -135,7 +159,7 @@ class _Runner(AgentRunner):
 
     def run_streamed(self, starting_agent: Agent[Any], input: Any, **options: Any) -> RunResultStreaming:
         if (parent := current_scope()) is None:
-            return self._inner.run_streamed(starting_agent, input, **options)
+            return self._inner.run_streamed(_unrecorded(starting_agent), input, **options)
         scope, agent, options = _prepared(parent, starting_agent, input, options, streamed=True)
         with scope.entered():  # the run's task takes the context along
             result = self._inner.run_streamed(agent, input, **options)
@@ -150,4 +174,4 @@ class _Runner(AgentRunner):
     def run_sync(self, starting_agent: Agent[Any], input: Any, **options: Any) -> RunResult:
         if current_scope() is not None:
             raise UsageError("Runner.run_sync cannot be recorded. Write: await Runner.run(...)")
-        return self._inner.run_sync(starting_agent, input, **options)
+        return self._inner.run_sync(_unrecorded(starting_agent), input, **options)

@@ -8,13 +8,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from deadreckon.adapters.ledgered import Contracts
+from deadreckon.adapters.matching import Matching
 from deadreckon.adapters.versions import VERSION, checked_version
 from deadreckon.api.bridge import inside_tool
 from deadreckon.api.task import Task
 from deadreckon.errors import UsageError
-
-"""Of every value that this adapter records."""
 
 _current: ContextVar["Scope | None"] = ContextVar("scope", default=None)
 _counts: WeakKeyDictionary[Task, Counter[str]] = WeakKeyDictionary()
@@ -25,7 +23,7 @@ class Scope:
     """A `durable` block, a run in it, or a call of an agent as a tool."""
 
     task: Task
-    contracts: Contracts
+    matching: Matching
     path: str
     turns: int = 0
     children: int = field(default=0, init=False)
@@ -60,6 +58,10 @@ class Scope:
             yield
         finally:
             _current.reset(token)
+
+
+def enclosing_scope() -> Scope | None:
+    return _current.get()
 
 
 def current_scope() -> Scope | None:

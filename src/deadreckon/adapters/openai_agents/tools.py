@@ -12,6 +12,7 @@ from agents.mcp._compat import result_is_error
 from agents.tool_context import ToolContext
 
 from deadreckon.adapters import ledgered
+from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.openai_agents.scope import Scope
 from deadreckon.api.bridge import inside_tool
 from deadreckon.errors import UsageError
@@ -28,7 +29,7 @@ _HOSTED = (
 )
 
 
-class _Ours:
+class Ours:
     """Stands for a deadreckon tool in the SDK's list, until a run puts it on the ledger."""
 
     def __init__(self, tool: Tool[..., Any]) -> None:
@@ -41,11 +42,12 @@ class _Ours:
 def as_function_tool(tool: Tool[..., Any]) -> FunctionTool:
     """A deadreckon tool, for an agent's `tools`."""
     definition = tool.definition
-    return FunctionTool(tool.name, definition.description, definition.parameters, _Ours(tool), strict_json_schema=False)
+    return FunctionTool(tool.name, definition.description, definition.parameters, Ours(tool), strict_json_schema=False)
 
 
 def on_the_ledger(scope: Scope, tool: agents.Tool) -> agents.Tool:
     if isinstance(tool, _HOSTED) or (isinstance(tool, agents.ShellTool) and tool.executor is None):
+        scope.matching.check()  # it may run in this very turn
         return tool
     if not isinstance(tool, FunctionTool):
         raise UsageError(f"a {type(tool).__name__} would act outside the ledger. Offer it as a function tool.")
@@ -60,16 +62,19 @@ def on_the_ledger(scope: Scope, tool: agents.Tool) -> agents.Tool:
         return outer
     if tool._mcp_server_ref is not None:
         _raise_error_results(tool._mcp_server_ref())
-    contracts = dict(scope.contracts)
+    contracts = dict(scope.matching.contracts)
     if tool.timeout_seconds and isinstance(terms := contracts.get(tool.qualified_name, {}), Mapping):
         contracts[tool.qualified_name] = {"timeout": tool.timeout_seconds, **terms}
 
     def ours(context: Any) -> Tool[..., Any]:
-        if isinstance(inner.on_invoke_tool, _Ours):
+        if isinstance(inner.on_invoke_tool, Ours):
             return inner.on_invoke_tool.tool
-        return ledgered.tool_for(tool.qualified_name, lambda given: _invoke(inner, context, given), contracts)
+        return ledgered.tool_for(
+            tool.qualified_name, lambda given: _invoke(inner, context, given), contracts, tool.params_json_schema
+        )
 
     async def invoke(context: ToolContext[Any], text: str) -> Any:
+        scope.matching.before_call(tool.qualified_name)
         try:
             arguments = _checked_arguments(inner, text)
         except ModelBehaviorError as error:
@@ -77,7 +82,7 @@ def on_the_ledger(scope: Scope, tool: agents.Tool) -> agents.Tool:
         outcome = await ledgered.perform(scope.task, _call_name(scope, context), ours(context), arguments)
         return outcome.value if outcome.confirmed else _instead_of_a_result(context, outcome.text)
 
-    if not isinstance(inner.on_invoke_tool, _Ours):
+    if not isinstance(inner.on_invoke_tool, Ours):
         outer.params_json_schema = ledgered.schema_for(
             ours(None), tool.params_json_schema, strict=tool.strict_json_schema
         )
@@ -117,7 +122,7 @@ async def _invoke(tool: FunctionTool, context: ToolContext[Any], arguments: dict
 
 def _instead_of_a_result(context: ToolContext[Any], text: str) -> str:
     setattr(context, sdk._DEFAULT_FAILURE_HANDLED_ATTR, True)  # so that it need not fit the tool's output schema
-    return text
+    return escaped(text)
 
 
 def _nested(scope: Scope, tool: FunctionTool) -> Callable[[ToolContext[Any], str], Awaitable[Any]]:

@@ -1,9 +1,11 @@
 """Model requests as turns, and the durable operations of other capabilities as steps."""
 
+import json
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from pydantic_ai import ModelResponse, ToolCallPart
 from pydantic_ai.durable_exec import (
     CapabilityOperationId,
     DurableOperation,
@@ -14,9 +16,17 @@ from pydantic_ai.durable_exec import (
     durable_unit_scope,
 )
 
+from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.pydantic_ai.journal import Journal
 
 _MISSING = object()
+
+
+def _keep_arguments(response: ModelResponse) -> None:
+    """Spelled out in a dict, a lone surrogate would reach the tool as other text. In JSON it stays what it was."""
+    for part in response.parts:
+        if isinstance(part, ToolCallPart) and isinstance(part.args, dict) and escaped(part.args) is not part.args:
+            part.args = json.dumps(part.args)
 
 
 @dataclass
@@ -43,14 +53,18 @@ class _Recorded:
 
     async def _execute(self, params: object) -> Any:
         with durable_unit_scope():
-            return self.operation.result_codec.dump(await self.operation.handler(params))
+            result = await self.operation.handler(params)
+            if isinstance(response := getattr(result, "response", result), ModelResponse):
+                _keep_arguments(response)
+            return self.operation.result_codec.dump(escaped(result))
 
-    async def _turn(self, journal: Journal, stem: str, params: object) -> Any:
+    async def _turn(self, journal: Journal, stem: str, params: Any) -> Any:
         name = journal.take(stem)
         if (payload := await journal.task.recall(name)) is not None:
             return payload
+        asked = {key: escaped(getattr(params, key)) for key in ("messages", "model_request_parameters")}
         try:
-            payload = await self._execute(params)
+            payload = await self._execute(replace(params, **asked))
         except BaseException:
             # A fallback's answer takes this name, so that a later run does not ask the first model again.
             journal.give_back(stem)

@@ -27,6 +27,8 @@ from pydantic_ai.models import Model
 from pydantic_core import from_json, to_json
 
 from deadreckon.adapters import ledgered
+from deadreckon.adapters.matching import HAS_ITS_OWN, Matching
+from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.pydantic_ai.backend import Backend
 from deadreckon.adapters.pydantic_ai.journal import Journal, is_recording
 from deadreckon.adapters.pydantic_ai.toolset import LedgeredToolset, is_ledgered
@@ -50,8 +52,9 @@ def _declaration(tool: Tool[..., Any]) -> pydantic_ai.Tool[Any]:
 
 
 class Durability(BaseDurabilityCapability[Any]):
-    """Records the agent's turns and tool calls in the enclosing `client.task(...)`. Outside one it does nothing.
+    """Records the agent's turns and tool calls in the enclosing `client.task(...)`.
 
+    Outside one it records nothing, and refuses to run an agent that has a tool which needs approval.
     `tools` are `@deadreckon.tool`s to give the agent, and `contracts` are for the tools that it has already.
     The other options are those of every durability capability.
     """
@@ -75,9 +78,12 @@ class Durability(BaseDurabilityCapability[Any]):
     ) -> None:
         super().__init__(models=models, event_stream_handler=event_stream_handler, name=name)
         self._handed_over = {tool.name: tool for tool in map(checked_tool, tools)}
-        self._contracts = dict(contracts or {})
-        for tool_name in self._contracts:
-            checked_tool(ledgered.tool_for(tool_name, dict, self._contracts))
+        matching = Matching(contracts)
+        self._contracts, self._need_approval = matching.contracts, matching.need_approval
+        for tool in self._handed_over.values():
+            matching.cannot_bind(tool.name, HAS_ITS_OWN)
+            if tool.contract.approval:
+                self._need_approval.add(tool.name)
         self._toolset = FunctionToolset[Any](list(map(_declaration, self._handed_over.values())), id="deadreckon")
 
     def for_agent(self, agent: AbstractAgent[Any, Any]) -> AbstractCapability[Any]:
@@ -106,11 +112,11 @@ class Durability(BaseDurabilityCapability[Any]):
             toolset = CombinedToolset([toolset, self._toolset])
         if not is_recording():
             return toolset
-        return LedgeredToolset(toolset, self._contracts, self._handed_over, self._tool_run_context_scope)
+        return LedgeredToolset(toolset, Matching(self._contracts), self._handed_over, self._tool_run_context_scope)
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
         if is_recording():
-            journal, asked = Journal(), digest(to_json(ctx.prompt, bytes_mode="base64"))
+            journal, asked = Journal(), digest(to_json(escaped(ctx.prompt), bytes_mode="base64"))
             # A run's first record gives the format of all the others.
             name, start = journal.take(f"{journal.place(ctx)}prompt"), {"version": VERSION, "prompt": asked}
             if checked_version(name, await journal.task.record(name, start)) != start:
@@ -118,12 +124,17 @@ class Durability(BaseDurabilityCapability[Any]):
                     f"the run {ctx.run_id} was recorded with another prompt. Get a prompt that changes from "
                     "task.step(...), and give a fixed run_id= to runs that do not always start in the same order."
                 )
+        elif self._need_approval:
+            raise UsageError(
+                f"{', '.join(sorted(self._need_approval))} needs approval, which only a task can give. Run the agent "
+                "inside `with client.task(...)`. If another agent's tool runs it, mark that tool durable=False."
+            )
         return await super().wrap_run(ctx, handler=handler)
 
     async def before_tool_validate(
         self, ctx: RunContext[Any], *, call: ToolCallPart, tool_def: ToolDefinition, args: RawToolArgs
     ) -> RawToolArgs:
-        with suppress(ValueError):  # validation tells the model what is wrong with its JSON
+        with suppress(ValueError, TypeError):  # validation tells the model what is wrong with its JSON
             parsed = from_json(args) if isinstance(args, str) else args
             if is_ledgered(tool_def) and isinstance(parsed, dict) and REPEAT_ARGUMENT in parsed:
                 own = ledgered.split_repeat(parsed)[0]

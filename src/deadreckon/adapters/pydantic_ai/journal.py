@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from pydantic_ai import RunContext
 from pydantic_ai._run_context import in_durable_unit
 
+from deadreckon.adapters.odd_text import escaped
 from deadreckon.api.task import Task, enclosing
 from deadreckon.errors import UsageError
 from deadreckon.schemas import limits
@@ -45,7 +46,7 @@ class Journal:
 
     def take(self, stem: str) -> str:
         self._counts[stem] += 1
-        name = stem if (count := self._counts[stem]) == 1 else f"{stem}#{count}"
+        name = escaped(stem if (count := self._counts[stem]) == 1 else f"{stem}#{count}")
         # Some providers put a long signature in a call's id.
         room = limits.CALL_NAME_CHARS // 2
         return name if len(name) <= room else f"{name[:room]}~{digest(ascii(name).encode())[:32]}"

@@ -4,6 +4,7 @@ The framework's own durable toolsets turn a timeout into a `ModelRetry` before a
 that they do not know. So this wraps them all itself, and borrows only the codec.
 """
 
+import json
 import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
@@ -24,6 +25,9 @@ from pydantic_ai.exceptions import RunCancelled, ToolFailed
 from pydantic_ai.toolsets import ToolsetTool
 
 from deadreckon.adapters import ledgered
+from deadreckon.adapters.matching import Matching
+from deadreckon.adapters.odd_text import escaped
+from deadreckon.adapters.pydantic_ai.declared import Declared
 from deadreckon.adapters.pydantic_ai.journal import Journal, delegating_call, is_recording
 from deadreckon.errors import describe
 from deadreckon.tools import Rejected, Tool, Uncertain
@@ -64,27 +68,69 @@ def _is_envelope(receipt: object) -> bool:
     return isinstance(receipt, dict) and receipt.keys() == {_ENVELOPE}
 
 
+def _kept_defaults(
+    tool: ToolsetTool[Any], ctx: RunContext[Any], sent: dict[str, Any], given: dict[str, Any]
+) -> dict[str, Any]:
+    """What the ledger gives beyond what the model sent, as the function takes it. The rest stays as hooks left it."""
+    if given.keys() <= sent.keys():
+        return {}
+    try:
+        now, first = (
+            tool.args_validator.validate_json(
+                json.dumps(ledgered.split_repeat(each)[0]), context=ctx.validation_context
+            )
+            for each in (sent, given)
+        )
+    except ValidationError as error:
+        raise Rejected(f"the defaults of its first attempt no longer fit the tool: {error}") from error
+    return {name: value for name, value in first.items() if name not in now or repr(now[name]) != repr(value)}
+
+
 @dataclass
 class LedgeredToolset(WrapperToolset[Any]):
-    contracts: ledgered.Contracts
+    matching: Matching
     handed_over: Mapping[str, Tool[..., Any]]
     guard: Callable[[RunContext[Any]], AbstractContextManager[RunContext[Any]]]
     """Refuses, inside a tool, what a later run could not repeat."""
 
     async def get_tools(self, ctx: RunContext[Any]) -> dict[str, ToolsetTool[Any]]:
         tools = await super().get_tools(ctx)
+        await self._match(ctx, tools)
         return {name: replace(tool, tool_def=self._with_repeat(tool.tool_def)) for name, tool in tools.items()}
+
+    async def _match(self, ctx: RunContext[Any], tools: Mapping[str, ToolsetTool[Any]]) -> None:
+        for name, tool in tools.items():
+            if not is_ledgered(tool.tool_def):
+                self.matching.cannot_bind(name, "is off the ledger, being deferred to the program or durable=False")
+        self.matching.found(*tools)
+        if not self.matching.unmatched:
+            return
+        declared = Declared(ctx)
+        # With a tool under a name that we cannot trace, one that seems hidden may only be renamed.
+        if (names := await declared.names(self.wrapped)) >= tools.keys() - self.matching.contracts.keys():
+            self.matching.found(*names)
+        has_hosted_tools = ctx.root_capability is not None and ctx.root_capability.get_native_tools()
+        if has_hosted_tools or not declared.may_grow:
+            self.matching.check()
+
+    async def __aexit__(self, *args: Any) -> bool | None:
+        handled = await super().__aexit__(*args)
+        if args[0] is None:
+            self.matching.check()
+        return handled
 
     def _with_repeat(self, definition: ToolDefinition) -> ToolDefinition:
         if not is_ledgered(definition):
             return definition
-        ours = self.handed_over.get(definition.name) or ledgered.tool_for(definition.name, dict, self.contracts)
+        name = definition.name
+        ours = self.handed_over.get(name) or ledgered.tool_for(name, dict, self.matching.contracts)
         schema = ledgered.schema_for(ours, definition.parameters_json_schema, strict=bool(definition.strict))
         return replace(definition, parameters_json_schema=schema)
 
     async def call_tool(
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
+        self.matching.before_call(name)
         if not is_ledgered(tool.tool_def):
             token = delegating_call.set(Journal().place(ctx))
             try:
@@ -96,17 +142,20 @@ class LedgeredToolset(WrapperToolset[Any]):
         task, call_name = journal.task, journal.take(journal.place(ctx) + name)
         signal_name = f"{call_name}/signal"
 
-        async def attempt(_: dict[str, Any]) -> Any:
+        async def attempt(given: dict[str, Any]) -> Any:
+            values = tool_args | _kept_defaults(tool, ctx, arguments, given)
             with durable_unit_scope(), self.guard(ctx) as guarded:
-                call = self.wrapped.call_tool(name, tool_args, guarded, tool)
+                call = self.wrapped.call_tool(name, values, guarded, tool)
                 result = await record_tool_call_result(_doubting(call) if ours.contract.effect == "external" else call)
-            payload = JSON_CODEC.dump(CallToolResult, result)
+            payload = JSON_CODEC.dump(CallToolResult, escaped(result))
             if payload["kind"] in _DID_NOT_RUN:
                 await task.record(signal_name, payload)
                 raise Rejected(payload.get("message") or payload["kind"].replace("_", " "))
             return _receipt(payload)
 
-        ours = self.handed_over.get(name) or ledgered.tool_for(name, attempt, self.contracts)
+        schema = tool.tool_def.parameters_json_schema
+        schema = schema | {"properties": ledgered.split_repeat(schema.get("properties", {}))[0]}
+        ours = self.handed_over.get(name) or ledgered.tool_for(name, attempt, self.matching.contracts, schema)
         # As the model sent them: validation may fill in defaults that differ from run to run.
         arguments = ctx._tool_call.args_as_dict() if ctx._tool_call else tool_args
         with unit_bodies_run_here() as run_here:

@@ -1,0 +1,56 @@
+"""Spells out the lone surrogates in a server's JSON, as in any receipt.
+
+A server in JavaScript sends one whenever it cuts a string inside an emoji. The SDK's parser refuses the whole message,
+which would leave unknown a call that was answered. So this comes before the parser: for stdio as a codec, which is the
+only hook there, and for HTTP on each response.
+"""
+
+import codecs
+import re
+from collections.abc import AsyncIterator
+from typing import Any
+
+import httpx2
+
+ENCODING = "deadreckon_mcp_json"
+
+_ESCAPE = re.compile(rb"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(\\u[dD][89a-fA-F]\w\w)")
+_IN_ESCAPES = b"\\u0123456789abcdefABCDEF"
+
+
+class _Mender:
+    def __init__(self) -> None:
+        self._held = bytearray()
+
+    def feed(self, data: bytes, final: bool = False) -> bytes:
+        """Holds back an end that may be inside an escape. No message ends so."""
+        cut = len(data if final else data.rstrip(_IN_ESCAPES))
+        if not cut and not final:
+            self._held += data
+            return b""
+        whole, self._held = bytes(self._held) + data[:cut], bytearray(data[cut:])
+        return _ESCAPE.sub(lambda escape: b"\\" + escape[0] if escape[1] else escape[0], whole)
+
+
+class _Decoder(codecs.IncrementalDecoder):
+    def __init__(self, errors: str = "strict") -> None:
+        self._mender, self._utf8 = _Mender(), codecs.getincrementaldecoder("utf-8")(errors)
+
+    def decode(self, input: Any, final: bool = False) -> str:
+        return self._utf8.decode(self._mender.feed(bytes(input), final), final)
+
+
+_UTF8 = codecs.lookup("utf-8")
+codecs.register({ENCODING: codecs.CodecInfo(_UTF8.encode, _UTF8.decode, incrementaldecoder=_Decoder)}.get)
+
+
+async def mend_response(response: httpx2.Response) -> None:
+    chunks = response.aiter_bytes
+
+    async def mended(chunk_size: int | None = None) -> AsyncIterator[bytes]:
+        mender = _Mender()
+        async for chunk in chunks(chunk_size):
+            yield mender.feed(chunk)
+        yield mender.feed(b"", final=True)
+
+    response.aiter_bytes = mended  # type: ignore[method-assign]
