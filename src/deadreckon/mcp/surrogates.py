@@ -1,4 +1,4 @@
-"""Spells out the lone surrogates in a server's JSON, as in any receipt.
+"""Spells out the lone surrogates in MCP's JSON, as in any receipt.
 
 A server in JavaScript sends one whenever it cuts a string inside an emoji. The SDK's parser refuses the whole message,
 which would leave unknown a call that was answered. So this comes before the parser: for stdio as a codec, which is the
@@ -6,16 +6,35 @@ only hook there, and for HTTP on each response.
 """
 
 import codecs
+import json
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
+from contextlib import suppress
 from typing import Any
 
 import httpx2
 
 ENCODING = "deadreckon_mcp_json"
+ALTERED = "deadreckon/altered"
 
 _ESCAPE = re.compile(rb"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(\\u[dD][89a-fA-F]\w\w)")
 _IN_ESCAPES = b"\\u0123456789abcdefABCDEF"
+
+
+def _spelled_out(data: bytes) -> bytes:
+    return _ESCAPE.sub(lambda escape: b"\\" + escape[0] if escape[1] else escape[0], data)
+
+
+def readable_request(message: bytes) -> bytes:
+    """An agent's message, as the SDK can parse it. A call whose arguments had to change is marked, and never sent."""
+    if (mended := _spelled_out(message)) == message:
+        return message
+    with suppress(ValueError, RecursionError, LookupError, TypeError):
+        sent, read = json.loads(message), json.loads(mended)
+        if sent["method"] == "tools/call" and sent["params"]["arguments"] != read["params"]["arguments"]:
+            read["params"][ALTERED] = True
+            return json.dumps(read).encode() + b"\n"
+    return mended
 
 
 class _Mender:
@@ -29,7 +48,7 @@ class _Mender:
             self._held += data
             return b""
         whole, self._held = bytes(self._held) + data[:cut], bytearray(data[cut:])
-        return _ESCAPE.sub(lambda escape: b"\\" + escape[0] if escape[1] else escape[0], whole)
+        return _spelled_out(whole)
 
 
 class _Decoder(codecs.IncrementalDecoder):
@@ -47,7 +66,7 @@ codecs.register({ENCODING: codecs.CodecInfo(_UTF8.encode, _UTF8.decode, incremen
 async def mend_response(response: httpx2.Response) -> None:
     chunks = response.aiter_bytes
 
-    async def mended(chunk_size: int | None = None) -> AsyncIterator[bytes]:
+    async def mended(chunk_size: int | None = None) -> AsyncGenerator[bytes]:
         mender = _Mender()
         async for chunk in chunks(chunk_size):
             yield mender.feed(chunk)

@@ -20,11 +20,24 @@ from starlette.types import Message, Receive, Scope, Send
 
 from deadreckon.adapters.mcp_proxy.link import Serve
 from deadreckon.errors import UsageError
+from deadreckon.mcp.surrogates import readable_request
 from deadreckon.runtime.groups import alongside
 from deadreckon.schemas import limits
 
 PATH = "/mcp"
 _IDLE_SECONDS = 1800
+
+
+def _readable(receive: Receive) -> Receive:
+    async def whole() -> Message:
+        pieces = []
+        while (message := await receive())["type"] == "http.request":
+            pieces.append(message.get("body", b""))
+            if not message.get("more_body"):
+                return {**message, "body": readable_request(b"".join(pieces))}
+        return message
+
+    return whole
 
 
 class _Sessions:
@@ -47,7 +60,7 @@ class _Sessions:
         elif session is None:
             await self._begin(scope, receive, send)
         else:
-            await self._open[session].handle_request(scope, receive, send)
+            await self._open[session].handle_request(scope, _readable(receive), send)
 
     def _refusal(self, path: str, session: str | None) -> Response | None:
         if path.rstrip("/") != PATH:
@@ -69,7 +82,7 @@ class _Sessions:
 
         await self._group.start(self._run, transport)
         try:
-            await transport.handle_request(scope, receive, watched)
+            await transport.handle_request(scope, _readable(receive), watched)
         finally:
             if not accepted:
                 await transport.terminate()

@@ -12,13 +12,14 @@ from mcp.shared.exceptions import MCPError
 from mcp.types import INTERNAL_ERROR, INVALID_PARAMS
 
 from deadreckon.adapters.mcp_proxy import ledger_tool
-from deadreckon.adapters.mcp_proxy.calls import ToolCall, offer_for_unsettled
+from deadreckon.adapters.mcp_proxy.calls import ToolCall, not_run, offer_for_unsettled
 from deadreckon.adapters.mcp_proxy.catalog import Catalog
 from deadreckon.adapters.mcp_proxy.lease import SharedTask
 from deadreckon.adapters.mcp_proxy.link import Asking, Json
 from deadreckon.adapters.mcp_proxy.relay import Relay
 from deadreckon.api.connection import Client
 from deadreckon.errors import DeadreckonError, NeedsDecision, NotFound
+from deadreckon.mcp.surrogates import ALTERED
 from deadreckon.mcp.transports import transport
 from deadreckon.runtime.groups import alongside
 from deadreckon.schemas.mcp import McpServer
@@ -73,6 +74,8 @@ class Proxy:
         name, objects = params.get("name"), [params.get(field) for field in ("arguments", "_meta")]
         if not isinstance(name, str) or not all(isinstance(each, dict | None) for each in objects):
             raise MCPError(INVALID_PARAMS, "tools/call takes a name, and its arguments and _meta as objects")
+        if ALTERED in params:
+            return not_run("the arguments are not valid: they hold text that is not valid Unicode")
         if name == ledger_tool.NAME:
             try:
                 return await ledger_tool.read(

@@ -8,13 +8,15 @@ import anyio
 from mcp.server.stdio import stdio_server
 
 from deadreckon.adapters.mcp_proxy.link import Serve
+from deadreckon.mcp.surrogates import readable_request
 
 
 class _Interruptible(anyio.AsyncFile[str]):
     """With the SDK's own reader, a signal would have to wait for the agent's next line."""
 
     async def readline(self) -> str:
-        return await anyio.to_thread.run_sync(self.wrapped.readline, abandon_on_cancel=True)
+        line = await anyio.to_thread.run_sync(self.wrapped.readline, abandon_on_cancel=True)
+        return readable_request(line.encode()).decode()
 
 
 async def serve_stdio(serve: Serve) -> None:

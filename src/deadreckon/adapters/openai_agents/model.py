@@ -1,7 +1,8 @@
 """A model that is asked each turn once."""
 
+import json
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, cast
 
 from agents import Model, ModelProvider, ModelResponse, ModelSettings
@@ -43,15 +44,26 @@ async def _record(scope: Scope, output: Sequence[TResponseOutputItem], usage: di
     return cast(Turn, await scope.task.record(_next_name(scope), turn, kind="turn", tokens=tokens))
 
 
+def _readable(scope: Scope, item: dict[str, Any]) -> dict[str, Any]:
+    """The SDK fails on a lone surrogate in a call's arguments, before a tool could refuse them."""
+    if item.get("type") == "function_call":
+        with suppress(ValueError, RecursionError):
+            if (spelled_out := escaped(arguments := json.loads(item["arguments"]))) is not arguments:
+                scope.as_sent[item["call_id"]] = item["arguments"]
+                return item | {"arguments": json.dumps(spelled_out)}
+    return item
+
+
 def _take(scope: Scope, turn: Turn) -> Response:
     """Only an answer moves the count on, so that a retry has the name of the try before it."""
     checked_version(_next_name(scope), turn)
-    scope.turns += 1
+    scope.turns, scope.as_sent = scope.turns + 1, {}
+    output = [_readable(scope, item) for item in turn["output"]]
     usage = deserialize_usage(turn["usage"])
     counts = {name: getattr(usage, name) for name in ("input_tokens", "output_tokens", "total_tokens")}
     details = {name: getattr(usage, name).to_dict() for name in ("input_tokens_details", "output_tokens_details")}
     # `construct` is how the SDK reads a reply: it keeps fields that it does not know.
-    fields: dict[str, Any] = {"id": turn["id"], "output": turn["output"], "usage": counts | details}
+    fields: dict[str, Any] = {"id": turn["id"], "output": output, "usage": counts | details}
     return Response.construct(**fields, object="response", status="completed")
 
 

@@ -29,6 +29,8 @@ class Scope:
     children: int = field(default=0, init=False)
     unchecked: dict[str, Any] | None = field(default=None, init=False)
     """What a run starts from, until that has been compared with the record."""
+    as_sent: dict[str, str] = field(default_factory=dict)
+    """By call id, the arguments of the last turn that the SDK has been given in another form."""
 
     async def check_start(self) -> None:
         """Recorded answers fit only the question that they were given for."""

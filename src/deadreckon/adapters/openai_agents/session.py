@@ -8,6 +8,7 @@ from agents import SessionABC, SessionSettings, TResponseInputItem
 from agents.memory.session_settings import resolve_session_limit
 
 from deadreckon.adapters.ledgered import ledger_name
+from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.openai_agents.scope import checked_task, current_scope
 from deadreckon.adapters.versions import VERSION, checked_version
 from deadreckon.api.task import Task
@@ -59,7 +60,7 @@ class TaskSession(SessionABC):
 
     async def add_items(self, items: list[TResponseInputItem]) -> None:
         if items:
-            await self._change("add", items=items)
+            await self._change("add", items=escaped(items))
 
     async def pop_item(self) -> TResponseInputItem | None:
         name, journal = await self._change("pop"), await self._journal()

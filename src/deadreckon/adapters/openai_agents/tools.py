@@ -76,7 +76,7 @@ def on_the_ledger(scope: Scope, tool: agents.Tool) -> agents.Tool:
     async def invoke(context: ToolContext[Any], text: str) -> Any:
         scope.matching.before_call(tool.qualified_name)
         try:
-            arguments = _checked_arguments(inner, text)
+            arguments = _checked_arguments(inner, scope.as_sent.get(context.tool_call_id, text))
         except ModelBehaviorError as error:
             return _instead_of_a_result(context, f"Not run: {error}")
         outcome = await ledgered.perform(scope.task, _call_name(scope, context), ours(context), arguments)

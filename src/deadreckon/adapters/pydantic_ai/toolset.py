@@ -109,8 +109,9 @@ class LedgeredToolset(WrapperToolset[Any]):
         # With a tool under a name that we cannot trace, one that seems hidden may only be renamed.
         if (names := await declared.names(self.wrapped)) >= tools.keys() - self.matching.contracts.keys():
             self.matching.found(*names)
-        has_hosted_tools = ctx.root_capability is not None and ctx.root_capability.get_native_tools()
-        if has_hosted_tools or not declared.may_grow:
+        hosted = ctx.root_capability.get_native_tools() if ctx.root_capability else ()
+        # A hosted tool may run in this very turn. Every agent has the one that only searches its tools.
+        if not declared.may_grow or any(getattr(each, "kind", None) != "tool_search" for each in hosted):
             self.matching.check()
 
     async def __aexit__(self, *args: Any) -> bool | None:

@@ -1,0 +1,55 @@
+"""One agent on each framework, against the model server. The frameworks are imported late, since that takes seconds.
+
+Each is `await program(task, url, functions, contracts, prompt, streamed)`, and gives the texts of its conversation.
+"""
+
+
+async def pydantic_ai(task, url, functions, contracts, prompt, streamed):
+    from pydantic_ai import Agent
+    from pydantic_ai.models.openai import OpenAIChatModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    from deadreckon.adapters.pydantic_ai import Durability
+
+    model = OpenAIChatModel("m", provider=OpenAIProvider(base_url=url, api_key="k"))
+    agent = Agent(model, tools=functions, capabilities=[Durability(contracts=contracts)])
+    if streamed:
+        async with agent.run_stream(prompt) as result:
+            await result.get_output()
+    else:
+        result = await agent.run(prompt)
+    return [part.content for message in result.all_messages() for part in message.parts if hasattr(part, "content")]
+
+
+async def openai_agents(task, url, functions, contracts, prompt, streamed):
+    import agents
+
+    from deadreckon.adapters.openai_agents import TaskSession, durable
+
+    agents.set_tracing_disabled(True)
+    provider = agents.OpenAIProvider(base_url=url, api_key="k", use_responses=False)
+    agent = agents.Agent("agent", model="m", tools=[agents.function_tool(f, strict_mode=False) for f in functions])
+    options = {"run_config": agents.RunConfig(model_provider=provider), "session": TaskSession(task)}
+    with durable(task, contracts=contracts):
+        if streamed:
+            result = agents.Runner.run_streamed(agent, prompt, **options)
+            async for _ in result.stream_events():
+                pass
+        else:
+            result = await agents.Runner.run(agent, prompt, **options)
+    told = [item["output"] for item in result.to_input_list() if item.get("type") == "function_call_output"]
+    return [result.input, *told, result.final_output]
+
+
+async def langgraph(task, url, functions, contracts, prompt, streamed):
+    from langchain.agents import create_agent
+    from langchain_openai import ChatOpenAI
+
+    from deadreckon.adapters.langgraph import durable, ledgered, recorded
+
+    chat = recorded(ChatOpenAI(model="m", base_url=url, api_key="k", max_retries=0, streaming=streamed))
+    state = await durable(create_agent(chat, ledgered(functions, contracts)), task).ainvoke({"messages": prompt})
+    return [message.content for message in state["messages"] if message.content]
+
+
+ALL = [pydantic_ai, openai_agents, langgraph]
