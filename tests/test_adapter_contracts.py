@@ -1,10 +1,12 @@
 """`contracts=` binds the tool that it names, or is an error before anything runs without it."""
 
 import itertools
+import sys
 
 import pytest
 
 from deadreckon import ApprovalNeeded, OutcomeUnknown, UsageError, tool
+from support.rig import SUPPORT
 
 pytestmark = [pytest.mark.slow, pytest.mark.anyio]
 
@@ -170,20 +172,15 @@ async def test_openai_agents_finds_a_tool_anywhere_in_the_graph(
     assert paid == []
 
 
-async def test_openai_agents_finds_the_mcp_tools_of_a_later_agent(sdk, adapter, sdk_agent, client, task_id, tmp_path):
-    import sys
-
+async def test_openai_agents_finds_the_mcp_tools_of_a_later_agent(sdk, adapter, sdk_agent, client, task_id):
     from agents.mcp import MCPServerStdio
 
-    from support import mcp_server
-
-    post = mcp_server.McpService(tmp_path / "post")
-    params = {"command": sys.executable, "args": ["-I", mcp_server.__file__, str(post.folder)]}
+    params = {"command": sys.executable, "args": [str(SUPPORT / "mcp_showcase.py")]}
     async with MCPServerStdio(params) as server:
-        bank = sdk_agent("bank", "send", mcp_servers=[server])
+        bank = sdk_agent("bank", mcp_servers=[server])
         front = sdk_agent("front", "login", tools=[sdk.function_tool(login)], handoffs=[bank])
         async with client.task(task_id) as task:
-            with adapter.durable(task, contracts={"send": APPROVAL}):
+            with adapter.durable(task, contracts={"test_simple_text": APPROVAL}):
                 assert (await sdk.Runner.run(front, "go")).final_output == "done"
 
 

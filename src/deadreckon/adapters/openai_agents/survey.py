@@ -1,7 +1,6 @@
 """Holds a block's contracts against every tool that a run could reach."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any
 
 import agents
@@ -38,8 +37,7 @@ async def match_servers(matching: Matching, root: Agent[Any], context: Any) -> N
     """The MCP tools of the agents that may come later."""
     for agent in _iter_agent_graph(root):
         if matching.unmatched and agent is not root:
-            with suppress(agents.UserError):  # a server that is not connected yet
-                match_tools(matching, await agent.get_mcp_tools(context))
+            match_tools(matching, await agent.get_mcp_tools(context))
 
 
 def refuse_unapproved(matching: Matching, tools: Iterable[agents.Tool]) -> None:
