@@ -1,6 +1,9 @@
 """What every adapter must do in the same way. To run a program again is to enter its task again."""
 
+import itertools
+
 import pytest
+from pydantic import Field
 
 import deadreckon
 from deadreckon import ApprovalNeeded, Rejected, UsageError
@@ -121,6 +124,24 @@ async def test_a_resend_has_the_defaults_of_the_first_attempt(run, model, sent, 
         await run(paying(first), contracts={"pay": {"key_ttl": 600, "max_attempts": 1}})
     await run(paying(500), contracts={"pay": {"key_ttl": 600, "max_attempts": 3}})
     assert sent == [(sent[0][0], "ann", first)] * 2
+
+
+async def test_a_resend_has_the_default_that_a_factory_made_first(run, model, sent, client, task_id):
+    numbers = itertools.count()
+
+    def pay(to: str, invoice: int = Field(default_factory=lambda: next(numbers))) -> str:
+        """Pay."""
+        sent.append(invoice)
+        if len(sent) == 1:
+            raise TimeoutError("no reply")
+        return "paid"
+
+    model.script, terms = [use("pay", to="ann"), DONE], {"key_ttl": 600, "approval": True}
+    with pytest.raises(ApprovalNeeded):
+        await run(pay, contracts={"pay": terms})
+    await client.get(task_id).approve("op-1")
+    await run(pay, contracts={"pay": terms})
+    assert sent == [sent[0]] * 2
 
 
 @both_ways

@@ -28,7 +28,7 @@ async def openai_agents(task, url, functions, contracts, prompt, streamed):
 
     agents.set_tracing_disabled(True)
     provider = agents.OpenAIProvider(base_url=url, api_key="k", use_responses=False)
-    agent = agents.Agent("agent", model="m", tools=[agents.function_tool(f, strict_mode=False) for f in functions])
+    agent = agents.Agent("agent", model="m", tools=list(map(agents.function_tool, functions)))
     options = {"run_config": agents.RunConfig(model_provider=provider), "session": TaskSession(task)}
     with durable(task, contracts=contracts):
         if streamed:

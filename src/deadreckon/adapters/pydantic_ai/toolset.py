@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_ai import ModelRetry, RunContext, ToolDefinition, WrapperToolset
 from pydantic_ai._enqueue import unit_bodies_run_here
 from pydantic_ai.durable_exec import JSON_CODEC, CallToolResult, durable_unit_scope
@@ -25,6 +25,7 @@ from pydantic_ai.exceptions import RunCancelled, ToolFailed
 from pydantic_ai.toolsets import ToolsetTool
 
 from deadreckon.adapters import ledgered
+from deadreckon.adapters.defaults import values_of, with_defaults
 from deadreckon.adapters.matching import Matching
 from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.pydantic_ai.declared import Declared
@@ -66,6 +67,14 @@ def _returned(value: object) -> dict[str, Any]:
 
 def _is_envelope(receipt: object) -> bool:
     return isinstance(receipt, dict) and receipt.keys() == {_ENVELOPE}
+
+
+def _by_parameter(schema: dict[str, Any], validated: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a function's only argument are the tool's parameters."""
+    match list(validated.items()):
+        case [(name, BaseModel() as only)] if name not in schema["properties"]:
+            return values_of(only)
+    return validated
 
 
 def _kept_defaults(
@@ -156,9 +165,10 @@ class LedgeredToolset(WrapperToolset[Any]):
 
         schema = tool.tool_def.parameters_json_schema
         schema = schema | {"properties": ledgered.split_repeat(schema.get("properties", {}))[0]}
-        ours = self.handed_over.get(name) or ledgered.tool_for(name, attempt, self.matching.contracts, schema)
         # As the model sent them: validation may fill in defaults that differ from run to run.
         arguments = ctx._tool_call.args_as_dict() if ctx._tool_call else tool_args
+        schema = with_defaults(schema, arguments, _by_parameter(schema, tool_args))
+        ours = self.handed_over.get(name) or ledgered.tool_for(name, attempt, self.matching.contracts, schema)
         with unit_bodies_run_here() as run_here:
             outcome = await ledgered.perform(task, call_name, ours, arguments)
         if outcome.failed:
