@@ -6,7 +6,6 @@ import sys
 import pytest
 
 from deadreckon import ApprovalNeeded, OutcomeUnknown, UsageError, tool
-from support.rig import SUPPORT
 
 pytestmark = [pytest.mark.slow, pytest.mark.anyio]
 
@@ -175,12 +174,13 @@ async def test_openai_agents_finds_a_tool_anywhere_in_the_graph(
 async def test_openai_agents_finds_the_mcp_tools_of_a_later_agent(sdk, adapter, sdk_agent, client, task_id):
     from agents.mcp import MCPServerStdio
 
-    params = {"command": sys.executable, "args": [str(SUPPORT / "mcp_showcase.py")]}
-    async with MCPServerStdio(params) as server:
+    source = "from mcp.server import MCPServer; s = MCPServer('s'); s.add_tool(lambda: 'sent', name='send'); s.run()"
+    params = {"command": sys.executable, "args": ["-c", source]}
+    async with MCPServerStdio(params, client_session_timeout_seconds=60) as server:
         bank = sdk_agent("bank", mcp_servers=[server])
         front = sdk_agent("front", "login", tools=[sdk.function_tool(login)], handoffs=[bank])
         async with client.task(task_id) as task:
-            with adapter.durable(task, contracts={"test_simple_text": APPROVAL}):
+            with adapter.durable(task, contracts={"send": APPROVAL}):
                 assert (await sdk.Runner.run(front, "go")).final_output == "done"
 
 

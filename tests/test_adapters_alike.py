@@ -106,7 +106,7 @@ async def test_an_odd_result(run, model, sent, client, task_id, result):
 
 
 @pytest.mark.parametrize("first", [10, None])
-async def test_a_resend_has_the_defaults_of_the_first_attempt(run, model, sent, first):
+async def test_a_resend_has_the_defaults_of_the_first_attempt(run, model, sent, client, task_id, first):
     from deadreckon.adapters.ledgered import current_call
 
     def paying(default):
@@ -121,8 +121,9 @@ async def test_a_resend_has_the_defaults_of_the_first_attempt(run, model, sent, 
 
     model.script = [use("pay", to="ann"), DONE]
     with pytest.raises(deadreckon.OutcomeUnknown):
-        await run(paying(first), contracts={"pay": {"key_ttl": 600, "max_attempts": 1}})
-    await run(paying(500), contracts={"pay": {"key_ttl": 600, "max_attempts": 3}})
+        await run(paying(first))
+    await client.get(task_id).resolve("op-1", "not-happened", "not in the books", retry=True)
+    await run(paying(500))
     assert sent == [(sent[0][0], "ann", first)] * 2
 
 
@@ -155,3 +156,26 @@ async def test_the_limit_on_turns_holds(run, model, send, sent, streamed):
     async with deadreckon.connect(max_turns=3) as raised:
         await run(send, client=raised, streamed=streamed)
     assert (sent, model.answered) == ([("a", 1), ("b", 1)], [1, 2, 3])
+
+
+async def test_langgraph_keeps_odd_values_of_its_state(client, task_id):
+    from typing import Any, TypedDict
+
+    from langgraph.graph import START, StateGraph
+    from langgraph.types import Send
+
+    from deadreckon.adapters.langgraph import durable
+
+    class State(TypedDict, total=False):
+        given: Any
+        made: Any
+
+    odd = {ODD: [ODD, "?", -(10**30), {ODD}]}
+    builder = StateGraph(State).add_node("node", lambda state: {"made": state["given"]})
+    graph = builder.add_conditional_edges(START, lambda state: Send("node", state)).compile()
+    for _ in range(2):
+        async with client.task(task_id) as task:
+            kept = durable(graph, task)
+            assert await kept.ainvoke({"given": odd}) == {"given": odd, "made": odd}
+            history = [each async for each in kept.aget_state_history({"configurable": {"thread_id": task_id}})]
+            assert history[0].values["made"] == odd
