@@ -113,8 +113,8 @@ class Journal:
     def record(self, name: str, value: Any, kind: StepKind = "state", tokens: Tokens = (0, 0)) -> Any:
         return blocked_on(self.task._start_record(name, value, kind, tokens))
 
-    def recall(self, name: str) -> Any:
-        return blocked_on(self.task._start_recall(name))[1]
+    def recall_turn(self, name: str) -> Any:
+        return blocked_on(self.task._start_recall(name, "turn"))[1]
 
     def _apply(self, entry: Entry) -> None:
         checked_version(f"{self.task.id}'s LangGraph state", entry)

@@ -29,7 +29,7 @@ class _Turns(BaseCache):
     def lookup(self, prompt: str, llm_string: str) -> list[Generation] | None:
         scope, stem = _question(prompt, llm_string)
         with scope.lock:
-            if (turn := scope.saver.journal.recall(f"{stem}/{scope.used[stem] + 1}")) is None:
+            if (turn := scope.saver.journal.recall_turn(f"{stem}/{scope.used[stem] + 1}")) is None:
                 return None
             scope.used[stem] += 1
         replies = scope.saver.unpack(checked_version(stem, turn)["replies"])

@@ -34,7 +34,7 @@ def _sendable(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any,
 
 async def _recall(scope: Scope) -> Turn | None:
     await scope.check_start()
-    return cast(Turn | None, await scope.task.recall(_next_name(scope)))
+    return cast(Turn | None, await scope.task.recall(_next_name(scope), kind="turn"))
 
 
 async def _record(scope: Scope, output: Sequence[TResponseOutputItem], usage: dict[str, Any], id: str | None) -> Turn:

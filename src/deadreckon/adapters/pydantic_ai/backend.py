@@ -60,7 +60,7 @@ class _Recorded:
 
     async def _turn(self, journal: Journal, stem: str, params: Any) -> Any:
         name = journal.take(stem)
-        if (payload := await journal.task.recall(name)) is not None:
+        if (payload := await journal.task.recall(name, kind="turn")) is not None:
             return payload
         asked = {key: escaped(getattr(params, key)) for key in ("messages", "model_request_parameters")}
         try:
