@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from pydantic import Field
+from pydantic import BaseModel, Field
 
 import deadreckon
 from deadreckon import ApprovalNeeded, Rejected, UsageError
@@ -125,6 +125,29 @@ async def test_a_resend_has_the_defaults_of_the_first_attempt(run, model, sent, 
     await client.get(task_id).resolve("op-1", "not-happened", "not in the books", retry=True)
     await run(paying(500))
     assert sent == [(sent[0][0], "ann", first)] * 2
+
+
+async def test_a_resend_has_the_first_defaults_inside_an_argument(run, model, sent, client, task_id):
+    def paying(default):
+        class Order(BaseModel):
+            to: str
+            amount: int = default
+
+        def pay(order: Order, note: str) -> str:
+            """Pay."""
+            sent.append(order.amount)
+            if len(sent) == 1:
+                raise TimeoutError("no reply")
+            return "paid"
+
+        return pay
+
+    model.script = [use("pay", order={"to": "ann"}, note="rent"), DONE]
+    with pytest.raises(deadreckon.OutcomeUnknown):
+        await run(paying(10))
+    await client.get(task_id).resolve("op-1", "not-happened", "not in the books", retry=True)
+    await run(paying(500))
+    assert sent == [10, 10]
 
 
 async def test_a_resend_has_the_default_that_a_factory_made_first(run, model, sent, client, task_id):

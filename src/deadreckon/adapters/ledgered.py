@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
+from deadreckon.adapters.framework_tool import FrameworkTool
 from deadreckon.api.task import BlockingTask, Task, checked_tool
-from deadreckon.dynamic_tools import DynamicTool
 from deadreckon.errors import CallFailed, OutcomeUnknown, UsageError
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.envelope import digest
@@ -52,23 +52,28 @@ def tool_for(
     function: Callable[[dict[str, Any]], Any],
     contracts: Contracts | None = None,
     schema: Mapping[str, Any] | None = None,
-) -> DynamicTool:
+    validated: object = None,
+) -> FrameworkTool:
     """A framework's tool as ours. `function(arguments)` is sync or async, and must let the tool's exceptions out.
 
-    It must pass on all of `arguments`: they hold each default in `schema` that has changed since the first attempt.
+    It must pass on all of `arguments`: they hold each default that has changed since the first attempt.
     """
-    parameters = dict(schema or {})
 
     def run(call: Call, arguments: dict[str, Any]) -> Any:
         _current.set(call)  # each attempt has a context of its own
-        return function(arguments)
+        return function(made.pinned(arguments))
 
     match given := (contracts or {}).get(name, {}):
         case Tool():
-            return DynamicTool(ledger_name(name), run, like=checked_tool(given), parameters=parameters)
+            made = FrameworkTool(ledger_name(name), run, like=checked_tool(given), parameters=dict(schema or {}))
         case Mapping():
-            return DynamicTool(ledger_name(name), run, parameters=parameters, **given)
-    raise UsageError(f'the contract of {name} must be a @deadreckon.tool, or its options, as in {{"key_ttl": 3600}}')
+            made = FrameworkTool(ledger_name(name), run, parameters=dict(schema or {}), **given)
+        case _:
+            raise UsageError(
+                f'the contract of {name} must be a @deadreckon.tool, or its options, as in {{"key_ttl": 3600}}'
+            )
+    made.validated = validated
+    return made
 
 
 def schema_for(tool: Tool[..., Any], schema: Mapping[str, Any], *, strict: bool = False) -> dict[str, Any]:

@@ -18,7 +18,6 @@ from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt.tool_node import _get_all_injected_args
 from pydantic import BaseModel
 
-from deadreckon.adapters.defaults import values_of, with_defaults
 from deadreckon.adapters.langgraph.parts import Packer
 from deadreckon.adapters.langgraph.scope import fingerprint, locate
 from deadreckon.adapters.ledgered import Contracts, Outcome, perform, perform_blocking, schema_for, tool_for
@@ -81,13 +80,12 @@ class _Use:
         native = self._tool.inner
         if isinstance(native, Tool):
             return native
-        schema = self._tool.parameters
+        validated = None
         if isinstance(native.args_schema, type) and issubclass(native.args_schema, BaseModel):
             # Raised here, a mistake of the model's is ToolNode's to report, and not an unknown outcome.
             validated = native.tool_call_schema.model_validate(
                 {key: value for key, value in self.arguments.items() if key != REPEAT_ARGUMENT}
             )
-            schema = with_defaults(schema, self.arguments, values_of(validated))
 
         def run(arguments: dict[str, Any]) -> Any:
             with self._pausing() as config:
@@ -97,7 +95,8 @@ class _Use:
             with self._pausing() as config:
                 return self._receipt(await native.ainvoke(self._input(arguments), config))
 
-        return tool_for(native.name, run_async if is_async else run, self._tool.contracts, schema)
+        function = run_async if is_async else run
+        return tool_for(native.name, function, self._tool.contracts, self._tool.parameters, validated)
 
     def _input(self, arguments: dict[str, Any]) -> dict[str, Any]:
         if self._call_id is None:

@@ -13,7 +13,6 @@ from agents.mcp._compat import result_is_error
 from agents.tool_context import ToolContext
 
 from deadreckon.adapters import ledgered
-from deadreckon.adapters.defaults import values_of, with_defaults
 from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.openai_agents.scope import Scope
 from deadreckon.api.bridge import inside_tool
@@ -68,18 +67,19 @@ def on_the_ledger(scope: Scope, tool: agents.Tool) -> agents.Tool:
     if tool.timeout_seconds and isinstance(terms := contracts.get(tool.qualified_name, {}), Mapping):
         contracts[tool.qualified_name] = {"timeout": tool.timeout_seconds, **terms}
 
-    def ours(context: Any, schema: Mapping[str, Any] | None = None) -> Tool[..., Any]:
+    def ours(context: Any, validated: object = None) -> Tool[..., Any]:
         if isinstance(inner.on_invoke_tool, Ours):
             return inner.on_invoke_tool.tool
-        return ledgered.tool_for(tool.qualified_name, lambda given: _invoke(inner, context, given), contracts, schema)
+        name, schema = tool.qualified_name, tool.params_json_schema
+        return ledgered.tool_for(name, lambda given: _invoke(inner, context, given), contracts, schema, validated)
 
     async def invoke(context: ToolContext[Any], text: str) -> Any:
         scope.matching.before_call(tool.qualified_name)
         try:
-            arguments, schema = _checked_arguments(inner, scope.as_sent.get(context.tool_call_id, text))
+            arguments, validated = _checked_arguments(inner, scope.as_sent.get(context.tool_call_id, text))
         except ModelBehaviorError as error:
             return _instead_of_a_result(context, f"Not run: {error}")
-        outcome = await ledgered.perform(scope.task, _call_name(scope, context), ours(context, schema), arguments)
+        outcome = await ledgered.perform(scope.task, _call_name(scope, context), ours(context, validated), arguments)
         return outcome.value if outcome.confirmed else _instead_of_a_result(context, outcome.text)
 
     if not isinstance(inner.on_invoke_tool, Ours):
@@ -102,15 +102,15 @@ def _call_name(scope: Scope, context: ToolContext[Any]) -> str:
     return f"{scope.path}/turn-{scope.turns}/{ledgered.ledger_name(context.tool_call_id)}"
 
 
-def _checked_arguments(tool: FunctionTool, text: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """With their schema. Checked before the attempt, since an exception inside it would leave the outcome unknown."""
+def _checked_arguments(tool: FunctionTool, text: str) -> tuple[dict[str, Any], object]:
+    """As sent and as validated. Before the attempt, since an exception inside it would leave the outcome unknown."""
     arguments = sdk._parse_function_tool_json_input(tool_name=tool.name, input_json=text)
     own, invoker = json.dumps(ledgered.split_repeat(arguments)[0]), tool.on_invoke_tool
     if hasattr(invoker, "prepare_arguments") and (prepared := invoker.prepare_arguments(own, tool.name)):
         prepared.owner(own, tool.name)  # a decorated tool's own check, whose error `prepare_arguments` hides
         model = inspect.getclosurevars(prepared.owner).nonlocals["schema"].params_pydantic_model
-        return arguments, with_defaults(tool.params_json_schema, arguments, values_of(model(**json.loads(own))))
-    return arguments, tool.params_json_schema
+        return arguments, model.model_validate(json.loads(own))
+    return arguments, None
 
 
 async def _invoke(tool: FunctionTool, context: ToolContext[Any], arguments: dict[str, Any]) -> Any:

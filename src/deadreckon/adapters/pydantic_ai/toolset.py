@@ -25,12 +25,13 @@ from pydantic_ai.exceptions import RunCancelled, ToolFailed
 from pydantic_ai.toolsets import ToolsetTool
 
 from deadreckon.adapters import ledgered
-from deadreckon.adapters.defaults import values_of, with_defaults
+from deadreckon.adapters.framework_tool import UNFIT
 from deadreckon.adapters.matching import Matching
 from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.pydantic_ai.declared import Declared
 from deadreckon.adapters.pydantic_ai.journal import Journal, delegating_call, is_recording
 from deadreckon.errors import describe
+from deadreckon.tool_arguments import fields_of
 from deadreckon.tools import Rejected, Tool, Uncertain
 
 _ENVELOPE = "pydantic_ai_v1"
@@ -73,7 +74,7 @@ def _by_parameter(schema: dict[str, Any], validated: dict[str, Any]) -> dict[str
     """The fields of a function's only argument are the tool's parameters."""
     match list(validated.items()):
         case [(name, BaseModel() as only)] if name not in schema["properties"]:
-            return values_of(only)
+            return {field.keys[0]: field.value for field in fields_of(only) or () if field.keys}
     return validated
 
 
@@ -81,7 +82,7 @@ def _kept_defaults(
     tool: ToolsetTool[Any], ctx: RunContext[Any], sent: dict[str, Any], given: dict[str, Any]
 ) -> dict[str, Any]:
     """What the ledger gives beyond what the model sent, as the function takes it. The rest stays as hooks left it."""
-    if given.keys() <= sent.keys():
+    if given == ledgered.split_repeat(sent)[0]:
         return {}
     try:
         now, first = (
@@ -91,7 +92,7 @@ def _kept_defaults(
             for each in (sent, given)
         )
     except ValidationError as error:
-        raise Rejected(f"the defaults of its first attempt no longer fit the tool: {error}") from error
+        raise Rejected(f"{UNFIT}: {error}") from error
     return {name: value for name, value in first.items() if name not in now or repr(now[name]) != repr(value)}
 
 
@@ -167,8 +168,10 @@ class LedgeredToolset(WrapperToolset[Any]):
         schema = schema | {"properties": ledgered.split_repeat(schema.get("properties", {}))[0]}
         # As the model sent them: validation may fill in defaults that differ from run to run.
         arguments = ctx._tool_call.args_as_dict() if ctx._tool_call else tool_args
-        schema = with_defaults(schema, arguments, _by_parameter(schema, tool_args))
-        ours = self.handed_over.get(name) or ledgered.tool_for(name, attempt, self.matching.contracts, schema)
+        validated = _by_parameter(schema, tool_args)
+        ours = self.handed_over.get(name) or ledgered.tool_for(
+            name, attempt, self.matching.contracts, schema, validated
+        )
         with unit_bodies_run_here() as run_here:
             outcome = await ledgered.perform(task, call_name, ours, arguments)
         if outcome.failed:
