@@ -1,7 +1,8 @@
 """A model that is asked each turn once."""
 
+import json
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import Any, cast
 
 from agents import Model, ModelProvider, ModelResponse, ModelSettings
@@ -14,6 +15,7 @@ from openai.types.responses import (
     ResponseTextDeltaEvent,
 )
 
+from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.openai_agents.scope import Scope, current_scope
 from deadreckon.adapters.versions import VERSION, checked_version
 
@@ -24,27 +26,44 @@ def _next_name(scope: Scope) -> str:
     return f"{scope.path}/turn-{scope.turns + 1}"
 
 
+def _sendable(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The instructions and the input come first, or by name."""
+    texts = {key: escaped(kwargs[key]) for key in ("system_instructions", "input") if key in kwargs}
+    return (*escaped(args[:2]), *args[2:]), kwargs | texts
+
+
 async def _recall(scope: Scope) -> Turn | None:
     await scope.check_start()
-    return cast(Turn | None, await scope.task.recall(_next_name(scope)))
+    return cast(Turn | None, await scope.task.recall(_next_name(scope), kind="turn"))
 
 
 async def _record(scope: Scope, output: Sequence[TResponseOutputItem], usage: dict[str, Any], id: str | None) -> Turn:
-    items = [item.to_dict(mode="json", warnings=False) for item in output]
+    items = [escaped(item).to_dict(mode="json", warnings=False) for item in output]
     turn = {"version": VERSION, "id": id, "output": items, "usage": usage}
     tokens = usage.get("input_tokens") or 0, usage.get("output_tokens") or 0
     return cast(Turn, await scope.task.record(_next_name(scope), turn, kind="turn", tokens=tokens))
 
 
+def _readable(scope: Scope, item: dict[str, Any]) -> dict[str, Any]:
+    """The SDK fails on a lone surrogate in a call's arguments, before a tool could refuse them."""
+    if item.get("type") == "function_call":
+        with suppress(ValueError, RecursionError):
+            if (spelled_out := escaped(arguments := json.loads(item["arguments"]))) is not arguments:
+                scope.as_sent[item["call_id"]] = item["arguments"]
+                return item | {"arguments": json.dumps(spelled_out)}
+    return item
+
+
 def _take(scope: Scope, turn: Turn) -> Response:
     """Only an answer moves the count on, so that a retry has the name of the try before it."""
     checked_version(_next_name(scope), turn)
-    scope.turns += 1
+    scope.turns, scope.as_sent = scope.turns + 1, {}
+    output = [_readable(scope, item) for item in turn["output"]]
     usage = deserialize_usage(turn["usage"])
     counts = {name: getattr(usage, name) for name in ("input_tokens", "output_tokens", "total_tokens")}
     details = {name: getattr(usage, name).to_dict() for name in ("input_tokens_details", "output_tokens_details")}
     # `construct` is how the SDK reads a reply: it keeps fields that it does not know.
-    fields: dict[str, Any] = {"id": turn["id"], "output": turn["output"], "usage": counts | details}
+    fields: dict[str, Any] = {"id": turn["id"], "output": output, "usage": counts | details}
     return Response.construct(**fields, object="response", status="completed")
 
 
@@ -75,6 +94,7 @@ class RecordedModel(Model):
             return await self.inner.get_response(*args, **kwargs)
         live = None
         if (turn := await _recall(scope)) is None:
+            args, kwargs = _sendable(args, kwargs)
             live = await self.inner.get_response(*args, **kwargs)
             turn = await _record(scope, live.output, serialize_usage(live.usage), live.response_id)
         extras = (live.request_id, live.raw_usage) if live else ()
@@ -86,6 +106,8 @@ class RecordedModel(Model):
             for event in _replayed(_take(scope, turn)):
                 yield event
             return
+        if scope is not None:
+            args, kwargs = _sendable(args, kwargs)
         done = []
         stream = cast(AsyncGenerator[TResponseStreamEvent], self.inner.stream_response(*args, **kwargs))
         async with aclosing(stream):

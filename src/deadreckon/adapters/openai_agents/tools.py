@@ -1,6 +1,7 @@
 """The SDK's tools, on the ledger."""
 
 import copy
+import inspect
 import json
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from agents.mcp._compat import result_is_error
 from agents.tool_context import ToolContext
 
 from deadreckon.adapters import ledgered
+from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.openai_agents.scope import Scope
 from deadreckon.api.bridge import inside_tool
 from deadreckon.errors import UsageError
@@ -28,7 +30,7 @@ _HOSTED = (
 )
 
 
-class _Ours:
+class Ours:
     """Stands for a deadreckon tool in the SDK's list, until a run puts it on the ledger."""
 
     def __init__(self, tool: Tool[..., Any]) -> None:
@@ -41,11 +43,12 @@ class _Ours:
 def as_function_tool(tool: Tool[..., Any]) -> FunctionTool:
     """A deadreckon tool, for an agent's `tools`."""
     definition = tool.definition
-    return FunctionTool(tool.name, definition.description, definition.parameters, _Ours(tool), strict_json_schema=False)
+    return FunctionTool(tool.name, definition.description, definition.parameters, Ours(tool), strict_json_schema=False)
 
 
 def on_the_ledger(scope: Scope, tool: agents.Tool) -> agents.Tool:
     if isinstance(tool, _HOSTED) or (isinstance(tool, agents.ShellTool) and tool.executor is None):
+        scope.matching.check()  # it may run in this very turn
         return tool
     if not isinstance(tool, FunctionTool):
         raise UsageError(f"a {type(tool).__name__} would act outside the ledger. Offer it as a function tool.")
@@ -60,24 +63,26 @@ def on_the_ledger(scope: Scope, tool: agents.Tool) -> agents.Tool:
         return outer
     if tool._mcp_server_ref is not None:
         _raise_error_results(tool._mcp_server_ref())
-    contracts = dict(scope.contracts)
+    contracts = dict(scope.matching.contracts)
     if tool.timeout_seconds and isinstance(terms := contracts.get(tool.qualified_name, {}), Mapping):
         contracts[tool.qualified_name] = {"timeout": tool.timeout_seconds, **terms}
 
-    def ours(context: Any) -> Tool[..., Any]:
-        if isinstance(inner.on_invoke_tool, _Ours):
+    def ours(context: Any, validated: object = None) -> Tool[..., Any]:
+        if isinstance(inner.on_invoke_tool, Ours):
             return inner.on_invoke_tool.tool
-        return ledgered.tool_for(tool.qualified_name, lambda given: _invoke(inner, context, given), contracts)
+        name, schema = tool.qualified_name, tool.params_json_schema
+        return ledgered.tool_for(name, lambda given: _invoke(inner, context, given), contracts, schema, validated)
 
     async def invoke(context: ToolContext[Any], text: str) -> Any:
+        scope.matching.before_call(tool.qualified_name)
         try:
-            arguments = _checked_arguments(inner, text)
+            arguments, validated = _checked_arguments(inner, scope.as_sent.get(context.tool_call_id, text))
         except ModelBehaviorError as error:
             return _instead_of_a_result(context, f"Not run: {error}")
-        outcome = await ledgered.perform(scope.task, _call_name(scope, context), ours(context), arguments)
+        outcome = await ledgered.perform(scope.task, _call_name(scope, context), ours(context, validated), arguments)
         return outcome.value if outcome.confirmed else _instead_of_a_result(context, outcome.text)
 
-    if not isinstance(inner.on_invoke_tool, _Ours):
+    if not isinstance(inner.on_invoke_tool, Ours):
         outer.params_json_schema = ledgered.schema_for(
             ours(None), tool.params_json_schema, strict=tool.strict_json_schema
         )
@@ -97,13 +102,15 @@ def _call_name(scope: Scope, context: ToolContext[Any]) -> str:
     return f"{scope.path}/turn-{scope.turns}/{ledgered.ledger_name(context.tool_call_id)}"
 
 
-def _checked_arguments(tool: FunctionTool, text: str) -> dict[str, Any]:
-    """Before the attempt, since an exception inside it would leave the outcome unknown."""
+def _checked_arguments(tool: FunctionTool, text: str) -> tuple[dict[str, Any], object]:
+    """As sent and as validated. Before the attempt, since an exception inside it would leave the outcome unknown."""
     arguments = sdk._parse_function_tool_json_input(tool_name=tool.name, input_json=text)
     own, invoker = json.dumps(ledgered.split_repeat(arguments)[0]), tool.on_invoke_tool
     if hasattr(invoker, "prepare_arguments") and (prepared := invoker.prepare_arguments(own, tool.name)):
         prepared.owner(own, tool.name)  # a decorated tool's own check, whose error `prepare_arguments` hides
-    return arguments
+        model = inspect.getclosurevars(prepared.owner).nonlocals["schema"].params_pydantic_model
+        return arguments, model.model_validate(json.loads(own))
+    return arguments, None
 
 
 async def _invoke(tool: FunctionTool, context: ToolContext[Any], arguments: dict[str, Any]) -> Any:
@@ -117,7 +124,7 @@ async def _invoke(tool: FunctionTool, context: ToolContext[Any], arguments: dict
 
 def _instead_of_a_result(context: ToolContext[Any], text: str) -> str:
     setattr(context, sdk._DEFAULT_FAILURE_HANDLED_ATTR, True)  # so that it need not fit the tool's output schema
-    return text
+    return escaped(text)
 
 
 def _nested(scope: Scope, tool: FunctionTool) -> Callable[[ToolContext[Any], str], Awaitable[Any]]:
