@@ -282,10 +282,10 @@ async def test_a_proxy_that_lost_its_lease_goes_on(agents, rig, post):
 
 @slow
 async def test_a_server_after_the_dashes_gets_the_environment_and_sigterm_ends_it_all(agents, rig, post):
-    rig.env["MAIL_TOKEN"] = "${NOT_EXPANDED}"
+    rig.env["MAIL_TOKEN"] = "${A} ${B:+c} $${"
     async with agents.over_stdio(rig, "--trust", "--", sys.executable, "-I", mcp_server.__file__, post.folder) as agent:
         seen = (await agent.call_tool("environment", {})).structured_content
-        assert seen["MAIL_TOKEN"] == "${NOT_EXPANDED}" and "DEADRECKON_HOME" not in seen
+        assert seen["MAIL_TOKEN"] == "${A} ${B:+c} $${" and "DEADRECKON_HOME" not in seen
         ours = {p.pid for p in rig.processes() if p.pid in post.pids} | {proxy_process(rig).pid}
         assert len(ours) == 2
         proxy_process(rig).terminate()

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import shutil
 from collections.abc import Sequence
 
@@ -14,6 +13,7 @@ from deadreckon.api.connection import Connection
 from deadreckon.cli import logs, terminal
 from deadreckon.cli.session import until_signalled
 from deadreckon.errors import UsageError
+from deadreckon.mcp.variables import literal
 from deadreckon.runtime.log import check_id
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.mcp import McpServer
@@ -24,10 +24,6 @@ def _mark(*identity: object) -> str:
     return digest(ascii(identity).encode())[:8]
 
 
-def _literal(text: str) -> str:
-    return re.sub(r"\$\{\w+\}", r"$\g<0>", text)
-
-
 def _given(command: Sequence[str], url: str | None, trust: bool) -> McpServer:
     if url:
         if not url.lower().startswith(("http://", "https://")):
@@ -36,8 +32,8 @@ def _given(command: Sequence[str], url: str | None, trust: bool) -> McpServer:
     if shutil.which(command[0]) is None:
         raise UsageError(f"there is no program {command[0]!r}. Give its full path, with each argument as a word.")
     # The agent's host set these variables for the server that we stand in for.
-    env = {name: _literal(value) for name, value in configuration.command_environment(os.environ).items()}
-    return McpServer(command=_literal(command[0]), args=tuple(map(_literal, command[1:])), env=env, trust=trust)
+    env = {name: literal(value) for name, value in configuration.command_environment(os.environ).items()}
+    return McpServer(command=literal(command[0]), args=tuple(map(literal, command[1:])), env=env, trust=trust)
 
 
 def _configured(settings: Settings, names: Sequence[str]) -> dict[str, McpServer]:
