@@ -39,9 +39,9 @@ class Ours:
         repository = Repository(locations.open_store(self.store), "t", KEY)
         return Folder(self.home, repository, work.Place("t", str(tree), 1), "worker")
 
-    def snapshot(self, only: bytes | None = None) -> None:
+    def snapshot(self) -> None:
         self.folder.progress = Progress()
-        request = work.Checkpoint(self.folder.place, self.last and self.last.id, only and (only,), adopt=not self.last)
+        request = work.Checkpoint(self.folder.place, adopt=not self.last)
         self.last = self.folder.checkpoint(request).snapshot
 
     def restore(self, target: Path) -> None:
@@ -62,7 +62,7 @@ class Restic:
         self.options = {"env": os.environ | {"RESTIC_PASSWORD": "x", "RESTIC_CACHE_DIR": str(scratch / "cache")}}
         subprocess.run([*self.command, "init"], **QUIET, **self.options)
 
-    def snapshot(self, only: bytes | None = None) -> None:
+    def snapshot(self) -> None:
         subprocess.run([*self.command, "backup", "--no-scan", "."], cwd=self.tree, **QUIET, **self.options)
 
     def restore(self, target: Path) -> None:
@@ -83,7 +83,7 @@ class ShadowGit:
         command = ["git", "--git-dir", self.folder, "--work-tree", tree, *settings, *arguments]
         subprocess.run(command, cwd=tree, env=os.environ | environment, **QUIET)
 
-    def snapshot(self, only: bytes | None = None) -> None:
+    def snapshot(self) -> None:
         self.git(self.tree, "add", "--all", "--force")
         self.git(self.tree, "commit", "-qm", "snapshot")
 
@@ -115,9 +115,9 @@ def compare(scratch: Path, tree: Path, new_store: Callable[[], str | None], repe
             engine, name = kind(area, tree, new_store()), kind.__name__
             figures["First snapshot, s"][name].append(timed(engine.snapshot))
             figures["Stored, MB"][name].append(engine.size() / 1e6)
-            for label, only in [("After a command, s", None)] * 3 + [("After a file tool, s", edited)] * 3:
+            for _ in range(3):
                 (tree / os.fsdecode(edited)).write_text(os.urandom(512).hex())
-                figures[label][name].append(timed(engine.snapshot, only))
+                figures["One file changed, s"][name].append(timed(engine.snapshot))
             figures["Cold restore, s"][name].append(timed(engine.restore, area / "restored"))
             if kind is Ours and repeat == 0:
                 same_files(tree, area / "restored")
@@ -146,7 +146,7 @@ def old_age(scratch: Path, tree: Path, new_store: Callable[[], str | None], repe
     small = [path for path in small if path.stat().st_size < 50_000]
     for path in small[:: len(small) // 999][:999]:
         path.write_bytes(path.read_bytes() + b"edited")
-        engines["1,000"].snapshot(os.fsencode(path.relative_to(tree)))
+        engines["1,000"].snapshot()
     seconds = defaultdict(list)
     for repeat in range(repeats):  # in turn, since the disk's pace drifts
         for age, engine in engines.items():

@@ -14,6 +14,8 @@ from deadreckon.schemas.values import Image, Payload, shorten
 
 DIGEST_CONFIRMED = 40
 IMAGE_TOKENS = 1600
+KEPT = ", kept)"
+"""Ends the line of a changed path that a rollback left alone."""
 NOTE_PREFIX = "[deadreckon] "
 
 
@@ -169,8 +171,9 @@ def named(ops: list[Operation]) -> str:
 
 def workspace_note(task: Task, body: ev.WorkspaceRecovered) -> str | None:
     sentences = []
-    if body.action == "kept":
-        sentences.append("These paths changed outside any recorded result, and were kept: " + ", ".join(body.changed))
+    kept = [line for line in body.changed if body.action == "kept" or line.endswith(KEPT)]
+    if kept or body.action == "kept":
+        sentences.append("These paths changed outside any recorded result, and were kept: " + ", ".join(kept))
     if body.action == "rebuilt":
         sentences.append(
             "The workspace was rebuilt from Git: the commit and the uncommitted changes are back. Ignored files such "

@@ -8,25 +8,74 @@ from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
 from deadreckon.schemas.events import WorkspaceAction
 from deadreckon.schemas.values import Mode, Snapshot
-from deadreckon.schemas.work import Change, Found
+from deadreckon.schemas.work import Change, FileState, Found
+
+_SECOND_NS = 10**9
+
+Author = Literal["own", "other", "unclear"]
+
+
+class Touch(Struct, frozen=True):
+    """What an attempt found at a path that it went on to change, and what it left there."""
+
+    found: FileState | None
+    shared: bool = False
+    """Somebody else changed it too, before the attempt did or between two of its changes."""
+    over: bool = False
+    left: FileState | None = None
 
 
 class Footprint(Struct, frozen=True):
-    """When a cut-off attempt ran, by the file system's clock, and the paths that it named."""
+    """What a cut-off attempt or step is known to have changed, and when it ran by the file system's clock."""
 
     started_ns: int
     ended_ns: int
-    paths: tuple[bytes, ...] | None = None
+    touches: dict[bytes, Touch]
+    complete: bool = False
+    """Else it may have changed more, through native code or another process."""
+    has_children: bool = False
+    """They may have outlived it."""
+    scratch_name: bytes | None = None
+    """A file name that only our tools use."""
 
-    def covers(self, change: Change) -> bool:
-        # A changed folder on the way to a named path is the attempt's own mkdir.
-        named = self.paths is None or any((path + b"/").startswith(change.path + b"/") for path in self.paths)
-        return named and self.started_ns <= change.at_ns <= self.ended_ns
+    def author(self, change: Change, rebooted: bool) -> Author:
+        """Time can show that a change is not the attempt's. It never shows alone that it is."""
+        if change.path.rpartition(b"/")[2] == self.scratch_name:
+            return "own"
+        touch = self.touches.get(change.path)
+        if touch is not None and (touch.found != change.now or (touch.over and touch.left != touch.found)):
+            began_as_committed = not touch.shared and (touch.found and touch.found.modified_ns) == change.committed_ns
+            is_as_left = change.now == touch.left if touch.over else change.at_ns <= self.ended_ns
+            if began_as_committed and is_as_left:
+                return "own"
+            if not (touch.over and touch.left == touch.found):
+                return "unclear"
+        rounding_ns = 2 * _SECOND_NS if change.at_ns % _SECOND_NS == 0 else 0
+        if change.at_ns + rounding_ns < self.started_ns:
+            return "other"
+        if rebooted:  # the journal may have lost its end
+            return "unclear"
+        return "other" if self.complete or (change.at_ns > self.ended_ns and not self.has_children) else "unclear"
 
 
 class Plan(Struct, frozen=True):
     action: WorkspaceAction | Literal["seed", "ask"]
     reason: str = ""
+    only: tuple[bytes, ...] | None = None
+    """For a rollback: the paths that go back. None is the whole folder."""
+
+
+def _authors(found: Found, footprint: Footprint | None) -> dict[bytes, Author]:
+    authors: dict[bytes, Author] = {
+        change.path: footprint.author(change, found.rebooted) if footprint else "unclear" for change in found.changes
+    }
+    # If a folder was removed or replaced, it and what was in it can go back only together.
+    replaced = {change.path for change in found.changes if change.kind != "added"}
+    for path, author in list(authors.items()):
+        folder = path.rpartition(b"/")[0]
+        if folder and folder in replaced and authors[folder] != author:
+            authors[folder] = authors[path] = "unclear"
+    return authors
 
 
 def git_decides(committed: Snapshot, mode: Mode) -> bool:
@@ -39,7 +88,7 @@ def _cut_off_under(task: Task, epoch: int) -> Operation | None:
     return next((op for op, each in attempts if each.epoch == epoch and each.contract.effect == "workspace"), None)
 
 
-def plan(task: Task, found: Found, footprint: Footprint | None, mode: Mode) -> Plan:
+def plan(task: Task, found: Found, footprint: Footprint | None, mode: Mode, *, cut_off_step: str | None = None) -> Plan:
     owned = task.setup.workspace is None
     if task.snapshot is None:
         return Plan("seed" if owned else "adopted")
@@ -49,6 +98,12 @@ def plan(task: Task, found: Found, footprint: Footprint | None, mode: Mode) -> P
         return Plan("unchanged" if task.snapshot.entries == 0 and found.marked_epoch is not None else "restored")
     if not found.changes:
         return Plan("unchanged")
+    authors = _authors(found, footprint)
+    own = tuple(path for path, author in authors.items() if author == "own")
+    cut_off = next((op for op in task.uncommitted if not op.external and op.state != "confirmed"), None)
+    if task.files_choice == "keep" and cut_off is None and cut_off_step is not None and own:
+        # Unlike an operation, a step runs again whatever is chosen.
+        return Plan("kept") if git_decides(task.snapshot, mode) else Plan("rolled_back", only=own)
     if task.files_choice is not None:
         return Plan("kept" if task.files_choice == "keep" else "restored")
     if found.marked_epoch is None:
@@ -64,13 +119,17 @@ def plan(task: Task, found: Found, footprint: Footprint | None, mode: Mode) -> P
             return Plan("ask", f"{op.id} ({op.tool}) was cut off in this folder, and the task went on in another")
     if found.rebooted and any(change.at_ns < task.snapshot_at * 1e9 for change in found.changes):
         return Plan("ask", "the host restarted, and files differ that were last written before the last commit")
-    cut_off = next((op for op in task.uncommitted if not op.external and op.state != "confirmed"), None)
-    if cut_off is None:
+    if cut_off is None and cut_off_step is None:
         return Plan("kept")
+    what = f"{cut_off.id} ({cut_off.tool})" if cut_off else f"the step {cut_off_step!r}"
+    if git_decides(task.snapshot, mode):
+        return (
+            Plan("rolled_back")
+            if owned
+            else Plan("ask", f"{what} was cut off, and Git cannot roll back a folder in place")
+        )
+    if "unclear" not in authors.values():
+        return Plan("rolled_back", only=own)
     if owned:
         return Plan("rolled_back")
-    if git_decides(task.snapshot, mode):
-        return Plan("ask", f"{cut_off.id} ({cut_off.tool}) was cut off, and Git cannot roll back a folder in place")
-    if footprint is not None and all(footprint.covers(change) for change in found.changes):
-        return Plan("rolled_back")
-    return Plan("ask", f"{cut_off.id} ({cut_off.tool}) was cut off, but not every change in the workspace is its own")
+    return Plan("ask", f"{what} was cut off, and not every change in the workspace is known to be its own")

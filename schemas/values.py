@@ -101,6 +101,8 @@ class Snapshot(Value, frozen=True):
     """No snapshot was stored, and `id` is a digest of `git`."""
     generation: int = 0
     """How many clean-ups had begun when it was taken. It may be committed only while that is still so."""
+    copied_from: str | None = None
+    """For a fork's first: the parent's folder, to which links in these files may lead."""
 
 
 class Usage(Value, frozen=True):

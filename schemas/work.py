@@ -1,7 +1,7 @@
 """Requests between services, in MessagePack. They are no public interface."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Raw
 
@@ -267,12 +267,11 @@ class Inspect(FolderRequest, frozen=True, tag="inspect"):
 
 class Seed(FolderRequest, frozen=True, tag="seed"):
     source: str
+    trusted: bool = False
+    """Whether a repository that the source names may be copied in, wherever it lies."""
 
 
 class Checkpoint(FolderRequest, frozen=True, tag="checkpoint"):
-    parent: str | None = None
-    only: tuple[bytes, ...] | None = None
-    """The only paths that changed since `parent`, if that is known."""
     adopt: bool = False
     with_git: bool = False
     last_git: GitState | None = None
@@ -284,7 +283,7 @@ class Taken(Value, frozen=True):
 
 
 class Save(FolderRequest, frozen=True, tag="save"):
-    """A snapshot with nothing excluded, of a folder that is about to be replaced."""
+    """A snapshot of a folder that is about to be replaced."""
 
 
 class Restore(FolderRequest, frozen=True, tag="restore"):
@@ -292,6 +291,11 @@ class Restore(FolderRequest, frozen=True, tag="restore"):
 
     target: str
     saved: str | None
+    only: tuple[bytes, ...] | None = None
+    """For a rollback: the paths that go back. All others stay."""
+    original: str | None = None
+    """The folder that the snapshot was made in, if that is another."""
+    trusted: bool = False
 
 
 class FindIntact(FolderRequest, frozen=True, tag="find_intact"):
@@ -315,10 +319,23 @@ class Rebuilt(Value, frozen=True):
 SnapshotterRequest = Authorize | Inspect | Seed | Checkpoint | Save | Restore | FindIntact | Rebuild
 
 
+class FileState(NamedTuple):
+    """Of a folder only the mode counts, since the rest moves with its contents."""
+
+    mode: int
+    size: int = 0
+    modified_ns: int = 0
+    changed_ns: int = 0
+    inode: int = 0
+
+
 class Change(Value, frozen=True):
     path: bytes
     kind: Literal["added", "changed", "removed"]
     at_ns: int = 0
+    now: FileState | None = None
+    committed_ns: int | None = None
+    """Its `modified_ns` in the last commit, if it is there."""
 
 
 class Found(Value, frozen=True):

@@ -18,9 +18,9 @@ import pytest
 from deadreckon.errors import WorkspaceError
 from deadreckon.snapshots import archive, tree
 from deadreckon.snapshots.cache import StatCache
+from deadreckon.snapshots.exclusions import Exclusions
 from deadreckon.snapshots.progress import Progress
 from deadreckon.snapshots.restore import restore
-from deadreckon.snapshots.scan import Exclusions
 from support.engine import Engine
 from support.trees import git, walk
 
@@ -179,7 +179,7 @@ def test_w5_a_repository(engine):
 def test_w6_a_restore_touches_only_what_differs_and_what_it_replaces_is_saved(engine):
     for name in ("same", "edited"):
         (engine.folder / name).write_text(name)
-    snapshot, untouched = engine.take(None, Exclusions(("__pycache__",))), (engine.folder / "same").stat()
+    snapshot, untouched = engine.take(Exclusions(("__pycache__",))), (engine.folder / "same").stat()
     (engine.folder / "__pycache__").mkdir()
     for name in ("edited", "ignored", "__pycache__/a"):
         (engine.folder / name).write_text("newer")

@@ -1,8 +1,11 @@
 """The snapshot engine, judged by an independent walk."""
 
+import mmap
 import os
 import random
 import socket
+import sys
+import time
 
 import msgspec
 import pytest
@@ -10,10 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deadreckon.errors import Damaged
-from deadreckon.snapshots.scan import Exclusions
+from deadreckon.snapshots.cache import TICK_NS
+from deadreckon.snapshots.exclusions import Exclusions
 from deadreckon.snapshots.tree import Entry, Manifest
 from deadreckon.storage.packing import PackWriter
 from support.engine import Engine
+from support.rig import eventually
 from support.trees import walk
 
 
@@ -56,14 +61,23 @@ def test_a_change_that_keeps_size_and_mtime_is_seen(engine):
     assert (engine.copy(engine.take().id) / "f").read_text() == "two"
 
 
-def test_a_named_path_that_does_not_exist_is_not_unstable(engine):
-    (engine.folder / "gone").write_text("old")
-    engine.take()
-    (engine.folder / "gone").rename(engine.folder / "note")
+@pytest.mark.skipif(sys.platform != "linux", reason="it takes a lease on the file")
+def test_a_write_through_a_mapping_is_seen(engine):
+    (path := engine.folder / "f").write_bytes(bytes(3))
+    with open(path, "r+b") as file, mmap.mmap(file.fileno(), 3) as mapped:
+        mapped[:] = b"one"
+        eventually(lambda: time.time_ns() > path.stat().st_ctime_ns + 2 * TICK_NS)
+        engine.take()
+        mapped[:] = b"two"
 
-    snapshot = engine.take([b"note", b"gone", b"never"])
-    assert snapshot.unstable == ()
-    assert walk(engine.copy(snapshot.id)) == walk(engine.folder)
+    assert (engine.copy(engine.take().id) / "f").read_text() == "two"
+
+
+@pytest.mark.parametrize("pattern", [".env", "./.env", "/.env", "**/.env"])
+def test_each_usual_spelling_of_a_pattern_excludes(engine, pattern):
+    (engine.folder / ".env").write_text("x")
+
+    assert engine.take(Exclusions((pattern,))).entries == 0
 
 
 def test_the_first_snapshot_after_a_restore_reads_nothing(engine):
@@ -85,7 +99,7 @@ def test_what_is_left_out_is_listed(engine, monkeypatch):
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind("socket")
 
-    snapshot = engine.take(None, Exclusions(("__pycache__", "/logs/*.log"), frozenset({b"home"})))
+    snapshot = engine.take(Exclusions(("__pycache__", "/logs/*.log"), frozenset({b"home"})))
 
     files = {path for path, (_, _, content) in walk(engine.copy(snapshot.id)).items() if content}
     assert files == {b".gitignore", b"ignored/kept", b"src/logs/kept.log"}
@@ -94,7 +108,7 @@ def test_what_is_left_out_is_listed(engine, monkeypatch):
 
 def test_a_restore_leaves_our_own_folders_alone(engine):
     exclusions = Exclusions((), frozenset({b"deep/home"}))
-    empty = engine.take(None, exclusions)
+    empty = engine.take(exclusions)
     (engine.folder / "deep/home").mkdir(parents=True)
     (engine.folder / "deep/home/key").write_text("x")
     (engine.folder / "deep/other").write_text("x")
@@ -130,11 +144,13 @@ def test_no_manifest_can_write_outside_its_target(engine, names):
 
 
 PATHS = st.lists(st.sampled_from("abc"), min_size=1, max_size=3).map("/".join)
-EDITS = st.sampled_from(["write", "file tool", "remove", "mkdir", "symlink", "link", "chmod", "rename", "take", "back"])
+EDITS = st.sampled_from(
+    ["write", "write and take", "remove", "mkdir", "symlink", "link", "chmod", "rename", "take", "back"]
+)
 
 
 def edit(kind, path, other, number):
-    if kind in ("write", "file tool"):
+    if kind in ("write", "write and take"):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(str(number))
     elif kind == "remove":
@@ -173,14 +189,12 @@ def test_random_edits_snapshots_and_restores_agree_with_a_walk(tmp_path_factory,
             engine.go_back(snapshot)
             assert seen(engine.folder) == expected
             continue
-        if kind == "file tool":
-            engine.take()
         try:
             edit(kind, engine.folder / path, engine.folder / other, number)
         except OSError:
             continue
-        if kind in ("take", "file tool"):
-            history.append((engine.take([path.encode()] if kind == "file tool" else None), seen(engine.folder)))
+        if kind in ("take", "write and take"):
+            history.append((engine.take(), seen(engine.folder)))
     for snapshot, expected in history[-3:]:
         assert seen(engine.copy(snapshot.id)) == expected
 
@@ -189,7 +203,7 @@ def test_an_old_snapshot_takes_about_as_few_reads_as_a_new_one(engine):
     for i in range(320):
         (engine.folder / f"{i % 20}").mkdir(exist_ok=True)
         (engine.folder / f"{i % 20}/{i}").write_text(str(i))
-        snapshot = engine.take([f"{i % 20}/{i}".encode()])
+        snapshot = engine.take()
     reads, get = [], engine.store.get
     engine.store.get = lambda *arguments: reads.append(arguments) or get(*arguments)
 

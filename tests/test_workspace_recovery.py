@@ -38,11 +38,21 @@ async def test_an_emptied_folder_is_restored(bench):
     assert contents(bench.workspace) == {"a": "2", "b": "3"}
 
 
-@pytest.mark.parametrize(("choice", "expected"), [("keep", {"mine": "x"}), ("restore", {})])
 @simulated
-async def test_a_persons_edit_beside_a_cut_off_write_is_not_rolled_back_unasked(bench, choice, expected):
+async def test_a_persons_file_beside_a_cut_off_write_is_kept(bench):
     await cut_off(bench, "before", "operation_confirmed", 3)
     (bench.workspace / "mine").write_text("x")
+
+    assert await bench.restart() == "completed"
+    assert (contents(bench.workspace), bench.ledger[2][2]) == ({"a": "2", "b": "3", "mine": "x"}, 2)
+
+
+@pytest.mark.parametrize(("choice", "expected"), [("keep", {"b": "edited", "mine": "x"}), ("restore", {})])
+@simulated
+async def test_a_persons_edit_of_a_cut_off_write_is_not_rolled_back_unasked(bench, choice, expected):
+    await cut_off(bench, "before", "operation_confirmed", 3)
+    (bench.workspace / "mine").write_text("x")
+    (bench.workspace / "b").write_text("edited")
 
     assert await bench.restart() == "needs_decision"
     assert bench.inbox[0].evidence == ["b (added)", "mine (added)"]

@@ -69,6 +69,8 @@ async def fork(
     snapshot = await context.machine.in_thread(
         lambda: _copy([*parts, forked], original, repository(parent.id), repository(state.id))
     )
+    if snapshot is not None:
+        snapshot = replace(snapshot, copied_from=snapshot.copied_from or parent.workspace_path)
 
     def unless_taken(body: ev.Body, task: Task) -> ev.Body | None:
         if task.exists and task.origin != origin:

@@ -12,7 +12,9 @@ from msgspec import Meta
 from deadreckon import images
 from deadreckon.host import sandbox
 from deadreckon.host.sandbox import Jail
+from deadreckon.host.spelling import as_listed
 from deadreckon.projections.attempts import Illustrated
+from deadreckon.runtime.masking import Mask
 from deadreckon.schemas import limits
 from deadreckon.services.executor import file_replacing, text_edits
 from deadreckon.services.executor.file_replacing import TEMPORARY
@@ -48,12 +50,16 @@ def _refusing(path: str) -> Iterator[None]:
 
 
 class Files:
-    def __init__(self, root: Path, private: frozenset[bytes], jail: Jail | None = None) -> None:
-        self._root = Path(os.path.realpath(root))
+    def __init__(
+        self, root: Path, private: frozenset[bytes], jail: Jail | None = None, mask: Mask | None = None
+    ) -> None:
+        self._root, self._mask = as_listed(Path(os.path.realpath(root))), mask or Mask()
         self.private = private
-        self._private = [self._root / os.fsdecode(path) for path in private] + list(jail.hidden if jail else ())
+        self._private = [self._root / os.fsdecode(path) for path in private] + list(
+            map(as_listed, jail.hidden if jail else ())
+        )
         self._private = [path for path in self._private if path.is_relative_to(self._root)]
-        self._guarded = jail.guarded if jail else ()
+        self._guarded = tuple(map(as_listed, jail.guarded if jail else ()))
         self._shown = sandbox.WORKSPACE if jail else self._root
 
     def _is_inside(self, real: Path) -> bool:
@@ -63,7 +69,7 @@ class Files:
         if "\0" in path:
             raise Rejected("a path cannot hold a NUL character")
         given = Path(path).relative_to(self._shown) if Path(path).is_relative_to(self._shown) else path
-        real = Path(os.path.realpath(self._root / given))
+        real = as_listed(Path(os.path.realpath(self._root / given)))
         if not self._is_inside(real):
             raise Rejected(f"{path} is outside the workspace {self._shown}")
         with _refusing(path):
@@ -71,19 +77,15 @@ class Files:
                 raise Rejected(f"{path} is {'a folder' if real.is_dir() else 'not a plain file'}")
         return real
 
-    def touched_by(self, tool_name: str, arguments: dict[str, Any]) -> tuple[bytes, ...] | None:
-        """The only paths that this call can change, if it is one of ours."""
-        if tool_name not in ("write_file", "edit_file"):
-            return None
+    def _unmasked(self, text: str, data: bytes) -> bytes:
+        """The model saw masks in place of the secrets in `data`. No other file gets them: that would leak them."""
         try:
-            real = self._resolve(arguments["path"])
-        except Rejected:
-            return ()
-        with suppress(OSError):
-            if real.stat().st_nlink > 1:
-                return None  # only a walk finds its other names
-        relative = real.relative_to(self._root)
-        return os.fsencode(relative), os.fsencode(relative.with_name(TEMPORARY))
+            return self._mask.put_back(text.encode(), data)
+        except LookupError as error:
+            raise Rejected(
+                f"{error.args[0]} only stands for a secret, and this file does not show which text to put in its "
+                "place. Use edit_file on the lines around it, or copy the file that holds it with the shell."
+            ) from None
 
     @contextmanager
     def _parent(self, path: Path, *, make: bool = False) -> Iterator[int]:
@@ -153,15 +155,19 @@ class Files:
         @tool(effect="workspace")
         def write_file(path: str, content: str) -> str:
             """Create or replace a file in the workspace, with any folders that it needs."""
-            data, remark = self._change(path, lambda data: text_edits.rewritten(data, content.encode()), create=True)
-            if data != content.encode():
+            data, remark = self._change(
+                path, lambda data: text_edits.rewritten(data, self._unmasked(content, data)), create=True
+            )
+            if content.encode() not in (data, self._mask.value(data)):
                 remark += " It keeps its line endings and any byte order mark. To change those, delete it first."
             return f"Wrote {len(data)} bytes to {path}.{remark}"
 
         @tool(effect="workspace")
         def edit_file(path: str, old: str, new: str) -> str:
             """Replace the one place in a file where `old` stands with `new`."""
-            _, remark = self._change(path, lambda data: text_edits.edited(data, old.encode(), new.encode()))
+            _, remark = self._change(
+                path, lambda data: text_edits.edited(data, self._unmasked(old, data), self._unmasked(new, data))
+            )
             return f"Edited {path}.{remark}"
 
         return [read_file, write_file, edit_file]

@@ -1,45 +1,252 @@
-"""Notes when a `workspace` attempt ran, so that a recovery can tell its changes from a person's."""
+"""Journals which files a tool or a step changes, so that a recovery can tell its changes from anyone else's.
 
+Python's audit hook names each path before it is changed. What was left there is noted once the file is closed.
+"""
+
+import fcntl
+import hashlib
+import inspect
+import json
 import os
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+import sys
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
 
-import anyio
-import msgspec
-
-from deadreckon.projections.workspace import Footprint
-from deadreckon.runtime.groups import alongside
+from deadreckon.host.markers import file_state
+from deadreckon.projections.workspace import Footprint, Touch
+from deadreckon.schemas.work import FileState
+from deadreckon.services.executor.file_replacing import TEMPORARY
+from deadreckon.services.executor.lease import Lease
+from deadreckon.snapshots.cache import TICK_NS
 from deadreckon.storage import files
 
-_BEAT_SECONDS = 0.05
+_BEAT_SECONDS = 0.02
 _SLACK_NS = 100_000_000
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+# For each audit event, where its arguments have a path that changes, and the folder that this is relative to.
+_CHANGES: dict[str, tuple[tuple[int, int | None], ...]] = {
+    "open": ((0, None),),
+    "os.rename": ((0, 2), (1, 3)),
+    "os.link": ((0, 2), (1, 3)),
+    "os.symlink": ((1, 2),),
+    "os.remove": ((0, 1),),
+    "os.rmdir": ((0, 1),),
+    "os.mkdir": ((0, 2),),
+    "os.chmod": ((0, 2),),
+    "os.chown": ((0, 3),),
+    "os.utime": ((0, 3),),
+    "os.truncate": ((0, None),),
+    "os.setxattr": ((0, None),),
+    "os.removexattr": ((0, None),),
+    "sqlite3.connect": ((0, None),),
+}
+_ACT_ON_THE_NAME = ("os.rename", "os.link", "os.symlink", "os.remove", "os.rmdir", "os.mkdir")
+_NEW_PROCESS = ("subprocess.Popen", "os.system", "os.fork", "os.forkpty", "os.posix_spawn", "os.spawn")
+_NEW_THREAD = ("_thread.start_new_thread", "_thread.start_joinable_thread")
+_HEARD = frozenset((*_CHANGES, *_NEW_PROCESS, *_NEW_THREAD, "socket.connect", "time.sleep", "os.kill"))
+
+_current: ContextVar["Journal | None"] = ContextVar("journal", default=None)
+_of_thread: "WeakKeyDictionary[threading.Thread, Journal]" = WeakKeyDictionary()
 
 
-@asynccontextmanager
-async def leaving_footprint(stem: Path, paths: tuple[bytes, ...] | None) -> AsyncIterator[None]:
-    """The file's time stops with the process. If it cannot be written, a recovery asks a person."""
-    path = Path(f"{stem}.footprint")
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event in _HEARD and (journal := _current.get() or _of_thread.get(threading.current_thread())):
+        with suppress(OSError, ValueError, TypeError):  # the call itself is about to fail for the same reason
+            journal.hear(event, arguments)
 
-    async def beat() -> None:
-        while True:
-            await anyio.sleep(_BEAT_SECONDS)
-            with suppress(OSError):
-                os.utime(path)
 
-    with suppress(OSError):
-        files.make_folder(path.parent)
-        with open(path, "wb") as file:
-            file.write(msgspec.msgpack.encode((os.fstat(file.fileno()).st_mtime_ns, paths)))
-    async with alongside() as group:
-        group.start_soon(beat)
+@cache
+def _listen() -> None:
+    sys.addaudithook(_audit)
+
+
+def _path_of(descriptor: int) -> bytes:
+    if hasattr(fcntl, "F_GETPATH"):
+        return bytes(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024))).rstrip(b"\0")
+    return os.readlink(b"/proc/self/fd/%d" % descriptor)
+
+
+def _open_for_writing() -> set[int]:
+    inodes = set()
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):
+            if fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR):
+                inodes.add(os.fstat(descriptor).st_ino)
+    return inodes
+
+
+class Journal:
+    """Lines of JSON. The file's time stops with the process. If it cannot be written, a recovery asks a person."""
+
+    def __init__(self, path: Path, folder: Path, scanned_ns: int, complete: bool) -> None:
+        self._path, self._root, self._process = path, os.fsencode(os.path.realpath(folder)) + b"/", os.getpid()
+        self._lock, self._over = threading.RLock(), threading.Event()
+        self._busy = False
+        self._under_way: dict[bytes, tuple[int, FileState | None]] = {}
+        """For each path, the thread that is changing it and what was there."""
+        with suppress(OSError):
+            files.make_folder(path.parent)
+            path.write_bytes(b"")
+            self._write([path.stat().st_mtime_ns, scanned_ns, complete])
+
+    def _write(self, record: list[object]) -> None:
+        try:
+            with open(os.open(self._path, os.O_WRONLY | os.O_APPEND), "wb") as file:
+                file.write(json.dumps(record).encode() + b"\n")
+        except OSError:
+            self._over.set()
+            self._path.unlink(missing_ok=True)
+
+    def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if self._over.is_set() or os.getpid() != self._process:
+            return
+        if event == "open" and isinstance(arguments[0], int):
+            return
+        with self._turn() as ours:
+            if not ours:
+                return
+            self._note_what_is_left()
+            if event in _NEW_PROCESS:
+                self._write(["process", "", None])
+            elif event in _NEW_THREAD and isinstance(thread := getattr(arguments[0], "__self__", 0), threading.Thread):
+                _of_thread[thread] = self
+            elif event in _CHANGES and (event != "open" or arguments[2] & _WRITING):
+                for path in self._changed_by(event, arguments):
+                    if path.startswith(self._root) and path not in self._under_way:
+                        self._under_way[path] = threading.get_ident(), (state := file_state(path))
+                        self._write(["found", os.fsdecode(path.removeprefix(self._root)), state])
+
+    @contextmanager
+    def _turn(self) -> Iterator[bool]:
+        """False for the events that the journal's own work raises."""
+        with self._lock:
+            was_busy, self._busy = self._busy, True
+            try:
+                yield not was_busy
+            finally:
+                self._busy = was_busy
+
+    def _changed_by(self, event: str, arguments: tuple[Any, ...]) -> list[bytes]:
+        paths = []
+        for path_at, folder_at in _CHANGES[event]:
+            given, folder = arguments[path_at], -1 if folder_at is None else arguments[folder_at]
+            path = _path_of(given) if isinstance(given, int) else os.fsencode(given)
+            parent, name = os.path.split(os.path.join(_path_of(folder) if folder >= 0 else b"", path).rstrip(b"/"))
+            path = os.path.join(os.path.realpath(parent), name)
+            paths.append(path if event in _ACT_ON_THE_NAME else os.path.realpath(path))
+        if event == "os.rename" and not os.path.islink(paths[0]):  # a folder takes all that is in it along
+            inside = [os.path.join(at, name) for at, folders, names in os.walk(paths[0]) for name in folders + names]
+            paths += inside + [paths[1] + path.removeprefix(paths[0]) for path in inside]
+        return paths
+
+    def _note_what_is_left(self) -> None:
+        """A change is over once it has happened and its file is closed. A later one is somebody else's."""
+        begun = [
+            path
+            for path, (thread, found) in list(self._under_way.items())
+            if thread == threading.get_ident() or file_state(path) != found
+        ]
+        still_open = _open_for_writing() if begun else set()
+        for path in begun:
+            if (state := file_state(path)) is None or state.inode not in still_open:
+                self._under_way.pop(path, None)
+                self._write(["left", os.fsdecode(path.removeprefix(self._root)), state])
+
+    def beat(self) -> None:
+        while not self._over.wait(_BEAT_SECONDS):
+            self._show_life()
+
+    def _show_life(self) -> None:
+        with self._turn(), suppress(OSError):
+            if not self._over.is_set():
+                self._note_what_is_left()
+                os.utime(self._path)
+
+    def close(self) -> None:
+        self._show_life()
+        self._over.set()
+
+    def following(self, function: Callable[[], Any]) -> Callable[[], Any]:
+        """The same function, journalled in whichever thread or context it comes to run."""
+
+        async def finish(awaitable: Awaitable[Any]) -> Any:
+            with self.listening():
+                return await awaitable
+
+        def run() -> Any:
+            with self.listening():
+                return finish(value) if inspect.isawaitable(value := function()) else value
+
+        return run
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            self._show_life()
+            _current.reset(token)
+
+
+def _path(lease: Lease, name: str) -> Path:
+    return lease.spool / f"{name}.footprint"
+
+
+def step_name(step: str) -> str:
+    """In place of an operation's id."""
+    return "step-" + hashlib.sha256(step.encode(errors="surrogatepass")).hexdigest()[:24]
+
+
+@contextmanager
+def leaving_footprint(lease: Lease, name: str, *, complete: bool = False) -> Iterator[Journal]:
+    """`complete` says that the work is our own code, which changes nothing that the journal does not hear of."""
+    _listen()
+    journal = Journal(_path(lease, name), lease.folder or Path(os.devnull), lease.scanned_ns, complete)
+    threading.Thread(target=journal.beat, name="deadreckon-footprint", daemon=True).start()
+    try:
+        yield journal
+    finally:
+        journal.close()
+
+
+@contextmanager
+def step_footprint(lease: Lease, step: str) -> Iterator[None]:
+    """Around a step's function, in the thread or coroutine that runs it."""
+    if lease.folder is None:
+        yield
+        return
+    time.sleep(TICK_NS / 2e9)  # file times are coarse, and what the program wrote just now must be seen to be earlier
+    with leaving_footprint(lease, step_name(step)) as journal, journal.listening():
         yield
 
 
-def read_footprint(stem: Path) -> Footprint | None:
-    path = Path(f"{stem}.footprint")
+def forget_step(lease: Lease, step: str) -> None:
+    """Once its files are committed or rolled back."""
+    _path(lease, step_name(step)).unlink(missing_ok=True)
+
+
+def read_footprint(lease: Lease, name: str) -> Footprint | None:
+    touches: dict[bytes, Touch] = {}
     try:
-        started_ns, paths = msgspec.msgpack.decode(path.read_bytes(), type=tuple[int, tuple[bytes, ...] | None])
-        return Footprint(started_ns, path.stat().st_mtime_ns + _SLACK_NS, paths)
-    except (OSError, msgspec.DecodeError):
+        head, *records = map(json.loads, _path(lease, name).read_bytes().split(b"\n")[:-1])
+        (started_ns, scanned_ns, complete), last_beat_ns = head, _path(lease, name).stat().st_mtime_ns
+        for kind, text, fields in (record for record in records if record[0] != "process"):
+            path, state = os.fsencode(text), FileState(*fields) if fields else None
+            if (earlier := touches.get(path)) is None:
+                touches[path] = Touch(state, shared=state is not None and state.changed_ns > scanned_ns)
+            elif kind == "found":
+                touches[path] = Touch(earlier.found, shared=earlier.shared or state != earlier.left)
+            else:
+                touches[path] = Touch(earlier.found, earlier.shared, over=True, left=state)
+    except (OSError, ValueError, TypeError):
         return None
+    has_children = any(record[0] == "process" for record in records)
+    return Footprint(started_ns, last_beat_ns + _SLACK_NS, touches, complete, has_children, os.fsencode(TEMPORARY))

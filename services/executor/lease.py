@@ -1,5 +1,6 @@
 """One executor's hold on one task."""
 
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -54,6 +55,8 @@ class Lease:
     program: Program | None = None
     folder: Path | None = None
     """Set by each recovery."""
+    scanned_ns: int = 0
+    """When the last checkpoint began, by the clock that file times come from."""
 
     def __post_init__(self) -> None:
         # Services in our own process come first.
@@ -141,14 +144,13 @@ class Lease:
     async def pack(self, value: object) -> Payload:
         return await self.context.pack(self.state.id, value) if self.has_access else self.context.excerpt(value)
 
-    async def checkpoint(
-        self, only: tuple[bytes, ...] | None = None, *, adopt: bool = False, with_git: bool = False
-    ) -> Snapshot | None:
+    async def checkpoint(self, *, adopt: bool = False, with_git: bool = False) -> Snapshot | None:
         if self.folder is None:
             return None
         parent, git = self.state.snapshot, self.state.git
         with_git = with_git and self.sandbox is None and (parent is None or parent.git is None)
-        request = Checkpoint(self.place, parent.id if parent else None, only, adopt, with_git, git[1] if git else None)
+        request = Checkpoint(self.place, adopt, with_git, git[1] if git else None)
+        self.scanned_ns = time.time_ns()
         taken: Taken = await self.ask_snapshotter(request, Taken)
         if (problem := taken.shadow_problem) is not None:
             await self.append(ev.CheckpointFailed(problem.code, shorten(problem.message), blocking=False))

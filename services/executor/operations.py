@@ -1,7 +1,7 @@
 """Attempts and lookups: claim, invoke, commit."""
 
 import logging
-from contextlib import AsyncExitStack, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -72,6 +72,8 @@ class Operations:
             arguments, canonical = tool.validate(await self._context.unpack(state.id, op.args))
         except InvalidArguments as error:
             raise InvalidArguments(f"the arguments do not fit {op.tool}: {error}") from error
+        if op.undoes is None and not op.attempts:
+            self._toolset.refuse_masks(tool, canonical, self._context.log.mask)
         if op.undoes is None:
             return _Prepared(tool.signature, arguments, fingerprint(op.tool, canonical))
         if tool.undo_signature is None:
@@ -99,14 +101,15 @@ class Operations:
         if not lease.held:
             await self._keep_as_evidence(op, claim.attempt, Outcome("refusal", "its worker lost the lease first"))
             raise Fenced
-        files = self._toolset.files
-        touched = files.touched_by(op.tool, prepared.arguments) if files and op.tool in self._toolset.built_in else None
-        async with AsyncExitStack() as stack:
+        invocation = bound(prepared.signature, self._call(op, claim.attempt), prepared.arguments, caller)
+        with ExitStack() as stack:
             if claim.contract.effect == "workspace":
-                await stack.enter_async_context(leaving_footprint(lease.spool / op.id, touched))
-            invocation = bound(prepared.signature, self._call(op, claim.attempt), prepared.arguments, caller)
+                journal = stack.enter_context(
+                    leaving_footprint(lease, op.id, complete=self._toolset.is_file_tool(op.tool))
+                )
+                invocation = invocation._replace(function=journal.following(invocation.function))
             outcome = await self._invoke(op, claim, invocation)
-        await self._commit(op, claim, outcome, touched)
+        await self._commit(op, claim, outcome)
         if claim.contract.effect == "workspace" or claim.contract.repeatable:
             clear_spool(lease.spool / op.id)
 
@@ -137,9 +140,7 @@ class Operations:
                     if task.state.erasure is not None:
                         return
 
-    async def _commit(
-        self, op: Operation, claim: ev.AttemptStarted, outcome: Outcome, touched: tuple[bytes, ...] | None
-    ) -> None:
+    async def _commit(self, op: Operation, claim: ev.AttemptStarted, outcome: Outcome) -> None:
         lease, kept, content, pause = self._lease, False, None, 0.25
         stored: tuple[Image, ...] = ()
 
@@ -165,7 +166,7 @@ class Operations:
                 if op.external and not claim.contract.repeatable:
                     group.start_soon(keep_if_slow)
                 content = content or await lease.pack(outcome.value)
-                return await lease.checkpoint(touched) if claim.contract.effect != "none" else None
+                return await lease.checkpoint() if claim.contract.effect != "none" else None
 
         try:
             while True:

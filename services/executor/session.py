@@ -103,7 +103,7 @@ class Session:
                 self._identity = markers.identity(lease.folder) if lease.folder else None
                 self._reconciling_since = anyio.current_time() if tools and state.unsettled else None
             case dispatch.Dispatch(ops=ops):
-                self.check_folder()
+                self.check_files()
                 await load_policy(lease)
                 with phase("store"):
                     await self._attempt(ops)
@@ -116,7 +116,7 @@ class Session:
                 with phase("model"):
                     await lease.ask_agent()
             case dispatch.Close():
-                self.check_folder()
+                self.check_files()
                 with phase("workspace"):
                     await lease.commit(lambda: lease.checkpoint(with_git=True), partial(self._closing, state))
 
@@ -150,13 +150,18 @@ class Session:
             self._lease.folder, self._folder_locks = folders.claim(self._lease)
 
     def check_folder(self) -> None:
-        """No tool may see a folder that was deleted, replaced or emptied since the last commit."""
+        """After a step, which may rightly have removed the last file: the folder itself must be the same."""
+        if self._lease.folder is not None and self._files and markers.identity(self._lease.folder) != self._identity:
+            raise WorkspaceGone(str(self._lease.folder))
+
+    def check_files(self) -> None:
+        """No tool or step may see a folder that was deleted, replaced or emptied since the last commit."""
+        self.check_folder()
         folder, committed = self._lease.folder, self._state.snapshot
         if folder is None or committed is None or self._files is None:
             return
         ways_to_ours = sum(path.count(b"/") for path in self._files.private)
-        emptied = committed.entries > ways_to_ours and markers.is_vacant(folder, self._files.private)
-        if emptied or markers.identity(folder) != self._identity:
+        if committed.entries > ways_to_ours and markers.is_vacant(folder, self._files.private):
             raise WorkspaceGone(str(folder))
 
     async def _note_reconciled(self, action: dispatch.Action) -> None:

@@ -10,12 +10,14 @@ from msgspec import Meta
 from deadreckon.host import markers, sandbox
 from deadreckon.host.sandbox import Jail
 from deadreckon.projections.dispatch import MAX_SLEEP_SECONDS, SLEEP_TOOL
+from deadreckon.runtime.masking import Mask
 from deadreckon.services.executor.command_tools import Commands
 from deadreckon.services.executor.file_tools import Files, Offset, page
 from deadreckon.services.executor.lease import Lease
 from deadreckon.settings import is_file_reference
+from deadreckon.snapshots import git_state
 from deadreckon.storage import locations
-from deadreckon.tools import Rejected, Tool, tool
+from deadreckon.tools import InvalidArguments, Rejected, Tool, tool
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,19 @@ class Toolset:
     tools: dict[str, Tool[..., Any]]
     files: Files | None
     built_in: frozenset[str]
+    file_tools: frozenset[str] = frozenset()
+
+    def is_file_tool(self, name: str) -> bool:
+        return name in self.file_tools
+
+    def refuse_masks(self, called: Tool[..., Any], arguments: bytes, mask: Mask) -> None:
+        """Only our file tools can put a secret back. Any other tool would write the mask over it."""
+        may_write = self.files is not None and called.contract.effect != "none" and not self.is_file_tool(called.name)
+        if may_write and (label := mask.label_in(arguments)):
+            raise InvalidArguments(
+                f"{label} only stands for a secret, and {called.name} would get those very words, which could replace "
+                "the secret in a file. Leave it out: change the lines around it, or copy the file that holds it."
+            )
 
 
 def _task_tools(lease: Lease) -> list[Tool[..., Any]]:
@@ -62,9 +77,11 @@ async def assemble(lease: Lease, users_tools: dict[str, Tool[..., Any]], referen
     built_in, files, context = _task_tools(lease), None, lease.context
     if (folder := lease.folder) is not None:
         store_folder = await _store_folder(lease)
+        context.log.mask.learn_logins(git_state.settings_text(folder))  # a command may print its remotes
         jail = _jail(lease, folder, store_folder, references)
-        files = Files(folder, markers.private_paths(folder, context.home.path, store_folder), jail)
+        files = Files(folder, markers.private_paths(folder, context.home.path, store_folder), jail, context.log.mask)
         commands = Commands(lease, folder, ("AWS_",) if store_folder is None else (), jail)
         built_in = [*commands.tools(), *files.tools(), *built_in]
     ours = {} if lease.state.setup.own_loop else {each.name: each for each in built_in}
-    return Toolset(ours | users_tools, files, frozenset(ours))
+    file_tools = ({"write_file", "edit_file"} & ours.keys()) - users_tools.keys()
+    return Toolset(ours | users_tools, files, frozenset(ours), frozenset(file_tools))

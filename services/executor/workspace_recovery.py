@@ -6,7 +6,7 @@ from deadreckon.runtime import leftovers
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import work
 from deadreckon.schemas.values import FilesChoice, GitState, Snapshot, shorten
-from deadreckon.services.executor.footprint import read_footprint
+from deadreckon.services.executor.footprint import forget_step, read_footprint, step_name
 from deadreckon.services.executor.lease import ACTOR, Lease
 from deadreckon.services.executor.phases import NeedsPerson, timed
 from deadreckon.snapshots import tree
@@ -24,6 +24,7 @@ class WorkspaceRecovery:
         self._changed: tuple[str, ...] = ()
         self._present = False
         self._saved: str | None = None
+        self._cut_off_step: str | None = None
 
     async def run(self) -> None:
         """Raises NeedsPerson if the files cannot come back without a decision."""
@@ -33,6 +34,8 @@ class WorkspaceRecovery:
         except (Damaged, _GitFellShort) as error:
             with timed(self._records, "fallback"):
                 await self._fall_back(error)
+        if self._cut_off_step is not None:
+            forget_step(self._lease, self._cut_off_step)
 
     async def _from_last_commit(self) -> None:
         lease, state, committed = self._lease, self._state, self._state.snapshot
@@ -41,24 +44,36 @@ class WorkspaceRecovery:
             if committed
             else work.Found(None)
         )
-        cut_off = next((op for op in state.uncommitted if not op.external), None)
-        plan = workspace.plan(state, found, read_footprint(lease.spool / cut_off.id) if cut_off else None, lease.mode)
-        self._changed = tree.sample([f"{tree.shown(change.path)} ({change.kind})" for change in found.changes])
+        step = self._cut_off_step
+        cut_off = next(
+            (op.id for op in state.uncommitted if not op.external), None if step is None else step_name(step)
+        )
+        footprint = read_footprint(lease, cut_off) if cut_off else None
+        plan = workspace.plan(state, found, footprint, lease.mode, cut_off_step=step)
+        kept = set() if plan.only is None else {change.path for change in found.changes}.difference(plan.only)
+        self._changed = tree.sample(
+            [
+                f"{tree.shown(each.path)} ({each.kind}{memory.KEPT if each.path in kept else ')'}"
+                for each in found.changes
+            ]
+        )
         self._present = found.snapshot is not None and not found.half_restored
         # Git would take a person's branches and ignored files, so going back uses the snapshot wherever there is one.
         mode = "enabled" if state.going_back else lease.mode
         if plan.action == "ask":
             raise NeedsPerson(ev.WorkspaceQuestioned(plan.reason, self._changed))
         if plan.action == "seed":
-            await lease.ask_snapshotter(work.Seed(lease.place, str(state.setup.source)), type(None))
+            await lease.ask_snapshotter(work.Seed(lease.place, str(state.setup.source), not lease.in_pool), type(None))
             await self._adopt("adopted")
-        elif committed is None or plan.action not in ("restored", "rolled_back"):
+        elif committed is None or plan.action not in ("restored", "rolled_back") or plan.only == ():
             await self._adopt(plan.action)
         elif committed.git is not None and workspace.git_decides(committed, mode):
             shadowed = committed.id if lease.mode == "shadow" and not committed.git_only else None
             await self._adopt("rebuilt", await self._rebuild(committed.git, shadowed, accept=False))
         else:
-            await self._adopt(plan.action, await self._restore(committed.id, jobs_too=plan.action == "restored"))
+            await self._adopt(
+                plan.action, await self._restore(committed.id, jobs_too=plan.action == "restored", only=plan.only)
+            )
 
     async def _fall_back(self, cause: DeadreckonError) -> None:
         lease, state = self._lease, self._state
@@ -103,11 +118,15 @@ class WorkspaceRecovery:
 
         await lease.commit(save, pin)  # NOTHING-DESTROYED: pinned before anything is replaced
 
-    async def _restore(self, snapshot_id: str, *, jobs_too: bool) -> tuple[str, ...]:
+    async def _restore(
+        self, snapshot_id: str, *, jobs_too: bool, only: tuple[bytes, ...] | None = None
+    ) -> tuple[str, ...]:
+        lease, state = self._lease, self._state
         await self._make_way(jobs_too=jobs_too)
-        return tuple(
-            await self._lease.ask_snapshotter(work.Restore(self._lease.place, snapshot_id, self._saved), list[str])
-        )
+        original = (state.snapshot.copied_from if state.snapshot else None) or state.workspace_path
+        trusted = not lease.in_pool and lease.sandbox is None
+        request = work.Restore(lease.place, snapshot_id, self._saved, only, original, trusted)
+        return tuple(await lease.ask_snapshotter(request, list[str]))
 
     async def _rebuild(self, git: GitState, compare_with: str | None, *, accept: bool) -> tuple[str, ...]:
         lease = self._lease

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import tempfile
 import time
 from contextlib import nullcontext, suppress
@@ -18,13 +17,12 @@ from deadreckon.schemas.commands import Problem
 from deadreckon.schemas.values import Snapshot
 from deadreckon.schemas.work import Change, Found, Place
 from deadreckon.services.snapshotter import git_route
-from deadreckon.settings import command_environment
-from deadreckon.snapshots import cache, git_state, scan, tree, upkeep
+from deadreckon.snapshots import cache, cloning, detaching, git_state, scan, tree, upkeep
 from deadreckon.snapshots.cache import StatCache
+from deadreckon.snapshots.exclusions import Exclusions
 from deadreckon.snapshots.progress import Progress
 from deadreckon.snapshots.restore import restore
-from deadreckon.snapshots.scan import Exclusions
-from deadreckon.snapshots.tree import Manifest
+from deadreckon.snapshots.tree import Entry, Manifest
 from deadreckon.storage import files
 from deadreckon.storage.repository import Repository
 
@@ -64,24 +62,24 @@ class Folder:
             with suppress(OSError):
                 cache.save(self._cache, self._cache_path, self.repository)
 
-    def _take(self, *, everything: bool = False, only: tuple[bytes, ...] | None = None) -> Snapshot:
-        place, private = self.place, self._private()
-        exclusions = Exclusions((), private) if everything else Exclusions(place.exclude, private, place.cachedir_tag)
-        snapshot = scan.take(self.repository, self._path, self._known(), exclusions, self.progress, only)
-        if only is None:
-            self._keep_cache()
-        self._entries = snapshot.entries
-        return replace(snapshot, generation=place.generation)
+    def _exclusions(self, folder: Path | None = None) -> Exclusions:
+        return Exclusions(self.place.exclude, self._private(folder), self.place.cachedir_tag)
 
-    def _take_settled(self, only: tuple[bytes, ...] | None) -> Snapshot:
+    def _take(self) -> Snapshot:
+        snapshot = scan.take(self.repository, self._path, self._known(), self._exclusions(), self.progress)
+        self._keep_cache()
+        self._entries = snapshot.entries
+        return replace(snapshot, generation=self.place.generation)
+
+    def _take_settled(self) -> Snapshot:
         """Wait out a removal that is under way: `rm -rf` takes the root last, and half a tree must not be committed."""
         entries, added = self._entries, 0
         for _ in range(_SETTLE_TRIES):
-            snapshot = self._take(only=only)
+            snapshot = self._take()
             added += snapshot.added_bytes
             if snapshot.entries >= entries:
                 break
-            entries, only = snapshot.entries, None
+            entries = snapshot.entries
             time.sleep(_SETTLE_SECONDS)
         return replace(snapshot, added_bytes=added)
 
@@ -103,14 +101,17 @@ class Folder:
         committed, snapshot, paths = request.committed, None, []
         vacant = markers.is_vacant(self._path, self._private())
         if not vacant and committed.git is not None and (committed.git_only or self.place.mode == "disabled"):
-            git = git_state.capture(self.repository, self._path, self._private(), committed.git)
+            git = git_state.capture(self.repository, self._path, self._exclusions(), committed.git)
             snapshot = git_state.pointer(git, self.place.generation)
             differing = git_state.changed_paths(self.repository, self._path, committed.git, git)
             paths = [Change(path, "changed") for path in differing] if git != committed.git else []
         elif not vacant:
             snapshot = self._take()
             paths = self._differences(committed.id, snapshot.id) if snapshot.id != committed.id else []
-        changes = tuple(replace(change, at_ns=self._changed_at(change.path)) for change in paths)
+        changes = tuple(
+            replace(each, at_ns=self._changed_at(each.path), now=markers.file_state(self._at(each.path)))
+            for each in paths
+        )
         if (marker := self._own_marker()) is None:
             return Found(snapshot, changes)
         return Found(
@@ -121,16 +122,21 @@ class Folder:
         try:
             roots = [tree.load_manifest(self.repository, snapshot).root for snapshot in (old, new)]
             return [
-                Change(d.path, d.kind) for d in tree.differences(self.repository, *roots) if not tree.only_touched(d)
+                Change(d.path, d.kind, committed_ns=_modified_ns(d.old))
+                for d in tree.differences(self.repository, *roots)
+                if not tree.only_touched(d)
             ]
         except Damaged:
             return [Change(b"", "changed")]  # the folder may be the best copy that is left
+
+    def _at(self, path: bytes) -> bytes:
+        return os.path.join(os.fsencode(self._path), path)
 
     def _changed_at(self, path: bytes) -> int:
         """For a path that is gone, its nearest folder tells."""
         while True:
             try:
-                return os.lstat(os.path.join(os.fsencode(self._path), path)).st_ctime_ns
+                return os.lstat(self._at(path)).st_ctime_ns
             except OSError:
                 if not path:
                     return 0
@@ -143,14 +149,13 @@ class Folder:
         mode, snapshot, problem = self.place.mode, None, None
         try:
             if mode != "disabled":
-                exact = self._known().snapshot == request.parent
-                snapshot = self._take() if request.adopt else self._take_settled(request.only if exact else None)
+                snapshot = self._take() if request.adopt else self._take_settled()
         except StoreError as error:
             if mode == "enabled":
                 raise
             problem = Problem(error.code, str(error))
         if snapshot is None or mode == "shadow" or request.with_git:
-            git = git_state.capture(self.repository, self._path, self._private(), request.last_git)
+            git = git_state.capture(self.repository, self._path, self._exclusions(), request.last_git)
             snapshot = git_state.pointer(git, self.place.generation) if snapshot is None else replace(snapshot, git=git)
         if request.adopt:
             self._mark(snapshot.id, restoring=False)
@@ -159,7 +164,7 @@ class Folder:
         return work.Taken(snapshot, problem)
 
     def save(self, _: work.Save) -> Snapshot | None:
-        return None if markers.is_vacant(self._path, self._private()) else self._take(everything=True)
+        return None if markers.is_vacant(self._path, self._private()) else self._take()
 
     def find_intact(self, request: work.FindIntact) -> str | None:
         self._known(fresh=True)
@@ -174,7 +179,7 @@ class Folder:
         marker = self._own_marker()
         left = marker and marker.restoring and (marker.epochs[self.place.task], marker.snapshot)
         ours = left == (self.place.epoch, target)
-        if (now := self._take(everything=True)).entries and now.id != saved and not ours and now.id != target:
+        if (now := self._take()).entries and now.id != saved and not ours and now.id != target:
             raise WorkspaceError(f"{self._path} keeps changing. End whatever writes to it, and resume the task.")
         return tree.load_manifest(self.repository, now.id)
 
@@ -185,21 +190,37 @@ class Folder:
             self._path.mkdir(parents=True, exist_ok=True)
             self._mark(target_id, restoring=True)
 
-        exclusions = Exclusions((), self._private())
+        exclusions = self._exclusions()
         return restore(self.repository, self._path, target, current, self._known(), exclusions, self.progress, begin)
 
+    def _roll_back(self, request: work.Restore, only: frozenset[bytes]) -> list[str]:
+        """It sets no marker: if this is cut off, the whole folder must not be taken for half restored."""
+        self._check_fence()
+        now = self._take().id
+        since_saved = {change.path for change in self._differences(request.saved or now, now)}
+        if only & since_saved & {change.path for change in self._differences(request.target, now)}:
+            raise WorkspaceError(f"{self._path} keeps changing. End whatever writes to it, and resume the task.")
+        target, current = (tree.load_manifest(self.repository, each) for each in (request.target, now))
+        cache, exclusions = self._known(), self._exclusions()
+        return restore(self.repository, self._path, target, current, cache, exclusions, self.progress, only=only)
+
     def restore(self, request: work.Restore) -> list[str]:
+        if request.only is not None:
+            return list(tree.sample(self._roll_back(request, frozenset(request.only))))
         current = self._as_saved(request.saved, request.target)
         target = tree.load_manifest(self.repository, request.target)
         left_out = tree.load_left_out(self.repository, target)
         dropped = self._replace(target, request.target, current)
+        if request.original is not None:
+            detaching.detach(self._path, Path(request.original), trusted=request.trusted)
         self._mark(request.target, restoring=False)
         self._keep_cache()
         missing = [f"{tree.shown(path)} ({why})" for path, why in left_out.skipped] + dropped
         missing += [
             f"the exact state of {tree.shown(path)}, which changed while it was read" for path in target.unstable
         ]
-        return [*tree.sample(missing), *tree.sample([f"{tree.shown(path)} (excluded)" for path in left_out.excluded])]
+        gone = [path for path in left_out.excluded if not os.path.lexists(self._at(path))]
+        return [*tree.sample(missing), *tree.sample([f"{tree.shown(path)} (excluded)" for path in gone])]
 
     def rebuild(self, request: work.Rebuild) -> work.Rebuilt:
         area = self._home.cache / f"scratch-{self._home.folder_key(self._path)}"
@@ -221,11 +242,7 @@ class Folder:
             self._replace(replace(current, root=tree.emptied(self.repository, current.root)), None, current)
         self._path.mkdir(parents=True, exist_ok=True)
         self._mark(None, restoring=True)
-        for entry in built.iterdir():
-            if (self._path / entry.name).is_dir():  # it is on the way to our home
-                shutil.copytree(entry, self._path / entry.name, symlinks=True, dirs_exist_ok=True)
-            else:
-                shutil.move(entry, self._path / entry.name)
+        _move_beside(built, self._path)
         self._mark(None, restoring=False)
 
     def seed(self, request: work.Seed) -> None:
@@ -238,24 +255,26 @@ class Folder:
             ) as doomed:  # it removes read-only ones too
                 self._path.rename(Path(doomed, "half-seeded"))
         if not source.is_absolute() or not source.is_dir() or _is_bare_repository(source):
-            return self._clone(request.source)
-        exclusions = Exclusions(self.place.exclude, self._private(source), self.place.cachedir_tag)
+            owner = {processes.OWNER_VARIABLE: f"{self._worker}/clone"}
+            return cloning.clone(self.repository, request.source, self._path, owner)
         self._known()
-        copied = scan.take(self.repository, source, StatCache(), exclusions, self.progress)
+        copied = scan.take(self.repository, source, StatCache(), self._exclusions(source), self.progress)
         self._replace(tree.load_manifest(self.repository, copied.id), copied.id, None)
+        detaching.detach(self._path, source, trusted=request.trusted)
         return self._mark(copied.id, restoring=False)
 
-    def _clone(self, url: str) -> None:
-        environment = command_environment(os.environ)
-        environment |= {"GIT_TERMINAL_PROMPT": "0", processes.OWNER_VARIABLE: f"{self._worker}/clone"}
-        command = ["git", "clone", "--quiet", "--no-hardlinks", "--", url, str(self._path)]
-        try:
-            clone = subprocess.run(command, env=environment, stdin=subprocess.DEVNULL, capture_output=True)
-        except FileNotFoundError as error:
-            raise WorkspaceError("--from with a Git URL needs git. Install it, and resume the task.") from error
-        if clone.returncode:
-            words = " ".join(clone.stderr.decode(errors="replace").split())
-            raise WorkspaceError(f"git could not clone the source: {words}")
+
+def _move_beside(source: Path, target: Path) -> None:
+    """What is in `target` already is excluded or our own, and stays."""
+    for entry in source.iterdir():
+        if not os.path.lexists(place := target / entry.name):
+            shutil.move(entry, place)
+        elif all(each.is_dir() and not each.is_symlink() for each in (entry, place)):
+            _move_beside(entry, place)
+
+
+def _modified_ns(entry: Entry | None) -> int | None:
+    return None if entry is None else 0 if entry.kind == "folder" else entry.mtime_ns
 
 
 def _is_bare_repository(folder: Path) -> bool:

@@ -10,9 +10,9 @@ from deadreckon.schemas.events import ShadowCompared
 from deadreckon.schemas.values import shorten
 from deadreckon.snapshots import tree
 from deadreckon.snapshots.cache import StatCache
+from deadreckon.snapshots.exclusions import Exclusions
 from deadreckon.snapshots.progress import Progress
 from deadreckon.snapshots.restore import restore
-from deadreckon.snapshots.scan import Exclusions
 from deadreckon.storage.repository import Repository
 
 

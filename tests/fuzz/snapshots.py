@@ -18,9 +18,9 @@ from deadreckon.errors import Damaged, WorkspaceError
 from deadreckon.sim.store import MemoryStore
 from deadreckon.snapshots import archive, tree
 from deadreckon.snapshots.cache import StatCache
+from deadreckon.snapshots.exclusions import Exclusions
 from deadreckon.snapshots.progress import Progress
 from deadreckon.snapshots.restore import restore
-from deadreckon.snapshots.scan import Exclusions
 from deadreckon.snapshots.tree import Entry, LeftOut, Manifest
 from deadreckon.storage.repository import Repository
 from fuzz import mutation

@@ -29,9 +29,9 @@ from deadreckon.sim import clock
 from deadreckon.sim.world import world
 from deadreckon.snapshots import tree
 from deadreckon.snapshots.cache import StatCache
+from deadreckon.snapshots.exclusions import Exclusions
 from deadreckon.snapshots.progress import Progress
 from deadreckon.snapshots.restore import restore
-from deadreckon.snapshots.scan import Exclusions
 
 PATIENCE = 3600
 

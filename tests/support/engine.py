@@ -3,9 +3,9 @@
 from deadreckon.sim.store import MemoryStore
 from deadreckon.snapshots import scan, tree
 from deadreckon.snapshots.cache import StatCache
+from deadreckon.snapshots.exclusions import Exclusions
 from deadreckon.snapshots.progress import Progress
 from deadreckon.snapshots.restore import restore
-from deadreckon.snapshots.scan import Exclusions
 from deadreckon.storage.repository import Repository
 
 KEY = bytes(32)
@@ -17,9 +17,9 @@ class Engine:
         self.repository, self.cache, self.copies = Repository(self.store, "t", KEY), StatCache(), 0
         self.folder.mkdir()
 
-    def take(self, only=None, exclusions=None, progress=None):
+    def take(self, exclusions=None, progress=None):
         self.progress = progress or Progress()
-        return scan.take(self.repository, self.folder, self.cache, exclusions or Exclusions(), self.progress, only)
+        return scan.take(self.repository, self.folder, self.cache, exclusions or Exclusions(), self.progress)
 
     def copy(self, snapshot_id, key=KEY):
         """A cold restore to a new folder."""
@@ -33,5 +33,5 @@ class Engine:
 
     def go_back(self, snapshot, exclusions=None, progress=None):
         exclusions = exclusions or Exclusions()
-        target, current = (tree.load_manifest(self.repository, s.id) for s in (snapshot, self.take(None, exclusions)))
+        target, current = (tree.load_manifest(self.repository, s.id) for s in (snapshot, self.take(exclusions)))
         restore(self.repository, self.folder, target, current, self.cache, exclusions, progress or Progress())

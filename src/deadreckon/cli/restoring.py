@@ -18,11 +18,11 @@ from deadreckon.runtime.groups import alongside
 from deadreckon.schemas.values import Snapshot
 from deadreckon.schemas.wording import counted
 from deadreckon.settings import absolute
-from deadreckon.snapshots import archive, git_state, tree
+from deadreckon.snapshots import archive, detaching, git_state, tree
 from deadreckon.snapshots.cache import StatCache
+from deadreckon.snapshots.exclusions import Exclusions
 from deadreckon.snapshots.progress import Progress
 from deadreckon.snapshots.restore import restore
-from deadreckon.snapshots.scan import Exclusions
 from deadreckon.snapshots.tree import Manifest
 from deadreckon.storage.repository import Repository
 
@@ -85,10 +85,16 @@ async def restore_files(client: Client, task_id: str, given: str, at: int | None
         inform(f"not restored: {line}")
     for line in snapshot.unstable:
         inform(f"was changing while it was read: {line}")
-    if task.workspace_path not in (None, str(target)):
-        inform(
-            f"These files were made at {task.workspace_path}. Any that hold that path, such as a venv, work only there."
+    original, detached = snapshot.copied_from or task.workspace_path, []
+    if original not in (None, str(target)):
+        inform(f"These files were made at {original}. Any that still hold that path work only there.")
+    if original is not None and not _is_archive(target):
+        trusted = task.setup.sandbox is None and task.setup.pool is None
+        detached = await client.context.machine.in_thread(
+            partial(detaching.detach, target, Path(original), trusted=trusted)
         )
+    for line in tree.sample([tree.shown(os.fsencode(path)) for path in detached]):
+        inform(f"changed so that it does not lead back there: {line}")
     if as_json:
         print_json({"id": task_id, "to": shown(target), "snapshot": snapshot, "dropped": dropped})
     else:

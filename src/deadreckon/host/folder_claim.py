@@ -5,13 +5,18 @@ from pathlib import Path
 
 from deadreckon.errors import Unavailable, WorkspaceError
 from deadreckon.host.home import Home
+from deadreckon.host.spelling import as_listed
+
+
+def _lock_name(home: Home, folder: Path) -> str:
+    return f"folders/{home.folder_key(as_listed(folder))}"
 
 
 def claim(home: Home, folder: Path, task: str) -> ExitStack:
     """Locks that last until the result is closed, or the process dies."""
     with ExitStack() as locks:
         for place in (folder, *(() if folder.is_relative_to(home.path) else folder.parents)):
-            lock = locks.enter_context(home.lock(f"folders/{home.folder_key(place)}"))
+            lock = locks.enter_context(home.lock(_lock_name(home, place)))
             if lock.acquire(shared=place != folder):
                 if place == folder:
                     lock.path.write_text(task)
@@ -29,4 +34,4 @@ def claim(home: Home, folder: Path, task: str) -> ExitStack:
 
 
 def is_claimed(home: Home, folder: Path) -> bool:
-    return home.lock(f"folders/{home.folder_key(folder)}").is_held()
+    return home.lock(_lock_name(home, folder)).is_held()

@@ -3,6 +3,7 @@
 import ctypes
 import fcntl
 import os
+import stat
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -12,6 +13,8 @@ import psutil
 from msgspec import Struct
 
 from deadreckon.host.home import Home
+from deadreckon.host.spelling import as_listed
+from deadreckon.schemas.work import FileState
 from deadreckon.storage import files, versions
 
 _VERSION = 1
@@ -65,6 +68,16 @@ def identity(folder: Path) -> str | None:
         os.close(descriptor)
 
 
+def file_state(path: bytes) -> FileState | None:
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return None
+    if stat.S_ISDIR(status.st_mode):
+        return FileState(status.st_mode)
+    return FileState(status.st_mode, status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+
 def read(home: Home, folder: Path) -> Marker | None:
     try:
         return msgspec.json.decode(versions.read(home.markers / home.folder_key(folder), _VERSION), type=Marker)
@@ -88,7 +101,7 @@ def write(home: Home, folder: Path, task: str, epoch: int, snapshot: str | None,
 
 def private_paths(folder: Path, *own: Path | None) -> frozenset[bytes]:
     """Those of our own folders that lie inside this one, relative to it."""
-    real = (Path(os.path.realpath(path)) for path in own if path is not None)
+    folder, *real = (as_listed(Path(os.path.realpath(path))) for path in (folder, *own) if path is not None)
     return frozenset(os.fsencode(path.relative_to(folder)) for path in real if path.is_relative_to(folder))
 
 

@@ -24,6 +24,7 @@ _REAL_KEY_CHARS = 16
 _PROSE = frozenset(
     {"reason", "note", "error", "evidence", "command", "details", "changed", "left_out", "skipped", "unstable"}
 )
+_LABEL = re.compile(rb"\[secret ([^\s\]]{1,128})\]")
 
 
 def _spellings(value: str) -> set[str]:
@@ -32,13 +33,24 @@ def _spellings(value: str) -> set[str]:
 
 class Mask:
     def __init__(self, secrets: Mapping[str, str] = {}) -> None:
+        self._labels: dict[bytes, bytes] = {}
+        self._pattern: re.Pattern[bytes] | None = None
+        self._add(secrets)
+
+    def _add(self, secrets: Mapping[str, str]) -> None:
         self._labels = {
             spelling.encode(errors="surrogatepass"): f"[secret {name}]".encode()
             for name, value in secrets.items()
             for spelling in _spellings(value)
-        }
+        } | self._labels
         longest_first = sorted(self._labels, key=len, reverse=True)
         self._pattern = re.compile(b"|".join(map(re.escape, longest_first))) if self._labels else None
+
+    def learn_logins(self, text: str) -> None:
+        """From now on, also mask the logins in these addresses. A name alone counts if it is as long as a key."""
+        for login in re.findall(r"(?i)\bhttps?://([^\s/]+)@", text):
+            if len(login) >= (limits.SHORTEST_SECRET_CHARS if ":" in login else _REAL_KEY_CHARS):
+                self._add({"GIT_LOGIN": login})
 
     @classmethod
     def of(cls, settings: Settings, environ: Mapping[str, str]) -> "Mask":
@@ -55,6 +67,25 @@ class Mask:
 
     def finds_in(self, value: object) -> bool:
         return self._pattern is not None and self._pattern.search(msgspec.json.encode(value)) is not None
+
+    def label_in(self, data: bytes) -> str | None:
+        return next((label.decode() for label in self._labels.values() if label in data), None)
+
+    def put_back(self, text: bytes, original: bytes) -> bytes:
+        """`text` with each mask replaced by what it hid in `original`. Raises LookupError if that is not one text."""
+        hidden = set(self._pattern.findall(original)) if self._pattern else set()
+
+        def meant(match: re.Match[bytes]) -> bytes:
+            label = match[0]
+            texts = {secret for secret in hidden if self._labels[secret] == label}
+            texts |= {label} if label in original else set()
+            # An earlier process may have known a secret that this one does not.
+            is_mask = label in self._labels.values() or (match[1].isupper() and bool(original))
+            if len(texts) > 1 or (is_mask and not texts):
+                raise LookupError(label.decode(errors="replace"))
+            return texts.pop() if texts else label
+
+        return _LABEL.sub(meant, text)
 
     def value(self, value: Any) -> Any:
         """`value` is JSON or bytes."""

@@ -36,12 +36,8 @@ class Listing(Struct, array_like=True):
 
 class StatCache(Struct):
     listings: dict[bytes, Listing] = field(default_factory=dict)
-    snapshot: str | None = None
-    """The snapshot that the listings describe, if they describe one exactly."""
     terms: object = None
     """The exclusions under which the listings were made."""
-    left_out: tuple[bytes, int, tuple[str, ...]] | None = None
-    """Of that snapshot: the id of its LeftOut, how many paths it excluded, and a sample of those that it skipped."""
 
 
 def trusted(signature: Signature, scanned_ns: int) -> Signature | None:
@@ -69,4 +65,3 @@ def forget_unstored(cache: StatCache, repository: Repository) -> None:
         for seen in listing.children.values():
             if seen.entry.kind == "file" and not all(map(repository.has, seen.entry.content)):
                 seen.signature = None
-    cache.snapshot = None

@@ -6,7 +6,7 @@ import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -14,7 +14,8 @@ import msgspec
 from deadreckon.errors import WorkspaceError
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import Attachment, Blob, GitState, Snapshot, shorten
-from deadreckon.settings import command_environment
+from deadreckon.settings import command_environment, without_login
+from deadreckon.snapshots.exclusions import Exclusions
 from deadreckon.storage.repository import Repository
 
 _INLINE_BYTES = 8 * limits.KIB
@@ -49,7 +50,7 @@ class _Git:
         except (OSError, subprocess.TimeoutExpired) as error:
             self.complaint = str(error)
             return None
-        self.complaint = shorten(" ".join(done.stderr.decode(errors="replace").split()), 300)
+        self.complaint = shorten(" ".join(map(recordable, done.stderr.decode(errors="replace").split())), 300)
         return None if done.returncode else done.stdout
 
     def line(self, *arguments: str) -> str | None:
@@ -57,6 +58,23 @@ class _Git:
 
     def has(self, commit: str) -> bool:
         return self.run("cat-file", "-e", f"{commit}^{{commit}}") is not None
+
+
+def recordable(url: str) -> str:
+    """A Git address with no token in it. SSH needs its user's name, which is no secret."""
+    if re.match(r"(?i)[a-z+]*ssh[a-z+]*://", url):
+        return re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", url)
+    if "://" not in url or url.lower().startswith("file:"):
+        return url
+    return without_login(re.sub(r"(?<=://)[^/:@\[]*:(?!\d*/)[^@]*@", "", url))  # a password may hold a slash
+
+
+def settings_text(folder: Path) -> str:
+    """The settings of the repository and its submodules, read without running Git."""
+    found = [folder / ".git/config", *folder.glob(".git/modules/*/config")]
+    with suppress(OSError):
+        return "\n".join(p.read_text(errors="replace") for p in found if p.is_file() and p.stat().st_size < limits.MIB)
+    return ""
 
 
 def _attach(repository: Repository, data: bytes | None, previous: Attachment | None) -> Attachment | None:
@@ -89,7 +107,7 @@ def pointer(git: GitState, generation: int) -> Snapshot:
     return Snapshot(digest, 0, 0, git=git, git_only=True, generation=generation)
 
 
-def capture(repository: Repository, folder: Path, private: Iterable[bytes], previous: GitState | None) -> GitState:
+def capture(repository: Repository, folder: Path, exclusions: Exclusions, previous: GitState | None) -> GitState:
     """It writes nothing in the folder, not even to Git's index."""
     git, previous = _Git(folder), previous or GitState()
     if not (folder / ".git").exists() or git.run("rev-parse", "--git-dir") is None:
@@ -99,7 +117,7 @@ def capture(repository: Repository, folder: Path, private: Iterable[bytes], prev
     name = "origin" if "origin" in remotes else next(iter(remotes), None)
     url = git.line("remote", "get-url", "--", name) if name else None
     if url is not None:  # events are not encrypted, so a token in the address stays out of them
-        url = re.sub(r"^(https?://)[^/]*@", r"\1", url) if ":" in url else os.path.normpath(folder / url)
+        url = recordable(url) if ":" in url else os.path.normpath(folder / url)
     local = ["HEAD", *(["--not", f"--remotes={name}"] if name else [])]
     lacks: list[str] = []
     commits = previous.commits if (head, url) == (previous.head, previous.remote) and not previous.lacks else None
@@ -108,31 +126,34 @@ def capture(repository: Repository, folder: Path, private: Iterable[bytes], prev
         bundle = git.run("bundle", "create", "-q", "-", *local) if size <= limits.GIT_BYTES else None
         commits = _attach(repository, bundle, None)
         lacks += [] if bundle else [f"the local commits: {git.complaint or f'they are past {limits.GIT_BYTES} bytes'}"]
-    patch = _uncommitted(git, folder, head, private)
+    patch = _uncommitted(git, folder, head, exclusions)
     lacks += [] if patch is not None else [f"the uncommitted changes: {git.complaint}"]
     return GitState(True, url, branch, head, commits, _attach(repository, patch, previous.patch), tuple(lacks))
 
 
-def _uncommitted(git: _Git, folder: Path, head: str | None, private: Iterable[bytes]) -> bytes | None:
+def _uncommitted(git: _Git, folder: Path, head: str | None, exclusions: Exclusions) -> bytes | None:
     """Tracked and untracked files against the commit, through an index and an object folder of our own."""
     index, objects = (
         git.line("rev-parse", "--path-format=absolute", "--git-path", part) for part in ("index", "objects")
     )
     base = head or git.line("hash-object", "-t", "tree", os.devnull) or ""
-    paths: tuple[str | bytes, ...] = ("--", ".", *(b":(exclude,literal)" + path for path in private))
+    paths: tuple[str | bytes, ...] = ("--", ".", *(b":(exclude,literal)" + path for path in exclusions.private))
     untracked = git.run("ls-files", "-z", "--others", "--exclude-standard", *paths) or b""
     with tempfile.TemporaryDirectory() as scratch:
         if index and os.path.exists(index):
             shutil.copy2(index, f"{scratch}/index")
         git.environment |= {"GIT_INDEX_FILE": f"{scratch}/index", "GIT_OBJECT_DIRECTORY": scratch}
         # A name that ends in a slash is a nested repository. With the real objects in sight, `add` would touch them.
-        if files := [name for name in untracked.split(b"\0") if name and not name.endswith(b"/")]:
+        files = [name for name in untracked.split(b"\0") if name and not name.endswith(b"/")]
+        if files := [name for name in files if not exclusions.outermost(folder, name)]:
             adding = ("--literal-pathspecs", "add", "-N", "--pathspec-from-file=-", "--pathspec-file-nul")
             if git.run(*adding, feed=b"\0".join(files)) is None:
                 return None
         git.environment["GIT_ALTERNATE_OBJECT_DIRECTORIES"] = f'"{objects}"'
-        changed = (git.run("diff", "--name-only", "-z", base, *paths) or b"").split(b"\0")
-        present = (os.path.join(os.fsencode(folder), name) for name in changed if name)
+        changed = (git.run("diff", "--name-only", "--no-renames", "-z", base, *paths) or b"").split(b"\0")
+        excluded = {name: outer for name in changed if name and (outer := exclusions.outermost(folder, name))}
+        paths += tuple(b":(exclude,literal)" + path for path in set(excluded.values()))
+        present = (os.path.join(os.fsencode(folder), name) for name in changed if name and name not in excluded)
         if sum(os.lstat(path).st_size for path in present if os.path.lexists(path)) > limits.GIT_BYTES:
             git.complaint = f"the changed files are past {limits.GIT_BYTES} bytes"
             return None

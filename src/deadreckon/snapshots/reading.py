@@ -1,7 +1,9 @@
 """Reads one file into chunks."""
 
 import errno
+import fcntl
 import os
+import signal
 import stat
 from collections.abc import Callable, Iterator
 from operator import attrgetter
@@ -9,6 +11,7 @@ from typing import Protocol
 
 from pyfastcdc import FastCDC
 
+from deadreckon.snapshots import attributes
 from deadreckon.snapshots.tree import Entry
 from deadreckon.storage.packing import PackWriter
 
@@ -24,16 +27,21 @@ signature: Callable[[os.stat_result], Signature] = attrgetter("st_size", "st_mti
 
 
 def read_xattrs(descriptor: int) -> tuple[tuple[bytes, bytes], ...]:
-    if not hasattr(os, "listxattr"):
-        return ()
+    """Those that `os` can set again."""
+    return attributes.read(descriptor) if hasattr(os, "setxattr") else ()
+
+
+def _has_writer(descriptor: int) -> bool:
+    """A process that has mapped the file can change it with no change to its times. Linux then refuses a read lease."""
+    if not hasattr(fcntl, "F_SETLEASE"):
+        return False
     try:
-        # Security labels belong to the host, and only root could put them back.
-        names = [name for name in os.listxattr(descriptor) if not name.startswith(("security.", "trusted."))]
-        return tuple(sorted((os.fsencode(name), os.getxattr(descriptor, name)) for name in names))
+        fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)  # the usual signal for a broken lease would end us
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
     except OSError as error:
-        if error.errno in (errno.ENOTSUP, errno.ENODATA):
-            return ()
-        raise
+        return error.errno == errno.EAGAIN
+    return False
 
 
 def data_ranges(size: int, holes: tuple[tuple[int, int], ...]) -> Iterator[tuple[int, int]]:
@@ -97,8 +105,8 @@ def chunks(source: Source, length: int, writer: PackWriter) -> Iterator[bytes]:
         yield writer.add(chunk.data)
 
 
-def read_file(root: int, path: bytes, writer: PackWriter) -> tuple[Entry, Signature]:
-    """The file, and its signature from before the read. The caller checks that this still holds."""
+def read_file(root: int, path: bytes, writer: PackWriter) -> tuple[Entry, Signature, bool]:
+    """The file, its signature from before the read, which the caller checks again, and whether it had a writer."""
     # O_NONBLOCK: it may have become a FIFO since the walk saw it.
     descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=root)
     try:
@@ -106,16 +114,17 @@ def read_file(root: int, path: bytes, writer: PackWriter) -> tuple[Entry, Signat
             status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode):
                 raise FileNotFoundError(errno.ENOENT, "no longer a file")
-            holes = _holes(descriptor, status)
+            has_writer, holes = _has_writer(descriptor), _holes(descriptor, status)
             content = tuple(
                 chunk
                 for start, end in data_ranges(status.st_size, holes)
                 for chunk in chunks(_Range(descriptor, start, end), end - start, writer)
             )
-            xattrs = read_xattrs(descriptor)
+            xattrs = attributes.read(descriptor)
             if signature(os.fstat(descriptor)) == signature(status):
                 break
     finally:
         os.close(descriptor)
     name, mode = path.rpartition(b"/")[2], stat.S_IMODE(status.st_mode)
-    return Entry(name, "file", mode, status.st_mtime_ns, status.st_size, content, 0, xattrs, holes), signature(status)
+    entry = Entry(name, "file", mode, status.st_mtime_ns, status.st_size, content, 0, xattrs, holes)
+    return entry, signature(status), has_writer

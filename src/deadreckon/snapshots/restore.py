@@ -4,19 +4,28 @@ import errno
 import os
 import stat
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
+from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
 from deadreckon.errors import Damaged, WorkspaceError
-from deadreckon.snapshots import tree
+from deadreckon.snapshots import attributes, tree
 from deadreckon.snapshots.cache import TICK_NS, Listing, Seen, StatCache, trusted
+from deadreckon.snapshots.exclusions import Exclusions
 from deadreckon.snapshots.progress import Progress
-from deadreckon.snapshots.reading import Signature, data_ranges, read_xattrs, signature
-from deadreckon.snapshots.scan import FOLDER_FLAGS, Exclusions
+from deadreckon.snapshots.reading import Signature, data_ranges, signature
+from deadreckon.snapshots.scan import FOLDER_FLAGS
 from deadreckon.snapshots.tree import Difference, Entry, Manifest
 from deadreckon.storage.batches import in_batches
 from deadreckon.storage.repository import Repository
+
+T = TypeVar("T")
+
+# What a disk answers if it has no such thing as links or modes.
+_UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV)
 
 
 def restore(
@@ -28,24 +37,44 @@ def restore(
     exclusions: Exclusions,
     progress: Progress,
     begin: Callable[[], None] = lambda: None,
+    only: Collection[bytes] | None = None,
 ) -> list[str]:
-    """Returns what could not be put back. `current` must hold all that is in the folder (NOTHING-DESTROYED)."""
+    """Returns what could not be put back. With `only`, all other paths stay as they are.
+
+    `current` must hold all that is in the folder and is not excluded (NOTHING-DESTROYED).
+    """
     with repository.reading_a_whole_tree():
         differences = list(tree.differences(repository, current.root if current else None, target.root))
+        staying = set(exclusions.private)
+        if current is not None:
+            staying.update(tree.load_left_out(repository, current).excluded)
+            excluded_then = set(tree.load_left_out(repository, target).excluded)
+            staying.update(d.path for d in differences if d.path in excluded_then and d.new is None)
+        if staying:
+            differences = [d for d in differences if staying.isdisjoint(tree.lineage(d.path))]
+        if only is not None:
+            staying.update(d.path for d in differences if d.path not in only and not tree.only_touched(d))
+            differences = [d for d in differences if d.path not in staying]
+        job = _Restore(repository, staying, progress)
+        for path, _, new in differences:
+            if new is not None and new.kind != "folder" and path in job.occupied:
+                raise WorkspaceError(
+                    f"cannot restore the file {tree.shown(path)} in {folder}: a folder with excluded paths is in its "
+                    "place. Move that away, and try again."
+                )
         for _, _, new in differences:  # find a missing pack before anything is touched
             for chunk in new.content if new is not None and new.kind == "file" else ():
                 repository.locate(chunk)
         try:
             begin()
             folder.mkdir(parents=True, exist_ok=True)
-            root = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            job.root = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
             try:
-                job = _Restore(repository, root, exclusions.private, progress)
                 job.run(differences)
                 job.remember(cache)
                 return job.dropped
             finally:
-                os.close(root)
+                os.close(job.root)
         except OSError as error:
             name = tree.shown(os.fsencode(error.filename or ""))
             remedy = "No snapshot holds what is in it; move it away" if error.errno == errno.ENOTEMPTY else "Mend that"
@@ -59,14 +88,18 @@ def _is_folder(entry: Entry | None) -> bool:
 
 
 class _Restore:
-    def __init__(self, repository: Repository, root: int, private: frozenset[bytes], progress: Progress) -> None:
-        self.repository, self.root, self.private, self.progress = repository, root, private, progress
+    root: int
+
+    def __init__(self, repository: Repository, staying: set[bytes], progress: Progress) -> None:
+        self.repository, self.staying, self.progress = repository, staying, progress
+        self.occupied = {folder for path in staying for folder in tree.lineage(path)}
+        """What stays, and the folders on the way to it."""
+        self.merged: set[bytes] = set()
+        self.renamed: dict[bytes, bytes] = {}
         self.dropped: list[str] = []
         self.written: dict[bytes, tuple[Entry, Signature]] = {}
 
     def run(self, differences: list[Difference]) -> None:
-        if self.private:
-            differences = [d for d in differences if not any(_within(d.path, own) for own in self.private)]
         for path, old, _ in differences:
             if old is not None and old.kind == "folder" and old.mode & stat.S_IRWXU != stat.S_IRWXU:
                 os.chmod(path or b".", old.mode | stat.S_IRWXU, dir_fd=self.root)
@@ -81,9 +114,7 @@ class _Restore:
         # Symbolic links come last, so that nothing can be written through one.
         for path, entry in wanted:
             if entry.kind == "link":
-                self._clear(path)
-                os.symlink(entry.content[0], path, dir_fd=self.root)
-                os.utime(path, ns=(entry.mtime_ns, entry.mtime_ns), dir_fd=self.root, follow_symlinks=False)
+                self._make_link(path, entry)
         for path, entry in reversed(wanted):
             if entry.kind == "folder":
                 self._finish_folder(path, entry)
@@ -95,11 +126,45 @@ class _Restore:
             if stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode):
                 os.unlink(path, dir_fd=self.root)
 
+    def _create(self, path: bytes, make: Callable[[bytes], T]) -> T:
+        """A disk that folds case or Unicode takes two names for one. The second then gets a name of its own."""
+        with suppress(FileExistsError):
+            return make(path)
+        self._clear(path)
+        try:
+            return make(path)
+        except FileExistsError:
+            if not self._clashes(path):
+                raise
+        for number in count(2):
+            with suppress(FileExistsError):
+                made = make(other := b"%s~%d" % (path, number))
+                break
+        self.renamed[path] = other
+        self.dropped.append(f"the name {tree.shown(path)}, which this disk takes for another: see {tree.shown(other)}")
+        return made
+
+    def _clashes(self, path: bytes) -> bool:
+        """Whether what exists at this path is there under another spelling."""
+        folder, _, name = path.rpartition(b"/")
+        descriptor = os.open(folder or b".", FOLDER_FLAGS, dir_fd=self.root)
+        try:
+            return os.fsdecode(name) not in os.listdir(descriptor) or not self.merged.isdisjoint(tree.lineage(folder))
+        finally:
+            os.close(descriptor)
+
+    def _make_link(self, path: bytes, entry: Entry) -> None:
+        def make(name: bytes) -> None:
+            os.symlink(entry.content[0], name, dir_fd=self.root)
+            os.utime(name, ns=(entry.mtime_ns, entry.mtime_ns), dir_fd=self.root, follow_symlinks=False)
+
+        self._create(path, make)
+
     def _remove(self, path: bytes, entry: Entry) -> None:
         self.progress.advance()
         if entry.kind != "folder":
             os.unlink(path, dir_fd=self.root)
-        elif not any(_within(own, path) for own in self.private):
+        elif path not in self.occupied:
             descriptor = os.open(path, FOLDER_FLAGS, dir_fd=self.root)
             try:
                 for name in os.listdir(descriptor):
@@ -112,7 +177,12 @@ class _Restore:
         try:
             os.mkdir(path, 0o700, dir_fd=self.root)
         except FileExistsError:
-            if not any(_within(own, path) for own in self.private):
+            if path in self.occupied:
+                return
+            if self._clashes(path) and stat.S_ISDIR(os.lstat(path, dir_fd=self.root).st_mode):
+                self.merged.add(path)
+                self.dropped.append(f"the name {tree.shown(path)}, which this disk takes for another folder's")
+            else:
                 self._clear(path)
                 os.mkdir(path, 0o700, dir_fd=self.root)
 
@@ -131,8 +201,15 @@ class _Restore:
         originals.sort(key=lambda item: self.repository.locate(item[1].content[0]) if item[1].content else ())
         in_batches(originals, lambda item: item[1].size, self._write_batch)
         for path, entry in further_names:
-            self._clear(path)
-            os.link(sources[entry.inode], path, src_dir_fd=self.root, dst_dir_fd=self.root, follow_symlinks=False)
+            source = self.renamed.get(sources[entry.inode], sources[entry.inode])
+            link = partial(os.link, source, src_dir_fd=self.root, dst_dir_fd=self.root, follow_symlinks=False)
+            try:
+                self._create(path, link)
+            except OSError as error:
+                if error.errno not in _UNSUPPORTED:
+                    raise
+                self._write_batch([(path, entry)])
+                self.dropped.append(f"the hard link {tree.shown(path)}, which is now a copy")
 
     def _is_plain_path(self, path: bytes) -> bool:
         """Whether this path from a snapshot names a file inside the root, with no link on the way."""
@@ -143,7 +220,7 @@ class _Restore:
                 mode = os.stat(walked, dir_fd=self.root, follow_symlinks=False).st_mode
             except (OSError, ValueError):
                 return False
-            if name in (b"", b".", b"..") or stat.S_ISLNK(mode) or walked in self.private:
+            if name in (b"", b".", b"..") or stat.S_ISLNK(mode) or walked in self.staying:
                 return False
         return stat.S_ISREG(mode)
 
@@ -151,17 +228,13 @@ class _Restore:
         chunks = self.repository.get_many(chunk for _, entry in batch for chunk in entry.content)
         flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
         for path, entry in batch:
-            try:
-                descriptor = os.open(path, flags, 0o600, dir_fd=self.root)
-            except FileExistsError:
-                self._clear(path)
-                descriptor = os.open(path, flags, 0o600, dir_fd=self.root)
+            descriptor = self._create(path, lambda name: os.open(name, flags, 0o600, dir_fd=self.root))
             try:
                 self._fill(descriptor, path, entry, chunks)
                 self._set_attributes(descriptor, path, entry)
                 self.written[path] = entry, signature(os.fstat(descriptor))
             except BaseException:
-                os.unlink(path, dir_fd=self.root)  # never leave a wrong file
+                os.unlink(self.renamed.get(path, path), dir_fd=self.root)  # never leave a wrong file
                 raise
             finally:
                 os.close(descriptor)
@@ -186,9 +259,9 @@ class _Restore:
     def _finish_folder(self, path: bytes, entry: Entry) -> None:
         descriptor = os.open(path or b".", FOLDER_FLAGS, dir_fd=self.root)
         try:
-            for name in dict(read_xattrs(descriptor)).keys() - dict(entry.xattrs).keys():
+            for name in dict(attributes.read(descriptor)).keys() - dict(entry.xattrs).keys():
                 with suppress(OSError):
-                    os.removexattr(descriptor, name)
+                    attributes.remove(descriptor, name)
             self._set_attributes(descriptor, path, entry)
         except PermissionError:  # another user's folder that we may write in, such as a mount point
             self.dropped.append(f"the mode and time of {tree.shown(path)}")
@@ -198,10 +271,15 @@ class _Restore:
     def _set_attributes(self, descriptor: int, path: bytes, entry: Entry) -> None:
         for name, value in entry.xattrs:
             try:
-                os.setxattr(descriptor, name, value)
-            except (OSError, AttributeError):
+                attributes.write(descriptor, name, value)
+            except OSError:
                 self.dropped.append(f"the attribute {tree.shown(name)} of {tree.shown(path)}")
-        os.fchmod(descriptor, entry.mode)
+        try:
+            os.fchmod(descriptor, entry.mode)
+        except OSError as error:
+            if error.errno not in _UNSUPPORTED or (entry.kind == "folder" and error.errno == errno.EPERM):
+                raise
+            self.dropped.append(f"the mode of {tree.shown(path)}")
         os.utime(descriptor, ns=(entry.mtime_ns, entry.mtime_ns))
 
     def remember(self, cache: StatCache) -> None:
@@ -212,10 +290,5 @@ class _Restore:
             listing.own = None
         for path, (entry, written_as) in self.written.items():
             folder, _, name = path.rpartition(b"/")
-            if not entry.inode and not (entry.xattrs and self.dropped):
+            if not entry.inode and path not in self.renamed and not (entry.xattrs and self.dropped):
                 cache.listings.setdefault(folder, Listing()).children[name] = Seen(entry, trusted(written_as, now_ns))
-        cache.snapshot = None
-
-
-def _within(path: bytes, folder: bytes) -> bool:
-    return path == folder or path.startswith(folder + b"/")

@@ -67,6 +67,13 @@ def join(folder: bytes, name: bytes) -> bytes:
     return folder + b"/" + name if folder else name
 
 
+def lineage(path: bytes) -> Iterator[bytes]:
+    """The path and each folder above it, short of the root."""
+    while path:
+        yield path
+        path = path.rpartition(b"/")[0]
+
+
 def shown(path: bytes) -> str:
     return shorten(as_text(path or b"."), 300)
 
