@@ -321,9 +321,10 @@ async def test_going_back_in_shadow_mode_keeps_what_git_would_lose(bench):
 
 
 @simulated
-async def test_a_person_is_told_of_the_excluded_paths_that_a_rewind_takes_away(bench):
+async def test_a_person_is_told_of_the_excluded_paths_that_a_rewind_cannot_bring_back(bench):
     (bench.workspace / "data").write_text("mine")
     await bench.run([write("a", "1"), DONE], workspace=True, exclude=("data",))
+    (bench.workspace / "data").unlink()
     await let_go(bench)
     await bench.command("rewind", to=1)
     state = await recovered(bench)

@@ -281,12 +281,13 @@ async def test_a_rollback_names_what_it_took_away_and_a_command_is_never_called_
 async def test_what_did_not_return_and_a_store_that_cannot_be_read(bench, monkeypatch):
     (bench.workspace / "big.log").write_text("excluded")
     await bench.run([write("a", "1"), DONE], workspace=True, exclude=("*.log",))
+    (bench.workspace / "big.log").unlink()
     (bench.workspace / "a").write_text("2")
     await bench.restart(files="restore")
     await bench.until(lambda task: not task.recovery_wanted)
 
     (reset,) = (await report_of(bench)).files
-    assert paths(reset) == differences({"a": "2", "big.log": "excluded"}, contents(bench.workspace))
+    assert paths(reset) == differences({"a": "2"}, contents(bench.workspace))
     assert reset.not_returned == ["big.log (excluded)"]
 
     async def refuse(*_):

@@ -75,27 +75,33 @@ def test_the_network_and_shared_folders_are_off_unless_allowed(rig, bwrap):
     assert [task["operations"][0]["effect"] for task in tasks] == ["workspace", "external", "external"]
 
 
-def test_children_die_with_the_worker_and_a_cut_off_command_recovers_by_itself(rig, bwrap):
+@pytest.mark.parametrize("in_place", [False, True])
+def test_children_die_with_the_worker_and_a_cut_off_command_runs_again(rig, bwrap, in_place):
     (flags := rig.root / "flags").mkdir()
     rig.env["DEADRECKON_SANDBOX_READABLE"] = str(flags)
     command = f"echo line >> journal; test -e {flags}/second || (setsid env -i sleep 98765 & sleep 98766)"
-    run = rig.task([use("start_job", command="sleep 98767"), shell(command), DONE], "--sandbox", tools=None)
+    script, where = (
+        [use("start_job", command="sleep 98767"), shell(command), DONE],
+        "--workspace" if in_place else "--from",
+    )
+    run = rig.task(script, "--sandbox", where, rig.workspace, tools=None, workspace=False)
     first = rig.start(*run)
 
     def sleepers():
         return [p for p in psutil.process_iter(["cmdline"]) if " ".join(p.info["cmdline"] or ())[:-1] == "sleep 9876"]
 
     eventually(lambda: len(sleepers()) == 3)
-    footprint = rig.home / "spool/t/op-2.footprint"
-    eventually(lambda: footprint.stat().st_mtime_ns > (rig.workspace / "journal").stat().st_ctime_ns)
 
     first.kill()
 
     eventually(lambda: not sleepers(), "the end of the sandbox")
     (flags / "second").touch()
+    if in_place:  # nothing shows that the command wrote the file, and not a person
+        assert "journal (added)" in rig.cli(*run, status=3).err
+        run += ["--files", "restore"]
     task = rig.cli(*run).json
     assert (task["status"], ledger(task)[1]) == ("completed", ("shell", "confirmed", 2))
-    assert contents(rig.workspace) == {"journal": "line\n"}
+    assert contents(rig.workspace if in_place else rig.home / "workspaces/t") == {"journal": "line\n"}
 
 
 def test_a_jobs_exit_status_comes_out_of_the_sandbox(rig, bwrap):

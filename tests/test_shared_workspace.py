@@ -272,7 +272,7 @@ async def test_a_rewind_leaves_excluded_paths_in_the_folder_and_out_of_the_store
     if mode == "disabled":  # nor does the patch hold it
         wipe(bench.workspace)
         await bench.restart()
-        assert sorted(os.listdir(bench.workspace)) == [".git", "a"]
+        assert [(bench.workspace / name).exists() for name in ("a", ".env")] == [True, False]
 
 
 @simulated

@@ -17,8 +17,8 @@ from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
+from deadreckon.host import WORK_THREAD
 from deadreckon.host.markers import file_state
 from deadreckon.projections.workspace import Footprint, Touch
 from deadreckon.schemas.work import FileState
@@ -49,17 +49,28 @@ _CHANGES: dict[str, tuple[tuple[int, int | None], ...]] = {
 }
 _ACT_ON_THE_NAME = ("os.rename", "os.link", "os.symlink", "os.remove", "os.rmdir", "os.mkdir")
 _NEW_PROCESS = ("subprocess.Popen", "os.system", "os.fork", "os.forkpty", "os.posix_spawn", "os.spawn")
-_NEW_THREAD = ("_thread.start_new_thread", "_thread.start_joinable_thread")
-_HEARD = frozenset((*_CHANGES, *_NEW_PROCESS, *_NEW_THREAD, "socket.connect", "time.sleep", "os.kill"))
+_HEARD = frozenset((*_CHANGES, *_NEW_PROCESS, "socket.connect", "time.sleep", "os.kill"))
 
 _current: ContextVar["Journal | None"] = ContextVar("journal", default=None)
-_of_thread: "WeakKeyDictionary[threading.Thread, Journal]" = WeakKeyDictionary()
+_journalling: ContextVar[bool] = ContextVar("journalling", default=False)
+_open_journals: list["Journal"] = []
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
-    if event in _HEARD and (journal := _current.get() or _of_thread.get(threading.current_thread())):
-        with suppress(OSError, ValueError, TypeError):  # the call itself is about to fail for the same reason
-            journal.hear(event, arguments)
+    if event in _HEARD and _open_journals and not _journalling.get():
+        changes = event in _CHANGES and (event != "open" or (arguments[2] & _WRITING and type(arguments[0]) is not int))
+        if (journal := _current.get()) is not None:
+            journal.hear(event, arguments if changes else None)
+        elif changes or event in _NEW_PROCESS:
+            for journal in _may_have_started(threading.current_thread()):
+                journal.hear(event, arguments if changes else None)
+
+
+def _may_have_started(thread: threading.Thread) -> list["Journal"]:
+    """A thread inherits no context. One that is younger than the only work in a folder is that work's."""
+    journals = [] if thread.name == WORK_THREAD else _open_journals[:]
+    roots = [journal.root for journal in journals]
+    return [journal for journal in journals if thread not in journal.older_threads and roots.count(journal.root) == 1]
 
 
 @cache
@@ -86,9 +97,9 @@ class Journal:
     """Lines of JSON. The file's time stops with the process. If it cannot be written, a recovery asks a person."""
 
     def __init__(self, path: Path, folder: Path, scanned_ns: int, complete: bool) -> None:
-        self._path, self._root, self._process = path, os.fsencode(os.path.realpath(folder)) + b"/", os.getpid()
-        self._lock, self._over = threading.RLock(), threading.Event()
-        self._busy = False
+        self._path, self.root, self._process = path, os.fsencode(os.path.realpath(folder)) + b"/", os.getpid()
+        self._lock, self._over = threading.Lock(), threading.Event()
+        self.older_threads = set(threading.enumerate())
         self._under_way: dict[bytes, tuple[int, FileState | None]] = {}
         """For each path, the thread that is changing it and what was there."""
         with suppress(OSError):
@@ -104,34 +115,28 @@ class Journal:
             self._over.set()
             self._path.unlink(missing_ok=True)
 
-    def hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def hear(self, event: str, arguments: tuple[Any, ...] | None) -> None:
+        """`arguments` are given if the event changes a file."""
         if self._over.is_set() or os.getpid() != self._process:
             return
-        if event == "open" and isinstance(arguments[0], int):
-            return
-        with self._turn() as ours:
-            if not ours:
-                return
+        with self._turn(), suppress(OSError, ValueError, TypeError):  # the call is about to fail for the same reason
             self._note_what_is_left()
             if event in _NEW_PROCESS:
                 self._write(["process", "", None])
-            elif event in _NEW_THREAD and isinstance(thread := getattr(arguments[0], "__self__", 0), threading.Thread):
-                _of_thread[thread] = self
-            elif event in _CHANGES and (event != "open" or arguments[2] & _WRITING):
-                for path in self._changed_by(event, arguments):
-                    if path.startswith(self._root) and path not in self._under_way:
-                        self._under_way[path] = threading.get_ident(), (state := file_state(path))
-                        self._write(["found", os.fsdecode(path.removeprefix(self._root)), state])
+            for path in self._changed_by(event, arguments) if arguments else ():
+                if path.startswith(self.root) and path not in self._under_way:
+                    self._under_way[path] = threading.get_ident(), (state := file_state(path))
+                    self._write(["found", os.fsdecode(path.removeprefix(self.root)), state])
 
     @contextmanager
-    def _turn(self) -> Iterator[bool]:
-        """False for the events that the journal's own work raises."""
-        with self._lock:
-            was_busy, self._busy = self._busy, True
-            try:
-                yield not was_busy
-            finally:
-                self._busy = was_busy
+    def _turn(self) -> Iterator[None]:
+        """The events that the journal's own work raises are not heard."""
+        token = _journalling.set(True)
+        try:
+            with self._lock:
+                yield
+        finally:
+            _journalling.reset(token)
 
     def _changed_by(self, event: str, arguments: tuple[Any, ...]) -> list[bytes]:
         paths = []
@@ -157,7 +162,7 @@ class Journal:
         for path in begun:
             if (state := file_state(path)) is None or state.inode not in still_open:
                 self._under_way.pop(path, None)
-                self._write(["left", os.fsdecode(path.removeprefix(self._root)), state])
+                self._write(["left", os.fsdecode(path.removeprefix(self.root)), state])
 
     def beat(self) -> None:
         while not self._over.wait(_BEAT_SECONDS):
@@ -211,9 +216,11 @@ def leaving_footprint(lease: Lease, name: str, *, complete: bool = False) -> Ite
     _listen()
     journal = Journal(_path(lease, name), lease.folder or Path(os.devnull), lease.scanned_ns, complete)
     threading.Thread(target=journal.beat, name="deadreckon-footprint", daemon=True).start()
+    _open_journals.append(journal)
     try:
         yield journal
     finally:
+        _open_journals.remove(journal)
         journal.close()
 
 
