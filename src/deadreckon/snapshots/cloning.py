@@ -18,6 +18,7 @@ def _blob_id(url: str) -> str:
 
 def keep_login(repository: Repository, url: str) -> None:
     """Sealed, for whichever worker clones. No event names it, so no export has it and a clean-up removes it."""
+    repository.store.delete(f"{repository.prefix}blobs/{_blob_id(url)}")  # an earlier one may have been wrong
     repository.put_blob(url.encode(), _blob_id(url))
 
 

@@ -121,7 +121,7 @@ class _Scan:
             listing.own = Seen(entry, trusted(signature(status), self.started_ns))
             self.changed.add(path)
         # Always listed: not every disk changes a folder's time when a name comes or goes.
-        names = set(map(os.fsencode, os.listdir(descriptor)))
+        names = set(os.fsencode("/".join(os.listdir(descriptor))).split(b"/")) - {b""}
         if self.same_terms:
             listing.children = _unchanged(before.children, names, descriptor)
         subfolders = []
