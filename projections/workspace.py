@@ -130,6 +130,7 @@ def plan(task: Task, found: Found, footprint: Footprint | None, mode: Mode, *, c
         )
     if "unclear" not in authors.values():
         return Plan("rolled_back", only=own)
-    if owned:
+    # In the worker's own folder a command's traces are taken for its own, and in a pool nobody else works there.
+    if owned and (footprint is None or footprint.has_children or task.setup.pool is not None):
         return Plan("rolled_back")
     return Plan("ask", f"{what} was cut off, and not every change in the workspace is known to be its own")

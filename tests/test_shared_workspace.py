@@ -13,7 +13,7 @@ from contextvars import Context
 from pathlib import Path
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from deadreckon import Call, tool
@@ -51,7 +51,7 @@ def let_file_times_age():
     eventually(lambda: time.time_ns() > since + TICK_NS * 1.3, pause=0.003)
 
 
-@settings(max_examples=25, deadline=None)
+@settings(max_examples=25, deadline=None, phases=[Phase.generate])
 @given(st.lists(CALLS, min_size=3, max_size=6))
 def test_every_commit_agrees_with_a_walk_whoever_changed_what(calls):
     """A person works between the calls, and a job during them. File tools name their path, and commands do not."""
@@ -148,6 +148,19 @@ async def test_what_a_person_changes_while_a_tool_runs_is_not_reverted_unasked(b
     assert await bench.restart() == "needs_decision"
     assert await bench.restart(files="keep") == "completed"
     assert (bench.workspace / path).read_text().endswith("mine")
+
+
+@simulated
+async def test_nor_is_it_reverted_in_a_copy_that_the_worker_made(bench):
+    def work(root, _):
+        append(root / "journal")
+        as_a_person(lambda: append(root / "notes", "mine"))
+
+    (bench.workspace / "notes").write_text("old ")
+    await cut_off(bench, work, source=str(bench.workspace))
+
+    assert await bench.restart() == "needs_decision"
+    assert (bench.root / "home/workspaces/t/notes").read_text() == "old mine"
 
 
 @pytest.mark.parametrize("path", ["journal", "notes"])
