@@ -13,6 +13,7 @@ from deadreckon.schemas import envelope, limits
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Payload, Setup
 from deadreckon.settings import split_model
+from deadreckon.snapshots.git_state import recordable
 from deadreckon.storage import payloads
 from deadreckon.storage.jsonable import problem_with
 
@@ -39,7 +40,8 @@ def decide(
                 raise UsageError(f"{task.id} cannot gain or lose a workspace. Start a new task.")
             if command.setup is not None and command.setup.own_loop != task.setup.own_loop:
                 raise UsageError(f"{task.id} cannot change between our loop and a program's. Start a new task.")
-            return ev.TaskResumed(command.setup if command.setup != task.setup else None, command.files)
+            setup = command.setup and checked(command.setup)
+            return ev.TaskResumed(setup if setup != task.setup else None, command.files)
         case cmd.Send():
             return ev.MessageSent(Payload(command.text))
         case cmd.Stop():
@@ -83,7 +85,7 @@ def checked(setup: Setup) -> Setup:
         raise UsageError(f"a task's setup may hold {limits.SETUP_BYTES} bytes")
     if problem := problem_with(setup.model_options):
         raise UsageError(f"model_options cannot be stored: {problem}")
-    return setup
+    return msgspec.structs.replace(setup, source=setup.source and recordable(setup.source))
 
 
 def _operation(task: Task, op_id: str) -> Operation:

@@ -39,9 +39,8 @@ def _setup(parent: Task, request: Fork) -> Setup:
             )
         return decisions.checked(replace(setup, workspace=request.workspace, source=None))
     # A source is read only by a task that has no snapshot.
-    return replace(
-        setup, workspace=None, source=f"fork:{parent.id}" if parent.snapshot else setup.source or setup.workspace
-    )
+    source = f"fork:{parent.id}" if parent.snapshot else setup.source or setup.workspace
+    return decisions.checked(replace(setup, workspace=None, source=source))
 
 
 def _copy(bodies: list[ev.Body], snapshot: Snapshot | None, source: Repository, target: Repository) -> Snapshot | None:

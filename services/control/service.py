@@ -16,7 +16,7 @@ from deadreckon.runtime.ports import Message, Stream
 from deadreckon.runtime.roster import Roster
 from deadreckon.runtime.service import Endpoint, Metric, Service
 from deadreckon.schemas import limits, subjects, work
-from deadreckon.schemas.commands import COMMANDS, Acquire, Command, Leased, Reply, Submit
+from deadreckon.schemas.commands import COMMANDS, Acquire, Command, Leased, Reply, Resume, Submit
 from deadreckon.services.control import decisions, issuing, janitor
 from deadreckon.services.control.administration import Administration
 from deadreckon.services.control.admission import Admission, Caller
@@ -24,6 +24,8 @@ from deadreckon.services.control.custody import Custody
 from deadreckon.services.control.door import Door
 from deadreckon.services.control.outside import WorkerCommand
 from deadreckon.services.control.tokens import Tokens
+from deadreckon.snapshots import cloning
+from deadreckon.snapshots.git_state import recordable
 
 _DEADLINE_SECONDS = 8.0
 _REFUSALS = ("unauthenticated", "forbidden", "denied", "overloaded")
@@ -135,6 +137,10 @@ class Control(Service):
                 "Submit again later, add workers, or raise queue_limit."
             )
 
+    async def _keep_login(self, task: str, source: str | None) -> None:
+        if source is not None and source != recordable(source):
+            await self._context.machine.in_thread(lambda: cloning.keep_login(self._custody.repository(task), source))
+
     async def _execute(self, caller: Caller, command: Command) -> Reply:
         context = self._context
         async with context.log.open(command.task, must_exist=not isinstance(command, Submit)) as task:
@@ -145,6 +151,13 @@ class Control(Service):
             if isinstance(command, Submit) and not task.state.exists:
                 self._check_backlog(command.setup.pool)
                 await context.machine.in_thread(partial(self._custody.keys.create, command.task))
+            awaits_clone = task.state.snapshot is None and task.state.erasure is None
+            if (
+                awaits_clone
+                and isinstance(command, Submit | Resume)
+                and isinstance(command, Resume) == task.state.exists
+            ):
+                await self._keep_login(command.task, command.setup.source if command.setup else None)
             credential_seconds = issuing.LIFETIME_SECONDS if self._custody.issuer else None
             event = await task.append(
                 caller.actor,

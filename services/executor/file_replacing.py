@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from deadreckon.snapshots.reading import read_xattrs
+from deadreckon.snapshots import attributes
 
 TEMPORARY = ".deadreckon-write"
 
@@ -30,10 +30,10 @@ def _copy_attributes(old: int, new: int) -> None:
     for owner, group in ((-1, status.st_gid), (status.st_uid, -1)):
         with suppress(PermissionError):  # only root may give a file away
             os.fchown(new, owner, group)
-    for name, _ in read_xattrs(new):  # an access list that the folder hands down
-        os.removexattr(new, name)
-    for name, value in read_xattrs(old):
-        os.setxattr(new, name, value)
+    for name, _ in attributes.read(new):  # an access list that the folder hands down
+        attributes.remove(new, name)
+    for name, value in attributes.read(old):
+        attributes.write(new, name, value)
     os.fchmod(new, stat.S_IMODE(status.st_mode))
 
 

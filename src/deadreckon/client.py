@@ -24,6 +24,7 @@ from deadreckon.schemas.commands import Command, Reply
 from deadreckon.schemas.events import TaskSubmitted
 from deadreckon.schemas.work import ControlRequest, Query, Review, Rows
 from deadreckon.settings import Settings
+from deadreckon.snapshots.git_state import recordable
 
 T = TypeVar("T")
 
@@ -48,7 +49,8 @@ class Client:
         command = kind(task=check_id(task), request_id=request_id, **self._identity, **fields)
         try:
             data = msgspec.json.encode(command)
-            if mask.finds_in(fields.get("setup")):
+            setup = fields.get("setup")
+            if setup and mask.finds_in(msgspec.structs.replace(setup, source=recordable(setup.source or ""))):
                 raise UsageError(
                     "the task's setup, which is recorded as it is, holds a secret. Pass it some other way."
                 )

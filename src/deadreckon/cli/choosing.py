@@ -10,6 +10,7 @@ from deadreckon.projections.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.values import Setup
+from deadreckon.snapshots.git_state import recordable
 from deadreckon.storage import locations
 
 
@@ -51,12 +52,17 @@ async def by_id(client: Client, task_id: str, prompt: str, *, new: bool) -> Task
     return task
 
 
+def place(setup: Setup) -> tuple[str | None, str | None]:
+    """Where a task works. A login in its source does not count, and is not recorded."""
+    return setup.workspace, setup.source and recordable(setup.source)
+
+
 async def by_prompt(client: Client, prompt: str, setup: Setup) -> tuple[Task | None, Task | None]:
     """The newest unfinished task with this prompt and workspace, and the newest of all that have them."""
     tasks = [
         await client.task(task_id)
         async for task_id, first in client.submissions(digest(prompt.encode()))
-        if (first.setup.workspace, first.setup.source) == (setup.workspace, setup.source)
+        if place(first.setup) == place(setup)
     ]
     tasks.sort(key=lambda task: task.created_at, reverse=True)
     return next((task for task in tasks if _is_unfinished(client.context, task)), None), next(iter(tasks), None)
@@ -64,7 +70,7 @@ async def by_prompt(client: Client, prompt: str, setup: Setup) -> tuple[Task | N
 
 async def fresh_id(client: Client, prompt: str, setup: Setup) -> str:
     """Derived from the prompt and workspace, so that two equal commands at the same moment make one task."""
-    stem = "t-" + digest(repr((prompt, setup.workspace, setup.source)).encode())[:6]
+    stem = "t-" + digest(repr((prompt, *place(setup))).encode())[:6]
     log = client.context.log
     if await log.patiently(lambda: log.stream.last(stem)) is None:
         return stem

@@ -64,9 +64,10 @@ def run(prompt: str, task_id: str | None, source: str | None, new: bool, flags: 
             else:
                 task, earlier = (None, None) if new else await choosing.by_prompt(client, prompt, setup)
             if task is not None:
-                if setup.source is not None and setup.source != task.setup.source:
-                    raise UsageError(f"{task.id} was not started with --from {source}. Choose another id.")
-                return await _attach(client, task, changes, flags.files)
+                if (public := choosing.place(setup)[1]) not in (None, choosing.place(task.setup)[1]):
+                    raise UsageError(f"{task.id} was not started with --from {public}. Choose another id.")
+                login = {"source": setup.source} if setup.source and task.snapshot is None else {}
+                return await _attach(client, task, changes | login, flags.files)
             _check_hosting(settings, setup)
             setups.check_new(setup)
             if setup.workspace is not None and setup.pool is None:

@@ -26,11 +26,6 @@ Signature = tuple[int, int, int, int]
 signature: Callable[[os.stat_result], Signature] = attrgetter("st_size", "st_mtime_ns", "st_ctime_ns", "st_ino")
 
 
-def read_xattrs(descriptor: int) -> tuple[tuple[bytes, bytes], ...]:
-    """Those that `os` can set again."""
-    return attributes.read(descriptor) if hasattr(os, "setxattr") else ()
-
-
 def _has_writer(descriptor: int) -> bool:
     """A process that has mapped the file can change it with no change to its times. Linux then refuses a read lease."""
     if not hasattr(fcntl, "F_SETLEASE"):
