@@ -346,3 +346,10 @@ def test_a_step_that_is_cut_off_leaves_its_line_once(rig):
     program(rig, body).wait()
 
     assert [(rig.workspace / name).read_text() for name in ("lines", "notes")] == ["line\n", "a person's"]
+
+
+def test_a_step_cannot_hand_on_a_mask_in_place_of_a_secret(stack, task_id, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", key := "sk-0123456789abcdefghij")
+    with deadreckon.connect() as client, client.task(task_id, workspace=tmp_path / "work") as task:
+        with pytest.raises(UsageError, match="holds a secret"):
+            task.step("read", lambda: f"KEY={key}")

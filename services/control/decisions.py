@@ -13,6 +13,7 @@ from deadreckon.schemas import envelope, limits
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Payload, Setup
 from deadreckon.settings import split_model
+from deadreckon.snapshots.git_state import recordable
 from deadreckon.storage import payloads
 from deadreckon.storage.jsonable import problem_with
 
@@ -84,7 +85,17 @@ def checked(setup: Setup) -> Setup:
         raise UsageError(f"a task's setup may hold {limits.SETUP_BYTES} bytes")
     if problem := problem_with(setup.model_options):
         raise UsageError(f"model_options cannot be stored: {problem}")
-    return setup
+    return msgspec.structs.replace(setup, source=setup.source and recordable(setup.source))
+
+
+def source_in(task: Task, command: cmd.Command) -> str | None:
+    """The source that this command gives the task, with any login that it holds."""
+    if isinstance(command, cmd.Submit) and not task.exists:
+        return command.setup.source
+    if not isinstance(command, cmd.Resume):
+        return None
+    source = command.changes.get("source") or (command.setup and command.setup.source)
+    return source if isinstance(source, str) else None
 
 
 def _resume(task: Task, command: cmd.Resume) -> ev.TaskResumed:

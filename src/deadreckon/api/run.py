@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
@@ -21,6 +21,7 @@ from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.log import Decide
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Payload, Snapshot, Usage, shorten
+from deadreckon.services.executor import footprint
 from deadreckon.services.executor.lease import Fenced, Lease, answer_heartbeats
 from deadreckon.services.executor.mcp_tools import McpTools
 from deadreckon.services.executor.program import Offer, Program
@@ -325,13 +326,26 @@ class Run:
 
     async def begin_step(self, name: str) -> None:
         await self._record_failures(name)
+        try:
+            self._session.check_files()
+        except errors.WorkspaceGone:
+            raise self._lost() from None
         await self._append(lambda _: ev.StepStarted(name))
+
+    def journalling(self, name: str) -> AbstractContextManager[None]:
+        """For the thread or coroutine that runs a step."""
+        return footprint.step_footprint(self._lease, name)
 
     async def record(self, name: str, kind: StepKind, value: Any, usage: Usage, step: Step | None) -> Any:
         """The first value under a name stands, and is what comes back."""
         lease, with_files = self._lease, kind == "step"
         if (recalled := await self.recall(name, None if name in self._turns_cleared else kind))[0]:
             return recalled[1]
+        if with_files and lease.folder is not None and self._context.log.mask.finds_in(value):
+            raise UsageError(
+                f"the value of {name!r} holds a secret. It would come back masked, and could be written over the "
+                "secret. Read and write such a file within one step."
+            )
         await self._record_failures(name)
         payload, covers = await lease.pack(value), self.path.covered_by(step) if step else ()
 
@@ -348,6 +362,7 @@ class Run:
             if with_files and lease.folder is not None:
                 async with self._program.working:
                     await lease.commit(take, recorded)
+                footprint.forget_step(lease, name)
             else:
                 await lease.decide(lambda _: recorded(None))
         except (Fenced, errors.WorkspaceGone):

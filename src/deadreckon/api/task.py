@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from pathlib import Path
@@ -132,6 +132,9 @@ class _Task:
             self._refuse_inside_tool("a step")
         with_files = kind == "step" and self.workspace is not None
         return self._run(lambda running: running.begin_step(name)) if with_files else settled(None)
+
+    def _journalling(self, name: str, kind: StepKind) -> AbstractContextManager[None]:
+        return self._running.journalling(name) if kind == "step" else nullcontext()
 
     def _finish_step(self, step: Step, kind: StepKind, value: object, earlier: ev.StepFailed | None) -> Future[Any]:
         if earlier is not None and earlier.cancelled_after is None:
@@ -321,8 +324,9 @@ class Task(_Task):
                 return value
             with self._attempting(name, earlier) as step:
                 await awaited(self._start_step(name, kind))
-                value = function(*args, **kwargs)
-                value = await value if inspect.isawaitable(value) else value
+                with self._journalling(name, kind):
+                    value = function(*args, **kwargs)
+                    value = await value if inspect.isawaitable(value) else value
                 return await awaited(self._finish_step(step, kind, value, earlier))
 
     async def record(self, name: str, value: object, *, kind: StepKind = "state", tokens: Tokens = (0, 0)) -> Any:
@@ -412,7 +416,9 @@ class BlockingTask(_Task):
                 return value
             with self._attempting(name, earlier) as step:
                 blocked_on(self._start_step(name, kind))
-                return blocked_on(self._finish_step(step, kind, function(*args, **kwargs), earlier))
+                with self._journalling(name, kind):
+                    value = function(*args, **kwargs)
+                return blocked_on(self._finish_step(step, kind, value, earlier))
 
     def record(self, name: str, value: object, *, kind: StepKind = "state", tokens: Tokens = (0, 0)) -> Any:
         return blocked_on(self._start_record(name, value, kind, tokens))
