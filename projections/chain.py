@@ -21,7 +21,7 @@ def accept(task: Task, seq: int, message: bytes | Event) -> Event | None:
     except envelope.Unreadable as error:
         task.strays.append(Stray(seq, f"it is not an event ({error})", None))
         return None
-    if (reason := _break_in_chain(task, event)) is not None:
+    if (reason := break_in_chain(task, event)) is not None:
         task.strays.append(Stray(seq, reason, event))
         return None
     if isinstance(event.body, ev.ChainRepaired):
@@ -36,7 +36,7 @@ def accept(task: Task, seq: int, message: bytes | Event) -> Event | None:
     return event
 
 
-def _break_in_chain(task: Task, event: Event) -> str | None:
+def break_in_chain(task: Task, event: Event) -> str | None:
     header = event.envelope
     if header.task != task.id:
         return f"it belongs to task {header.task!r}"

@@ -1,6 +1,6 @@
 """`evolve`: how each event changes a task. It works in place, so that an event costs the same at any age."""
 
-from deadreckon.projections import ledger, memory, reconciliation, rewinding
+from deadreckon.projections import ledger, losses, memory, reconciliation, rewinding
 from deadreckon.projections.bookkeeping import (
     add,
     evolve_operation,
@@ -30,6 +30,8 @@ def evolve(task: Task, event: Event) -> None:
     if isinstance(body, ev.AttemptStarted):
         task.operations[body.op].claim_request = event.envelope.request
     match body:
+        case ev.OperationEvent() if body.op in task.lost:
+            losses.evolve_stand_in(task, body, at, actor)
         case ev.OperationEvent():
             evolve_operation(task, body, at, actor)
         case ev.ModelReplied():
@@ -108,8 +110,8 @@ def evolve(task: Task, event: Event) -> None:
         case ev.TaskHeld():
             _hold(task, body, at, actor)
         case ev.HoldReleased():
+            task.note(losses.note(task.hold) + body.note)
             task.hold = None
-            task.note("The record came back from a backup, so you may have done more than you remember. " + body.note)
         case ev.TaskErased():
             task.become(
                 Task(task.id, task.n, task.seq, task.hash, messages=1, erasure=event, created_at=at, updated_at=at)
@@ -174,15 +176,16 @@ def end_lease(task: Task, at: float) -> None:
 
 
 def _hold(task: Task, body: ev.TaskHeld, at: float, actor: str) -> None:
-    """Any outside action that was still to come may have been attempted after the backup was taken."""
+    """Any outside action that was still to come may have been attempted in the part that is lost."""
     end_lease(task, at)
-    task.hold, task.epoch = body, max(task.epoch, body.epoch)
+    task.hold, task.epoch, task.era = body, max(task.epoch, body.epoch), max(task.era, body.epoch)
     for op in list(task.open.values()):
         contract = reconciliation.contract_today(task, op) or Contract()
         if op.state != "attempted" and contract.effect == "external" and not op.halted:
-            reason = "the backup may lack an attempt"
+            reason = f"the {'backup' if body.reached is None else 'log'} may lack an attempt"
             attempt = Attempt(len(op.attempts) + 1, body.since.timestamp(), 0, "", contract, "lost", reason, at)
             ledger.cast_doubt(op, attempt, at, actor)
+    losses.stand_in(task, body, at, actor)
 
 
 def _tools_change(task: Task, body: ev.ToolsLoaded) -> str:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from deadreckon.projections import authority, status, story
+from deadreckon.projections import authority, losses, status, story
 from deadreckon.projections.budget import flag_to_raise
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
@@ -50,8 +50,9 @@ def _about_task(task: Task, now: float) -> Item | None:
             kind="held",
             age_seconds=age,
             text=status.standing(task, now).reason,
-            evidence=[f"its tools that act outside: {', '.join(_outside_tools(task)) or 'none'}"],
-            commands=[f'deadreckon release {task.id} --note "..."', f"deadreckon stop {task.id}"],
+            evidence=losses.evidence(task)
+            or [f"its tools that act outside: {', '.join(_outside_tools(task)) or 'none'}"],
+            commands=[losses.command(task.id, task.hold), f"deadreckon stop {task.id}"],
             hint="Check those services first. The model will take its lost turns again, and it gets your note.",
         )
     if task.question is not None:

@@ -20,6 +20,8 @@ def objection(task: Task, body: ev.Body) -> str | None:
     match body:  # the frequent ones first
         case ev.AttemptStarted() if not task.holds(body.epoch):
             return _fenced(body.epoch)
+        case ev.AttemptStarted() if body.op in task.lost:
+            return f"the arguments of {body.op} are lost"
         case ev.OperationEvent():
             op = task.operations.get(body.op)
             return ledger.objection(op, body) if op else f"there is no {body.op}"

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from deadreckon.projections import authority, circles, dispatch, reconciliation
+from deadreckon.projections import authority, circles, dispatch, losses, reconciliation
 from deadreckon.projections.ledger import Operation
 from deadreckon.projections.settlement import AskPerson, LookUp, WaitUntil
 from deadreckon.projections.task import Task
@@ -57,10 +57,7 @@ def standing(task: Task, now: float) -> Standing:
         again = f"deadreckon fork {task.origin.task} --at {task.origin.at} --id {task.id}"
         return Standing("waiting", "message", f"the fork is not whole yet. If it was cut off, finish it: {again}")
     if task.hold is not None:
-        since = f"{task.hold.since:%Y-%m-%d %H:%M:%S} UTC"
-        return Standing(
-            "needs_decision", "person", f"it came back from a backup, and what it did after {since} is lost"
-        )
+        return Standing("needs_decision", "person", losses.reason(task.hold))
     if task.failure is not None or task.stopped:
         return ending(task)
     if task.question is not None:

@@ -1,6 +1,6 @@
 """Each event in a line of plain words."""
 
-from deadreckon.projections import circles, memory
+from deadreckon.projections import circles, losses, memory
 from deadreckon.projections.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
@@ -67,6 +67,8 @@ def _sentence(task: Task, event: Event) -> str:
             return body.reason
         case ev.ExchangeClosed():
             return body.status
+        case ev.TaskHeld() if body.reached is not None:
+            return losses.reason(body)
         case ev.TaskHeld():
             return f"restored from a backup of {body.since:%Y-%m-%d %H:%M:%S} UTC"
         case ev.TaskErased():

@@ -147,6 +147,10 @@ class Task(Struct):
     stall: ev.TaskStalled | None = None
     closed: bool = False
     hold: ev.TaskHeld | None = None
+    era: int = 0
+    """The epoch of its last hold."""
+    lost: set[str] = field(default_factory=set)
+    """Operations that stand for calls which the log has lost. They have no arguments, so none is attempted."""
     erasure: Event | None = None
     origin: ev.Origin | None = None
     forking: bool = False

@@ -102,13 +102,29 @@ class ChainRepaired(Body, frozen=True):
     note: str
 
 
+class LostAttempt(Value, frozen=True):
+    """An outside action's claim that the log has lost: enough to know the call again, but not its arguments."""
+
+    op: str
+    tool: str
+    key: str
+    contract: Contract
+    fingerprint: str | None = None
+    name: str | None = None
+    digest: str = ""
+
+
 class TaskHeld(Body, frozen=True):
-    """The log came back from a backup, and lacks whatever the task did after `since`."""
+    """The log lacks whatever the task did after `since`: it came back from a backup, or the server lost events."""
 
     TYPE = "task_held"
     since: datetime
     epoch: int
     """Beyond any lease that the lost events may have given."""
+    reached: int | None = None
+    """The position that the log is known to have had, if the server lost events."""
+    attempts: tuple[LostAttempt, ...] = ()
+    """Those whose very operations are lost. Each becomes an unknown operation."""
 
 
 class HoldReleased(Body, frozen=True):

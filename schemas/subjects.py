@@ -50,6 +50,20 @@ def live(task: str) -> str:
     return f"deadreckon.live.{task}"
 
 
+def own_feeds(login: str) -> str:
+    """Where control repeats the events, notices and live text of a token's own tasks."""
+    return f"deadreckon.own.{login}"
+
+
+def under(feeds: str, subject: str) -> str:
+    return f"{feeds}.{subject.removeprefix('deadreckon.')}"
+
+
+def own_read(endpoint: str) -> str:
+    """Where control gets the stream's API requests of tokens that see only their own tasks."""
+    return f"deadreckon.own-read.{endpoint}"
+
+
 def work(service: str, scope: str = SHARED) -> str:
     """Requests between services. The scope is a worker, a host, a pool or everyone."""
     return f"deadreckon.work.{service}.{scope}"

@@ -114,7 +114,11 @@ def test_doctor_sees_a_server_that_does_not_sync(rig):
     rig.launch([nats_server.find_binary(), "--config", config]).says("Server is ready")
     url = f"nats://deadreckon:{(rig.home / 'keys/nats.password').read_text()}@127.0.0.1:{port}"
 
-    findings = rig.cli("doctor", "--json", env={"DEADRECKON_NATS_URL": url}, status=1).json
+    stated = {"DEADRECKON_NATS_URL": url, "DEADRECKON_NATS_SYNC_ALWAYS": "true"}  # what we see counts for more
+
+    findings = rig.cli("doctor", "--json", env=stated, status=1).json
+
+    assert "sync_interval: always" in rig.cli(*rig.task([DONE], tools=None), env=stated, status=1).err
 
     (broken,) = [finding for finding in findings if finding["result"] == "broken"]
     assert "sync_interval: always" in broken["detail"]

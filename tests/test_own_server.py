@@ -65,6 +65,7 @@ def deployment(rig):
     rig.env |= {
         "DEADRECKON_NATS_URL": f"tls://127.0.0.1:{port}",
         "DEADRECKON_NATS_CREDENTIALS": write_creds(root / "user.creds", account),
+        "DEADRECKON_NATS_SYNC_ALWAYS": "true",
         "DEADRECKON_NATS_CA": str(root / "ca.pem"),
         "DEADRECKON_NATS_CERT": str(root / "client.pem"),
         "DEADRECKON_NATS_KEY": str(root / "client.key"),

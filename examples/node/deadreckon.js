@@ -20,7 +20,9 @@ export class Client {
   static async connect(servers, token) {
     const login = token.split("_")[1];
     const nats = await connect({ servers, token, inboxPrefix: `_INBOX.${login}`, maxReconnectAttempts: -1 });
-    return Object.assign(new Client(), { nats, token, login });
+    // A token that sees only its own tasks hears of them under a prefix of its own.
+    const info = await nats.request("deadreckon.log.STREAM.INFO.DEADRECKON", "", { timeout: 10_000 });
+    return Object.assign(new Client(), { nats, token, login, feeds: info.json().feeds ?? "deadreckon" });
   }
 
   /** Every retry has the same request id, so the command counts once. */
@@ -62,7 +64,7 @@ export class Client {
   /** Every event after position `after`, in order. The stream gives the events; the subscription only wakes us. */
   async *follow(task, after = 0) {
     let wake = () => {};
-    const news = this.nats.subscribe(`deadreckon.committed.${task}`, { callback: () => wake() });
+    const news = this.nats.subscribe(`${this.feeds}.committed.${task}`, { callback: () => wake() });
     try {
       for (let seq = 0; ; ) {
         const woken = new Promise((resolve) => (wake = resolve));

@@ -58,6 +58,7 @@ class Administration:
             log.open(request.task) as parent,
             log.open(request.new, must_exist=False) as child,
         ):
+            caller.require_free_or_own(child.state)
             await forks.fork(self._context, parent.state, child, request, caller.actor, repository)
 
     async def _administer(self, actor: str, request: work.ControlRequest) -> object:

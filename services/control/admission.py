@@ -6,6 +6,7 @@ from typing import get_args
 import anyio
 
 from deadreckon.errors import Forbidden, Overloaded, Unauthenticated, UsageError
+from deadreckon.projections.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.ports import Message
 from deadreckon.schemas import commands as cmd
@@ -40,6 +41,11 @@ _NEEDS: dict[type, tuple[ActorRole, ActorRole | None]] = {
 _BUCKETS_KEPT = 10_000
 
 
+def sees_all(roles: tuple[ActorRole, ...]) -> bool:
+    """These roles act on other people's tasks. `submit` does not, and sees only its own."""
+    return not {"approve", "audit", "administer"}.isdisjoint(roles)
+
+
 @dataclass(frozen=True)
 class Caller:
     actor: str
@@ -54,6 +60,11 @@ class Caller:
             raise Forbidden(
                 f"this needs the role {anywhere}{otherwise}. The token of {self.actor} has: {', '.join(self.roles)}."
             )
+
+    def require_free_or_own(self, task: Task) -> None:
+        """For an id that is to be a new task's. Even the reply to a repeated request tells how a task stands."""
+        if task.exists and task.owner != self.actor and not sees_all(self.roles):
+            raise Forbidden(f"the id {task.id} is taken, and not by {self.actor}. Choose another id.")
 
 
 class Admission:

@@ -4,7 +4,7 @@ The server asks by its auth callout, and takes a signed JWT for an answer.
 """
 
 import base64
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import anyio
@@ -17,6 +17,8 @@ from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import task_group
 from deadreckon.runtime.ports import Message
 from deadreckon.schemas import subjects
+from deadreckon.services.control.admission import sees_all
+from deadreckon.services.control.own_tasks import OwnTasks
 from deadreckon.services.control.tokens import Tokens
 
 _REPORT_SECONDS = 0.3
@@ -28,7 +30,8 @@ def _base64(data: bytes) -> bytes:
 
 
 class Door:
-    def __init__(self, context: Context, tokens: Tokens) -> None:
+    def __init__(self, context: Context, tokens: Tokens, is_ours: Callable[[str], bool]) -> None:
+        self._own_tasks = OwnTasks(context, tokens, is_ours)
         self._context, self._tokens = context, tokens
         self._issuer = context.home.keys / nats_accounts.ISSUER_FILE
         self.turned_away = 0
@@ -37,6 +40,7 @@ class Door:
         if not self._issuer.exists():  # the server is not set up to ask us
             return task_status.started()
         async with self._context.bus.subscribe(subjects.AUTH_CALLOUT, "control") as requests, task_group() as group:
+            await group.start(self._own_tasks.serve)
             group.start_soon(self._answer, requests)
             task_status.started()
             while True:
@@ -51,10 +55,12 @@ class Door:
             user, verdict = asked["user_nkey"], {"type": "authorization_response"}
             try:
                 token = self._tokens.check(asked["connect_opts"].get("auth_token", ""), self._context.machine.now())
-                publish, subscribe = nats_accounts.permissions(token.id, nats_accounts.client_rights(token.id))
+                account = nats_accounts.CLIENTS if sees_all(token.roles) else nats_accounts.OWNERS
+                publish, subscribe = nats_accounts.permissions(token.id, nats_accounts.client_rights(token.id, account))
+                self._own_tasks.forget_tokens()
                 rights = {"type": "user", "pub": publish, "sub": subscribe, "subs": -1, "data": -1, "payload": -1}
                 rights["resp"] = {"max": 1}  # it may answer a heartbeat
-                verdict["jwt"] = self._signed(user, nats_accounts.CLIENTS, rights, name=token.id).decode()
+                verdict["jwt"] = self._signed(user, account, rights, name=token.id).decode()
             except (Unauthenticated, Refused, OSError, msgspec.DecodeError) as error:
                 verdict["error"], self.turned_away = str(error), self.turned_away + 1
             await self._context.bus.publish(request.reply, self._signed(user, asked["server_id"]["id"], verdict))
@@ -70,11 +76,14 @@ class Door:
 
     async def cut_off_lapsed(self) -> None:
         """Commands are refused from the moment that a token lapses. This ends its subscriptions."""
-        bus, now = self._context.bus, self._context.machine.now()
-        ids = self._tokens.lapsed_ids(now)
-        if not ids or not self._issuer.exists():
-            return
-        question = msgspec.json.encode({"auth": True, "acc": nats_accounts.CLIENTS, "limit": 2000})
+        ids = self._tokens.lapsed_ids(self._context.machine.now())
+        self._own_tasks.forget_tokens()
+        if ids and self._issuer.exists():
+            for account in (nats_accounts.CLIENTS, nats_accounts.OWNERS):
+                await self._cut_off(account, ids)
+
+    async def _cut_off(self, account: str, ids: set[str]) -> None:
+        bus, question = self._context.bus, msgspec.json.encode({"auth": True, "acc": account, "limit": 2000})
         try:
             for reply in await bus.poll(subjects.CONNECTION_REPORT, question, _REPORT_SECONDS):
                 report = msgspec.json.decode(reply.data)

@@ -1,40 +1,46 @@
 """What `doctor` says about the NATS servers and the stream."""
 
-from contextlib import suppress
-
-import msgspec
-
-from deadreckon.errors import Forbidden
-from deadreckon.host import nats_server
+from deadreckon.host import nats_blocks, nats_server
+from deadreckon.runtime import catalog, survey, syncing
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import subjects
 from deadreckon.schemas.work import Finding
 
-_REPORT_SECONDS = 0.5
-
 
 async def check(context: Context) -> list[Finding]:
     """Connecting has already refused a version or a stream that could lose events; here each node speaks for itself."""
-    reports = []
-    with suppress(Forbidden):
-        replies = await context.bus.poll(subjects.SERVER_REPORT, b"", _REPORT_SECONDS)
-        reports = [report for reply in replies if (report := msgspec.json.decode(reply.data)).get("data")]
+    reports = await syncing.reports(context.bus)
     versions = sorted({report["server"]["ver"] for report in reports})
     old = [version for version in versions if not nats_server.is_new_enough(version)]
-    lazy = [report["server"]["name"] for report in reports if not report["data"].get("config", {}).get("sync_always")]
     current, wanted = await context.log.patiently(context.log.stream.replicas)
 
     version = Finding("server version", "ok", ", ".join(versions) or "2.14.4 or later")
     if old:
         version = Finding("server version", "broken", f"a node runs {old[0]}. Upgrade it to 2.14.4 or later.")
-    syncing = Finding("syncing", "ok", "every node syncs before it acknowledges")
-    if lazy:
-        remedy = "Set sync_interval: always in its jetstream block, and restart it."
-        syncing = Finding("syncing", "broken", f"{', '.join(lazy)} acknowledges before it syncs. {remedy}")
+    syncs = Finding("syncing", "ok", "every node syncs before it acknowledges")
+    if lazy := syncing.lazy_nodes(reports):
+        syncs = Finding("syncing", "broken", f"{', '.join(lazy)} acknowledges before it syncs. {syncing.REMEDY}")
     elif not reports:
-        remedy = f"Check for sync_interval: always, or import {subjects.SERVER_REPORT} from the system account."
-        syncing = Finding("syncing", "not enforced", f"the server does not let us see it. {remedy}")
+        remedy = f"To have it checked, import {subjects.SERVER_REPORT} from the system account."
+        syncs = Finding("syncing", "not enforced", f"we cannot see it, and rely on nats_sync_always. {remedy}")
     copies = Finding("replicas", "ok", f"{current} of {wanted} up to date")
     if current < wanted:
         copies = Finding("replicas", "broken", f"only {current} of {wanted} are up to date. Bring the node back.")
-    return [version, syncing, Finding("log", "ok", "the stream's settings are safe"), copies]
+    return [version, syncs, Finding("log", "ok", "the stream's settings are safe"), copies, *await _history(context)]
+
+
+async def _history(context: Context) -> list[Finding]:
+    log = context.log
+    await survey.survey(log, adopt=True, thorough=True)
+    entries = await catalog.current(log, catalog.path_for(context.settings))
+    findings = []
+    for item in (item for _, entry in sorted(entries.items()) for item in entry.items(context.machine.now())):
+        if item.kind == "log" or (item.kind == "held" and item.commands[0].startswith("deadreckon repair")):
+            facts = "; ".join((item.text, *item.evidence[-5:]))
+            remedy = f"Restore a backup, or check the outside services and then: {item.commands[0]}"
+            findings.append(Finding("history", "broken", f"{item.task}: {facts}. {remedy}"))
+    findings = findings or [Finding("history", "ok", "no task lacks an event that this home knows of")]
+    if kept := nats_blocks.kept(context.home):
+        detail = f"what the server cut is in {kept[0].parent}. No erasure reaches it: remove it when you are done."
+        findings.append(Finding("damaged blocks", "not enforced", detail))
+    return findings

@@ -9,14 +9,16 @@ from anyio.abc import TaskStatus
 
 from deadreckon.errors import Denied, Overloaded, Refused, Unavailable, UsageError
 from deadreckon.projections import status
+from deadreckon.projections.task import Task
 from deadreckon.runtime import rpc
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import task_group
 from deadreckon.runtime.ports import Message, Stream
-from deadreckon.runtime.roster import Roster
+from deadreckon.runtime.roster import Roster, affinity
 from deadreckon.runtime.service import Endpoint, Metric, Service
 from deadreckon.schemas import limits, subjects, work
-from deadreckon.schemas.commands import COMMANDS, Acquire, Command, Leased, Reply, Submit
+from deadreckon.schemas.commands import COMMANDS, Acquire, Claim, Command, Leased, Repair, Reply, Submit
+from deadreckon.schemas.events import Body, HoldReleased
 from deadreckon.services.control import decisions, issuing, janitor
 from deadreckon.services.control.administration import Administration
 from deadreckon.services.control.admission import Admission, Caller
@@ -46,7 +48,7 @@ def _parse(message: Message) -> Command:
 class Control(Service):
     def __init__(self, context: Context, janitors_stream: Stream | None = None) -> None:
         self._context, self._custody, tokens = context, Custody(context), Tokens(context.home.keys)
-        self._admission, self._door = Admission(context, tokens), Door(context, tokens)
+        self._admission, self._door = Admission(context, tokens), Door(context, tokens, self._is_ours)
         self._administration = Administration(
             context, self._custody, tokens, self._door, janitors_stream or context.log.stream
         )
@@ -80,6 +82,10 @@ class Control(Service):
     @property
     def endpoints(self) -> list[Endpoint]:
         return [self._commands, *(server.endpoint for server in self._servers)]
+
+    def _is_ours(self, task: str) -> bool:
+        workers = [each.worker for each in self._roster.members("control")]
+        return len(workers) < 2 or min(workers, key=partial(affinity, task)) == self._context.worker
 
     async def measure(self) -> list[Metric]:
         refusals = {**self._refusals, "connection": self._door.turned_away}
@@ -141,17 +147,30 @@ class Control(Service):
             caller.require(command, task.state.owner)
             if isinstance(command, Acquire | Leased):
                 repository = partial(self._custody.repository, command.task)
-                return await WorkerCommand(context, task, caller, repository).answer(command)
+                reply = await WorkerCommand(context, task, caller, repository).answer(command)
+                if isinstance(command, Claim) and reply.next and reply.next.do == "perform" and not reply.changed:
+                    await task.witness.note_claim(
+                        reply.next.op or ""
+                    )  # the control that claimed may have died before that
+                return reply
             if isinstance(command, Submit) and not task.state.exists:
                 self._check_backlog(command.setup.pool)
                 await context.machine.in_thread(partial(self._custody.keys.create, command.task))
             credential_seconds = issuing.LIFETIME_SECONDS if self._custody.issuer else None
-            event = await task.append(
-                caller.actor,
-                lambda state: decisions.decide(
-                    state, command, caller.actor, context.machine.now(), context.new_key(), credential_seconds
-                ),
-                command.request_id,
-            )
+
+            def decide(state: Task) -> Body | None:
+                if isinstance(command, Submit):  # another may have taken the id just now
+                    caller.require_free_or_own(state)
+                now, key = context.machine.now(), context.new_key()
+                if isinstance(command, Repair) and state.readable and state.hold and state.hold.reached:
+                    return (
+                        None if command.request_id in state.requests and not was_broken else HoldReleased(command.note)
+                    )
+                return decisions.decide(state, command, caller.actor, now, key, credential_seconds)
+
+            was_broken = isinstance(command, Repair) and bool(task.state.strays)
+            event = await task.append(caller.actor, decide, command.request_id)
+            if was_broken:  # only now does it show what else is gone
+                await task.append(caller.actor, decide, command.request_id)
             standing = status.standing(task.state, context.machine.now())
             return Reply(ok=True, n=task.state.n, changed=event is not None, status=standing.status)

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import hmac
 import os
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 
 from deadreckon.errors import NotFound, Refused, Unauthenticated, UsageError
 from deadreckon.runtime.logins import token_id
+from deadreckon.schemas import subjects
 from deadreckon.schemas.values import ActorRole, as_time
 from deadreckon.schemas.work import Token
 from deadreckon.storage import files, versions
@@ -60,21 +62,28 @@ class Tokens:
         path = self._folder / token_id(secret)
         if not path.exists() or not hmac.compare_digest((record := self._read(path)).digest, _digest(secret)):
             raise Unauthenticated("control does not know this token. Ask an administrator for one.")
-        if (why := lapsed(record.token, now)) is not None:
-            raise Unauthenticated(f"this token {why}. Ask an administrator for a new one.")
-        return record.token
+        return _unless_lapsed(record.token, now)
+
+    def by_id(self, login: str, now: float) -> Token:
+        """For a connection that the door has let in."""
+        if not subjects.is_name(login) or not (self._folder / login).exists():
+            raise Unauthenticated("control does not know this token. Ask an administrator for one.")
+        return _unless_lapsed(self._read(self._folder / login).token, now)
 
     def all(self) -> list[Token]:
         return [record.token for record in self._records()]
 
-    def lapsed_ids(self, now: float) -> set[str]:
+    def _readable(self) -> Iterator[Token]:
         """A later release's record is left to that release's control, and must not shield the others."""
-        ids = set()
         for path in self._folder.glob("[!.]*"):
-            with suppress(Refused):
-                if lapsed(token := self._read(path).token, now):
-                    ids.add(token.id)
-        return ids
+            with suppress(Refused, msgspec.DecodeError):
+                yield self._read(path).token
+
+    def valid(self, now: float) -> list[Token]:
+        return [token for token in self._readable() if not lapsed(token, now)]
+
+    def lapsed_ids(self, now: float) -> set[str]:
+        return {token.id for token in self._readable() if lapsed(token, now)}
 
     def revoke(self, id_or_actor: str, by: str, now: float) -> list[Token]:
         records = [each for each in self._records() if id_or_actor in (each.token.id, each.token.actor)]
@@ -84,6 +93,12 @@ class Tokens:
             if record.token.revoked is None:
                 self._write(replace(record, token=replace(record.token, revoked=as_time(now), revoked_by=by)))
         return [token for token in self.all() if id_or_actor in (token.id, token.actor)]
+
+
+def _unless_lapsed(token: Token, now: float) -> Token:
+    if (why := lapsed(token, now)) is not None:
+        raise Unauthenticated(f"this token {why}. Ask an administrator for a new one.")
+    return token
 
 
 def lapsed(token: Token, now: float) -> str | None:

@@ -13,7 +13,7 @@ from deadreckon.errors import Unavailable, UsageError
 from deadreckon.host.background import SHARED_SERVICES
 from deadreckon.projections import listing, summary
 from deadreckon.projections.task import Task
-from deadreckon.runtime import catalog, outages, rpc
+from deadreckon.runtime import catalog, outages, rpc, survey
 from deadreckon.runtime.connection import connect
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import alongside
@@ -143,5 +143,5 @@ async def connected(
     """Starts in the background what the home lacks."""
     async with connect(settings, SHARED_SERVICES, worker=worker) as context, alongside() as group:
         group.start_soon(outages.give_up_on_outage, context.log, settings.home, outage)
-        await outages.refuse_half_restored(context.log)
+        await survey.begin(context, group)
         yield Client(context)

@@ -34,6 +34,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     nats_ca: str | None = None
     nats_cert: str | None = None
     nats_key: str | None = None
+    nats_sync_always: bool = False
     replicas: Annotated[int, Meta(ge=1, le=5)] = 1
     token: str | None = None
     token_file: str | None = None

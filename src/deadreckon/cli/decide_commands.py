@@ -118,7 +118,7 @@ def undo(by_hand: bool, **fields: Any) -> int:
 @_evidence
 @_common
 def repair(**fields: Any) -> int:
-    """Let a task go on after a break in its log. Outside actions that the break may hide become unknown.
+    """Let a task go on whose log is broken or has lost events. Outside actions that were open become unknown.
 
     \b
     Example:

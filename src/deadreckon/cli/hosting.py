@@ -16,10 +16,11 @@ from deadreckon.host import processes
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
 from deadreckon.host.nats_accounts import JANITOR
-from deadreckon.runtime import discovery, logins, loops, outages
+from deadreckon.runtime import discovery, logins, loops, outages, survey
 from deadreckon.runtime.connection import connect
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import alongside
+from deadreckon.runtime.log import Log
 from deadreckon.runtime.ports import Stream
 from deadreckon.runtime.service import Service
 from deadreckon.schemas import subjects
@@ -77,8 +78,11 @@ class Host:
             if "executor" in contexts:
                 processes.own_children(self.worker, home.untracked(self.worker))
             async with alongside() as group:
+                surveyed: set[Log] = set()
                 for name, context in contexts.items():
-                    await outages.refuse_half_restored(context.log)
+                    if context.log not in surveyed:
+                        surveyed.add(context.log)
+                        await survey.begin(context, group)
                     group.start_soon(outages.end_on_restore, context.log)
                     if name == "projector" and self.locks[name].descriptor is None:
                         group.start_soon(self._start, name, context, group)  # once the home's other one has gone

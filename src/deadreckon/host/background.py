@@ -20,7 +20,7 @@ from deadreckon.storage import files
 SHARED_SERVICES = ("control", "reconciler", "projector")
 FINGERPRINT_FILE = "services.settings"
 
-_CONNECTION = ("nats_url", "nats_credentials", "nats_ca", "nats_cert", "nats_key", "replicas")
+_CONNECTION = ("nats_url", "nats_credentials", "nats_ca", "nats_cert", "nats_key", "nats_sync_always", "replicas")
 _TERMS = ("store", "store_role", "lease_seconds", "require_tokens", "rate_limit", "queue_limit", "secrets")
 _PASSED = (*_CONNECTION, *_TERMS, "idle_seconds", "gc_hours")
 _RETIRE_SECONDS = 10.0

@@ -12,6 +12,8 @@ from deadreckon.schemas import subjects
 from deadreckon.schemas.subjects import EVERY
 
 LOG, SERVICES, CLIENTS, SYSTEM = "DEADRECKON", "SERVICES", "CLIENTS", "SYS"
+OWNERS = "OWNERS"
+"""The account of tokens that see only their own tasks."""
 OWNER = "deadreckon"
 JANITOR = "janitor"
 ISSUER_FILE = "nats.issuer"
@@ -28,10 +30,10 @@ def _work(*services: str) -> tuple[str, ...]:
     return tuple(subjects.work(service, EVERY) for service in services)
 
 
-_READ_AS = {
-    subjects.stream_api(endpoint): subjects.stream_api(endpoint, imported=True)
-    for endpoint in ("STREAM.INFO", "STREAM.MSG.GET", "DIRECT.GET")
-}
+_ENDPOINTS = "STREAM.INFO", "STREAM.MSG.GET", "DIRECT.GET"
+_READ_AS = {subjects.stream_api(endpoint): subjects.stream_api(endpoint, imported=True) for endpoint in _ENDPOINTS}
+_OWN_READ_AS = {subjects.own_read(endpoint): subjects.stream_api(endpoint, imported=True) for endpoint in _ENDPOINTS}
+_OWN_FEEDS = f"{subjects.own_feeds(EVERY)}.>"
 _READ = (*_READ_AS, *_READ_AS.values())
 _EVENTS, _COMMITTED, _LIVE = subjects.events(EVERY), subjects.committed(EVERY), subjects.live(EVERY)
 _NOTICES, _COMMANDS, _HEARTBEATS = subjects.notice(EVERY, EVERY), subjects.command(EVERY), subjects.heartbeat(EVERY)
@@ -39,7 +41,7 @@ _OUTSIDE_HEARTBEATS = subjects.heartbeat(subjects.outside_worker(EVERY, EVERY))
 _APPEND = _EVENTS, _NOTICES
 _OVERSEE = subjects.SERVER_REPORT, subjects.CONNECTION_REPORT, subjects.kick(EVERY)
 _DISCOVERY = "$SRV.>"
-_ANSWERED_MANY_TIMES = subjects.stream_api("DIRECT.GET"), _DISCOVERY, *_OVERSEE[:2]
+_ANSWERED_MANY_TIMES = subjects.stream_api("DIRECT.GET"), subjects.own_read("DIRECT.GET"), _DISCOVERY, *_OVERSEE[:2]
 
 _EVERY_SERVICE = Rights(
     (*_READ, subjects.PRESENCE, f"{subjects.INBOX_PREFIX}>", f"{subjects.IMPORTED_REPLY_PREFIX}>"),
@@ -47,8 +49,15 @@ _EVERY_SERVICE = Rights(
 )
 SERVICE_RIGHTS = {
     "control": Rights(
-        (*_APPEND, *_work("projector"), *_OVERSEE, f"{subjects.AUTH_REPLY_PREFIX}>"),
-        (_COMMANDS, *_work("control", *subjects.GRANTS), subjects.AUTH_CALLOUT),
+        (*_APPEND, *_work("projector"), *_OVERSEE, f"{subjects.AUTH_REPLY_PREFIX}>", _OWN_FEEDS),
+        (
+            _COMMANDS,
+            *_work("control", *subjects.GRANTS),
+            subjects.AUTH_CALLOUT,
+            _NOTICES,
+            _LIVE,
+            subjects.own_read(">"),
+        ),
     ),
     "agent": Rights((*_APPEND, _LIVE, *_work("values")), _work("agent")),
     "executor": Rights((*_APPEND, *_work("agent", "snapshotter", "values")), (_HEARTBEATS,)),
@@ -57,13 +66,15 @@ SERVICE_RIGHTS = {
     "projector": Rights((), _work("projector")),
 }
 _JANITOR_RIGHTS = Rights((*_READ, _EVENTS, *map(subjects.stream_api, ("STREAM.CREATE", "STREAM.MSG.DELETE"))))
-_FRONT_DOOR = (_COMMANDS, *_work("control", "reconciler"), _DISCOVERY)
+_FRONT_DOOR = (_COMMANDS, *_work("control", "reconciler"))
 
 
-def client_rights(token_id: str) -> Rights:
+def client_rights(token_id: str, account: str) -> Rights:
     """It hears the heartbeats of its own workers alone, and so can keep no other lease alive."""
     heartbeats = subjects.heartbeat(subjects.outside_worker(token_id, EVERY))
-    return Rights((*_READ, *_FRONT_DOOR), (_COMMITTED, _NOTICES, _LIVE, heartbeats))
+    if account == OWNERS:
+        return Rights((*_READ, *_FRONT_DOOR), (f"{subjects.own_feeds(token_id)}.>", heartbeats))
+    return Rights((*_READ, *_FRONT_DOOR, _DISCOVERY), (_COMMITTED, _NOTICES, _LIVE, heartbeats))
 
 
 def new_seed(kind: Literal["user", "account"]) -> bytes:
@@ -100,17 +111,21 @@ def _share(accounts: Config, owner: str, guest: str, requests: Sequence[str], fe
             if subject in _ANSWERED_MANY_TIMES:
                 export |= {"response_type": "stream", "response_threshold": "10s"}
             exports += [export] if export not in exports else []
-            renamed = {"to": _READ_AS[subject]} if subject in _READ_AS else {}
+            renamed: Config = {"to": _READ_AS[subject]} if subject in _READ_AS else {}
+            if subject in _OWN_READ_AS:  # `share` has the server tell control who asks
+                renamed = {"to": _OWN_READ_AS[subject], "share": True}
             imports.append({kind: {"account": owner, "subject": subject}, **renamed})
 
 
 def _assembled(accounts: Config, services: str, issuer: str, known: Sequence[str]) -> Config:
-    """Whoever is not `known` is sent to control, which admits a valid token to the clients' account."""
-    accounts |= {CLIENTS: {}, SYSTEM: {}}
+    """Whoever is not `known` is sent to control, which admits a valid token to one of the clients' accounts."""
+    accounts |= {CLIENTS: {}, OWNERS: {}, SYSTEM: {}}
     accounts[LOG]["jetstream"] = "enabled"
     _share(accounts, LOG, CLIENTS, [*_READ_AS], [_COMMITTED])
-    _share(accounts, services, CLIENTS, _FRONT_DOOR, [_NOTICES, _LIVE])
-    _share(accounts, CLIENTS, services, [_OUTSIDE_HEARTBEATS])
+    _share(accounts, services, CLIENTS, [*_FRONT_DOOR, _DISCOVERY], [_NOTICES, _LIVE])
+    _share(accounts, services, OWNERS, [*_FRONT_DOOR, *_OWN_READ_AS], [_OWN_FEEDS])
+    for clients in (CLIENTS, OWNERS):
+        _share(accounts, clients, services, [_OUTSIDE_HEARTBEATS])
     _share(accounts, SYSTEM, services, _OVERSEE)
     callout = {"issuer": issuer, "account": services, "auth_users": list(known)}
     return {"accounts": accounts, "system_account": SYSTEM, "authorization": {"timeout": 3, "auth_callout": callout}}

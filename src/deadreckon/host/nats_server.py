@@ -9,12 +9,12 @@ import subprocess
 import sysconfig
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 
 from deadreckon.errors import Unavailable
-from deadreckon.host import nats_accounts
+from deadreckon.host import nats_accounts, nats_blocks
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
 from deadreckon.storage import files
@@ -105,6 +105,8 @@ def running(home: Home, lock: Lock) -> Iterator[subprocess.Popen[bytes]]:
     for folder in (home.logs, home.nats):
         files.make_folder(folder)
     log = home.logs / "nats.log"
+    starting = ExitStack()
+    starting.enter_context(nats_blocks.guarded(home))
     with open(log, "wb") as output:
         process = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD, "sh", find_binary(), "--config", _write_config(home, password)],
@@ -116,7 +118,8 @@ def running(home: Home, lock: Lock) -> Iterator[subprocess.Popen[bytes]]:
             start_new_session=True,
         )
     try:
-        port = _await_port(home, process, log)
+        with starting:
+            port = _await_port(home, process, log)
         files.write_file(home.run / "nats.port", str(port).encode(), durable=False)
         files.write_file(
             home.run / "nats.url", f"nats://{nats_accounts.OWNER}:{password}@127.0.0.1:{port}\n".encode(), durable=False

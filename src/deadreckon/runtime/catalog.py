@@ -101,7 +101,8 @@ async def current(log: Log, path: Path) -> dict[str, Entry]:
             entries[task.id] = listing.entry(task, log.machine.now())
 
     wanted = {task: size for task, size in sizes.items() if task not in entries}
-    if len(wanted) > _READERS and sum(wanted.values()) + _MESSAGES_A_REQUEST * len(wanted) > sum(sizes.values()):
+    most = sum(wanted.values()) + _MESSAGES_A_REQUEST * len(wanted) > sum(sizes.values())
+    if len(wanted) > _READERS and most and log.stream.shows_all:
         await _fold_in_one_pass(log, wanted, file)
     else:
         await fold_each(log, iter(wanted), file)

@@ -12,7 +12,7 @@ from deadreckon.errors import Unavailable
 from deadreckon.host import nats_server
 from deadreckon.host.background import Background, role_lock
 from deadreckon.host.home import Home
-from deadreckon.runtime import logins
+from deadreckon.runtime import logins, marks, syncing
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import alongside
 from deadreckon.runtime.jetstream import JetStream
@@ -31,6 +31,7 @@ logger = logging.getLogger(__name__)
 _KEEP_UP_SECONDS = 1.0
 # An embedded server that we find may be one that is just dying; its successor is worth waiting for.
 _SUCCESSOR_SECONDS = 10.0
+_READERS = ("snapshotter", "projector")
 
 
 async def _missing(bus: NatsBus, home: Home, settings: Settings, services: Sequence[str]) -> list[str]:
@@ -86,9 +87,10 @@ async def connect(
                     background.ensure(roles)
 
         bus = NatsBus(locate, login)
-        stream = JetStream(bus)
+        appends = not settings.is_outside_client and user not in _READERS
+        stream = JetStream(bus, marks.Marks(marks.folder_for(settings)) if appends else None)
         try:
-            await _first_contact(bus, stream, settings, patience if settings.nats_url else _SUCCESSOR_SECONDS)
+            await _first_contact(bus, stream, settings, user, patience if settings.nats_url else _SUCCESSOR_SECONDS)
             if settings.nats_url and background is not None:
                 roles += await _missing(bus, home, settings, services)
                 background.ensure(roles)
@@ -97,17 +99,37 @@ async def connect(
             async with alongside() as group:
                 group.start_soon(bus.stay_connected)
                 group.start_soon(keep_up)
+                group.start_soon(_keep_requiring_sync, bus, settings, user)
                 yield Context(settings, home, worker, bus, log, locations.open_store, machine)
         finally:
             await bus.close()
 
 
-async def _first_contact(bus: NatsBus, stream: JetStream, settings: Settings, patience: float) -> None:
+async def _require_sync(bus: NatsBus, settings: Settings, user: str | None) -> None:
+    """A token, and a fleet's services other than control, may not ask. Control does so for them."""
+    if settings.nats_url and not settings.is_outside_client and user in (None, "control"):
+        await syncing.require(bus, stated=settings.nats_sync_always)
+
+
+async def _keep_requiring_sync(bus: NatsBus, settings: Settings, user: str | None) -> None:
+    checked = bus.reconnections
+    while settings.nats_url:
+        await anyio.sleep(_KEEP_UP_SECONDS)
+        if checked != (now := bus.reconnections):
+            with suppress(Unavailable):
+                await _require_sync(bus, settings, user)
+                checked = now
+
+
+async def _first_contact(
+    bus: NatsBus, stream: JetStream, settings: Settings, user: str | None, patience: float
+) -> None:
     deadline, said = anyio.current_time() + patience, ""
     while True:
         try:
             await bus.connect()
-            return await stream.prepare(settings.replicas)
+            await stream.prepare(settings.replicas)
+            return await _require_sync(bus, settings, user)
         except Unavailable as error:
             if anyio.current_time() >= deadline:
                 raise

@@ -1,5 +1,6 @@
 """The event stream on JetStream, in plain requests."""
 
+import asyncio
 import base64
 import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -11,6 +12,7 @@ import msgspec
 from deadreckon.errors import DeadreckonError, Forbidden, Unavailable, UsageError
 from deadreckon.host.nats_server import is_new_enough
 from deadreckon.runtime.group_commit import Append, GroupCommit, StoreOne
+from deadreckon.runtime.marks import Marks
 from deadreckon.runtime.nats_bus import NatsBus
 from deadreckon.runtime.ports import Conflict, LogRefused, Message, NoAnswer, NoResponders, Stored
 from deadreckon.schemas import subjects
@@ -19,19 +21,24 @@ from deadreckon.schemas.subjects import EVERY, STREAM
 # A request to a leader that has just died gets no answer, and its successor is there in a few seconds.
 _TIMEOUT_SECONDS = 3.0
 _CREATE_SECONDS = 10.0
-_PAGE_BYTES = 8 * 1024 * 1024
+# The server drops a connection for which 64 MiB wait, and the answers to our pings wait behind them. A page may run
+# over by one event.
+_PAGE_BYTES = 2 * 1024 * 1024
+_PAGES_AT_ONCE = 8
+_LASTS_AT_ONCE = 16
 # Exactly so: the server ignores this header in any other case, and then appends unguarded.
 _GUARD_HEADER = "Nats-Expected-Last-Subject-Sequence"
 
 _NO_STREAM = 10059
-_NO_MESSAGE = 10037
+NO_MESSAGE = 10037
 _NOT_IN_THIS_ACCOUNT = 10039
 _NOT_DELETED = 10057
 _NO_SEQUENCE = 10043
-_BETWEEN_LEADERS = (10005, 10008, 10009, 10118)
+UNAVAILABLE = 10008
+_BETWEEN_LEADERS = (10005, UNAVAILABLE, 10009, 10118)
 _CONFLICTS = (10071, 10158, 10164)
 
-_CONFIG: dict[str, Any] = {
+CONFIG: dict[str, Any] = {
     "name": STREAM,
     "subjects": [subjects.events(EVERY)],
     "storage": "file",
@@ -48,14 +55,14 @@ _FORBIDDEN = ("max_age", "allow_rollup_hdrs", "allow_msg_ttl", "allow_msg_schedu
 
 def _unsafe_settings(config: dict[str, Any]) -> list[str]:
     """Settings with which the server could drop or hide events."""
-    wrong = [f"{name} must be {_CONFIG[name]}" for name in _REQUIRED if config.get(name) != _CONFIG[name]]
+    wrong = [f"{name} must be {CONFIG[name]}" for name in _REQUIRED if config.get(name) != CONFIG[name]]
     wrong += [f"{name} must be off" for name in _FORBIDDEN if config.get(name)]
     if config.get("max_msgs_per_subject", -1) > 0:
         wrong.append("max_msgs_per_subject must be off")
     if config.get("persist_mode") == "async":
         wrong.append("persist_mode must not be async")
-    if config.get("republish", {}).get("dest") != _CONFIG["republish"]["dest"]:
-        wrong.append(f"republish must be {_CONFIG['republish']}")
+    if config.get("republish", {}).get("dest") != CONFIG["republish"]["dest"]:
+        wrong.append(f"republish must be {CONFIG['republish']}")
     return wrong
 
 
@@ -69,11 +76,16 @@ def _stored(message: Message, previous: int | None = None) -> Stored:
 
 
 class JetStream:
-    def __init__(self, bus: NatsBus) -> None:
-        self._bus = bus
+    def __init__(self, bus: NatsBus, marks: Marks | None = None) -> None:
+        self._bus, self.marks = bus, marks
         self._imported = False
         self._page_seconds = _TIMEOUT_SECONDS
         self._store: StoreOne = self._store_one
+        self._pages, self._lasts = asyncio.Semaphore(_PAGES_AT_ONCE), asyncio.Semaphore(_LASTS_AT_ONCE)
+
+    @property
+    def shows_all(self) -> bool:
+        return self._bus.feeds is None
 
     async def _api(self, endpoint: str, request: object = None, expect: tuple[int, ...] = ()) -> dict[str, Any]:
         data = b"" if request is None else msgspec.json.encode(request)
@@ -102,7 +114,8 @@ class JetStream:
         if "error" in info and self._imported:
             raise Unavailable(f"there is no stream {STREAM} yet. Start control, which makes it.")
         if "error" in info:
-            info = await self._api("STREAM.CREATE", _CONFIG | {"num_replicas": replicas})
+            info = await self._api("STREAM.CREATE", CONFIG | {"num_replicas": replicas})
+        self._bus.feeds = info.get("feeds")
         wrong = _unsafe_settings(info["config"])
         if info["config"].get("num_replicas", 1) < replicas:
             wrong.append(f"num_replicas must be {replicas}")
@@ -148,12 +161,13 @@ class JetStream:
     async def _get(self, request: dict[str, Any]) -> tuple[list[Stored], Mapping[str, str]]:
         """A page from any replica, and the headers that end it."""
         try:
-            *page, end = await self._bus.gather(
-                subjects.stream_api("DIRECT.GET", imported=self._imported),
-                msgspec.json.encode(request | {"max_bytes": _PAGE_BYTES}),
-                self._page_seconds,
-                is_last=lambda message: "Nats-Sequence" not in message.headers,
-            )
+            async with self._pages:
+                *page, end = await self._bus.gather(
+                    subjects.stream_api("DIRECT.GET", imported=self._imported),
+                    msgspec.json.encode(request | {"max_bytes": _PAGE_BYTES}),
+                    self._page_seconds,
+                    is_last=lambda message: "Nats-Sequence" not in message.headers,
+                )
         except NoAnswer:  # a replica hangs, or else the link is slow
             self._page_seconds = min(2 * self._page_seconds, 20 * _TIMEOUT_SECONDS)
             raise
@@ -179,7 +193,8 @@ class JetStream:
 
     async def last(self, task: str | None) -> Stored | None:
         request = {"last_by_subj": subjects.events(task or EVERY)}
-        reply = await self._api("STREAM.MSG.GET", request, expect=(_NO_MESSAGE,))
+        async with self._lasts:
+            reply = await self._api("STREAM.MSG.GET", request, expect=(NO_MESSAGE,))
         if (message := reply.get("message")) is None:
             return None
         return Stored(
@@ -197,8 +212,12 @@ class JetStream:
             if not page or offset >= info.get("total", 0):
                 return found
 
+    async def gaps(self) -> int:
+        state = (await self._api("STREAM.INFO"))["state"]
+        return int(state["last_seq"] - state["messages"])
+
     async def remove(self, seq: int) -> None:
-        reply = await self._api("STREAM.MSG.DELETE", {"seq": seq}, expect=(_NO_MESSAGE, _NO_SEQUENCE, _NOT_DELETED))
+        reply = await self._api("STREAM.MSG.DELETE", {"seq": seq}, expect=(NO_MESSAGE, _NO_SEQUENCE, _NOT_DELETED))
         if "not permitted" in reply.get("error", {}).get("description", ""):
             raise DeadreckonError(
                 f"the stream {STREAM} has deny_delete on, which cannot be turned off. "

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -17,10 +17,12 @@ from deadreckon.projections import chain, notices
 from deadreckon.projections.objections import objection
 from deadreckon.projections.task import Task
 from deadreckon.runtime.groups import alongside
+from deadreckon.runtime.marks import Mark
 from deadreckon.runtime.masking import Mask
 from deadreckon.runtime.ports import Bus, Conflict, LogRefused, Machine, Stored, Stream
 from deadreckon.runtime.saved_folds import SavedFolds, without_collector
 from deadreckon.runtime.waiting import Latch
+from deadreckon.runtime.witness import Witness
 from deadreckon.schemas import envelope, subjects
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
@@ -32,6 +34,7 @@ T = TypeVar("T")
 SWEEP_SECONDS = 2.0
 _IDLE_TASKS_KEPT = 256
 _COUNTS = 5
+_ACTOR = "janitor"
 
 _ROUTINE = ev.ModelReplied, ev.AttemptStarted, ev.OperationConfirmed, ev.ToolsLoaded, ev.StepOrdered
 
@@ -55,13 +58,17 @@ def no_task(task_id: str) -> NotFound:
     return NotFound(f"there is no task {task_id}. See which there are with: deadreckon list")
 
 
+def _lost_meanwhile(task_id: str) -> Damaged:
+    return Damaged(f"{task_id}: the server has lost events that it acknowledged. See what is gone: deadreckon doctor")
+
+
 class Log:
     """One process's view of the stream. Every call waits out an outage; callers that cannot, set a deadline."""
 
     def __init__(
         self, stream: Stream, bus: Bus, machine: Machine, mask: Mask | None = None, folds: SavedFolds | None = None
     ) -> None:
-        self.folds = folds
+        self.folds, self.marks = folds, stream.marks
         self.stream, self.bus, self.machine, self.mask = stream, bus, machine, mask or Mask()
         self.restore_begun = anyio.Event()
         self.scope: str | None = None
@@ -103,9 +110,7 @@ class Log:
         """Pages of everything stored after this sequence, up to at least what the leader had when we asked."""
         last = await self.patiently(lambda: self.stream.last(task))
         if task is not None and after > (last.seq if last else 0):
-            raise Damaged(
-                f"{task}: the server has lost events that it acknowledged. Bring its data back from a backup."
-            )
+            raise _lost_meanwhile(task)
         while last is not None and after < last.seq:
             if page := await self.patiently(lambda: self.stream.read(task, after)):  # noqa: B023
                 yield page
@@ -113,6 +118,15 @@ class Log:
             else:
                 await anyio.sleep(0.05)
                 last = await self.patiently(lambda: self.stream.last(task))
+
+    async def has(self, task: str | None, mark: Mark) -> bool:
+        """Whether the marked event is still where it was stored."""
+        while not (page := await self.patiently(lambda: self.stream.read(task, mark.seq - 1, 1))):
+            last = await self.patiently(lambda: self.stream.last(task))
+            if last is None or last.seq < mark.seq:
+                return False
+            await anyio.sleep(0.05)  # a replica that lags has answered
+        return mark.names(page[0].data)
 
     async def saved_fold(self, task_id: str) -> tuple[Task, list[Stored]] | None:
         """The task as of some event, and the messages since, if the home has that and the stream bears it out."""
@@ -151,14 +165,26 @@ class Log:
             self._announce(stored)
 
     async def _sweep(self) -> None:
+        swept = self.bus.reconnections
         while True:
             await anyio.sleep(SWEEP_SECONDS)
+            if swept != (swept := self.bus.reconnections):
+                await self._take_stock()
             async for page in self.history(self.scope, self._cursor):
                 self._cursor = max(self._cursor, page[-1].seq)
                 for stored in page:
                     self._announce(stored)
             for task in [task for task in self._tasks.values() if task.users and task.behind]:
                 await task.refresh()
+
+    async def _take_stock(self) -> None:
+        """A server that has lost its newest events gives out their sequences anew."""
+        for task in [task for task in self._tasks.values() if task.users]:
+            with suppress(Damaged):
+                await task.refresh()
+        last = await self.patiently(lambda: self.stream.last(self.scope))
+        if self._cursor > (last.seq if last else 0):
+            self._cursor = self.heard = 0
 
     def _announce(self, stored: Stored) -> None:
         self.heard = max(self.heard, stored.seq)
@@ -177,7 +203,7 @@ class Log:
         task.users += 1
         self._idle.pop(task_id, None)
         try:
-            if fresh or task.behind or not task.state.exists:
+            if fresh or task.behind or not task.verified or not task.state.exists:
                 await task.refresh()
             if must_exist and not task.state.exists:
                 raise no_task(task_id)
@@ -193,6 +219,7 @@ class Log:
 class TaskLog:
     def __init__(self, log: Log, task_id: str) -> None:
         self.state = Task(task_id)
+        self.witness = Witness(log, self.state)
         self.users = 0
         self.on_event: list[Callable[[Event], None]] = []
         self._log = log
@@ -201,6 +228,16 @@ class TaskLog:
         self._watchers: list[Callable[[], None]] = []
         self._appending = asyncio.Lock()
         self._pending: Event | None = None
+        self._verified_at: int | None = None
+        """The bus's count of reconnections when the log was last found to have all that we know of."""
+        self._borne_out_at: int | None = None
+        """The same for what this process has folded, leaving the marks aside."""
+        self._verifying = asyncio.Lock()
+        self._setbacks = 0
+
+    @property
+    def verified(self) -> bool:
+        return self._verified_at == self._log.bus.reconnections
 
     @property
     def behind(self) -> bool:
@@ -217,13 +254,15 @@ class TaskLog:
         if self._pending is not None and self._pending.data == data:
             message, self._pending = self._pending, None
         event = chain.accept(self.state, seq, message)
+        if event is not None and (event is message or self.state.erasure is not None):
+            self.witness.note(event if event is message else None)
         self._wake()
         if event is not None:
             for callback in self.on_event:
                 callback(event)
 
     def hear(self, stored: Stored) -> None:
-        if stored.previous == self.state.seq:
+        if stored.previous == self.state.seq and self._borne_out_at == self._log.bus.reconnections:
             self._fold(stored.seq, stored.data)
         elif stored.seq > max(self._heard, self.state.seq):
             self._heard = stored.seq
@@ -235,6 +274,47 @@ class TaskLog:
         return seconds
 
     async def refresh(self) -> None:
+        if self.verified:
+            with suppress(Damaged):
+                await self._catch_up()
+                return
+            self._borne_out_at = self._verified_at = None
+        await self.verify()
+
+    async def verify(self) -> None:
+        """Catch up, and hold the task if its log lacks what this process or its home knows it to have had."""
+        log, state, seal = self._log, self.state, partial(self._seal, actor=_ACTOR, request=None)
+        async with self._verifying:
+            reconnections, was_borne_out = log.bus.reconnections, self._borne_out_at
+            self._borne_out_at = self._verified_at = None
+            if state.exists and was_borne_out != reconnections and not await self.witness.is_borne_out():
+                await self._fold_anew()
+            while True:
+                self.witness.recall()
+                await self._catch_up()
+                if log.restore_begun.is_set() or (event := await self.witness.remedy(seal)) is None:
+                    break
+                seen = state.seq
+                with suppress(Conflict):
+                    await log.patiently(partial(log.stream.append, state.id, event.data, event.envelope.type, seen))
+                    await self._catch_up()
+                    await self._announce(event)
+            self._borne_out_at = reconnections
+            if state.exists and not state.strays:  # else it cannot be held yet
+                self._verified_at = reconnections
+                self.witness.note_if_new()
+
+    async def _fold_anew(self) -> None:
+        self.witness.note()  # what we have heard from other homes counts too
+        anew = Task(self.state.id)
+        async for page in self._log.history(anew.id):
+            for stored in page:
+                chain.accept(anew, stored.seq, stored.data)
+        self.state.become(anew)
+        self._heard, self._setbacks = 0, self._setbacks + 1
+        self._wake()
+
+    async def _catch_up(self) -> None:
         started = anyio.current_time()
         state = self.state
         if not state.exists and (found := await self._log.saved_fold(state.id)) and found[0].seq > state.seq:
@@ -300,20 +380,35 @@ class TaskLog:
         """
         async with self._appending:
             while True:
-                if self.behind:
-                    await self.refresh()
+                if self.behind or not self.verified:
+                    await self._refresh_for_writer()
                 if (body := decide(self.state)) is None:
                     return None
                 event = self._seal(body, actor, request)
                 if await self._store(event):
                     break
+        if isinstance(event.body, ev.AttemptStarted):
+            await self.witness.note_claim(event.body.op)
+        await self._announce(event)
+        if isinstance(event.body, ChainRepaired):
+            await self.verify()
+        return event
+
+    async def _refresh_for_writer(self) -> None:
+        """A writer may know of operations that the log has just lost, so it cannot simply decide again."""
+        before, was_readable = self._setbacks, self.state.readable
+        await self.refresh()
+        if self._setbacks != before and was_readable and self.state.erasure is None:
+            raise _lost_meanwhile(self.state.id)
+
+    async def _announce(self, event: Event) -> None:
+        actor = event.envelope.actor
         if logger.isEnabledFor(logging.INFO) and self._log.scope is None and not isinstance(event.body, _ROUTINE):
             # No content: an erasure cannot reach a log file.
             facts = {"task": self.state.id, "event": event.envelope.type, "n": event.envelope.n, "actor": actor}
             logger.info("%(task)s: %(event)s by %(actor)s", facts, extra=facts)
         if (notice := notices.notice_for(self.state, event)) is not None:
             await self._log.bus.publish(subjects.notice(notice.kind, notice.task), msgspec.json.encode(notice))
-        return event
 
     def _seal(self, body: Body, actor: str, request: str | None) -> Event:
         state, machine = self.state, self._log.machine
@@ -340,8 +435,8 @@ class TaskLog:
     async def _store(self, event: Event) -> bool:
         """True if the event is in the log, False if it never can be."""
         log, expected, delay = self._log, self.state.seq, 0.0
-        self._pending = event
-        while self.state.seq == expected:
+        self._pending, setbacks = event, self._setbacks
+        while self.state.seq == expected and self._setbacks == setbacks:
             try:
                 self._fold(
                     await log.stream.append(self.state.id, event.data, event.envelope.type, expected), event.data
@@ -352,7 +447,7 @@ class TaskLog:
                     log.note_trouble(error, appending=True)
                 await anyio.sleep(delay)
                 delay = min(2 * delay + 0.02, 1.0)
-                await self.refresh()
+                await self._refresh_for_writer()
         log.trouble = None  # something was stored
         landed, self._pending = self._pending is None, None
         return landed

@@ -20,6 +20,7 @@ from deadreckon.runtime.logins import Login
 from deadreckon.runtime.nats_link import FAILURES, Link, Receiver
 from deadreckon.runtime.ports import Message, NoAnswer, NoResponders
 from deadreckon.runtime.waiting import Latch, Mailbox
+from deadreckon.schemas import subjects
 
 _HEADER_ALLOWANCE_BYTES = 1024
 _BACKLOG_MESSAGES = 16_384
@@ -81,6 +82,9 @@ class NatsBus:
         """By the subject that their replies come to."""
         self._inbox = self._address = self._cause = ""
         self.server_version = ""
+        self.reconnections = -1
+        self.feeds: str | None = None
+        """For a token that sees only its own tasks: the prefix under which control repeats what is said of them."""
 
     @property
     def connected(self) -> bool:
@@ -117,6 +121,7 @@ class NatsBus:
         version = link.connected_server_version
         self.server_version = f"{version.major}.{version.minor}.{version.patch}"
         self._link, self._inbox, self._cause = link, inbox, ""
+        self.reconnections += 1
         return None
 
     def _hand_over(self, reply: Message) -> None:
@@ -170,9 +175,12 @@ class NatsBus:
             raise self.down() from None
 
     async def publish(self, subject: str, data: bytes) -> None:
+        await self.publish_with(subject, data, {})
+
+    async def publish_with(self, subject: str, data: bytes, headers: dict[str, str]) -> None:
         await anyio.lowlevel.checkpoint_if_cancelled()
         with suppress(Unavailable):
-            self.send(subject, data)
+            self.send(subject, data, headers)
 
     async def request(self, subject: str, data: bytes, timeout: float) -> bytes:
         return (await self.exchange(subject, data, timeout)).data
@@ -226,7 +234,7 @@ class NatsBus:
     async def subscribe(self, subject: str, queue: str = "") -> AsyncIterator[AsyncIterator[Message]]:
         # Dropping is safe: a delivery only wakes, and a request is sent again.
         messages = Mailbox[Message](_BACKLOG_MESSAGES)
-        listener = _Listener(subject, queue, messages.put)
+        listener = _Listener(subjects.under(self.feeds, subject) if self.feeds else subject, queue, messages.put)
         self._listeners.append(listener)
         try:
             with suppress(Unavailable, *FAILURES):

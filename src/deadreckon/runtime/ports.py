@@ -5,6 +5,7 @@ from contextlib import AbstractAsyncContextManager
 from typing import NamedTuple, Protocol, TypeVar
 
 from deadreckon.errors import Unavailable
+from deadreckon.runtime.marks import Marks
 
 T = TypeVar("T")
 
@@ -36,8 +37,14 @@ class Bus(Protocol):
     @property
     def connected(self) -> bool: ...
 
+    @property
+    def reconnections(self) -> int:
+        """After each, the server may have less than it had."""
+
     async def publish(self, subject: str, data: bytes) -> None:
         """At most once. While the connection is down the message is dropped."""
+
+    async def publish_with(self, subject: str, data: bytes, headers: dict[str, str]) -> None: ...
 
     async def request(self, subject: str, data: bytes, timeout: float) -> bytes: ...
 
@@ -58,6 +65,13 @@ class Stored(NamedTuple):
 class Stream(Protocol):
     """The event stream. Where `task` is None, all tasks are meant."""
 
+    marks: Marks | None
+    """This home's own record of how far the stream has come. None for a process that may not append."""
+
+    @property
+    def shows_all(self) -> bool:
+        """False for a token that sees only its own tasks."""
+
     async def append(self, task: str, data: bytes, event_type: str, expected: int) -> int:
         """Store durably if the task's last message has sequence `expected` (0 for none). Returns the new one."""
 
@@ -72,6 +86,9 @@ class Stream(Protocol):
 
     async def tasks(self, only: str | None = None) -> dict[str, int]:
         """How many messages each has, as the leader knows it."""
+
+    async def gaps(self) -> int:
+        """How many sequences up to the newest have no message. Only an erasure or a loss changes that."""
 
     async def remove(self, seq: int) -> None:
         """For the janitor alone. Overwrites the message; harmless if it is gone."""

@@ -27,10 +27,10 @@ _ANSWER_SECONDS = 4.0
 _RESULT_KEPT_SECONDS = 10.0
 
 
-async def answer(bus: Bus, request: Message, data: bytes) -> None:
+async def answer(bus: Bus, request: Message, data: bytes, headers: dict[str, str] | None = None) -> None:
     # The server does not check reply subjects against permissions; a caller could aim ours at the stream.
     if request.reply.startswith((subjects.INBOX_PREFIX, subjects.IMPORTED_REPLY_PREFIX)):
-        await bus.publish(request.reply, data)
+        await (bus.publish_with(request.reply, data, headers) if headers else bus.publish(request.reply, data))
 
 
 def problem(error: Exception) -> Problem:

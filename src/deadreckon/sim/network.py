@@ -11,6 +11,7 @@ from typing import Any, Literal
 import anyio
 
 from deadreckon.errors import Unavailable
+from deadreckon.runtime.marks import Marks
 from deadreckon.runtime.ports import Conflict, Message, NoAnswer, NoResponders, Stored
 from deadreckon.runtime.waiting import Mailbox
 from deadreckon.schemas import subjects
@@ -43,6 +44,14 @@ class Network:
         self.loses_deliveries = False
         self.last_seq = 0
         self.numbers = itertools.count()
+        self.restarts = 0
+
+    def lose(self, first: int, last: int | None = None) -> None:
+        """The server starts again without these sequences. If they were its newest, it gives them out anew."""
+        for messages in self.messages.values():
+            messages[:] = [stored for stored in messages if not first <= stored.seq <= (last or self.last_seq)]
+        self.last_seq = self.messages[None][-1].seq if self.messages[None] else 0
+        self.restarts += 1
 
     def route(self, subject: str, item: object) -> int:
         """Returns how many got it."""
@@ -80,12 +89,21 @@ class Connection:
     def __init__(self, network: Network) -> None:
         self._network = network
         self.up = True
+        self.marks: Marks | None = None
         self.on_append: list[AppendHook] = []
         """A hook may take the connection down, or raise, to lose a request or its acknowledgement."""
 
     @property
     def connected(self) -> bool:
         return self.up
+
+    @property
+    def reconnections(self) -> int:
+        return self._network.restarts
+
+    @property
+    def shows_all(self) -> bool:
+        return True
 
     def _check(self) -> None:
         if not self.up:
@@ -108,9 +126,12 @@ class Connection:
                 network.literal.pop(subject, None)
 
     async def publish(self, subject: str, data: bytes) -> None:
+        await self.publish_with(subject, data, {})
+
+    async def publish_with(self, subject: str, data: bytes, headers: dict[str, str]) -> None:
         await asyncio.sleep(0)
         if self.up:
-            self._network.route(subject, Message(subject, data))
+            self._network.route(subject, Message(subject, data, headers=headers))
 
     async def request(self, subject: str, data: bytes, timeout: float) -> bytes:
         await self._hop()
@@ -158,7 +179,10 @@ class Connection:
         return self._network.store(task, data)
 
     async def append(self, task: str, data: bytes, event_type: str, expected: int) -> int:
+        restarts = self._network.restarts
         await self._hop()
+        if restarts != self._network.restarts:
+            raise Unavailable("the connection is down")
         self._pass("before", event_type)
         seq = self._store(task, data, expected)
         self._pass("after", event_type)
@@ -184,6 +208,10 @@ class Connection:
         await self._hop()
         messages = self._network.messages if only is None else {only: self._network.messages.get(only, [])}
         return {task: len(own) for task, own in messages.items() if task and own and subjects.is_name(task)}
+
+    async def gaps(self) -> int:
+        await self._hop()
+        return self._network.last_seq - len(self._network.messages[None])
 
     async def remove(self, seq: int) -> None:
         await self._hop()

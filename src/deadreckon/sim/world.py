@@ -13,6 +13,7 @@ from anyio.abc import TaskGroup, TaskStatus
 
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
+from deadreckon.runtime import marks, survey
 from deadreckon.runtime.access import OpenStore
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import alongside, task_group
@@ -59,6 +60,7 @@ class World:
         home.host = digest(home.path.name.encode())[:10]  # so that a seed alone decides every id
         machine = self.machine.skewed(skew) if skew else self.machine
         worker, alive = home.enlist(self.machine.random_bytes(6).hex())
+        connection.marks = marks.Marks(marks.folder_for(settings), durable=False)
         log = Log(connection, connection, machine)
         process = Process(Context(settings, home, worker, connection, log, self.open_store, machine), connection, alive)
         self.processes.append(process)
@@ -67,6 +69,9 @@ class World:
             process.switch.govern()
             with process.scope:
                 async with log.following(scope) if follows else nullcontext(), task_group() as group:
+                    if self.network.restarts:
+                        await survey.survey(log)
+                    group.start_soon(survey.after_each_reconnection, log)
                     for service in services:
                         await group.start(service(process.context))
                     task_status.started()

@@ -17,7 +17,7 @@ from deadreckon.host.locks import Lock
 from deadreckon.host.nats_accounts import JANITOR
 from deadreckon.projections import status
 from deadreckon.projections.task import Task
-from deadreckon.runtime import logins, outages
+from deadreckon.runtime import logins, outages, survey
 from deadreckon.runtime.connection import connect
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import alongside, task_group
@@ -49,6 +49,7 @@ async def create(settings: Settings, path: Path) -> dict[str, Any]:
     """Safe while tasks run. A task's key is made before its first event, so the keys are read last."""
     async with _connected(settings) as context:
         await outages.refuse_half_restored(context.log)
+        await survey.survey(context.log)  # or the backup would hide a loss
         taken, keys, tasks, events = datetime.fromtimestamp(context.machine.now(), UTC), context.home.keys, set(), 0
         with backup_file.writing(path) as backup:
             backup.add(Header(backup_file.VERSION, taken))
@@ -77,24 +78,50 @@ async def restore(settings: Settings, path: Path) -> dict[str, Any]:
     async with _connected(settings) as context:
         log, begun, master = context.log, f"begun {end.digest}".encode(), context.home.keys / "master.key"
         mark = await log.patiently(partial(log.stream.last, RESTORE_MARK))
-        if mark.data != begun if mark else await log.patiently(partial(log.stream.last, None)):
-            raise Refused("this server has events already, and a restore destroys nothing. Use a new home or cluster.")
+        if mark.data != begun if mark else not await _has_only_stand_ins(log):
+            raise Refused(
+                "this server has events already, and a restore destroys nothing. Use a new home or cluster, "
+                "or stop the server and move its data (nats/ in the home) away."
+            )
         if master.exists() and master.read_bytes() != keys.get("master.key") and any(master.parent.glob("tasks/*")):
             raise Refused(f"{master} is not the backup's, and a restore destroys nothing. Move that folder away.")
         begun_at = mark.seq if mark else await _copy(log, RESTORE_MARK, begun, 0)
+        while (page := await log.patiently(partial(log.stream.read, None, 0, 1))) and page[0].seq < begun_at:
+            await log.patiently(partial(log.stream.remove, page[0].seq))
         for name, data in keys.items():
             # A token that was revoked here stays revoked.
             files.write_file(context.home.keys / name, data, replace=not name.startswith("tokens/"))
         tasks = await _copy_messages(log, path)
-        held = [task for task in sorted(tasks) if await _hold(context, task, header.taken)]
+        marked = log.marks.tasks() if log.marks else ()  # this home may know of tasks that the backup lacks
+        held = [task for task in sorted({*tasks, *marked}) if await _hold(context, task, header.taken)]
         await _copy(log, RESTORE_MARK, outages.RESTORE_FINISHED, begun_at)
     return {"taken": header.taken, "tasks": len(tasks), "held": held}
 
 
-async def _copy(log: Log, task: str, data: bytes, expected: int) -> int:
-    event_type = "unreadable"
+async def _has_only_stand_ins(log: Log) -> bool:
+    """Whether it is empty, but for what this home's marks have put in place of tasks that vanished, and will again."""
+    unheld: set[str] = set()
+    async for page in log.history(None):
+        for stored in page:
+            if log.marks is None or (kept := log.marks.kept(stored.task)) is None:
+                return False
+            if stored.data == kept.data:
+                unheld |= {stored.task} if isinstance(kept.body, ev.TaskSubmitted) else set()
+            elif _type_of(stored.data) in (ev.TaskHeld.TYPE, ev.StepOrdered.TYPE):
+                unheld.discard(stored.task)
+            else:
+                return False
+    return not unheld
+
+
+def _type_of(data: bytes) -> str:
     with suppress(envelope.Unreadable):
-        event_type = re.sub(r"\W", "_", envelope.decode(data).envelope.type, flags=re.ASCII)[:64]
+        return re.sub(r"\W", "_", envelope.decode(data).envelope.type, flags=re.ASCII)[:64]
+    return "unreadable"
+
+
+async def _copy(log: Log, task: str, data: bytes, expected: int) -> int:
+    event_type = _type_of(data)
     while True:
         with suppress(Conflict):
             return await log.patiently(partial(log.stream.append, task, data, event_type, expected))
@@ -133,6 +160,7 @@ async def _hold(context: Context, task_id: str, taken: datetime) -> bool:
     now = context.machine.now()
     # Folders on the workers remember the lost leases, and no task has taken one a second since 1970.
     hold = ev.TaskHeld(taken, epoch=int(now))
-    async with context.log.open(task_id) as task:
-        await task.append(JANITOR, lambda t: hold if t.readable and t.hold is None and _was_live(t, now) else None)
+    async with context.log.open(task_id, must_exist=False) as task:
+        if task.state.exists:
+            await task.append(JANITOR, lambda t: hold if t.readable and t.hold is None and _was_live(t, now) else None)
         return task.state.hold is not None

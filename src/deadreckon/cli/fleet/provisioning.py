@@ -19,6 +19,7 @@ from deadreckon.storage import files, locations, versions
 ROLE = "arn:aws:iam::role/worker"
 _MANIFEST = "fleet.json"
 _VERSION = 1
+_USERS = (*SERVICE_RIGHTS, JANITOR)
 _NODE = re.compile(r"([A-Za-z0-9][A-Za-z0-9.-]{0,252})(?::(\d{1,5}))?")
 _CLIENT_PORT = 4222
 _ROUTE_PORT_OFFSET = 2000
@@ -76,11 +77,15 @@ def _store_files() -> Iterator[tuple[str, bytes]]:
     yield "control/aws-credentials", f"[default]\naws_access_key_id={access}\naws_secret_access_key={secret}\n".encode()
 
 
+def _seed_file(user: str) -> str:
+    return f"{'control' if user == JANITOR else user}/{user}.nk"
+
+
 def _files(folder: Path, nodes: Sequence[Node]) -> Iterator[tuple[str, bytes]]:
     authority, issuer = Authority(), nats_accounts.new_seed("account")
-    seeds = {user: nats_accounts.new_seed("user") for user in (*SERVICE_RIGHTS, JANITOR)}
+    seeds = {user: nats_accounts.new_seed("user") for user in _USERS}
     for user, seed in seeds.items():
-        yield f"{'control' if user == JANITOR else user}/{user}.nk", seed + b"\n"
+        yield _seed_file(user), seed + b"\n"
     public = {user: nats_accounts.public_key(seed) for user, seed in seeds.items()}
     accounts = nats_accounts.for_a_fleet(public, nats_accounts.public_key(issuer))
     names = [f"nats-{number}" for number in range(1, len(nodes) + 1)]
@@ -103,6 +108,22 @@ def _read_manifest(folder: Path) -> object:
         ) from error
 
 
+def _renew_accounts(folder: Path, count: int) -> None:
+    """They are what this release's services need. The rest of a node's file stays as its operator left it."""
+    issuer = nats_accounts.public_key((folder / "keys" / nats_accounts.ISSUER_FILE).read_bytes())
+    public = {user: nats_accounts.public_key((folder / _seed_file(user)).read_bytes()) for user in _USERS}
+    for path in (folder / f"nats-{number}/nats.conf" for number in range(1, count + 1)):
+        try:
+            config = json.loads(path.read_bytes())
+        except ValueError as error:
+            raise Refused(f"{path} is no longer JSON ({error}), so its accounts cannot be renewed. Mend it.") from error
+        files.write_file(path, _json(config | nats_accounts.for_a_fleet(public, issuer)))
+
+
+def _lacks_accounts(folder: Path) -> bool:
+    return any(nats_accounts.OWNERS.encode() not in path.read_bytes() for path in folder.glob("nats-*/nats.conf"))
+
+
 def init(folder: Path, named_nodes: str) -> dict[str, Any]:
     """Harmless on a folder that it has set up before."""
     nodes = _nodes(named_nodes)
@@ -114,6 +135,8 @@ def init(folder: Path, named_nodes: str) -> dict[str, Any]:
     created = not (folder / _MANIFEST).exists()
     if not created and _read_manifest(folder) != manifest:
         raise Refused(f"{folder} holds a fleet with other nodes. Name a new folder, and restore a backup to that one.")
+    if not created and _lacks_accounts(folder):
+        _renew_accounts(folder, len(nodes))
     if created:
         if (folder / "keys/master.key").exists():
             raise Refused(f"{folder} holds keys that are in use, and no {_MANIFEST}. Name a new folder.")

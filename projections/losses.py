@@ -1,0 +1,86 @@
+"""The hold on a task whose log has lost events, and what people and the model are told of any hold."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+
+from msgspec.structs import replace
+
+from deadreckon.projections import ledger
+from deadreckon.projections.bookkeeping import add, evolve_operation
+from deadreckon.projections.ledger import Attempt, Operation
+from deadreckon.projections.task import Task
+from deadreckon.schemas.events import LostAttempt, OperationEvent, OperationResolved, TaskHeld
+from deadreckon.schemas.values import Payload
+
+_ATTEMPTS_A_HOLD = 200
+_ATTEMPTS_TOLD = 20
+_REASON = "the log lost this call, with its arguments and its result"
+
+
+def attempt_of(op: Operation) -> LostAttempt:
+    """With no arguments it can be neither sent again nor looked up, so only a person settles it."""
+    contract = replace(op.attempts[-1].contract, key_ttl=None, lookup=False, settle_within=None)
+    fingerprint = None if op.by_person or contract.repeatable else op.fingerprint
+    return LostAttempt(op.id, op.tool, op.key, contract, fingerprint, op.name, op.digest)
+
+
+def missing(task: Task, attempts: Iterable[LostAttempt]) -> list[LostAttempt]:
+    known = {op.key for op in task.operations.values()}
+    return [*{each.key: each for each in attempts if each.key not in known}.values()]
+
+
+def hold(task: Task, era: int, reached: int, lost: list[LostAttempt], now: float) -> TaskHeld:
+    """For a log that is known to have come as far as `reached` in that era. If not all of `lost` fit, ask again."""
+    lost = lost[:_ATTEMPTS_A_HOLD]
+    if len({each.op for each in lost} - task.operations.keys()) < len(lost):
+        lost = [replace(each, op=task.op_id(ahead)) for ahead, each in enumerate(lost, 1)]
+    # Folders on the workers remember the lost leases, and each of those took an event.
+    epoch = max(int(now), max(era, task.epoch) + reached + 1)
+    since = task.hold.since if task.hold else datetime.fromtimestamp(task.updated_at, UTC)
+    return TaskHeld(since, epoch, reached, tuple(lost))
+
+
+def stand_in(task: Task, held: TaskHeld, at: float, actor: str) -> None:
+    """So that the repeat guard, or a program's name for the call, finds it when it is made again."""
+    for each in (each for each in held.attempts if each.op not in task.operations):
+        op = Operation(each.op, each.key, each.tool, Payload({}), task.owner, at, halted=True)
+        op.name, op.digest, op.fingerprint, op.changed_n = each.name, each.digest, each.fingerprint, task.n
+        add(task, op)
+        task.lost.add(op.id)
+        ledger.cast_doubt(op, Attempt(1, held.since.timestamp(), 0, "", each.contract, "lost", _REASON, at), at, actor)
+        if each.fingerprint is not None:
+            task.by_fingerprint.setdefault(each.fingerprint, []).append(op)
+        if each.name is not None and each.name not in task.steps:
+            task.calls[each.name] = op
+
+
+def evolve_stand_in(task: Task, body: OperationEvent, at: float, actor: str) -> None:
+    """If it did not happen, whoever made the call makes it anew."""
+    op = task.operations[body.op]
+    evolve_operation(task, replace(body, retry=False) if isinstance(body, OperationResolved) else body, at, actor)
+    if op.state == "failed" and task.calls.get(op.name or "") is op:
+        del task.calls[op.name or ""]
+
+
+def reason(held: TaskHeld) -> str:
+    since = f"{held.since:%Y-%m-%d %H:%M:%S} UTC"
+    if held.reached is None:
+        return f"it came back from a backup, and what it did after {since} is lost"
+    return f"the server lost part of its log, which had reached event {held.reached}; what it did after {since} is gone"
+
+
+def evidence(task: Task) -> list[str]:
+    lost = [op for op in task.open.values() if op.id in task.lost]
+    return [f"lost: an attempt of {op.id} {op.tool}, with the key {op.key}" for op in lost[-_ATTEMPTS_TOLD:]]
+
+
+def command(task_id: str, held: TaskHeld) -> str:
+    return f'deadreckon {"release" if held.reached is None else "repair"} {task_id} --note "..."'
+
+
+def note(held: TaskHeld | None) -> str:
+    if held is None or held.reached is None:
+        return "The record came back from a backup, so you may have done more than you remember. "
+    tools = ", ".join(each.tool for each in held.attempts[-_ATTEMPTS_TOLD:])
+    called = f"In that part you called: {tools}. " if tools else ""
+    return f"Part of the record was lost, so you may have done more than you remember. {called}"
