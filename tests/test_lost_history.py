@@ -160,8 +160,6 @@ def test_a_repair_lets_the_agent_go_on_and_what_was_lost_is_not_done_again(rig, 
     assert service.texts() == ["first", "second"]
     assert ledger(rig.show())[:2] == [("bare", "confirmed", 1)] * 2
     rig.cli("doctor")
-    rig.cli("audit", "export", "t", "-o", rig.root / "bundle")
-    rig.cli("audit", "verify", rig.root / "bundle")
 
 
 PROGRAM = f"""

@@ -36,7 +36,7 @@ _MESSAGES_A_PAGE = 4096
 class _Request(Struct, forbid_unknown_fields=True):
     """The part of JetStream's API that a client needs."""
 
-    seq: Annotated[int, Meta(ge=0, lt=2**63)] = 0
+    seq: Annotated[int, Meta(ge=0, le=2**62)] = 0
     next_by_subj: str = ""
     last_by_subj: str = ""
     batch: Annotated[int, Meta(ge=0)] = 0
@@ -135,8 +135,10 @@ class OwnTasks:
                 else:
                     ask = self._info if endpoint == "STREAM.INFO" else self._message
                     await reply(msgspec.json.encode(await ask(token, request)))
-        except (DeadreckonError, KeyError, OSError, RecursionError, UnicodeError, msgspec.DecodeError) as error:
-            why = str(error) if isinstance(error, msgspec.DecodeError) else "control cannot read this for the token now"
+        except Exception as error:
+            # Any other error's words may be about another's task.
+            invalid = isinstance(error, msgspec.DecodeError | RecursionError | UnicodeError)
+            why = str(error) if invalid else f"control cannot read this for the token ({rpc.problem(error).code})"
             problem = {"code": 503, "err_code": jetstream.UNAVAILABLE, "description": why[:200]}
             await reply(msgspec.json.encode({"error": problem}), {"Status": "500"})
 
