@@ -1,5 +1,7 @@
 # A whole fleet on one host. See docs/operating.md. It needs Docker Engine 26 or later.
 #
+#   sudo install -m 644 executor.apparmor /etc/apparmor.d/deadreckon   # these two on a host with AppArmor
+#   sudo apparmor_parser -r /etc/apparmor.d/deadreckon
 #   docker compose up --detach --wait --scale executor=3
 #   docker compose run --rm cli doctor
 #
@@ -164,8 +166,8 @@ services:
     hostname: worker
     pid: service:snapshotter
     depends_on: {snapshotter: {condition: service_healthy, restart: true}}
-    # Docker's own profiles forbid the namespaces and mounts that bubblewrap makes.
-    security_opt: [seccomp=unconfined, apparmor=unconfined, systempaths=unconfined]
+    # Docker's own profiles forbid the namespaces and mounts that bubblewrap makes. Ours is executor.apparmor.
+    security_opt: [seccomp=unconfined, "apparmor=${DEADRECKON_APPARMOR:-deadreckon-executor}", systempaths=unconfined]
     env_file: [{path: tools.env, required: false}] # what your tools need
     environment:
       <<: *settings

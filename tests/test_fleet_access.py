@@ -134,7 +134,7 @@ async def test_no_token_and_a_made_up_one(fleet):
 async def test_a_revoked_token_is_refused_and_its_subscriptions_end(fleet):
     token = fleet.token("leaver", "submit")
     async with stock_client(fleet, token) as (client, _):
-        await client.subscribe("deadreckon.committed.*")
+        await client.subscribe(f"{subjects.own_feeds(token.split('_')[1])}.>")
         await anyio.to_thread.run_sync(fleet.cli, "token", "revoke", "leaver")
         await until(lambda: client.is_closed)
 
@@ -188,6 +188,8 @@ def test_roles_and_the_actor_on_an_event(fleet):
     query = f"SELECT type, actor FROM events WHERE task = 'pay' AND type IN {kinds} ORDER BY n"
     assert [row["actor"] for row in fleet.cli("sql", query, "--json", token=cy).json] == ["ada", "bo"]
     fleet.cli("restore", "pay", "--to", fleet.rig.root / "hers", token=ada)
+    assert [task["id"] for task in fleet.cli("list", "--json", token=ada).json] == ["pay"]
+    assert "no task pay" in fleet.cli("show", "pay", token=fleet.token("di", "submit"), status=1).err
 
 
 async def test_a_client_can_write_no_event_and_hear_no_reply_of_another(fleet):

@@ -69,7 +69,15 @@ def test_the_commands_show_only_its_own(team):
 
     assert (listed("ada"), listed("bo"), listed("cy")) == ({"hers"}, {"his"}, {"hers", "his"})
     out = team.rig.root / "out"
-    reads = [["show"], ["events"], ["replay"], ["report"], ["result", "op-1"], ["restore", "--to", out], ["fork"]]
+    reads = [
+        ["show"],
+        ["events"],
+        ["replay"],
+        ["report"],
+        ["result", "op-1"],
+        ["restore", "--to", out],
+        ["fork", "--id", "copy"],
+    ]
     for name, *rest in (*reads, ["send", "hi"], ["stop"], ["resume"], ["pin"]):
         refused = team.cli("ada", name, "his", *rest, status=1)
         assert SECRET not in refused.out + refused.err

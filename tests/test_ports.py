@@ -162,7 +162,9 @@ async def test_long_histories_come_in_pages(nats_url):
             seq = await stream.append("a", bytes(900_000), "x", seq)
         page = await stream.read("a", 0)
         assert 1 < len(page) < 12
-        assert len(page) + len(await stream.read("a", page[-1].seq)) == 12
+        while more := await stream.read("a", page[-1].seq):
+            page += more
+        assert [stored.seq for stored in page] == list(range(1, 13))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """What we ask of a NATS server, and what we spare it."""
 
+import json
+
 import anyio
 import pytest
 
@@ -24,6 +26,17 @@ def test_a_server_whose_syncing_we_cannot_see_needs_the_users_word(rig):
     rig.cli(*run)
     findings = {each["check"]: each["result"] for each in rig.cli("doctor", "--json").json}
     assert findings["syncing"] == "not enforced"
+
+
+def test_init_renews_the_accounts_of_an_older_fleet_and_keeps_the_rest(rig):
+    init, path = ("fleet", "init", rig.root / "fleet", "--nodes", "a.internal"), rig.root / "fleet/nats-1/nats.conf"
+    rig.cli(*init)
+    new = json.loads(path.read_text()) | {"max_connections": 99}
+    path.write_text(json.dumps(new | {"accounts": {}}))
+
+    rig.cli(*init)
+
+    assert json.loads(path.read_text()) == new
 
 
 @pytest.mark.slow

@@ -35,8 +35,12 @@ class Witness:
         if state.strays:
             return False
         mark, messages = mark_of(state.era, state.n, state.seq, state.hash), state.messages
+        if not await log.has(state.id, mark):
+            return False
+        async for page in log.history(state.id, mark.seq):  # or these could make up for earlier ones that are lost
+            messages += len(page)
         count = (await log.patiently(partial(log.stream.tasks, state.id))).get(state.id, 0)
-        return count >= messages and await log.has(state.id, mark)
+        return count >= messages
 
     async def remedy(self, seal: Callable[[TaskHeld], Event]) -> Event | None:
         """What the log needs next, if it has lost events: its first event or its tombstone back, or a hold."""
