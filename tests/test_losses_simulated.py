@@ -27,6 +27,7 @@ async def go_on(bench):
             await bench.command("resolve", op=item.op, verdict="happened", note="it is there")
         if not items:
             return task.state
+    raise AssertionError(f"it still needs a person: {items}")
 
 
 @pytest.mark.parametrize("first", range(1, 13))

@@ -70,7 +70,7 @@ class Log:
     ) -> None:
         self.folds, self.marks = folds, stream.marks
         self.stream, self.bus, self.machine, self.mask = stream, bus, machine, mask or Mask()
-        self.restore_begun = anyio.Event()
+        self.restore_begun, self.reconnected = anyio.Event(), anyio.Event()
         self.scope: str | None = None
         self.trouble: Trouble | None = None
         self.on_event: list[Callable[[Stored], None]] = []
@@ -179,6 +179,7 @@ class Log:
 
     async def _take_stock(self) -> None:
         """A server that has lost its newest events gives out their sequences anew."""
+        self.reconnected.set()
         for task in [task for task in self._tasks.values() if task.users]:
             with suppress(Damaged):
                 await task.refresh()

@@ -106,6 +106,8 @@ class Marks:
         with open(self._path(task, "marks"), "ab") as file:
             os.fsync(file.fileno())
         if with_name:
+            with suppress(FileNotFoundError), open(self._path(task, "event"), "rb") as first:
+                os.fsync(first.fileno())
             files.sync_folder(self._folder)
 
     def furthest(self, task: str) -> Mark | None:

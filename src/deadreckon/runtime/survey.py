@@ -16,7 +16,6 @@ from deadreckon.schemas import envelope
 from deadreckon.schemas.events import TaskErased, TaskSubmitted
 
 _TASKS_A_PAGE = 250
-_WATCH_SECONDS = 0.5
 
 
 async def begin(context: Context, group: TaskGroup) -> None:
@@ -84,10 +83,9 @@ async def _keep_first(log: Log, marks: Marks, task: str) -> None:
 
 
 async def after_each_reconnection(log: Log) -> None:
-    """A server loses data when it starts again."""
-    surveyed = log.bus.reconnections
+    """For a log that is following. A server loses data when it starts again."""
     while log.marks is not None:
-        await anyio.sleep(_WATCH_SECONDS)
-        if surveyed != (surveyed := log.bus.reconnections):
-            await outages.refuse_half_restored(log)
-            await survey(log, thorough=True)
+        await log.reconnected.wait()
+        log.reconnected = anyio.Event()
+        await outages.refuse_half_restored(log)
+        await survey(log, thorough=True)
