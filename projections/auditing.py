@@ -66,7 +66,8 @@ class Replay:
                 return
             case ev.TaskHeld():
                 since = body.since.isoformat(timespec="seconds")
-                yield f"event {n}: the log came back from a backup, and lacks whatever the task did after {since}"
+                cause = "came back from a backup" if body.reached is None else "lost events"
+                yield f"event {n}: the log {cause}, and lacks whatever the task did after {since}"
             case ev.TaskForked() if self.task.origin is not None:
                 yield (
                     f"event {n}: this is a fork. The claims and approvals of what it inherited are in the log of "

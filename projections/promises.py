@@ -153,6 +153,8 @@ class Checker(Struct):
             case ev.LeaseReleased() | ev.LeaseExpired() if body.epoch == self._lease:
                 self._lease = None
             case ev.TaskHeld():
+                for lost in body.attempts:
+                    self._operations.setdefault(lost.op, _Books(lost.tool))
                 self._admit_gap()
                 self._held, self._epoch = True, max(self._epoch, body.epoch)
             case ev.HoldReleased():

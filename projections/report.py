@@ -142,4 +142,4 @@ def _gaps(trail: Trail) -> Iterator[str]:
     for n in trail.position(ev.ChainRepaired):
         yield f"Event {n} repaired a break in the log, which may hide an action."
     for n in trail.position(ev.TaskHeld):
-        yield f"The log came back from a backup at event {n}, and lacks what the task did after the backup."
+        yield f"The log lost events or came back from a backup at event {n}, and lacks what the task did last."
