@@ -23,6 +23,10 @@ def session_policy(location: str, role_arn: str, task: str, role: Role) -> dict[
     ]
     if writable:
         statements.append({"Action": ["s3:PutObject"], "Resource": [f"{arn}/{part}" for part in writable]})
+    # For a bucket with a customer's key. The role's own policy says which keys; this allows them through S3 alone.
+    through_s3 = {"StringLike": {"kms:ViaService": ["s3.*"]}}
+    kms = ["kms:Decrypt", "kms:GenerateDataKey"] if writable else ["kms:Decrypt"]
+    statements.append({"Action": kms, "Resource": ["*"], "Condition": through_s3})
     return {"Version": "2012-10-17", "Statement": [{"Effect": "Allow", **statement} for statement in statements]}
 
 
@@ -41,10 +45,10 @@ class Issuer:
             issued = sts.assume_role(
                 RoleArn=self._role_arn,
                 RoleSessionName=f"{role}-{task}"[:64],
-                Policy=json.dumps(session_policy(self._location, self._role_arn, task, role)),
+                Policy=json.dumps(session_policy(self._location, self._role_arn, task, role), separators=(",", ":")),
                 DurationSeconds=LIFETIME_SECONDS,
             )["Credentials"]
         # AWS's own endpoint is left for the worker to find, since it depends on the bucket.
-        endpoint = None if store.meta.endpoint_url.endswith(".amazonaws.com") else store.meta.endpoint_url
+        endpoint = None if s3.is_aws(store.meta.endpoint_url) else store.meta.endpoint_url
         secrets = issued["AccessKeyId"], issued["SecretAccessKey"], issued["SessionToken"]
         return Credentials(*secrets, endpoint, store.meta.region_name, LIFETIME_SECONDS)

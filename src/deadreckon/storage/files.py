@@ -1,5 +1,7 @@
 """Durable, private files."""
 
+import errno
+import fcntl
 import os
 import secrets
 from collections.abc import Iterator
@@ -7,11 +9,25 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+TEMPORARY = ".tmp-"
+
+
+def sync(descriptor: int) -> None:
+    """On macOS, fsync leaves the data in the drive's cache."""
+    if (full_sync := getattr(fcntl, "F_FULLFSYNC", None)) is not None:
+        try:
+            fcntl.fcntl(descriptor, full_sync)
+            return
+        except OSError as error:
+            if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):  # as network file systems answer
+                raise
+    os.fsync(descriptor)
+
 
 def sync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync(descriptor)
     finally:
         os.close(descriptor)
 
@@ -31,13 +47,13 @@ def for_the_user_alone(name: str, flags: int) -> int:
 def write_file(path: Path, data: bytes, *, replace: bool = True, durable: bool = True) -> bool:
     """Write all of it or none of it, for the user's eyes only. False if it exists and `replace` is off."""
     make_folder(path.parent)
-    temporary = path.with_name(f".tmp-{secrets.token_hex(8)}")
+    temporary = path.with_name(TEMPORARY + secrets.token_hex(8))
     try:
         with open(temporary, "xb", opener=for_the_user_alone) as file:
             file.write(data)
             file.flush()
             if durable:
-                os.fsync(file.fileno())
+                sync(file.fileno())
         try:
             (os.replace if replace else os.link)(temporary, path)
             written = True
@@ -54,12 +70,12 @@ def write_file(path: Path, data: bytes, *, replace: bool = True, durable: bool =
 @contextmanager
 def appearing(path: Path) -> Iterator[BinaryIO]:
     """A file too large for `write_file`. It appears only when it is whole, and only its owner can read it."""
-    temporary = path.with_name(f".tmp-{secrets.token_hex(8)}")
+    temporary = path.with_name(TEMPORARY + secrets.token_hex(8))
     try:
         with open(temporary, "xb", opener=for_the_user_alone) as file:
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            sync(file.fileno())
         temporary.rename(path)
         sync_folder(path.parent)
     finally:

@@ -4,11 +4,15 @@ Denying delete does not stop an overwrite. So every read asks for an object's ol
 versioned bucket no worker can change or remove.
 """
 
+import base64
 import functools
+import hashlib
+import io
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import urlsplit
 
 import boto3
 from botocore.config import Config
@@ -23,9 +27,8 @@ _CONFIG = Config(
     connect_timeout=10,
     read_timeout=60,
     max_pool_connections=16,
-    request_checksum_calculation="when_required",
-    response_checksum_validation="when_required",
 )
+_OLD_CHECKSUMS = Config(request_checksum_calculation="when_required", response_checksum_validation="when_required")
 _CONFLICT_TRIES = 3
 _session_lock = threading.Lock()
 
@@ -35,13 +38,35 @@ def _shared_session() -> boto3.Session:
     return boto3.Session()
 
 
+def is_aws(endpoint: str) -> bool:
+    return (urlsplit(endpoint).hostname or "").endswith((".amazonaws.com", ".amazonaws.com.cn", ".api.aws"))
+
+
+def _add_md5(params: dict[str, Any], **_: object) -> None:
+    body = params.get("Body", b"")
+    file = io.BytesIO(body) if isinstance(body, bytes) else body
+    digest = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).digest()
+    file.seek(0)
+    params["ContentMD5"] = base64.b64encode(digest).decode()
+
+
+def new_client(session: Any, service: str, config: Config, **options: Any) -> Any:
+    """A bucket with Object Lock needs a checksum. AWS gets boto3's own; other stores may know only Content-MD5."""
+    made = session.client(service, config=config, **options)
+    if service == "s3" and not is_aws(made.meta.endpoint_url):
+        made = session.client(service, config=config.merge(_OLD_CHECKSUMS), **options)
+        made.meta.events.register("provide-client-params.s3.PutObject", _add_md5)
+    return made
+
+
 def client(service: str, credentials: Credentials | None = None) -> Any:
     if credentials is None:
-        return boto3.Session().client(service, config=_CONFIG)  # type: ignore[call-overload]
+        return new_client(boto3.Session(), service, _CONFIG)
     with _session_lock:  # a session is slow to make, and not safe to share
-        return _shared_session().client(  # type: ignore[call-overload]
+        return new_client(
+            _shared_session(),
             service,
-            config=_CONFIG,
+            _CONFIG,
             endpoint_url=credentials.endpoint,
             region_name=credentials.region,
             aws_access_key_id=credentials.access_key,

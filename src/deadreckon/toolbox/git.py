@@ -6,7 +6,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -14,17 +14,20 @@ from typing import Any
 
 from deadreckon.errors import ToolError
 from deadreckon.settings import command_environment, without_login
-from deadreckon.tools import Call, Rejected, Tool, tool
+from deadreckon.tools import Call, Rejected, Tool, Uncertain, tool
 
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+_REFUSAL = re.compile(r"^!\t.*\t(\[(remote )?rejected\].*)", re.MULTILINE)
+# What a server says to a request whose twin has moved the branch, or is moving it.
+_CONTENDED = re.compile(r"failed to (update|delete|lock)|(cannot|unable to) lock|old value|already exists|transaction")
 
 
 class _Git:
     def __init__(self, url: str, timeout: float) -> None:
         self.url, self._timeout = url, timeout
 
-    def run(self, folder: Path | str, *arguments: str) -> "subprocess.CompletedProcess[str]":
-        environment = command_environment(os.environ) | {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
+    def run(self, folder: Path | str, *arguments: str, **variables: str) -> "subprocess.CompletedProcess[str]":
+        environment = command_environment(os.environ) | {"GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"} | variables
         pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         command = ["git", "-C", str(folder), *arguments]
         with subprocess.Popen(command, env=environment, start_new_session=True, errors="replace", **pipes) as process:
@@ -59,7 +62,7 @@ class _Git:
         lines = (line.split("\t") for line in self.output(folder, "ls-remote", "--", self.url, ref).splitlines())
         return next((commit for commit, name in lines if name == ref), "")
 
-    def swap(self, folder: Path, ref: str, old: str, new: str) -> None:
+    def swap(self, folder: Path, ref: str, old: str, new: str, landed: Callable[[], bool]) -> None:
         try:
             tip = self.tip(folder, ref)  # a push that fails does not say whether it ever connected
         except OSError as error:
@@ -67,11 +70,20 @@ class _Git:
         if tip != old:  # Git calls it a success if the branch is at `new`, and an undo would remove another's push
             raise Rejected(f"the branch is at {tip or 'no commit'}, and must be at {old or 'no commit yet'}")
         flags = ("--porcelain", "--no-follow-tags", "--no-recurse-submodules", f"--force-with-lease={ref}:{old}")
-        done = self.run(folder, "push", *flags, "--", self.url, f"{new}:{ref}")
-        if refusal := re.search(r"^!\t.*\t(\[(remote )?rejected\].*)", done.stdout, re.MULTILINE):
-            raise Rejected(f"{refusal[1]}; the branch must be at {old or 'no commit yet'}. {done.stderr}")
-        if done.returncode:
-            raise OSError(f"git push failed: {done.stderr}")
+        trace = folder / "curl.trace"
+        tracing = {"GIT_TRACE_CURL": str(trace), "GIT_TRACE_CURL_NO_DATA": "1", "GIT_TRACE_REDACT": "1"}
+        done = self.run(folder, "push", *flags, "--", self.url, f"{new}:{ref}", **tracing)
+        if not done.returncode:
+            return
+        refusal = _REFUSAL.search(done.stdout)
+        was_sent = refusal is None or bool(refusal[2])
+        if was_sent and landed():
+            return
+        # libcurl sends a request again if its connection dies, and so may a proxy. The first may yet land.
+        resent = trace.exists() and b"Connection died" in trace.read_bytes()
+        if refusal is None or (was_sent and (resent or _CONTENDED.search(refusal[1]))):
+            raise Uncertain(f"git push failed, and the remote does not show it so far: {done.stderr}")
+        raise Rejected(f"{refusal[1]}; the branch must be at {old or 'no commit yet'}. {done.stderr}")
 
     def holds(self, folder: Path, ref: str, commit: str) -> bool:
         """Whether the remote branch is at this commit or has moved on from it."""
@@ -116,7 +128,7 @@ def git_push(
         with checked(call, branch, commit, expected or commit) as (folder, ref):
             if git.run(folder, "merge-base", "--is-ancestor", expected or commit, commit).returncode:
                 raise Rejected("the commit is not in the workspace, or does not descend from `expected`")
-            git.swap(folder, ref, expected, commit)
+            git.swap(folder, ref, expected, commit, lambda: git.holds(folder, ref, commit))
         return {"branch": branch, "commit": commit, "previous": expected}
 
     @push.lookup
@@ -128,7 +140,8 @@ def git_push(
     @push.undo
     def put_back(call: Call, branch: str, commit: str, expected: str = "") -> dict[str, str]:
         with checked(call, branch, commit) as (folder, ref):
-            git.swap(folder, ref, commit, expected)  # refused if anyone has pushed since
+            # Refused if anyone has pushed since.
+            git.swap(folder, ref, commit, expected, lambda: not git.holds(folder, ref, commit))
         return {"branch": branch, "commit": expected}
 
     return push.declare(

@@ -16,6 +16,7 @@ from deadreckon.errors import ToolError
 from deadreckon.tools import Call, Rejected, Tool, tool
 
 _TIMEOUT_SECONDS = 60
+_KEY_HEADER = "X-Deadreckon-Key"
 
 
 def _refusal(code: int, text: bytes | str) -> Rejected:
@@ -55,7 +56,8 @@ def send_mail(
         ):
             raise Rejected(f"name one or more plain addresses that match: {', '.join(allow_recipients)}")
         message["Date"] = formatdate()
-        message["Message-ID"] = f"<{call.key}@{sender_address.rpartition('@')[2]}>"  # for a person to search by
+        message["Message-ID"] = f"<{call.key}@{sender_address.rpartition('@')[2]}>"
+        message[_KEY_HEADER] = call.key  # for a person to search by; Amazon SES replaces the Message-ID
         message.set_content(body)
         return message
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from deadreckon.toolbox.web import is_refusal
 from deadreckon.tools import Call, Rejected, Tool, Uncertain, tool
 
 _METADATA = "deadreckon-key"
@@ -20,6 +21,10 @@ def _source(call: Call, path: str) -> Path:
     return source
 
 
+def _is_ours(found: dict[str, Any], key: str | None) -> bool:
+    return bool({field.lower(): value for field, value in found["Metadata"].items()}.get(_METADATA, "") == key)
+
+
 def s3_put(
     bucket: str,
     prefix: str = "",
@@ -34,26 +39,21 @@ def s3_put(
     from botocore import exceptions
     from botocore.config import Config
 
-    config = Config(
-        retries={"total_max_attempts": 1},
-        read_timeout=_TIMEOUT_SECONDS,
-        request_checksum_calculation="when_required",
-        response_checksum_validation="when_required",
-    )
-    client = boto3.Session().client("s3", config=config, **client_options)
+    from deadreckon.storage.s3 import new_client, status_of
 
-    def status_of(error: exceptions.ClientError) -> int:
-        return error.response["ResponseMetadata"]["HTTPStatusCode"]
+    config = Config(retries={"total_max_attempts": 1}, read_timeout=_TIMEOUT_SECONDS)
+    client = new_client(boto3.Session(), "s3", config, **client_options)
 
-    def ours(key: str, to: str) -> list[dict[str, str]]:
+    def head(to: str) -> dict[str, Any] | None:
         try:
-            head = client.head_object(Bucket=bucket, Key=prefix + to)
+            return dict(client.head_object(Bucket=bucket, Key=prefix + to))
         except exceptions.ClientError as error:
             if status_of(error) == 404:
-                return []
+                return None
             raise  # without the right to list, a missing object is a 403, which proves nothing
-        marker = {field.lower(): value for field, value in head["Metadata"].items()}.get(_METADATA)
-        return [{"bucket": bucket, "key": prefix + to, "etag": head["ETag"]}] if marker == key else []
+
+    def receipt(to: str, found: dict[str, Any]) -> dict[str, str]:
+        return {"bucket": bucket, "key": prefix + to, "etag": found["ETag"]}
 
     description = f"Upload a file from the workspace as a new object under s3://{bucket}/{prefix}."
 
@@ -71,23 +71,28 @@ def s3_put(
             raise Rejected(str(error)) from error
         except exceptions.ClientError as error:
             if status_of(error) == 412:  # the object in the way may be our own first attempt
-                if found := ours(call.key, to):
-                    return found[0]
+                if (found := head(to)) is None:
+                    raise Uncertain(f"{prefix + to} was in the way, and cannot be seen now") from error
+                if _is_ours(found, call.key):
+                    return receipt(to, found)
                 raise Rejected(f"{prefix + to} exists already. Choose another name.") from error
-            if 400 <= status_of(error) < 500:
-                raise Rejected(str(error), retry_after=0 if status_of(error) in (409, 429) else None) from error
+            if is_refusal(status_of(error)):
+                raise Rejected(str(error), retry_after=0 if status_of(error) == 429 else None) from error
             raise Uncertain(str(error)) from error
-        return {"bucket": bucket, "key": prefix + to, "etag": done["ETag"]}
+        return receipt(to, done)
 
     @put.lookup
     def find(call: Call, to: str) -> list[dict[str, str]]:
-        return ours(call.key, to)
+        return [receipt(to, found)] if (found := head(to)) and _is_ours(found, call.key) else []
 
     @put.undo
     def delete(call: Call, to: str) -> dict[str, str]:
-        if not (found := ours(str(call.undoes_key), to)):
+        if not ((found := head(to)) and _is_ours(found, call.undoes_key)):
             raise Rejected(f"{prefix + to} is no longer the object that was put")
-        client.delete_object(Bucket=bucket, Key=prefix + to, IfMatch=found[0]["etag"])
+        # In a versioned bucket, a delete that names no version only hides the object.
+        version = found.get("VersionId", "null")
+        which = {"IfMatch": found["ETag"]} if version == "null" else {"VersionId": version}
+        client.delete_object(Bucket=bucket, Key=prefix + to, **which)
         return {"deleted": prefix + to}
 
     return put.declare(

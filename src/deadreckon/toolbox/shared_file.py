@@ -54,7 +54,8 @@ def write_shared_file(
         if not root.is_dir():
             raise Rejected(f"the shared folder {root} is not there", retry_after=0)
         target = Path(os.path.realpath(root / path)) if "\0" not in path else root
-        inside = target.is_relative_to(root) and not target.is_relative_to(root / _RECORDS)
+        records = str(root / _RECORDS).lower()  # the disk may fold case
+        inside = target.is_relative_to(root) and not Path(str(target).lower()).is_relative_to(records)
         if not inside or (os.path.lexists(target) and not os.path.isfile(target)):
             raise Rejected(f"{path} is not a file in the shared folder")
         return target

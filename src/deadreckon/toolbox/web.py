@@ -19,6 +19,10 @@ _PAGES = 1000
 _DOUBTFUL_CLIENT_ERRORS = (408, 409, 499)
 
 
+def is_refusal(status: int) -> bool:
+    return 400 <= status < 500 and status not in _DOUBTFUL_CLIENT_ERRORS
+
+
 def _retry_after(headers: Mapping[str, str]) -> float | None:
     text = headers.get("retry-after", "")
     with suppress(ValueError):
@@ -77,7 +81,7 @@ class Web:
             following = response.links.get("next", {}).get("url")
             return Answer(status, content, str(target.join(following)) if following else None)
         reason = f"{status} {response.reason_phrase}: {response.headers.get('location') or str(content)[:1000]}"
-        if response.is_client_error and status not in _DOUBTFUL_CLIENT_ERRORS:
+        if is_refusal(status):
             raise Rejected(reason, retry_after=(retry_after or 0) if status == 429 else retry_after)
         raise Uncertain(reason, retry_after=retry_after)
 
