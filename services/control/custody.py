@@ -5,7 +5,7 @@ from functools import cached_property
 from deadreckon.errors import Refused
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import work
-from deadreckon.services.control import issuing
+from deadreckon.services.control import issuing, shared_store
 from deadreckon.services.control.keys import Keys
 from deadreckon.storage import locations
 from deadreckon.storage.repository import Repository
@@ -17,6 +17,7 @@ class Custody:
         self._context, self.keys = context, Keys(context.home)
         self.location, role = context.store_location, context.settings.store_role
         self.issuer = issuing.Issuer(self.location, role) if role and locations.is_s3(self.location) else None
+        shared_store.note_location(context)
 
     @cached_property
     def store(self) -> Store:
@@ -35,6 +36,8 @@ class Custody:
 
     async def access(self, request: work.GrantAccess) -> work.Access:
         def access() -> work.Access:
+            if request.role != "read":
+                shared_store.check_may_write(self._context, request.task)
             credentials = self.issuer.issue(request.task, request.role) if self.issuer else None
             return work.Access(self.keys.get(request.task), self.location, credentials)
 

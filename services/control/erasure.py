@@ -1,8 +1,10 @@
 """The janitor's other duty: removing all of a task. The tombstone comes first, so a second try can finish the first."""
 
+from collections.abc import Collection
 from functools import partial
+from pathlib import Path
 
-from deadreckon.errors import Refused
+from deadreckon.errors import Damaged, Refused, StoreError
 from deadreckon.host import traces
 from deadreckon.projections import memory, status
 from deadreckon.projections.task import Task
@@ -11,8 +13,10 @@ from deadreckon.runtime.log import TaskLog
 from deadreckon.runtime.ports import Stream
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.work import Erase, Erased
+from deadreckon.services.control import janitor, shared_store
 from deadreckon.services.control.keys import Keys
-from deadreckon.storage import locations
+from deadreckon.storage import disk_names, files
+from deadreckon.storage.repository import Repository
 from deadreckon.storage.store import Store
 
 
@@ -32,10 +36,21 @@ def _tombstone(request: Erase, now: float, task: Task) -> ev.TaskErased | None:
     return ev.TaskErased(request.note, sum(op.state == "confirmed" for op in outside), len(unknown))
 
 
-def _empty(store: Store, task: str) -> int:
-    names = [name for part in ("packs", "blobs") for name in store.listing(f"{locations.task_prefix(task)}{part}/")]
+def _list_own_objects(store: Store, task: str, keys: Keys, known_blobs: Collection[str], doomed: Path) -> None:
+    """Only the key tells them from another deployment's, so the list is kept for a try that comes after the key."""
+    try:
+        key = keys.get(task)
+    except Damaged:
+        return
+    files.write_file(doomed, "\n".join(Repository(store, task, key).own_objects(known_blobs)).encode())
+
+
+def _empty(store: Store, task: str, doomed: Path, now: float) -> int:
+    names = doomed.read_text().splitlines() if doomed.exists() else []
     for name in names:
         store.delete(name)
+    janitor.remove_litter(store, task, now)
+    doomed.unlink(missing_ok=True)
     return len(names)
 
 
@@ -46,11 +61,21 @@ async def erase(
     await task.append(actor, partial(_tombstone, request, context.machine.now()))
     log, state, events = context.log, task.state, 0
     assert state.erasure is not None
-    await context.machine.in_thread(partial(keys.destroy, state.id))
+    doomed, outage = context.home.keys / "erasing" / disk_names.name_of(state.id), None
+    try:
+        if not shared_store.is_also_the_originals(context, state.id):
+            blobs = await janitor.referenced_blobs(context, state.id)
+            await context.machine.in_thread(partial(_list_own_objects, store, state.id, keys, blobs, doomed))
+        await context.machine.in_thread(partial(keys.destroy, state.id))
+    except StoreError as error:  # what the log and the home hold need not wait for the store
+        outage = error
     async for page in log.history(state.id):
         for stored in page:
             if stored.data != state.erasure.data:
                 await log.patiently(partial(stream.remove, stored.seq))
                 events += 1
     await context.machine.in_thread(partial(traces.erase, context.home, state.id))
-    return Erased(state.id, events, await context.machine.in_thread(partial(_empty, store, state.id)))
+    if outage is not None:
+        raise StoreError(f"the key and the objects of {state.id} are still there, so erase it again: {outage}")
+    objects = await context.machine.in_thread(partial(_empty, store, state.id, doomed, context.machine.now()))
+    return Erased(state.id, events, objects)

@@ -20,9 +20,11 @@ from deadreckon.runtime.log import TaskLog
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.work import Clean, Cleaned
+from deadreckon.services.control import shared_store
 from deadreckon.snapshots import tree, upkeep
-from deadreckon.storage import files, payloads
+from deadreckon.storage import files, locations, payloads
 from deadreckon.storage.repository import Repository
+from deadreckon.storage.store import Store
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -30,6 +32,7 @@ T = TypeVar("T")
 ACTOR = "janitor"
 SCRUB_SECONDS = 30 * 86_400
 _CHECK_SECONDS = 60.0
+_LITTER_SECONDS = 3600
 
 
 class _Plan(NamedTuple):
@@ -66,11 +69,13 @@ class Cleanup:
             raise Refused(f"the log of {state.id} cannot be read, so nobody knows what it needs. See: deadreckon show")
         if state.hold is not None:  # what looks like an orphan may be the only record of its lost work
             return Cleaned(state.id, suspended=True)
+        if shared_store.is_also_the_originals(self._context, state.id):
+            raise Refused(shared_store.explanation(self._context, state.id))
         plan = await self._plan()
         if self._request.dry_run:
             return self._estimate(plan)
         event = await self._task.append(ACTOR, partial(self._announcement, plan))
-        await self._do(self._remove_litter)
+        await self._do(remove_litter, self._repository.store, state.id, self._now)
         if event is None and not state.retired and not plan.damage:
             return Cleaned(state.id, stored_bytes=self._repository.stored_bytes)
         started = event.body if event and isinstance(event.body, ev.CleanupStarted) else ev.CleanupStarted()
@@ -87,15 +92,19 @@ class Cleanup:
             raise
         live = self._marks.objects
         damaged = await self._do(upkeep.damaged_packs, repository, live) if request.scrub else []
-        damage = [f"pack {pack} is damaged" for pack in (*repository.unreadable, *damaged)]
-        if missing := len(live - repository.index.keys()):
+        missing = len(live - repository.index.keys())
+        # A pack that our key does not open may be another deployment's. It matters only if we lack something.
+        damage = [f"pack {pack} is damaged" for pack in (*(repository.unreadable if missing else ()), *damaged)]
+        if missing:
             damage.append(f"{missing} objects that snapshots need are missing")
         # A damaged pack is retired too, so that the next checkpoint stores its contents anew.
         packs = dict.fromkeys([*damaged, *upkeep.wasteful_packs(repository, live, self._old)])
         fresh = [pack for pack in packs if pack not in state.retired][: limits.CLEANUP_OBJECTS]
-        epoch, referenced = state.epoch, await self._referenced_blobs()
+        epoch, referenced = state.epoch, await referenced_blobs(self._context, state.id)
         if request.scrub:
-            unreadable = await self._do(lambda: [blob for blob in sorted(referenced) if not self._opens(blob)])
+            unreadable = await self._do(
+                lambda: [blob for blob in sorted(referenced) if not repository.opens_blob(blob)]
+            )
             damage += [f"blob {blob} is missing or damaged" for blob in unreadable]
         orphans = await self._do(self._orphans, referenced) if state.lease is None and state.exchange_over else {}
         return _Plan(expiring, tuple(fresh), orphans, epoch, tree.sample(damage))
@@ -128,7 +137,7 @@ class Cleanup:
         await self._mark()
         before = repository.stored_bytes
         removable = await self._do(upkeep.evacuate, repository, self._marks.objects)
-        unused = set(started.blobs) - await self._referenced_blobs()
+        unused = set(started.blobs) - await referenced_blobs(self._context, self._task.state.id)
         for name in (*map(repository.pack_name, removable), *(f"{repository.prefix}blobs/{blob}" for blob in unused)):
             await self._do(repository.store.delete, name)
         stored = repository.stored_bytes - sum(repository.listed[pack].size for pack in removable)
@@ -142,30 +151,25 @@ class Cleanup:
         await self._task.append(ACTOR, finish)
         return Cleaned(self._task.state.id, len(started.expired), len(removable) + len(unused), freed, stored, damage)
 
-    async def _referenced_blobs(self) -> set[str]:
-        pages = self._context.log.history(self._task.state.id)
-        return {blob async for page in pages for stored in page for blob in payloads.blobs_named_in(stored.data)}
-
-    def _opens(self, blob_id: str) -> bool:
-        try:
-            self._repository.get_blob(blob_id)
-        except (Damaged, ValueError):
-            return False
-        return True
-
     def _orphans(self, referenced: set[str]) -> dict[str, int]:
         """One that our key does not open is not ours to remove."""
         listing = self._repository.store.listing(f"{self._repository.prefix}blobs/")
         old = {name.rpartition("/")[2]: each.size for name, each in listing.items() if each.written_at <= self._old}
         unused = sorted(old.keys() - referenced)[: limits.CLEANUP_OBJECTS]
-        return {blob: old[blob] for blob in unused if self._opens(blob)}
+        return {blob: old[blob] for blob in unused if self._repository.opens_blob(blob)}
 
-    def _remove_litter(self) -> None:
-        store = self._repository.store
-        for part in ("packs", "blobs"):
-            for name, listed in store.listing(f"{self._repository.prefix}{part}/").items():
-                if name.rpartition("/")[2].startswith(".") and listed.written_at <= self._old:
-                    store.delete(name)
+
+async def referenced_blobs(context: Context, task: str) -> set[str]:
+    pages = context.log.history(task)
+    return {blob async for page in pages for stored in page for blob in payloads.blobs_named_in(stored.data)}
+
+
+def remove_litter(store: Store, task: str, now: float) -> None:
+    """Half-written files. Nothing shows whose they are, so no setting makes us take one that may still be in use."""
+    for part in ("packs", "blobs"):
+        for name, listed in store.listing(f"{locations.task_prefix(task)}{part}/").items():
+            if name.rpartition("/")[2].startswith(files.TEMPORARY) and listed.written_at <= now - _LITTER_SECONDS:
+                store.delete(name)
 
 
 def _is_due(stamp: Path, now: float, every: float) -> bool:

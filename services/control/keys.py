@@ -8,8 +8,13 @@ from pathlib import Path
 from deadreckon.errors import Damaged
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
+from deadreckon.schemas import subjects
 from deadreckon.storage import files
 from deadreckon.storage.cipher import KEY_BYTES, Cipher, check_version
+
+
+def _task_of(path: Path) -> str:
+    return path.name if subjects.is_name(path.name) else path.name.rpartition("-")[0]
 
 
 class Keys:
@@ -17,12 +22,24 @@ class Keys:
         self._home = home
         self._master = home.keys / "master.key"
         self._tasks = home.keys / "tasks"
+        self._renamed = False
 
     @contextmanager
     def _locked(self, *, shared: bool = True) -> Iterator[None]:
         with Lock(self._home.keys / ".lock") as lock:
             lock.acquire(shared=shared, wait=True)
+            if not self._renamed:
+                self._rename_old_files()
             yield
+
+    def _rename_old_files(self) -> None:
+        """Release 0.1.0 named each by the bare id. If the disk folds case, that takes another id's place."""
+        for path in list(self._tasks.glob("*[A-Z]*")):
+            if subjects.is_name(path.name):
+                with suppress(FileNotFoundError):  # another control was first
+                    path.rename(self._home.task_key(path.name))
+                files.sync_folder(self._tasks)
+        self._renamed = True
 
     def _read(self, path: Path, what: object) -> bytes:
         if not path.exists():
@@ -35,8 +52,8 @@ class Keys:
         return [Cipher(data[start : start + KEY_BYTES]) for start in range(0, max(1, len(data)), KEY_BYTES)]
 
     def _unwrap(self, task: str) -> bytes:
-        what = f"the key of {task} ({self._tasks / task})"
-        wrapped = self._read(self._tasks / task, what)
+        what = f"the key of {task} ({self._home.task_key(task)})"
+        wrapped = self._read(self._home.task_key(task), what)
         check_version(wrapped, what)
         for master in self._masters():
             with suppress(Damaged):
@@ -50,7 +67,7 @@ class Keys:
     def destroy(self, task: str) -> None:
         """Whatever copy of the task's objects survives anywhere can then no longer be read."""
         with self._locked():
-            (self._tasks / task).unlink(missing_ok=True)
+            self._home.task_key(task).unlink(missing_ok=True)
             if self._tasks.exists():
                 files.sync_folder(self._tasks)
 
@@ -59,7 +76,8 @@ class Keys:
         with self._locked():
             if not self._tasks.exists():  # a new master key would orphan the keys that the lost one wrapped
                 files.read_or_create(self._master, os.urandom(KEY_BYTES))
-            files.read_or_create(self._tasks / task, self._masters()[0].seal(os.urandom(KEY_BYTES), task.encode()))
+            wrapped = self._masters()[0].seal(os.urandom(KEY_BYTES), task.encode())
+            files.read_or_create(self._home.task_key(task), wrapped)
 
     def get(self, task: str) -> bytes:
         with self._locked():
@@ -68,10 +86,10 @@ class Keys:
     def rotate(self) -> int:
         """Wrap every task's key with a new master key. At each moment of it, every one can be opened."""
         with self._locked(shared=False):
-            keys = {path.name: self._unwrap(path.name) for path in self._tasks.glob("[!.]*")}
+            keys = {task: self._unwrap(task) for task in map(_task_of, self._tasks.glob("[!.]*"))}
             new = os.urandom(KEY_BYTES)
             files.write_file(self._master, new + (self._master.read_bytes() if keys else b""))
             for task, key in keys.items():
-                files.write_file(self._tasks / task, Cipher(new).seal(key, task.encode()))
+                files.write_file(self._home.task_key(task), Cipher(new).seal(key, task.encode()))
             files.write_file(self._master, new)
             return len(keys)

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -23,6 +24,8 @@ from deadreckon.services.executor.lease import ACTOR, Lease
 from deadreckon.tools import Call, Rejected, Tool, tool
 
 LONGEST_COMMAND_SECONDS = 86_400
+# Only a process that we could not find keeps the output open for longer.
+_LAST_OUTPUT_SECONDS = 5.0
 
 
 def printed(stem: Path) -> bytes:
@@ -32,6 +35,19 @@ def printed(stem: Path) -> bytes:
             return file.read(limits.VALUE_BYTES - limits.KIB)
     except FileNotFoundError:
         return b""
+
+
+def _past_the_limit(stem: Path) -> str | None:
+    if os.path.exists(f"{stem}.out") and os.path.getsize(f"{stem}.out") > limits.VALUE_BYTES:
+        return f"it printed more than the limit of {limits.VALUE_BYTES} bytes"
+    return None
+
+
+def _end(started: processes.Started, owner: str) -> int:
+    ended = processes.end(owner, started.command.pid)
+    with suppress(subprocess.TimeoutExpired):
+        started.copier.wait(_LAST_OUTPUT_SECONDS)
+    return ended
 
 
 def clear_spool(stem: Path) -> None:
@@ -44,22 +60,23 @@ class Commands:
         self._lease, self._folder, self._withheld, self._jail = lease, folder, withheld, jail
         self._machine = lease.context.machine
 
-    def _spawn(self, command: str, stem: Path, owner: str) -> subprocess.Popen[bytes]:
+    def _spawn(self, command: str, stem: Path, owner: str, *, is_job: bool) -> processes.Started:
         try:
-            return processes.spawn(command, self._folder, stem, owner, self._withheld, self._jail)
+            return processes.spawn(command, self._folder, stem, owner, self._withheld, self._jail, is_job=is_job)
         except (OSError, ValueError) as error:
             raise Rejected(f"the command could not be started: {error}") from error
 
     async def _shell(self, call: Call, command: str, timeout: float) -> bytes:
         stem, owner = self._lease.spool / call.op, f"{self._lease.context.worker}/{call.key}"
-        process = self._spawn(command, stem, owner)
+        started = self._spawn(command, stem, owner, is_job=False)
+        process = started.command
         try:
             cut_short = await self._watch(process, call, stem, timeout)
         finally:
             with anyio.CancelScope(shield=True):
-                ended = await self._machine.in_thread(partial(processes.end, owner, process.pid))
+                ended = await self._machine.in_thread(partial(_end, started, owner))
                 process.poll()
-        if cut_short:
+        if cut_short := cut_short or _past_the_limit(stem):
             remark = f"{cut_short}; the command and all that it started were ended"
         else:
             remarks = [f"exit status {process.returncode}"] if process.returncode else []
@@ -79,8 +96,8 @@ class Commands:
                 return "the task was stopped"
             if not self._lease.state.holds(self._lease.epoch):
                 return "its worker lost the task"
-            if os.path.exists(f"{stem}.out") and os.path.getsize(f"{stem}.out") > limits.VALUE_BYTES:
-                return f"it printed more than the limit of {limits.VALUE_BYTES} bytes"
+            if too_much := _past_the_limit(stem):
+                return too_much
             await anyio.sleep(min(0.05, 0.001 + waited / 10))
         return None
 
@@ -94,7 +111,7 @@ class Commands:
         if not await lease.decide(lambda state: None if state.operations[call.op].halted else started):
             raise Rejected("the task was stopped")
         owner = leftovers.job_owner(lease.state, lease.state.jobs[job_id])
-        process = self._spawn(command, lease.spool / job_id, owner)
+        process = self._spawn(command, lease.spool / job_id, owner, is_job=True).command
         # Until its tag can be seen, whoever tends jobs would take it for lost.
         while process.poll() is None and not await self._machine.in_thread(partial(processes.owned, owner)):
             await anyio.sleep(0.005)

@@ -13,6 +13,7 @@ from deadreckon.host.home import host_of
 from deadreckon.projections.task import Task
 from deadreckon.runtime import leftovers
 from deadreckon.runtime.context import Context
+from deadreckon.storage import disk_names
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class Evictor:
 
     async def _evict(self, folder: Path) -> None:
         context = self._context
-        async with context.log.open(folder.name.partition(".")[0]) as task:
+        async with context.log.open(disk_names.task_of(folder.name)) as task:
             state, seen = task.state, task.state.seq
             if not state.readable or state.hold or state.snapshot is None or leftovers.local_jobs(context, state):
                 return

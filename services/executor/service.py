@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup, TaskStatus
 from deadreckon.host import traces
 from deadreckon.projections import dispatch, reconciliation
 from deadreckon.projections.task import Task
-from deadreckon.runtime import leftovers
+from deadreckon.runtime import copied_home, leftovers
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import alongside, task_group
 from deadreckon.runtime.log import TaskLog
@@ -78,6 +78,7 @@ class Executor(Service):
 
     async def _serve(self, task_status: TaskStatus[None]) -> None:
         context = self._context
+        await copied_home.hold_live_tasks(context)
         async with task_group() as group:
             await group.start(answer_heartbeats, context, context.worker)
             if self._evictor is None:

@@ -10,7 +10,7 @@ from deadreckon.host import traces
 from deadreckon.projections import dispatch, forking, reconciliation
 from deadreckon.projections.reconciliation import is_plain
 from deadreckon.projections.task import Lease, Task
-from deadreckon.runtime import leftovers
+from deadreckon.runtime import copied_home, leftovers
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import task_group
 from deadreckon.runtime.log import TaskLog
@@ -46,6 +46,7 @@ class Reconciler(Service):
         self._expired = 0
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
+        await copied_home.hold_live_tasks(self._context)
         async with task_group() as group, self._roster.attending():
             self._liveness = Liveness(self._context, group)
             self._roster.on_change = lambda other: self._supervisor.rescan() if other.service == "reconciler" else None

@@ -3,16 +3,19 @@
 import hashlib
 import os
 import secrets
+import shutil
 import socket
+import sys
 import time
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 from deadreckon.errors import DeadreckonError
+from deadreckon.host import forks, system
 from deadreckon.host.locks import Lock
 from deadreckon.schemas import subjects
-from deadreckon.storage import files
+from deadreckon.storage import disk_names, files
 
 _LAYOUT_VERSION = b"1\n"
 # A younger file may be one that its worker is just about to lock.
@@ -39,13 +42,19 @@ class Home:
         self.markers = path / "markers"
         self.projections = path / "projections"
         self.workspaces = path / "workspaces"
+        self.hosts = path / "hosts"
+        self.copied = path / "copied"
 
     def prepare(self) -> None:
+        from deadreckon.host import copies  # which needs this module
+
         try:
             is_new = not self.path.exists() or not any(self.path.iterdir())
             version = files.read_or_create(self.path / "version", _LAYOUT_VERSION)
             if is_new:  # it may lie in a repository, and must never be committed with it
                 files.read_or_create(self.path / ".gitignore", b"*\n")
+            if version == _LAYOUT_VERSION:
+                copies.notice(self)
         except OSError as error:
             raise DeadreckonError(
                 f"cannot write to {self.path}: {error.strerror}. Make room, or set DEADRECKON_HOME to another folder."
@@ -57,26 +66,44 @@ class Home:
 
     @cached_property
     def host(self) -> str:
-        """Names this home on this machine; a copy of it elsewhere is another host."""
+        """Names this home among processes that can see each other. The host name decides only the first time."""
         seed = files.read_or_create(self.path / "host", secrets.token_hex(16).encode())
-        return hashlib.sha256(seed + socket.gethostname().encode()).hexdigest()[:10]
+
+        def digest(sign: str) -> str:
+            return hashlib.sha256(seed + sign.encode()).hexdigest()[:10]
+
+        host = digest(socket.gethostname()).encode()
+        if machine := system.machine_id():
+            before_reboots = files.read_or_create(self.hosts / digest(machine), host)
+            # Clones of a Linux image may have one id. With one log, they would take each other's workers for dead.
+            host = before_reboots if self.nats.exists() or sys.platform == "darwin" else host
+        return files.read_or_create(self.hosts / digest(system.process_space()), host).decode()
 
     def lock(self, name: str) -> Lock:
         return Lock(self.run / f"{name}.lock")
 
     def spool(self, task: str) -> Path:
         """Output of the task's commands and jobs, which outlives a worker."""
-        return self.path / "spool" / task
+        return disk_names.entry(self.path / "spool", task)
 
     def saved_fold(self, task: str) -> Path:
-        return self.cache / f"{task}.fold"
+        return self.cache / f"{disk_names.name_of(task)}.fold"
+
+    def stat_cache(self, task: str, folder: Path) -> Path:
+        return self.cache / f"{disk_names.name_of(task)}-{self.folder_key(folder)}"
+
+    def task_key(self, task: str) -> Path:
+        """Backups keep only names made of an id's characters. So the mark of capitals makes it longer than any id."""
+        capitals = disk_names.capitals(task)
+        return self.keys / "tasks" / (f"{task}-{capitals:064x}" if capitals else task)
 
     def enlist(self, token: str) -> tuple[str, Lock]:
         """A new worker's id, and the lock that shows it alive. Never release that: a tool's thread may still send."""
         for path in self.run.glob("workers/*.lock"):
             with suppress(OSError):
-                if time.time() - path.stat().st_mtime > _YOUNG_LOCK_SECONDS:
-                    self.is_dead(path.stem)  # which removes the file
+                is_old = time.time() - path.stat().st_mtime > _YOUNG_LOCK_SECONDS
+                if is_old and self.is_dead(path.stem) and not forks.signed(self.forks(path.stem)):
+                    shutil.rmtree(self.forks(path.stem))  # `is_dead` has removed the lock
         worker = f"{self.host}-{token}"
         lock = self.lock(f"workers/{worker}")
         lock.acquire(wait=True)
@@ -95,6 +122,9 @@ class Home:
     def untracked(self, worker: str) -> Path:
         """Exists if the worker started a process that cannot be found again."""
         return self.run / "workers" / f"{process_of(worker)}.untracked"
+
+    def forks(self, worker: str) -> Path:
+        return self.untracked(worker).with_suffix(".forks")
 
     def folder_key(self, folder: Path) -> str:
         return hashlib.sha256(os.fsencode(folder)).hexdigest()[:24]

@@ -8,18 +8,19 @@ from contextlib import suppress
 from pathlib import Path
 
 from deadreckon.host.home import Home
+from deadreckon.storage import disk_names
 
 _DOOMED = ".doomed-"
 
 
 def workspace(home: Home, task: str, epoch: int | None = None) -> Path:
     """A lease names a folder of its own if an earlier one may still write in the task's usual one."""
-    return home.workspaces / (task if epoch is None else f"{task}.{epoch}")
+    return disk_names.entry(home.workspaces, task, "" if epoch is None else f".{epoch}")
 
 
 def workspaces(home: Home) -> list[tuple[str, Path]]:
     """Each with the id of its task."""
-    return [(path.name.partition(".")[0], path) for path in home.workspaces.glob("[!.]*")]
+    return [(disk_names.task_of(path.name), path) for path in home.workspaces.glob("[!.]*")]
 
 
 def set_aside(folder: Path) -> None:
@@ -41,7 +42,8 @@ def remove_set_aside(home: Home) -> None:
 
 
 def forget_folder(home: Home, task: str, folder: Path) -> None:
-    for path in (home.cache / f"{task}-{home.folder_key(folder)}", home.markers / home.folder_key(folder)):
+    key = home.folder_key(folder)
+    for path in (home.stat_cache(task, folder), home.cache / f"{task}-{key}", home.markers / key):
         path.unlink(missing_ok=True)
 
 
@@ -53,12 +55,19 @@ def erase(home: Home, task: str) -> None:
             forget_folder(home, task, folder)
     remove_set_aside(home)
     shutil.rmtree(home.spool(task), ignore_errors=True)
-    caches = (path for path in home.cache.glob(f"{task}-*") if re.fullmatch(f"{task}-[0-9a-f]{{24}}", path.name))
-    for path in (*caches, home.logs / f"task-{task}.log"):
-        path.unlink(missing_ok=True)
+    for name in _spellings(task):
+        cache = re.compile(re.escape(name) + "-[0-9a-f]{24}")
+        caches = (path for path in home.cache.glob(f"{name}-*") if cache.fullmatch(path.name))
+        for path in (*caches, *home.logs.glob(f"task-{name}.lo[g]")):  # a pattern minds case on any disk
+            path.unlink(missing_ok=True)
     forget_fold(home, task)
 
 
 def forget_fold(home: Home, task: str) -> None:
-    for path in home.cache.glob(f"{home.saved_fold(task).name}*"):
+    for path in [path for name in _spellings(task) for path in home.cache.glob(f"{name}.fold*")]:
         path.unlink(missing_ok=True)
+
+
+def _spellings(task: str) -> set[str]:
+    """Release 0.1.0 named files by the bare id."""
+    return {task, disk_names.name_of(task)}

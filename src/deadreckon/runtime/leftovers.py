@@ -60,6 +60,8 @@ async def reap_dead_workers(context: Context, task: TaskLog, actor: str) -> None
     for worker in sorted(_unaccounted(task.state)):
         if worker != context.worker and context.home.is_dead(worker):
             await context.machine.end_processes(process_of(worker))
+            if (forked := context.home.forks(worker)).exists():
+                await context.machine.in_thread(partial(processes.end, process_of(worker), forked=forked))
             if not context.home.untracked(worker).exists():  # else a child that we cannot find may still send
                 await task.append(actor, partial(_worker_ended, worker))
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from deadreckon.errors import StoreError
-from deadreckon.storage import files
+from deadreckon.storage import disk_names, files
 from deadreckon.storage.store import Listed
 
 
@@ -20,40 +20,55 @@ class FolderStore:
     def _out_of_order(self, verb: str, error: OSError) -> StoreError:
         return StoreError(f"cannot {verb} the store at {self._folder}: {error.strerror}. Make room or mend it.")
 
+    def _paths(self, name: str) -> list[str]:
+        """Where it is written; and, for an id with capitals, where release 0.1.0 wrote it."""
+        parts = name.split("/", 2)
+        if len(parts) == 3:
+            parts[1] = disk_names.name_of(parts[1])
+        return [f"{self._folder}/{each}" for each in dict.fromkeys(("/".join(parts), name))]
+
     def put(self, name: str, data: bytes) -> bool:
         try:
-            return files.write_file(self._folder / name, data, replace=False)
+            return files.write_file(Path(self._paths(name)[0]), data, replace=False)
         except OSError as error:
             raise self._out_of_order("write to", error) from error
 
     def get(self, name: str, start: int = 0, length: int | None = None) -> bytes | None:
         try:
-            with open(f"{self._folder}/{name}", "rb") as file:
-                file.seek(start)
-                return file.read(length)
-        except FileNotFoundError:
-            return None
+            for path in self._paths(name):
+                with suppress(FileNotFoundError), open(path, "rb") as file:
+                    file.seek(start)
+                    return file.read(length)
         except OSError as error:
             raise self._out_of_order("read", error) from error
+        return None
 
     def listing(self, prefix: str) -> dict[str, Listed]:
-        listed = {}
+        listed: dict[str, Listed] = {}
         try:
-            with os.scandir(self._folder / prefix) as entries:
-                for entry in entries:
-                    with suppress(FileNotFoundError):
-                        if entry.is_file():
-                            listed[prefix + entry.name] = Listed(entry.stat().st_size, entry.stat().st_mtime)
-            # A writer may have died between naming an object and syncing its folder; callers rely on what they list.
-            files.sync_folder(self._folder / prefix)
-        except FileNotFoundError:
-            return {}
+            for path in self._paths(prefix):
+                with suppress(FileNotFoundError):
+                    listed = _list(Path(path), prefix) | listed
         except OSError as error:
             raise self._out_of_order("read", error) from error
         return listed
 
     def delete(self, name: str) -> None:
         try:
-            (self._folder / name).unlink(missing_ok=True)
+            for path in self._paths(name):
+                with suppress(FileNotFoundError):
+                    return os.unlink(path)
         except OSError as error:
             raise self._out_of_order("delete from", error) from error
+
+
+def _list(folder: Path, prefix: str) -> dict[str, Listed]:
+    listed = {}
+    with os.scandir(folder) as entries:
+        for entry in entries:
+            with suppress(FileNotFoundError):
+                if entry.is_file():
+                    listed[prefix + entry.name] = Listed(entry.stat().st_size, entry.stat().st_mtime)
+    # A writer may have died between naming an object and syncing its folder; callers rely on what they list.
+    files.sync_folder(folder)
+    return listed

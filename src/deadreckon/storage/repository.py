@@ -69,12 +69,26 @@ class Repository:
             raise Damaged(f"{name} is missing from the store. Bring it back from a backup.")
         return self.cipher.open(sealed, bytes.fromhex(blob_id), name)
 
+    def opens_blob(self, blob_id: str) -> bool:
+        try:
+            self.get_blob(blob_id)
+        except (Damaged, ValueError):
+            return False
+        return True
+
+    def own_objects(self, known_blobs: Collection[str]) -> list[str]:
+        """What our key opens. Another deployment may keep a task with the same id in this store."""
+        self.refresh_index(thorough=True)
+        blobs = {name.rpartition("/")[2]: name for name in self.store.listing(f"{self.prefix}blobs/")}
+        own_blobs = (name for blob, name in blobs.items() if blob in known_blobs or self.opens_blob(blob))
+        return [*map(self.pack_name, self.trailers), *own_blobs]
+
     def pack_name(self, pack: str) -> str:
         return f"{self.prefix}packs/{pack}"
 
     @property
     def stored_bytes(self) -> int:
-        return sum(listed.size for listed in self.listed.values())
+        return sum(listed.size for pack, listed in self.listed.items() if pack not in self.unreadable)
 
     def refresh_index(self, retired: Collection[str] | None = None, *, thorough: bool = False) -> None:
         """Learn of packs that others wrote, and forget those that are gone. `thorough` opens merged ones too."""
