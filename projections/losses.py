@@ -65,7 +65,7 @@ def evolve_stand_in(task: Task, body: OperationEvent, at: float, actor: str) -> 
 def reason(held: TaskHeld) -> str:
     since = f"{held.since:%Y-%m-%d %H:%M:%S} UTC"
     if held.reached is None:
-        return f"it came back from a backup, and what it did after {since} is lost"
+        return f"it came back from a backup or a copy of its home, and what it did after {since} is lost"
     return f"the server lost part of its log, which had reached event {held.reached}; what it did after {since} is gone"
 
 

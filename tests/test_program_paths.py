@@ -350,6 +350,25 @@ def test_a_step_that_is_cut_off_leaves_its_line_once(rig):
 
 def test_a_step_cannot_hand_on_a_mask_in_place_of_a_secret(stack, task_id, tmp_path, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", key := "sk-0123456789abcdefghij")
-    with deadreckon.connect() as client, client.task(task_id, workspace=tmp_path / "work") as task:
-        with pytest.raises(UsageError, match="holds a secret"):
-            task.step("read", lambda: f"KEY={key}")
+    refused = pytest.raises(UsageError, match="holds a secret")
+    with deadreckon.connect() as client, refused, client.task(task_id, workspace=tmp_path / "work") as task:
+        task.step("read", lambda: f"KEY={key}")
+
+
+@pytest.mark.slow
+def test_a_tool_that_gave_up_on_its_process_pool_is_not_tried_again(rig, service):
+    body = """
+        import multiprocessing
+        pool = multiprocessing.get_context("fork").Pool(1)
+
+        @deadreckon.tool(settle_within=0.1)
+        def send(call: Call):
+            return pool.apply_async(post, (call, "slow")).get(timeout=0.2)
+
+        send.lookup(find)
+        task.call("send", send)
+    """
+    service.hold("slow", "before")
+
+    assert program(rig, body, wait=1).process.wait(60) == 1
+    assert (len(service.requests), rig.show()["operations"][0]["attempts"]) == (1, 1)

@@ -78,7 +78,7 @@ async def _run(machine: Machine, invocation: Invocation, timeout: float) -> Outc
             except BaseException as error:
                 if not scope.cancel_called:
                     return _raised(error)
-        while processes.children_since(began):  # cancelling the wait for one leaves it running
+        while machine.has_children_since(began):  # cancelling the wait for one leaves it running
             await anyio.sleep(0.1)
         return timed_out(timeout, over=True)
 

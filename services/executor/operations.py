@@ -3,7 +3,7 @@
 import copy
 import logging
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
@@ -140,7 +140,10 @@ class Operations:
         machine, timeout = self._context.machine, claim.contract.timeout
         if claim.contract.effect != "workspace":
             on_late = partial(self._keep_as_evidence, op, claim.attempt)
-            return await invoke(machine, invocation, timeout, self._stragglers, on_late)
+            began, outcome = machine.now(), await invoke(machine, invocation, timeout, self._stragglers, on_late)
+            # A tool that gave up waiting for a child or a process pool has raised, and that may still send.
+            bears_on_lookup = outcome.kind == "error" and outcome.over and claim.contract.settle_within is not None
+            return replace(outcome, over=False) if bears_on_lookup and machine.has_children_since(began) else outcome
         # While its thread runs it may write, so nothing else may begin.
         sink, late = anyio.create_memory_object_stream[Outcome](1)
         with sink, late:

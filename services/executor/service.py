@@ -78,7 +78,6 @@ class Executor(Service):
 
     async def _serve(self, task_status: TaskStatus[None]) -> None:
         context = self._context
-        await copied_home.hold_live_tasks(context)
         async with task_group() as group:
             await group.start(answer_heartbeats, context, context.worker)
             if self._evictor is None:

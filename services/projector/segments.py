@@ -223,5 +223,5 @@ class Segments:
             f"COPY ({select}) TO {literal(path)} (FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1)"
         )
         with open(path, "rb") as file:
-            os.fsync(file.fileno())
+            files.sync(file.fileno())
         return Segment(path.name, size)

@@ -46,7 +46,6 @@ class Reconciler(Service):
         self._expired = 0
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
-        await copied_home.hold_live_tasks(self._context)
         async with task_group() as group, self._roster.attending():
             self._liveness = Liveness(self._context, group)
             self._roster.on_change = lambda other: self._supervisor.rescan() if other.service == "reconciler" else None

@@ -37,7 +37,7 @@ class Folder:
         self.repository, self.place, self.progress = repository, place, Progress()
         """The caller sets these anew for each request."""
         self._home, self._path, self._worker = home, Path(place.path), worker
-        self._cache_path = home.cache / f"{place.task}-{home.folder_key(self._path)}"
+        self._cache_path = home.stat_cache(place.task, self._path)
         self._cache: StatCache | None = None
         self._cache_saved_at = float("-inf")
         self._indexed: tuple[int, int] | None = None

@@ -71,15 +71,10 @@ async def by_prompt(client: Client, prompt: str, setup: Setup) -> tuple[Task | N
 
 async def fresh_id(client: Client, prompt: str, setup: Setup) -> str:
     """Derived from the prompt and workspace, so that two equal commands at the same moment make one task."""
-<<<<<<< ours
-    stem = "t-" + digest(repr((prompt, *place(setup))).encode())[:6]
-    log = client.context.log
-=======
     log, token = client.context.log, client.context.settings.token
     # A token that cannot see the others' ids gets its own, and long ones.
     salt, length = ("", 6) if log.stream.shows_all or token is None else (token_id(token), 12)
-    stem = "t-" + digest((repr((prompt, setup.workspace, setup.source)) + salt).encode())[:length]
->>>>>>> theirs
+    stem = "t-" + digest((repr((prompt, *place(setup))) + salt).encode())[:length]
     if await log.patiently(lambda: log.stream.last(stem)) is None:
         return stem
     taken = set(await client.ids())

@@ -15,13 +15,15 @@ from deadreckon.schemas import subjects
 _ACTOR = "janitor"
 
 
-def _hold(now: float, task: Task) -> ev.TaskHeld | None:
+def hold_if_live(task: Task, now: float, since: datetime | None = None) -> ev.TaskHeld | None:
+    """For a task whose log is a copy, from a backup or with its home."""
     if not task.exists or not task.readable or task.hold is not None:
         return None
     at_rest = status.standing(task, now).status in ("completed", "completed_with_doubts", "stopped")
     if at_rest and not (status.is_busy(task, now) or task.lease or task.running_jobs):
         return None
-    return ev.TaskHeld(datetime.fromtimestamp(task.updated_at, UTC), epoch=max(int(now), task.epoch + 1))
+    # Folders on the workers remember the lost leases, and no task has taken one a second since 1970.
+    return ev.TaskHeld(since or datetime.fromtimestamp(task.updated_at, UTC), epoch=max(int(now), task.epoch + 1))
 
 
 async def hold_live_tasks(context: Context) -> None:
@@ -38,5 +40,5 @@ async def hold_live_tasks(context: Context) -> None:
             key = home.task_key(task_id)
             if key.name in copied.key_files or task_id in copied.key_files or not key.exists():  # else it is new
                 async with log.open(task_id, must_exist=False) as task:
-                    await task.append(_ACTOR, partial(_hold, context.machine.now()))
+                    await task.append(_ACTOR, partial(hold_if_live, now=context.machine.now()))
         copies.note_tasks_held(home, copied)

@@ -56,6 +56,9 @@ class RealMachine:
     async def in_thread(self, function: Callable[[], T]) -> T:
         return await awaited(_in_daemon_thread(function))
 
+    def has_children_since(self, moment: float) -> bool:
+        return bool(processes.children_since(moment))
+
     async def end_processes(self, owner: str) -> None:
         await self.in_thread(lambda: processes.end(owner))
 

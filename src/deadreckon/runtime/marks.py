@@ -104,10 +104,10 @@ class Marks:
 
     def sync(self, task: str, *, with_name: bool) -> None:
         with open(self._path(task, "marks"), "ab") as file:
-            os.fsync(file.fileno())
+            files.sync(file.fileno())
         if with_name:
             with suppress(FileNotFoundError), open(self._path(task, "event"), "rb") as first:
-                os.fsync(first.fileno())
+                files.sync(first.fileno())
             files.sync_folder(self._folder)
 
     def furthest(self, task: str) -> Mark | None:

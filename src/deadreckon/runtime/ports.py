@@ -113,6 +113,9 @@ class Machine(Protocol):
     async def in_thread(self, function: Callable[[], T]) -> T:
         """If the caller is cancelled, the function runs on and its result is dropped."""
 
+    def has_children_since(self, moment: float) -> bool:
+        """Whether a process that a tool may have started or used since then still lives."""
+
     async def end_processes(self, owner: str) -> None:
         """End what carries this tag, with its descendants."""
 

@@ -7,7 +7,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from deadreckon.errors import Damaged
-from deadreckon.runtime import outages
+from deadreckon.runtime import copied_home, outages
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.log import Log
 from deadreckon.runtime.marks import Mark, Marks, mark_of
@@ -22,6 +22,7 @@ async def begin(context: Context, group: TaskGroup) -> None:
     """Before a process believes the stream."""
     await outages.refuse_half_restored(context.log)
     await survey(context.log, adopt=(context.home.keys / "master.key").exists())
+    await copied_home.hold_live_tasks(context)
     group.start_soon(after_each_reconnection, context.log)
 
 

@@ -111,6 +111,9 @@ class SimulatedMachine:
         other.boot = f"{self.boot}{seconds:+g}" if seconds else self.boot
         return other
 
+    def has_children_since(self, moment: float) -> bool:
+        return False
+
     async def end_processes(self, owner: str) -> None:
         """A simulated worker starts none."""
 

@@ -19,6 +19,7 @@ from deadreckon.projections import status
 from deadreckon.projections.task import Task
 from deadreckon.runtime import logins, outages, survey
 from deadreckon.runtime.connection import connect
+from deadreckon.runtime.copied_home import hold_if_live
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import alongside, task_group
 from deadreckon.runtime.log import Log
@@ -151,16 +152,7 @@ async def _copy_messages(log: Log, path: Path) -> set[str]:
     return set(last)
 
 
-def _was_live(task: Task, now: float) -> bool:
-    at_rest = status.standing(task, now).status in ("completed", "completed_with_doubts", "stopped")
-    return not at_rest or status.is_busy(task, now) or bool(task.lease or task.running_jobs)
-
-
 async def _hold(context: Context, task_id: str, taken: datetime) -> bool:
-    now = context.machine.now()
-    # Folders on the workers remember the lost leases, and no task has taken one a second since 1970.
-    hold = ev.TaskHeld(taken, epoch=int(now))
     async with context.log.open(task_id, must_exist=False) as task:
-        if task.state.exists:
-            await task.append(JANITOR, lambda t: hold if t.readable and t.hold is None and _was_live(t, now) else None)
+        await task.append(JANITOR, lambda state: hold_if_live(state, context.machine.now(), taken))
         return task.state.hold is not None
