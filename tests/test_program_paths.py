@@ -342,6 +342,7 @@ def test_a_step_that_is_cut_off_leaves_its_line_once(rig):
         task.step("append", append)
     """
     program(rig, body, "die").wait(-9)
+    assert rig.show()["status"] == "waiting"
     (rig.workspace / "notes").write_text("a person's")
     program(rig, body).wait()
 

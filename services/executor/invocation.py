@@ -11,7 +11,6 @@ from anyio.abc import TaskGroup
 
 from deadreckon import images
 from deadreckon.errors import describe
-from deadreckon.host import processes
 from deadreckon.projections.attempts import Illustrated, Outcome, timed_out
 from deadreckon.runtime.ports import Machine
 from deadreckon.runtime.waiting import Latch

@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup, TaskStatus
 from deadreckon.host import traces
 from deadreckon.projections import dispatch, reconciliation
 from deadreckon.projections.task import Task
-from deadreckon.runtime import copied_home, leftovers
+from deadreckon.runtime import leftovers
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import alongside, task_group
 from deadreckon.runtime.log import TaskLog

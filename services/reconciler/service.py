@@ -10,7 +10,7 @@ from deadreckon.host import traces
 from deadreckon.projections import dispatch, forking, reconciliation
 from deadreckon.projections.reconciliation import is_plain
 from deadreckon.projections.task import Lease, Task
-from deadreckon.runtime import copied_home, leftovers
+from deadreckon.runtime import leftovers
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.groups import task_group
 from deadreckon.runtime.log import TaskLog

@@ -35,8 +35,8 @@ from deadreckon.services.agent.service import Agent
 from deadreckon.services.executor.service import Executor
 from deadreckon.services.snapshotter.service import Snapshotter
 from deadreckon.settings import Settings
-from deadreckon.storage import disk_names
 from deadreckon.setups import changed, stated
+from deadreckon.storage import disk_names
 
 EXIT_STATUS = {"completed": 0, "failed": 1, "stopped": 1, "needs_decision": 3, "completed_with_doubts": 3}
 NOT_FINISHED = 4
@@ -190,7 +190,9 @@ def _execute(settings: Settings, flags: Flags, pick: Callable[[Client], Awaitabl
 async def _detach(client: Client, task_id: str, flags: Flags) -> int:
     task = await client.task(task_id)
     if task.setup.pool is None:
-        background.detach(client.context.home, ["supervise", task_id], dict(os.environ), f"task-{disk_names.name_of(task_id)}")
+        background.detach(
+            client.context.home, ["supervise", task_id], dict(os.environ), f"task-{disk_names.name_of(task_id)}"
+        )
     inform(f"{task_id}: goes on in the background. Watch it with: deadreckon events {task_id} --follow")
     if flags.as_json:
         terminal.print_json(await client.summary(task))

@@ -15,12 +15,10 @@ from deadreckon.cli.outputs import shown
 from deadreckon.errors import Damaged, Refused, UsageError
 from deadreckon.host.locks import Lock
 from deadreckon.host.nats_accounts import JANITOR
-from deadreckon.projections import status
-from deadreckon.projections.task import Task
 from deadreckon.runtime import logins, outages, survey
 from deadreckon.runtime.connection import connect
-from deadreckon.runtime.copied_home import hold_if_live
 from deadreckon.runtime.context import Context
+from deadreckon.runtime.copied_home import hold_if_live
 from deadreckon.runtime.groups import alongside, task_group
 from deadreckon.runtime.log import Log
 from deadreckon.runtime.ports import Conflict
