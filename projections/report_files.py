@@ -96,7 +96,7 @@ def _reset(task: Task, returned: Return, compared: Compared | None) -> Reset:
     if returned.found_vacant:
         text += f" It was missing or empty. Files and folders that it has again: {body.snapshot.entries}."
     elif saved is None and replaced:
-        text += " What was replaced equals a snapshot that was pinned earlier."
+        text += " Nothing was replaced that an earlier snapshot lacks."
     elif saved is not None and task.snapshots[saved].expired:
         text += " The snapshot of what was replaced has been unpinned, and has expired."
     listed = compared or _sampled(body.changed if replaced else ())

@@ -65,6 +65,13 @@ def document() -> Json:
         "live": _operation("send", "live", "Replies as they stream, and progress."),
         "heartbeat": _operation("send", "heartbeat", "Asks whether a lease's holder is still there.", "alive"),
     }
+    for name in ("committed", "notice", "live"):
+        login = {"login": {"description": "The id of a token that sees only its own tasks."}}
+        channels[f"own-{name}"] = channels[name] | {
+            "address": subjects.under(subjects.own_feeds("{login}"), channels[name]["address"]),
+            "parameters": login | channels[name]["parameters"],
+        }
+        operations[f"own-{name}"] = _operation("send", f"own-{name}", f"As {name}, for the token's own tasks.")
     server = {"host": "{address}", "protocol": "nats", "variables": {"address": {"default": "127.0.0.1:4222"}}}
     return {
         "asyncapi": "3.0.0",

@@ -114,6 +114,17 @@ def test_a_fork_and_a_restore_elsewhere_leave_the_original_alone(rig, how):
     assert_apart(copy, tree, area)
 
 
+def test_git_in_a_copy_finds_no_repository_that_the_home_lies_in(rig):
+    git(rig.root, "init", "-q")
+    (source := rig.root / "source").mkdir()
+    (source / "f").write_text("text")
+
+    rig.cli(*rig.task([shell("git add f"), DONE], "--from", source, tools=None, workspace=False))
+
+    assert git(rig.root, "ls-files") == ""
+    assert "not a git repository" in rig.cli("result", "t", "op-1").out
+
+
 @pytest.mark.parametrize("home", ["home", "my home"])
 @simulated
 async def test_links_and_a_venv_lead_into_the_copy(bench, home):

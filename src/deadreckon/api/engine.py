@@ -40,7 +40,7 @@ class Engine:
         worker, home = self.context.worker, self.context.home
         if os.getpid() not in _tagged:
             _tagged[os.getpid()] = worker
-            processes.own_children(worker, home.untracked(worker))
+            processes.own_children(worker, home)
         elif _tagged[os.getpid()] != worker:  # children can carry only one home's tag
             home.untracked(worker).touch()
 

@@ -76,7 +76,7 @@ class Host:
             assert self.worker is not None
             logs.for_services(self.settings.log_format, service=",".join(self.names), worker=self.worker)
             if "executor" in contexts:
-                processes.own_children(self.worker, home.untracked(self.worker))
+                processes.own_children(self.worker, home)
             async with alongside() as group:
                 surveyed: set[Log] = set()
                 for name, context in contexts.items():

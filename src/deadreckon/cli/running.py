@@ -212,7 +212,7 @@ async def hosting(
         async with follower.showing():
             if task.state.setup.pool is None:
                 _check_hosting(context.settings, task.state.setup)
-                processes.own_children(context.worker, context.home.untracked(context.worker))
+                processes.own_children(context.worker, context.home)
                 executor = Executor(context)
                 if hosted is not None:
                     hosted.append((executor, task))

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from deadreckon.host import forks, locks, sandbox
+from deadreckon.host.home import Home
 from deadreckon.host.sandbox import Jail
 from deadreckon.schemas import limits
 from deadreckon.settings import command_environment
@@ -42,11 +43,14 @@ class Started(NamedTuple):
     """Exits once all that the command printed is in its file."""
 
 
-def own_children(worker: str, untracked: Path) -> None:
+def own_children(worker: str, home: Home) -> None:
     """Tag whatever this process starts. If something has no tag, leave word of that before a tool can use it."""
     if os.environ.get(OWNER_VARIABLE) == worker:
         return
-    os.environ[OWNER_VARIABLE] = worker
+    os.environ[OWNER_VARIABLE], untracked = worker, home.untracked(worker)
+    # Git in a copied folder must not find a repository that the home lies in.
+    ceilings = [str(home.workspaces), os.environ.get("GIT_CEILING_DIRECTORIES")]
+    os.environ["GIT_CEILING_DIRECTORIES"] = os.pathsep.join(filter(None, ceilings))
     locks.on_fork.append(partial(forks.sign, untracked.with_suffix(".forks")))
 
     def watch(event: str, arguments: tuple[Any, ...]) -> None:
