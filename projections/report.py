@@ -65,12 +65,18 @@ def build(
         files=sorted(report_files.resets(trail, compared), key=lambda reset: reset.events[-1]),
         changes=changes,
         access=access,
-        needs=list(_needs(trail, now, changes, access)),
+        needs=_most_specific(list(_needs(trail, now, changes, access))),
         caveats=[*_gaps(trail), *caveats],
     )
 
 
 _CAUSES: dict[str, type[ev.Body]] = {"held": ev.TaskHeld, "workspace": ev.WorkspaceQuestioned, "failure": ev.TaskFailed}
+
+
+def _most_specific(needs: list[Need]) -> list[Need]:
+    """That the task has no worker goes without saying where a need names what a worker would do."""
+    is_said = any(need.kind in ("files", "worker") for need in needs)
+    return [need for need in needs if not (is_said and need.kind == "unattended")]
 
 
 def _needs(trail: Trail, now: float, changes: list[Change], access: list[Access]) -> Iterator[Need]:

@@ -158,8 +158,9 @@ async def test_forks_rewinds_and_strays_stand_out_and_an_erased_task_is_forgotte
         await bench.until(lambda task: task.lease is None)
         await bench.command("rewind", to=1)
         assert ("rewind" in await marks("t"), await marks("f")) == (True, ["fork"])
-        assert [item["task"] for item in (await console.get("inbox"))["rows"]] == ["t"]
-        assert [(item["op"], item["owner"]) for item in (await console.get("tasks/f"))["inbox"]] == [("op-1", "t")]
+        rows = sorted((item["task"], item["kind"]) for item in (await console.get("inbox"))["rows"])
+        assert rows == [("f", "unattended"), ("t", "unattended"), ("t", "unknown")]
+        assert [(item["op"], item["owner"]) for item in (await console.get("tasks/f"))["inbox"]][1:] == [("op-1", "t")]
 
         await bench.user.context.log.stream.append("f", b"junk", "junk", (await owner.task("f")).seq)
         assert (await console.get("tasks/f/timeline"))["rows"][-1]["type"] == "stray"

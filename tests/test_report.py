@@ -357,7 +357,10 @@ async def test_a_rewind_asks_only_about_what_came_after_its_point_and_a_tool_tha
     await rewind(bench, bench.types().index("operation_confirmed") + 1)
 
     report = await report_of(bench)
-    assert [(need.kind, need.commands) for need in report.needs] == [("changes", ["deadreckon undo t op-2"])]
+    assert [(need.kind, need.commands) for need in report.needs] == [
+        ("unattended", ["deadreckon resume t", "deadreckon stop t"]),
+        ("changes", ["deadreckon undo t op-2"]),
+    ]
     assert (len(report.changes), report.files[0].kind) == (2, "rewound")
 
     bench.deploy(remote.tool(name="other"))

@@ -145,6 +145,8 @@ class _Episode:
         """The person. Returns when their next answers are due."""
         now, later = self._clock.now(), []
         for item in inbox.items(task, now):
+            if item.kind == "unattended":
+                continue  # the agenda starts the next worker
             if item.op is None:
                 raise RuntimeError(f"{self._world}: {item.text}")
             op = task.operations[item.op]
