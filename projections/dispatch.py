@@ -188,9 +188,9 @@ def gate(
     if forbidden := authority.lacks_permission(task, op):
         if op.state == "intended" and op.approval is None and op.request is None:
             return ev.OperationCancelled(op.id, forbidden)
-        return ev.ApprovalRequested(op.id, task.revision, forbidden)
+        return ev.ApprovalRequested(op.id, task.revision, forbidden, meaning.defaults)
     if unapproved := authority.lacks_approval(task, op, now):
-        return ev.ApprovalRequested(op.id, task.revision, unapproved)
+        return ev.ApprovalRequested(op.id, task.revision, unapproved, meaning.defaults)
     first = Meaning(meaning.fingerprint) if op.attempts else meaning
     return ev.AttemptStarted(op.id, len(op.attempts) + 1, epoch, contract, *first)
 

@@ -147,7 +147,7 @@ def evolve(task: Task, event: Event) -> None:
             if note := memory.workspace_note(task, body):
                 task.note(note)
             task.workspace_path, task.workspace_epoch, task.files_choice = body.path, task.epoch, None
-            task.going_back = False
+            task.going_back = task.files_may_be_ahead = False
             task.program.steps_under_way.clear()
             for op in task.uncommitted:
                 op.changes_kept = body.action == "kept" and not op.external
@@ -181,6 +181,7 @@ def end_lease(task: Task, at: float) -> None:
 def _hold(task: Task, body: ev.TaskHeld, at: float, actor: str) -> None:
     """Any outside action that was still to come may have been attempted in the part that is lost."""
     end_lease(task, at)
+    task.files_may_be_ahead = True
     task.hold, task.epoch, task.era = body, max(task.epoch, body.epoch), max(task.era, body.epoch)
     for op in list(task.open.values()):
         contract = reconciliation.contract_today(task, op) or Contract()

@@ -4,6 +4,7 @@ from deadreckon.projections import authority
 from deadreckon.projections.bookkeeping import revise
 from deadreckon.projections.task import Task
 from deadreckon.schemas import events as ev
+from deadreckon.schemas.values import Payload
 
 
 def evolve_authority(
@@ -25,19 +26,31 @@ def evolve_authority(
             task.recovery_wanted = task.recovery_wanted or (bool(task.withheld) and not task.exchange_over)
             task.withheld = {}
             if task.program.left is not None:
-                task.program.left, task.program.path, task.program.failures = None, {}, {}
+                task.program.left, task.program.failures = None, {}
+                task.program.close_path()
+
+
+def _parameters(definitions: Payload | None) -> dict[str, object]:
+    listed = definitions.value if definitions and isinstance(definitions.value, list) else []
+    return {str(each.get("name")): each.get("parameters") for each in listed if isinstance(each, dict)}
 
 
 def _load_tools(task: Task, body: ev.ToolsLoaded) -> None:
+    then, now = ({} if task.shapes else _parameters(each) for each in (task.definitions, body.definitions))
+
     def is_reshaped(tool: str) -> bool:
         if tool in task.shapes:
             return body.shapes.get(tool) != task.shapes[tool]
-        return not task.setup.own_loop  # release 0.1.0 recorded no shapes, so any of them may have changed
+        # Release 0.1.0 recorded no shapes, and let every approval lapse.
+        return not task.setup.own_loop and (tool not in then or not body.shapes or then[tool] != now.get(tool))
 
     changed = [tool for tool, old in task.contracts.items() if body.contracts.get(tool) != old or is_reshaped(tool)]
     if task.definitions is not None and (changed or not task.setup.own_loop):
         gone = ", ".join(f"{tool} is gone" for tool in sorted(task.contracts.keys() - body.contracts.keys())[:10])
         revise(task, "the tools changed" + (f" ({gone})" if gone else ""), changed)
+    for op in task.active.values():
+        if op.tool in changed and not op.attempts:
+            op.defaults = None  # it is approved anew, with today's
     task.contracts, task.definitions, task.reach, task.shapes = (
         body.contracts,
         body.definitions,

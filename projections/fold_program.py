@@ -40,14 +40,14 @@ def evolve_program(
     program = task.program
     match body:
         case ev.StepStarted():
-            program.steps_under_way[body.name] = None
+            program.steps_under_way[body.name] = False
         case ev.StepFailed():
             program.failures.setdefault(body.name, []).append(body)
             _end_step(task, body)
         case ev.PathLeft():
             program.left = body
         case ev.PathClosed() | ev.ProgramFinished():
-            program.path.clear()
+            program.close_path()
             program.steps_under_way.clear()
     if isinstance(body, ev.ProgramFinished):
         task.answer = body.answer
@@ -59,6 +59,7 @@ def forget_failure(task: Task, name: str | None) -> None:
     """What ended a block is tried anew by the next. Its steps may be mended, so only its calls stay on the path."""
     program = task.program
     program.failures.clear()
+    program.steps_under_way = dict.fromkeys(program.steps_under_way, True)
     if (failed := task.calls.get(name or "")) is not None and failed.state in ("failed", "cancelled"):
         del task.calls[name or ""]
     program.path = {n: each for n, each in program.path.items() if each in task.calls}

@@ -146,7 +146,10 @@ def _about_task(task: Task, now: float) -> Item | None:
         text = f"it will not go on by itself: {status.standing(task, now).reason or 'an undo or a revoke is to be run'}"
         ending = [f"deadreckon stop {task.id}"] if task.readable and not task.stopped else []
         commands = [*commands_to_go_on(task), *ending]
-        return Item(task=task.id, kind="unattended", age_seconds=age, text=text, evidence=[], commands=commands)
+        hint = "To go on, run the program again." if task.setup.own_loop and not task.program.command else None
+        return Item(
+            task=task.id, kind="unattended", age_seconds=age, text=text, evidence=[], commands=commands, hint=hint
+        )
     return None
 
 

@@ -238,7 +238,7 @@ def _record(op: Operation, body: ev.OperationEvent, at: float, actor: str, worke
         case ev.AttemptStarted():
             op.attempts.append(Attempt(body.attempt, at, body.epoch, worker, body.contract, clock=clock))
             if body.attempt == 1:
-                op.aliases, op.defaults = body.aliases, body.defaults
+                op.aliases, op.defaults = body.aliases, op.defaults or body.defaults
             op.fingerprint, op.reason = body.fingerprint, ""
         case ev.AttemptRefused():
             _end_attempt(op, "refused", at, clock, body.reason, retry_after=body.retry_after)
@@ -285,6 +285,7 @@ def _record(op: Operation, body: ev.OperationEvent, at: float, actor: str, worke
             note("lookup", f"the lookup failed: {body.error}" if body.error else f"the lookup found {seen}")
         case ev.ApprovalRequested():
             op.request, op.requested_at, op.approval = body, at, None
+            op.defaults = op.defaults or body.defaults
         case ev.ApprovalGranted():
             op.request, op.approval = None, Approval(actor, body.revision, body.expires.timestamp(), at)
             note("approval", _with_note(f"approved by {actor}", body.note))

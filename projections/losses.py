@@ -52,6 +52,7 @@ def stand_in(task: Task, held: TaskHeld, at: float, actor: str) -> None:
             task.by_fingerprint.setdefault(each.fingerprint, []).append(op)
         if each.name is not None and each.name not in task.steps:
             task.calls[each.name] = op
+            task.program.lost.update([] if task.program.on_demand else [each.name])
 
 
 def evolve_stand_in(task: Task, body: OperationEvent, at: float, actor: str) -> None:

@@ -126,7 +126,14 @@ class Program(Struct):
     positions: dict[str, int] = field(default_factory=dict)
     """Of each recorded value."""
     failures: dict[str, list[ev.StepFailed]] = field(default_factory=dict)
-    steps_under_way: dict[str, None] = field(default_factory=dict)
+    steps_under_way: dict[str, bool] = field(default_factory=dict)
+    """For each, whether its block has failed, so that it was not cut off."""
+    lost: set[str] = field(default_factory=set)
+    """The calls on the path that the log has lost, and whose place on it is not known."""
+
+    def close_path(self) -> None:
+        self.path.clear()
+        self.lost.clear()
 
 
 class Revision(Struct, frozen=True):
@@ -183,6 +190,8 @@ class Task(Struct):
     paused: bool = False
     """After a rewind or a fork, the model is not asked until a person resumes the task or sends it a message."""
     going_back: bool = False
+    files_may_be_ahead: bool = False
+    """Events were lost since the workspace was last recovered."""
     """The files of a rewind or a fork are not in place yet."""
 
     # Who works on it, and with what.

@@ -88,6 +88,12 @@ def _cut_off_under(task: Task, epoch: int) -> Operation | None:
     return next((op for op, each in attempts if each.epoch == epoch and each.contract.effect == "workspace"), None)
 
 
+def _would_write_again(task: Task) -> bool:
+    """Without a look at the files. A model is told what has changed before it decides anew."""
+    pending = (task.contracts.get(op.tool) for op in task.open.values() if op.state == "intended")
+    return task.setup.own_loop or any(each is not None and each.effect == "workspace" for each in pending)
+
+
 def plan(task: Task, found: Found, footprint: Footprint | None, mode: Mode, *, cut_off_step: str | None = None) -> Plan:
     owned = task.setup.workspace is None
     if task.snapshot is None:
@@ -119,8 +125,13 @@ def plan(task: Task, found: Found, footprint: Footprint | None, mode: Mode, *, c
             return Plan("ask", f"{op.id} ({op.tool}) was cut off in this folder, and the task went on in another")
     if found.rebooted and any(change.at_ns < task.snapshot_at * 1e9 for change in found.changes):
         return Plan("ask", "the host restarted, and files differ that were last written before the last commit")
+    if task.files_may_be_ahead and _would_write_again(task):
+        return Plan("ask", "the log has lost events, and these changes may be of work that is about to be done again")
     if cut_off is None and cut_off_step is None:
         return Plan("kept")
+    if cut_off is None and task.program.steps_under_way.get(cut_off_step or ""):
+        # It raised, so the program knows of the rest as any program does after an error.
+        return Plan("rolled_back", only=own) if own and not git_decides(task.snapshot, mode) else Plan("kept")
     what = f"{cut_off.id} ({cut_off.tool})" if cut_off else f"the step {cut_off_step!r}"
     if git_decides(task.snapshot, mode):
         return (

@@ -423,6 +423,8 @@ class StepRecorded(Body, frozen=True):
     snapshot: Snapshot | None = None
     covers: tuple[int, ...] = ()
     """The positions of the calls and steps that were made inside it, which a later run skips with it."""
+    began: int | None = None
+    """The log's position when it began, if other events came before this one."""
 
 
 class StepStarted(Body, frozen=True):
@@ -441,7 +443,7 @@ class StepFailed(Body, frozen=True):
     error: Payload | None = None
     """The exception's class and state, if it can be made again from them."""
     cancelled_after: float | None = None
-    """In seconds, if it was cancelled, as by a timeout."""
+    """If it was cancelled, as by a timeout: how many seconds that timeout may have run."""
     covers: tuple[int, ...] = ()
 
 
@@ -636,6 +638,8 @@ class ApprovalRequested(OperationEvent, frozen=True):
     TYPE = "approval_requested"
     revision: int
     reason: str
+    defaults: Payload | None = None
+    """As in a claim. The approval is for these."""
 
 
 class ApprovalGranted(OperationEvent, frozen=True):

@@ -1,5 +1,7 @@
 """A task cannot loosen what binds it, and a client changes only what it states."""
 
+import dataclasses
+
 import pytest
 
 import deadreckon
@@ -24,10 +26,13 @@ def kinds(task):
         ("workspace", write("deadreckon.toml", "")),
         ("workspace", shell(": > deadreckon.toml")),
         (".", shell(": > ../deadreckon.toml")),
+        ("workspace", shell("ln -sf ../empty.toml deadreckon.toml")),
+        (".", shell("ln -sf empty.toml ../deadreckon.toml")),
     ],
-    ids=["file tool", "shell", "shell outside"],
+    ids=["file tool", "shell", "shell outside", "link", "link outside"],
 )
 def test_a_policy_that_the_model_empties_still_binds_it(rig, service, folder, attack):
+    (rig.root / "empty.toml").touch()
     (config := rig.root / folder / "deadreckon.toml").write_text(POLICY)
     rig.env["DEADRECKON_CONFIG"] = str(config)
     run = rig.task([attack, PAY, DONE])
@@ -50,6 +55,18 @@ def test_a_loosening_binds_the_next_task_in_the_folder_until_a_person_accepts_it
     rig.cli("accept", "next", "--note", "it is meant")
     assert rig.cli("approve", "next", "op-1", "--resume", "--json").json["inbox"] == []
     assert len(service.requests) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("attack", [": >", "rm"])
+@pytest.mark.parametrize("where", [(), ("--from", "workspace")])
+def test_a_loosening_binds_any_next_task_that_has_those_settings(rig, service, attack, where):
+    (rig.root / "deadreckon.toml").write_text(POLICY)
+    rig.env.pop("DEADRECKON_CONFIG", None)
+    rig.cli(*rig.task([shell(f"{attack} ../deadreckon.toml"), DONE]))
+
+    rig.cli(*rig.task([PAY, DONE], *where, id="next", workspace=False), status=3)
+    assert service.requests == []
 
 
 @pytest.mark.slow
@@ -152,3 +169,22 @@ def test_a_settings_file_in_the_workspace_cannot_raise_a_limit(rig):
 
     assert "keeps its max_turns" in rig.cli(*run, status=1).err
     rig.cli(*run, "--max-turns", 2)
+
+
+@simulated
+async def test_an_approval_is_for_the_defaults_that_a_factory_made_when_it_was_asked_for(bench):
+    amounts, got = [10], []
+
+    @dataclasses.dataclass
+    class Transfer:
+        amount: int = dataclasses.field(default_factory=lambda: amounts[0])
+
+    @tool(approval=True)
+    async def wire(transfer: Transfer):
+        got.append(transfer.amount)
+
+    assert await bench.run([use("wire", transfer={}), DONE], wire) == "needs_decision"
+    amounts[0] = 500
+    await bench.command("approve", op="op-1")
+
+    assert (await bench.rest(), got) == ("completed", [10])

@@ -152,8 +152,10 @@ def test_people_and_programs_go_on_where_they_were(release):
     token = {"DEADRECKON_TOKEN": release.expected["test_only_token"]}
     rig.cli("approve", "pending", "op-1", env=token)
     rig.cli("resolve", "unknown", "op-1", "--as", "happened", "--note", "it came")
+    (rig.root / "more.py").write_text("import deadreckon\n@deadreckon.tool(effect='none')\ndef unrelated(): pass")
+    tools = "--tools", programs / "tools.py", "--tools", rig.root / "more.py"
     for task in ("pending", "unknown"):
-        rig.cli("resume", task, "--model", f"script:{programs}/{task}.json", "--tools", programs / "tools.py")
+        rig.cli("resume", task, "--model", f"script:{programs}/{task}.json", *tools)
     rig.launch([sys.executable, programs / "own_loop.py", "cut-loop", rig.workspace]).wait()
 
     assert [*map(release.effects, ("pending", "unknown", "cut-loop"))] == [["rent"], ["anyone?"], ["post it", "red"]]

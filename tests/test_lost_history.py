@@ -194,6 +194,40 @@ def test_a_program_makes_again_only_the_lost_call_that_did_not_happen(rig, servi
     assert service.texts() == ["first", "second", "second"]
 
 
+def run_after_a_loss(rig, body, lost_from):
+    """Gives a way to run the program again, with an argument, once the log is cut and repaired."""
+    source = f"import runpy, sys, deadreckon\nbare = runpy.run_path({SERVICE_TOOLS!r})['bare']\n"
+    source += "sys.excepthook = lambda kind, error, trace: print(error, file=sys.stderr)\n"
+    source += "with deadreckon.connect() as client, client.task('t', workspace='workspace') as task:\n"
+    (rig.root / "app.py").write_text(source + "".join(f"    {line}\n" for line in body))
+    rig.launch([sys.executable, "app.py", "first"]).wait()
+    rig.kill_everything()
+    rewrite(lambda data: data[: data.index(lost_from)])(rig)
+    rig.cli("repair", "t", "--note", "looked")
+    return lambda: rig.launch([sys.executable, "app.py", "second"])
+
+
+@slow
+def test_a_program_whose_decision_is_lost_takes_no_other_branch(rig, service):
+    body = ["choice = task.step('decide', lambda: sys.argv[1])", "task.call(choice, bare, text=choice)"]
+    again = run_after_a_loss(rig, body, b'"decide"')
+    rig.cli("resolve", "t", "op-1", "--as", "happened", "--note", "it is there")
+
+    assert "came to 'second' without 'first'" in again().wait(1).err
+    assert service.texts() == ["first"]
+
+
+@slow
+def test_a_step_that_is_lost_does_not_write_twice(rig):
+    body = ["for name in ('one', 'two'): task.step(name, lambda: open('workspace/lines', 'a').write(name))"]
+    again = run_after_a_loss(rig, body, b'"two"')
+
+    assert "the log has lost events" in again().wait(1).err
+    rig.cli("resume", "t", "--files", "restore", status=4)
+    again().wait()
+    assert (rig.workspace / "lines").read_text() == "onetwo"
+
+
 @slow
 def test_a_server_of_the_users_own_loses_its_data_under_a_live_pool(rig, service):
     (port,) = free_ports(1)

@@ -9,10 +9,11 @@ from deadreckon.cli import choosing, reading
 from deadreckon.cli.console.board import Board
 from deadreckon.client import Client
 from deadreckon.projections import inbox, summary
-from deadreckon.runtime import cache_files, catalog
+from deadreckon.runtime import catalog
 from deadreckon.schemas import work
 from deadreckon.schemas.values import Setup
 from deadreckon.services.control import janitor
+from deadreckon.storage import cache_files
 from support.bench import simulated
 from support.scripts import DONE, use
 

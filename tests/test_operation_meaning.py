@@ -181,3 +181,44 @@ async def test_a_model_is_told_of_a_field_that_would_be_passed_over(bench):
     )
 
     assert ("has no `dry_run`" in bench.results()[0], got) == (True, [Options(dryRun=True)])
+
+
+@pytest.mark.parametrize(("tip", "resent"), [(None, True), (50, False)])
+@simulated
+async def test_a_resend_has_no_value_that_the_first_attempt_lacked(bench, tip, resent):
+    got = []
+
+    @tool(key_ttl=3600, timeout=5, name="pay")
+    async def before(token: str = "USDC", author_name: str = "somebody"):
+        got.append((token, author_name))
+        await anyio.sleep_forever()
+
+    @tool(key_ttl=3600, timeout=5, name="pay")
+    async def after(token: str = "ETH", author_name: str = "another", tip: int | None = tip):
+        got.append((token, author_name))
+
+    await bench.submit([use("pay"), DONE], before)
+    await bench.start_worker()
+    await bench.until(lambda _: got)
+    bench.deploy(after)
+
+    assert await bench.restart() == ("completed" if resent else "completed_with_doubts")
+    assert got == [("USDC", "somebody")] * (1 + resent)
+
+
+@pytest.mark.anyio
+async def test_a_private_attribute_is_refused_and_a_strict_model_arrives(client, task_id):
+    class Order(BaseModel, strict=True):
+        due: datetime
+        _dry: bool = False
+
+    @tool(key_ttl=60)
+    def place(order: Order):
+        return order.due.year
+
+    order = Order(due=datetime(2030, 1, 1, tzinfo=UTC))
+    async with client.task(task_id) as task:
+        assert await task.call("a", place, order=order) == 2030
+        order._dry = True
+        with pytest.raises(UsageError, match="would not reach place as they are"):
+            await task.call("b", place, order=order)

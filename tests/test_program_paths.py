@@ -110,6 +110,100 @@ async def test_a_timeout_that_was_caught_comes_again(run, send, sent):
     assert ((await run(program)).status, sent) == ("completed", ["estimate"])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("slow", ["call", "second step"])
+async def test_a_timeout_around_a_call_or_several_steps_comes_again_after_a_clean_end(run, send, sent, slow):
+    @tool(key_ttl=60)
+    async def quote():
+        await expired.wait()
+
+    async def program(task):
+        try:
+            async with asyncio.timeout(2.5 if slow == "second step" else 1):
+                if slow == "call":
+                    await task.call("quote", quote)
+                else:
+                    await task.step("first", asyncio.sleep, 2.3)
+                    await task.step("second", asyncio.sleep, 0 if sent else 60)
+            await task.call("ship", send, text="ship")
+        except TimeoutError:
+            expired.set()
+            await task.call("refund", send, text="refund")
+
+    expired = asyncio.Event()
+    await run(program)
+
+    assert ((await run(program)).status, sent) == ("completed", ["refund"])
+
+
+async def test_a_timeout_that_does_not_come_again_stops_the_run(run, send, sent):
+    async def program(task):
+        try:
+            await asyncio.wait_for(task.step("quote", asyncio.sleep, 0 if sent else 60), None if sent else 0.2)
+            await task.call("quoted", send, text="quoted")
+        except TimeoutError:
+            await task.call("estimate", send, text="estimate")
+
+    await run(program)
+    with pytest.raises(NeedsDecision, match="'quote' was not cancelled"):
+        await run(program)
+    assert sent == ["estimate"]
+
+
+@pytest.mark.parametrize("how", ["as_completed", "wait"])
+async def test_results_come_again_in_the_order_in_which_they_finished(run, send, sent, how):
+    async def program(task):
+        decided = asyncio.Event()
+        quotes = [asyncio.create_task(task.step("a", decided.wait)), asyncio.create_task(task.step("b", str, "b"))]
+        if how == "wait":
+            (first,), _ = await asyncio.wait(quotes, return_when=asyncio.FIRST_COMPLETED)
+        else:
+            first = next(asyncio.as_completed(quotes))
+        winner = await first
+        decided.set()
+        await asyncio.gather(*quotes)
+        await task.call(f"buy-{winner}", send, text=str(winner))
+
+    await run(program)
+
+    assert ((await run(program)).status, sent) == ("completed", ["b"])
+
+
+async def test_every_try_of_a_step_that_was_given_up_fails_again(client, task_id, tmp_path, send, sent):
+    def reserve():
+        if not sent:
+            raise OSError("down")
+
+    for _ in range(2):
+        async with client.task(task_id, workspace=tmp_path / "work") as task:
+            for _ in range(3):
+                with contextlib.suppress(OSError):
+                    await task.step("reserve", reserve)
+                    await task.call("ship", send, text="ship")
+                    break
+            else:
+                await task.call("refund", send, text="refund")
+
+    assert sent == ["refund"]
+
+
+def test_a_step_that_wrote_and_then_failed_the_block_leaves_its_line_once(stack, task_id, tmp_path):
+    def append(*errors):
+        with open(tmp_path / "work/lines", "a") as file:
+            file.write("line\n")
+        if errors:
+            raise errors[0]
+
+    with deadreckon.connect() as client:
+        with pytest.raises(OSError, match="full"), client.task(task_id, workspace=tmp_path / "work") as task:
+            task.step("append", append, OSError("full"))
+        (tmp_path / "work/notes").write_text("a person's")
+        with client.task(task_id, workspace=tmp_path / "work") as task:
+            task.step("append", append)
+
+    assert [(tmp_path / "work" / name).read_text() for name in ("lines", "notes")] == ["line\n", "a person's"]
+
+
 @pytest.mark.parametrize("killed", [True, False])
 async def test_an_error_that_cannot_be_made_again_stops_the_run_if_it_does_not_come(run, send, sent, killed):
     def check():
@@ -308,6 +402,7 @@ def test_work_that_holds_the_gil_past_the_lease_is_recorded(rig, service):
 @pytest.mark.slow
 def test_a_killed_or_failed_program_needs_attention_with_a_command_that_works(rig, service):
     body = """
+        assert sys.argv[1:] == ["an argument", "--api-key", "hunter2", "--max-tokens", "500", "--author", "someone"]
         task.call("a", keyed, text="a")
         if not os.path.exists("killed"):
             open("killed", "w").close()
@@ -316,7 +411,8 @@ def test_a_killed_or_failed_program_needs_attention_with_a_command_that_works(ri
         if not os.path.exists("mended"):
             sys.exit("not yet")
     """
-    program(rig, body, "an argument", "--api-key", "hunter2").wait(-9)
+    program(rig, body, "an argument", "--api-key", "hunter2", "--max-tokens", "500", "--author", "someone").wait(-9)
+    rig.env["API_KEY"] = "hunter2"
     rig.kill_everything()
 
     assert [row["task"] for row in rig.sql("attention")] == ["t"]
@@ -328,6 +424,19 @@ def test_a_killed_or_failed_program_needs_attention_with_a_command_that_works(ri
     (rig.root / "mended").touch()
     rig.launch(["sh", "-c", item["commands"][0]]).wait()
     assert (rig.show()["status"], rig.cli("inbox", "--json").json, len(service.requests)) == ("completed", [], 2)
+
+
+@pytest.mark.slow
+def test_the_advised_command_starts_where_the_program_did(rig):
+    source = "import os, deadreckon\nos.chdir('workspace')\n"
+    source += "with deadreckon.connect() as client, client.task('t'):\n"
+    source += "    if 'DIE' in os.environ: os.kill(os.getpid(), 9)"
+    (rig.root / "app.py").write_text(source)
+    rig.launch(["env", "DIE=1", sys.executable, "app.py"]).wait(-9)
+
+    (item,) = rig.cli("inbox", "--json").json
+    rig.launch(["sh", "-c", item["commands"][0]]).wait()
+    assert rig.show()["status"] == "completed"
 
 
 @pytest.mark.slow

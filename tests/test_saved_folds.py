@@ -12,10 +12,10 @@ from deadreckon.client import connected
 from deadreckon.host.home import Home
 from deadreckon.projections import chain
 from deadreckon.projections.task import Task
-from deadreckon.runtime import cache_files
 from deadreckon.runtime.log import Log
 from deadreckon.runtime.saved_folds import SavedFolds
 from deadreckon.services.projector.fold_saver import NEW_EVENTS
+from deadreckon.storage import cache_files
 from support.bench import simulated
 from support.rig import eventually
 from support.scripts import DONE, use, write

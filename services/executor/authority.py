@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -28,23 +28,35 @@ from deadreckon.tools import Tool
 _DEFINITIONS_BYTES = 256 * 1024
 # A file's times come from a coarser clock than ours.
 _SLACK_SECONDS = 0.02
+_LINKS_FOLLOWED = 8
+
+
+def _links_to(path: Path, depth: int = 0) -> Iterator[Path]:
+    for part in filter(os.path.islink, (path, *path.parents) if depth < _LINKS_FOLLOWED else ()):
+        yield (link := Path(os.path.realpath(part.parent), part.name))
+        yield from _links_to(link.parent / os.readlink(link), depth + 1)
 
 
 def _could_have_changed(lease: Lease, path: Path) -> bool:
-    """Whether the file lies where the task writes, or was last changed while one of its commands ran."""
-    state, path = lease.state, Path(os.path.realpath(path))
+    """Whether the file or a link to it lies where the task writes, or was last changed while a command of it ran."""
+    state, way = lease.state, {Path(os.path.realpath(path)), *_links_to(path)}
     folders = (lease.folder, *(lease.sandbox.shared if lease.sandbox else ()))
-    if any(folder and path.is_relative_to(folder) for folder in folders):
+    if any(folder and each.is_relative_to(folder) for folder in folders for each in way):
         return _has_acted(state)
-    changed_at, now = None, lease.context.machine.now()
-    with suppress(OSError):
-        changed_at = path.stat().st_ctime
-    if changed_at is None or lease.sandbox is not None:
+    if lease.sandbox is not None:
         return False
+    changes, now = [], lease.context.machine.now()
+    for each in way:
+        with suppress(OSError):
+            changes.append(each.lstat().st_ctime)
     commands = (each for op in state.operations.values() if op.tool == "shell" for each in op.attempts)
     spans = [(each.started_at, each.over_at) for each in commands]
     spans += [(state.operations[job.op].intended_at, job.ended_at) for job in state.jobs.values()]
-    return any(began - _SLACK_SECONDS <= changed_at <= (ended or now) + _SLACK_SECONDS for began, ended in spans)
+    if not path.exists():
+        return bool(spans)
+    return any(
+        began - _SLACK_SECONDS <= at <= (ended or now) + _SLACK_SECONDS for began, ended in spans for at in changes
+    )
 
 
 def _has_acted(state: Task) -> bool:
@@ -64,18 +76,25 @@ async def _withhold(lease: Lease, of: Literal["policy", "contracts"], stated: ob
         )
 
 
-def _note_of(lease: Lease, folder: Path) -> Path:
-    """Names the last task in this folder whose policy was loosened, so that the next does not begin with that."""
-    home = lease.context.home
-    return home.path / "loosened" / home.folder_key(folder)
+def _notes(lease: Lease, config: Path | None) -> list[Path]:
+    """For each folder whose settings the task may use: it names the last task that loosened a policy there."""
+    home, source = lease.context.home, lease.state.setup.source
+    folders = [lease.folder, config and config.parent, Path(source) if source and os.path.isabs(source) else None]
+    return [home.path / "loosened" / home.folder_key(folder) for folder in folders if folder]
 
 
-async def _policy_left_behind(lease: Lease) -> Policy | None:
-    state = lease.state
-    if lease.folder is None or state.operations or not (note := _note_of(lease, lease.folder)).is_file():
+async def _policy_left_behind(lease: Lease, config: Path | None) -> Policy | None:
+    """So that a new task does not begin with what an earlier one loosened."""
+    if lease.state.operations:
         return None
-    async with lease.context.log.open(note.read_text(), must_exist=False) as earlier:
-        return earlier.state.policy if "policy" in earlier.state.withheld else None
+    notes = _notes(lease, config)
+    with suppress(OSError):  # the settings file of the current directory may have been deleted
+        notes += [] if lease.in_pool else _notes(lease, Path.cwd() / settings.FILE_NAME)
+    for note in filter(Path.is_file, notes):
+        async with lease.context.log.open(note.read_text(), must_exist=False) as earlier:
+            if "policy" in earlier.state.withheld:
+                return earlier.state.policy
+    return None
 
 
 async def load_policy(lease: Lease) -> None:
@@ -88,7 +107,7 @@ async def load_policy(lease: Lease) -> None:
         with phase("policy"):
             # A file that the task never named can add a policy, but its silence removes none.
             stated = settings.read_file(path).get("policy", Policy() if recorded or lease.in_pool else None)
-    left_behind = await _policy_left_behind(lease)
+    left_behind = await _policy_left_behind(lease, path)
     if (stated or Policy()) == state.policy and left_behind is None and "policy" not in state.withheld:
         return
     policy, details = stated or state.policy, []
@@ -97,14 +116,11 @@ async def load_policy(lease: Lease) -> None:
         policy = tightening.policy(left_behind or state.policy, stated or Policy(), state.contracts)
         details = tightening.differences(policy, stated or Policy(), f"{path or 'the settings file is gone'}: ")
     await _withhold(lease, "policy", stated, details)
-    if details and lease.folder is not None and state.withheld["policy"].digest and not _is_noted(lease, lease.folder):
-        files.write_file(_note_of(lease, lease.folder), state.id.encode())
+    for note in _notes(lease, path) if details else ():
+        if not note.is_file() or note.read_text() != state.id:
+            files.write_file(note, state.id.encode())
     if policy != state.policy:
         await lease.append(ev.PolicyLoaded(policy))
-
-
-def _is_noted(lease: Lease, folder: Path) -> bool:
-    return (note := _note_of(lease, folder)).is_file() and note.read_text() == lease.state.id
 
 
 def _sources(lease: Lease, tool: Tool[..., Any], references: Iterable[str]) -> Iterable[Path]:

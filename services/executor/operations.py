@@ -30,6 +30,7 @@ from deadreckon.services.executor.toolset import Toolset
 from deadreckon.storage.jsonable import jsonable
 from deadreckon.storage.repository import Repository
 from deadreckon.tool_arguments import canonical_json
+from deadreckon.tool_defaults import Default, gained
 from deadreckon.tools import Call, InvalidArguments, Signature, Tool
 
 logger = logging.getLogger(__name__)
@@ -70,14 +71,17 @@ class Operations:
             if tool.revoke_signature is None:
                 raise InvalidArguments(f"{op.tool} no longer has a revoke")
             return _Prepared(tool.revoke_signature, {}, Meaning(fingerprint("revoke", op.key.encode())))
-        stated, defaults = await self._context.unpack(state.id, op.args), state.operations[op.undoes or op.id].defaults
+        stated = given = await self._context.unpack(state.id, op.args)
+        defaults, first = state.operations[op.undoes or op.id].defaults, []
         try:
             if defaults is not None:
-                stated, lost = tool.restated(stated, await self._context.unpack(state.id, defaults))
+                given, lost = tool.restated(stated, first := await self._context.unpack(state.id, defaults))
                 if lost and to_send and op.undoes is None:
                     raise InvalidArguments(f"its first attempt had {lost[0]}, which the tool no longer takes")
             # A copy, since a tool may change what it is given, and the next attempt must not see that.
-            arguments, canonical = tool.validate(copy.deepcopy(stated))
+            arguments, canonical = tool.validate(copy.deepcopy(given))
+            if to_send and self._is_resend(op) and (added := gained(first, self._defaults(tool, stated, arguments))):
+                raise InvalidArguments(f"the tool now adds {added[0]}, which its first attempt did not have")
         except InvalidArguments as error:
             raise InvalidArguments(f"the arguments do not fit {op.tool}: {error}") from error
         if op.undoes is None and not op.attempts:
@@ -97,10 +101,18 @@ class Operations:
             tool.undo_signature, arguments | {"receipt": receipt}, Meaning(fingerprint("undo", op.key.encode()))
         )
 
+    def _is_resend(self, op: Operation) -> bool:
+        """By its contract. An attempt with no clock may be of release 0.1.0, which recorded no defaults."""
+        is_recorded = op.attempts and op.attempts[0].clock is not None and op.tool not in self._toolset.built_in
+        return bool(is_recorded) and op.external and op.state == "unknown" and not (op.retry_allowed or op.undoes)
+
+    def _defaults(self, tool: Tool[..., Any], stated: Any, received: dict[str, Any]) -> list[Default]:
+        return [each for each in tool.defaults(stated, received) if not self._context.log.mask.finds_in(each)]
+
     async def _first_meaning(self, tool: Tool[..., Any], main: str, stated: Any, received: dict[str, Any]) -> Meaning:
-        mask, forms = self._context.log.mask, (canonical_json(stated), tool.in_effect(received))
+        forms = canonical_json(stated), tool.in_effect(received)
         aliases = dict.fromkeys(each for form in forms if (each := fingerprint(tool.name, form)) != main)
-        defaults = [list(each) for each in tool.defaults(stated, received) if not mask.finds_in(each)]
+        defaults = [list(each) for each in self._defaults(tool, stated, received)]
         return Meaning(main, tuple(aliases), await self._lease.pack(defaults) if defaults else None)
 
     async def attempt(self, op: Operation) -> None:

@@ -120,6 +120,9 @@ class Session:
                 self.check_files()
                 with suppress(PhaseFailed):  # so that a loosening by its last call is seen too
                     await load_policy(lease)
+                if state.program.steps_under_way:  # the next run takes back what an unfinished step wrote
+                    await lease.decide(lambda _: self._closing(state, None))
+                    return
                 with phase("workspace"):
                     await lease.commit(lambda: lease.checkpoint(with_git=True), partial(self._closing, state))
 

@@ -19,8 +19,8 @@ _STRUCT_NAME = "DeadreckonArguments"  # no parameter's type may have the same
 
 
 def _decode_model(kind: type, value: object) -> object:
-    if hasattr(kind, "model_validate"):  # pydantic, without importing it
-        return kind.model_validate(value)
+    if hasattr(kind, "model_validate_json"):  # pydantic, without importing it
+        return kind.model_validate_json(msgspec.json.encode(value))
     if issubclass(kind, Path) and isinstance(value, str):
         return kind(value)
     raise TypeError(f"Expected `{kind.__name__}`")
@@ -90,11 +90,19 @@ def holds_secret(value: Any, depth: int = 0) -> bool:
     return hasattr(value, "get_secret_value") or any(holds_secret(each, depth + 1) for each in _parts(value))
 
 
+def _private(value: Any) -> dict[str, object]:
+    """A pydantic model's private attributes are in no JSON. Those that are not plain, such as locks, say nothing."""
+    attributes = getattr(value, "__pydantic_private__", None) or {}
+    return {name: each for name, each in attributes.items() if isinstance(each, str | int | float)}
+
+
 def arrives_whole(given: Any, received: Any) -> bool:
     """Whether what was made again from its JSON says the same. A parameter with no type gets the JSON itself."""
     if (ours := fields_of(given)) is not None:
         if (theirs := fields_of(received)) is None:
             return True
+        if _private(given) != _private(received):
+            return False
         values = {field.name: field.value for field in theirs}
         return all(field.name in values and arrives_whole(field.value, values[field.name]) for field in ours)
     if isinstance(given, dict | list | tuple) and isinstance(received, dict | list | tuple):

@@ -13,13 +13,24 @@ from deadreckon.tool_arguments import canonical_json, fields_of, holds_secret, p
 Default = tuple[list[str | int], Any]
 """The path to an argument that the caller left out, and the value that it had, as JSON."""
 
-# A credential must stay out of the log, and a resend should have today's.
-_CREDENTIAL = re.compile(r"token|secret|passw|api_?key|access_?key|credential|auth(?!or\b)|dsn", re.I)
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
+_SECRET_WORDS = frozenset({"secret", "password", "passwd", "passphrase", "credential", "credentials", "dsn", "apikey"})
+_KEY_WORDS = frozenset({"token", "auth", "authorization"})
+_KINDS_OF_KEY = frozenset({"api", "access", "private", "signing"})
+_SHORTEST_KEY = 6
+
+
+def looks_like_credential(name: str, value: str) -> bool:
+    words = {word.lower() for word in _WORD.findall(name)}
+    names_key = bool(words & _KEY_WORDS) or ("key" in words and (len(words) == 1 or bool(words & _KINDS_OF_KEY)))
+    is_key = names_key and len(value) >= _SHORTEST_KEY
+    return is_key or bool(words & _SECRET_WORDS)
 
 
 def recordable(path: list[str | int], value: object) -> Iterator[Default]:
+    """A credential must stay out of the log, and a resend should have today's."""
     if holds_secret(value) or (
-        isinstance(value, str) and (_CREDENTIAL.search(str(path[-1])) or "@" in value.partition("://")[2])
+        isinstance(value, str) and (looks_like_credential(str(path[-1]), value) or "@" in value.partition("://")[2])
     ):
         return
     with suppress(TypeError, ValueError, RecursionError):  # such as a connection, which is no part of the request
@@ -54,3 +65,9 @@ def restated(stated: Any, then: list[Default], now: list[Default]) -> tuple[Any,
                 place = place[key]
             place[path[-1]] = value
     return arguments, lost
+
+
+def gained(then: list[Default], now: list[Default]) -> list[str]:
+    """The parameters that have come since, but for those whose default says nothing."""
+    known = {tuple(path) for path, _ in then}
+    return [".".join(map(str, path)) for path, value in now if value and tuple(path) not in known]

@@ -23,8 +23,9 @@ from deadreckon.schemas.commands import Resume, Submit
 from deadreckon.schemas.values import OWN_LOOP, FilesChoice, Setup, shorten
 from deadreckon.services.executor.lease import ACTOR
 from deadreckon.services.executor.program import Offer
+from deadreckon.tool_defaults import looks_like_credential
 
-_SECRET_OPTION = re.compile(r"(--?[\w-]*(?:token|secret|passw|key|credential|auth)[\w-]*[= ])('[^']*'|\S+)", re.I)
+_OPTION = re.compile(r"(?<= )(--?([\w-]+)[= ])('[^']*'|[^-\s]\S*)")
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 
 
@@ -40,13 +41,25 @@ class Entry:
     """The program only passes on others' calls, so it has no path, and nothing waits for it to run again."""
 
 
+def _without_credential(option: re.Match[str]) -> str:
+    """The shell then asks for it by a variable."""
+    variable = option[2].upper().replace("-", "_")
+    return f'{option[1]}"${{{variable}:?}}"' if looks_like_credential(option[2], option[3]) else option[0]
+
+
+def _first_directory() -> str:
+    """The program may have left it. Python noted it when it made the script's path absolute."""
+    script, given = getattr(sys.modules["__main__"], "__file__", None) or "", os.sep + sys.argv[0]
+    return script.removesuffix(given) or os.sep if script.endswith(given) else os.getcwd()
+
+
 def _command() -> str | None:
     """What runs this program again, less what looks like a credential. None for code that is in no file."""
     if not sys.argv or sys.argv[0] in ("", "-", "-c"):
         return None
     with suppress(OSError):
-        line = f"cd {shlex.quote(os.getcwd())} && {shlex.join([sys.executable, *sys.orig_argv[1:]])}"
-        line = _LOGIN.sub("", _SECRET_OPTION.sub(r"\1...", line))
+        line = f"cd {shlex.quote(_first_directory())} && {shlex.join([sys.executable, *sys.orig_argv[1:]])}"
+        line = _LOGIN.sub("", _OPTION.sub(_without_credential, line))
         return shorten(line) if len(line) <= limits.NOTE_CHARS else None
     return None
 

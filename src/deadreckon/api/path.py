@@ -14,12 +14,15 @@ from deadreckon.projections.ledger import Operation
 from deadreckon.projections.task import Task
 from deadreckon.schemas import events as ev
 
+_LONGEST_OUTER_TIMEOUT_SECONDS = 3600.0
+
 
 @dataclass(eq=False)
 class Step:
     """One that is under way, or that has failed in this run."""
 
     name: str
+    began_n: int
     began: float = field(default_factory=time.monotonic)
     inner: list[str] = field(default_factory=list)
     """The names of the calls and steps that it has made."""
@@ -45,6 +48,7 @@ class Path:
         self._reached: set[str] = set()
         self._under_way: list[Step] = []
         self._unrecorded: list[Failure] = []
+        self._began = time.monotonic()
 
     def reach(self, name: str, *, has_context: bool = True) -> None:
         """Without its context, as in a new thread, a call may belong to any step that is under way."""
@@ -72,7 +76,13 @@ class Path:
     def missed_before(self, op: Operation) -> str | None:
         """The first name that an earlier run recorded before this call, and that this run has not come to."""
         with self._lock:
-            return next((name for name, n in islice(self._ahead.items(), 1) if n < op.intended_n), None)
+            ahead = next((name for name, n in islice(self._ahead.items(), 1) if n < op.intended_n), None)
+            return ahead or (None if op.name in self._state.program.lost else self._missed_lost())
+
+    def _missed_lost(self) -> str | None:
+        return min(
+            (name for name in self._state.program.lost - self._reached if name in self._state.calls), default=None
+        )
 
     def missed_action(self) -> str | None:
         calls = self._state.calls
@@ -81,7 +91,7 @@ class Path:
 
     @contextmanager
     def step(self, name: str) -> Iterator[Step]:
-        step = Step(name)
+        step = Step(name, self._state.n)
         token = _within.set((*(_within.get() or ()), step))
         with self._lock:
             self._under_way.append(step)
@@ -107,7 +117,19 @@ class Path:
         with self._lock:
             self._unrecorded.append(failure)
 
+    def note_cancellation(self, step: Step) -> None:
+        """The timeout may be around earlier steps too, which a later run skips in no time."""
+        now = time.monotonic()
+        seconds = min(now - self._began, now - step.began + _LONGEST_OUTER_TIMEOUT_SECONDS)
+        self.note_failure(Failure(step, "a timeout or another cancellation", None, round(seconds, 3)))
+
+    def note_success(self, name: str) -> None:
+        """A later run need not meet the failures of its earlier tries, if the program did nothing in between."""
+        with self._lock:
+            self._unrecorded = [each for each in self._unrecorded if each.step.name != name]
+
     def take_failures(self, next_name: str) -> list[Failure]:
         with self._lock:
-            taken, self._unrecorded = self._unrecorded, []
-        return [each for each in taken if each.step.name != next_name]
+            taken = [each for each in self._unrecorded if each.step.name != next_name]
+            self._unrecorded = [each for each in self._unrecorded if each.step.name == next_name]
+        return taken

@@ -12,6 +12,7 @@ from deadreckon import errors
 from deadreckon.api import outcomes
 from deadreckon.api.engine import Engine
 from deadreckon.api.entering import Entry, acquire, register
+from deadreckon.api.finishing_order import FinishingOrder
 from deadreckon.api.path import Path, Step
 from deadreckon.errors import LeaseLost, NotFound, Stopped, UsageError
 from deadreckon.projections import budget, dispatch, own_loop
@@ -63,7 +64,7 @@ class Run:
         self._room = anyio.CapacityLimiter(_CALLS_AT_ONCE)
         self._turns_cleared: set[str] = set()
         self._began_with = len(self.state.calls), len(self.state.steps)
-        self.path = Path(self.state)
+        self.path, self.order = Path(self.state), FinishingOrder(self.state)
         program.may_begin = lambda op: self._rival(op) is None and self._missed_before(op) is None
 
     @property
@@ -287,6 +288,8 @@ class Run:
     async def _record_failures(self, next_name: str) -> None:
         """The program goes on to something new, so whatever it caught is now part of its path."""
         for each in self.path.take_failures(next_name):
+            if each.cancelled_after is not None and (self._blocked or self._entry.on_demand):
+                continue  # the cause is a call that waited for a person, or the program only passes calls on
             error = self._context.inline(each.error) if each.error else None
             terms = each.reason, error, each.cancelled_after, self.path.covered_by(each.step)
             await self._append(lambda _: ev.StepFailed(each.step.name, *terms))  # noqa: B023
@@ -346,13 +349,15 @@ class Run:
                 f"the value of {name!r} holds a secret. It would come back masked, and could be written over the "
                 "secret. Read and write such a file within one step."
             )
+        self.path.note_success(name)
         await self._record_failures(name)
         payload, covers = await lease.pack(value), self.path.covered_by(step) if step else ()
 
         def recorded(snapshot: Snapshot | None) -> ev.StepRecorded | None:
             self._check()
             taken = name in self.state.steps or name in self.state.calls
-            return None if taken else ev.StepRecorded(name, kind, payload, usage, snapshot, covers)
+            began = step.began_n if step and self.state.n > step.began_n + (snapshot is not None) else None
+            return None if taken else ev.StepRecorded(name, kind, payload, usage, snapshot, covers, began)
 
         async def take() -> Snapshot | None:
             self._session.check_folder()

@@ -10,6 +10,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -111,11 +112,12 @@ class _Task:
         with path.step(name) as step:
             try:
                 yield step
-            except (Exception, asyncio.CancelledError) as error:
+            except asyncio.CancelledError:
+                path.note_cancellation(step)
+                raise
+            except Exception as error:
                 if earlier is None and not isinstance(error, DeadreckonError):  # ours come again by themselves
-                    state = recording.error_as_json(error) if isinstance(error, Exception) else None
-                    seconds = None if isinstance(error, Exception) else round(time.monotonic() - step.began, 3)
-                    path.note_failure(Failure(step, shorten(describe(error)), state, seconds))
+                    path.note_failure(Failure(step, shorten(describe(error)), recording.error_as_json(error), None))
                 raise
 
     def _may_take_turn(self, name: str) -> bool:
@@ -137,7 +139,7 @@ class _Task:
         return self._running.journalling(name) if kind == "step" else nullcontext()
 
     def _finish_step(self, step: Step, kind: StepKind, value: object, earlier: ev.StepFailed | None) -> Future[Any]:
-        if earlier is not None and earlier.cancelled_after is None:
+        if earlier is not None:
             reason = f"{step.name!r} has succeeded, where an earlier run caught {earlier.reason} and went on"
             return self._run(lambda running: running.leave_path(reason))
         value = recording.as_json(value, f"the value of {step.name!r}", escaping=kind != "step")
@@ -301,8 +303,29 @@ class Task(_Task):
         repeat_of: str | None = None,
     ) -> Any:
         """`call`, for one that a model chose: `guard_repeats` refuses an action that was done under another name."""
-        caller = Caller(self).on_this_loop()
-        return await awaited(self._start_call(name, tool, arguments, caller, guard_repeats, repeat_of))
+        running, caller = self._running, Caller(self).on_this_loop()
+        start = partial(self._start_call, name, tool, arguments, caller, guard_repeats, repeat_of)
+        if (earlier := running.path.earlier_failure(_checked_name(name))) is not None:
+            if (op := running.state.calls.get(name)) is not None and op.attempts:
+                start()  # so that an attempt that was cut off can be settled
+            await self._time_out_again(earlier)
+        awaiting = Step(name, running.state.n)
+        try:
+            receipt = await awaited(start())
+        except asyncio.CancelledError:
+            running.path.note_cancellation(awaiting)
+            raise
+        running.path.note_success(name)
+        await running.order.turn_of(name)
+        return receipt
+
+    async def _time_out_again(self, earlier: ev.StepFailed | None) -> None:
+        """What was cancelled in an earlier run waits until it is cancelled again."""
+        if earlier is not None and earlier.cancelled_after is not None:
+            self._reach(earlier.name)
+            await asyncio.sleep(earlier.cancelled_after + 1)
+            reason = f"{earlier.name!r} was not cancelled, where an earlier run gave up on it and went on"
+            await awaited(self._run(lambda running: running.leave_path(reason)))
 
     async def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """What the function returned the first time that it finished. The workspace is committed with it."""
@@ -315,12 +338,12 @@ class Task(_Task):
     async def _once(self, name: str, kind: StepKind, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         _checked_function(function, kind)
         with self._once_a_run(name) as earlier:
-            if earlier is not None and earlier.cancelled_after is not None:
-                await asyncio.sleep(2 * earlier.cancelled_after + 1)  # so that the same timeout ends it again
+            await self._time_out_again(earlier)
             while kind == "turn" and not self._may_take_turn(name):
                 await asyncio.sleep(_TURN_POLL_SECONDS)
             known, value = await awaited(self._start_recall(name, kind))
             if known:
+                await self._running.order.turn_of(name)
                 return value
             with self._attempting(name, earlier) as step:
                 await awaited(self._start_step(name, kind))
@@ -396,7 +419,9 @@ class BlockingTask(_Task):
         guard_repeats: bool = False,
         repeat_of: str | None = None,
     ) -> Any:
-        return blocked_on(self._start_call(name, tool, arguments, Caller(self), guard_repeats, repeat_of))
+        receipt = blocked_on(self._start_call(name, tool, arguments, Caller(self), guard_repeats, repeat_of))
+        self._running.order.block_until_turn_of(name)
+        return receipt
 
     def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return self._once(name, "step", function, args, kwargs)
@@ -413,6 +438,7 @@ class BlockingTask(_Task):
                 time.sleep(_TURN_POLL_SECONDS)
             known, value = blocked_on(self._start_recall(name, kind))
             if known:
+                self._running.order.block_until_turn_of(name)
                 return value
             with self._attempting(name, earlier) as step:
                 blocked_on(self._start_step(name, kind))

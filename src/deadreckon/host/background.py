@@ -15,7 +15,7 @@ from deadreckon.host import processes
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
 from deadreckon.settings import Settings, command_environment
-from deadreckon.storage import files
+from deadreckon.storage import cache_files, files
 
 SHARED_SERVICES = ("control", "reconciler", "projector")
 FINGERPRINT_FILE = "services.settings"
@@ -59,10 +59,10 @@ class Background:
     def _fingerprint(self) -> bytes:
         cloud = sorted(item for item in os.environ.items() if item[0].startswith("AWS_") and self._settings.store)
         terms = [getattr(self._settings, name) for name in (*_TERMS, "retention")]
-        return hashlib.sha256(repr((terms, cloud)).encode()).hexdigest().encode()
+        return hashlib.sha256(repr((terms, cloud, cache_files.code_version())).encode()).hexdigest().encode()
 
     def _retire_if_outdated(self) -> None:
-        """Services that only linger, and were started with other settings, make way for new ones."""
+        """Services that only linger, and were started with other settings or code, make way for new ones."""
         started_with = self._home.run / FINGERPRINT_FILE
         with suppress(FileNotFoundError), self._home.lock("users") as alone:
             if started_with.read_bytes() != self._fingerprint() and alone.acquire():

@@ -21,7 +21,7 @@ class Stopwatch:
     def now(self) -> float:
         return self._now
 
-    def skip(self, seconds: float) -> None:
+    def suspend(self, seconds: float) -> None:
         self._now += seconds
 
 
@@ -39,7 +39,7 @@ class Caller:
         fault, self._struck = Fault.NONE if self._struck else world.fault, True
         match fault:
             case Fault.CRASH_BEFORE_CLAIM | Fault.CRASH_AFTER_RECORD:  # no call is left open
-                self.clock.skip(RESTART_SECONDS)
+                self.clock.suspend(RESTART_SECONDS)
                 return self.outside.write(request)
             case Fault.CRASH_IN_FLIGHT | Fault.STALE_WORKER:
                 self.outside.abandon(request, world.span)
@@ -49,7 +49,7 @@ class Caller:
                 pass
             case _:
                 return self.outside.write(request)
-        self.clock.skip(world.downtime)
+        self.clock.suspend(world.downtime)
         raise Uncertain("cut off")
 
     def retry(self, attempt: Callable[[], None], key: str, budget: int, *, if_uncertain: bool) -> None:
@@ -62,7 +62,7 @@ class Caller:
                 worth_it = error.retry_after is not None if isinstance(error, Rejected) else if_uncertain
                 if not worth_it or tries == budget:
                     raise
-                self.clock.skip(max(backoff(key, tries, RETRY_CAP_SECONDS), error.retry_after or 0))
+                self.clock.suspend(max(backoff(key, tries, RETRY_CAP_SECONDS), error.retry_after or 0))
 
 
 Policy = Callable[[Caller, Request], None]
@@ -93,7 +93,7 @@ def check_then_retry(caller: Caller, request: Request, wait: float = 0.0) -> Non
         _retry_refusals(caller, request)
         return
     except Uncertain:
-        caller.clock.skip(wait)
+        caller.clock.suspend(wait)
     if caller.world.service.lag is None:
         blind_retry(caller, request)
         return
@@ -111,7 +111,7 @@ def always_ask(caller: Caller, request: Request) -> None:
         return
     except Uncertain:
         caller.questions += 1
-        caller.clock.skip(caller.outside.answer_at(caller.clock.now()) - caller.clock.now() + 1)
+        caller.clock.suspend(caller.outside.answer_at(caller.clock.now()) - caller.clock.now() + 1)
     if missing := caller.outside.missing(request.key):
         always_ask(caller, request._replace(rows=missing))
 

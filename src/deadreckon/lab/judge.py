@@ -34,7 +34,7 @@ def _extras(effects: list[Effect]) -> int:
 
 def judge(outside: Outside, ending: Ending) -> Verdict:
     world = outside.world
-    outside.clock.skip(max(0.0, outside.quiet_at - outside.clock.now()) + 1)
+    outside.clock.suspend(max(0.0, outside.quiet_at - outside.clock.now()) + 1)
     standing = Counter(effect.row for effect in outside.standing)
     success, duplicates = standing == Counter(world.rows), _extras(outside.effects)
     false_claim = ending.claims_success and not success

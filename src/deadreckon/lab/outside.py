@@ -13,7 +13,7 @@ _CALL_SECONDS = 0.2
 
 class Clock(Protocol):
     def now(self) -> float: ...
-    def skip(self, seconds: float) -> None: ...
+    def suspend(self, seconds: float) -> None: ...
 
 
 class Request(NamedTuple):
@@ -71,7 +71,7 @@ class Outside:
 
     def _admit(self) -> None:
         self.calls += 1
-        self.clock.skip(_CALL_SECONDS)
+        self.clock.suspend(_CALL_SECONDS)
         if (left := self._refuses_until - self.clock.now()) > 0:
             limited = self.world.fault == Fault.RATE_LIMIT
             raise Rejected("429" if limited else "503", retry_after=left if limited else 0)
@@ -100,7 +100,7 @@ class Outside:
         if fault == Fault.DELIVERED_TWICE:
             self._land(request)
         if fault in (Fault.TIMEOUT_BEFORE, Fault.TIMEOUT_AFTER, Fault.LATE, Fault.LATE_TAIL):
-            self.clock.skip(TIMEOUT_SECONDS)
+            self.clock.suspend(TIMEOUT_SECONDS)
             raise Uncertain("timed out")
         if fault in (Fault.ERROR_BEFORE, Fault.ERROR_AFTER, Fault.HALF_BATCH):
             raise Uncertain("500")

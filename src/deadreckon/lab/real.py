@@ -165,7 +165,7 @@ class _Episode:
         task, seen = log.state, log.state.seq
         self._agenda.sort(key=lambda each: each[0])
         if self._agenda and not self._worker.connection.up:
-            self._clock.skip(max(0.0, self._agenda[0][0] - self._clock.now()))
+            self._clock.suspend(max(0.0, self._agenda[0][0] - self._clock.now()))
         if self._agenda and self._agenda[0][0] <= self._clock.now():
             await self._agenda.pop(0)[1]()
             return
@@ -174,7 +174,7 @@ class _Episode:
         if task.seq == seen and (answers or timer) and not status.is_busy(task, now):
             # Nothing moves until then, and heartbeats are costly to simulate.
             until = min([*answers, *([timer] if timer else []), *(at for at, _ in self._agenda)])
-            self._clock.skip(max(0.0, until - now) + _MOMENT_SECONDS)
+            self._clock.suspend(max(0.0, until - now) + _MOMENT_SECONDS)
             await self._client.review(task)
         else:
             await log.changed(seen, 0.5)
@@ -198,7 +198,7 @@ class _Episode:
         ending = Ending(claims, now - began, len(self._asked), self.outside.visible)
         if any(kind == "duplicate" for kind, _, _ in self._asked):
             self.outside.undo_extras()
-        self._clock.skip(max(0.0, self._frozen_until - now))
+        self._clock.suspend(max(0.0, self._frozen_until - now))
         await self._thaw()  # a stale worker sends even when the task is over
         return ending
 

@@ -16,12 +16,11 @@ from deadreckon.host.home import Home
 from deadreckon.projections import chain, listing
 from deadreckon.projections.listing import Entry
 from deadreckon.projections.task import Task
-from deadreckon.runtime import cache_files
 from deadreckon.runtime.groups import task_group
 from deadreckon.runtime.log import Log
 from deadreckon.schemas import envelope, subjects
 from deadreckon.settings import Settings
-from deadreckon.storage import files
+from deadreckon.storage import cache_files, files
 
 FILE = "catalog"
 _READERS = 8

@@ -17,8 +17,7 @@ from msgspec import Struct
 
 from deadreckon.host.home import Home
 from deadreckon.projections.task import Task
-from deadreckon.runtime import cache_files
-from deadreckon.storage import files
+from deadreckon.storage import cache_files, files
 
 _FILES_KEPT = 64
 _PLAIN = datetime, timedelta, timezone

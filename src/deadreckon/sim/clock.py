@@ -97,12 +97,16 @@ class SimulatedMachine:
 
     def __init__(self, seed: int) -> None:
         self._random = random.Random(seed)
-        self._skipped = 0.0
+        self._skipped = self._suspended = 0.0
         self.boot = "boot"
 
     def skip(self, seconds: float) -> None:
-        """Move the time of day alone, as a shut lid does."""
+        """Move the time of day alone."""
         self._skipped += seconds
+
+    def suspend(self, seconds: float) -> None:
+        """Let time pass on every clock while nothing runs, as a shut lid does."""
+        self._suspended += seconds
 
     def skewed(self, seconds: float) -> "SimulatedMachine":
         """Another host's view, with the same source of chance."""
@@ -118,7 +122,7 @@ class SimulatedMachine:
         """A simulated worker starts none."""
 
     def now(self) -> float:
-        return EPOCH + self._skipped + asyncio.get_running_loop().time()
+        return EPOCH + self._skipped + self._suspended + asyncio.get_running_loop().time()
 
     def clock(self) -> Clock:
         return Clock(self.boot, EPOCH + self._skipped)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 @cache
-def _version() -> int:
+def code_version() -> int:
     """Of all the code that folds, so that nobody has to remember to raise it."""
     folders = (resources.files(f"deadreckon.{name}") for name in ("schemas", "projections"))
     sources = (file for folder in folders for file in folder.iterdir() if file.name.endswith(".py"))
@@ -16,7 +16,7 @@ def _version() -> int:
 
 def heading(body: bytes) -> bytes:
     """The line that goes before the body."""
-    return b"%08x %08x\n" % (_version(), zlib.crc32(body))
+    return b"%08x %08x\n" % (code_version(), zlib.crc32(body))
 
 
 def read(path: Path) -> bytes | None:
