@@ -271,7 +271,7 @@ async def test_an_entry_that_is_cancelled_at_the_last_moment_gives_the_lease_bac
         await asyncio.Event().wait()
 
     with monkeypatch.context() as patch:
-        patch.setattr("deadreckon.api.task._folder", cancel)
+        patch.setattr("deadreckon.api.task.folder_of", cancel)
         entry = asyncio.create_task(client.task(task_id).__aenter__())
         await asyncio.wait([entry])
     assert entry.cancelled()

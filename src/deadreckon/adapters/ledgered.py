@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from deadreckon.adapters.framework_tool import FrameworkTool
-from deadreckon.api.task import BlockingTask, Task, checked_tool
+from deadreckon.api.task import BlockingTask, Task
+from deadreckon.api.task_base import checked_tool
 from deadreckon.errors import CallFailed, OutcomeUnknown, UsageError
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.envelope import digest

@@ -12,8 +12,9 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP
 
 from deadreckon.adapters.versions import VERSION, checked_version
 from deadreckon.api.bridge import blocked_on
-from deadreckon.api.run import StepKind
-from deadreckon.api.task import BlockingTask, Task, Tokens
+from deadreckon.api.steps import StepKind
+from deadreckon.api.task import BlockingTask, Task
+from deadreckon.api.task_base import Tokens
 from deadreckon.errors import UsageError
 
 PREFIX = "langgraph/"

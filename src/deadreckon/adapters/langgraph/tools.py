@@ -22,7 +22,8 @@ from deadreckon.adapters.langgraph.parts import Packer
 from deadreckon.adapters.langgraph.scope import fingerprint, locate
 from deadreckon.adapters.ledgered import Contracts, Outcome, perform, perform_blocking, schema_for, tool_for
 from deadreckon.adapters.matching import HAS_ITS_OWN, Matching
-from deadreckon.api.task import BlockingTask, checked_tool
+from deadreckon.api.task import BlockingTask
+from deadreckon.api.task_base import checked_tool
 from deadreckon.errors import UsageError
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.storage.jsonable import jsonable

@@ -33,7 +33,7 @@ from deadreckon.adapters.pydantic_ai.backend import Backend
 from deadreckon.adapters.pydantic_ai.journal import Journal, is_recording
 from deadreckon.adapters.pydantic_ai.toolset import LedgeredToolset, is_ledgered
 from deadreckon.adapters.versions import VERSION, checked_version
-from deadreckon.api.task import checked_tool
+from deadreckon.api.task_base import checked_tool
 from deadreckon.errors import UsageError
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.envelope import digest
