@@ -28,7 +28,7 @@ from deadreckon.snapshots.cache import TICK_NS
 from deadreckon.storage import files
 
 _BEAT_SECONDS = 0.02
-_SLACK_NS = 100_000_000
+SLACK_NS = 100_000_000
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # For each audit event, where its arguments have a path that changes, and the folder that this is relative to.
 _CHANGES: dict[str, tuple[tuple[int, int | None], ...]] = {
@@ -256,4 +256,4 @@ def read_footprint(lease: Lease, name: str) -> Footprint | None:
     except (OSError, ValueError, TypeError):
         return None
     has_children = any(record[0] == "process" for record in records)
-    return Footprint(started_ns, last_beat_ns + _SLACK_NS, touches, complete, has_children, os.fsencode(TEMPORARY))
+    return Footprint(started_ns, last_beat_ns + SLACK_NS, touches, complete, has_children, os.fsencode(TEMPORARY))

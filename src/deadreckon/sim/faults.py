@@ -48,8 +48,10 @@ class FaultyNetwork(Network):
         return FaultyConnection(self)
 
     def deliver(self, receiver: Subscription, item: object) -> None:
+        restarts = self.restarts
+
         def arrive() -> None:
-            if not getattr(receiver.connection, "deaf", False):
+            if restarts == self.restarts and not getattr(receiver.connection, "deaf", False):
                 receiver.put(item)
 
         if self.strikes("loss"):
@@ -85,11 +87,12 @@ class FaultyConnection(Connection):
         return seq
 
     async def append(self, task: str, data: bytes, event_type: str, expected: int) -> int:
-        network = self._network
+        network, restarts = self._network, self._network.restarts
 
         def land() -> None:
             try:
-                self._store(task, data, expected)
+                if restarts == network.restarts:
+                    self._store(task, data, expected)
             except Conflict:
                 network.injected["late_append_refused"] += 1
 

@@ -1,26 +1,29 @@
 """Holds a simulated run to the promises, after each stored event, each call of a tool and each effect."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 import anyio
 
-from deadreckon.errors import DeadreckonError
-from deadreckon.projections import chain, promises, retention
+from deadreckon.projections import chain, promises
 from deadreckon.projections.task import Task
 from deadreckon.runtime.ports import Stored
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
-from deadreckon.schemas.values import Snapshot
 from deadreckon.sim import outside
 from deadreckon.sim.faults import FaultyConnection
-from deadreckon.snapshots import archive, tree
+from deadreckon.sim.file_oracle import FileOracle
 from deadreckon.storage.repository import Repository
 from deadreckon.tools import Call
 
 _NAMES = {promises.CLAIM: "CLAIM-FIRST", promises.APPROVAL: "NO-BLIND-REPEAT", promises.LEASE: "FENCED"}
 _SPINNING_EVENTS = 400
-_NEED_NO_LEASE = ev.LeaseAcquired, ev.EvidenceRecorded, ev.WorkerEnded, ev.JobEnded
+_NEED_NO_LEASE = ev.LeaseAcquired, ev.LeaseRegained, ev.EvidenceRecorded, ev.WorkerEnded, ev.JobEnded
+
+
+def holder_of(task: Task) -> str | None:
+    """The process. Each run of a program adds a number to its id."""
+    return task.lease.worker.partition("_")[0] if task.lease else None
 
 
 class Oracle:
@@ -28,40 +31,60 @@ class Oracle:
         self.service: outside.Outside
         self.tasks: dict[str, Task] = {}
         self.breaches: list[str] = []
-        self.stored: list[tuple[float, Event]] = []
-        self._repository = repository
+        self.stored: list[tuple[float, Task, Event]] = []
+        self.files = FileOracle(repository, self.breach)
+        self.reached = Counter[str]()
+        """The furthest position that each log has had."""
         self._checkers: dict[str, promises.Checker] = defaultdict(promises.Checker)
-        self._journals: dict[str, dict[int, str]] = defaultdict(lambda: {0: ""})
-        """What each task's journal must hold, from each position on."""
-        self._invoked: set[tuple[str, int]] = set()
+        self._claims, self._invoked = Counter[tuple[str, int]](), Counter[tuple[str, int]]()
+        self._not_yet_held: set[str] = set()
+        """Tasks whose log was cut. Until the hold, their ledger is that of an earlier time."""
 
     def breach(self, promise: str, text: str) -> None:
         self.breaches.append(f"{promise} at {anyio.current_time():.3f} s: {text}")
 
     def on_call(self, call: Call) -> None:
-        op = self.tasks[call.task].operations.get(call.op)
-        if op is None or len(op.attempts) < call.attempt or op.key != call.key:
+        claim = call.key, call.attempt
+        self._invoked[claim] += 1
+        if not self._claims[claim]:
             self.breach("CLAIM-FIRST", f"{call.task} {call.op} was invoked with no claim for attempt {call.attempt}")
-        if (call.key, call.attempt) in self._invoked:
+        elif self._invoked[claim] > self._claims[claim]:
             self.breach("CLAIM-FIRST", f"{call.task} {call.op} was invoked twice under one claim")
-        self._invoked.add((call.key, call.attempt))
 
     def on_effect(self) -> None:
         texts = [effect.text for effect in self.service.effects]
         action = texts[-1].removeprefix(outside.UNDO)
         if texts.count(action) - texts.count(outside.UNDO + action) not in (0, 1):  # once undone, it may be done anew
             self.breach("NO-BLIND-REPEAT", f"{texts[-1]!r} took effect twice")
+        if all(action.rpartition(" ")[0] + side in texts for side in outside.SIDES) and action.endswith(outside.SIDES):
+            self.breach("SAME-PATH", f"{action!r} took effect, and so has the other branch")
         for task in self.tasks.values():
             self._check_ledger(task)
 
+    def on_cut(self, left: dict[str | None, list[Stored]]) -> None:
+        for before in list(self.tasks.values()):
+            task, checker = Task(before.id), promises.Checker()
+            for stored in left.get(task.id, ()):
+                if (event := chain.accept(task, stored.seq, stored.data)) is not None:
+                    checker.see(event)
+            if task.n < before.n:
+                self.tasks[task.id], self._checkers[task.id] = task, checker
+                self._not_yet_held.add(task.id)
+                self.files.on_cut(before, task.n)
+
     def on_store(self, writer: FaultyConnection, stored: Stored) -> None:
         task = self.tasks.setdefault(stored.task, Task(stored.task))
-        holder = task.lease.worker if task.lease else None
+        holder = holder_of(task)
         if (event := chain.accept(task, stored.seq, stored.data)) is None:
             return self.breach("LOG-IS-TRUTH", f"{task.id} has a stray: {task.strays[-1].reason}")
         body, checker = event.body, self._checkers[task.id]
-        self.stored.append((anyio.current_time(), event))
+        self.stored.append((anyio.current_time(), task, event))
         checker.see(event)
+        self.reached[task.id] = max(self.reached[task.id], task.n)
+        if isinstance(body, ev.AttemptStarted):
+            self._claims[task.operations[body.op].key, body.attempt] += 1
+        elif isinstance(body, ev.TaskHeld):
+            self._not_yet_held.discard(task.id)
         if task.n == _SPINNING_EVENTS:
             self.breach("NEVER-STUCK", f"{task.id} spins: it has {task.n} events")
         while checker.breaches:
@@ -69,56 +92,25 @@ class Oracle:
             self.breach(_NAMES[found.promise], f"{task.id}: {found.text}")
         if event.envelope.actor == "executor" and writer.worker != holder and not isinstance(body, _NEED_NO_LEASE):
             self.breach("FENCED", f"{task.id}: {event.envelope.type} was written by a worker with no lease")
-        if isinstance(body, ev.OperationEvent):
+        if isinstance(body, ev.OperationEvent | ev.TaskHeld):
             self._check_ledger(task)
         if isinstance(body, ev.ExchangeClosed) and body.status == "completed":
-            for op in task.operations.values():
-                if op.state != "confirmed" and self.service.took_effect(op.key):
-                    self.breach("HONEST-STATUS", f"{task.id} completed, and {op.id} is {op.state} though it happened")
+            confirmed = {op.key for op in task.operations.values() if op.state == "confirmed"}
+            for effect in self.service.effects:
+                if effect.task == task.id and effect.key not in confirmed:
+                    self.breach("HONEST-STATUS", f"{task.id} completed, and does not confirm {effect.text!r}")
         if task.setup.has_workspace:
-            self._check_files(task, event)
+            self.files.on_event(task, body)
         return None
 
     def _check_ledger(self, task: Task) -> None:
         for op in task.operations.values():
             happened = self.service.took_effect(op.key)
-            if op.state in ("failed", "cancelled", "intended") and happened:
+            denies = op.state in ("failed", "cancelled", "intended") and task.id not in self._not_yet_held
+            if denies and happened:
                 self.breach("UNKNOWN-STAYS", f"{task.id} {op.id} ({op.tool}) is {op.state}, and happened")
             if op.state == "confirmed" and op.external and not happened:
                 self.breach("UNKNOWN-STAYS", f"{task.id} {op.id} ({op.tool}) is confirmed, and did not happen")
-
-    def _journal_at(self, task: Task, n: int) -> str:
-        return next(text for at, text in reversed(self._journals[task.id].items()) if at <= n)
-
-    def _check_files(self, task: Task, event: Event) -> None:
-        body, expected = event.body, self._journal_at(task, task.n)
-        if isinstance(body, ev.TaskRewound):
-            expected = self._journal_at(task, body.to)
-        elif isinstance(body, ev.OperationConfirmed) and (op := task.operations[body.op]).tool == "append":
-            expected += f"{op.args.value['text']}\n"
-        elif getattr(body, "snapshot", None) is None or isinstance(body, ev.WorkspaceSaved):
-            return
-        self._journals[task.id][task.n] = expected
-        if task.snapshot is not None and (held := self._read_journal(task, task.snapshot)) != expected:
-            self.breach("ONE-COMMIT", f"{task.id}: at event {task.n} the files hold {held!r}, and the log {expected!r}")
-
-    def _read_journal(self, task: Task, snapshot: Snapshot) -> str | None:
-        try:
-            repository = self._repository(task.id)
-            root = tree.load_manifest(repository, snapshot.id).root
-            entry = dict(tree.read_nodes(repository, [root]))[root.content[0]].get(outside.JOURNAL.encode())
-            return b"".join(archive.contents(repository, entry)).decode() if entry else ""
-        except DeadreckonError:
-            return None
-
-    def check_history(self) -> None:
-        """Once all is over."""
-        for task in self.tasks.values():
-            kept = set(retention.kept_ids(task))
-            for n, each in task.snapshots.items():
-                held = self._read_journal(task, each.snapshot) if each.snapshot.id in kept else ""
-                if held is None or not (each.saved or each.expired or held == self._journal_at(task, n)):
-                    self.breach("NOTHING-DESTROYED", f"{task.id}: the snapshot of event {n} does not come back")
 
     def check_view(self, view: Task) -> None:
         """A process's own fold, once it has caught up."""

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import anyio
@@ -11,6 +12,9 @@ from deadreckon.tools import Call, Rejected, Uncertain, tool
 
 LATE_SECONDS = 3.0
 LAG_SECONDS = 2.0
+BRIEF_KEY_SECONDS = 100.0
+SIDES = (" left", " right")
+"""The endings of two texts of which a program means only one."""
 JOURNAL = "journal"
 UNDO = "undo "
 _TERMS: dict[str, Any] = {"effect": "external", "timeout": 2}
@@ -20,12 +24,13 @@ _FAULTS = ("request lost", "reply lost", "500 before", "500 after", "late commit
 class Effect(NamedTuple):
     at: float
     """It may lie ahead: a request on its way counts."""
+    task: str
     key: str
     text: str
 
 
 class Outside:
-    """It keeps to every contract below, so any duplicate is ours."""
+    """It keeps to every contract below, by true time, so any duplicate is ours."""
 
     def __init__(self, chance: random.Random, on_call: Callable[[Call], None], on_effect: Callable[[], None]) -> None:
         self.effects: list[Effect] = []
@@ -35,18 +40,21 @@ class Outside:
     def took_effect(self, key: str) -> bool:
         return any(effect.key == key for effect in self.effects)
 
+    def _remembers(self, key: str, seconds: float) -> bool:
+        return any(effect.key == key and anyio.current_time() < effect.at + seconds for effect in self.effects)
+
     async def dawdle(self) -> None:
         await anyio.sleep(0.3 * self._chance.random())
 
-    async def post(self, call: Call, text: str, *, keyed: bool = False) -> dict[str, str]:
+    async def post(self, call: Call, text: str, *, key_ttl: float | None = None) -> dict[str, str]:
         self.on_call(call)
         await self.dawdle()
         fault = self._chance.choice(_FAULTS) if self._chance.random() < self.odds_of_fault else None
         if fault == "429":
             raise Rejected("429", retry_after=0.5)
-        if fault not in ("request lost", "500 before") and not (keyed and self.took_effect(call.key)):
+        if fault not in ("request lost", "500 before") and not (key_ttl and self._remembers(call.key, key_ttl)):
             late = LATE_SECONDS * self._chance.random() if fault == "late commit" else 0.0
-            self.effects.append(Effect(anyio.current_time() + late, call.key, text))
+            self.effects.append(Effect(anyio.current_time() + late, call.task, call.key, text))
             self._on_effect()
         if fault in ("request lost", "reply lost"):
             await anyio.sleep_forever()
@@ -67,12 +75,17 @@ current: ContextVar[Outside] = ContextVar("outside")
 
 @tool(**_TERMS, key_ttl=86_400)
 async def keyed(call: Call, text: str) -> dict[str, str]:
-    return await current.get().post(call, text, keyed=True)
+    return await current.get().post(call, text, key_ttl=86_400)
+
+
+@tool(**_TERMS, key_ttl=BRIEF_KEY_SECONDS)
+async def briefly_keyed(call: Call, text: str) -> dict[str, str]:
+    return await current.get().post(call, text, key_ttl=BRIEF_KEY_SECONDS)
 
 
 @tool(**_TERMS, key_ttl=86_400, approval=True)
 async def approved(call: Call, text: str) -> dict[str, str]:
-    return await current.get().post(call, text, keyed=True)
+    return await current.get().post(call, text, key_ttl=86_400)
 
 
 @tool(**_TERMS, settle_within=LATE_SECONDS + LAG_SECONDS)
@@ -110,11 +123,15 @@ async def read(call: Call, text: str) -> str:
 
 @tool(effect="workspace")
 async def append(call: Call, text: str) -> str:
-    """In two writes, so that a crash can leave half a line. Run twice, it would leave two."""
     assert call.workspace is not None
     current.get().on_call(call)
+    await write_line(call.workspace, text)
+    return "appended"
+
+
+async def write_line(folder: Path, text: str) -> None:
+    """In two writes, so that a crash can leave half a line. Run twice, it would leave two."""
     for part in (text, "\n"):
-        with open(call.workspace / JOURNAL, "a") as journal:
+        with open(folder / JOURNAL, "a") as journal:
             journal.write(part)
         await current.get().dawdle()
-    return "appended"

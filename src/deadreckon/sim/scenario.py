@@ -31,9 +31,10 @@ from deadreckon.services.executor.service import Executor
 from deadreckon.services.reconciler.service import Reconciler
 from deadreckon.services.snapshotter.service import Snapshotter
 from deadreckon.settings import Settings
-from deadreckon.sim import clock, outside
+from deadreckon.sim import clock, outside, own_files
 from deadreckon.sim.faults import FaultyConnection, FaultyNetwork, Weather
-from deadreckon.sim.oracle import Oracle
+from deadreckon.sim.oracle import Oracle, holder_of
+from deadreckon.sim.program import ScriptedProgram
 from deadreckon.sim.world import Process, Service, World, world
 from deadreckon.storage.repository import Repository
 
@@ -42,7 +43,17 @@ _LEASE_SECONDS = 2.0
 _CALM_SECONDS = 120.0
 _TOOLS = ("keyed", "keyed", "settled", "settled", "looked_up", "bare", "approved", "read")
 _HOSTS = ("a", "b")
-_COUNTED = ("operation_unknown", "lease_expired", "evidence_recorded", "workspace_recovered")
+_COUNTED = (
+    "operation_unknown",
+    "lease_expired",
+    "evidence_recorded",
+    "workspace_recovered",
+    "workspace_questioned",
+    "lease_regained",
+    "path_left",
+    "task_held",
+)
+_NOTICED_SECONDS = 5.0
 
 
 @dataclass
@@ -87,12 +98,19 @@ class _Run:
         network.on_store = self.oracle.on_store
         self._processes: dict[str, Process] = {}
         self._afflicted: set[str] = set()
-        # Contracts' times allow a second between hosts. Where none has a time, clocks may be many leases apart.
-        self._far_apart = self._chance.random() < 0.15
-        self._skews = {
-            host: self._chance.uniform(-1, 1) * (5 * _LEASE_SECONDS if self._far_apart else 0.5)
-            for host in (*_HOSTS, "hub")
-        }
+        self._programs: dict[str, ScriptedProgram] = {}
+        self._folders: dict[str, Path] = {}
+        chance = self._chance
+        self._in_place, self._steps_clocks, self._cuts = (chance.random() < odds for odds in (0.25, 0.35, 0.3))
+        self._hosts = _HOSTS[: 1 if self._in_place else chance.choice((1, 2, 2))]  # a folder is on one host
+        # Only the boot that first sent a key can tell that its clock was set back by less than the key's age.
+        self._outlasts_keys = self._steps_clocks and len(self._hosts) == 1 and chance.random() < 0.4
+        apart = 5 * _LEASE_SECONDS if chance.random() < 0.15 else 0.5
+        self._machines = {host: made.machine.skewed(chance.uniform(-apart, apart)) for host in (*self._hosts, "hub")}
+        for host, machine in self._machines.items():
+            machine.boot = host
+        self._stepped = 0.0
+        """By how much a timer in the log may be late."""
 
     def _repository(self, task: str) -> Repository:
         if task not in self._repositories:
@@ -104,6 +122,9 @@ class _Run:
         self._result.counts[kind] += 1
         self._result.trace.append((anyio.current_time(), f"> {kind} {text}".rstrip()))
 
+    def _host_of(self, name: str) -> str:
+        return name if name in _HOSTS else _HOSTS[0] if name in self._programs else "hub"
+
     async def _start(self, name: str) -> None:
         services: list[Service] = [lambda c: Control(c).run] if name == "control" else [lambda c: Reconciler(c).run]
         if name in _HOSTS:
@@ -112,9 +133,13 @@ class _Run:
                 lambda c: Agent(c, [subjects.pool_scope(POOL)], lambda _: self._model).run,
                 lambda c: Executor(c, POOL, [outside.__name__]).run,
             ]
-        host = name if name in _HOSTS else "hub"
+        elif (program := self._programs.get(name)) is not None:
+            services = [lambda c: partial(program.keep_running, c, lambda: not self._is_over(name))]
+        host = self._host_of(name)
         settings = Settings(home=self._root / host, lease_seconds=_LEASE_SECONDS, gc_hours=0)
-        process = self._processes[name] = await self._world.start(settings, *services, skew=self._skews[host])
+        process = self._processes[name] = await self._world.start(
+            settings, *services, follows=name not in self._programs, machine=self._machines[host]
+        )
         assert isinstance(process.connection, FaultyConnection)
         process.connection.worker = process.context.worker
 
@@ -122,31 +147,48 @@ class _Run:
         chance = self._chance
         outside.current.set(self.service)
         async with task_group() as starting:
-            for name in ("control", "reconciler", *_HOSTS[: chance.choice((1, 2, 2))]):
+            for name in ("control", "reconciler", *self._hosts):
                 starting.start_soon(self._start, name)
             self._client = Client((await self._world.start(Settings(home=self._root / "hub"), follows=False)).context)
         for task in ("t", "u")[: chance.choice((1, 1, 1, 2))]:
             await self._submit(task)
         await self._storm()
         await self._calm()
-        self.oracle.check_history()
+        for ended in self.oracle.tasks.values():
+            self.oracle.files.check_history(ended)
         for process in self._processes.values():
             for view in process.context.log.folded():
                 self.oracle.check_view(view)
 
     async def _submit(self, task: str) -> None:
-        tools = tuple(tool for tool in _TOOLS if not (self._far_apart and tool == "settled"))
-        with_files = self._chance.random() < 0.4
+        tools, folder = (*_TOOLS, *["briefly_keyed"] * 8 * self._outlasts_keys), None
+        self.oracle.tasks[task] = Task(task)
+        if self._in_place:
+            (folder := self._folders.setdefault(task, self._root / f"folder of {task}")).mkdir()
+            self._note("in_place", task)
+            self._add_file(task)
+        if self._chance.random() < 0.3:
+            self._programs[task] = ScriptedProgram(self._chance, task, tools, folder)
+            self._note("program", task)
+            return await self._start(task)
+        with_files = self._in_place or self._chance.random() < 0.4
         self._model.plan(task, (*tools, *["append"] * 8 * with_files))
         (source := self._root / "source").mkdir(exist_ok=True)
-        setup = Setup("script:sim", {"task": task}, source=str(source) if with_files else None, pool=POOL)
-        await self._command(cmd.Submit, task, prompt="go", setup=setup)
+        place: dict[str, Any] = {"workspace": str(folder)} if folder else {"source": str(source)} if with_files else {}
+        setup = Setup("script:sim", {"task": task}, pool=POOL, **place)
+        return await self._command(cmd.Submit, task, prompt="go", setup=setup)
+
+    def _add_file(self, task: str) -> None:
+        self._note("file_added", task)
+        path = self._folders[task] / f"note {self._result.counts['file_added']}"
+        own_files.add(path, self._root)
+        self.oracle.files.added[task].append(path)
 
     async def _command(self, kind: type[cmd.Command], task: str, **fields: Any) -> None:
         with suppress(DeadreckonError):
             reply = await self._client.command(kind, task, **fields)
             self._note(kind.NAME, f"{task} {fields.get('op', fields.get('to', ''))}")
-            if reply.n > self.oracle.tasks[task].n:
+            if reply.n > self.oracle.reached[task]:
                 self.oracle.breach("LOG-IS-TRUTH", f"{task}: event {reply.n} was acknowledged, and is not in the log")
 
     async def _storm(self) -> None:
@@ -156,7 +198,18 @@ class _Run:
         self.service.odds_of_fault = chance.choice((0, 0.3, 0.6))
         blows: list[Callable[[], Coroutine[Any, Any, None]]] = [self._crash, self._crash, self._crash_at_an_append] * 2
         blows += [self._pause, self._pause, self._partition, self._partition, self._store_outage, self._meddle]
+        blows += [partial(self._pause, _LEASE_SECONDS)] * 3 * bool(self._programs)
+        extras: list[Callable[[], Coroutine[Any, Any, None]]] = [self._cut] * self._cuts
+        extras += [self._step_a_clock] * chance.randint(1, 3) * self._steps_clocks
+        extras += [self._long_outage] * self._outlasts_keys + [self._add_a_file] * chance.randint(1, 3) * self._in_place
+
+        async def in_time(blow: Callable[[], Coroutine[Any, Any, None]]) -> None:
+            await anyio.sleep(chance.expovariate(chance.choice((1.5, 0.4))))
+            await blow()
+
         async with task_group() as storm:
+            for extra in extras:
+                storm.start_soon(in_time, extra)
             for _ in range(chance.randint(1, 4)):
                 await anyio.sleep(chance.expovariate(1.5))
                 storm.start_soon(chance.choice(blows))
@@ -165,7 +218,7 @@ class _Run:
         self._note("heal")
 
     async def _afflict(self, harm: Callable[[str, Process], Awaitable[None]]) -> None:
-        holders = {task.lease.worker for task in self.oracle.tasks.values() if task.lease}
+        holders = set(map(holder_of, self.oracle.tasks.values()))
         healthy = sorted(self._processes.keys() - self._afflicted)
         weights = [5 if self._processes[name].context.worker in holders else 1 for name in healthy]
         if healthy:
@@ -183,7 +236,60 @@ class _Run:
         if name in _HOSTS and self._chance.random() < 0.4:
             self._note("wipe", name)
             shutil.rmtree(process.context.home.workspaces, ignore_errors=True)
+        alone = [each for each in self._processes if self._host_of(each) == name] == [name]
+        if alone and not self._outlasts_keys and self._chance.random() < 0.3:
+            self._note("reboot", name)
+            self._machines[name].boot += "'"
         await self._start(name)
+
+    async def _add_a_file(self) -> None:
+        self._add_file(self._chance.choice(sorted(self._folders)))
+
+    def _step(self, host: str, seconds: float) -> None:
+        self._note("clock_set_ahead" if seconds > 0 else "clock_set_back", f"{host} by {abs(seconds):.1f} s")
+        self._machines[host].skip(seconds)
+        self._stepped += abs(seconds)
+
+    async def _step_a_clock(self) -> None:
+        chance = self._chance
+        hosts = sorted(self._machines) if chance.random() < 0.4 else [chance.choice(sorted(self._machines))]
+        seconds = chance.choice((-1, 1)) * chance.uniform(0.1, 1) * chance.choice((3, 10, 30))
+        for host in hosts:
+            self._step(host, seconds)
+        if chance.random() < 0.5:  # it is put right
+            await self._outage()
+            for host in hosts:
+                self._step(host, -seconds)
+
+    async def _spare(self, names: set[str]) -> None:
+        """Keep other faults from these processes, once they are well."""
+        while self._afflicted & names:
+            await anyio.sleep(0.1)
+        self._afflicted |= names
+
+    async def _long_outage(self) -> None:
+        """The workers are down for longer than a key lasts, and the clocks then say that they were not."""
+        await self._spare(names := {*self._hosts, *self._programs})
+        self._note("long_outage")
+        for name in sorted(names):
+            self._processes[name].kill()
+        await anyio.sleep(seconds := outside.BRIEF_KEY_SECONDS * self._chance.uniform(1, 1.1))
+        for host in self._machines:
+            self._step(host, -seconds * 0.5)
+        for name in sorted(names):
+            await self._start(name)
+        self._afflicted -= names
+
+    async def _cut(self) -> None:
+        """The server comes back without its newest events. With several homes, each must be there to tell."""
+        await self._spare(names := set(self._processes) if len(self._hosts) > 1 else set())
+        if last := self._network.last_seq:
+            first = max(1, last - self._chance.randrange(self._chance.choice((3, 10, 30))))
+            self._note("cut", f"the last {last - first + 1}")
+            self._network.lose(first)
+            self.oracle.on_cut(self._network.messages)
+        await anyio.sleep(_NOTICED_SECONDS)
+        self._afflicted -= names
 
     async def _crash(self) -> None:
         await self._afflict(self._replace)
@@ -206,10 +312,11 @@ class _Run:
 
         await self._afflict(harm)
 
-    async def _pause(self) -> None:
+    async def _pause(self, at_least: float = 0.0) -> None:
         async def harm(name: str, process: Process) -> None:
             self._note("pause", name)
             with process.paused():
+                await anyio.sleep(at_least)
                 await self._outage()
             self._note("wake", name)
 
@@ -248,19 +355,23 @@ class _Run:
         else:
             await self._command(cmd.Stop, task.id)
             await self._outage()
-            if deed == "rewind" and not any(op.undoes for op in task.operations.values()):
+            if deed == "rewind" and task.n and not any(op.undoes for op in task.operations.values()):
                 await self._command(cmd.Rewind, task.id, to=chance.randint(1, task.n))
             await self._command(cmd.Send, task.id, text="go on")
 
     async def _answer(self, *, truly: bool) -> None:
         """A person. They say what became of an unknown only when nothing can still be on its way."""
         for task in list(self.oracle.tasks.values()):
-            if truly and task.paused:  # their word after the rewind was lost in the storm
+            if truly and (task.paused or (task.stopped and task.id in self._programs)):  # their word was lost
                 await self._command(cmd.Send, task.id, text="go on")
             for item in inbox.items(task, self._client.context.machine.now()):
                 op = task.operations.get(item.op or "")
                 if item.kind == "approval":
                     await self._command(cmd.Approve if self._chance.random() < 0.8 else cmd.Deny, task.id, op=item.op)
+                elif item.kind in ("held", "log"):
+                    await self._command(cmd.Repair, task.id, note="looked")
+                elif item.kind == "workspace" and task.question is not None:
+                    await self._command(cmd.Resume, task.id, files=self._chance.choice(task.question.choices))
                 elif item.kind == "unknown" and op is not None and truly:
                     happened = self.service.took_effect(op.key)
                     verdict = (
@@ -268,19 +379,18 @@ class _Run:
                     )
                     await self._command(cmd.Resolve, task.id, op=op.id, note="looked", **verdict)
 
-    def _is_over(self, task: Task) -> bool:
-        now = self._client.context.machine.now()
+    def _is_over(self, task_id: str) -> bool:
+        task, now = self.oracle.tasks[task_id], self._client.context.machine.now()
         return task.closed and status.standing(task, now).status in status.FINISHED and not task.open
 
     async def _calm(self) -> None:
         began, tasks = anyio.current_time(), self.oracle.tasks
-        while not all(map(self._is_over, tasks.values())) and not self.oracle.breaches:
+        while not all(map(self._is_over, tasks)) and not self.oracle.breaches:
             await anyio.sleep(0.5)
             await self._answer(truly=anyio.current_time() - began > 1)
             for task in tasks.values():
-                if task.failure is not None or (
-                    anyio.current_time() - began > _CALM_SECONDS and not self._is_over(task)
-                ):
+                is_late = anyio.current_time() - began > _CALM_SECONDS + self._stepped and not self._is_over(task.id)
+                if is_late or (task.failure is not None and task.failure.phase != "program"):
                     standing = status.standing(task, self._client.context.machine.now())
                     self.oracle.breach("NEVER-STUCK", f"{task.id} is {standing.status}: {standing.reason}")
 
@@ -303,7 +413,7 @@ def simulate(seed: int, root: Path, *, trace: bool = False) -> Result:
     async def main() -> None:
         async with world(seed, network) as made:
             runs.append(_Run(made, network, root, result))
-            with anyio.fail_after(2 * _CALM_SECONDS):
+            with anyio.fail_after(10 * _CALM_SECONDS):
                 await runs[0].play()
             result.counts["seconds"] += round(anyio.current_time())
 
@@ -322,10 +432,10 @@ def simulate(seed: int, root: Path, *, trace: bool = False) -> Result:
     oracle = runs[0].oracle
     result.breaches[:0] = oracle.breaches
     result.counts.update(network.injected, events=len(oracle.stored), effects=len(runs[0].service.effects))
-    result.counts.update(event.envelope.type for _, event in oracle.stored if event.envelope.type in _COUNTED)
-    for at, event in oracle.stored if trace else ():
+    result.counts.update(event.envelope.type for *_, event in oracle.stored if event.envelope.type in _COUNTED)
+    for at, task, event in oracle.stored if trace else ():
         head = event.envelope
-        line = f"{head.task} {head.n:>3} {head.type:<21}{story.describe(oracle.tasks[head.task], event)}"
+        line = f"{head.task} {head.n:>3} {head.type:<21}{story.describe(task, event)}"
         result.trace.append((at, line.replace(str(root), "").rstrip()))
     result.trace = sorted(result.trace, key=lambda each: each[0]) if trace else []
     return result

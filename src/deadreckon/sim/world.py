@@ -54,11 +54,17 @@ class World:
         self._group = group
 
     async def start(
-        self, settings: Settings, *services: Service, scope: str | None = None, skew: float = 0.0, follows: bool = True
+        self,
+        settings: Settings,
+        *services: Service,
+        scope: str | None = None,
+        skew: float = 0.0,
+        follows: bool = True,
+        machine: SimulatedMachine | None = None,
     ) -> Process:
         home, connection = Home(settings.home), self.network.connect()
         home.host = digest(home.path.name.encode())[:10]  # so that a seed alone decides every id
-        machine = self.machine.skewed(skew) if skew else self.machine
+        machine = machine or (self.machine.skewed(skew) if skew else self.machine)
         worker, alive = home.enlist(self.machine.random_bytes(6).hex())
         connection.marks = marks.Marks(marks.folder_for(settings), durable=False)
         log = Log(connection, connection, machine)
