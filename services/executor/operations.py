@@ -4,13 +4,14 @@ import copy
 import logging
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 from anyio.streams.memory import MemoryObjectSendStream
+from msgspec import structs
 
 from deadreckon import images
 from deadreckon.errors import DeadreckonError, Denied, WorkspaceGone
@@ -238,13 +239,14 @@ class Operations:
         return await self._lease.pack(jsonable(illustrated.receipt([each.caption for each in prepared]))), stored
 
     async def look_up(self, op: Operation) -> None:
-        started = datetime.fromtimestamp(self._context.machine.now(), UTC)
+        machine = self._context.machine
+        started, offset = datetime.fromtimestamp(machine.now(), UTC), machine.clock().offset
         try:
             (tool, caller), prepared = self._offer(op), await self._prepare(op, to_send=False)
             if tool.lookup_signature is None:
                 raise InvalidArguments(f"{op.tool} no longer has a lookup")
             invocation = bound(tool.lookup_signature, self._call(op, len(op.attempts)), prepared.arguments, caller)
-            outcome = await invoke(self._context.machine, invocation, tool.contract.timeout, self._stragglers)
+            outcome = await invoke(machine, invocation, tool.contract.timeout, self._stragglers)
         except (InvalidArguments, Denied) as error:
             outcome = Outcome("error", shorten(str(error)))
         if outcome.kind != "receipt":
@@ -257,7 +259,12 @@ class Operations:
         else:
             receipts = [await self._receipt(value) for value in outcome.value[: limits.RECEIPTS_PER_LOOKUP]]
             finished = ev.LookupFinished(op.id, started, len(outcome.value), tuple(receipts))
-        await self._lease.append(finished)
+
+        def by_todays_clock(_: Task) -> ev.LookupFinished:
+            """The event's stamp is taken now. Had the time been set back, the lookup would seem to have begun later."""
+            return structs.replace(finished, started=started + timedelta(seconds=machine.clock().offset - offset))
+
+        await self._lease.decide(by_todays_clock)
 
     async def _receipt(self, value: object) -> Payload:
         try:
