@@ -17,7 +17,7 @@ from deadreckon.projections import chain, clocks, notices
 from deadreckon.projections.objections import objection
 from deadreckon.projections.task import Task
 from deadreckon.runtime.groups import alongside
-from deadreckon.runtime.marks import Mark
+from deadreckon.runtime.marks import Mark, mark_of
 from deadreckon.runtime.masking import Mask
 from deadreckon.runtime.ports import Bus, Conflict, LogRefused, Machine, Stored, Stream
 from deadreckon.runtime.saved_folds import SavedFolds, without_collector
@@ -77,6 +77,10 @@ class Log:
         self._tasks: dict[str, TaskLog] = {}
         self._idle: OrderedDict[str, None] = OrderedDict()
         self._cursor = 0
+        self._swept = 0
+        """The bus's count of reconnections when we last took stock."""
+        self._anchor: Stored | None = None
+        """The last message that the cursor reached before any further one."""
         self.heard = 0
         """The highest stream sequence that has been announced."""
 
@@ -152,7 +156,8 @@ class Log:
         """Meanwhile, wake whoever waits on this task, or on any. A sweep makes up for deliveries that were lost."""
         self.scope = scope
         async with self.stream.deliveries(scope) as deliveries, alongside() as group:
-            last = await self.patiently(lambda: self.stream.last(scope))
+            self._swept = self.bus.reconnections
+            self._anchor = last = await self.patiently(lambda: self.stream.last(scope))
             self._cursor = self.heard = last.seq if last else 0
             group.start_soon(self._receive, deliveries)
             group.start_soon(self._sweep)
@@ -161,17 +166,22 @@ class Log:
     async def _receive(self, deliveries: AsyncIterator[Stored]) -> None:
         async for stored in deliveries:
             if self._cursor == (stored.previous if self.scope else stored.seq - 1):
-                self._cursor = stored.seq
+                self._advance(stored)
             self._announce(stored)
 
+    def _advance(self, stored: Stored) -> None:
+        if stored.seq > self._cursor:
+            self._cursor = stored.seq
+            if self._swept == self.bus.reconnections:
+                self._anchor = stored
+
     async def _sweep(self) -> None:
-        swept = self.bus.reconnections
         while True:
             await anyio.sleep(SWEEP_SECONDS)
-            if swept != (swept := self.bus.reconnections):
+            if self._swept != self.bus.reconnections:
                 await self._take_stock()
             async for page in self.history(self.scope, self._cursor):
-                self._cursor = max(self._cursor, page[-1].seq)
+                self._advance(page[-1])
                 for stored in page:
                     self._announce(stored)
             for task in [task for task in self._tasks.values() if task.users and task.behind]:
@@ -180,12 +190,15 @@ class Log:
     async def _take_stock(self) -> None:
         """A server that has lost its newest events gives out their sequences anew."""
         self.reconnected.set()
+        reconnections = self.bus.reconnections
         for task in [task for task in self._tasks.values() if task.users]:
             with suppress(Damaged):
                 await task.refresh()
-        last = await self.patiently(lambda: self.stream.last(self.scope))
-        if self._cursor > (last.seq if last else 0):
-            self._cursor = self.heard = 0
+        last = self._anchor
+        if last is None or not await self.has(self.scope, mark_of(0, 0, last.seq, envelope.digest(last.data))):
+            self._anchor, self.heard = None, 0
+        # That one is announced again, since a task's first event may have been gone and come back as it was.
+        self._cursor, self._swept = self._anchor.seq - 1 if self._anchor else 0, reconnections
 
     def _announce(self, stored: Stored) -> None:
         self.heard = max(self.heard, stored.seq)
@@ -385,6 +398,8 @@ class TaskLog:
                     await self._refresh_for_writer()
                 if (body := decide(self.state)) is None:
                     return None
+                if self._setbacks and not self.state.exists and not isinstance(body, ev.TaskSubmitted):
+                    raise _lost_meanwhile(self.state.id)
                 event = self._seal(body, actor, request)
                 if await self._store(event):
                     break
@@ -440,9 +455,12 @@ class TaskLog:
         self._pending, setbacks = event, self._setbacks
         while self.state.seq == expected and self._setbacks == setbacks:
             try:
-                self._fold(
-                    await log.stream.append(self.state.id, event.data, event.envelope.type, expected), event.data
-                )
+                reconnections = log.bus.reconnections
+                seq = await log.stream.append(self.state.id, event.data, event.envelope.type, expected)
+                if reconnections == log.bus.reconnections:
+                    self._fold(seq, event.data)
+                else:  # the server that acknowledged it may have lost it since
+                    await self._refresh_for_writer()
             except (Conflict, Unavailable) as error:
                 # Neither says that it was not stored: an earlier try may have landed. The leader knows.
                 if isinstance(error, Unavailable):
