@@ -38,10 +38,10 @@ def evolve_operation(task: Task, body: ev.OperationEvent, at: float, actor: str,
     state_before, duplicates_before = op.state, op.duplicates
     ledger.evolve(op, body, at, actor, task.lease.worker if task.lease else "", clock)
     if isinstance(body, ev.AttemptStarted):
-        task.closed, op.claimed_n = False, task.n
+        is_first, task.closed, op.claimed_n = not op.claimed_n, False, task.n
         if body.contract.effect != "none" and op not in task.uncommitted:
             task.uncommitted.append(op)
-        if body.attempt == 1 and body.contract.effect == "external" and not body.contract.repeatable:
+        if is_first and body.contract.effect == "external" and not body.contract.repeatable:
             guard(task, op)
         if op.name and task.lease and task.lease.follows_path and body.contract.effect != "none":
             task.program.path[op.intended_n] = op.name

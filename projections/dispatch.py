@@ -183,7 +183,10 @@ def gate(
     contract = reconciliation.contract_today(task, op)
     if contract is None or not _is_due(task, op, now, can_run):
         return None
-    if op.state == "intended" and (earlier := _repeated(task, op, meaning)) is not None:
+    # A hold makes a call unknown that may never have come this far.
+    if (op.state == "intended" or not op.claimed_n) and (earlier := _repeated(task, op, meaning)) is not None:
+        if op.state != "intended":
+            return refusal(op, memory.repeat_refusal(earlier))
         return ev.OperationCancelled(op.id, memory.repeat_refusal(earlier), repeats=earlier.id)
     if forbidden := authority.lacks_permission(task, op):
         if op.state == "intended" and op.approval is None and op.request is None:

@@ -189,6 +189,7 @@ def _hold(task: Task, body: ev.TaskHeld, at: float, actor: str) -> None:
             attempt = Attempt(len(op.attempts) + 1, body.since.timestamp(), 0, "", contract, "lost", reason, at)
             ledger.cast_doubt(op, attempt, at, actor)
             index(task, op)
+            losses.put_on_path(task, op)
     losses.stand_in(task, body, at, actor)
 
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 from datetime import UTC, datetime
+from itertools import count
 
 from msgspec.structs import replace
 
 from deadreckon.projections import ledger
-from deadreckon.projections.bookkeeping import add, evolve_operation
+from deadreckon.projections.bookkeeping import add, evolve_operation, guard, index
 from deadreckon.projections.ledger import Attempt, Operation
 from deadreckon.projections.task import Task
 from deadreckon.schemas.events import LostAttempt, OperationEvent, OperationResolved, TaskHeld
@@ -25,15 +26,18 @@ def attempt_of(op: Operation) -> LostAttempt:
 
 
 def missing(task: Task, attempts: Iterable[LostAttempt]) -> list[LostAttempt]:
-    known = {op.key for op in task.operations.values()}
+    """Those whose operation is lost, or has lost its first claim."""
+    known = {op.key for op in task.operations.values() if op.claimed_n}
     return [*{each.key: each for each in attempts if each.key not in known}.values()]
 
 
 def hold(task: Task, era: int, reached: int, lost: list[LostAttempt], now: float) -> TaskHeld:
     """For a log that is known to have come as far as `reached` in that era. If not all of `lost` fit, ask again."""
     lost = lost[:_ATTEMPTS_A_HOLD]
-    if len({each.op for each in lost} - task.operations.keys()) < len(lost):
-        lost = [replace(each, op=task.op_id(ahead)) for ahead, each in enumerate(lost, 1)]
+    keys = {op.key for op in task.operations.values()}
+    unclaimed, gone = [each for each in lost if each.key in keys], [each for each in lost if each.key not in keys]
+    if len({each.op for each in gone} - task.operations.keys()) < len(gone):
+        lost = unclaimed + [replace(each, op=task.op_id(ahead)) for ahead, each in enumerate(gone, 1)]
     # Folders on the workers remember the lost leases, and each of those took an event.
     epoch = max(int(now), max(era, task.epoch) + reached + 1)
     since = task.hold.since if task.hold else datetime.fromtimestamp(task.updated_at, UTC)
@@ -42,16 +46,31 @@ def hold(task: Task, era: int, reached: int, lost: list[LostAttempt], now: float
 
 def stand_in(task: Task, held: TaskHeld, at: float, actor: str) -> None:
     """So that the repeat guard, or a program's name for the call, finds it when it is made again."""
-    for each in (each for each in held.attempts if each.op not in task.operations):
-        op = Operation(each.op, each.key, each.tool, Payload({}), task.owner, at, halted=True)
-        op.name, op.digest, op.fingerprint, op.changed_n = each.name, each.digest, each.fingerprint, task.n
-        add(task, op)
-        task.lost.add(op.id)
-        ledger.cast_doubt(op, Attempt(1, held.since.timestamp(), 0, "", each.contract, "lost", _REASON, at), at, actor)
-        if each.fingerprint is not None:
-            task.by_fingerprint.setdefault(each.fingerprint, []).append(op)
+    by_key = {op.key: op for op in task.operations.values()}
+    for each in held.attempts:
+        if (op := by_key.get(each.key)) is None:
+            if each.op in task.operations:
+                continue
+            op = Operation(each.op, each.key, each.tool, Payload({}), task.owner, at, halted=True)
+            op.name, op.digest, op.changed_n = each.name, each.digest, task.n
+            add(task, op)
+            task.lost.add(op.id)
+        if op.state in ("intended", "cancelled"):
+            attempt = Attempt(len(op.attempts) + 1, held.since.timestamp(), 0, "", each.contract, "lost", _REASON, at)
+            ledger.cast_doubt(op, attempt, at, actor)
+            index(task, op)
+        op.fingerprint, op.claimed_n = each.fingerprint, task.n
+        guard(task, op)
         if each.name is not None and each.name not in task.steps:
             task.calls[each.name] = op
+            put_on_path(task, op)
+
+
+def put_on_path(task: Task, op: Operation) -> None:
+    """A program may have made this call, so its next run must come to it. Stand-ins share a position."""
+    path = task.program.path
+    if op.name is not None and not task.program.on_demand and op.name not in path.values():
+        path[next(n for n in count(op.intended_n, -1) if n not in path)] = op.name
 
 
 def evolve_stand_in(task: Task, body: OperationEvent, at: float, actor: str) -> None:
@@ -60,6 +79,7 @@ def evolve_stand_in(task: Task, body: OperationEvent, at: float, actor: str) -> 
     evolve_operation(task, replace(body, retry=False) if isinstance(body, OperationResolved) else body, at, actor)
     if op.state == "failed" and task.calls.get(op.name or "") is op:
         del task.calls[op.name or ""]
+        task.program.path = {n: name for n, name in task.program.path.items() if name != op.name}
 
 
 def reason(held: TaskHeld) -> str:

@@ -18,6 +18,7 @@ from deadreckon.errors import DeadreckonError, Denied, WorkspaceGone
 from deadreckon.projections import dispatch
 from deadreckon.projections.attempts import Illustrated, Meaning, Outcome, fingerprint, result
 from deadreckon.projections.ledger import Operation
+from deadreckon.projections.task import Task
 from deadreckon.runtime.groups import alongside
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
@@ -159,10 +160,17 @@ class Operations:
         """Needs neither the lease nor the store."""
         if outcome.over:
             evidence = ev.EvidenceRecorded(op.id, attempt, outcome.kind, self._context.excerpt(outcome.value))
+
+            def is_known(state: Task) -> bool:
+                """After a loss the id may be another operation's, and the number that of another attempt."""
+                same = state.operations.get(op.id)
+                attempts = same.attempts[attempt - 1 : attempt] if same and same.key == op.key else []
+                return any(each.epoch == self._lease.epoch for each in attempts)
+
             async with self._context.log.open(self._lease.state.id, fresh=False) as task:
-                while not await task.append(ACTOR, lambda state: evidence if state.readable else None):
+                while not await task.append(ACTOR, lambda s: evidence if s.readable and is_known(s) else None):
                     await task.until(lambda state: state.readable or state.erasure is not None)
-                    if task.state.erasure is not None:
+                    if task.state.erasure is not None or not is_known(task.state):
                         return
 
     async def _commit(self, op: Operation, claim: ev.AttemptStarted, outcome: Outcome) -> None:
