@@ -135,9 +135,9 @@ async def _contracts(lease: Lease, tools: Toolset, references: Iterable[str]) ->
 async def record_tools(lease: Lease, tools: Toolset, references: Iterable[str]) -> None:
     context, state, contracts = lease.context, lease.state, await _contracts(lease, tools, references)
     described = msgspec.json.decode(msgspec.json.encode([tool.definition for tool in tools.tools.values()]))
-    recorded = await context.unpack(state.id, state.definitions) if state.definitions else None
+    recorded = await lease.unpack(state.definitions) if state.definitions else None
     reach = {name: tool.reach for name, tool in tools.tools.items() if tool.reach != Reach()}
     if (contracts, context.log.mask.value(described), reach) != (state.contracts, recorded, state.reach):
-        definitions = await context.pack(state.id, described, _DEFINITIONS_BYTES)
+        definitions = await lease.pack(described, _DEFINITIONS_BYTES)
         shapes = {name: tool.shape for name, tool in tools.tools.items()}
         await lease.append(ev.ToolsLoaded(contracts, definitions, reach, shapes))

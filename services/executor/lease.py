@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import anyio
 from anyio.abc import TaskStatus
@@ -17,11 +17,14 @@ from deadreckon.runtime import rpc
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.log import Decide, TaskLog
 from deadreckon.schemas import events as ev
-from deadreckon.schemas import subjects
+from deadreckon.schemas import limits, subjects
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.values import Mode, Payload, Sandbox, Snapshot, shorten
 from deadreckon.schemas.work import Checkpoint, Place, Taken, TakeTurn
 from deadreckon.services.executor.program import Program
+from deadreckon.storage.repository import Repository
+
+T = TypeVar("T")
 
 ACTOR = "executor"
 _RELEASE_SECONDS = 2.0
@@ -162,8 +165,26 @@ class Lease:
         scope = subjects.pool_scope(state.setup.pool) if self.in_pool and state.setup.pool else self.context.worker
         await self._calls.call("agent", scope, TakeTurn(state.id, state.turns + 1, state.seq), type(None))
 
-    async def pack(self, value: object) -> Payload:
-        return await self.context.pack(self.state.id, value) if self.has_access else self.context.excerpt(value)
+    async def _with_store(self, call: Callable[[], Awaitable[T]]) -> T:
+        """Control refuses a lease that has lapsed, which can be taken back."""
+        while True:
+            try:
+                return await call()
+            except Denied:
+                await self.task.refresh()
+                if not (self.lapsed and await self.keep()):
+                    raise
+
+    async def pack(self, value: object, limit: int = limits.INLINE_BYTES) -> Payload:
+        if not self.has_access:
+            return self.context.excerpt(value, limit)
+        return await self._with_store(partial(self.context.pack, self.state.id, value, limit))
+
+    async def with_repository(self, function: Callable[[Repository], T]) -> T:
+        return await self._with_store(partial(self.context.with_repository, self.state.id, "values", function))
+
+    async def unpack(self, payload: Payload) -> Any:
+        return await self._with_store(partial(self.context.unpack, self.state.id, payload))
 
     async def checkpoint(self, *, adopt: bool = False, with_git: bool = False) -> Snapshot | None:
         if self.folder is None:

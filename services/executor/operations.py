@@ -72,10 +72,10 @@ class Operations:
             if tool.revoke_signature is None:
                 raise InvalidArguments(f"{op.tool} no longer has a revoke")
             return _Prepared(tool.revoke_signature, {}, Meaning(fingerprint("revoke", op.key.encode())))
-        stated, defaults = await self._context.unpack(state.id, op.args), state.operations[op.undoes or op.id].defaults
+        stated, defaults = await self._lease.unpack(op.args), state.operations[op.undoes or op.id].defaults
         try:
             if defaults is not None:
-                stated, lost = tool.restated(stated, await self._context.unpack(state.id, defaults))
+                stated, lost = tool.restated(stated, await self._lease.unpack(defaults))
                 if lost and to_send and op.undoes is None:
                     raise InvalidArguments(f"its first attempt had {lost[0]}, which the tool no longer takes")
             # A copy, since a tool may change what it is given, and the next attempt must not see that.
@@ -94,7 +94,7 @@ class Operations:
         undone = state.operations[op.undoes]
         if undone.by_word_alone and "receipt" in tool.undo_signature.parameters:
             raise InvalidArguments(f"the undo needs a receipt, and {undone.id} was resolved without --receipt")
-        receipt = await self._context.unpack(state.id, undone.receipt or Payload())
+        receipt = await self._lease.unpack(undone.receipt or Payload())
         return _Prepared(
             tool.undo_signature, arguments | {"receipt": receipt}, Meaning(fingerprint("undo", op.key.encode()))
         )
@@ -243,7 +243,7 @@ class Operations:
         def put(repository: Repository) -> tuple[Image, ...]:
             return tuple(Image(kind, Blob(repository.put_blob(data), len(data), "bytes")) for kind, data in shown)
 
-        stored = await self._context.with_repository(self._lease.state.id, "values", put) if shown else ()
+        stored = await self._lease.with_repository(put) if shown else ()
         return await self._lease.pack(jsonable(illustrated.receipt([each.caption for each in prepared]))), stored
 
     async def look_up(self, op: Operation) -> None:

@@ -121,7 +121,11 @@ class Session:
                 with suppress(PhaseFailed):  # so that a loosening by its last call is seen too
                     await load_policy(lease)
                 with phase("workspace"):
-                    await lease.commit(lambda: lease.checkpoint(with_git=True), partial(self._closing, state))
+                    await lease.commit(self._last_files, partial(self._closing, state))
+
+    async def _last_files(self) -> Snapshot | None:
+        """A step that has not ended will run again, so what it wrote is left for the next recovery to roll back."""
+        return None if self._state.program.steps_under_way else await self._lease.checkpoint(with_git=True)
 
     async def _attempt(self, ops: Sequence[Operation]) -> None:
         assert self._operations is not None

@@ -61,7 +61,7 @@ def _task_tools(lease: Lease) -> list[Tool[..., Any]]:
 async def _store_folder(lease: Lease) -> Path | None:
     if locations.is_s3(lease.context.named_store):
         return None
-    return await lease.context.with_repository(lease.state.id, "values", lambda granted: granted.store.folder)
+    return await lease.with_repository(lambda granted: granted.store.folder)
 
 
 def _jail(lease: Lease, folder: Path, store_folder: Path | None, references: Sequence[str]) -> Jail | None:

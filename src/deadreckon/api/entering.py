@@ -15,6 +15,7 @@ from deadreckon import errors, setups
 from deadreckon.api import outcomes
 from deadreckon.api.engine import Engine
 from deadreckon.errors import NotFound, Refused, UsageError
+from deadreckon.projections.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.log import TaskLog
 from deadreckon.schemas import events as ev
@@ -51,6 +52,11 @@ def _command() -> str | None:
     return None
 
 
+def _refuse_if_closed_to_runs(state: Task, context: Context) -> None:
+    if not state.readable or state.hold is not None:
+        raise outcomes.needs_person(state, context.machine.now())
+
+
 async def register(engine: Engine, entry: Entry) -> None:
     client, task_id, settings = engine.client, entry.task_id, engine.settings
     own: dict[str, Any] = {"workspace": entry.workspace}
@@ -61,8 +67,7 @@ async def register(engine: Engine, entry: Entry) -> None:
         with suppress(Refused):  # another run made it just now
             await client.command(Submit, task_id, prompt=entry.description, setup=setup)
         return
-    if state.erasure is not None or not state.readable or state.hold is not None:
-        raise outcomes.needs_person(state, engine.context.machine.now())
+    _refuse_if_closed_to_runs(state, engine.context)
     if not state.setup.own_loop:
         raise UsageError(
             f"{task_id} is run by deadreckon's own agent. Choose another id, or use client.get({task_id!r})."
@@ -84,7 +89,12 @@ async def acquire(engine: Engine, context: Context, task: TaskLog, entry: Entry)
             await task.refresh()
     command = None if entry.on_demand else _command()
     acquired = ev.LeaseAcquired(state.epoch + 1, context.worker, True, command, not entry.on_demand, entry.on_demand)
-    if not await task.append(ACTOR, lambda s: acquired if s.lease is None and s.epoch < acquired.epoch else None):
+
+    def decide(state: Task) -> ev.LeaseAcquired | None:
+        _refuse_if_closed_to_runs(state, context)
+        return acquired if state.lease is None and state.epoch < acquired.epoch else None
+
+    if not await task.append(ACTOR, decide):
         raise errors.TaskBusy(
             f"another run has {state.id} (worker {state.last_worker}). Let it end, or choose another id."
         )
