@@ -1,12 +1,16 @@
 import asyncio
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
 from deadreckon import Call, tool
-from deadreckon.projections import settlement
+from deadreckon.api.path import Path as ProgramPath
+from deadreckon.projections import clocks, settlement, workspace
+from deadreckon.projections.workspace import Footprint
 from deadreckon.runtime.log import TaskLog
+from deadreckon.runtime.marks import Marks
 from deadreckon.services.executor.lease import Lease
 from deadreckon.sim import campaign
 from support.bench import simulated
@@ -19,6 +23,8 @@ def test_seeded_runs_keep_every_promise():
     assert {result.seed: result.breaches for result in results if result.breaches} == {}
     for fault in ("crash", "wipe", "pause", "partition", "delay", "loss", "redelivery", "lost_acknowledgement"):
         assert any(result.counts[fault] for result in results), fault
+    for kind in ("program", "in_place", "file_added", "clock_set_ahead", "clock_set_back", "cut", "task_held"):
+        assert sum(result.counts[kind] > 0 for result in results) >= 3, kind
 
 
 @pytest.mark.slow
@@ -58,19 +64,66 @@ def break_the_settle_time(monkeypatch):
     monkeypatch.setattr(settlement, "_visible_by", lambda _, attempt, *__: attempt.over_at)
 
 
-@pytest.mark.parametrize(
-    ("sabotage", "promise"),
-    [
-        (break_the_fence, "FENCED"),
-        (break_claim_first, "CLAIM-FIRST"),
-        (break_one_commit, "ONE-COMMIT"),
-        (break_the_settle_time, "NO-BLIND-REPEAT"),
-    ],
-)
-def test_the_checks_can_fail(monkeypatch, sabotage, promise):
+def ignore_the_steady_clock(monkeypatch):
+    monkeypatch.setattr(settlement, "_in_terms_of", lambda _, at, *__: at)
+
+
+def ignore_a_clock_that_is_set_back(monkeypatch):
+    monkeypatch.setattr(clocks, "_set_back", lambda *_: None)
+
+
+def ignore_the_marks(monkeypatch):
+    monkeypatch.setattr(Marks, "furthest", lambda *_: None)
+
+
+def forget_the_lost_claims(monkeypatch):
+    monkeypatch.setattr(Marks, "attempts", lambda *_: [])
+
+
+def ignore_the_path(monkeypatch):
+    monkeypatch.setattr(ProgramPath, "missed_before", lambda *_: None)
+
+
+def take_every_change_for_our_own(monkeypatch):
+    monkeypatch.setattr(Footprint, "author", lambda *_: "own")
+
+
+def keep_what_a_cut_off_step_wrote(monkeypatch):
+    plan = workspace.plan
+    monkeypatch.setattr(workspace, "plan", lambda *arguments, cut_off_step: plan(*arguments))
+
+
+def replace_files_without_saving_them(monkeypatch):
+    commit = Lease.commit
+
+    async def without_the_pin(lease, take, record):
+        await commit(lease, take, (lambda _: None) if record.__name__ == "pin" else record)
+
+    monkeypatch.setattr(Lease, "commit", without_the_pin)
+
+
+SABOTAGES = [
+    (break_the_fence, "FENCED", 0),
+    (break_claim_first, "CLAIM-FIRST", 0),
+    (break_one_commit, "ONE-COMMIT", 0),
+    (break_the_settle_time, "NO-BLIND-REPEAT", 0),
+    (ignore_the_steady_clock, "NO-BLIND-REPEAT", 0),
+    (ignore_a_clock_that_is_set_back, "NO-BLIND-REPEAT", 0),
+    (ignore_the_marks, "NO-BLIND-REPEAT", 0),
+    (forget_the_lost_claims, "HONEST-STATUS", 0),
+    (ignore_the_path, "SAME-PATH", 0),
+    (take_every_change_for_our_own, "NOTHING-DESTROYED.*unasked", 0),
+    (keep_what_a_cut_off_step_wrote, "ONE-COMMIT", 0),
+    (replace_files_without_saving_them, "NOTHING-DESTROYED.*not saved", 0),
+]
+
+
+@pytest.mark.parametrize(("sabotage", "breach", "first_seed"), SABOTAGES)
+def test_the_checks_can_fail(monkeypatch, sabotage, breach, first_seed):
+    """The search begins at a seed that shows it. A change to the scenario only makes the search longer."""
     sabotage(monkeypatch)
-    breaches = (breach for result in campaign.run_many(range(300), jobs=1) for breach in result.breaches)
-    assert any(breach.startswith(promise) for breach in breaches)
+    results = campaign.run_many(range(first_seed, first_seed + 3000), jobs=1)
+    assert any(re.match(breach, each) for result in results for each in result.breaches)
 
 
 # What the simulator has found.

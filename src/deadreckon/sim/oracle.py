@@ -38,7 +38,7 @@ class Oracle:
         self._checkers: dict[str, promises.Checker] = defaultdict(promises.Checker)
         self._claims, self._invoked = Counter[tuple[str, int]](), Counter[tuple[str, int]]()
         self._not_yet_held: set[str] = set()
-        """Tasks whose log was cut. Until the hold, their ledger is that of an earlier time."""
+        """Tasks whose log was cut. Until a hold or a claim, their ledger is that of an earlier time."""
 
     def breach(self, promise: str, text: str) -> None:
         self.breaches.append(f"{promise} at {anyio.current_time():.3f} s: {text}")
@@ -83,7 +83,7 @@ class Oracle:
         self.reached[task.id] = max(self.reached[task.id], task.n)
         if isinstance(body, ev.AttemptStarted):
             self._claims[task.operations[body.op].key, body.attempt] += 1
-        elif isinstance(body, ev.TaskHeld):
+        if isinstance(body, ev.TaskHeld | ev.AttemptStarted):
             self._not_yet_held.discard(task.id)
         if task.n == _SPINNING_EVENTS:
             self.breach("NEVER-STUCK", f"{task.id} spins: it has {task.n} events")

@@ -30,13 +30,17 @@ class ScriptedProgram:
     """Some of its calls depend on a coin that it does not record, and that each run tosses anew."""
 
     def __init__(self, chance: random.Random, task: str, tools: tuple[str, ...], folder: Path | None) -> None:
-        self._chance = chance
+        self._chance, self._sides = chance, list(outside.SIDES)
         kinds = (*tools, _STEP, *["append", _STEP] * 3 * (folder is not None))
         self._lines = [(f"{task}{n}", chance.choice(kinds)) for n in range(chance.randint(2, 5))]
         actions = [text for text, kind in self._lines if kind not in (_STEP, "append", "read")]
         self._branches_at = chance.choice(actions) if actions and chance.random() < 0.6 else None
         offers = [Offer(getattr(outside, kind)) for kind in sorted({kind for _, kind in self._lines} - {_STEP})]
         self._entry = Entry(task, folder and str(folder), "go", offers, wait_for_person=chance.choice((0, 3)))
+
+    def mend(self, done: list[str]) -> None:
+        """From now on it takes one branch: the one that has taken effect, if any has."""
+        self._sides = [next((side for side in outside.SIDES if f"{self._branches_at}{side}" in done), self._sides[0])]
 
     async def keep_running(
         self, context: Context, is_wanted: Callable[[], bool], *, task_status: TaskStatus[None]
@@ -52,13 +56,15 @@ class ScriptedProgram:
 
     async def _run_once(self, engine: Engine) -> None:
         async with running(engine, self._entry) as run:
+            taken = self._chance.choice(self._sides)
             try:
                 for text, kind in self._lines:
-                    side = self._chance.choice(outside.SIDES) if text == self._branches_at else ""
+                    side = taken if text == self._branches_at else ""
                     await (self._step(run, text) if kind == _STEP else _call(run, text + side, getattr(outside, kind)))
             except (DeadreckonError, NeedsDecision) as error:
                 await run.end(error, "")
             else:
+                self._sides = [taken]  # a block that ends cleanly closes its path, and a later one is free
                 await run.end(None, "done")
 
     async def _step(self, run: Run, text: str) -> None:

@@ -364,11 +364,16 @@ class _Run:
         for task in list(self.oracle.tasks.values()):
             if truly and (task.paused or (task.stopped and task.id in self._programs)):  # their word was lost
                 await self._command(cmd.Send, task.id, text="go on")
+            if truly and task.era and task.stall is not None and "End or wake the worker" in task.stall.reason:
+                await self._restart_workers()  # the log has lost the word that its tool is over
             for item in inbox.items(task, self._client.context.machine.now()):
                 op = task.operations.get(item.op or "")
                 if item.kind == "approval":
                     await self._command(cmd.Approve if self._chance.random() < 0.8 else cmd.Deny, task.id, op=item.op)
-                elif item.kind in ("held", "log"):
+                elif item.kind == "path" and truly and task.era:  # a lost call may have to come before the known ones
+                    self._programs[task.id].mend([effect.text for effect in self.service.effects])
+                    await self._command(cmd.Accept, task.id)
+                elif item.kind in ("held", "log") and (truly or len(self._hosts) == 1):  # once each home has told
                     await self._command(cmd.Repair, task.id, note="looked")
                 elif item.kind == "workspace" and task.question is not None:
                     await self._command(cmd.Resume, task.id, files=self._chance.choice(task.question.choices))
@@ -378,6 +383,13 @@ class _Run:
                         {"verdict": "happened"} if happened else {"verdict": "not-happened", "retry": not op.halted}
                     )
                     await self._command(cmd.Resolve, task.id, op=op.id, note="looked", **verdict)
+
+    async def _restart_workers(self) -> None:
+        for name in (*self._hosts, *self._programs):
+            self._note("restart", name)
+            self._processes[name].kill()
+            await self._start(name)
+        await anyio.sleep(3 * _LEASE_SECONDS)
 
     def _is_over(self, task_id: str) -> bool:
         task, now = self.oracle.tasks[task_id], self._client.context.machine.now()
