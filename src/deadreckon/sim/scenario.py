@@ -161,7 +161,10 @@ class _Run:
                 self.oracle.check_view(view)
 
     async def _submit(self, task: str) -> None:
-        tools, folder = (*_TOOLS, *["briefly_keyed"] * 8 * self._outlasts_keys), None
+        tools, folder = (
+            (*_TOOLS, *["briefly_keyed" if self._outlasts_keys else "settled"] * 8 * self._steps_clocks),
+            None,
+        )
         self.oracle.tasks[task] = Task(task)
         if self._in_place:
             (folder := self._folders.setdefault(task, self._root / f"folder of {task}")).mkdir()
@@ -200,7 +203,7 @@ class _Run:
         blows += [self._pause, self._pause, self._partition, self._partition, self._store_outage, self._meddle]
         blows += [partial(self._pause, _LEASE_SECONDS)] * 3 * bool(self._programs)
         extras: list[Callable[[], Coroutine[Any, Any, None]]] = [self._cut] * self._cuts
-        extras += [self._step_a_clock] * chance.randint(1, 3) * self._steps_clocks
+        extras += [self._step_a_clock] * chance.randint(0, 2) * self._steps_clocks
         extras += [self._long_outage] * self._outlasts_keys + [self._add_a_file] * chance.randint(1, 3) * self._in_place
 
         async def in_time(blow: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -208,6 +211,10 @@ class _Run:
             await blow()
 
         async with task_group() as storm:
+            if self._steps_clocks:
+                storm.start_soon(self._step_a_clock_in_doubt)
+            if self._in_place and chance.random() < 0.5:
+                storm.start_soon(self._add_a_file_and_crash)
             for extra in extras:
                 storm.start_soon(in_time, extra)
             for _ in range(chance.randint(1, 4)):
@@ -245,14 +252,30 @@ class _Run:
     async def _add_a_file(self) -> None:
         self._add_file(self._chance.choice(sorted(self._folders)))
 
+    async def _wait_for(self, condition: Callable[[Task], object]) -> None:
+        """Some moments are too short for a random time to find."""
+        with anyio.move_on_after(3):
+            while not any(map(condition, self.oracle.tasks.values())):
+                await anyio.sleep(0.1)
+
+    async def _add_a_file_and_crash(self) -> None:
+        await self._wait_for(lambda t: t.program.steps_under_way or any(op.tool == "append" for op in t.in_flight))
+        await self._add_a_file()
+        await self._crash()
+
+    async def _step_a_clock_in_doubt(self) -> None:
+        await self._wait_for(lambda task: any(op.state == "unknown" for op in task.open.values()))
+        await anyio.sleep(0.3 * self._chance.random())
+        await self._step_a_clock(odds_of_all=0.8)
+
     def _step(self, host: str, seconds: float) -> None:
         self._note("clock_set_ahead" if seconds > 0 else "clock_set_back", f"{host} by {abs(seconds):.1f} s")
         self._machines[host].skip(seconds)
         self._stepped += abs(seconds)
 
-    async def _step_a_clock(self) -> None:
+    async def _step_a_clock(self, odds_of_all: float = 0.4) -> None:
         chance = self._chance
-        hosts = sorted(self._machines) if chance.random() < 0.4 else [chance.choice(sorted(self._machines))]
+        hosts = sorted(self._machines) if chance.random() < odds_of_all else [chance.choice(sorted(self._machines))]
         seconds = chance.choice((-1, 1)) * chance.uniform(0.1, 1) * chance.choice((3, 10, 30))
         for host in hosts:
             self._step(host, seconds)
