@@ -4,7 +4,9 @@ import anyio
 import pytest
 
 from deadreckon import tool
+from deadreckon.errors import Damaged
 from deadreckon.runtime import survey
+from deadreckon.runtime.groups import alongside
 from deadreckon.schemas import events as ev
 from support.bench import simulated
 from support.remote import Remote
@@ -90,3 +92,23 @@ async def test_the_repeat_guard_knows_a_call_whose_claim_is_lost(bench, twin_is_
     await bench.start_worker()
     await anyio.sleep(60)
     assert remote.effects == ["pay"]
+
+
+@simulated
+async def test_a_writer_that_catches_up_across_the_cut_does_not_append_to_another_history(bench):
+    await bench.submit([DONE])
+    writer = await bench.world.start(bench.settings, follows=False)
+    async with writer.context.log.open("t") as task, alongside() as group:
+        await task.append("tester", lambda _: ev.TaskStalled("worker", "first"))
+        writer.connection.up = False
+
+        async def cut_meanwhile():
+            await anyio.sleep(5.5)
+            bench.world.network.lose(2)
+            await survey.survey(bench.user.context.log)
+            writer.connection.up = True
+
+        group.start_soon(cut_meanwhile)
+        with pytest.raises(Damaged):
+            await task.append("tester", lambda _: ev.TaskStalled("worker", "second"))
+    assert bench.types() == ["task_submitted", "task_held"]

@@ -288,6 +288,12 @@ class TaskLog:
         return seconds
 
     async def refresh(self) -> None:
+        """What was read across a reconnection may come from two different logs, so it is checked anew."""
+        reconnections = None
+        while reconnections != (reconnections := self._log.bus.reconnections):
+            await self._refresh_once()
+
+    async def _refresh_once(self) -> None:
         if self.verified:
             with suppress(Damaged):
                 await self._catch_up()
