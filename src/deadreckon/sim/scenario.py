@@ -366,7 +366,7 @@ class _Run:
         """What a person may do at any time."""
         chance = self._chance
         task = self.oracle.tasks[chance.choice(sorted(self.oracle.tasks))]
-        deed = chance.choice(("clean", "stop", "rewind", "undo"))
+        deed = chance.choice(("stop", "rewind", "undo", *["clean"] * (not self._cuts)))
         if deed == "clean":
             with suppress(DeadreckonError):
                 await self._client.ask_control(Clean(task.id, Retention(1, 0, 0)), Cleaned)
@@ -393,6 +393,8 @@ class _Run:
                 op = task.operations.get(item.op or "")
                 if item.kind == "approval":
                     await self._command(cmd.Approve if self._chance.random() < 0.8 else cmd.Deny, task.id, op=item.op)
+                elif item.kind == "unmade" and self._chance.random() < 0.2:
+                    await self._command(cmd.Deny, task.id, op=item.op)
                 elif item.kind == "path" and truly and task.era:  # a lost call may have to come before the known ones
                     self._programs[task.id].mend([effect.text for effect in self.service.effects])
                     await self._command(cmd.Accept, task.id)
