@@ -188,8 +188,8 @@ def _hold(task: Task, body: ev.TaskHeld, at: float, actor: str) -> None:
             reason = f"the {'backup' if body.reached is None else 'log'} may lack an attempt"
             attempt = Attempt(len(op.attempts) + 1, body.since.timestamp(), 0, "", contract, "lost", reason, at)
             ledger.cast_doubt(op, attempt, at, actor)
+            losses.leave_to_its_program(task, op, body)
             index(task, op)
-            losses.put_on_path(task, op)
     losses.stand_in(task, body, at, actor)
 
 

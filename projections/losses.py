@@ -63,10 +63,19 @@ def stand_in(task: Task, held: TaskHeld, at: float, actor: str) -> None:
         guard(task, op)
         if each.name is not None and each.name not in task.steps:
             task.calls[each.name] = op
-            put_on_path(task, op)
+            _put_on_path(task, op)
 
 
-def put_on_path(task: Task, op: Operation) -> None:
+def leave_to_its_program(task: Task, op: Operation, held: TaskHeld) -> None:
+    """A call with no claim in the log or the marks may have been held back from its path, so we never send it."""
+    _put_on_path(task, op)
+    is_marked = any(each.key == op.key for each in held.attempts)
+    if op.name is not None and held.reached is not None and not (op.claimed_n or is_marked):
+        op.halted = True
+        task.lost.add(op.id)
+
+
+def _put_on_path(task: Task, op: Operation) -> None:
     """A program may have made this call, so its next run must come to it. Stand-ins share a position."""
     path = task.program.path
     if op.name is not None and not task.program.on_demand and op.name not in path.values():

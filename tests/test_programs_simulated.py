@@ -86,3 +86,23 @@ async def test_a_lease_that_has_lapsed_is_taken_back_to_store_a_value(bench):
             await task.append("reconciler", lambda state: ev.LeaseExpired(state.epoch, "it was silent"))
         with anyio.fail_after(60):
             assert (await run._lease.pack("x" * 100_000)).blob is not None
+
+
+@simulated
+async def test_a_hold_does_not_send_a_call_that_was_held_back_from_the_path(bench):
+    remote = Remote(bench)
+    send = remote.tool("keyed")
+    async with a_run(bench, send) as run:
+        await call(run, "left", send)
+    async with a_run(bench, send) as run:
+        with pytest.raises(PathLeft):
+            await call(run, "right", send)
+    await lose_from(bench, "path_left")
+    await bench.command("repair", note="looked")
+    async with a_run(bench, send):
+        await anyio.sleep(60)
+    await bench.command("resolve", op="op-2", verdict="not-happened", note="it is not there")
+    async with a_run(bench, send) as run:
+        await call(run, "left", send)
+        await run.end(None, "done")
+    assert (remote.effects, run.state.answer.text) == (["left"], "done")
