@@ -103,18 +103,18 @@ def replace_files_without_saving_them(monkeypatch):
 
 
 SABOTAGES = [
-    (break_the_fence, "FENCED", 0),
-    (break_claim_first, "CLAIM-FIRST", 0),
+    (break_the_fence, "FENCED", 9),
+    (break_claim_first, "CLAIM-FIRST", 30),
     (break_one_commit, "ONE-COMMIT", 0),
-    (break_the_settle_time, "NO-BLIND-REPEAT", 0),
-    (ignore_the_steady_clock, "NO-BLIND-REPEAT", 0),
-    (ignore_a_clock_that_is_set_back, "NO-BLIND-REPEAT", 0),
-    (ignore_the_marks, "NO-BLIND-REPEAT", 0),
-    (forget_the_lost_claims, "HONEST-STATUS", 0),
-    (ignore_the_path, "SAME-PATH", 0),
-    (take_every_change_for_our_own, "NOTHING-DESTROYED.*unasked", 0),
-    (keep_what_a_cut_off_step_wrote, "ONE-COMMIT", 0),
-    (replace_files_without_saving_them, "NOTHING-DESTROYED.*not saved", 0),
+    (break_the_settle_time, "NO-BLIND-REPEAT", 52),
+    (ignore_the_steady_clock, "NO-BLIND-REPEAT", 101),
+    (ignore_a_clock_that_is_set_back, "NO-BLIND-REPEAT", 42),
+    (ignore_the_marks, "NO-BLIND-REPEAT", 26),
+    (forget_the_lost_claims, "HONEST-STATUS", 49),
+    (ignore_the_path, "SAME-PATH", 52),
+    (take_every_change_for_our_own, "NOTHING-DESTROYED.*unasked", 14),
+    (keep_what_a_cut_off_step_wrote, "ONE-COMMIT", 166),
+    (replace_files_without_saving_them, "NOTHING-DESTROYED.*not saved", 14),
 ]
 
 
