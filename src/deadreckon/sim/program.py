@@ -36,7 +36,7 @@ class ScriptedProgram:
         actions = [text for text, kind in self._lines if kind not in (_STEP, "append", "read")]
         self._branches_at = chance.choice(actions) if actions and chance.random() < 0.6 else None
         offers = [Offer(getattr(outside, kind)) for kind in sorted({kind for _, kind in self._lines} - {_STEP})]
-        self._entry = Entry(task, folder and str(folder), "go", offers, wait_for_person=chance.choice((0, 3)))
+        self._entry = Entry(task, str(folder) if folder else None, "go", offers, wait_for_person=chance.choice((0, 3)))
 
     def mend(self, done: list[str]) -> None:
         """From now on it takes one branch: the one that has taken effect, if any has."""
