@@ -420,6 +420,14 @@ class _Run:
         task, now = self.oracle.tasks[task_id], self._client.context.machine.now()
         return task.closed and status.standing(task, now).status in status.FINISHED and not task.open
 
+    def _has_failed(self, task: Task) -> bool:
+        """A program's run ends on an error of its own or a full store, and the next goes on."""
+        if task.failure is None:
+            return False
+        return not (
+            task.id in self._programs and (task.failure.phase == "program" or "it is full" in task.failure.reason)
+        )
+
     async def _calm(self) -> None:
         began, tasks = anyio.current_time(), self.oracle.tasks
         while not all(map(self._is_over, tasks)) and not self.oracle.breaches:
@@ -427,7 +435,7 @@ class _Run:
             await self._answer(truly=anyio.current_time() - began > 1)
             for task in tasks.values():
                 is_late = anyio.current_time() - began > _CALM_SECONDS + self._stepped and not self._is_over(task.id)
-                if is_late or (task.failure is not None and task.failure.phase != "program"):
+                if is_late or self._has_failed(task):
                     standing = status.standing(task, self._client.context.machine.now())
                     self.oracle.breach("NEVER-STUCK", f"{task.id} is {standing.status}: {standing.reason}")
 
