@@ -26,8 +26,7 @@ def evolve_authority(
             task.recovery_wanted = task.recovery_wanted or (bool(task.withheld) and not task.exchange_over)
             task.withheld = {}
             if task.program.left is not None:
-                task.program.left, task.program.failures = None, {}
-                task.program.close_path()
+                task.program.left, task.program.path, task.program.failures = None, {}, {}
 
 
 def _parameters(definitions: Payload | None) -> dict[str, object]:

@@ -47,7 +47,7 @@ def evolve_program(
         case ev.PathLeft():
             program.left = body
         case ev.PathClosed() | ev.ProgramFinished():
-            program.close_path()
+            program.path.clear()
             program.steps_under_way.clear()
     if isinstance(body, ev.ProgramFinished):
         task.answer = body.answer

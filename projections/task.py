@@ -128,12 +128,6 @@ class Program(Struct):
     failures: dict[str, list[ev.StepFailed]] = field(default_factory=dict)
     steps_under_way: dict[str, bool] = field(default_factory=dict)
     """For each, whether its block has failed, so that it was not cut off."""
-    lost: set[str] = field(default_factory=set)
-    """The calls on the path that the log has lost, and whose place on it is not known."""
-
-    def close_path(self) -> None:
-        self.path.clear()
-        self.lost.clear()
 
 
 class Revision(Struct, frozen=True):

@@ -4,19 +4,21 @@ import copy
 import logging
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 from anyio.streams.memory import MemoryObjectSendStream
+from msgspec import structs
 
 from deadreckon import images
 from deadreckon.errors import DeadreckonError, Denied, WorkspaceGone
 from deadreckon.projections import dispatch
 from deadreckon.projections.attempts import Illustrated, Meaning, Outcome, fingerprint, result
 from deadreckon.projections.ledger import Operation
+from deadreckon.projections.task import Task
 from deadreckon.runtime.groups import alongside
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
@@ -71,11 +73,11 @@ class Operations:
             if tool.revoke_signature is None:
                 raise InvalidArguments(f"{op.tool} no longer has a revoke")
             return _Prepared(tool.revoke_signature, {}, Meaning(fingerprint("revoke", op.key.encode())))
-        stated = given = await self._context.unpack(state.id, op.args)
+        stated = given = await self._lease.unpack(op.args)
         defaults, first = state.operations[op.undoes or op.id].defaults, []
         try:
             if defaults is not None:
-                given, lost = tool.restated(stated, first := await self._context.unpack(state.id, defaults))
+                given, lost = tool.restated(stated, first := await self._lease.unpack(defaults))
                 if lost and to_send and op.undoes is None:
                     raise InvalidArguments(f"its first attempt had {lost[0]}, which the tool no longer takes")
             # A copy, since a tool may change what it is given, and the next attempt must not see that.
@@ -96,7 +98,7 @@ class Operations:
         undone = state.operations[op.undoes]
         if undone.by_word_alone and "receipt" in tool.undo_signature.parameters:
             raise InvalidArguments(f"the undo needs a receipt, and {undone.id} was resolved without --receipt")
-        receipt = await self._context.unpack(state.id, undone.receipt or Payload())
+        receipt = await self._lease.unpack(undone.receipt or Payload())
         return _Prepared(
             tool.undo_signature, arguments | {"receipt": receipt}, Meaning(fingerprint("undo", op.key.encode()))
         )
@@ -170,10 +172,17 @@ class Operations:
         """Needs neither the lease nor the store."""
         if outcome.over:
             evidence = ev.EvidenceRecorded(op.id, attempt, outcome.kind, self._context.excerpt(outcome.value))
+
+            def is_known(state: Task) -> bool:
+                """After a loss the id may be another operation's, and the number that of another attempt."""
+                same = state.operations.get(op.id)
+                attempts = same.attempts[attempt - 1 : attempt] if same and same.key == op.key else []
+                return any(each.epoch == self._lease.epoch for each in attempts)
+
             async with self._context.log.open(self._lease.state.id, fresh=False) as task:
-                while not await task.append(ACTOR, lambda state: evidence if state.readable else None):
+                while not await task.append(ACTOR, lambda s: evidence if s.readable and is_known(s) else None):
                     await task.until(lambda state: state.readable or state.erasure is not None)
-                    if task.state.erasure is not None:
+                    if task.state.erasure is not None or not is_known(task.state):
                         return
 
     async def _commit(self, op: Operation, claim: ev.AttemptStarted, outcome: Outcome) -> None:
@@ -246,17 +255,18 @@ class Operations:
         def put(repository: Repository) -> tuple[Image, ...]:
             return tuple(Image(kind, Blob(repository.put_blob(data), len(data), "bytes")) for kind, data in shown)
 
-        stored = await self._context.with_repository(self._lease.state.id, "values", put) if shown else ()
+        stored = await self._lease.with_repository(put) if shown else ()
         return await self._lease.pack(jsonable(illustrated.receipt([each.caption for each in prepared]))), stored
 
     async def look_up(self, op: Operation) -> None:
-        started = datetime.fromtimestamp(self._context.machine.now(), UTC)
+        machine = self._context.machine
+        started, offset = datetime.fromtimestamp(machine.now(), UTC), machine.clock().offset
         try:
             (tool, caller), prepared = self._offer(op), await self._prepare(op, to_send=False)
             if tool.lookup_signature is None:
                 raise InvalidArguments(f"{op.tool} no longer has a lookup")
             invocation = bound(tool.lookup_signature, self._call(op, len(op.attempts)), prepared.arguments, caller)
-            outcome = await invoke(self._context.machine, invocation, tool.contract.timeout, self._stragglers)
+            outcome = await invoke(machine, invocation, tool.contract.timeout, self._stragglers)
         except (InvalidArguments, Denied) as error:
             outcome = Outcome("error", shorten(str(error)))
         if outcome.kind != "receipt":
@@ -269,7 +279,12 @@ class Operations:
         else:
             receipts = [await self._receipt(value) for value in outcome.value[: limits.RECEIPTS_PER_LOOKUP]]
             finished = ev.LookupFinished(op.id, started, len(outcome.value), tuple(receipts))
-        await self._lease.append(finished)
+
+        def by_todays_clock(_: Task) -> ev.LookupFinished:
+            """The event's stamp is taken now. Had the time been set back, the lookup would seem to have begun later."""
+            return structs.replace(finished, started=started + timedelta(seconds=machine.clock().offset - offset))
+
+        await self._lease.decide(by_todays_clock)
 
     async def _receipt(self, value: object) -> Payload:
         try:

@@ -76,13 +76,7 @@ class Path:
     def missed_before(self, op: Operation) -> str | None:
         """The first name that an earlier run recorded before this call, and that this run has not come to."""
         with self._lock:
-            ahead = next((name for name, n in islice(self._ahead.items(), 1) if n < op.intended_n), None)
-            return ahead or (None if op.name in self._state.program.lost else self._missed_lost())
-
-    def _missed_lost(self) -> str | None:
-        return min(
-            (name for name in self._state.program.lost - self._reached if name in self._state.calls), default=None
-        )
+            return next((name for name, n in islice(self._ahead.items(), 1) if n < op.intended_n), None)
 
     def missed_action(self) -> str | None:
         calls = self._state.calls
