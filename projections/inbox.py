@@ -58,7 +58,7 @@ def _age(task: Task, now: float) -> float:
 
 def commands_to_go_on(task: Task) -> list[str]:
     """For a task that no question holds."""
-    if task.foreign is not None:
+    if task.foreign is not None or status.is_blocked(task):
         return []
     if task.forking and task.origin is not None:
         return [f"deadreckon fork {task.origin.task} --at {task.origin.at} --id {task.id}"]

@@ -110,9 +110,16 @@ def _blocked(task: Task, now: float) -> Standing | None:
     return None
 
 
+def is_blocked(task: Task) -> bool:
+    """Its worker waits for a tool that still runs, there or in an earlier worker. Only the end of that helps."""
+    if task.stall is None or task.lease is None:
+        return False
+    return task.stall.phase == "tools" or (task.stall.phase == "worker" and not task.lease.ready)
+
+
 def is_unattended(task: Task, now: float) -> bool:
     """Whether it has more to do, no question is open, and it will still not go on by itself."""
-    if task.stall is not None and (task.stall.phase == "store" or task.lease is None):
+    if task.stall is not None and (task.stall.phase == "store" or task.lease is None or is_blocked(task)):
         return True
     if task.lease is not None or task.erasure is not None:
         return False

@@ -14,6 +14,24 @@ from support.remote import Remote
 from support.scripts import DONE, use
 
 
+@simulated
+async def test_a_task_whose_tool_never_returns(bench):
+    released = anyio.Event()
+
+    @tool(effect="workspace", timeout=1)
+    async def stuck():
+        with anyio.CancelScope(shield=True):
+            await released.wait()
+
+    await bench.submit([use("stuck"), DONE], stuck)
+    await bench.start_worker()
+    await bench.until(lambda task: task.stall)
+
+    assert [(item.kind, "still runs" in item.text) for item in bench.inbox] == [("unattended", True)]
+    released.set()
+    assert (await bench.rest(), bench.inbox) == ("completed", [])
+
+
 @pytest.mark.parametrize("how", ["killed in a sleep", "approved", "sent a message", "rewound", "no pool"])
 @simulated
 async def test_a_task_that_nobody_works_on(bench, how):

@@ -304,9 +304,10 @@ def test_a_browser_follows_a_live_task_and_resolves_an_unknown(rig, service):
         page.get_by_role("link", name="Inbox").click()
         expect(page.get_by_role("heading", name="Inbox")).to_be_visible()
         page.get_by_role("button", name="Approve").click()
-        expect(page.get_by_text("Nothing needs a person")).to_be_visible()
+        expect(page.get_by_role("heading", name="It will not go on by itself")).to_be_visible()
         expect(page.get_by_text("approve is recorded")).to_contain_text("To go on: deadreckon resume t")
         ended = rig.cli("resume", "t", "--json").json
+        expect(page.get_by_text("Nothing needs a person")).to_be_visible()
         assert ledger(ended)[1:] == [("bare", "confirmed", 1), ("approved", "confirmed", 1)]
         assert (service.texts(), ended["operations"][1]["receipt"]) == ([HOSTILE, "pay"], {"id": 9007199254740993})
 

@@ -103,7 +103,10 @@ def test_the_readmes_task_and_own_loop(rig):
 @pytest.mark.slow
 def test_the_readmes_real_model(rig, model):
     model.script = [write("count.py", "print(1)"), DONE]
-    shell(rig, blocks("README.md", "sh")[2])
+    commands = blocks("README.md", "sh")[2]
+    # To us the stand-in is a gateway, and not OpenAI itself.
+    assert "--model openai-responses:NAME" in shell(rig, commands, status=1).err
+    shell(rig, commands.replace("--model openai:", "--model openai-responses:"))
 
     assert (rig.root / "counter/count.py").read_text() == "print(1)"
     assert ledger(rig.show("count-1")) == [("write_file", "confirmed", 1)]

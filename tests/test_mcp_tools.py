@@ -265,7 +265,7 @@ def test_a_settings_file_in_a_sandboxed_workspace_starts_nothing(rig, post):
     rig.cli(*arguments, "--sandbox")
     rig.cli("send", "t", "go on")
     inside = {"DEADRECKON_CONFIG": str(rig.workspace / "deadreckon.toml")}
-    assert "where the sandboxed agent can write" in rig.cli(*arguments, env=inside, status=1).err
+    assert "keeps its config, since it could have written" in rig.cli(*arguments, env=inside, status=1).err
     assert "where the sandboxed" in rig.cli(*rig.task([DONE], "--sandbox", id="u"), env=inside, status=1).err
     listed = rig.cli("inventory", "--json", env=inside).json["connections"]
     assert [each["resource"] for each in listed if each["name"] == "post_*"] == ["the MCP server post"]

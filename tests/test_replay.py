@@ -99,7 +99,9 @@ def test_the_command_needs_no_key_loads_no_sdk_and_changes_nothing(rig, service,
     command = rig.cli("replay", "t", "--at", second, "--json", env={"PYTHONPROFILEIMPORTTIME": "1"})
 
     imported = {line.rpartition("|")[2].strip() for line in command.err.splitlines()}
-    assert imported & {"openai", "anthropic", "deadreckon.services.agent.wire"} == {"deadreckon.services.agent.wire"}
+    assert imported & {"openai", "anthropic", "deadreckon.services.agent.replay"} == {
+        "deadreckon.services.agent.replay"
+    }
     then = command.json
     assert (then["request"], then["sent"]["exact"], then["task"]["status"]) == (model.requests[2], True, "running")
     assert [state for _, state, _ in ledger(then["task"])] == ["confirmed", "confirmed", "intended"]

@@ -81,6 +81,8 @@ def from_response(status: int, body: object, headers: Mapping[str, str], key_var
     too_long = _OVERFLOW.search(whole) if status in (400, 422) else status == 500 and _CONTEXT_FULL.search(whole)
     if status == 413 or too_long or _PAST_THE_RATE_ALONE.search(whole):
         return Overflow(text)
+    if status == 400 and "use /v1/responses" in whole.lower():
+        return BadRequest(f"{text} (resume with --model openai-responses:NAME)")
     if status in (400, 404, 422) or (status == 500 and _NOT_SUPPORTED.search(whole)):
         return BadRequest(text)
     curable = status in (408, 409, 425, 429) or (status >= 500 and status not in (501, 505))

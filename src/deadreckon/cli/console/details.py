@@ -34,7 +34,7 @@ def resume_command(task: Task, now: float) -> str | None:
 
 
 def head(task: Task, now: float) -> dict[str, Any]:
-    access = summary.of_access(task, now)
+    access, items = summary.of_access(task, now), inbox.items(task, now)
     return {
         "row": board.row(task, now),
         "answer": _text(task.answer) if task.answer else None,
@@ -43,8 +43,8 @@ def head(task: Task, now: float) -> dict[str, Any]:
         "pool": task.setup.pool,
         "tokens": {"input": task.spent.input_tokens, "output": task.spent.output_tokens},
         "withdrawn": access.text if access.withdrawn else None,
-        "resume": resume_command(task, now),
-        "inbox": [questions.card(task, item, now) for item in inbox.items(task, now)[: limits.CONSOLE_ROWS]],
+        "resume": None if any(item.kind == "unattended" for item in items) else resume_command(task, now),
+        "inbox": [questions.card(task, item, now) for item in items[: limits.CONSOLE_ROWS]],
     }
 
 
