@@ -102,6 +102,11 @@ def replace_files_without_saving_them(monkeypatch):
     monkeypatch.setattr(Lease, "commit", without_the_pin)
 
 
+def test_a_cut_in_the_middle_of_a_sweep_ends_no_service():
+    (result,) = campaign.run_many(range(8178, 8179), jobs=1)
+    assert (list(result.breaches), result.counts["cut"]) == ([], 1)
+
+
 SABOTAGES = [
     (break_the_fence, "FENCED", 9),
     (break_claim_first, "CLAIM-FIRST", 30),

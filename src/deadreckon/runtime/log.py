@@ -185,7 +185,8 @@ class Log:
                 for stored in page:
                     self._announce(stored)
             for task in [task for task in self._tasks.values() if task.users and task.behind]:
-                await task.refresh()
+                with suppress(Damaged):  # events were lost while it read, and the next sweep takes stock
+                    await task.refresh()
 
     async def _take_stock(self) -> None:
         """A server that has lost its newest events gives out their sequences anew."""
