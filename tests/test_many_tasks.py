@@ -97,7 +97,7 @@ async def test_a_catalog_that_does_not_count_is_ignored(bench, fault, monkeypatc
     elif fault in ("cut", "altered"):
         path.write_bytes(data[:-9] if fault == "cut" else data.replace(b"a private", b"b private"))
     elif fault == "release":
-        monkeypatch.setattr(cache_files, "_version", lambda: 1)
+        monkeypatch.setattr(cache_files, "code_version", lambda: 1)
     else:
         network.messages, network.last_seq = {None: []}, 0
         for stored in messages[:-1] if fault == "shorter" else sorted(messages, key=lambda each: each.task != "sleeps"):
