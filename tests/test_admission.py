@@ -84,6 +84,7 @@ async def test_a_control_with_other_keys_does_not_start(bench):
     assert raised.group_contains(Refused, match="same folder")
 
 
+@pytest.mark.slow
 def test_an_outside_client_of_the_embedded_server(rig):
     rig.start("up").says("ready")
     token = rig.cli("token", "create", "ada", "--role", "submit").out

@@ -1,6 +1,7 @@
 """The agent: providers' wires, limits and steering."""
 
 import anyio
+import pytest
 
 from deadreckon import tool
 from support.bench import simulated
@@ -8,6 +9,7 @@ from support.rig import ledger
 from support.scripts import DONE, call, turn, use, write
 
 
+@pytest.mark.slow
 def test_t7_openai_reasoning_and_unknown_fields_go_back_as_they_came(rig, model):
     detail = {"type": "reasoning.text", "index": 0, "format": "v1"}
     deltas = [
@@ -32,6 +34,7 @@ def test_t7_openai_reasoning_and_unknown_fields_go_back_as_they_came(rig, model)
     }
 
 
+@pytest.mark.slow
 def test_t7_anthropic_signed_blocks_and_unknown_fields_go_back_as_they_came(rig, model):
     thinking = [{"type": "thinking_delta", "thinking": part} for part in ("let me ", "see")]
     blocks = [
@@ -71,6 +74,7 @@ def test_t8_calls_that_cannot_run(rig, service, model):
     assert [reason in told for reason, told in zip(reasons, model.results(), strict=True)] == [True] * 7
 
 
+@pytest.mark.slow
 def test_a_reply_streams_live_and_only_a_complete_one_is_recorded(rig, model):
     model.script, model.faults, gate = [{"text": "the whole answer"}], [(429, "slow down"), "cut"], model.hold(1)
     run = rig.start(*rig.task("openai:m", tools=None, workspace=False))
@@ -91,6 +95,7 @@ async def test_the_turn_limit_survives_restarts(bench):
     assert bench.inbox[0].commands == ["deadreckon resume t --max-turns N"]
 
 
+@pytest.mark.slow
 def test_the_token_limit_survives_restarts_and_can_be_raised(rig, model):
     model.script, run = [write("a", "1"), write("b", "2"), DONE], rig.task("openai:m", "--max-tokens", 200, tools=None)
     rig.crash("after:model_replied:1", *run)

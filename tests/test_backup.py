@@ -21,6 +21,7 @@ def move_house(rig):
     rig.env["DEADRECKON_HOME"] = str(rig.root / "new-home")
 
 
+@pytest.mark.slow
 def test_a_live_task_comes_back_held_and_repeats_nothing_that_it_did_after_the_backup(rig, service, backup):
     rig.cli(*rig.task([write("a", "1"), DONE], id="done"))
     calls = turn(call("keyed", text="k"), call("bare", text="b"), call("write_file", path="b", content="2"))
@@ -45,6 +46,7 @@ def test_a_live_task_comes_back_held_and_repeats_nothing_that_it_did_after_the_b
     assert rig.show("done")["status"] == "completed"
 
 
+@pytest.mark.slow
 def test_a_restore_that_was_cut_off_keeps_everyone_away_and_can_be_run_again(rig, service, backup):
     rig.crash("after:operation_confirmed:2", *rig.task([use("keyed", text="a"), use("keyed", text="b"), DONE]))
     rig.cli("backup", "create", backup)
@@ -61,6 +63,7 @@ def test_a_restore_that_was_cut_off_keeps_everyone_away_and_can_be_run_again(rig
     assert [event["type"] for event in restored].count("operation_confirmed") == 2
 
 
+@pytest.mark.slow
 def test_a_restore_takes_only_a_whole_file_and_only_an_empty_server(rig, backup):
     rig.cli(*rig.task([DONE], tools=None))
     rig.cli("backup", "create", backup)

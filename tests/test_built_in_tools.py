@@ -61,6 +61,7 @@ def test_commands_get_neither_our_credentials_nor_the_models_key(rig, model):
         assert withheld not in printed
 
 
+@pytest.mark.slow
 def test_t4_all_byte_values(rig, model):
     (rig.workspace / "bytes").write_bytes(bytes(range(256)))
     model.script = [shell("cat bytes"), DONE]
@@ -103,6 +104,7 @@ def odd(i: int):
     assert len(rig.events()) > 27
 
 
+@pytest.mark.slow
 def test_t6_large_results_and_arguments_go_by_reference(rig, model):
     tools = rig.tools("""
 @tool(effect="external")

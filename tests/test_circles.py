@@ -67,6 +67,7 @@ async def test_polling_with_sleeps_and_trying_again_after_edits_are_no_circles(b
     assert (await bench.run([*polling, *editing, DONE], fail, workspace=True), circled(bench)) == ("completed", [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "status", "turns"),
     [

@@ -60,6 +60,7 @@ def test_ctrl_c_ends_the_command_and_says_how_to_resume(rig):
     ]
 
 
+@pytest.mark.slow
 def test_detach_send_and_restore(rig):
     rig.env["DEADRECKON_IDLE_SECONDS"] = "0.5"
     rig.cli(*rig.task([write("a", "1"), DONE, write("a", "2"), {"text": "more"}], "--detach", tools=None))
@@ -100,6 +101,7 @@ BAD_INPUT = [
 ]
 
 
+@pytest.mark.slow
 def test_bad_input_gets_one_message_and_makes_no_task(rig, closed_port):
     rig.tools("import absent")
     model = rig.script([DONE])

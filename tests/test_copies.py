@@ -102,6 +102,7 @@ async def test_git_in_a_copied_source_leaves_the_original_alone(bench, layout):
     assert_apart(bench.root / "home/workspaces/t", tree, area)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["fork", "restore"])
 def test_a_fork_and_a_restore_elsewhere_leave_the_original_alone(rig, how):
     tree, copy = linked_worktree(area := rig.root / "area"), rig.root / "copy"

@@ -80,6 +80,7 @@ def test_after_the_service_accepted(rig, service, tool, requests):
     assert walk(rig.workspace) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("moment", "verdict"), [("after", ["happened"]), ("before", ["not-happened", "--retry"])])
 def test_a_tool_with_no_contract_waits_for_a_person(rig, service, moment, verdict):
     gate, run = service.hold("pay", moment), rig.task(story("bare"))
@@ -239,6 +240,7 @@ def test_a_cut_off_workspace_tool_is_rolled_back_and_run_again(rig, service):
     assert again.json["saved"][0] in again.err
 
 
+@pytest.mark.slow
 def test_w11_a_persons_work_after_a_kill_stands(rig, model):
     git(rig.workspace, "init", "-q")
     model.script, run = [shell("echo agent >a.txt; sleep 613"), DONE], rig.task("openai:m", tools=None)

@@ -48,6 +48,7 @@ async def kept_files(bench, name="f"):
     ]
 
 
+@pytest.mark.slow
 @simulated
 async def test_keep_last_age_and_pins(bench):
     await bench.run([*versions(1, 2, 3), use("sleep", seconds=3000), *versions(4, 5), DONE], put, workspace=True)
@@ -268,6 +269,7 @@ def test_random_edits_checkpoints_clean_ups_and_restores_agree_with_a_walk(tmp_p
     simulate(tmp_path_factory.mktemp("world"), story)
 
 
+@pytest.mark.slow
 def test_gc_diff_tar_and_key_rotation_from_the_command_line(rig):
     script = [write("a", "one\n"), write("a", "two\n"), write("d/b", "new\n"), DONE]
     rig.cli(*rig.task(script, tools=None))

@@ -28,6 +28,7 @@ def start(rig, *later):
     return run, arguments
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "left"), [([], ["job-1", "job-2"]), (["--job", "job-1"], ["job-2", "exchange"]), (["--all"], [])]
 )
@@ -52,6 +53,7 @@ def test_each_stop_ends_exactly_what_it_says_and_that_holds_after_a_restart(rig,
     assert [job["id"] for job in task["jobs"] if job["state"] == "running"] == jobs
 
 
+@pytest.mark.slow
 def test_the_three_stops_work_when_every_process_of_ours_was_killed(rig):
     start(rig)
     ours = [p for p in rig.processes() if p.name() == "nats-server" or "deadreckon" in p.cmdline()]
@@ -68,6 +70,7 @@ def test_the_three_stops_work_when_every_process_of_ours_was_killed(rig):
     assert alive(rig) == {}
 
 
+@pytest.mark.slow
 def test_after_a_lost_host_the_model_is_told_which_jobs_are_gone(rig, model):
     model.script = [use("start_job", command="sleep 904"), DONE, use("job_output", job="job-1"), DONE]
     run = rig.task("openai:m", tools=None)

@@ -1,5 +1,7 @@
 """The ledger through the command line, with real processes and real time."""
 
+import pytest
+
 from support.rig import ledger
 from support.scripts import DONE, call, turn, use
 
@@ -63,6 +65,7 @@ send.lookup(lambda: [])
     assert "deadreckon resume t" in run.err
 
 
+@pytest.mark.slow
 def test_threads_that_outlive_their_timeout_cause_no_second_write(rig, service):
     tools = rig.tools("""
 import asyncio, threading

@@ -55,6 +55,7 @@ def results(rig, *arguments, status=1, **options):
     return rig.cli("rehearse", *arguments, "--json", status=status, **options).json["results"]
 
 
+@pytest.mark.slow
 def test_it_catches_ignored_keys_and_a_late_revocation(rig):
     late = ('DELAY = "0.2"', 'DELAY = "2"'), ("revoked_within = 1", "revoked_within = 0.2")
 

@@ -77,6 +77,7 @@ async def test_each_role_gets_only_what_it_needs(bench, s3):
             pass
 
 
+@pytest.mark.slow
 @simulated
 async def test_credentials_are_renewed_during_long_work(bench, s3):
     await on_s3(bench, s3)

@@ -63,6 +63,7 @@ def test_masking_leaves_names_alone_and_knows_common_spellings(tmp_path):
         Mask.of(Settings(home=tmp_path, secrets=("PIN",)), {"PIN": "1234"})
 
 
+@pytest.mark.slow
 def test_t14_a_secret_that_a_tool_printed_is_erased(rig):
     (rig.workspace / "f").write_text("x")
     leak = "printf 'leaked-%s' secret"

@@ -300,6 +300,7 @@ async def test_a_persons_retry_is_one_attempt(bench):
         await bench.command("resolve", op="op-1", verdict="not-happened", retry=True, note="again")
 
 
+@pytest.mark.slow
 @simulated
 async def test_a_lookup_that_kills_its_worker_is_parked(bench):
     remote = Remote(bench, "500 before")

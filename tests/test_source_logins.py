@@ -39,6 +39,7 @@ class Forge(Server):
         return exchange.wfile.write(file.read_bytes())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("listed_as_secret", [False, True])
 def test_run_clones_with_a_token_and_finds_its_task_again(rig, listed_as_secret):
     rig.env |= {"FORGE_TOKEN": TOKEN, "DEADRECKON_SECRETS": "FORGE_TOKEN"} if listed_as_secret else {}

@@ -67,6 +67,7 @@ def test_a_run_outlives_the_death_of_the_server_and_of_the_shared_services(rig, 
     assert service.texts() == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_each_service_alone_and_a_new_executor_takes_over(rig, service):
     served = {name: rig.start("serve", name, "--tools", SERVICE_TOOLS).says("ready") for name in SERVICES}
     gate = service.hold("pay", "after")
@@ -85,6 +86,7 @@ def test_each_service_alone_and_a_new_executor_takes_over(rig, service):
     assert not (rig.home / "logs/services.log").exists(), "nothing had to be started in the background"
 
 
+@pytest.mark.slow
 def test_up_serves_a_waiting_task_and_ends_cleanly(rig):
     rig.env["DEADRECKON_IDLE_SECONDS"] = "0.2"
     waiting = rig.cli(*rig.task([write("a", "1"), DONE], "--pool", "default", "--wait", 0, tools=None), status=4)
@@ -135,6 +137,7 @@ def test_a_home_inside_the_workspace_is_neither_kept_nor_restored(rig):
     assert ledger(task)[1] == ("read_file", "failed", 1)
 
 
+@pytest.mark.slow
 def test_one_live_task_a_folder(rig, service):
     gate = service.hold("a", "after")
     first = rig.start(*rig.task([use("keyed", text="a"), DONE], id="first"))

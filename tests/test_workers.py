@@ -19,6 +19,7 @@ def pooled(rig, replies, *more):
     return rig.task(replies, "--pool", "default", "--from", rig.workspace, *more, tools=None, workspace=False)
 
 
+@pytest.mark.slow
 def test_a_paused_worker_moves_nothing_and_cannot_touch_the_new_workspace(rig, service):
     rig.env["DEADRECKON_LEASE_SECONDS"] = "2"
     paused, gate = rig.start(*WORKER).says("ready"), service.hold("pay", "after", answer=True)
@@ -78,6 +79,7 @@ def test_sigterm_drains(rig, service):
     assert leases[:3] == ["lease_acquired", "lease_released", "lease_acquired"]
 
 
+@pytest.mark.slow
 def test_a_snapshotter_that_dies_in_a_restore_is_replaced(rig):
     for name in "abc":
         (rig.workspace / name).write_text(name)
