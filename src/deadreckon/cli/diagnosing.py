@@ -19,8 +19,11 @@ from deadreckon.errors import (
 from deadreckon.host import sandbox
 from deadreckon.host.background import SHARED_SERVICES
 from deadreckon.runtime import discovery
+from deadreckon.runtime.ports import Bus
 from deadreckon.schemas.work import Finding, Probe
 from deadreckon.settings import Settings
+
+_START_SECONDS = 10.0
 
 
 def _sandbox_here(settings: Settings) -> Finding:
@@ -54,13 +57,22 @@ def _about_services(services: Sequence[Mapping[str, str]]) -> list[Finding]:
     return findings
 
 
+async def _services(bus: Bus) -> Sequence[Mapping[str, str]]:
+    """This very command may have started the shared ones, and control answers before the others do."""
+    deadline = anyio.current_time() + _START_SECONDS
+    while True:
+        services = await discovery.census(bus)
+        if {each["service"] for each in services} >= set(SHARED_SERVICES) or anyio.current_time() > deadline:
+            return services
+
+
 async def _examine(settings: Settings) -> list[Finding]:
     findings = [] if settings.is_outside_client else [_sandbox_here(settings)]
     try:
         async with connected(settings) as client:
             findings += await client.ask_control(Probe(client.context.named_store), list[Finding])
             with suppress(Forbidden):  # a service's own login may not ask
-                findings += _about_services(await discovery.census(client.context.bus))
+                findings += _about_services(await _services(client.context.bus))
     except (UsageError, Forbidden):
         raise
     except DeadreckonError as error:  # such as an old server, or a stream that could lose events
