@@ -10,6 +10,7 @@ import pytest
 
 import deadreckon
 from deadreckon import ApprovalNeeded, DeadreckonError, NeedsDecision, UsageError, tool
+from deadreckon.api import entering
 
 pytestmark = pytest.mark.anyio
 
@@ -424,6 +425,16 @@ def test_a_killed_or_failed_program_needs_attention_with_a_command_that_works(ri
     (rig.root / "mended").touch()
     rig.launch(["sh", "-c", item["commands"][0]]).wait()
     assert (rig.show()["status"], rig.cli("inbox", "--json").json, len(service.requests)) == ("completed", [], 2)
+
+
+@pytest.mark.parametrize("option", ["--authtoken", "--accesstoken", "--pgpassword", "--secretkey", "--stripe-key"])
+def test_a_credential_on_the_command_line_is_not_recorded(monkeypatch, option):
+    monkeypatch.setattr(sys, "argv", ["app.py"])
+    monkeypatch.setattr(sys, "orig_argv", ["python", "app.py", option, "hunter2", "--author", "someone"])
+
+    command = entering._command()
+
+    assert ("hunter2" in command, command.endswith("--author someone")) == (False, True)
 
 
 @pytest.mark.slow

@@ -13,18 +13,14 @@ from deadreckon.tool_arguments import canonical_json, fields_of, holds_secret, p
 Default = tuple[list[str | int], Any]
 """The path to an argument that the caller left out, and the value that it had, as JSON."""
 
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
-_SECRET_WORDS = frozenset({"secret", "password", "passwd", "passphrase", "credential", "credentials", "dsn", "apikey"})
-_KEY_WORDS = frozenset({"token", "auth", "authorization"})
-_KINDS_OF_KEY = frozenset({"api", "access", "private", "signing"})
-_SHORTEST_KEY = 6
+_SECRET = re.compile(r"secret|passw|passphrase|credential|dsn|(api|access|private|signing)[_-]?key", re.I)
+# These also name what is no secret, such as a currency.
+_TOKEN = re.compile(r"token(?![si])|auth(?!or(?!i[sz]))|^key$", re.I)
+_SHORTEST_TOKEN = 6
 
 
 def looks_like_credential(name: str, value: str) -> bool:
-    words = {word.lower() for word in _WORD.findall(name)}
-    names_key = bool(words & _KEY_WORDS) or ("key" in words and (len(words) == 1 or bool(words & _KINDS_OF_KEY)))
-    is_key = names_key and len(value) >= _SHORTEST_KEY
-    return is_key or bool(words & _SECRET_WORDS)
+    return bool(_SECRET.search(name) or (_TOKEN.search(name) and len(value) >= _SHORTEST_TOKEN))
 
 
 def recordable(path: list[str | int], value: object) -> Iterator[Default]:

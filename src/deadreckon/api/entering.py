@@ -45,7 +45,8 @@ class Entry:
 def _without_credential(option: re.Match[str]) -> str:
     """The shell then asks for it by a variable."""
     variable = option[2].upper().replace("-", "_")
-    return f'{option[1]}"${{{variable}:?}}"' if looks_like_credential(option[2], option[3]) else option[0]
+    is_secret = variable.endswith("KEY") or looks_like_credential(option[2], option[3])
+    return f'{option[1]}"${{{variable}:?}}"' if is_secret else option[0]
 
 
 def _first_directory() -> str:
