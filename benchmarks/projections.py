@@ -20,16 +20,16 @@ from pathlib import Path
 import anyio
 import nats
 
+from deadreckon.concurrency.groups import background_tasks
+from deadreckon.config.settings import Settings
 from deadreckon.host.nats_server import find_binary
 from deadreckon.runtime.connection import connect
-from deadreckon.runtime.groups import alongside
 from deadreckon.schemas import envelope, subjects, work
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract
 from deadreckon.schemas.values import Payload, Setup, Snapshot, Usage
 from deadreckon.services.projector import shipped
 from deadreckon.services.projector.service import Projector
-from deadreckon.settings import Settings
 
 TASKS_AT_ONCE = 50
 TURNS = 160
@@ -146,7 +146,7 @@ async def measure(home: Path, url: str, events: int, repeats: int) -> None:
         rates = read / (time.perf_counter() - began), read / (time.process_time() - cpu)
         row("Reading the stream alone", *(f"{rate:,.0f}" for rate in rates))
 
-        async with alongside() as group:
+        async with background_tasks() as group:
             await group.start(Projector(context).run)
             cpu = time.process_time()
             rebuilt = await context.calls.call("projector", subjects.SHARED, work.Reproject(), work.Reprojected)

@@ -35,7 +35,7 @@ class Header(Value, frozen=True):
     values: Annotated[int, Meta(ge=0, le=limits.BUNDLE_RECORDS)]
 
 
-class Entry(Value, frozen=True):
+class Attestation(Value, frozen=True):
     """Vouches for one stored message. Each is signed alone, so that a forgery shows where it begins."""
 
     place: Count

@@ -5,8 +5,8 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from deadreckon.projections import memory
-from deadreckon.projections.task import Said, Task
+from deadreckon.projections.state import memory
+from deadreckon.projections.state.task import Said, Task
 from deadreckon.schemas.events import MemoryCompacted
 from deadreckon.schemas.values import Payload, RequestForm, Setup, shorten
 from deadreckon.services.agent.model import Answer, BadRequest, Message, Overflow, Request

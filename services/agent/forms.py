@@ -4,8 +4,8 @@ import re
 
 from msgspec.structs import replace
 
-from deadreckon.projections import memory
-from deadreckon.projections.task import Task
+from deadreckon.projections.state import memory
+from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import RequestForm
 from deadreckon.services.agent import providers

@@ -2,8 +2,8 @@
 
 import re
 
-from deadreckon.projections import settlement
-from deadreckon.projections.task import Task
+from deadreckon.projections.decide import settlement
+from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import as_time, shorten
 from deadreckon.services.agent.model import BadRequest, Transient

@@ -8,9 +8,9 @@ from typing import Any
 
 import msgspec
 
-from deadreckon.projections import memory
-from deadreckon.projections.memory import Turn
-from deadreckon.projections.task import Said, Task
+from deadreckon.projections.state import memory
+from deadreckon.projections.state.memory import Turn
+from deadreckon.projections.state.task import Said, Task
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT, ToolDefinition

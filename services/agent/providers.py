@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from deadreckon.config.settings import split_model, without_login
 from deadreckon.errors import ModelError
 from deadreckon.schemas.values import Api, Setup
 from deadreckon.services.agent import prices
 from deadreckon.services.agent.apis import tool_schemas
 from deadreckon.services.agent.model import Model
 from deadreckon.services.agent.script_model import ScriptModel
-from deadreckon.settings import split_model, without_login
-from deadreckon.tools import Tool
+from deadreckon.tools.definition import Tool
 
 _NO_KEY = "To try your tools with no model, script:FILE plays a JSON list of replies."
 _HOME_URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}

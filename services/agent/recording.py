@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from deadreckon.projections.task import Task
+from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits

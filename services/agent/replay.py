@@ -6,11 +6,14 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
+from deadreckon.config.settings import split_model
 from deadreckon.errors import NotFound, Refused
-from deadreckon.projections import chain, status, summary
-from deadreckon.projections.task import Task
+from deadreckon.log.task_log import check_id, no_task
+from deadreckon.projections.decide import status
+from deadreckon.projections.state import chain
+from deadreckon.projections.state.task import Task
+from deadreckon.projections.views import summary
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.log import check_id, no_task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.values import RequestForm
@@ -18,7 +21,6 @@ from deadreckon.services.agent import apis, compaction, forms, prompt
 from deadreckon.services.agent.apis.common import Body
 from deadreckon.services.agent.model import Request
 from deadreckon.services.agent.service import is_due, obstacle
-from deadreckon.settings import split_model
 
 FORMAT_VERSION = 1
 

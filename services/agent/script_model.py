@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from deadreckon.config.files import read_text
 from deadreckon.errors import ModelError, UsageError
 from deadreckon.services.agent.model import Answer, OnText, Request, ToolCall
-from deadreckon.typed_files import read_text
 
 _SHAPE = (
     'It must be a list of replies like {"calls": [{"tool": "shell", "args": {"command": "make"}}]} or {"text": "done"}.'

@@ -12,12 +12,12 @@ import httpx2
 import msgspec
 from msgspec.structs import replace
 
+from deadreckon.config.settings import without_login
 from deadreckon.errors import ModelError, describe
 from deadreckon.services.agent import apis, failures
 from deadreckon.services.agent.apis.common import Body, Reader, StreamError
 from deadreckon.services.agent.model import Answer, OnText, Request, Transient
 from deadreckon.services.agent.providers import Endpoint
-from deadreckon.settings import without_login
 
 _TIMEOUT = httpx2.Timeout(600.0, connect=20.0)
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")

@@ -8,13 +8,14 @@ from weakref import WeakValueDictionary
 import anyio
 from anyio.abc import TaskStatus
 
+from deadreckon.bus.ports import Message
+from deadreckon.bus.service import Endpoint, Service
 from deadreckon.errors import DeadreckonError, StoreError, Unavailable
-from deadreckon.projections import budget, circles
-from deadreckon.projections.task import Task
+from deadreckon.log.task_log import TaskLog
+from deadreckon.projections.decide import budget
+from deadreckon.projections.state import circles
+from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.log import TaskLog
-from deadreckon.runtime.ports import Message
-from deadreckon.runtime.service import Endpoint, Service
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.signals import Live

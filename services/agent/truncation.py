@@ -4,8 +4,8 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 
-from deadreckon.projections import memory
-from deadreckon.projections.task import Task
+from deadreckon.projections.state import memory
+from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.services.agent.model import Message, PastReply, Request
 

@@ -5,8 +5,8 @@ from functools import partial
 from typing import NamedTuple
 
 from deadreckon.errors import ModelError
-from deadreckon.projections import memory
-from deadreckon.projections.task import Task
+from deadreckon.projections.state import memory
+from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
@@ -29,7 +29,7 @@ class Accepted(NamedTuple):
 
 Ask = Callable[[Request], Awaitable[Answer]]
 Discard = Callable[[ev.ReplyDiscarded], Awaitable[None]]
-Outcome = Accepted | ev.ReplyDiscarded | ev.MemoryCompacted
+TurnEnd = Accepted | ev.ReplyDiscarded | ev.MemoryCompacted
 
 
 class Turn:
@@ -38,7 +38,7 @@ class Turn:
         self._model = task.setup.model
         self._endpoint = providers.endpoint(self._model)
 
-    async def take(self) -> Outcome:
+    async def take(self) -> TurnEnd:
         task, threshold = self._task, compaction.threshold(self._task, self._form)
         if (keep_from := compaction.due(task, threshold)) is not None:
             return await compaction.summarize(task, keep_from, "threshold", threshold, self._form, self._ask_summary)
@@ -52,7 +52,7 @@ class Turn:
                 return await self._make_room(error, threshold)
             raise
 
-    async def _reply(self) -> Outcome:
+    async def _reply(self) -> TurnEnd:
         task = self._task
         while True:
             turn, seen = task.turns + 1, task.n

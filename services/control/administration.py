@@ -6,52 +6,55 @@ from functools import partial
 
 import anyio
 
+from deadreckon.bus.ports import Stream
 from deadreckon.errors import Denied
 from deadreckon.host.locks import Lock
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.ports import Stream
 from deadreckon.schemas import subjects, work
-from deadreckon.services.control import attesting, erasure, forks, janitor, probing, server_checks
-from deadreckon.services.control.admission import Caller
-from deadreckon.services.control.custody import Custody
-from deadreckon.services.control.door import Door
-from deadreckon.services.control.tokens import Tokens
+from deadreckon.services.control import audit_signing, forks, server_checks
+from deadreckon.services.control.auth.admission import Sender
+from deadreckon.services.control.auth.connections import ConnectionAuth
+from deadreckon.services.control.auth.tokens import Tokens
+from deadreckon.services.control.store import checks, erasure, janitor
+from deadreckon.services.control.store.access import StoreAccess
 from deadreckon.storage.repository import Repository
 
 
 class Administration:
-    def __init__(self, context: Context, custody: Custody, tokens: Tokens, door: Door, janitors_stream: Stream) -> None:
-        self._context, self._custody, self._tokens, self._door = context, custody, tokens, door
+    def __init__(
+        self, context: Context, store: StoreAccess, tokens: Tokens, connections: ConnectionAuth, janitors_stream: Stream
+    ) -> None:
+        self._context, self._store, self._tokens, self._connections = context, store, tokens, connections
         self._janitors_stream, self._cleaning = janitors_stream, anyio.Lock()
 
-    async def serve(self, caller: Caller, request: work.ControlRequest) -> object:
+    async def serve(self, caller: Sender, request: work.ControlRequest) -> object:
         if isinstance(request, work.GrantAccess):
             return await self._grant_reading(caller, request)
         if isinstance(request, work.Fork):
             await self._fork(caller, request)
             return None
         caller.require(request)
-        self._custody.check_store(getattr(request, "store", None))
+        self._store.check_store(getattr(request, "store", None))
         return await self._administer(caller.actor, request)
 
-    async def _grant_reading(self, caller: Caller, request: work.GrantAccess) -> work.Access:
+    async def _grant_reading(self, caller: Sender, request: work.GrantAccess) -> work.Access:
         async with self._context.log.open(request.task) as task:
             caller.require(request, task.state.owner)
         if request.role != "read":
             raise Denied(f"only a worker may have the role {request.role}")
-        self._custody.check_store(request.store)
-        return await self._custody.access(request)
+        self._store.check_store(request.store)
+        return await self._store.access(request)
 
-    async def _fork(self, caller: Caller, request: work.Fork) -> None:
+    async def _fork(self, caller: Sender, request: work.Fork) -> None:
         log = self._context.log
         async with log.open(request.task) as parent:
             caller.require(request, parent.state.owner)
-        self._custody.check_store(request.store)
+        self._store.check_store(request.store)
 
         def repository(task: str) -> Repository:
             if task == request.new:
-                self._custody.keys.create(task)
-            return self._custody.repository(task)
+                self._store.keys.create(task)
+            return self._store.repository(task)
 
         async with (
             self._as_only_janitor(),
@@ -68,16 +71,18 @@ class Administration:
                 query = work.Query(request.sql, request.task, request.parquet)  # without the token
                 return await context.calls.call("projector", subjects.SHARED, query, work.Rows)
             case work.Attest():
-                return await attesting.attest(context, request.task, actor, partial(self._read_value, request.task))
+                return await audit_signing.attest(context, request.task, actor, partial(self._read_value, request.task))
             case work.ShowAuditKey():
-                return attesting.public_key(await machine.in_thread(partial(attesting.signing_key, context.home)))
+                return audit_signing.public_key(
+                    await machine.in_thread(partial(audit_signing.signing_key, context.home))
+                )
             case work.Reproject():
                 return await context.calls.call("projector", subjects.SHARED, work.Reproject(), work.Reprojected)
             case work.RotateKey():
-                return await machine.in_thread(self._custody.keys.rotate)
+                return await machine.in_thread(self._store.keys.rotate)
             case work.Probe():
                 store = await machine.in_thread(
-                    lambda: probing.probe(self._custody.store, self._custody.location, self._custody.issuer)
+                    lambda: checks.probe(self._store.store, self._store.location, self._store.issuer)
                 )
                 return [*await server_checks.check(context), *store]
             case work.Clean():
@@ -86,22 +91,22 @@ class Administration:
                 async with self._as_only_janitor(), context.log.open(request.task) as task:
                     means = (
                         self._janitors_stream,
-                        await machine.in_thread(lambda: self._custody.store),
-                        self._custody.keys,
+                        await machine.in_thread(lambda: self._store.store),
+                        self._store.keys,
                     )
                     return await erasure.erase(context, task, request, actor, *means)
             case work.CreateToken():
                 return tokens.create(request.holder, request.roles, request.expires_in, actor, machine.now())
             case work.RevokeTokens():
                 revoked = tokens.revoke(request.id_or_holder, actor, machine.now())
-                await self._door.cut_off_lapsed()
+                await self._connections.cut_off_lapsed()
                 return revoked
             case work.ListTokens():
                 return tokens.all()
         raise AssertionError(request)
 
     def _read_value(self, task: str, blob_id: str) -> bytes:
-        return self._custody.repository(task).get_blob(blob_id)
+        return self._store.repository(task).get_blob(blob_id)
 
     @asynccontextmanager
     async def _as_only_janitor(self) -> AsyncIterator[None]:
@@ -115,9 +120,9 @@ class Administration:
         context = self._context
         async with self._as_only_janitor(), context.log.open(request.task) as task:
             if task.state.erasure is not None:
-                first = await context.log.patiently(lambda: context.log.stream.read(request.task, 0, 1))
+                first = await context.log.until_answered(lambda: context.log.stream.read(request.task, 0, 1))
                 unfinished = bool(first) and first[0].data != task.state.erasure.data
                 again = f"its erasure was cut off. Finish it: deadreckon erase {request.task}"
                 return work.Cleaned(request.task, damage=(again,) if unfinished else ())
-            repository = await context.machine.in_thread(partial(self._custody.repository, request.task))
+            repository = await context.machine.in_thread(partial(self._store.repository, request.task))
             return await janitor.Cleanup(context, task, repository, request).run()

@@ -4,15 +4,16 @@ from datetime import UTC, datetime
 
 import msgspec
 
+from deadreckon.config.settings import split_model
 from deadreckon.errors import NotFound, Refused, UsageError
-from deadreckon.projections import authority, rewinding, setups, status
-from deadreckon.projections.ledger import Operation
-from deadreckon.projections.task import Task
+from deadreckon.projections.decide import authority, setup_changes, status
+from deadreckon.projections.state import rewinding
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Task
 from deadreckon.schemas import commands as cmd
 from deadreckon.schemas import envelope, limits
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Payload, Setup
-from deadreckon.settings import split_model
 from deadreckon.snapshots.git_state import recordable
 from deadreckon.storage import payloads
 from deadreckon.storage.jsonable import problem_with
@@ -101,7 +102,7 @@ def source_in(task: Task, command: cmd.Command) -> str | None:
 def _resume(task: Task, command: cmd.Resume) -> ev.TaskResumed:
     changes = msgspec.to_builtins(command.setup or {}) | command.changes
     try:
-        setup = checked(setups.merged(task.setup, changes)) if changes else task.setup
+        setup = checked(setup_changes.merged(task.setup, changes)) if changes else task.setup
     except ValueError as error:
         raise UsageError(f"the task's options are not valid: {error}") from error
     if setup.has_workspace != task.setup.has_workspace:

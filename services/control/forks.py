@@ -8,10 +8,10 @@ import msgspec
 from msgspec.structs import replace
 
 from deadreckon.errors import Refused
-from deadreckon.projections import forking, rewinding
-from deadreckon.projections.task import Task
+from deadreckon.log.task_log import TaskLog
+from deadreckon.projections.state import forking, rewinding
+from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.log import TaskLog
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Setup, Snapshot
 from deadreckon.schemas.work import Fork

@@ -4,10 +4,10 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from deadreckon.errors import Busy, Forbidden, LeaseLost, Refused, Stopped, UsageError
-from deadreckon.projections import attempts, dispatch, own_loop, reconciliation, status
-from deadreckon.projections.attempts import Outcome
-from deadreckon.projections.ledger import Operation
-from deadreckon.projections.task import Task
+from deadreckon.projections.decide import attempts, dispatch, program, reconciliation, status
+from deadreckon.projections.decide.attempts import Outcome
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Task
 from deadreckon.schemas import commands as cmd
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits, subjects
@@ -88,9 +88,9 @@ def checked_contract(command: cmd.Claim) -> Contract:
     raise UsageError(f"{command.tool}: {problem}.")
 
 
-def _rival(task: Task, op: Operation) -> own_loop.Obstacle | None:
+def _rival(task: Task, op: Operation) -> program.Obstacle | None:
     """We cannot tell which names a worker outside has come to, apart from those that its own lease brought."""
-    return own_loop.rival(task, op, lambda other: task.lease is not None and other.intended_n > task.lease.n)
+    return program.rival(task, op, lambda other: task.lease is not None and other.intended_n > task.lease.n)
 
 
 def can_run(task: Task, command: cmd.Claim | cmd.Finish) -> dispatch.CanRun:
@@ -156,12 +156,12 @@ def for_call(task: Task, op: Operation, command: cmd.Claim, now: float) -> ev.Bo
         return Tell(cmd.Instruction("failed", op.id, reason=op.reason))
     if not isinstance(due := _due(task, command, now), dispatch.Idle):
         return due
-    match obstacle := _rival(task, op) or own_loop.obstacle(task, op, now, can_run(task, command)):
+    match obstacle := _rival(task, op) or program.obstacle(task, op, now, can_run(task, command)):
         case None:
             return _wait(due.reason or f"{op.id} is about to go on", now, due.until)
-        case own_loop.Obstacle(kind="verdict"):
+        case program.Obstacle(kind="verdict"):
             return _wait(f"{obstacle.op.id} may have happened, and {obstacle.reason}", now, obstacle.until)
-        case own_loop.Obstacle(kind="accepted"):
+        case program.Obstacle(kind="accepted"):
             return Tell(cmd.Instruction("doubt", obstacle.op.id, reason=obstacle.reason))
     reason = (
         obstacle.reason if obstacle.kind in ("approval", "rival") else f"it may have happened, and {obstacle.reason}"
@@ -173,7 +173,7 @@ def for_ending(task: Task, command: cmd.Finish, answer: Payload, now: float) -> 
     if not task.exchange_over and not task.in_flight:
         if command.error is not None:
             return ev.TaskFailed("program", command.error, command.call)
-        if promised := own_loop.promised(task):
+        if promised := program.promised(task):
             return Tell(cmd.Instruction("done", promised[0].id, reason="the task goes on until it is made or denied"))
         return ev.ProgramFinished(answer)
     if not isinstance(due := _due(task, command, now), dispatch.Idle):

@@ -7,25 +7,25 @@ from typing import Any
 import anyio
 from msgspec.structs import astuple, replace
 
-from deadreckon import settings
+from deadreckon.config import settings
 from deadreckon.errors import Refused, UsageError
-from deadreckon.projections import attempts, budget, dispatch, own_loop, status
-from deadreckon.projections.ledger import Operation
-from deadreckon.projections.task import Task
+from deadreckon.log.task_log import Decide, TaskLog
+from deadreckon.projections.decide import attempts, budget, dispatch, program, status
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.log import Decide, TaskLog
 from deadreckon.schemas import commands as cmd
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits, subjects
 from deadreckon.schemas.envelope import Event, digest
 from deadreckon.schemas.values import Payload, Policy
 from deadreckon.services.control import instructions
-from deadreckon.services.control.admission import Caller
+from deadreckon.services.control.auth.admission import Sender
 from deadreckon.services.control.instructions import Carry, Tell
 from deadreckon.storage import payloads
 from deadreckon.storage.jsonable import jsonable, problem_with
 from deadreckon.storage.repository import Repository
-from deadreckon.tool_arguments import canonical_json
+from deadreckon.tools.arguments import canonical_json
 
 Plan = Callable[[Task], ev.Body | Carry | Tell]
 
@@ -38,7 +38,7 @@ def _storable(value: object) -> None:
 class WorkerCommand:
     """One command and its reply."""
 
-    def __init__(self, context: Context, task: TaskLog, caller: Caller, repository: Callable[[], Repository]) -> None:
+    def __init__(self, context: Context, task: TaskLog, caller: Sender, repository: Callable[[], Repository]) -> None:
         self._context, self._task, self._caller, self._repository = context, task, caller, repository
         self._state, self._now = task.state, context.machine.now
         self._changed = False
@@ -166,14 +166,14 @@ class WorkerCommand:
             if (op := state.calls.get(name)) is None:
                 instructions.require_going(state)
             elif (op.tool, op.digest) != (tool, hashed):
-                raise UsageError(f"{state.id}: {own_loop.conflict(op)}")
+                raise UsageError(f"{state.id}: {program.conflict(op)}")
             return op
 
         def declared(state: Task) -> ev.ToolsLoaded | None:
             named(state)
-            if problem := own_loop.lack_of_room(state, tool, command.offers):
+            if problem := program.lack_of_room(state, tool, command.offers):
                 raise UsageError(problem)
-            return own_loop.declaration(state, tool, contract, command.reach, command.offers)
+            return program.declaration(state, tool, contract, command.reach, command.offers)
 
         def plan(state: Task) -> ev.Body | Carry | Tell:
             if (op := named(state)) is not None:

@@ -1,7 +1,9 @@
 """What `doctor` says about the NATS servers and the stream."""
 
+from deadreckon.bus import syncing
 from deadreckon.host import nats_blocks, nats_server
-from deadreckon.runtime import catalog, survey, syncing
+from deadreckon.log import catalog
+from deadreckon.runtime import survey
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import subjects
 from deadreckon.schemas.work import Finding
@@ -12,7 +14,7 @@ async def check(context: Context) -> list[Finding]:
     reports = await syncing.reports(context.bus)
     versions = sorted({report["server"]["ver"] for report in reports})
     old = [version for version in versions if not nats_server.is_new_enough(version)]
-    current, wanted = await context.log.patiently(context.log.stream.replicas)
+    current, wanted = await context.log.until_answered(context.log.stream.replicas)
 
     version = Finding("server version", "ok", ", ".join(versions) or "2.14.4 or later")
     if old:

@@ -7,25 +7,26 @@ import anyio
 import msgspec
 from anyio.abc import TaskStatus
 
+from deadreckon.bus import rpc
+from deadreckon.bus.ports import Message, Stream
+from deadreckon.bus.roster import Roster, affinity
+from deadreckon.bus.service import Endpoint, Metric, Service
+from deadreckon.concurrency.groups import task_group
 from deadreckon.errors import Denied, Overloaded, Refused, Unavailable, UsageError
-from deadreckon.projections import status
-from deadreckon.projections.task import Task
-from deadreckon.runtime import rpc
+from deadreckon.projections.decide import status
+from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.groups import task_group
-from deadreckon.runtime.ports import Message, Stream
-from deadreckon.runtime.roster import Roster, affinity
-from deadreckon.runtime.service import Endpoint, Metric, Service
 from deadreckon.schemas import limits, subjects, work
 from deadreckon.schemas.commands import COMMANDS, Acquire, Claim, Command, Leased, Repair, Reply, Submit
 from deadreckon.schemas.events import Body, HoldReleased
-from deadreckon.services.control import decisions, issuing, janitor
+from deadreckon.services.control import decisions
 from deadreckon.services.control.administration import Administration
-from deadreckon.services.control.admission import Admission, Caller
-from deadreckon.services.control.custody import Custody
-from deadreckon.services.control.door import Door
+from deadreckon.services.control.auth.admission import Admission, Sender
+from deadreckon.services.control.auth.connections import ConnectionAuth
+from deadreckon.services.control.auth.tokens import Tokens
 from deadreckon.services.control.outside import WorkerCommand
-from deadreckon.services.control.tokens import Tokens
+from deadreckon.services.control.store import credentials, janitor
+from deadreckon.services.control.store.access import StoreAccess
 from deadreckon.snapshots import cloning
 from deadreckon.snapshots.git_state import recordable
 
@@ -49,12 +50,12 @@ def _parse(message: Message) -> Command:
 
 class Control(Service):
     def __init__(self, context: Context, janitors_stream: Stream | None = None) -> None:
-        self._context, self._custody, tokens = context, Custody(context), Tokens(context.home.keys)
-        self._admission, self._door = Admission(context, tokens), Door(context, tokens, self._is_ours)
+        self._context, self._store, tokens = context, StoreAccess(context), Tokens(context.home.keys)
+        self._admission, self._connections = Admission(context, tokens), ConnectionAuth(context, tokens, self._is_ours)
         self._administration = Administration(
-            context, self._custody, tokens, self._door, janitors_stream or context.log.stream
+            context, self._store, tokens, self._connections, janitors_stream or context.log.stream
         )
-        self._presence = work.Presence(context.worker, "control", keys=self._custody.keys.folder_id())
+        self._presence = work.Presence(context.worker, "control", keys=self._store.keys.folder_id())
         self._roster = Roster(context.bus, lambda: self._presence)
         self._refusals = Counter(dict.fromkeys(_REFUSALS, 0))
         self._commands = Endpoint("commands", subjects.command(subjects.EVERY), "control")
@@ -74,7 +75,7 @@ class Control(Service):
                 )
             for server in self._servers:
                 await group.start(server.serve)
-            await group.start(self._door.keep)
+            await group.start(self._connections.keep)
             group.start_soon(janitor.keep_schedule, context, self._administration.clean)
             async with context.bus.subscribe(self._commands.subject, self._commands.queue) as messages:
                 task_status.started()
@@ -90,7 +91,7 @@ class Control(Service):
         return len(workers) < 2 or min(workers, key=partial(affinity, task)) == self._context.worker
 
     async def measure(self) -> list[Metric]:
-        refusals = {**self._refusals, "connection": self._door.turned_away}
+        refusals = {**self._refusals, "connection": self._connections.turned_away}
         return [Metric("refusals", "counter", "Requests and connections that control turned away", refusals, "cause")]
 
     def _count(self, error: Exception) -> None:
@@ -98,13 +99,13 @@ class Control(Service):
             self._refusals[code] += 1
 
     async def _serve_worker(self, role: str, request: work.GrantAccess, _: Message) -> work.Access:
-        self._custody.check_store(request.store)
+        self._store.check_store(request.store)
         async with self._context.log.open(request.task) as task:
             state = task.state
             if request.role != role:
                 why = f"this subject grants the role {role} alone"
             elif state.has_access(request.epoch if role == "snapshots" else state.epoch):
-                return await self._custody.access(request)
+                return await self._store.access(request)
             elif state.withdrawal is not None:
                 why = "its access was withdrawn by stop --all"
             else:
@@ -145,14 +146,14 @@ class Control(Service):
 
     async def _keep_login(self, task: str, source: str | None) -> None:
         if source is not None and source != recordable(source):
-            await self._context.machine.in_thread(lambda: cloning.keep_login(self._custody.repository(task), source))
+            await self._context.machine.in_thread(lambda: cloning.keep_login(self._store.repository(task), source))
 
-    async def _execute(self, caller: Caller, command: Command) -> Reply:
+    async def _execute(self, caller: Sender, command: Command) -> Reply:
         context = self._context
         async with context.log.open(command.task, must_exist=not isinstance(command, Submit)) as task:
             caller.require(command, task.state.owner)
             if isinstance(command, Acquire | Leased):
-                repository = partial(self._custody.repository, command.task)
+                repository = partial(self._store.repository, command.task)
                 reply = await WorkerCommand(context, task, caller, repository).answer(command)
                 if isinstance(command, Claim) and reply.next and reply.next.do == "perform" and not reply.changed:
                     await task.witness.note_claim(
@@ -161,10 +162,10 @@ class Control(Service):
                 return reply
             if isinstance(command, Submit) and not task.state.exists:
                 self._check_backlog(command.setup.pool)
-                await context.machine.in_thread(partial(self._custody.keys.create, command.task))
+                await context.machine.in_thread(partial(self._store.keys.create, command.task))
             if task.state.snapshot is None and task.state.erasure is None:  # it has yet to clone its source
                 await self._keep_login(command.task, decisions.source_in(task.state, command))
-            credential_seconds = issuing.LIFETIME_SECONDS if self._custody.issuer else None
+            credential_seconds = credentials.LIFETIME_SECONDS if self._store.issuer else None
 
             def decide(state: Task) -> Body | None:
                 if isinstance(command, Submit):  # another may have taken the id just now

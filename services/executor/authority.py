@@ -10,9 +10,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from deadreckon import settings
-from deadreckon.projections import tightening
-from deadreckon.projections.task import Task
+from deadreckon.config import settings
+from deadreckon.projections.decide import tightening
+from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.contracts import Contract, Reach
@@ -22,7 +22,7 @@ from deadreckon.services.executor.lease import Lease
 from deadreckon.services.executor.phases import phase
 from deadreckon.services.executor.toolset import Toolset
 from deadreckon.storage import files
-from deadreckon.tools import Tool
+from deadreckon.tools.definition import Tool
 
 # Definitions stay in the event for as long as they fit, so that a task with no workspace needs no store.
 _DEFINITIONS_BYTES = 256 * 1024

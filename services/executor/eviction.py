@@ -10,8 +10,8 @@ import anyio
 from deadreckon.errors import DeadreckonError
 from deadreckon.host import folder_claim, markers, traces
 from deadreckon.host.home import host_of
-from deadreckon.projections.task import Task
-from deadreckon.runtime import leftovers
+from deadreckon.projections.state.task import Task
+from deadreckon.runtime import process_cleanup
 from deadreckon.runtime.context import Context
 from deadreckon.storage import disk_names
 
@@ -60,7 +60,7 @@ class Evictor:
         context = self._context
         async with context.log.open(disk_names.task_of(folder.name)) as task:
             state, seen = task.state, task.state.seq
-            if not state.readable or state.hold or state.snapshot is None or leftovers.local_jobs(context, state):
+            if not state.readable or state.hold or state.snapshot is None or process_cleanup.local_jobs(context, state):
                 return
             if self._is_current(state, folder):
                 # NOTHING-DESTROYED: what a job, a cut-off command or a person wrote is in no snapshot.

@@ -8,9 +8,9 @@ from urllib.parse import unquote, urlsplit
 from deadreckon.errors import Unavailable, WorkspaceError
 from deadreckon.host import folder_claim, traces
 from deadreckon.host.home import Home, host_of
-from deadreckon.projections.ledger import Operation
-from deadreckon.projections.routes import COMMAND_TOOLS
-from deadreckon.projections.task import Task
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Task
+from deadreckon.projections.views.routes import COMMAND_TOOLS
 from deadreckon.services.executor.lease import Lease
 
 

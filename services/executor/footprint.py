@@ -20,9 +20,9 @@ from typing import Any
 
 from deadreckon.host import WORK_THREAD
 from deadreckon.host.markers import file_state
-from deadreckon.projections.workspace import Footprint, Touch
+from deadreckon.projections.decide.workspace import Footprint, Touch
 from deadreckon.schemas.work import FileState
-from deadreckon.services.executor.file_replacing import TEMPORARY
+from deadreckon.services.executor.builtin.file_replacing import TEMPORARY
 from deadreckon.services.executor.lease import Lease
 from deadreckon.snapshots.cache import TICK_NS
 from deadreckon.storage import files

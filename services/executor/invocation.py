@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 import anyio
 from anyio.abc import TaskGroup
 
-from deadreckon import images
+from deadreckon.bus.ports import Machine
+from deadreckon.concurrency.waiting import Latch
 from deadreckon.errors import describe
-from deadreckon.projections.attempts import Illustrated, Outcome, timed_out
-from deadreckon.runtime.ports import Machine
-from deadreckon.runtime.waiting import Latch
+from deadreckon.projections.decide.attempts import Illustrated, Outcome, timed_out
 from deadreckon.schemas.values import shorten
-from deadreckon.services.executor.program import Caller
+from deadreckon.services.executor.program import ToolRunner
 from deadreckon.storage.jsonable import jsonable
-from deadreckon.tools import Call, Rejected, Signature, Uncertain
+from deadreckon.tools import images
+from deadreckon.tools.definition import Call, Rejected, Signature, Uncertain
 
 logger = logging.getLogger(__name__)
 
@@ -52,10 +52,10 @@ class Invocation(NamedTuple):
     function: Callable[[], Any]
     is_async: bool = False
     """Then the call only makes a coroutine, and needs no thread."""
-    caller: Caller | None = None
+    caller: ToolRunner | None = None
 
 
-def bound(signature: Signature, call: Call, arguments: dict[str, Any], caller: Caller | None) -> Invocation:
+def bound(signature: Signature, call: Call, arguments: dict[str, Any], caller: ToolRunner | None) -> Invocation:
     return Invocation(signature.bind(call, arguments), inspect.iscoroutinefunction(signature.function), caller)
 
 

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 import anyio
 from anyio.abc import TaskStatus
 
+from deadreckon.bus import rpc
 from deadreckon.errors import Denied
-from deadreckon.projections.dispatch import CanRun, is_dormant
-from deadreckon.projections.task import Task
-from deadreckon.runtime import rpc
+from deadreckon.log.task_log import Decide, TaskLog
+from deadreckon.projections.decide.dispatch import CanRun, is_dormant
+from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.log import Decide, TaskLog
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits, subjects
 from deadreckon.schemas.envelope import Event

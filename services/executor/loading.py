@@ -10,10 +10,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from deadreckon.config.settings import is_file_reference
 from deadreckon.errors import DeadreckonError, ToolError, describe
 from deadreckon.schemas import limits
-from deadreckon.settings import is_file_reference
-from deadreckon.tools import Tool
+from deadreckon.tools.definition import Tool
 
 BUILT_IN = frozenset(
     {"shell", "read_file", "write_file", "edit_file", "read_result", "sleep", "start_job", "job_output", "stop_job"}

@@ -8,13 +8,13 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from deadreckon import settings
+from deadreckon.config import settings
 from deadreckon.errors import ToolError
 from deadreckon.schemas import limits
 from deadreckon.schemas.mcp import McpServer
 from deadreckon.schemas.values import Sandbox, Setup
 from deadreckon.services.executor.loading import BUILT_IN, load_tools
-from deadreckon.tools import Tool
+from deadreckon.tools.definition import Tool
 
 if TYPE_CHECKING:
     from deadreckon.mcp.sessions import Sessions

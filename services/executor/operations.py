@@ -13,17 +13,16 @@ from anyio.abc import TaskGroup
 from anyio.streams.memory import MemoryObjectSendStream
 from msgspec import structs
 
-from deadreckon import images
+from deadreckon.concurrency.groups import background_tasks
 from deadreckon.errors import DeadreckonError, Denied, WorkspaceGone
-from deadreckon.projections import dispatch
-from deadreckon.projections.attempts import Illustrated, Meaning, Outcome, fingerprint, result
-from deadreckon.projections.ledger import Operation
-from deadreckon.projections.task import Task
-from deadreckon.runtime.groups import alongside
+from deadreckon.projections.decide import dispatch
+from deadreckon.projections.decide.attempts import Illustrated, Meaning, Outcome, fingerprint, result
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import Blob, Image, Payload, Snapshot, shorten
-from deadreckon.services.executor.command_tools import clear_spool
+from deadreckon.services.executor.builtin.commands import clear_spool
 from deadreckon.services.executor.footprint import leaving_footprint
 from deadreckon.services.executor.invocation import Invocation, bound, invoke, invoke_built_in
 from deadreckon.services.executor.lease import ACTOR, Fenced, Lease
@@ -31,9 +30,10 @@ from deadreckon.services.executor.program import Offer
 from deadreckon.services.executor.toolset import Toolset
 from deadreckon.storage.jsonable import jsonable
 from deadreckon.storage.repository import Repository
-from deadreckon.tool_arguments import canonical_json
-from deadreckon.tool_defaults import Default, gained
-from deadreckon.tools import Call, InvalidArguments, Signature, Tool
+from deadreckon.tools import images
+from deadreckon.tools.arguments import canonical_json
+from deadreckon.tools.defaults import Default, gained
+from deadreckon.tools.definition import Call, InvalidArguments, Signature, Tool
 
 logger = logging.getLogger(__name__)
 
@@ -214,7 +214,7 @@ class Operations:
                 content, stored = await self._store_images(outcome.illustrated)
             if lease.folder is None and (content := content or self._context.inline(outcome.value)) is not None:
                 return None  # the store has no part in it
-            async with alongside() as group:
+            async with background_tasks() as group:
                 if op.external and not claim.contract.repeatable:
                     group.start_soon(keep_if_slow)
                 content = content or await lease.pack(outcome.value)

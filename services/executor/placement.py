@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from deadreckon.bus.roster import affinity
 from deadreckon.host.home import host_of
-from deadreckon.projections.task import Task
-from deadreckon.runtime.roster import affinity
+from deadreckon.projections.state.task import Task
 from deadreckon.schemas.work import Presence
 from deadreckon.services.executor.loading import BUILT_IN
 

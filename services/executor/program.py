@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, Protocol
 
 import anyio
 
-from deadreckon.projections.ledger import Operation
-from deadreckon.tools import Tool
+from deadreckon.projections.state.operation import Operation
+from deadreckon.tools.definition import Tool
 
 
-class Caller(Protocol):
+class ToolRunner(Protocol):
     """Calls a tool's functions where the program wants them run."""
 
     def __call__(self, function: Callable[[], Any]) -> Any:
@@ -27,7 +27,7 @@ class Caller(Protocol):
 
 class Offer(NamedTuple):
     tool: Tool[..., Any]
-    caller: Caller | None = None
+    caller: ToolRunner | None = None
 
 
 @dataclass
@@ -41,7 +41,7 @@ class Program:
     may_begin: Callable[[Operation], bool] = lambda _: True
     """Whether the run has come far enough for a first attempt at this call."""
     nudged: bool = False
-    _nap: anyio.CancelScope | None = None
+    _idle: anyio.CancelScope | None = None
 
     def offer_for(self, op: Operation) -> Offer | None:
         return self.by_call.get(op.name or "") or self.by_tool.get(op.tool)
@@ -54,12 +54,12 @@ class Program:
     def nudge(self) -> None:
         """More can be run, with no event to say so."""
         self.nudged = True
-        if self._nap is not None:
-            self._nap.cancel()
+        if self._idle is not None:
+            self._idle.cancel()
 
     @contextmanager
-    def napping(self) -> Iterator[None]:
-        with anyio.CancelScope() as self._nap:
+    def idling(self) -> Iterator[None]:
+        with anyio.CancelScope() as self._idle:
             if self.nudged:
-                self._nap.cancel()
+                self._idle.cancel()
             yield

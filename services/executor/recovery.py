@@ -9,13 +9,13 @@ import anyio
 from deadreckon.errors import ToolError, Unavailable
 from deadreckon.host import processes, sandbox
 from deadreckon.host.home import host_of
-from deadreckon.runtime import leftovers
+from deadreckon.runtime import process_cleanup
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.mcp import MCP_RESOURCE
 from deadreckon.schemas.work import Authorize
 from deadreckon.services.executor import toolset
 from deadreckon.services.executor.authority import load_policy, record_tools
-from deadreckon.services.executor.command_tools import clear_spool, printed
+from deadreckon.services.executor.builtin.commands import clear_spool, printed
 from deadreckon.services.executor.lease import ACTOR, Lease
 from deadreckon.services.executor.loading import load_tools
 from deadreckon.services.executor.mcp_tools import McpTools, Servers, recorded_servers, refuse_escapes
@@ -93,11 +93,11 @@ async def _recover_files(lease: Lease, records: list[ev.PhaseRecord]) -> None:
 
 async def _end_leftovers(lease: Lease) -> None:
     context, state = lease.context, lease.state
-    await leftovers.reap_dead_workers(context, lease.task, ACTOR)
-    await leftovers.tend_jobs(context, lease.task, ACTOR)
+    await process_cleanup.reap_dead_workers(context, lease.task, ACTOR)
+    await process_cleanup.tend_jobs(context, lease.task, ACTOR)
     for job in state.running_jobs:
         if job.host != context.home.host:
-            await leftovers.end_job(context, lease.task, job, ACTOR, ev.JobEnded(job.id, "lost"))
+            await process_cleanup.end_job(context, lease.task, job, ACTOR, ev.JobEnded(job.id, "lost"))
     for op in [op for op in state.uncommitted if op.tool == "shell"]:
         last = op.attempts[-1]
         if last.over_at is None and host_of(last.worker) == context.home.host:  # its worker may be only paused

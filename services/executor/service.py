@@ -8,16 +8,16 @@ import anyio
 import msgspec
 from anyio.abc import TaskGroup, TaskStatus
 
+from deadreckon.bus.ports import Stored
+from deadreckon.bus.roster import BEAT_SECONDS, Roster
+from deadreckon.bus.service import Metric, Service
+from deadreckon.concurrency.groups import background_tasks, task_group
 from deadreckon.host import traces
-from deadreckon.projections import dispatch, reconciliation
-from deadreckon.projections.task import Task
-from deadreckon.runtime import leftovers
+from deadreckon.log.task_log import TaskLog
+from deadreckon.projections.decide import dispatch, reconciliation
+from deadreckon.projections.state.task import Task
+from deadreckon.runtime import process_cleanup
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.groups import alongside, task_group
-from deadreckon.runtime.log import TaskLog
-from deadreckon.runtime.ports import Stored
-from deadreckon.runtime.roster import BEAT_SECONDS, Roster
-from deadreckon.runtime.service import Metric, Service
 from deadreckon.runtime.supervision import Supervisor
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.work import Presence
@@ -126,8 +126,8 @@ class Executor(Service):
             if state.lease is not None:
                 return None
             with suppress(OSError):
-                await leftovers.reap_dead_workers(context, task, ACTOR)
-                await leftovers.tend_jobs(context, task, ACTOR)
+                await process_cleanup.reap_dead_workers(context, task, ACTOR)
+                await process_cleanup.tend_jobs(context, task, ACTOR)
             now = context.machine.now()
             action = dispatch.next_action(state, now)
             if isinstance(action, dispatch.Idle):
@@ -175,7 +175,7 @@ class Executor(Service):
             return True
         got_room, self._queued = False, self._queued + 1
         try:
-            async with alongside() as race:
+            async with background_tasks() as race:
 
                 async def leave_when_taken() -> None:
                     await task.until(lambda state: not self._has_work(state))

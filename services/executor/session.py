@@ -7,18 +7,18 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
+from deadreckon.concurrency.groups import task_group
 from deadreckon.errors import StoreError, Unavailable, WorkspaceGone
 from deadreckon.host import markers
-from deadreckon.projections import dispatch, reconciliation, status
-from deadreckon.projections.ledger import Operation
-from deadreckon.projections.task import Task
-from deadreckon.runtime import leftovers
-from deadreckon.runtime.groups import task_group
+from deadreckon.projections.decide import dispatch, reconciliation, status
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Task
+from deadreckon.runtime import process_cleanup
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Snapshot, shorten
 from deadreckon.services.executor import folders
 from deadreckon.services.executor.authority import load_policy
-from deadreckon.services.executor.file_tools import Files
+from deadreckon.services.executor.builtin.files import Files
 from deadreckon.services.executor.lease import ACTOR, Fenced, Lease
 from deadreckon.services.executor.mcp_tools import McpTools
 from deadreckon.services.executor.operations import Operations
@@ -188,7 +188,7 @@ class Session:
         state, now = self._state, self._context.machine.now()
         if dispatch.cannot_recover(state) and self._pool_tools is not None:
             return False
-        await leftovers.tend_jobs(self._context, self._lease.task, ACTOR)
+        await process_cleanup.tend_jobs(self._context, self._lease.task, ACTOR)
         timers = [at - now for at in (idle.until, reconciliation.next_timer(state, now)) if at is not None]
         # A `run` keeps its lease until it has printed the result; a pool's worker only while more is about to come.
         if self._pool_tools is not None and not state.running_jobs:
@@ -196,7 +196,7 @@ class Session:
             if min(timers, default=linger) >= linger and not status.is_busy(state, now):
                 return False
         longest = POLL_SECONDS if state.running_jobs or self._lease.in_pool else LONGEST_SLEEP_SECONDS
-        with self._lease.program.napping() if self._lease.program else nullcontext():
+        with self._lease.program.idling() if self._lease.program else nullcontext():
             await self._lease.task.changed(seen, min([longest, *timers]), self._concerns_us)
         return True
 

@@ -7,17 +7,17 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
+from deadreckon.config.settings import FILE_NAME, is_file_reference
 from deadreckon.host import markers, sandbox
 from deadreckon.host.sandbox import Jail
-from deadreckon.projections.dispatch import MAX_SLEEP_SECONDS, SLEEP_TOOL
-from deadreckon.runtime.masking import Mask
-from deadreckon.services.executor.command_tools import Commands
-from deadreckon.services.executor.file_tools import Files, Offset, page
+from deadreckon.log.masking import Mask
+from deadreckon.projections.decide.dispatch import MAX_SLEEP_SECONDS, SLEEP_TOOL
+from deadreckon.services.executor.builtin.commands import Commands
+from deadreckon.services.executor.builtin.files import Files, Offset, page
 from deadreckon.services.executor.lease import Lease
-from deadreckon.settings import FILE_NAME, is_file_reference
 from deadreckon.snapshots import git_state
 from deadreckon.storage import locations
-from deadreckon.tools import InvalidArguments, Rejected, Tool, tool
+from deadreckon.tools.definition import InvalidArguments, Rejected, Tool, tool
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,9 @@
 """Brings a task's folder back: from its last commit, or else from what a person accepts in its place."""
 
 from deadreckon.errors import Damaged, DeadreckonError
-from deadreckon.projections import memory, retention, workspace
-from deadreckon.runtime import leftovers
+from deadreckon.projections.decide import retention, workspace
+from deadreckon.projections.state import memory
+from deadreckon.runtime import process_cleanup
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import work
 from deadreckon.schemas.values import FilesChoice, GitState, Snapshot, shorten
@@ -105,7 +106,7 @@ class WorkspaceRecovery:
     async def _make_way(self, *, jobs_too: bool) -> None:
         lease = self._lease
         for job in self._state.running_jobs if jobs_too else ():  # they work in files that are gone
-            await leftovers.end_job(lease.context, lease.task, job, ACTOR, ev.JobEnded(job.id, "lost"))
+            await process_cleanup.end_job(lease.context, lease.task, job, ACTOR, ev.JobEnded(job.id, "lost"))
 
         async def save() -> Snapshot | None:
             saved: Snapshot | None = await lease.ask_snapshotter(work.Save(lease.place), Snapshot | None)

@@ -4,8 +4,8 @@ import logging
 import time
 from collections.abc import Iterable
 
-from deadreckon.projections.task import Task
-from deadreckon.runtime.saved_folds import SavedFolds
+from deadreckon.log.saved_folds import SavedFolds
+from deadreckon.projections.state.task import Task
 
 logger = logging.getLogger(__name__)
 

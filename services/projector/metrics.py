@@ -5,7 +5,7 @@ from typing import get_args
 
 import msgspec
 
-from deadreckon.runtime.service import Metric
+from deadreckon.bus.service import Metric
 from deadreckon.schemas.values import Status
 from deadreckon.schemas.work import Query, Rows
 

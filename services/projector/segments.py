@@ -17,10 +17,10 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec import Struct, field
 
-from deadreckon.projections.tables import TABLES, VERSION, Row
-from deadreckon.runtime import catalog
+from deadreckon.config.settings import Settings
+from deadreckon.log import catalog
+from deadreckon.projections.views.tables import TABLES, VERSION, Row
 from deadreckon.schemas import limits
-from deadreckon.settings import Settings
 from deadreckon.storage import files
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ def pattern(path: Path) -> str:
 
 @cache
 def _public_views() -> str:
-    return resources.files("deadreckon.projections").joinpath("views.sql").read_text()
+    return resources.files("deadreckon.projections.views").joinpath("views.sql").read_text()
 
 
 class Segments:

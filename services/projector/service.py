@@ -9,15 +9,16 @@ from functools import partial
 import anyio
 from anyio.abc import TaskStatus
 
+from deadreckon.bus.ports import Message, Stored
+from deadreckon.bus.service import Endpoint, Metric, Service
+from deadreckon.concurrency.groups import task_group
 from deadreckon.host import traces
-from deadreckon.projections import chain, listing, tables
-from deadreckon.projections.task import Task
-from deadreckon.runtime import catalog
+from deadreckon.log import catalog
+from deadreckon.log.saved_folds import SavedFolds, without_collector
+from deadreckon.projections.state import chain
+from deadreckon.projections.state.task import Task
+from deadreckon.projections.views import listing, tables
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.groups import task_group
-from deadreckon.runtime.ports import Message, Stored
-from deadreckon.runtime.saved_folds import SavedFolds, without_collector
-from deadreckon.runtime.service import Endpoint, Metric, Service
 from deadreckon.schemas import envelope, subjects
 from deadreckon.schemas.work import Query, Reproject, Reprojected, Rows
 from deadreckon.services.projector import metrics
@@ -46,7 +47,7 @@ class Projector(Service):
         self._known: set[str] | None = None
         """The tasks that have been seen, and so may have a history to fold."""
         self._catalog = catalog.path_for(context.settings)
-        self._entries: dict[str, listing.Entry] | None = None
+        self._entries: dict[str, listing.TaskBrief] | None = None
         self._saver = FoldSaver(SavedFolds(context.home))
         self._delivered: list[Stored] = []
         self._delivered_bytes = 0
@@ -126,8 +127,8 @@ class Projector(Service):
 
     async def _is_current_stream(self) -> bool:
         log, manifest = self._context.log, self._segments.manifest
-        while not (page := await log.patiently(lambda: log.stream.read(None, manifest.seq - 1, 1))):
-            last = await log.patiently(lambda: log.stream.last(None))
+        while not (page := await log.until_answered(lambda: log.stream.read(None, manifest.seq - 1, 1))):
+            last = await log.until_answered(lambda: log.stream.last(None))
             if last is None or last.seq < manifest.seq:
                 return False
             await anyio.sleep(0.05)  # a replica that lags has answered

@@ -15,7 +15,7 @@ class Shipped(Struct, frozen=True):
 
 
 def queries() -> list[Shipped]:
-    text = resources.files("deadreckon.projections").joinpath("queries.sql").read_text()
+    text = resources.files("deadreckon.projections.views").joinpath("queries.sql").read_text()
     return [Shipped(*found) for found in re.findall(r"^-- ([a-z-]+): (.+)\n((?s:.+?));$", text, re.MULTILINE)]
 
 

@@ -8,12 +8,12 @@ from typing import Literal
 import anyio
 from anyio.abc import TaskGroup
 
+from deadreckon.bus.ports import NoAnswer, NoResponders
+from deadreckon.concurrency.groups import background_tasks
 from deadreckon.errors import Unavailable
 from deadreckon.host.home import host_of
-from deadreckon.projections.task import Task
+from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.groups import alongside
-from deadreckon.runtime.ports import NoAnswer, NoResponders
 from deadreckon.schemas import subjects
 
 _TICK_SECONDS = 0.2
@@ -86,7 +86,7 @@ class Liveness:
 
     async def _watch(self, worker: str, signs: _Signs) -> None:
         counted_at = anyio.current_time()
-        async with alongside() as pings:
+        async with background_tasks() as pings:
             while signs.alarms or anyio.current_time() - signs.wanted_at < _CALM_SECONDS:
                 pings.start_soon(self._ping, worker, signs)
                 await anyio.sleep(_TICK_SECONDS)

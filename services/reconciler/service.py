@@ -6,17 +6,18 @@ from functools import partial
 import anyio
 from anyio.abc import TaskStatus
 
+from deadreckon.bus.ports import Message
+from deadreckon.bus.roster import BEAT_SECONDS, Roster, affinity
+from deadreckon.bus.service import Endpoint, Metric, Service
+from deadreckon.concurrency.groups import task_group
 from deadreckon.host import traces
-from deadreckon.projections import dispatch, forking, reconciliation
-from deadreckon.projections.reconciliation import is_plain
-from deadreckon.projections.task import Lease, Task
-from deadreckon.runtime import leftovers
+from deadreckon.log.task_log import TaskLog
+from deadreckon.projections.decide import dispatch, reconciliation
+from deadreckon.projections.decide.reconciliation import is_plain
+from deadreckon.projections.state import forking
+from deadreckon.projections.state.task import Lease, Task
+from deadreckon.runtime import process_cleanup
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.groups import task_group
-from deadreckon.runtime.log import TaskLog
-from deadreckon.runtime.ports import Message
-from deadreckon.runtime.roster import BEAT_SECONDS, Roster, affinity
-from deadreckon.runtime.service import Endpoint, Metric, Service
 from deadreckon.runtime.supervision import Supervisor
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import subjects
@@ -103,15 +104,15 @@ class Reconciler(Service):
             waits.append(2 * BEAT_SECONDS)
         if forking.open_doubts(state):
             waits.append(_OWNER_POLL_SECONDS)
-        if leftovers.has_any(self._context, state):
+        if process_cleanup.has_any(self._context, state):
             waits.append(_POLL_SECONDS if state.lease else 1.0)
         return min(waits, default=None)
 
     async def _check_processes(self, task: TaskLog) -> None:
         if task.state.readable:
             self._expired += await task.append(ACTOR, self._expiry) is not None
-            await leftovers.reap_dead_workers(self._context, task, ACTOR)
-            await leftovers.tend_jobs(self._context, task, ACTOR)
+            await process_cleanup.reap_dead_workers(self._context, task, ACTOR)
+            await process_cleanup.tend_jobs(self._context, task, ACTOR)
             await task.append(ACTOR, self._unserved)
 
     def _expiry(self, state: Task) -> ev.LeaseExpired | None:

@@ -8,10 +8,10 @@ from typing import Any
 import anyio
 from anyio.abc import TaskStatus
 
+from deadreckon.bus.ports import Message
+from deadreckon.bus.service import Endpoint, Service
+from deadreckon.concurrency.groups import background_tasks
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.groups import alongside
-from deadreckon.runtime.ports import Message
-from deadreckon.runtime.service import Endpoint, Service
 from deadreckon.schemas import work
 from deadreckon.schemas.signals import Live
 from deadreckon.services.snapshotter.folder import Folder
@@ -56,7 +56,10 @@ class Snapshotter(Service):
     async def _handle(self, request: work.SnapshotterRequest, _: Message) -> object:
         context, place, progress = self._context, request.place, Progress()
         job, doing = _JOBS[type(request)]
-        async with context.grants.repository(place.task, "snapshots", place.epoch) as granted, alongside() as group:
+        async with (
+            context.grants.repository(place.task, "snapshots", place.epoch) as granted,
+            background_tasks() as group,
+        ):
             folder = self._folder(place, granted)
 
             def exclusively() -> object:

@@ -4,11 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from deadreckon.api.connection import BlockingClient, Client, connect
-    from deadreckon.api.handle import BlockingTaskHandle, TaskHandle
-    from deadreckon.api.submitted import Event
-    from deadreckon.api.task import BlockingTask, Task
-    from deadreckon.dynamic_tools import DynamicTool
+    from deadreckon.client.connection import BlockingClient, Client, connect
+    from deadreckon.client.handle import BlockingTaskHandle, TaskHandle
+    from deadreckon.client.program.task import BlockingTask, Task
+    from deadreckon.client.submitted import Event
     from deadreckon.errors import (
         ApprovalNeeded,
         CallFailed,
@@ -20,7 +19,8 @@ if TYPE_CHECKING:
         Stopped,
         UsageError,
     )
-    from deadreckon.tools import Call, Rejected, Tool, Uncertain, tool
+    from deadreckon.tools.definition import Call, Rejected, Tool, Uncertain, tool
+    from deadreckon.tools.dynamic import DynamicTool
 
 __all__ = [
     "ApprovalNeeded",
@@ -48,7 +48,7 @@ __all__ = [
     "tool",
 ]
 # Cheapest first, so that a file of tools imports little.
-_MODULES = ("errors", "tools", "dynamic_tools", "api.connection", "api.submitted")
+_MODULES = ("errors", "tools.definition", "tools.dynamic", "client.connection", "client.submitted")
 
 
 def __getattr__(name: str) -> object:

@@ -20,14 +20,15 @@ import click
 import msgspec
 from msgspec import inspect as types
 
-from deadreckon import errors, settings
-from deadreckon.api.submitted import Event
+from deadreckon import errors
 from deadreckon.cli import running
 from deadreckon.cli.main import cli
-from deadreckon.projections.inventory import Inventory
-from deadreckon.projections.report import Report
-from deadreckon.projections.summary import Summary
-from deadreckon.projections.verification import Verdict
+from deadreckon.client.submitted import Event
+from deadreckon.config import settings
+from deadreckon.projections.audit.verification import Verdict
+from deadreckon.projections.views.inventory import Inventory
+from deadreckon.projections.views.report.assembly import Report
+from deadreckon.projections.views.summary import Summary
 from deadreckon.schemas import asyncapi, subjects
 from deadreckon.schemas.commands import COMMANDS, Reply
 from deadreckon.schemas.envelope import Envelope
@@ -102,7 +103,7 @@ def _class(name, kind):
         yield f"{name} is {'' if issubclass(kind, Exception) else 'not '}caught by except Exception"
         yield from [f"{name}.code = {kind.code!r}"] if hasattr(kind, "code") else []
     # The client makes the objects of its own classes.
-    if not kind.__module__.startswith("deadreckon.api") and any("__init__" in vars(base) for base in ours):
+    if not kind.__module__.startswith("deadreckon.client") and any("__init__" in vars(base) for base in ours):
         yield from _function(name, kind.__init__, skip=1)
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     for member in {*fields, *(each for base in ours for each in (*vars(base), *_attributes(base)))}:

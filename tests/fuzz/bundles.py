@@ -9,15 +9,15 @@ from contextlib import suppress
 
 import msgspec
 
-from deadreckon.projections.verification import NotABundle
+from deadreckon.projections.audit.verification import NotABundle
 from deadreckon.schemas import bundle, envelope
-from deadreckon.services.control import attesting
+from deadreckon.services.control import audit_signing
 from fuzz import events, mutation
 from support.bundles import KEY, PUBLIC, START, signed, verify
 
 
 def _with_a_value(messages):
-    index = attesting.Index()
+    index = audit_signing.Index()
     index.add(messages)
     listed = bundle.Listed("a" * 64, 10, envelope.digest(b"receipt"))
     lines = [*map(bundle.message_line, messages), *bundle.value_lines(listed.id, b"receipt")]

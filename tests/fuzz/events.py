@@ -9,23 +9,12 @@ from datetime import timedelta
 
 import msgspec
 
-from deadreckon.projections import (
-    chain,
-    dispatch,
-    forking,
-    inbox,
-    memory,
-    notices,
-    reconciliation,
-    report,
-    rewinding,
-    status,
-    story,
-    summary,
-    tables,
-)
-from deadreckon.projections.task import Task
-from deadreckon.projections.trail import Trail
+from deadreckon.projections.decide import dispatch, reconciliation, status
+from deadreckon.projections.state import chain, forking, memory, rewinding
+from deadreckon.projections.state.task import Task
+from deadreckon.projections.views import inbox, notices, summary, tables, timeline
+from deadreckon.projections.views.provenance import Provenance
+from deadreckon.projections.views.report import assembly
 from deadreckon.schemas import envelope
 from deadreckon.schemas import events as ev
 from fuzz import logs, mutation
@@ -92,11 +81,11 @@ def stored(data):
 
 
 def check(data):
-    task, trail, batch = Task("t"), Trail("t"), tables.Batch()
+    task, provenance, batch = Task("t"), Provenance("t"), tables.Batch()
     for seq, message in enumerate(stored(data), 1):
-        trail.add(seq, message)
+        provenance.add(seq, message)
         if (event := chain.accept(task, seq, message)) is not None:
-            story.describe(task, event)
+            timeline.describe(task, event)
             list(notices.notices_for(task, event))
             batch.add(task, event)
     batch.finish({"t": task})
@@ -105,7 +94,7 @@ def check(data):
         status.is_busy(task, now)
         inbox.items(task, now)
         dispatch.is_dormant(task, now)
-        msgspec.json.encode([summary.summarize(task, now, None), report.build(trail, now, {}, {}, [])])
+        msgspec.json.encode([summary.summarize(task, now, None), assembly.build(provenance, now, {}, {}, [])])
         if task.readable:
             dispatch.next_action(task, now)
             reconciliation.decide(task, now)

@@ -2,8 +2,8 @@
 
 from datetime import timedelta
 
-from deadreckon.projections import chain, forking
-from deadreckon.projections.task import Task
+from deadreckon.projections.state import chain, forking
+from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract, Reach
 from deadreckon.schemas.values import Blob, Payload, Policy, Setup, Snapshot, Usage

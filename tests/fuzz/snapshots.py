@@ -15,7 +15,6 @@ import msgspec
 from msgspec import msgpack
 
 from deadreckon.errors import Damaged, WorkspaceError
-from deadreckon.sim.store import MemoryStore
 from deadreckon.snapshots import archive, tree
 from deadreckon.snapshots.cache import StatCache
 from deadreckon.snapshots.exclusions import Exclusions
@@ -23,6 +22,7 @@ from deadreckon.snapshots.progress import Progress
 from deadreckon.snapshots.restore import restore
 from deadreckon.snapshots.tree import Entry, LeftOut, Manifest
 from deadreckon.storage.repository import Repository
+from deadreckon.testing.simulator.store import MemoryStore
 from fuzz import mutation
 from support.trees import walk
 

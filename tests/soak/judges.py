@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from deadreckon.projections import chain
-from deadreckon.projections.task import Task
+from deadreckon.projections.state import chain
+from deadreckon.projections.state.task import Task
 
 
 @dataclass

@@ -12,13 +12,14 @@ from pathlib import Path
 
 import anyio
 
-from deadreckon import settings
 from deadreckon.cli import restoring
-from deadreckon.client import Client
+from deadreckon.client.control import ControlClient
+from deadreckon.concurrency.groups import background_tasks, task_group
+from deadreckon.config import settings
 from deadreckon.errors import DeadreckonError, Unavailable
-from deadreckon.projections import inbox, status
+from deadreckon.projections.decide import status
+from deadreckon.projections.views import inbox
 from deadreckon.runtime.connection import connect
-from deadreckon.runtime.groups import alongside, task_group
 from deadreckon.schemas import commands as cmd
 from deadreckon.schemas.values import Setup
 from soak import fleet as processes
@@ -44,7 +45,7 @@ class Storm:
 
     async def play(self, kills, rate, tasks, deck):
         self._log.on_event.append(lambda stored: self.record.shown.add(stored[:3]))
-        async with self._log.following(), alongside() as background:
+        async with self._log.following(), background_tasks() as background:
             background.start_soon(self._report)
             async with task_group() as group:
                 for _ in range(tasks):
@@ -139,7 +140,7 @@ class Storm:
             plan = self.record.plans[name] = plans.draw(name, random.Random(f"{self._seed}/{name}"))
             (script := root / "scripts" / f"{name}.json").write_text(json.dumps(plan.replies))
             setup, prompt = Setup(f"script:{script}", source=str(root / "source"), pool=POOL), f"play {name}"
-            while not await self._log.patiently(lambda: self._log.stream.last(name)):  # noqa: B023
+            while not await self._log.until_answered(lambda: self._log.stream.last(name)):  # noqa: B023
                 with suppress(Unavailable):
                     await self._command(cmd.Submit, name, prompt, prompt=prompt, setup=setup)
             async with self._log.open(name) as log:
@@ -210,7 +211,7 @@ def run(root, seed, kills, rate, tasks, deck=DECK):
 
     async def play(fleet, effects):
         async with connect(settings.load(), keeps_alive=False) as context:
-            storm = Storm(fleet, effects, Client(context), seed)
+            storm = Storm(fleet, effects, ControlClient(context), seed)
             await storm.play(kills, rate, tasks, deck)
             return storm.record
 

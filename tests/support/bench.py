@@ -11,9 +11,11 @@ from types import ModuleType
 import anyio
 from msgspec.structs import replace
 
-from deadreckon.client import Client
-from deadreckon.projections import inbox, status
-from deadreckon.runtime.ports import NoAnswer
+from deadreckon.bus.ports import NoAnswer
+from deadreckon.client.control import ControlClient
+from deadreckon.config.settings import Settings
+from deadreckon.projections.decide import status
+from deadreckon.projections.views import inbox
 from deadreckon.schemas import commands, envelope, subjects
 from deadreckon.schemas.values import Retention, Setup
 from deadreckon.schemas.work import Clean, Cleaned
@@ -24,14 +26,13 @@ from deadreckon.services.executor.service import Executor
 from deadreckon.services.projector.service import Projector
 from deadreckon.services.reconciler.service import Reconciler
 from deadreckon.services.snapshotter.service import Snapshotter
-from deadreckon.settings import Settings
-from deadreckon.sim import clock
-from deadreckon.sim.world import world
 from deadreckon.snapshots import tree
 from deadreckon.snapshots.cache import StatCache
 from deadreckon.snapshots.exclusions import Exclusions
 from deadreckon.snapshots.progress import Progress
 from deadreckon.snapshots.restore import restore
+from deadreckon.testing.simulator import clock
+from deadreckon.testing.simulator.world import world
 
 PATIENCE = 3600
 
@@ -84,7 +85,7 @@ class Bench:
         await self.command("submit", task=task, prompt="do it", setup=setup)
 
     async def command(self, name, /, actor="tester", task="t", **fields):
-        client = Client(dataclasses.replace(self.user.context, settings=replace(self.settings, actor=actor)))
+        client = ControlClient(dataclasses.replace(self.user.context, settings=replace(self.settings, actor=actor)))
         return await client.command(commands.COMMANDS[name], task, **fields)
 
     async def start_worker(self, host="home"):
@@ -187,12 +188,12 @@ class Bench:
 
     async def gc(self, dry_run=False, scrub=False, **rules):
         retention = Retention(**{"keep_last": 1, "keep_days": 0, "grace_seconds": 0} | rules)
-        return await Client(self.user.context).ask_control(Clean("t", retention, None, dry_run, scrub), Cleaned)
+        return await ControlClient(self.user.context).ask_control(Clean("t", retention, None, dry_run, scrub), Cleaned)
 
     async def sql(self, query):
         if self.projector is None:
             self.projector = await self.world.start(self.settings, lambda context: Projector(context).run)
-        return (await Client(self.user.context).sql(query))[1]
+        return (await ControlClient(self.user.context).sql(query))[1]
 
     @property
     def standing(self):

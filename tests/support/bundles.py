@@ -6,13 +6,13 @@ from datetime import UTC, datetime, timedelta
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from deadreckon.cli import bundling
-from deadreckon.client import Client
-from deadreckon.projections import verification
+from deadreckon.client.control import ControlClient
+from deadreckon.projections.audit import verification
 from deadreckon.schemas import bundle, envelope
-from deadreckon.services.control import attesting
+from deadreckon.services.control import audit_signing
 
 KEY, OTHER_KEY = (Ed25519PrivateKey.from_private_bytes(bytes([seed]) * 32) for seed in (1, 2))
-PUBLIC = attesting.public_key(KEY)
+PUBLIC = audit_signing.public_key(KEY)
 START = datetime(2030, 1, 1, tzinfo=UTC)
 
 
@@ -39,9 +39,9 @@ def rechained(messages):
 
 
 def signed(messages, key=KEY, by="ann"):
-    index = attesting.Index()
+    index = audit_signing.Index()
     index.add(messages)
-    header = bundle.Header("t", attesting.public_key(key), "host", START, by, 0)
+    header = bundle.Header("t", audit_signing.public_key(key), "host", START, by, 0)
     return index.sign(key, header, []) + b"".join(map(bundle.message_line, messages))
 
 
@@ -57,5 +57,5 @@ def problems(data, *keys):
 
 async def export(bench, task="t", client=None):
     file = io.BytesIO()
-    await bundling.write(client or Client(bench.user.context), task, file)
+    await bundling.write(client or ControlClient(bench.user.context), task, file)
     return file.getvalue()

@@ -1,6 +1,6 @@
 from contextlib import asynccontextmanager
 
-from deadreckon.runtime.nats_bus import NatsBus
+from deadreckon.bus.nats_bus import NatsBus
 
 
 @asynccontextmanager

@@ -15,8 +15,8 @@ from urllib.request import ProxyHandler, build_opener
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from deadreckon import settings
-from deadreckon.client import Client
+from deadreckon.client.control import ControlClient
+from deadreckon.config import settings
 from deadreckon.host import nats_server
 from deadreckon.runtime.connection import connect
 from support.programs import program
@@ -157,4 +157,4 @@ class Compose:
     @asynccontextmanager
     async def client(self):
         async with connect(self.settings_of("cli")) as context:
-            yield Client(context)
+            yield ControlClient(context)

@@ -9,7 +9,7 @@ import signal
 import sys
 
 from deadreckon.cli.main import main
-from deadreckon.runtime.jetstream import JetStream
+from deadreckon.log.jetstream import JetStream
 from deadreckon.services.projector.segments import Segments
 from deadreckon.snapshots.restore import _Restore
 from deadreckon.storage.repository import Repository

@@ -1,12 +1,12 @@
 """The snapshot engine on a folder of its own."""
 
-from deadreckon.sim.store import MemoryStore
 from deadreckon.snapshots import scan, tree
 from deadreckon.snapshots.cache import StatCache
 from deadreckon.snapshots.exclusions import Exclusions
 from deadreckon.snapshots.progress import Progress
 from deadreckon.snapshots.restore import restore
 from deadreckon.storage.repository import Repository
+from deadreckon.testing.simulator.store import MemoryStore
 
 KEY = bytes(32)
 

@@ -7,9 +7,9 @@ import anyio
 from mcp import Client, StdioServerParameters, stdio_client
 from mcp.shared.memory import create_client_server_memory_streams
 
-from deadreckon import settings
 from deadreckon.adapters.mcp_proxy import proxy
-from deadreckon.runtime.groups import alongside
+from deadreckon.concurrency.groups import background_tasks
+from deadreckon.config import settings
 
 
 def words(result):
@@ -33,7 +33,7 @@ async def in_process(client, task_id, folder, toml, **options):
 
     @asynccontextmanager
     async def transport():
-        async with create_client_server_memory_streams() as (ours, theirs), alongside() as group:
+        async with create_client_server_memory_streams() as (ours, theirs), background_tasks() as group:
             group.start_soon(running.serve, *theirs)
             yield ours
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from deadreckon.dynamic_tools import DynamicTool
-from deadreckon.tool_defaults import Default, left_out, recordable, restated
-from deadreckon.tools import Rejected
+from deadreckon.tools.defaults import Default, left_out, recordable, restated
+from deadreckon.tools.definition import Rejected
+from deadreckon.tools.dynamic import DynamicTool
 
 UNFIT = "the defaults of its first attempt no longer fit the tool"
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from deadreckon.adapters.framework_tool import FrameworkTool
-from deadreckon.api.task import BlockingTask, Task
-from deadreckon.api.task_base import checked_tool
+from deadreckon.client.program.task import BlockingTask, Task
+from deadreckon.client.program.task_base import checked_tool
 from deadreckon.errors import CallFailed, OutcomeUnknown, UsageError
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.values import Payload, shorten
 from deadreckon.storage.jsonable import problem_with
-from deadreckon.tools import TOOL_NAME, Call, InvalidArguments, Tool
+from deadreckon.tools.definition import TOOL_NAME, Call, InvalidArguments, Tool
 
 Contracts = Mapping[str, Tool[..., Any] | Mapping[str, Any]]
 """By the name that the model calls: a `@tool` whose contract, lookup and undo to borrow, or the options of `@tool`."""
@@ -105,7 +105,7 @@ def validated(tool: Tool[..., Any], arguments: dict[str, Any]) -> bytes:
 
 
 @dataclass
-class Outcome:
+class CallResult:
     """What a model may be told. Anything that needs a person is raised instead."""
 
     value: Any = None
@@ -120,8 +120,8 @@ class Outcome:
 
 
 @contextmanager
-def _told() -> Iterator[Outcome]:
-    outcome = Outcome()
+def _told() -> Iterator[CallResult]:
+    outcome = CallResult()
     try:
         yield outcome
         outcome.confirmed = True
@@ -135,7 +135,7 @@ def _told() -> Iterator[Outcome]:
         outcome.value = error.for_model
 
 
-async def perform(task: Task, name: str, tool: Tool[..., Any], arguments: Mapping[str, Any]) -> Outcome:
+async def perform(task: Task, name: str, tool: Tool[..., Any], arguments: Mapping[str, Any]) -> CallResult:
     """One call that a model chose, under the repeat guard. `arguments` may hold `repeat_of`."""
     own, repeat_of = split_repeat(arguments)
     with _told() as outcome:
@@ -144,7 +144,7 @@ async def perform(task: Task, name: str, tool: Tool[..., Any], arguments: Mappin
     return outcome
 
 
-def perform_blocking(task: BlockingTask, name: str, tool: Tool[..., Any], arguments: Mapping[str, Any]) -> Outcome:
+def perform_blocking(task: BlockingTask, name: str, tool: Tool[..., Any], arguments: Mapping[str, Any]) -> CallResult:
     own, repeat_of = split_repeat(arguments)
     with _told() as outcome:
         validated(tool, own)

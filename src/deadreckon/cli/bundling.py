@@ -6,18 +6,18 @@ from typing import BinaryIO
 
 from deadreckon.cli.outputs import new_file, shown
 from deadreckon.cli.terminal import inform, print_json, print_text
-from deadreckon.client import Client
+from deadreckon.client.control import ControlClient
+from deadreckon.config.settings import absolute
 from deadreckon.errors import Refused
-from deadreckon.projections import verification
-from deadreckon.projections.verification import NotABundle, Verdict
-from deadreckon.runtime.log import check_id
+from deadreckon.log.task_log import check_id
+from deadreckon.projections.audit import verification
+from deadreckon.projections.audit.verification import NotABundle, Verdict
 from deadreckon.schemas import bundle
 from deadreckon.schemas.work import Attest, Attested, ShowAuditKey
-from deadreckon.settings import absolute
 from deadreckon.storage.repository import Repository
 
 
-async def write(client: Client, task_id: str, file: BinaryIO) -> None:
+async def write(client: ControlClient, task_id: str, file: BinaryIO) -> None:
     """Control signs what it reads itself. The bulk is read here, and only fits if it is the same."""
     context = client.context
     attested = await client.ask_control(Attest(check_id(task_id), context.named_store), Attested)
@@ -43,7 +43,7 @@ def _read_back(task_id: str, path: Path) -> Verdict:
     return verdict
 
 
-async def export(client: Client, task_id: str, given: str, as_json: bool) -> None:
+async def export(client: ControlClient, task_id: str, given: str, as_json: bool) -> None:
     target = absolute(given)
     with new_file(target, "someone's evidence") as file:
         await write(client, task_id, file)
@@ -60,6 +60,6 @@ async def export(client: Client, task_id: str, given: str, as_json: bool) -> Non
         print_text(f"{target} holds {task_id} up to event {verdict.events}, signed with the key {verdict.key}")
 
 
-async def show_key(client: Client, as_json: bool) -> None:
+async def show_key(client: ControlClient, as_json: bool) -> None:
     key = await client.ask_control(ShowAuditKey(), str)
     print_json({"key": key}) if as_json else print_text(key)

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from deadreckon.client import Client
+from deadreckon.bus.logins import token_id
+from deadreckon.client.control import ControlClient
 from deadreckon.errors import NotFound, UsageError
 from deadreckon.host import markers
-from deadreckon.projections import status
-from deadreckon.projections.task import Task
+from deadreckon.projections.decide import status
+from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.logins import token_id
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.values import Setup
 from deadreckon.snapshots.git_state import recordable
@@ -38,7 +38,7 @@ def _is_unfinished(context: Context, task: Task) -> bool:
     return standing == "failed" or standing not in status.FINISHED or not task.released or files_are_lost(context, task)
 
 
-async def by_id(client: Client, task_id: str, prompt: str, *, new: bool) -> Task | None:
+async def by_id(client: ControlClient, task_id: str, prompt: str, *, new: bool) -> Task | None:
     try:
         task = await client.task(task_id)
     except NotFound:
@@ -58,7 +58,7 @@ def place(setup: Setup) -> tuple[str | None, str | None]:
     return setup.workspace, setup.source and recordable(setup.source)
 
 
-async def by_prompt(client: Client, prompt: str, setup: Setup) -> tuple[Task | None, Task | None]:
+async def by_prompt(client: ControlClient, prompt: str, setup: Setup) -> tuple[Task | None, Task | None]:
     """The newest unfinished task with this prompt and workspace, and the newest of all that have them."""
     tasks = [
         await client.task(task_id)
@@ -69,13 +69,13 @@ async def by_prompt(client: Client, prompt: str, setup: Setup) -> tuple[Task | N
     return next((task for task in tasks if _is_unfinished(client.context, task)), None), next(iter(tasks), None)
 
 
-async def fresh_id(client: Client, prompt: str, setup: Setup) -> str:
+async def fresh_id(client: ControlClient, prompt: str, setup: Setup) -> str:
     """Derived from the prompt and workspace, so that two equal commands at the same moment make one task."""
     log, token = client.context.log, client.context.settings.token
     # A token that cannot see the others' ids gets its own, and long ones.
     salt, length = ("", 6) if log.stream.shows_all or token is None else (token_id(token), 12)
     stem = "t-" + digest((repr((prompt, *place(setup))) + salt).encode())[:length]
-    if await log.patiently(lambda: log.stream.last(stem)) is None:
+    if await log.until_answered(lambda: log.stream.last(stem)) is None:
         return stem
     taken = set(await client.ids())
     return next(name for n in range(1, len(taken) + 2) if (name := stem if n == 1 else f"{stem}-{n}") not in taken)

@@ -6,9 +6,9 @@ from typing import Any
 
 from deadreckon.cli.restoring import snapshot_at
 from deadreckon.cli.terminal import escaped_line, inform, print_json, print_text
-from deadreckon.client import Client
+from deadreckon.client.control import ControlClient
 from deadreckon.errors import Refused
-from deadreckon.projections.task import Task
+from deadreckon.projections.state.task import Task
 from deadreckon.snapshots import archive, tree
 from deadreckon.snapshots.tree import Difference, Entry
 from deadreckon.storage.jsonable import as_text
@@ -55,7 +55,7 @@ def _describe(repository: Repository, difference: Difference, with_patch: bool) 
 
 
 async def changes(
-    client: Client, task: Task, start: int | None, end: int | None, with_patch: bool, window: slice = slice(None)
+    client: ControlClient, task: Task, start: int | None, end: int | None, with_patch: bool, window: slice = slice(None)
 ) -> tuple[list[dict[str, Any]], int]:
     """The paths in this window of those that differ, and how many differ in all."""
     first = next((n for n, kept in task.snapshots.items() if not kept.expired and not kept.saved), None)
@@ -74,7 +74,7 @@ async def changes(
 
 
 async def diff(
-    client: Client, task_id: str, start: int | None, end: int | None, with_patch: bool, as_json: bool
+    client: ControlClient, task_id: str, start: int | None, end: int | None, with_patch: bool, as_json: bool
 ) -> None:
     rows, _ = await changes(client, await client.task(task_id), start, end, with_patch)
     if as_json:

@@ -6,9 +6,10 @@ import anyio
 
 from deadreckon.cli import session, views
 from deadreckon.cli.terminal import escaped_line, inform, print_json, print_text
-from deadreckon.client import Client
-from deadreckon.projections import status, summary
-from deadreckon.projections.task import Task
+from deadreckon.client.control import ControlClient
+from deadreckon.projections.decide import status
+from deadreckon.projections.state.task import Task
+from deadreckon.projections.views import summary
 from deadreckon.schemas.commands import COMMANDS, Stop
 
 _STOP_SECONDS = 10.0
@@ -23,7 +24,9 @@ def send(name: str, task_id: str, actor: str | None, then_resume: bool, as_json:
     return running.resume(task_id, setups.Flags(as_json=as_json))
 
 
-async def _send(client: Client, name: str, task_id: str, fields: dict[str, Any], as_json: bool, resumes: bool) -> None:
+async def _send(
+    client: ControlClient, name: str, task_id: str, fields: dict[str, Any], as_json: bool, resumes: bool
+) -> None:
     await client.task(task_id)  # an attempt whose worker is dead must be unknown before it can be resolved
     reply = await client.command(COMMANDS[name], task_id, **fields)
     task, now = await client.task(task_id), client.context.machine.now()
@@ -48,7 +51,7 @@ def _still_ending(task: Task) -> bool:
     return bool(commands) or any(job.stop_requested for job in task.running_jobs)
 
 
-async def stop(client: Client, task_id: str, scope: str, job: str | None, note: str, as_json: bool) -> int:
+async def stop(client: ControlClient, task_id: str, scope: str, job: str | None, note: str, as_json: bool) -> int:
     before = await client.task(task_id)
     in_flight = before.in_flight if scope != "job" else []
     jobs_before = before.running_jobs

@@ -6,10 +6,12 @@ from contextlib import suppress
 
 import anyio
 
-from deadreckon import settings as configuration
+from deadreckon.bus.ports import Bus
 from deadreckon.cli.setups import sandbox_notice
 from deadreckon.cli.terminal import print_json, print_text, table
-from deadreckon.client import connected
+from deadreckon.client.control import connected
+from deadreckon.config import settings as configuration
+from deadreckon.config.settings import Settings
 from deadreckon.errors import (
     DeadreckonError,
     Forbidden,
@@ -19,9 +21,7 @@ from deadreckon.errors import (
 from deadreckon.host import sandbox
 from deadreckon.host.background import SHARED_SERVICES
 from deadreckon.runtime import discovery
-from deadreckon.runtime.ports import Bus
 from deadreckon.schemas.work import Finding, Probe
-from deadreckon.settings import Settings
 
 _START_SECONDS = 10.0
 

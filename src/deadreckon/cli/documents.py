@@ -19,7 +19,7 @@ class Line(NamedTuple):
     """Follows the text, word for word."""
 
 
-class Entry(NamedTuple):
+class Bullet(NamedTuple):
     title: str
     lines: Sequence[Line] = ()
     events: Sequence[int] = ()
@@ -27,7 +27,7 @@ class Entry(NamedTuple):
 
 class Section(NamedTuple):
     title: str
-    entries: Sequence[Entry]
+    entries: Sequence[Bullet]
     otherwise: str = ""
 
 
@@ -38,7 +38,7 @@ class Document(NamedTuple):
 
 
 def caveats(texts: Sequence[str]) -> list[Section]:
-    return [Section("What this does not cover", [Entry(text) for text in texts])] if texts else []
+    return [Section("What this does not cover", [Bullet(text) for text in texts])] if texts else []
 
 
 def _evidence(events: Sequence[int], most: int = 12) -> str:
@@ -50,7 +50,7 @@ def _text(document: Document) -> Iterator[str]:
     yield from map(escaped_line, (document.title, *document.lines))
     for section in document.sections:
         yield f"\n{section.title}"
-        for entry in section.entries or [Entry(section.otherwise)]:
+        for entry in section.entries or [Bullet(section.otherwise)]:
             yield f"  {escaped_line(entry.title)}{_evidence(entry.events)}"
             yield from (f"      {escaped_line(' '.join(filter(None, line)))}" for line in entry.lines)
 

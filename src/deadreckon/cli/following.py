@@ -8,12 +8,12 @@ from anyio.abc import TaskStatus
 
 from deadreckon.cli import views
 from deadreckon.cli.terminal import duration, inform
-from deadreckon.projections import reconciliation, status
-from deadreckon.projections.status import Standing
-from deadreckon.projections.task import Task
+from deadreckon.concurrency.groups import background_tasks
+from deadreckon.log.task_log import TaskLog
+from deadreckon.projections.decide import reconciliation, status
+from deadreckon.projections.decide.status import Standing
+from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.groups import alongside
-from deadreckon.runtime.log import TaskLog
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import subjects
 from deadreckon.schemas.envelope import Event
@@ -96,7 +96,7 @@ class Follower:
     async def showing(self) -> AsyncIterator[None]:
         self._task.on_event.append(self._on_event)
         try:
-            async with alongside() as group:
+            async with background_tasks() as group:
                 await group.start(self._show_live)
                 yield
         finally:

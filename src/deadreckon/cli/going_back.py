@@ -9,16 +9,16 @@ from msgspec.structs import asdict
 
 from deadreckon.cli import running, session, setups, views
 from deadreckon.cli.terminal import inform, print_json, print_text, reserve_stdout
-from deadreckon.client import Client
+from deadreckon.client.control import ControlClient
+from deadreckon.config.settings import anchored_model
 from deadreckon.errors import Refused
-from deadreckon.projections import memory, rewinding
-from deadreckon.projections.ledger import BY_HAND, Operation
-from deadreckon.projections.task import Task
-from deadreckon.runtime.log import check_id
+from deadreckon.log.task_log import check_id
+from deadreckon.projections.state import memory, rewinding
+from deadreckon.projections.state.operation import BY_HAND, Operation
+from deadreckon.projections.state.task import Task
 from deadreckon.schemas.commands import Rewind
 from deadreckon.schemas.contracts import Reach
 from deadreckon.schemas.work import Fork
-from deadreckon.settings import anchored_model
 
 
 class OutsideAction(Struct, frozen=True):
@@ -62,7 +62,7 @@ def _standing(task: Task, at: int) -> list[OutsideAction]:
 
 
 def rewind(task_id: str, at: int, note: str, **how: Any) -> int:
-    async def step(client: Client) -> _Step:
+    async def step(client: ControlClient) -> _Step:
         await client.task(task_id)  # ends the lease of a worker that is dead
         await client.command(Rewind, task_id, to=at, note=note)
         return _Step(task_id, f"rewound to event {at}", _standing(await client.task(task_id), at))
@@ -73,7 +73,7 @@ def rewind(task_id: str, at: int, note: str, **how: Any) -> int:
 def fork(
     task_id: str, at: int | None, new_id: str, workspace: str | None, model: str | None, note: str, **how: Any
 ) -> int:
-    async def step(client: Client) -> _Step:
+    async def step(client: ControlClient) -> _Step:
         parent, folder = await client.task(task_id), None
         if workspace is not None:
             folder = str(setups.workspace_folder(workspace, client.context.home.path))
@@ -91,8 +91,10 @@ def fork(
     return _go_back(step, **how)
 
 
-def _go_back(take: Callable[[Client], Awaitable[_Step]], actor: str | None, then_resume: bool, as_json: bool) -> int:
-    async def go(client: Client) -> tuple[str, int]:
+def _go_back(
+    take: Callable[[ControlClient], Awaitable[_Step]], actor: str | None, then_resume: bool, as_json: bool
+) -> int:
+    async def go(client: ControlClient) -> tuple[str, int]:
         step = await take(client)
         lines = [f"{step.task_id}: {step.headline}"]
         lines.append("These outside actions are not taken back:" if step.standing else "Nothing stands outside since.")
@@ -108,7 +110,7 @@ def _go_back(take: Callable[[Client], Awaitable[_Step]], actor: str | None, then
     return running.resume(task_id, setups.Flags(as_json=as_json)) if then_resume else exit_status
 
 
-async def _bring_files_back(client: Client, step: _Step, as_json: bool) -> int:
+async def _bring_files_back(client: ControlClient, step: _Step, as_json: bool) -> int:
     async with running.hosting(client, step.task_id) as follower:
         task = follower.task
         summary = await client.summary(task)

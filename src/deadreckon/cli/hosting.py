@@ -10,21 +10,24 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
+from deadreckon.bus import logins
+from deadreckon.bus.ports import Stream
+from deadreckon.bus.service import Service
 from deadreckon.cli import logs, session
+from deadreckon.concurrency import loops
+from deadreckon.concurrency.groups import background_tasks
+from deadreckon.config.settings import Settings
 from deadreckon.errors import Unavailable
 from deadreckon.host import processes
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
 from deadreckon.host.nats_accounts import JANITOR
-from deadreckon.runtime import discovery, logins, loops, outages, survey
+from deadreckon.log import outages
+from deadreckon.log.task_log import Log
+from deadreckon.runtime import discovery, survey
 from deadreckon.runtime.connection import connect
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.groups import alongside
-from deadreckon.runtime.log import Log
-from deadreckon.runtime.ports import Stream
-from deadreckon.runtime.service import Service
 from deadreckon.schemas import subjects
-from deadreckon.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -69,7 +72,7 @@ class Host:
 
     async def _work(self, server: "subprocess.Popen[bytes] | None", then: Callable[["Host"], Awaitable[None]]) -> None:
         home = Home(self.settings.home)
-        async with alongside() as watchers, AsyncExitStack() as stack:
+        async with background_tasks() as watchers, AsyncExitStack() as stack:
             if server is not None:
                 watchers.start_soon(_watch_server, home, server)
             contexts = await self._connect(stack)
@@ -77,7 +80,7 @@ class Host:
             logs.for_services(self.settings.log_format, service=",".join(self.names), worker=self.worker)
             if "executor" in contexts:
                 processes.own_children(self.worker, home)
-            async with alongside() as group:
+            async with background_tasks() as group:
                 surveyed: set[Log] = set()
                 for name, context in contexts.items():
                     if context.log not in surveyed:
@@ -91,7 +94,7 @@ class Host:
                 async with AsyncExitStack() as monitoring:
                     if self.settings.listen:
                         from deadreckon.cli import http
-                        from deadreckon.cli.fleet.monitoring import respond
+                        from deadreckon.fleet.monitoring import respond
 
                         serving = http.serving(self.settings.listen, partial(respond, self._hosted))
                         self.monitor = await monitoring.enter_async_context(serving)

@@ -3,9 +3,9 @@
 import json
 from collections import Counter
 
-from deadreckon.cli.documents import Document, Entry, Line, Section, caveats
-from deadreckon.projections import routes
-from deadreckon.projections.inventory import Connection, Inventory, Kind
+from deadreckon.cli.documents import Bullet, Document, Line, Section, caveats
+from deadreckon.projections.views import routes
+from deadreckon.projections.views.inventory import Connection, Inventory, Kind
 
 _GROUPS: dict[str, tuple[Kind, ...]] = {
     "Tools": ("tool",),
@@ -15,7 +15,7 @@ _GROUPS: dict[str, tuple[Kind, ...]] = {
 }
 
 
-def _connection(each: Connection) -> Entry:
+def _connection(each: Connection) -> Bullet:
     def said(option: str, value: str | None) -> str | None:
         return "UNDECLARED" if option in each.undeclared else value
 
@@ -32,13 +32,13 @@ def _connection(each: Connection) -> Entry:
     }
     lines = [Line(f"{label}: {value}") for label, value in facts.items() if value]
     title = f"{each.name}: {each.resource or 'UNDECLARED resource'}" if each.name != each.resource else each.name
-    return Entry(title, [*lines, *map(Line, each.notes)], each.events)
+    return Bullet(title, [*lines, *map(Line, each.notes)], each.events)
 
 
 def of_inventory(inventory: Inventory) -> Document:
     connections = inventory.connections
     gaps = [
-        Entry(
+        Bullet(
             f"{each.name} lacks {', '.join(each.undeclared)}",
             [Line("Give them to", "@tool or .declare()")]
             if each.kind == "tool"

@@ -4,20 +4,20 @@ import os
 from pathlib import Path
 from typing import Any
 
-from deadreckon import settings as configuration
+from deadreckon.bus.nats_bus import redacted
 from deadreckon.cli import reporting, setups
 from deadreckon.cli.terminal import reserve_stdout
-from deadreckon.client import Client
+from deadreckon.client.control import ControlClient
+from deadreckon.config import settings as configuration
+from deadreckon.config.settings import Settings, command_environment, without_login
 from deadreckon.errors import Refused
 from deadreckon.host import accounts, sandbox
 from deadreckon.host.home import host_of
-from deadreckon.projections import inventory
-from deadreckon.projections.inventory import Account, Equipment, Inventory, Surroundings
-from deadreckon.runtime.nats_bus import redacted
+from deadreckon.projections.views import inventory
+from deadreckon.projections.views.inventory import Account, Equipment, Inventory, Surroundings
 from deadreckon.schemas.values import OWN_LOOP, Sandbox
 from deadreckon.services.agent import providers
 from deadreckon.services.executor.loading import BUILT_IN, load_tools
-from deadreckon.settings import Settings, command_environment, without_login
 from deadreckon.storage import locations
 
 
@@ -77,17 +77,17 @@ def of_settings(flags: dict[str, Any]) -> Inventory:
     return inventory.of_settings(equipment, here, caveats)
 
 
-async def of_task(client: Client, task_id: str) -> Inventory:
-    trail, context = await reporting.follow(client, task_id), client.context
-    task, found = trail.task, []
+async def of_task(client: ControlClient, task_id: str) -> Inventory:
+    provenance, context = await reporting.follow(client, task_id), client.context
+    task, found = provenance.task, []
     if task.erasure is not None:
         raise Refused(f"{task_id} was erased, and its inventory with it. What is left: deadreckon report {task_id}")
-    caveats = await reporting.search_large_values(client, trail)
+    caveats = await reporting.search_large_values(client, provenance)
     caveats.append("The log does not record secrets' names, accounts or addresses. Those are from this machine, now.")
     if task.definitions is None:
         caveats.append("No worker has loaded its tools yet, so none is listed.")
     if task.setup.pool is not None or (task.last_worker and host_of(task.last_worker) != context.home.host):
         caveats.append("Its worker has settings of its own. For its accounts and sandbox, run `inventory` there.")
     elif task.setup.has_workspace:
-        found = _accounts(context.settings, trail.sandbox, task.workspace_path)
-    return inventory.of_task(trail, _surroundings(context.settings, task.setup.model, found), BUILT_IN, caveats)
+        found = _accounts(context.settings, provenance.sandbox, task.workspace_path)
+    return inventory.of_task(provenance, _surroundings(context.settings, task.setup.model, found), BUILT_IN, caveats)

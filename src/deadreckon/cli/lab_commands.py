@@ -13,7 +13,7 @@ from deadreckon.cli.terminal import inform, print_json, print_text, table
 from deadreckon.errors import UsageError
 
 if TYPE_CHECKING:
-    from deadreckon.lab.experiment import Measures
+    from deadreckon.testing.lab.experiment import Measures
 
 _PROGRESS_SECONDS = 10.0
 _MOST_EPISODES = 100_000
@@ -63,8 +63,8 @@ def lab(
       deadreckon lab --chart lab.svg
       deadreckon lab --fault late-up-to-2h --service mail --episodes 20
     """
-    from deadreckon.lab import experiment, load, worlds
-    from deadreckon.lab.chart import svg
+    from deadreckon.testing.lab import experiment, load, worlds
+    from deadreckon.testing.lab.chart import svg
 
     policies = _chosen("policy", policy, experiment.POLICIES)
     services = _chosen("service", service, [each.name for each in worlds.SERVICES])

@@ -22,12 +22,12 @@ from deadreckon.cli import (
     sql_commands,
     store_commands,
 )
-from deadreckon.cli.console import commands as console_commands
-from deadreckon.cli.fleet import commands as fleet_commands
-from deadreckon.cli.rehearsal import commands as rehearsal_commands
 from deadreckon.cli.terminal import clean, print_json
+from deadreckon.console import commands as console_commands
 from deadreckon.errors import DeadreckonError, UsageError
+from deadreckon.fleet import commands as fleet_commands
 from deadreckon.host import WORK_THREAD
+from deadreckon.testing.rehearsal import commands as rehearsal_commands
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

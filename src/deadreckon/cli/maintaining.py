@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from deadreckon.cli.terminal import inform, print_json, print_text, table
-from deadreckon.client import Client
+from deadreckon.client.control import ControlClient
 from deadreckon.errors import (
     Damaged,
     NotFound,
@@ -13,14 +13,19 @@ from deadreckon.errors import (
     StoreError,
     UsageError,
 )
-from deadreckon.runtime.log import check_id
+from deadreckon.log.task_log import check_id
 from deadreckon.schemas.values import Retention
 from deadreckon.schemas.wording import counted
 from deadreckon.schemas.work import Clean, Cleaned, RotateKey
 
 
 async def gc(
-    client: Client, task_ids: Sequence[str], rules: dict[str, float | None], dry_run: bool, scrub: bool, as_json: bool
+    client: ControlClient,
+    task_ids: Sequence[str],
+    rules: dict[str, float | None],
+    dry_run: bool,
+    scrub: bool,
+    as_json: bool,
 ) -> int:
     context = client.context
     stated = {name: value for name, value in rules.items() if value is not None}
@@ -53,7 +58,7 @@ async def gc(
     return 1 if any(result.damage for result in results) else 0
 
 
-async def rotate_key(client: Client, as_json: bool) -> None:
+async def rotate_key(client: ControlClient, as_json: bool) -> None:
     count = await client.ask_control(RotateKey(), int)
     if as_json:
         print_json({"rewrapped": count})

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 
 import anyio
 
-from deadreckon import settings as configuration
 from deadreckon.adapters.mcp_proxy import proxy, stdio
-from deadreckon.api.connection import Connection
 from deadreckon.cli import logs, terminal
 from deadreckon.cli.session import until_signalled
+from deadreckon.client.connection import Connection
+from deadreckon.config import settings as configuration
+from deadreckon.config.settings import Settings
 from deadreckon.errors import UsageError
+from deadreckon.log.task_log import check_id
 from deadreckon.mcp.variables import literal
-from deadreckon.runtime.log import check_id
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.mcp import McpServer
-from deadreckon.settings import Settings
 
 
 def _mark(*identity: object) -> str:

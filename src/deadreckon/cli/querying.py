@@ -10,7 +10,7 @@ from typing import Any
 
 from deadreckon.cli.outputs import shown
 from deadreckon.cli.terminal import inform, json_line, print_bytes, print_json, print_text, results, table
-from deadreckon.client import Client
+from deadreckon.client.control import ControlClient
 from deadreckon.errors import NotFound, UsageError
 from deadreckon.schemas import work
 from deadreckon.schemas.values import Payload
@@ -62,7 +62,9 @@ def render(form: str, columns: Sequence[str], rows: list[list[Any]]) -> bytes:
     return table(columns, cells).encode() + b"\n"
 
 
-async def sql(client: Client, query: str, task: str | None, form: str, output: Path | None, as_json: bool) -> None:
+async def sql(
+    client: ControlClient, query: str, task: str | None, form: str, output: Path | None, as_json: bool
+) -> None:
     if "needs_attention" in query:
         await client.entries()  # which ends the leases of dead workers
     if form == "parquet" and output is None and results().isatty():
@@ -83,13 +85,13 @@ async def sql(client: Client, query: str, task: str | None, form: str, output: P
         print_bytes(data)
 
 
-async def rebuild(client: Client, as_json: bool) -> None:
+async def rebuild(client: ControlClient, as_json: bool) -> None:
     rebuilt = await client.ask_control(work.Reproject(), work.Reprojected)
     line = f"rebuilt the projection from {counted(rebuilt.events, 'event')} in {rebuilt.seconds:.1f} s"
     print_json(rebuilt) if as_json else print_text(line)
 
 
-async def path(client: Client, as_json: bool) -> None:
+async def path(client: ControlClient, as_json: bool) -> None:
     await client.sql("SELECT 1")  # a projector catches up before it answers
     script = segments.folder_for(client.context.settings) / segments.VIEWS_FILE
     if not script.exists():

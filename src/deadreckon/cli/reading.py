@@ -4,22 +4,23 @@ from operator import attrgetter
 
 from deadreckon.cli import views
 from deadreckon.cli.terminal import duration, inform, print_bytes, print_json, print_text, results, table
-from deadreckon.client import Client
+from deadreckon.client.control import ControlClient
 from deadreckon.errors import NotFound
-from deadreckon.projections import chain, status
-from deadreckon.projections.listing import Entry
-from deadreckon.projections.task import Task
+from deadreckon.projections.decide import status
+from deadreckon.projections.state import chain
+from deadreckon.projections.state.task import Task
+from deadreckon.projections.views.listing import TaskBrief
 from deadreckon.storage.jsonable import as_text, jsonable
 
 _CLOSING_SECONDS = 2.0
 
 
-async def _entries(client: Client) -> list[Entry]:
+async def _entries(client: ControlClient) -> list[TaskBrief]:
     """By id, so that ties come in one order whether or not there is a catalog."""
     return sorted(await client.entries(), key=attrgetter("id"))
 
 
-async def list_tasks(client: Client, as_json: bool) -> None:
+async def list_tasks(client: ControlClient, as_json: bool) -> None:
     tasks = sorted(await _entries(client), key=attrgetter("updated"), reverse=True)
     now = client.context.machine.now()
     if as_json:
@@ -34,7 +35,7 @@ async def list_tasks(client: Client, as_json: bool) -> None:
         inform("There are no tasks yet. Start one with: deadreckon run PROMPT --model MODEL")
 
 
-async def show(client: Client, task_id: str, as_json: bool) -> None:
+async def show(client: ControlClient, task_id: str, as_json: bool) -> None:
     task = await client.task(task_id)
     shown = await client.summary(task)
     if as_json:
@@ -45,7 +46,7 @@ async def show(client: Client, task_id: str, as_json: bool) -> None:
         print_text(f"\nGo on with: deadreckon resume {task.id}")
 
 
-async def events(client: Client, task_id: str, follow: bool, as_json: bool) -> None:
+async def events(client: ControlClient, task_id: str, follow: bool, as_json: bool) -> None:
     log, replayed = client.context.log, Task(task_id)
     await client.task(task_id)
     async with log.following(task_id), log.open(task_id) as live:
@@ -66,7 +67,7 @@ async def events(client: Client, task_id: str, follow: bool, as_json: bool) -> N
                 return
 
 
-async def inbox(client: Client, as_json: bool) -> None:
+async def inbox(client: ControlClient, as_json: bool) -> None:
     tasks = await _entries(client)
     now = client.context.machine.now()
     items = [item for task in tasks for item in task.items(now)]
@@ -77,7 +78,7 @@ async def inbox(client: Client, as_json: bool) -> None:
         print_text("\n\n".join(map(views.inbox_item, items)) or "Nothing needs a person.")
 
 
-async def result(client: Client, task_id: str, op_id: str, as_json: bool) -> None:
+async def result(client: ControlClient, task_id: str, op_id: str, as_json: bool) -> None:
     op = (await client.task(task_id)).operations.get(op_id)
     if op is None or (payload := op.receipt or op.printed) is None:
         raise NotFound(f"{task_id} has no result for {op_id}. See its operations with: deadreckon show {task_id}")

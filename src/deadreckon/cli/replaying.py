@@ -7,7 +7,7 @@ from typing import Any
 
 from deadreckon.cli import views
 from deadreckon.cli.terminal import inform, print_json, print_text
-from deadreckon.client import Client
+from deadreckon.client.control import ControlClient
 from deadreckon.services.agent import replay as replays
 from deadreckon.services.agent.apis.common import Body
 from deadreckon.services.agent.replay import Replay, Sent
@@ -15,7 +15,7 @@ from deadreckon.services.agent.replay import Replay, Sent
 _SHOWN_APART = ("system", "instructions", "messages", "input", "tools")
 
 
-async def replay(client: Client, task_id: str, at: int | None, as_json: bool) -> None:
+async def replay(client: ControlClient, task_id: str, at: int | None, as_json: bool) -> None:
     replayed = await replays.replay(client.context, task_id, at)
     if as_json:
         print_json(replayed)

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from deadreckon.cli.documents import Document, Entry, Line, Section, caveats
-from deadreckon.projections import routes
-from deadreckon.projections.report import Report
-from deadreckon.projections.report_changes import Change
-from deadreckon.projections.report_files import Reset
+from deadreckon.cli.documents import Bullet, Document, Line, Section, caveats
+from deadreckon.projections.views import routes
+from deadreckon.projections.views.report.assembly import Report
+from deadreckon.projections.views.report.changes import Change
+from deadreckon.projections.views.report.files import Reset
 from deadreckon.schemas import limits
 
 _STANDINGS = {"stands": "REMAINS", "unknown": "UNKNOWN", "exposed": "EXPOSED", "ruled_out": "ruled out"}
@@ -17,26 +17,26 @@ def _commands(commands: list[str]) -> list[Line]:
     return [Line(code=command) for command in commands]
 
 
-def _reset(reset: Reset) -> Entry:
+def _reset(reset: Reset) -> Bullet:
     lines = [Line("in", reset.folder)] if reset.folder else []
     lines += [Line(path.outcome, path.path) for path in reset.paths[: limits.LISTED_PATHS]]
     if more := reset.more_paths + len(reset.paths[limits.LISTED_PATHS :]):
         lines.append(Line(f"and {more} more paths"))
     lines += [Line("NOT returned:", what) for what in reset.not_returned]
     lines += [Line("what was replaced is saved:", reset.saved)] if reset.saved else []
-    return Entry(reset.text, lines, reset.events)
+    return Bullet(reset.text, lines, reset.events)
 
 
-def _change(change: Change) -> Entry:
+def _change(change: Change) -> Bullet:
     subject = f"{change.op} {change.tool}" + (f" at {change.resource}" if change.resource else "")
     lines = [Line(change.text)]
     lines += [Line(label, code) for label, code in (("asked:", change.args), ("receipt:", change.receipt)) if code]
     lines += [Line(f"Route: {routes.NAMES[change.route]}. {change.advice}")] if change.remains else []
     title = f"{_STANDINGS.get(change.standing, change.standing)}: {subject if change.op else change.resource}"
-    return Entry(title, [*lines, *_commands(change.commands)], change.events)
+    return Bullet(title, [*lines, *_commands(change.commands)], change.events)
 
 
-def _changes(changes: list[Change]) -> Iterator[Entry]:
+def _changes(changes: list[Change]) -> Iterator[Bullet]:
     """Commands are many and alike, so those of which the same is true share an entry."""
     alike: dict[tuple[str, str | None], list[Change]] = {}
     for change in sorted(changes, key=lambda each: not each.remains):
@@ -48,15 +48,15 @@ def _changes(changes: list[Change]) -> Iterator[Entry]:
         route = f"Route: {routes.NAMES[group[0].route]}. " if group[0].route else ""
         title = f"UNRECORDED: {len(group)} command{'s' if group[1:] else ''}" + (f" at {resource}" if resource else "")
         lines = [Line(("Of each: " if group[1:] else "") + text), Line(route + group[0].advice)]
-        yield Entry(title, [*lines, *(Line(f"{each.op} (event {each.events[0]})", each.args) for each in group)])
+        yield Bullet(title, [*lines, *(Line(f"{each.op} (event {each.events[0]})", each.args) for each in group)])
 
 
 def of_report(report: Report) -> Document:
     access = [
-        Entry(f"{_ACCESS[each.state]}: {each.subject}", [Line(each.text), *_commands(each.commands)], each.events)
+        Bullet(f"{_ACCESS[each.state]}: {each.subject}", [Line(each.text), *_commands(each.commands)], each.events)
         for each in report.access
     ]
-    needs = [Entry(n.text, [*map(Line, n.evidence), *_commands(n.commands)], n.events) for n in report.needs]
+    needs = [Bullet(n.text, [*map(Line, n.evidence), *_commands(n.commands)], n.events) for n in report.needs]
     return Document(
         f"Report on {report.task}: {report.status}",
         [

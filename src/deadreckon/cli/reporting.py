@@ -5,12 +5,12 @@ from contextlib import suppress
 from functools import partial
 
 from deadreckon.cli import documents, report_views
-from deadreckon.client import Client
+from deadreckon.client.control import ControlClient
 from deadreckon.errors import Damaged, DeadreckonError, NotFound
-from deadreckon.projections import report
-from deadreckon.projections.report import Report
-from deadreckon.projections.report_files import Compared, Outcome, Path
-from deadreckon.projections.trail import Return, Trail
+from deadreckon.projections.views.provenance import Provenance, Return
+from deadreckon.projections.views.report import assembly
+from deadreckon.projections.views.report.assembly import Report
+from deadreckon.projections.views.report.files import Compared, Outcome, Path
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import Payload
 from deadreckon.snapshots import tree
@@ -20,13 +20,13 @@ from deadreckon.storage.repository import Repository
 _OUTCOMES: dict[str, Outcome] = {"added": "returned", "changed": "reverted", "removed": "removed"}
 
 
-async def follow(client: Client, task_id: str) -> Trail:
+async def follow(client: ControlClient, task_id: str) -> Provenance:
     await client.task(task_id)  # refuses an unknown id, and has a dead worker noticed
-    trail = Trail(task_id)
+    provenance = Provenance(task_id)
     async for page in client.context.log.history(task_id):
         for stored in page:
-            trail.add(stored.seq, stored.data)
-    return trail
+            provenance.add(stored.seq, stored.data)
+    return provenance
 
 
 def _compare(before: str | None, after: str, repository: Repository) -> Compared:
@@ -40,24 +40,24 @@ def _compare(before: str | None, after: str, repository: Repository) -> Compared
     return Compared(paths, len(differences) - len(paths))
 
 
-def _comparison(trail: Trail, returned: Return) -> Callable[[Repository], Compared] | None:
+def _comparison(provenance: Provenance, returned: Return) -> Callable[[Repository], Compared] | None:
     """None where the store has no two sides to compare."""
-    before = trail.task.snapshots[returned.saved].snapshot.id if returned.saved else None
+    before = provenance.task.snapshots[returned.saved].snapshot.id if returned.saved else None
     if returned.body.snapshot.git_only or (before is None and not returned.found_vacant):
         return None
     return partial(_compare, before, returned.body.snapshot.id)
 
 
-async def search_large_values(client: Client, trail: Trail) -> list[str]:
+async def search_large_values(client: ControlClient, provenance: Provenance) -> list[str]:
     budget, missed, cause = limits.REPORT_SEARCH_BYTES, [], f"a report reads {limits.REPORT_SEARCH_BYTES} bytes at most"
-    for sighting, blob in trail.unread:
+    for sighting, blob in provenance.unread:
         if blob.size > budget:
             missed.append(sighting.op)
             continue
         budget -= blob.size
         try:
-            trail.search(
-                sighting, as_text(await client.context.unpack_bytes(trail.task.id, Payload(blob=blob), "read"))
+            provenance.search(
+                sighting, as_text(await client.context.unpack_bytes(provenance.task.id, Payload(blob=blob), "read"))
             )
         except DeadreckonError as error:
             missed.append(sighting.op)
@@ -66,24 +66,24 @@ async def search_large_values(client: Client, trail: Trail) -> list[str]:
     return [f"Only excerpts of the large values of {ops} were searched for secrets: {cause}"] if missed else []
 
 
-async def build(client: Client, task_id: str) -> Report:
+async def build(client: ControlClient, task_id: str) -> Report:
     """The log alone gives a report. The store adds to it, and a caveat says where it could not."""
-    trail = await follow(client, task_id)
-    compared, caveats = {}, await search_large_values(client, trail)
-    for returned in trail.returns:
+    provenance = await follow(client, task_id)
+    compared, caveats = {}, await search_large_values(client, provenance)
+    for returned in provenance.returns:
         n = returned.event.envelope.n
-        if (comparison := _comparison(trail, returned)) is not None:
+        if (comparison := _comparison(provenance, returned)) is not None:
             try:
                 compared[n] = await client.context.with_repository(task_id, "read", comparison)
             except DeadreckonError as error:
                 caveats.append(f"For event {n} only the paths that the log names are listed: {error}")
     owners = {}
-    for owner in sorted({op.owner for op in trail.task.operations.values() if op.owner}):
+    for owner in sorted({op.owner for op in provenance.task.operations.values() if op.owner}):
         with suppress(NotFound):
             owners[owner] = await follow(client, owner)
-    return report.build(trail, client.context.machine.now(), compared, owners, caveats)
+    return assembly.build(provenance, client.context.machine.now(), compared, owners, caveats)
 
 
-async def print_report(client: Client, task_id: str, form: documents.Form) -> None:
+async def print_report(client: ControlClient, task_id: str, form: documents.Form) -> None:
     built = await build(client, task_id)
     documents.show(built, report_views.of_report(built), form)

@@ -11,13 +11,13 @@ import anyio
 
 from deadreckon.cli.outputs import new_file, shown
 from deadreckon.cli.terminal import inform, print_json, print_text
-from deadreckon.client import Client
+from deadreckon.client.control import ControlClient
+from deadreckon.concurrency.groups import background_tasks
+from deadreckon.config.settings import absolute
 from deadreckon.errors import NotFound, Refused
-from deadreckon.projections.task import Task
-from deadreckon.runtime.groups import alongside
+from deadreckon.projections.state.task import Task
 from deadreckon.schemas.values import Snapshot
 from deadreckon.schemas.wording import counted
-from deadreckon.settings import absolute
 from deadreckon.snapshots import archive, detaching, git_state, tree
 from deadreckon.snapshots.cache import StatCache
 from deadreckon.snapshots.exclusions import Exclusions
@@ -64,7 +64,7 @@ def _write(snapshot: Snapshot, target: Path, progress: Progress, repository: Rep
     return restore(repository, target, manifest, None, StatCache(), Exclusions(), progress)
 
 
-async def restore_files(client: Client, task_id: str, given: str, at: int | None, as_json: bool) -> None:
+async def restore_files(client: ControlClient, task_id: str, given: str, at: int | None, as_json: bool) -> None:
     task, target, progress = await client.task(task_id), absolute(given), Progress()
     snapshot = snapshot_at(task, at)
     if target.exists() and (_is_archive(target) or not target.is_dir() or os.listdir(target)):
@@ -77,7 +77,7 @@ async def restore_files(client: Client, task_id: str, given: str, at: int | None
             await anyio.sleep(2)
             inform(f"restoring{progress}")
 
-    async with alongside() as group:
+    async with background_tasks() as group:
         group.start_soon(report)
         dropped = await client.context.with_repository(task_id, "read", partial(_write, snapshot, target, progress))
     excluded = [f"{snapshot.excluded} excluded paths"] if snapshot.excluded else []

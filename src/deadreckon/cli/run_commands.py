@@ -101,9 +101,9 @@ def demo(as_json: bool) -> int:
     Example:
       deadreckon demo
     """
-    from deadreckon.cli.demo import story
+    from deadreckon.testing.demo import runner
 
-    return story.play(as_json)
+    return runner.play(as_json)
 
 
 COMMANDS = (run, resume, supervise, demo)

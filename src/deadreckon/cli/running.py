@@ -12,21 +12,25 @@ from typing import Any
 import anyio
 from msgspec.structs import replace
 
-from deadreckon import settings as configuration
 from deadreckon.cli import choosing, logs, session, setups, terminal, views
 from deadreckon.cli.following import Follower
 from deadreckon.cli.setups import Flags
 from deadreckon.cli.terminal import inform
-from deadreckon.client import Client, connected
+from deadreckon.client.control import ControlClient, connected
+from deadreckon.concurrency import loops
+from deadreckon.concurrency.groups import background_tasks
+from deadreckon.config import settings as configuration
+from deadreckon.config.settings import Settings
+from deadreckon.config.task_setup import changed, stated
 from deadreckon.errors import Refused, UsageError
 from deadreckon.host import background, folder_claim, processes, sandbox
-from deadreckon.projections import memory, status
-from deadreckon.projections.ledger import Operation
-from deadreckon.projections.task import Task
-from deadreckon.runtime import loops, outages
-from deadreckon.runtime.groups import alongside
-from deadreckon.runtime.log import TaskLog, check_id
-from deadreckon.runtime.masking import Mask
+from deadreckon.log import outages
+from deadreckon.log.masking import Mask
+from deadreckon.log.task_log import TaskLog, check_id
+from deadreckon.projections.decide import status
+from deadreckon.projections.state import memory
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Task
 from deadreckon.schemas.commands import Resume, Submit
 from deadreckon.schemas.values import FilesChoice, Setup
 from deadreckon.schemas.wording import counted
@@ -34,8 +38,6 @@ from deadreckon.services.agent import providers
 from deadreckon.services.agent.service import Agent
 from deadreckon.services.executor.service import Executor
 from deadreckon.services.snapshotter.service import Snapshotter
-from deadreckon.settings import Settings
-from deadreckon.setups import changed, stated
 from deadreckon.storage import disk_names
 
 EXIT_STATUS = {"completed": 0, "failed": 1, "stopped": 1, "needs_decision": 3, "completed_with_doubts": 3}
@@ -56,7 +58,7 @@ def run(prompt: str, task_id: str | None, source: str | None, new: bool, flags: 
     if task_id is not None:
         check_id(task_id)
 
-    async def pick(client: Client) -> str:
+    async def pick(client: ControlClient) -> str:
         while True:
             # Chosen before we look: if an equal run gets in between, we collide with it and then attach.
             chosen = task_id or await choosing.fresh_id(client, prompt, setup)
@@ -102,14 +104,14 @@ def resume(task_id: str, flags: Flags) -> int:
     # Flags alone: a deadreckon.toml where the user happens to stand must not reshape the task.
     changes = setups.chosen(settings, flags)
 
-    async def pick(client: Client) -> str:
+    async def pick(client: ControlClient) -> str:
         return await _attach(client, await client.task(task_id), changes, flags.files)
 
     return _execute(settings, flags, pick, check_id(task_id))
 
 
 def supervise(task_id: str) -> int:
-    async def pick(_: Client) -> str:
+    async def pick(_: ControlClient) -> str:
         return task_id
 
     return _execute(replace(configuration.load(), wait=math.inf), Flags(), pick, task_id)
@@ -120,7 +122,7 @@ def _check_hosting(settings: Settings, setup: Setup) -> None:
         raise UsageError("with only a token, this process cannot host the task's workers. Hand it over: --pool NAME")
 
 
-async def _attach(client: Client, task: Task, changes: dict[str, Any], files: FilesChoice | None) -> str:
+async def _attach(client: ControlClient, task: Task, changes: dict[str, Any], files: FilesChoice | None) -> str:
     now = client.context.machine.now()
     standing = status.standing(task, now).status
     if task.erasure is not None:
@@ -151,7 +153,9 @@ async def _attach(client: Client, task: Task, changes: dict[str, Any], files: Fi
     return task.id
 
 
-def _execute(settings: Settings, flags: Flags, pick: Callable[[Client], Awaitable[str]], task_id: str | None) -> int:
+def _execute(
+    settings: Settings, flags: Flags, pick: Callable[[ControlClient], Awaitable[str]], task_id: str | None
+) -> int:
     terminal.reserve_stdout()
     logs.for_a_command(logging.INFO)
     outage = max(settings.wait, outages.OUTAGE_SECONDS)
@@ -187,7 +191,7 @@ def _execute(settings: Settings, flags: Flags, pick: Callable[[Client], Awaitabl
     return loops.run(session.until_signalled, work, interrupted, let_calls_finish)
 
 
-async def _detach(client: Client, task_id: str, flags: Flags) -> int:
+async def _detach(client: ControlClient, task_id: str, flags: Flags) -> int:
     task = await client.task(task_id)
     if task.setup.pool is None:
         background.detach(
@@ -203,11 +207,11 @@ async def _detach(client: Client, task_id: str, flags: Flags) -> int:
 
 @asynccontextmanager
 async def hosting(
-    client: Client, task_id: str, hosted: list[tuple[Executor, TaskLog]] | None = None
+    client: ControlClient, task_id: str, hosted: list[tuple[Executor, TaskLog]] | None = None
 ) -> AsyncIterator[Follower]:
     """Run the task's workers here until it rests. They keep its lease to the end of the block."""
     context = client.context
-    async with context.log.following(task_id), context.log.open(task_id) as task, alongside() as workers:
+    async with context.log.following(task_id), context.log.open(task_id) as task, background_tasks() as workers:
         follower = Follower(context, task)
         async with follower.showing():
             if task.state.setup.pool is None:
@@ -222,13 +226,13 @@ async def hosting(
         yield follower
 
 
-async def _host(client: Client, task_id: str, flags: Flags, hosted: list[tuple[Executor, TaskLog]]) -> int:
+async def _host(client: ControlClient, task_id: str, flags: Flags, hosted: list[tuple[Executor, TaskLog]]) -> int:
     # The lease is given back only after the report, so that a run that dies now is attached to and not repeated.
     async with hosting(client, task_id, hosted) as follower:
         return await _report(client, follower.task, flags.as_json, seen=follower.streamed_turn == follower.task.turns)
 
 
-async def _report(client: Client, task: Task, as_json: bool, *, seen: bool) -> int:
+async def _report(client: ControlClient, task: Task, as_json: bool, *, seen: bool) -> int:
     summary = await client.summary(task)
     if as_json:
         terminal.print_json(summary)

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from deadreckon import settings as configuration
 from deadreckon.cli import terminal
+from deadreckon.config import settings as configuration
+from deadreckon.config.settings import Settings
 from deadreckon.errors import UsageError
 from deadreckon.host import nats_server, sandbox
 from deadreckon.host.background import FINGERPRINT_FILE, SHARED_SERVICES, role_lock
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
-from deadreckon.settings import Settings
 
 if TYPE_CHECKING:
     from deadreckon.cli.hosting import Host
@@ -45,7 +45,7 @@ def _host(
 
 def serve(names: Sequence[str], pool: str, as_json: bool, **flags: object) -> None:
     from deadreckon.cli import setups
-    from deadreckon.runtime.log import check_id
+    from deadreckon.log.task_log import check_id
 
     settings = configuration.load(**setups.with_implied(flags))
     home = Home(settings.home)
@@ -69,7 +69,7 @@ def serve(names: Sequence[str], pool: str, as_json: bool, **flags: object) -> No
             terminal.inform(f"This home's {name} is running already; sharing that one.")
 
     async def announce(host: "Host") -> None:
-        from deadreckon.runtime.nats_bus import redacted
+        from deadreckon.bus.nats_bus import redacted
 
         address = redacted(settings.nats_url or nats_server.url(home) or "")
         if as_json:

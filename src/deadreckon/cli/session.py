@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 import anyio
 
-from deadreckon import settings as configuration
 from deadreckon.cli import logs
-from deadreckon.client import connected
+from deadreckon.client.control import connected
+from deadreckon.concurrency import loops
+from deadreckon.concurrency.groups import background_tasks
+from deadreckon.config import settings as configuration
 from deadreckon.errors import UsageError
-from deadreckon.runtime import loops
-from deadreckon.runtime.groups import alongside
-from deadreckon.runtime.outages import OUTAGE_SECONDS
+from deadreckon.log.outages import OUTAGE_SECONDS
 
 T = TypeVar("T")
 
@@ -23,7 +23,7 @@ async def until_signalled(
 ) -> T:
     """A first Ctrl-C or SIGTERM winds the work up in good order; a second ends the process."""
     results: list[T] = []
-    async with alongside() as group:
+    async with background_tasks() as group:
 
         async def watch(*, task_status: Any) -> None:
             numbers = [signal.SIGINT, signal.SIGTERM]

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from deadreckon import settings as configuration
-from deadreckon import setups
 from deadreckon.cli.terminal import inform
+from deadreckon.config import settings as configuration
+from deadreckon.config import task_setup
+from deadreckon.config.settings import Settings, absolute
 from deadreckon.errors import UsageError
 from deadreckon.host import sandbox
-from deadreckon.projections import inbox
-from deadreckon.runtime.log import check_id
+from deadreckon.log.task_log import check_id
+from deadreckon.projections.views import inbox
 from deadreckon.schemas.values import FilesChoice, Mode, Sandbox, Setup
 from deadreckon.services.agent import providers
 from deadreckon.services.agent.script_model import read_script
 from deadreckon.services.executor import mcp_tools
 from deadreckon.services.executor.loading import load_tools
-from deadreckon.settings import Settings, absolute
 
 _HINTS = 3
 _SANDBOX_FLAGS = ("sandbox", "sandbox_network", "sandbox_shared")
@@ -79,8 +79,8 @@ def check_pool_tools(references: Sequence[str], settings: Settings) -> None:
 
 def chosen(settings: Settings, flags: Flags) -> dict[str, Any]:
     """The parts of a setup that the flags state."""
-    given = [name for name in setups.RECORDED if flags.settings.get(name) not in (None, ())]
-    changes = setups.stated(settings, given)
+    given = [name for name in task_setup.RECORDED if flags.settings.get(name) not in (None, ())]
+    changes = task_setup.stated(settings, given)
     if flags.snapshots is not None:
         changes["snapshots"] = flags.snapshots
     if flags.workspace is not None:

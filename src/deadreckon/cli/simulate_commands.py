@@ -30,7 +30,7 @@ def simulate(seed: int, runs: int, jobs: int | None, trace: bool, as_json: bool)
       deadreckon simulate --runs 1000
       deadreckon simulate --seed 159 --trace
     """
-    from deadreckon.sim import campaign
+    from deadreckon.testing.simulator import campaign
 
     counts, failures, done, told_at = Counter[str](), {}, 0, time.monotonic()
     seeds = range(seed, seed + (1 if trace else runs))

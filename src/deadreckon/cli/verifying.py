@@ -8,11 +8,11 @@ from contextlib import suppress
 import click
 
 from deadreckon.cli.terminal import one_line, print_json, print_text, table
+from deadreckon.config.files import decoded
 from deadreckon.errors import Damaged, UsageError
-from deadreckon.projections import verification
-from deadreckon.projections.verification import NotABundle, Verdict
+from deadreckon.projections.audit import verification
+from deadreckon.projections.audit.verification import NotABundle, Verdict
 from deadreckon.schemas import bundle, limits
-from deadreckon.typed_files import decoded
 
 _KEY = re.compile(f"(?:{bundle.KEY_PREFIX})?([0-9a-f]{{64}})")
 _KEY_FILE_BYTES = 1024

@@ -1,10 +1,10 @@
 """Tasks as text for people."""
 
 from deadreckon.cli.terminal import duration, escaped_line, table
-from deadreckon.projections import story
-from deadreckon.projections.inbox import Item
-from deadreckon.projections.summary import OperationSummary, Summary
-from deadreckon.projections.task import Task
+from deadreckon.projections.state.task import Task
+from deadreckon.projections.views import timeline
+from deadreckon.projections.views.inbox import Item
+from deadreckon.projections.views.summary import OperationSummary, Summary
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.values import Payload
 from deadreckon.schemas.wording import counted, dollars
@@ -16,7 +16,7 @@ def _hanging(text: str) -> str:
 
 
 def event_line(task: Task, event: Event) -> str:
-    return f"{event.envelope.n:>4} {event.envelope.type:<21}{story.describe(task, event)}".rstrip()
+    return f"{event.envelope.n:>4} {event.envelope.type:<21}{timeline.describe(task, event)}".rstrip()
 
 
 def inbox_item(item: Item) -> str:

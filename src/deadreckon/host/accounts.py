@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from deadreckon.projections.inventory import Account
+from deadreckon.projections.views.inventory import Account
 
 # Variables in capitals; the rest are paths in the user's home.
 _SIGNS = {

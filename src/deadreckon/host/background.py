@@ -10,11 +10,11 @@ from contextlib import suppress
 
 import msgspec
 
+from deadreckon.config.settings import Settings, command_environment
 from deadreckon.errors import Unavailable
 from deadreckon.host import processes
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
-from deadreckon.settings import Settings, command_environment
 from deadreckon.storage import cache_files, files
 
 SHARED_SERVICES = ("control", "reconciler", "projector")

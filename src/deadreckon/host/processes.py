@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from deadreckon.config.settings import command_environment
 from deadreckon.host import forks, locks, sandbox
 from deadreckon.host.home import Home
 from deadreckon.host.sandbox import Jail
 from deadreckon.schemas import limits
-from deadreckon.settings import command_environment
 from deadreckon.storage import files
 
 # Children inherit this tag through daemonizing and through their parent's death, which no process id does.

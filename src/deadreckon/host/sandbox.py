@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from deadreckon.config.settings import Settings, command_environment
 from deadreckon.errors import WorkspaceError
 from deadreckon.schemas.values import Sandbox
-from deadreckon.settings import Settings, command_environment
 
 WORKSPACE = Path("/workspace")
 SCRIPT = "/run/command.sh"

@@ -13,14 +13,14 @@ from mcp import types
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
-from deadreckon.dynamic_tools import DynamicTool
 from deadreckon.errors import ToolError
 from deadreckon.mcp import results
 from deadreckon.mcp.variables import refuse_forms
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.mcp import MCP_RESOURCE, McpCall, McpLookup, McpServer, McpTool
 from deadreckon.schemas.values import shorten
-from deadreckon.tools import Call, InvalidArguments, Rejected, Uncertain
+from deadreckon.tools.definition import Call, InvalidArguments, Rejected, Uncertain
+from deadreckon.tools.dynamic import DynamicTool
 
 CallTool = Callable[[str, dict[str, Any], dict[str, Any] | None], Awaitable[types.CallToolResult]]
 """Sends one tools/call, once: the server's name for the tool, the arguments, and _meta.

@@ -9,7 +9,7 @@ import msgspec
 from mcp import types
 from pydantic import ValidationError
 
-from deadreckon.projections.attempts import Illustrated
+from deadreckon.projections.decide.attempts import Illustrated
 
 
 def _block_text(block: types.ContentBlock) -> str:

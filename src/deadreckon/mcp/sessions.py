@@ -13,12 +13,12 @@ import anyio
 import msgspec
 from mcp import Client, ClientSession, MCPError, types
 
-from deadreckon.dynamic_tools import DynamicTool
+from deadreckon.config.settings import without_login
 from deadreckon.errors import DeadreckonError, ToolError, describe, first_error
 from deadreckon.mcp import contracts, transports
 from deadreckon.schemas.mcp import McpServer
-from deadreckon.settings import without_login
-from deadreckon.tools import Rejected, Uncertain
+from deadreckon.tools.definition import Rejected, Uncertain
+from deadreckon.tools.dynamic import DynamicTool
 
 T = TypeVar("T")
 

@@ -3,9 +3,9 @@
 import os
 import re
 
+from deadreckon.config.settings import command_environment
 from deadreckon.errors import ToolError
 from deadreckon.schemas.values import shorten
-from deadreckon.settings import command_environment
 
 _FORM = re.compile(
     r"\$\$\{|\$\{(?:env:)?(?P<variable>\w+)(?::-(?P<default>[^{}]*))?\}|(?P<unknown>\$\{[^}\s]*\}?)",

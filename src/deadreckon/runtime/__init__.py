@@ -1,1 +1,1 @@
-"""What services share: the bus, the log, the clock, and requests between them."""
+"""What a process needs in order to host services."""

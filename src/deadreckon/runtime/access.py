@@ -8,13 +8,13 @@ from functools import partial
 
 import anyio
 
+from deadreckon.bus.ports import Machine
+from deadreckon.bus.rpc import RpcClient
+from deadreckon.concurrency.groups import background_tasks
+from deadreckon.config.settings import Settings
 from deadreckon.errors import DeadreckonError
-from deadreckon.runtime.groups import alongside
-from deadreckon.runtime.ports import Machine
-from deadreckon.runtime.rpc import Caller
 from deadreckon.schemas import subjects
 from deadreckon.schemas.work import Access, Credentials, GrantAccess, Role
-from deadreckon.settings import Settings
 from deadreckon.storage import locations
 from deadreckon.storage.repository import Repository
 from deadreckon.storage.store import Confined, Store
@@ -33,7 +33,7 @@ class _Grant:
 
 
 class Grants:
-    def __init__(self, calls: Caller, machine: Machine, open_store: OpenStore, settings: Settings) -> None:
+    def __init__(self, calls: RpcClient, machine: Machine, open_store: OpenStore, settings: Settings) -> None:
         self._calls, self._machine, self._open_store, self._token = calls, machine, open_store, settings.token
         self._expected = locations.normalized(settings.store, settings.home) if settings.store else None
         self._grants: OrderedDict[tuple[str, Role, int], _Grant] = OrderedDict()
@@ -74,6 +74,6 @@ class Grants:
                 with suppress(DeadreckonError):  # half of their life is left in which to try again
                     await self._renewed(asked, grant)
 
-        async with alongside() as group:
+        async with background_tasks() as group:
             group.start_soon(renew)
             yield Repository(grant.store, task, grant.key)

@@ -8,22 +8,23 @@ from contextlib import ExitStack, asynccontextmanager, closing, suppress
 
 import anyio
 
+from deadreckon.bus import logins, syncing
+from deadreckon.bus.nats_bus import NatsBus, check_url
+from deadreckon.bus.ports import NoResponders
+from deadreckon.concurrency.groups import background_tasks
+from deadreckon.config.settings import Settings
 from deadreckon.errors import Unavailable
 from deadreckon.host import nats_server
 from deadreckon.host.background import Background, role_lock
 from deadreckon.host.home import Home
-from deadreckon.runtime import logins, marks, syncing
+from deadreckon.log import marks
+from deadreckon.log.jetstream import JetStream
+from deadreckon.log.masking import Mask
+from deadreckon.log.saved_folds import SavedFolds
+from deadreckon.log.task_log import Log
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.groups import alongside
-from deadreckon.runtime.jetstream import JetStream
-from deadreckon.runtime.log import Log
 from deadreckon.runtime.machine import RealMachine
-from deadreckon.runtime.masking import Mask
-from deadreckon.runtime.nats_bus import NatsBus, check_url
-from deadreckon.runtime.ports import NoResponders
-from deadreckon.runtime.saved_folds import SavedFolds
 from deadreckon.schemas import subjects
-from deadreckon.settings import Settings
 from deadreckon.storage import locations
 
 logger = logging.getLogger(__name__)
@@ -96,7 +97,7 @@ async def connect(
                 background.ensure(roles)
             machine, worker = RealMachine(), worker or home.enlist(secrets.token_hex(6))[0]
             log = Log(stream, bus, machine, mask, SavedFolds(home))
-            async with alongside() as group:
+            async with background_tasks() as group:
                 group.start_soon(bus.stay_connected)
                 group.start_soon(keep_up)
                 group.start_soon(_keep_requiring_sync, bus, settings, user)

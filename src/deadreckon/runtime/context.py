@@ -8,16 +8,16 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from deadreckon.bus import rpc
+from deadreckon.bus.ports import Bus, Machine, Message
+from deadreckon.config.settings import Settings
 from deadreckon.host.home import Home
-from deadreckon.runtime import rpc
+from deadreckon.log.task_log import Log
 from deadreckon.runtime.access import Grants, OpenStore
-from deadreckon.runtime.log import Log
-from deadreckon.runtime.ports import Bus, Machine, Message
 from deadreckon.schemas import limits, subjects
 from deadreckon.schemas.signals import Live
 from deadreckon.schemas.values import Payload
 from deadreckon.schemas.work import Role
-from deadreckon.settings import Settings
 from deadreckon.storage import locations, payloads
 from deadreckon.storage.repository import Repository
 
@@ -35,8 +35,8 @@ class Context:
     machine: Machine
 
     @property
-    def calls(self) -> rpc.Caller:
-        return rpc.Caller(self.bus, self.machine, self.settings.lease_seconds)
+    def calls(self) -> rpc.RpcClient:
+        return rpc.RpcClient(self.bus, self.machine, self.settings.lease_seconds)
 
     def server(
         self, service: str, shared: Sequence[str], requests: Any, handle: Callable[[Any, Message], Awaitable[object]]

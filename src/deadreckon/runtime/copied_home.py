@@ -6,8 +6,8 @@ from functools import partial
 import anyio
 
 from deadreckon.host import copies
-from deadreckon.projections import status
-from deadreckon.projections.task import Task
+from deadreckon.projections.decide import status
+from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import subjects
@@ -36,7 +36,7 @@ async def hold_live_tasks(context: Context) -> None:
             await anyio.sleep(0.02)
         if (copied := copies.read(home)) is None or copied.tasks_held:
             return
-        for task_id in filter(subjects.is_name, await log.patiently(log.stream.tasks)):
+        for task_id in filter(subjects.is_name, await log.until_answered(log.stream.tasks)):
             key = home.task_key(task_id)
             if key.name in copied.key_files or task_id in copied.key_files or not key.exists():  # else it is new
                 async with log.open(task_id, must_exist=False) as task:

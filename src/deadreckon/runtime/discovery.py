@@ -12,10 +12,10 @@ import anyio
 import msgspec
 from anyio.abc import TaskStatus
 
-from deadreckon.runtime import rpc
+from deadreckon.bus import rpc
+from deadreckon.bus.ports import Bus
+from deadreckon.bus.service import Endpoint, Service
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.ports import Bus
-from deadreckon.runtime.service import Endpoint, Service
 
 _PREFIX = "deadreckon-"
 _CENSUS_SECONDS = 0.5

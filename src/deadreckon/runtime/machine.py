@@ -10,8 +10,8 @@ from contextvars import ContextVar, copy_context
 from functools import cached_property
 from typing import Any, TypeVar
 
+from deadreckon.concurrency.waiting import awaited, on_loop
 from deadreckon.host import WORK_THREAD, processes, steady_clock
-from deadreckon.runtime.waiting import awaited, on_loop
 from deadreckon.schemas.values import Clock
 
 T = TypeVar("T")

@@ -9,10 +9,10 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
+from deadreckon.bus.ports import Stored
+from deadreckon.concurrency.groups import task_group
 from deadreckon.errors import DeadreckonError
-from deadreckon.runtime.groups import task_group
-from deadreckon.runtime.log import Log, TaskLog
-from deadreckon.runtime.ports import Stored
+from deadreckon.log.task_log import Log, TaskLog
 from deadreckon.schemas import envelope
 from deadreckon.schemas.events import CleanupFinished, LeaseReleased
 
@@ -81,9 +81,9 @@ class Supervisor:
     async def _not_dormant(self) -> list[str]:
         """The latest first, since one that was at work is more urgent than one that has long slept."""
         log, found = self._log, []
-        ours = [task for task in await log.patiently(log.stream.tasks) if self._is_ours(task)]
+        ours = [task for task in await log.until_answered(log.stream.tasks) if self._is_ours(task)]
         for start in range(0, len(ours), _TASKS_A_PAGE):
-            lasts = await log.patiently(partial(log.stream.lasts, ours[start : start + _TASKS_A_PAGE]))
+            lasts = await log.until_answered(partial(log.stream.lasts, ours[start : start + _TASKS_A_PAGE]))
             found += [(last.seq, last.task) for last in lasts if not _is_dormant(last)]
         return [task for _, task in sorted(found, reverse=True)]
 

@@ -6,12 +6,13 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
+from deadreckon.bus.ports import Stored
 from deadreckon.errors import Damaged
-from deadreckon.runtime import copied_home, outages
+from deadreckon.log import outages
+from deadreckon.log.marks import Mark, Marks, mark_of
+from deadreckon.log.task_log import Log
+from deadreckon.runtime import copied_home
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.log import Log
-from deadreckon.runtime.marks import Mark, Marks, mark_of
-from deadreckon.runtime.ports import Stored
 from deadreckon.schemas import envelope
 from deadreckon.schemas.events import TaskErased, TaskSubmitted
 
@@ -33,16 +34,16 @@ async def survey(log: Log, *, adopt: bool = False, thorough: bool = False) -> No
     """
     if (marks := log.marks) is None:
         return
-    newest, gaps = marks.newest(), await log.patiently(log.stream.gaps)
+    newest, gaps = marks.newest(), await log.until_answered(log.stream.gaps)
     if not thorough and marks.was_surveyed(gaps) and (newest is None or await log.has(None, newest)):
         return
     marks.begin_survey()
     marked = {task: marks.furthest(task) for task in marks.tasks()}  # first: none may be newer than what we read
-    sizes = await log.patiently(log.stream.tasks)
+    sizes = await log.until_answered(log.stream.tasks)
     tasks = [*({*marked, *sizes} if adopt else marked)]
     for start in range(0, len(tasks), _TASKS_A_PAGE):
         page = sorted(tasks[start : start + _TASKS_A_PAGE])
-        lasts = await log.patiently(partial(log.stream.lasts, [task for task in page if task in sizes]))
+        lasts = await log.until_answered(partial(log.stream.lasts, [task for task in page if task in sizes]))
         last_of = {stored.task: stored for stored in lasts}
         for task_id in page:
             if not await _is_whole(log, marks, marked.get(task_id), last_of.get(task_id), sizes, adopt):
@@ -50,7 +51,7 @@ async def survey(log: Log, *, adopt: bool = False, thorough: bool = False) -> No
                     async with log.open(task_id, must_exist=False) as task:
                         await task.verify()
     with suppress(OSError):  # on a full disk, the tasks can still be read
-        if (last := await log.patiently(partial(log.stream.last, None))) is not None:
+        if (last := await log.until_answered(partial(log.stream.last, None))) is not None:
             marks.set_newest(mark_of(0, 0, last.seq, envelope.digest(last.data)))
         marks.end_survey(gaps)
 
@@ -77,7 +78,7 @@ async def _is_whole(
 
 
 async def _keep_first(log: Log, marks: Marks, task: str) -> None:
-    for stored in await log.patiently(partial(log.stream.read, task, 0, 1)):
+    for stored in await log.until_answered(partial(log.stream.read, task, 0, 1)):
         with suppress(envelope.Unreadable):
             if isinstance(envelope.decode(stored.data).body, TaskSubmitted):
                 marks.keep(task, stored.data)

@@ -6,8 +6,8 @@ import subprocess
 from contextlib import suppress
 from pathlib import Path
 
+from deadreckon.config.settings import command_environment
 from deadreckon.errors import Damaged, WorkspaceError
-from deadreckon.settings import command_environment
 from deadreckon.snapshots.git_state import recordable
 from deadreckon.storage.repository import Repository
 

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import msgspec
 
+from deadreckon.config.settings import command_environment, without_login
 from deadreckon.errors import WorkspaceError
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import Attachment, Blob, GitState, Snapshot, shorten
-from deadreckon.settings import command_environment, without_login
 from deadreckon.snapshots.exclusions import Exclusions
 from deadreckon.storage.repository import Repository
 

@@ -9,8 +9,8 @@ from pathlib import Path
 @cache
 def code_version() -> int:
     """Of all the code that folds, so that nobody has to remember to raise it."""
-    folders = (resources.files(f"deadreckon.{name}") for name in ("schemas", "projections"))
-    sources = (file for folder in folders for file in folder.iterdir() if file.name.endswith(".py"))
+    folders = (Path(str(resources.files(f"deadreckon.{name}"))) for name in ("schemas", "projections"))
+    sources = (file for folder in folders for file in folder.rglob("*.py"))
     return zlib.crc32(b"".join(sorted(file.read_bytes() for file in sources)))
 
 

@@ -12,9 +12,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from deadreckon.config.settings import command_environment, without_login
 from deadreckon.errors import ToolError
-from deadreckon.settings import command_environment, without_login
-from deadreckon.tools import Call, Rejected, Tool, Uncertain, tool
+from deadreckon.tools.definition import Call, Rejected, Tool, Uncertain, tool
 
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _REFUSAL = re.compile(r"^!\t.*\t(\[(remote )?rejected\].*)", re.MULTILINE)

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from deadreckon.errors import ToolError
 from deadreckon.toolbox.web import Web
-from deadreckon.tools import Call, Rejected, Tool, tool
+from deadreckon.tools.definition import Call, Rejected, Tool, tool
 
 _API = "https://api.github.com"
 _TIMEOUT_SECONDS = 30

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from deadreckon.errors import ToolError
 from deadreckon.toolbox.web import Web
-from deadreckon.tools import Call, Rejected, Tool, tool
+from deadreckon.tools.definition import Call, Rejected, Tool, tool
 
 
 def _web(name: str, allow_hosts: Sequence[str], timeout: float, headers: Mapping[str, str] | None) -> Web:

@@ -13,7 +13,7 @@ from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 from deadreckon.errors import ToolError
-from deadreckon.tools import Call, Rejected, Tool, tool
+from deadreckon.tools.definition import Call, Rejected, Tool, tool
 
 _TIMEOUT_SECONDS = 60
 _KEY_HEADER = "X-Deadreckon-Key"

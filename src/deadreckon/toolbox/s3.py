@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from deadreckon.toolbox.web import is_refusal
-from deadreckon.tools import Call, Rejected, Tool, Uncertain, tool
+from deadreckon.tools.definition import Call, Rejected, Tool, Uncertain, tool
 
 _METADATA = "deadreckon-key"
 _TIMEOUT_SECONDS = 120

@@ -8,7 +8,7 @@ from typing import Any
 from deadreckon.host.locks import Lock
 from deadreckon.schemas.envelope import digest
 from deadreckon.storage import files
-from deadreckon.tools import Call, Rejected, Tool, tool
+from deadreckon.tools.definition import Call, Rejected, Tool, tool
 
 _RECORDS = ".deadreckon"
 

@@ -7,7 +7,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from deadreckon.errors import ToolError, describe
-from deadreckon.tools import Call, Rejected, Tool, Uncertain, tool
+from deadreckon.tools.definition import Call, Rejected, Tool, Uncertain, tool
 
 KEYS_TABLE = "CREATE TABLE IF NOT EXISTS deadreckon_keys (op_key VARCHAR(36) PRIMARY KEY, row_count BIGINT)"
 

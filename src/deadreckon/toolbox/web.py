@@ -11,7 +11,7 @@ from typing import Any
 import httpx2
 
 from deadreckon.errors import ToolError
-from deadreckon.tools import Rejected, Uncertain
+from deadreckon.tools.definition import Rejected, Uncertain
 
 _BODY_BYTES = 32 * 1024 * 1024
 _PAGES = 1000

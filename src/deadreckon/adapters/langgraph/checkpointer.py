@@ -25,7 +25,7 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from deadreckon.adapters.langgraph import stand_ins
 from deadreckon.adapters.langgraph.journal import Entry, Place, journal_of
 from deadreckon.adapters.langgraph.parts import Packer, unpack
-from deadreckon.api.task import BlockingTask, Task
+from deadreckon.client.program.task import BlockingTask, Task
 from deadreckon.errors import UsageError
 
 _REPLACEMENT = b"?"

@@ -11,10 +11,10 @@ from langgraph._internal._constants import NULL_TASK_ID, RESUME
 from langgraph.checkpoint.base import WRITES_IDX_MAP
 
 from deadreckon.adapters.versions import VERSION, checked_version
-from deadreckon.api.bridge import blocked_on
-from deadreckon.api.steps import StepKind
-from deadreckon.api.task import BlockingTask, Task
-from deadreckon.api.task_base import Tokens
+from deadreckon.client.bridge import blocked_on
+from deadreckon.client.program.steps import StepKind
+from deadreckon.client.program.task import BlockingTask, Task
+from deadreckon.client.program.task_base import Tokens
 from deadreckon.errors import UsageError
 
 PREFIX = "langgraph/"

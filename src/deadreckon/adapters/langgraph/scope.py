@@ -11,7 +11,7 @@ from deadreckon.adapters.langgraph.checkpointer import Checkpointer
 from deadreckon.adapters.odd_text import escaped
 from deadreckon.errors import UsageError
 from deadreckon.schemas.envelope import digest
-from deadreckon.tool_arguments import canonical_json
+from deadreckon.tools.arguments import canonical_json
 
 SCOPE = "__deadreckon"
 

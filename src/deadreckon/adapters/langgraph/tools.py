@@ -20,14 +20,14 @@ from pydantic import BaseModel
 
 from deadreckon.adapters.langgraph.parts import Packer
 from deadreckon.adapters.langgraph.scope import fingerprint, locate
-from deadreckon.adapters.ledgered import Contracts, Outcome, perform, perform_blocking, schema_for, tool_for
+from deadreckon.adapters.ledgered import CallResult, Contracts, perform, perform_blocking, schema_for, tool_for
 from deadreckon.adapters.matching import HAS_ITS_OWN, Matching
-from deadreckon.api.task import BlockingTask
-from deadreckon.api.task_base import checked_tool
+from deadreckon.client.program.task import BlockingTask
+from deadreckon.client.program.task_base import checked_tool
 from deadreckon.errors import UsageError
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.storage.jsonable import jsonable
-from deadreckon.tools import Rejected, Tool, Uncertain
+from deadreckon.tools.definition import Rejected, Tool, Uncertain
 
 _PAUSED = "it paused at interrupt(), and starts over as a new operation"
 _RICH = "langgraph_result"
@@ -128,12 +128,12 @@ class _Use:
             return result
         return {_RICH: self._saver.pack(result, Packer()), "answers": self._answers_taken}
 
-    def is_over(self, outcome: Outcome) -> bool:
+    def is_over(self, outcome: CallResult) -> bool:
         if self._pause is not None:
             raise self._pause
         return not (outcome.failed and _PAUSED in outcome.text)
 
-    def result(self, outcome: Outcome) -> Any:
+    def result(self, outcome: CallResult) -> Any:
         if outcome.failed:
             self._scope.give_up(self._name)
         if isinstance(outcome.value, dict) and _RICH in outcome.value:

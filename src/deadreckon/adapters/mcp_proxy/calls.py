@@ -12,10 +12,10 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
 from deadreckon.adapters.ledgered import split_repeat, validated
 from deadreckon.adapters.mcp_proxy import catalog
-from deadreckon.adapters.mcp_proxy.catalog import Entry
+from deadreckon.adapters.mcp_proxy.catalog import ServedTool
 from deadreckon.adapters.mcp_proxy.lease import SharedTask
 from deadreckon.adapters.mcp_proxy.link import Json
-from deadreckon.api.task import Task
+from deadreckon.client.program.task import Task
 from deadreckon.errors import (
     ApprovalNeeded,
     CallFailed,
@@ -29,7 +29,7 @@ from deadreckon.mcp import results
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.values import Payload
-from deadreckon.tools import InvalidArguments, Rejected
+from deadreckon.tools.definition import InvalidArguments, Rejected
 
 _DOUBT = "outcome unknown. It may or may not have taken effect. Do not repeat it, and do not report it as done."
 
@@ -48,7 +48,7 @@ def _from_receipt(receipt: Any) -> Json:
     return {"content": [_text(receipt if isinstance(receipt, str) else Payload(receipt).text)]}
 
 
-async def offer_for_unsettled(task: Task, entries: Collection[Entry]) -> bool:
+async def offer_for_unsettled(task: Task, entries: Collection[ServedTool]) -> bool:
     """Lets the task settle or undo what earlier calls left. Whether a contract may yet settle something."""
     left = [op for op in await task.unsettled() if op.state != "intended" or op.undoes]
     tools = {entry.tool.name: entry.tool for entry in entries}
@@ -58,7 +58,7 @@ async def offer_for_unsettled(task: Task, entries: Collection[Entry]) -> bool:
 
 
 class ToolCall:
-    def __init__(self, shared: SharedTask, entry: Entry, params: Json, awaited: set[str]) -> None:
+    def __init__(self, shared: SharedTask, entry: ServedTool, params: Json, awaited: set[str]) -> None:
         self._shared, self._entry, self._awaited = shared, entry, awaited
         self._arguments, self._repeat_of = split_repeat(params.get("arguments") or {})
         self._meta: Json = params.get("_meta") or {}
@@ -93,7 +93,7 @@ class ToolCall:
                 return op.name
         return stem + secrets.token_hex(8)
 
-    async def run(self, entries: Collection[Entry], attending: AbstractContextManager[None]) -> Json:
+    async def run(self, entries: Collection[ServedTool], attending: AbstractContextManager[None]) -> Json:
         try:
             canonical = validated(self._entry.tool, self._arguments)
         except InvalidArguments as error:
@@ -113,7 +113,7 @@ class ToolCall:
             if self._reads:  # to cancel an outside action would only leave its outcome unknown
                 self._reading.cancel()
 
-    async def _held(self, entries: Collection[Entry], canonical: bytes) -> Json:
+    async def _held(self, entries: Collection[ServedTool], canonical: bytes) -> Json:
         async with self._shared.held() as task:
             self._name = name = self._name or await self._claim_name(task, canonical)
             self._awaited.add(name)

@@ -10,11 +10,11 @@ from pydantic import ValidationError
 
 from deadreckon.adapters.mcp_proxy import ledger_tool
 from deadreckon.adapters.mcp_proxy.link import Json, Link, Unreachable
-from deadreckon.dynamic_tools import DynamicTool
 from deadreckon.errors import ToolError
 from deadreckon.mcp.contracts import CallTool, make_tool, make_tools
 from deadreckon.schemas.mcp import McpServer
-from deadreckon.tools import Rejected
+from deadreckon.tools.definition import Rejected
+from deadreckon.tools.dynamic import DynamicTool
 
 
 async def send(link: Link, name: str, arguments: Json, meta: Json | None) -> Json:
@@ -30,7 +30,7 @@ async def call_tool(link: Link, name: str, arguments: Json, meta: Json | None) -
 
 
 @dataclass(frozen=True)
-class Entry:
+class ServedTool:
     link: Link
     server: McpServer
     described: types.Tool
@@ -55,12 +55,12 @@ class Entry:
 class Catalog:
     def __init__(self, servers: Mapping[str, McpServer]) -> None:
         self._servers = servers
-        self._entries: dict[str, Entry] | None = None
+        self._entries: dict[str, ServedTool] | None = None
 
     def forget(self) -> None:
         self._entries = None
 
-    async def entries(self, links: list[Link]) -> dict[str, Entry]:
+    async def entries(self, links: list[Link]) -> dict[str, ServedTool]:
         """By the names that the agent calls."""
         if (entries := self._entries) is None:
             try:
@@ -69,8 +69,8 @@ class Catalog:
                 raise MCPError(types.INTERNAL_ERROR, f"deadreckon cannot offer the tools: {error}") from error
         return entries
 
-    async def _read(self, links: list[Link]) -> dict[str, Entry]:
-        entries: dict[str, Entry] = {}
+    async def _read(self, links: list[Link]) -> dict[str, ServedTool]:
+        entries: dict[str, ServedTool] = {}
         recorded_as: set[str] = set()
         for link in links:
             server = self._servers[link.name]
@@ -84,5 +84,5 @@ class Catalog:
                 if tool.name in recorded_as or name == ledger_tool.NAME:
                     raise ToolError(f"two tools are named {tool.name}. Set `prefix` or `only` in [mcp.{link.name}].")
                 recorded_as.add(tool.name)
-                entries[name] = Entry(link, server, described, raw, tool)
+                entries[name] = ServedTool(link, server, described, raw, tool)
         return entries

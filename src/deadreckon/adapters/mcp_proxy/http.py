@@ -19,9 +19,9 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from deadreckon.adapters.mcp_proxy.link import Serve
+from deadreckon.concurrency.groups import background_tasks
 from deadreckon.errors import UsageError
 from deadreckon.mcp.surrogates import readable_request
-from deadreckon.runtime.groups import alongside
 from deadreckon.schemas import limits
 
 PATH = "/mcp"
@@ -112,7 +112,7 @@ async def serve_http(serve: Serve, port: int, announce: Callable[[str], None]) -
         raise UsageError(f"cannot listen on port {port}: {error.strerror}. Choose another, or 0 for any.") from error
     with listener:
         port = listener.getsockname()[1]
-        async with alongside() as group:
+        async with background_tasks() as group:
             app = RequestBodyLimitMiddleware(_Sessions(serve, port, group), limits.MCP_REQUEST_BYTES)
             config = uvicorn.Config(app, log_config=None, log_level="critical", lifespan="off", ws="none")
             announce(f"http://127.0.0.1:{port}{PATH}")

@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
-from deadreckon.api.connection import Client
-from deadreckon.api.task import Task
+from deadreckon.client.connection import Client
+from deadreckon.client.program.task import Task
 from deadreckon.errors import DeadreckonError, NeedsDecision, TaskBusy
 
 _LINGER_SECONDS = 1.0

@@ -3,9 +3,9 @@
 import msgspec
 
 from deadreckon.adapters.mcp_proxy.link import Json
-from deadreckon.api.handle import TaskHandle
+from deadreckon.client.handle import TaskHandle
 from deadreckon.errors import NotFound
-from deadreckon.projections.summary import OperationSummary
+from deadreckon.projections.views.summary import OperationSummary
 from deadreckon.schemas.values import Payload, shorten
 
 NAME = "deadreckon_ledger"

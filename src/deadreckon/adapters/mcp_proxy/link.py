@@ -13,9 +13,9 @@ from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
 from mcp.types import INTERNAL_ERROR
 from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
+from deadreckon.concurrency.groups import background_tasks
 from deadreckon.errors import describe, first_error
 from deadreckon.mcp.transports import MOST_PAGES
-from deadreckon.runtime.groups import alongside
 
 Json = dict[str, Any]
 Params = Mapping[str, Any] | None
@@ -58,7 +58,7 @@ class Link:
     async def _keep(self, *, task_status: TaskStatus[JSONRPCDispatcher[Any] | Unreachable]) -> None:
         started, problem = False, "it closed the connection"
         try:
-            async with self._open() as (read, write), alongside() as group:
+            async with self._open() as (read, write), background_tasks() as group:
                 peer: JSONRPCDispatcher[Any] = JSONRPCDispatcher(read, write)
                 ended = anyio.CancelScope()
 

@@ -17,11 +17,11 @@ from deadreckon.adapters.mcp_proxy.catalog import Catalog
 from deadreckon.adapters.mcp_proxy.lease import SharedTask
 from deadreckon.adapters.mcp_proxy.link import Asking, Json
 from deadreckon.adapters.mcp_proxy.relay import Relay
-from deadreckon.api.connection import Client
+from deadreckon.client.connection import Client
+from deadreckon.concurrency.groups import background_tasks
 from deadreckon.errors import DeadreckonError, NeedsDecision, NotFound
 from deadreckon.mcp.surrogates import ALTERED
 from deadreckon.mcp.transports import transport
-from deadreckon.runtime.groups import alongside
 from deadreckon.schemas.mcp import McpServer
 
 _RECONCILE_SECONDS = 10.0
@@ -95,6 +95,6 @@ class Proxy:
 @asynccontextmanager
 async def running(client: Client, task_id: str, servers: Mapping[str, McpServer]) -> AsyncIterator[Proxy]:
     # The servers outlast the lease, so that an attempt in flight can still get its result.
-    async with alongside() as connections, alongside() as leases:
+    async with background_tasks() as connections, background_tasks() as leases:
         shared = SharedTask(client, task_id, f"Calls through the MCP proxy to {', '.join(servers)}", leases)
         yield Proxy(servers, shared, connections)

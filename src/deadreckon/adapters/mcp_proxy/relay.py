@@ -15,7 +15,7 @@ from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERS
 
 from deadreckon.adapters.mcp_proxy import routing
 from deadreckon.adapters.mcp_proxy.link import Asking, Json, Link, Params, Transport, Unreachable
-from deadreckon.runtime.groups import task_group
+from deadreckon.concurrency.groups import task_group
 
 # The dispatchers act on a cancellation themselves, and each link sends its own `initialized`.
 _NOT_PASSED_ON = ("notifications/cancelled", "notifications/initialized")

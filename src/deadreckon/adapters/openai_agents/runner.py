@@ -23,7 +23,7 @@ from deadreckon.adapters.openai_agents.model import RecordedProvider, recorded
 from deadreckon.adapters.openai_agents.scope import Scope, checked_task, current_scope, enclosing_scope
 from deadreckon.adapters.openai_agents.session import TaskSession
 from deadreckon.adapters.openai_agents.tools import on_the_ledger
-from deadreckon.api.task import Task
+from deadreckon.client.program.task import Task
 from deadreckon.errors import DeadreckonError, UsageError
 from deadreckon.schemas.envelope import digest
 from deadreckon.storage.jsonable import jsonable

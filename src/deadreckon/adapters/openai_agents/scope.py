@@ -10,8 +10,8 @@ from weakref import WeakKeyDictionary
 
 from deadreckon.adapters.matching import Matching
 from deadreckon.adapters.versions import VERSION, checked_version
-from deadreckon.api.bridge import inside_tool
-from deadreckon.api.task import Task
+from deadreckon.client.bridge import inside_tool
+from deadreckon.client.program.task import Task
 from deadreckon.errors import UsageError
 
 _current: ContextVar["Scope | None"] = ContextVar("scope", default=None)

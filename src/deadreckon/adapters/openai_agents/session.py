@@ -11,7 +11,7 @@ from deadreckon.adapters.ledgered import ledger_name
 from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.openai_agents.scope import checked_task, current_scope
 from deadreckon.adapters.versions import VERSION, checked_version
-from deadreckon.api.task import Task
+from deadreckon.client.program.task import Task
 
 
 class TaskSession(SessionABC):

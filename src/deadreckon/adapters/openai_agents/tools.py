@@ -15,9 +15,9 @@ from agents.tool_context import ToolContext
 from deadreckon.adapters import ledgered
 from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.openai_agents.scope import Scope
-from deadreckon.api.bridge import inside_tool
+from deadreckon.client.bridge import inside_tool
 from deadreckon.errors import UsageError
-from deadreckon.tools import Tool, Uncertain
+from deadreckon.tools.definition import Tool, Uncertain
 
 _HOSTED = (
     agents.CodeInterpreterTool,

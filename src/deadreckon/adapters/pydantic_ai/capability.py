@@ -33,11 +33,11 @@ from deadreckon.adapters.pydantic_ai.backend import Backend
 from deadreckon.adapters.pydantic_ai.journal import Journal, is_recording
 from deadreckon.adapters.pydantic_ai.toolset import LedgeredToolset, is_ledgered
 from deadreckon.adapters.versions import VERSION, checked_version
-from deadreckon.api.task_base import checked_tool
+from deadreckon.client.program.task_base import checked_tool
 from deadreckon.errors import UsageError
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.envelope import digest
-from deadreckon.tools import Tool
+from deadreckon.tools.definition import Tool
 
 
 def _declaration(tool: Tool[..., Any]) -> pydantic_ai.Tool[Any]:

@@ -9,8 +9,8 @@ from pydantic_ai import RunContext
 from pydantic_ai._run_context import in_durable_unit
 
 from deadreckon.adapters.odd_text import escaped
-from deadreckon.api.task import Task
-from deadreckon.api.task_base import enclosing
+from deadreckon.client.program.task import Task
+from deadreckon.client.program.task_base import enclosing
 from deadreckon.errors import UsageError
 from deadreckon.schemas import limits
 from deadreckon.schemas.envelope import digest

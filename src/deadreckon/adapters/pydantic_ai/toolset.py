@@ -31,8 +31,8 @@ from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.pydantic_ai.declared import Declared
 from deadreckon.adapters.pydantic_ai.journal import Journal, delegating_call, is_recording
 from deadreckon.errors import describe
-from deadreckon.tool_arguments import fields_of
-from deadreckon.tools import Rejected, Tool, Uncertain
+from deadreckon.tools.arguments import fields_of
+from deadreckon.tools.definition import Rejected, Tool, Uncertain
 
 _ENVELOPE = "pydantic_ai_v1"
 """The one key of a receipt that holds more than a return value."""

@@ -1,0 +1,1 @@
+"""Checks of a task's record, for an auditor."""

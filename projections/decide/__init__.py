@@ -1,0 +1,1 @@
+"""What happens next. Each function reads a task's state and the time, and changes nothing."""

@@ -1,0 +1,104 @@
+"""What the reconciler appends next for a task, and when it must look again."""
+
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from deadreckon.projections.decide import settlement
+from deadreckon.projections.decide.settlement import AskPerson, Confirm, Fail, LookUp, Resend, Step, WaitUntil
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Task
+from deadreckon.schemas import events as ev
+from deadreckon.schemas import limits
+from deadreckon.schemas.contracts import Contract, Reach
+
+
+def contract_today(task: Task, op: Operation) -> Contract | None:
+    contract = task.contracts.get(op.tool)
+    if contract is None or not op.by_person:
+        return contract
+    # The tool's key and lookup describe the action, not its undo or its revoke.
+    offered = task.reach.get(op.tool, Reach()).revoke if op.revokes else contract.undo
+    return Contract(timeout=contract.timeout, max_attempts=contract.max_attempts) if offered else None
+
+
+def step_for(task: Task, op: Operation, now: float) -> Step | None:
+    today = contract_today(task, op)
+    if op.id in task.unverified:
+        due = task.answer is not None and today is not None and today.lookup and not op.lookups_cut_off
+        return LookUp("checking that it took effect only once") if due else None
+    if op.owner is not None:
+        return _step_for_inherited(op, today, now)
+    if task.setup.pool is not None and today is not None and op.state == "unknown":
+        today = _with_skew(settlement.effective(op, today))
+    return settlement.next_step(op, today, now)
+
+
+def _step_for_inherited(op: Operation, today: Contract | None, now: float) -> Step | None:
+    """Its owner may send it again at any time, so here a lookup can confirm it and nothing can rule it out."""
+    step = settlement.next_step(op, today and replace(today, key_ttl=None, settle_within=None), now)
+    if isinstance(step, AskPerson):
+        return replace(step, reason=f"{op.owner}, which it was inherited from, has not settled it")
+    return None if isinstance(step, Resend) else step
+
+
+def _with_skew(contract: Contract) -> Contract:
+    """In a pool one host's clock stamps an attempt, and another's its resend or its lookup."""
+    skew, ttl, settle = limits.CLOCK_SKEW_SECONDS, contract.key_ttl, contract.settle_within
+    return replace(contract, key_ttl=ttl - skew if ttl and ttl > skew else None, settle_within=settle and settle + skew)
+
+
+def steps(task: Task, now: float) -> Iterator[tuple[Operation, Step]]:
+    unverified = task.unverified.values() if task.answer is not None else ()
+    for op in (*task.active.values(), *task.watched.values(), *unverified):
+        if (step := step_for(task, op, now)) is not None:
+            yield op, step
+
+
+def is_plain(task: Task) -> bool:
+    """Whether it is under way with nothing in doubt and no job, so that no step or timer can be due."""
+    doubt = task.watched or any(op.state == "unknown" for op in task.active.values())
+    return task.readable and not (doubt or task.exchange_over or task.running_jobs)
+
+
+def decide(task: Task, now: float) -> ev.OperationEvent | None:
+    if not task.readable:
+        return None
+    for op in task.in_flight:
+        if not task.holds(op.attempts[-1].epoch):
+            return ev.OperationUnknown(op.id, "the lease ended with no result")
+    for op, step in steps(task, now):
+        match step:
+            case Confirm():
+                return ev.OperationConfirmed(op.id, step.receipt, evidence=step.evidence)
+            case Fail() if op.external or op not in task.uncommitted:
+                return ev.OperationFailed(op.id, step.evidence)
+            case Resend() if op.order not in ("resend", "lookup"):
+                return ev.StepOrdered(op.id, "resend", step.reason)
+            case LookUp() if op.order != "lookup":
+                return ev.StepOrdered(op.id, "lookup", step.reason)
+            case AskPerson() if not op.asked and not op.doubt_accepted and not may_go_on(task, op, now):
+                return ev.StepOrdered(op.id, "ask", step.reason)
+    return None
+
+
+def next_timer(task: Task, now: float) -> float | None:
+    """When a decision next changes with no new event. Timers are derived from the log, so they survive restarts."""
+    times = []
+    for _, step in steps(task, now):
+        match step:
+            case WaitUntil(at=at) | AskPerson(look_again_at=float(at)) | Resend(until=float(at)):
+                times.append(at)
+    return min(times, default=None)
+
+
+def may_go_on(task: Task, op: Operation, now: float) -> bool:
+    """Whether `on_unknown="continue"` lifts the hold now: nothing is going to settle the operation soon."""
+    if op.state != "unknown" or op.doubt_accepted or not op.external:
+        return False
+    if settlement.effective(op, contract_today(task, op)).on_unknown != "continue":
+        return False
+    step = step_for(task, op, now)
+    if isinstance(step, WaitUntil):
+        return step.at > op.changed_at + 2 * settlement.LOOK_BEFORE_ASKING_SECONDS
+    return isinstance(step, AskPerson)

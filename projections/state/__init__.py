@@ -1,0 +1,1 @@
+"""What a task is, and how each event changes it."""

@@ -1,0 +1,1 @@
+"""How each event changes a task. `evolve` is the way in."""

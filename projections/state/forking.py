@@ -1,0 +1,162 @@
+"""What a fork inherits: memory as it was at a position, and the ledger as it is now."""
+
+from collections.abc import Iterator
+
+import msgspec
+
+from deadreckon.projections.state import rewinding
+from deadreckon.projections.state.operation import Attempt, Operation
+from deadreckon.projections.state.task import Said, Task
+from deadreckon.schemas import events as ev
+from deadreckon.schemas import limits
+from deadreckon.schemas.values import Payload, as_time
+
+_PART_BYTES = 256 * limits.KIB
+
+
+def bequest(parent: Task, n: int) -> tuple[list[ev.Body], ev.TaskForked]:
+    """The events that follow a fork's submission. The last still lacks the fork's own copy of the files."""
+    moment, note = rewinding.recall(parent, n), Said(0, Payload(rewinding.note(parent, n)), by_person=False)
+    entries = [*moment.memory, *moment.unread, note]
+    replies = [entry for entry in moment.memory if isinstance(entry, ev.ModelReplied)]
+    remembered = {intent.op for reply in replies for intent in reply.intents}
+    operations = [
+        _handed_down(parent, op, moment.retold.get(op.id))
+        for op in parent.operations.values()
+        if op.id in remembered or op.external
+    ]
+    bodies: list[ev.Body] = [ev.PolicyLoaded(parent.policy)]
+    if parent.definitions is not None:
+        bodies.append(ev.ToolsLoaded(parent.contracts, parent.definitions, parent.reach, parent.shapes))
+    bodies += [ev.HistoryInherited(operations=tuple(operations[part])) for part in _parts(operations)]
+    wire = [
+        ev.Remembered(said=e.content, by_person=e.by_person) if isinstance(e, Said) else ev.Remembered(e)
+        for e in entries
+    ]
+    bodies += [ev.HistoryInherited(part.start, tuple(wire[part])) for part in _parts(wire)]
+    compaction = moment.compaction
+    return bodies, ev.TaskForked(
+        parent.n,
+        parent.hash,
+        read=moment.length,
+        last_op=parent.last_op,
+        keep_from=compaction.keep_from if compaction else 0,
+        recap=compaction.recap if compaction else None,
+        answer=moment.answer,
+    )
+
+
+def _parts(items: list[ev.InheritedOperation] | list[ev.Remembered]) -> Iterator[slice]:
+    start = size = 0
+    for index, item in enumerate(items):
+        length = len(msgspec.json.encode(item))
+        if size and size + length > _PART_BYTES:
+            yield slice(start, index)
+            start, size = index, 0
+        size += length
+    if size:
+        yield slice(start, len(items))
+
+
+def _handed_down(parent: Task, op: Operation, retold: str | None) -> ev.InheritedOperation:
+    owner, reason = op.owner or parent.id, op.reason
+    state: ev.InheritedState
+    if op.state == "intended" or (op.state in ("attempted", "unknown") and not op.external):
+        state, reason = "cancelled", f"it is left to {owner}"
+    elif op.state == "attempted":
+        state, reason = "unknown", f"{owner} had it in flight"
+    else:
+        state = op.state
+    attempts = (
+        ev.InheritedAttempt(as_time(each.started_at), each.contract, "lost" if each.outcome == "open" else each.outcome)
+        for each in op.attempts
+    )
+    return ev.InheritedOperation(
+        op=op.id,
+        owner=owner,
+        key=op.key,
+        tool=op.tool,
+        args=op.args,
+        actor=op.actor,
+        intended=as_time(op.intended_at),
+        changed=as_time(op.changed_at),
+        state=state,
+        attempts=tuple(attempts),
+        reason=reason,
+        receipt=op.receipt,
+        fingerprint=op.fingerprint,
+        aliases=op.aliases,
+        defaults=op.defaults,
+        told=Payload(retold or op.told or "outcome unknown"),
+        told_error=op.told_error and retold is None,
+        undoes=op.undoes,
+        undone_by=op.undone_by,
+        revokes=op.revokes,
+        doubt_accepted=op.doubt_accepted,
+        images=op.images if retold is None else (),
+    )
+
+
+def inherited(given: ev.InheritedOperation, n: int) -> Operation:
+    attempts = [
+        Attempt(number, each.started.timestamp(), 0, "", each.contract, each.outcome)
+        for number, each in enumerate(given.attempts, 1)
+    ]
+    return Operation(
+        given.op,
+        given.key,
+        given.tool,
+        given.args,
+        given.actor,
+        given.intended.timestamp(),
+        owner=given.owner,
+        undoes=given.undoes,
+        undone_by=given.undone_by,
+        revokes=given.revokes,
+        state=given.state,
+        changed_at=given.changed.timestamp(),
+        changed_n=n,
+        reason=given.reason,
+        fingerprint=given.fingerprint,
+        aliases=given.aliases,
+        defaults=given.defaults,
+        attempts=attempts,
+        receipt=given.receipt,
+        images=given.images,
+        halted=True,
+        doubt_accepted=given.doubt_accepted,
+        told=given.told.text,
+        told_error=given.told_error,
+        told_n=n,
+    )
+
+
+def objection(task: Task, body: ev.HistoryInherited | ev.TaskForked) -> str | None:
+    if not task.forking:
+        return "only a fork inherits, and only at its start"
+    if isinstance(body, ev.TaskForked):
+        return None if body.keep_from <= body.read <= len(task.memory) else "part of its memory is missing"
+    called = (intent.op for entry in body.memory if entry.reply for intent in entry.reply.intents)
+    known = task.operations.keys() | {given.op for given in body.operations}
+    named = (given.undoes for given in body.operations if given.undoes)
+    if body.start > len(task.memory) or not known.issuperset((*called, *named)):
+        return "an earlier part of the inheritance is missing"
+    unattempted = any(given.state in ("confirmed", "unknown") and not given.attempts for given in body.operations)
+    return "an operation that may have happened has no attempt" if unattempted else None
+
+
+def open_doubts(task: Task) -> list[Operation]:
+    """Inherited unknowns, which their owners may yet settle."""
+    return [op for op in task.active.values() if op.owner is not None]
+
+
+def verdict_of_owner(op: Operation, owner: Task) -> ev.OperationEvent | None:
+    theirs = owner.operations.get(op.id)
+    if op.state != "unknown" or theirs is None or theirs.key != op.key:
+        return None
+    evidence = f"settled in {owner.id}" + (f": {theirs.reason}" if theirs.reason else "")
+    if theirs.state == "confirmed":
+        # A receipt that is stored by reference lies in the owner's store, so its excerpt must do.
+        return ev.OperationConfirmed(op.id, Payload(theirs.receipt.value if theirs.receipt else None), None, evidence)
+    not_happened = theirs.state in ("failed", "cancelled") and theirs.id not in owner.watched
+    return ev.OperationFailed(op.id, evidence) if not_happened else None

@@ -1,0 +1,115 @@
+"""The hold on a task whose log has lost events, and what people and the model are told of any hold."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from itertools import count
+
+from msgspec.structs import replace
+
+from deadreckon.projections.state import operation
+from deadreckon.projections.state.fold.ledger import add, evolve_operation, guard, index
+from deadreckon.projections.state.operation import Attempt, Operation
+from deadreckon.projections.state.task import Task
+from deadreckon.schemas.events import LostAttempt, OperationEvent, OperationResolved, TaskHeld
+from deadreckon.schemas.values import Payload
+
+_ATTEMPTS_A_HOLD = 200
+_ATTEMPTS_TOLD = 20
+_REASON = "the log lost this call, with its arguments and its result"
+
+
+def attempt_of(op: Operation) -> LostAttempt:
+    """With no arguments it can be neither sent again nor looked up, so only a person settles it."""
+    contract = replace(op.attempts[-1].contract, key_ttl=None, lookup=False, settle_within=None)
+    fingerprint = None if op.by_person or contract.repeatable else op.fingerprint
+    return LostAttempt(op.id, op.tool, op.key, contract, fingerprint, op.name, op.digest)
+
+
+def missing(task: Task, attempts: Iterable[LostAttempt]) -> list[LostAttempt]:
+    """Those whose operation is lost, or has lost its first claim."""
+    known = {op.key for op in task.operations.values() if op.claimed_n}
+    return [*{each.key: each for each in attempts if each.key not in known}.values()]
+
+
+def hold(task: Task, era: int, reached: int, lost: list[LostAttempt], now: float) -> TaskHeld:
+    """For a log that is known to have come as far as `reached` in that era. If not all of `lost` fit, ask again."""
+    lost = lost[:_ATTEMPTS_A_HOLD]
+    keys = {op.key for op in task.operations.values()}
+    unclaimed, gone = [each for each in lost if each.key in keys], [each for each in lost if each.key not in keys]
+    if len({each.op for each in gone} - task.operations.keys()) < len(gone):
+        lost = unclaimed + [replace(each, op=task.op_id(ahead)) for ahead, each in enumerate(gone, 1)]
+    # Folders on the workers remember the lost leases, and each of those took an event.
+    epoch = max(int(now), max(era, task.epoch) + reached + 1)
+    since = task.hold.since if task.hold else datetime.fromtimestamp(task.updated_at, UTC)
+    return TaskHeld(since, epoch, reached, tuple(lost))
+
+
+def stand_in(task: Task, held: TaskHeld, at: float, actor: str) -> None:
+    """So that the repeat guard, or a program's name for the call, finds it when it is made again."""
+    by_key = {op.key: op for op in task.operations.values()}
+    for each in held.attempts:
+        if (op := by_key.get(each.key)) is None:
+            if each.op in task.operations:
+                continue
+            op = Operation(each.op, each.key, each.tool, Payload({}), task.owner, at, halted=True)
+            op.name, op.digest, op.changed_n = each.name, each.digest, task.n
+            add(task, op)
+            task.lost.add(op.id)
+        if op.state in ("intended", "cancelled"):
+            attempt = Attempt(len(op.attempts) + 1, held.since.timestamp(), 0, "", each.contract, "lost", _REASON, at)
+            operation.cast_doubt(op, attempt, at, actor)
+            index(task, op)
+        op.fingerprint, op.claimed_n = each.fingerprint, task.n
+        guard(task, op)
+        if each.name is not None and each.name not in task.steps:
+            task.calls[each.name] = op
+            _put_on_path(task, op)
+
+
+def leave_to_its_program(task: Task, op: Operation, held: TaskHeld) -> None:
+    """A call with no claim in the log or the marks may have been held back from its path, so we never send it."""
+    _put_on_path(task, op)
+    is_marked = any(each.key == op.key for each in held.attempts)
+    if op.name is not None and held.reached is not None and not (op.claimed_n or is_marked):
+        op.halted = True
+        task.lost.add(op.id)
+
+
+def _put_on_path(task: Task, op: Operation) -> None:
+    """A program may have made this call, so its next run must come to it. Stand-ins share a position."""
+    path = task.program.path
+    if op.name is not None and not task.program.on_demand and op.name not in path.values():
+        path[next(n for n in count(op.intended_n, -1) if n not in path)] = op.name
+
+
+def evolve_stand_in(task: Task, body: OperationEvent, at: float, actor: str) -> None:
+    """If it did not happen, whoever made the call makes it anew."""
+    op = task.operations[body.op]
+    evolve_operation(task, replace(body, retry=False) if isinstance(body, OperationResolved) else body, at, actor)
+    if op.state == "failed" and task.calls.get(op.name or "") is op:
+        del task.calls[op.name or ""]
+        task.program.path = {n: name for n, name in task.program.path.items() if name != op.name}
+
+
+def reason(held: TaskHeld) -> str:
+    since = f"{held.since:%Y-%m-%d %H:%M:%S} UTC"
+    if held.reached is None:
+        return f"it came back from a backup or a copy of its home, and what it did after {since} is lost"
+    return f"the server lost part of its log, which had reached event {held.reached}; what it did after {since} is gone"
+
+
+def evidence(task: Task) -> list[str]:
+    lost = [op for op in task.open.values() if op.id in task.lost]
+    return [f"lost: an attempt of {op.id} {op.tool}, with the key {op.key}" for op in lost[-_ATTEMPTS_TOLD:]]
+
+
+def command(task_id: str, held: TaskHeld) -> str:
+    return f'deadreckon {"release" if held.reached is None else "repair"} {task_id} --note "..."'
+
+
+def note(held: TaskHeld | None) -> str:
+    if held is None or held.reached is None:
+        return "The record came back from a backup, so you may have done more than you remember. "
+    tools = ", ".join(each.tool for each in held.attempts[-_ATTEMPTS_TOLD:])
+    called = f"In that part you called: {tools}. " if tools else ""
+    return f"Part of the record was lost, so you may have done more than you remember. {called}"

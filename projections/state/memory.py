@@ -1,0 +1,201 @@
+"""What the model is told: results, notes, and the conversation that a request is built from."""
+
+from collections.abc import Callable, Iterator
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Said, Task
+from deadreckon.schemas import events as ev
+from deadreckon.schemas import limits
+from deadreckon.schemas.contracts import REPEAT_ARGUMENT
+from deadreckon.schemas.values import Image, Payload, shorten
+
+DIGEST_CONFIRMED = 40
+IMAGE_TOKENS = 1600
+KEPT = ", kept)"
+"""Ends the line of a changed path that a rollback left alone."""
+NOTE_PREFIX = "[deadreckon] "
+
+
+class Result(Struct, frozen=True):
+    call_id: str
+    text: str
+    error: bool
+    images: tuple[Image, ...] = ()
+
+
+class Turn(Struct, frozen=True):
+    reply: ev.ModelReplied
+    results: tuple[Result, ...]
+
+
+def shown(op: Operation, payload: Payload) -> str:
+    if payload.blob is None:
+        return payload.text
+    return f'{payload.text}\n[{payload.blob.size} bytes in all; read more with read_result(op="{op.id}", offset=...)]'
+
+
+def result_text(op: Operation) -> str:
+    """What there is to say about an operation that is not going to change soon."""
+    if op.state == "confirmed" and op.receipt is not None:
+        receipt = shown(op, op.receipt)
+        return receipt if op.reason in ("", receipt) else f"{receipt}\n[{op.id} happened: {op.reason}]"
+    if op.state == "failed":
+        return f"Error: {op.reason}"
+    if op.state == "cancelled":
+        return f"Not run: {op.reason}"
+    # The tool's own error text stays out: a model that reads "failed" sends it again.
+    text = f"{op.id}: outcome unknown. It may or may not have taken effect."
+    if op.attempts[-1].contract.repeatable:
+        text += " It was cut off and has not been run again. Check what it did, and run it again if that is safe."
+    else:
+        text += " Do not repeat it, and do not report it as done."
+    if op.printed is not None:
+        text += f"\nIt had printed:\n{shown(op, op.printed)}"
+    return text
+
+
+def repeat_refusal(earlier: Operation) -> str:
+    if earlier.state == "confirmed" and earlier.receipt is not None:
+        return (
+            f"this exact action already happened as {earlier.id}. If you mean to do it a second time, call again with "
+            f'{REPEAT_ARGUMENT}="{earlier.id}". Its receipt: {shorten(shown(earlier, earlier.receipt), 3000)}'
+        )
+    return f"this exact action was tried as {earlier.id}, outcome unknown. Only a person can have it repeated."
+
+
+def ledger_digest(task: Task) -> str:
+    """Every open outside action and the latest confirmed ones. A summary cannot contradict this."""
+    outside = [op for op in task.operations.values() if op.external]
+    confirmed = [op for op in outside if op.state == "confirmed" and not op.attempts[-1].contract.repeatable]
+    lines = [f"{call_text(op)}: outcome unknown; do not repeat it" for op in outside if op.state == "unknown"]
+    for op in confirmed[-DIGEST_CONFIRMED:]:
+        undone = f", undone by {op.undone_by}" if op.undone_by else ""
+        lines.append(f"{call_text(op)}: DONE{undone}, receipt {receipt_text(op)}")
+    if len(confirmed) > DIGEST_CONFIRMED:
+        lines.append(f"and {len(confirmed) - DIGEST_CONFIRMED} earlier outside actions that are done")
+    lines += [f"{job.id} is still running: {shorten(job.command, 200)}" for job in task.running_jobs]
+    return "\n".join(f"- {line}" for line in lines) or "- no outside actions so far"
+
+
+def receipt_text(op: Operation) -> str:
+    return shorten(op.receipt.text if op.receipt else "", 200)
+
+
+def call_text(op: Operation) -> str:
+    return f"{op.id} undo of {op.undoes}" if op.undoes else f"{op.id} {op.title}({shorten(op.args.text, 200)})"
+
+
+def entries(task: Task, start: int, stop: int | None = None) -> Iterator[Said | Turn]:
+    for entry in task.memory[start:stop]:
+        if isinstance(entry, Said):
+            yield entry
+        else:
+            yield Turn(entry, tuple(_result(task, intent) for intent in entry.intents))
+
+
+def _result(task: Task, intent: ev.Intent) -> Result:
+    if intent.op in task.retold:
+        return Result(intent.call_id, task.retold[intent.op], error=False)
+    op = task.operations[intent.op]
+    return Result(intent.call_id, op.told or "outcome unknown", op.told_error, op.images)
+
+
+def conversation(task: Task) -> list[Said | Turn]:
+    """What the next request holds. Between compactions it only grows, which keeps providers' caches valid."""
+    opening = [Said(1, task.prompt, by_person=True)]
+    if (compaction := task.compaction) is None:
+        return [*opening, *entries(task, 0), *task.unread]
+    return [*opening, Said(1, compaction.recap, by_person=False), *entries(task, compaction.keep_from), *task.unread]
+
+
+def conversation_later(task: Task) -> Callable[[], list[Said | Turn]]:
+    """The conversation as it is now, for whoever asks later. Memory only grows, so its length is enough to note."""
+    then, length = replace(task, unread=task.unread[:]), len(task.memory)
+    return lambda: conversation(replace(then, memory=then.memory[:length]))
+
+
+def recap(task: Task, body: ev.MemoryCompacted) -> Payload:
+    """What stands in for the compacted turns. Whatever happens after it shows as a result or a note."""
+    replaced = task.memory[: body.keep_from]
+    said = [entry.content.text for entry in replaced if isinstance(entry, Said) and entry.by_person]
+    parts = [f"Earlier turns were replaced by this summary:\n{body.summary.text}"]
+    if said:
+        parts.append("The user had also written:\n" + "\n".join(f"- {shorten(text, 1000)}" for text in said[-10:]))
+    parts.append(f"The ledger of outside actions, which overrides the summary:\n{ledger_digest(task)}")
+    return Payload("\n\n".join(parts))
+
+
+def tokens(text: str) -> int:
+    """A rough count."""
+    return len(text) // 4 + 1
+
+
+def result_tokens(text: str, images: tuple[Image, ...]) -> int:
+    return tokens(text) + IMAGE_TOKENS * len(images)
+
+
+def last_reply(task: Task) -> ev.ModelReplied | None:
+    return next((entry for entry in reversed(task.memory) if isinstance(entry, ev.ModelReplied)), None)
+
+
+def echoed_whole(intent: ev.Intent) -> bool:
+    return intent.args.blob is None or intent.args.blob.size <= limits.ECHOED_ARGUMENT_BYTES
+
+
+def reply_tokens(reply: ev.ModelReplied) -> int:
+    whole = [reply.text, *(intent.args for intent in reply.intents if echoed_whole(intent))]
+    return sum(payload.blob.size // 4 if payload.blob else tokens(payload.text) for payload in whole)
+
+
+def entry_tokens(entry: Said | Turn) -> int:
+    if isinstance(entry, Said):
+        return tokens(entry.content.text)
+    return reply_tokens(entry.reply) + sum(result_tokens(result.text, result.images) for result in entry.results)
+
+
+def changed_files_since(task: Task, n: int) -> list[Operation]:
+    return [
+        op for op in task.operations.values() if op.claimed_n > max(n, 0) and op.attempts[-1].contract.effect != "none"
+    ]
+
+
+def named(ops: list[Operation]) -> str:
+    more = len(ops) - limits.LISTED_PATHS
+    return ", ".join(f"{op.id} ({op.tool})" for op in ops[: limits.LISTED_PATHS]) + (
+        f" and {more} more" if more > 0 else ""
+    )
+
+
+def workspace_note(task: Task, body: ev.WorkspaceRecovered) -> str | None:
+    sentences = []
+    kept = [line for line in body.changed if body.action == "kept" or line.endswith(KEPT)]
+    if kept or body.action == "kept":
+        sentences.append("These paths changed outside any recorded result, and were kept: " + ", ".join(kept))
+    if body.action == "rebuilt":
+        sentences.append(
+            "The workspace was rebuilt from Git: the commit and the uncommitted changes are back. Ignored files such "
+            "as dependencies and build output, stashes, other local branches and Git's own settings are not."
+        )
+    lost = [op for op in task.uncommitted if op.external] if body.action in ("restored", "rebuilt") else []
+    if body.as_of is not None:
+        sentences.append("The last commit of the workspace could not be read, and a person accepted an older one.")
+        lost = changed_files_since(task, body.as_of)
+    if lost:
+        sentences.append(f"The workspace was brought back. Any files written by {named(lost)} are lost.")
+    if body.left_out:
+        sentences.append(f"Not brought back: {'; '.join(body.left_out)}.")
+    if task.workspace_path not in (None, body.path) and not body.sandboxed:
+        sentences.append(
+            f"The workspace moved from {task.workspace_path} to {body.path}. "
+            "Files that hold the old path, such as a venv, may need to be made again."
+        )
+    return "\n".join(sentences) or None
+
+
+def job_ending(ended: ev.JobEnded) -> str:
+    if ended.how == "exited":
+        return f"exited with status {ended.exit_code}"
+    return "was stopped" if ended.how == "stopped" else "is gone: it was lost with its host or its workspace"

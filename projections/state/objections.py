@@ -1,0 +1,58 @@
+"""Which events may come next. The same check guards an append and a replay."""
+
+from deadreckon.projections.state import forking, operation, rewinding
+from deadreckon.projections.state.task import Task
+from deadreckon.schemas import events as ev
+
+
+def _fenced(epoch: int) -> str:
+    return f"FENCED: lease {epoch} is not the current one"
+
+
+def objection(task: Task, body: ev.Body) -> str | None:
+    """Why this event cannot come next, or None if it can. `evolve` accepts whatever passes."""
+    if task.erasure is not None or isinstance(body, ev.TaskErased):
+        return "nothing follows an erasure" if task.erasure else None
+    if isinstance(body, ev.TaskSubmitted) == bool(task.prompt_hash) and not isinstance(body, ev.ChainRepaired):
+        return "a task is submitted once, by its first event"
+    if (snapshot := getattr(body, "snapshot", None)) is not None and snapshot.generation != task.generation:
+        return "its snapshot was begun before a clean-up, and may rely on what that removes"
+    match body:  # the frequent ones first
+        case ev.AttemptStarted() if not task.holds(body.epoch):
+            return _fenced(body.epoch)
+        case ev.AttemptStarted() if body.op in task.lost:
+            return f"the arguments of {body.op} are lost"
+        case ev.OperationEvent():
+            op = task.operations.get(body.op)
+            return operation.objection(op, body) if op else f"there is no {body.op}"
+        case ev.ModelReplied() if body.seen < task.rewound_n:
+            return "it answers a request from before a rewind"
+        case ev.ModelReplied() if body.turn <= task.turns or any(i.op in task.operations for i in body.intents):
+            return f"turn {body.turn} is already answered"
+        case ev.ModelReplied():
+            return None
+        case ev.CallIntended() | ev.StepRecorded() | ev.ProgramFinished() if not task.setup.own_loop:
+            return "the task has no loop of its own"
+        case ev.CallIntended() | ev.StepRecorded() if body.name in task.calls or body.name in task.steps:
+            return f"the name {body.name!r} is taken"
+        case ev.HistoryInherited() | ev.TaskForked():
+            return forking.objection(task, body)
+        case ev.TaskRewound():
+            return "a worker has it" if task.lease or task.in_flight else rewinding.objection(task, body.to)
+        case ev.SnapshotPinned() if body.at not in task.snapshots:
+            return f"event {body.at} has no snapshot"
+        case ev.RecoveryFinished() | ev.LeaseReleased() | ev.LeaseExpired() if not task.holds(body.epoch):
+            return _fenced(body.epoch)
+        case ev.LeaseRegained() if not task.may_regain(body.epoch):
+            return _fenced(body.epoch)
+        case ev.LeaseAcquired() if task.lease is not None or body.epoch <= task.epoch:
+            return f"lease {body.epoch} cannot follow lease {task.epoch}"
+        case ev.UndoRequested() if body.op in task.operations or body.undoes not in task.operations:
+            return f"{body.op} cannot undo {body.undoes}"
+        case ev.RevokeRequested() | ev.CallIntended() if body.op in task.operations:
+            return f"there is a {body.op} already"
+        case ev.LeaseAcquired() if task.hold is not None:
+            return "the task is held"
+        case ev.JobEnded() | ev.StopRequested() if body.job is not None and body.job not in task.jobs:
+            return f"there is no {body.job}"
+    return None

@@ -1,0 +1,360 @@
+"""Operations: their states, their attempts, and what is known about them."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.contracts import Contract
+from deadreckon.schemas.values import Clock, Image, Payload
+
+State = Literal["intended", "attempted", "confirmed", "failed", "unknown", "cancelled"]
+AttemptState = Literal["open", "succeeded", "refused", "lost", "absent"]
+
+BY_HAND = "hand"
+"""In `undone_by`, in place of an operation's id."""
+
+TRANSITIONS: dict[State, frozenset[State]] = {
+    "intended": frozenset({"attempted", "cancelled"}),
+    # Back to intended after a refusal that invites a retry, such as a 429.
+    "attempted": frozenset({"confirmed", "failed", "unknown", "intended"}),
+    "unknown": frozenset({"confirmed", "failed", "attempted"}),
+    "failed": frozenset({"confirmed"}),
+    "confirmed": frozenset(),
+    "cancelled": frozenset(),
+}
+
+
+class Attempt(Struct, gc=False):
+    number: int
+    started_at: float
+    epoch: int
+    worker: str
+    contract: Contract
+    outcome: AttemptState = "open"
+    reason: str = ""
+    ended_at: float | None = None
+    over_at: float | None = None
+    """When its code was known to have stopped. Until then it may still send."""
+    retry_after: float | None = None
+    clock: Clock | None = None
+    over_clock: Clock | None = None
+    lookups_before_over: int = 0
+    """How many its operation had had by `over_at`."""
+
+
+class Lookup(Struct, frozen=True):
+    started_at: float
+    ended_at: float
+    found: int
+    error: str | None
+    retry_after: float | None
+    after_attempt: int
+    after_verdict: bool
+    clock: Clock | None = None
+
+
+class Evidence(Struct, frozen=True):
+    at: float
+    kind: str
+    actor: str
+    text: str
+
+
+class Approval(Struct, frozen=True):
+    approver: str
+    revision: int
+    expires_at: float
+    granted_at: float = 0.0
+
+
+class Operation(Struct, gc=False):
+    id: str
+    key: str
+    tool: str
+    args: Payload
+    actor: str
+    intended_at: float
+    turn: int | None = None
+    repeat_of: str | None = None
+    repeats: str | None = None
+    """The operation for whose sake the repeat guard refused it."""
+    undoes: str | None = None
+    undone_by: str | None = None
+    revokes: bool = False
+    """It withdraws the tool's access, and is no call of the tool."""
+    name: str | None = None
+    """What the task's own loop calls it."""
+    digest: str = ""
+    guarded: bool = True
+    owner: str | None = None
+    """The task that it was inherited from, which alone may attempt or undo it."""
+    state: State = "intended"
+    changed_at: float = 0.0
+    changed_n: int = 0
+    intended_n: int = 0
+    claimed_n: int = 0
+    """The position of its last claim."""
+    claim_request: str | None = None
+    """The id of the command that made that claim, if a worker outside did."""
+    reason: str = ""
+    fingerprint: str | None = None
+    aliases: tuple[str, ...] = ()
+    defaults: Payload | None = None
+    set_back: float = 0.0
+    """By how much clocks have been set back since its first attempt. Its key is that much older than it seems."""
+    attempts: list[Attempt] = field(default_factory=list)
+    lookups: list[Lookup] = field(default_factory=list)
+    evidence: list[Evidence] = field(default_factory=list)
+    receipt: Payload | None = None
+    images: tuple[Image, ...] = ()
+    by_word_alone: bool = False
+    """A person confirmed it and gave no receipt, so their note stands in for one."""
+    changes_kept: bool = False
+    """It was cut off, and a person chose to keep what it had done to the workspace."""
+    printed: Payload | None = None
+    order: ev.Order | None = None
+    asked: bool = False
+    look_now: bool = False
+    lookups_cut_off: int = 0
+    request: ev.ApprovalRequested | None = None
+    requested_at: float = 0.0
+    approval: Approval | None = None
+    retry_allowed: bool = False
+    halted: bool = False
+    """A stop, a denial or an accepted doubt forbids further attempts, short of a person's retry."""
+    resolved_by: str | None = None
+    doubt_accepted: bool = False
+    duplicates_seen: int = 0
+    """How many duplicates a person has taken note of."""
+    told: str | None = None
+    """The result that the model gets. It never changes; later news comes as a note."""
+    told_error: bool = False
+    told_n: int = 0
+
+    @property
+    def by_person(self) -> bool:
+        return self.undoes is not None or self.revokes
+
+    @property
+    def title(self) -> str:
+        return f"{'undo of ' if self.undoes else 'revoke of ' if self.revokes else ''}{self.tool}"
+
+    @property
+    def external(self) -> bool:
+        for attempt in self.attempts:  # noqa: SIM110  (a generator takes four times as long)
+            if attempt.contract.effect == "external":
+                return True
+        return False
+
+    @property
+    def lost_attempts(self) -> list[Attempt]:
+        return [attempt for attempt in self.attempts if attempt.outcome == "lost"]
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether an attempt before the current one may have acted outside."""
+        return self.external and any(
+            attempt.outcome in ("lost", "succeeded")
+            for attempt in (self.attempts[:-1] if self.state == "attempted" else self.attempts)
+        )
+
+    @property
+    def under_one_key(self) -> bool:
+        """Whether every attempt began while the service honoured the first one's key."""
+        first = self.attempts[0].started_at - self.set_back
+        return all(a.contract.key_ttl is not None and a.started_at < first + a.contract.key_ttl for a in self.attempts)
+
+    @property
+    def duplicates(self) -> int:
+        """How many effects beyond the first there is evidence of."""
+        if len(self.attempts) < 2 and not self.lookups:
+            return 0
+        if not self.external or self.owner is not None:  # its owner answers for them
+            return 0
+        returned = 1 if self.under_one_key else sum(attempt.outcome == "succeeded" for attempt in self.attempts)
+        return max(1, returned, *(lookup.found for lookup in self.lookups)) - 1
+
+
+def target_state(op: Operation, body: ev.OperationEvent) -> State | None:
+    """The state that this event moves the operation to, if it moves it."""
+    match body:
+        case ev.AttemptStarted():
+            return "attempted"
+        case ev.AttemptRefused():
+            return "unknown" if op.in_doubt else "intended"
+        case ev.OperationResolved(verdict="happened") if op.duplicates:
+            return None if op.state == "confirmed" else "confirmed"  # a person takes note of the duplicate
+        case ev.OperationConfirmed() | ev.OperationResolved(verdict="happened"):
+            return "confirmed"
+        case ev.OperationFailed() | ev.OperationResolved(verdict="not-happened", retry=False):
+            return "failed"
+        case ev.OperationUnknown():
+            return "unknown"
+        case ev.OperationCancelled():
+            return "cancelled"
+        case ev.ApprovalDenied() if op.state == "intended":
+            return "cancelled"
+    return None
+
+
+def objection(op: Operation, body: ev.OperationEvent) -> str | None:
+    """Why this event cannot follow, or None if it can."""
+    target = target_state(op, body)
+    if target is not None and target not in TRANSITIONS[op.state]:
+        return f"{op.id} cannot go from {op.state} to {target}"
+    match body:
+        case ev.AttemptStarted() if op.owner is not None:
+            return f"{op.id} is inherited, and only {op.owner} may attempt it"
+        case ev.AttemptStarted() if body.attempt != len(op.attempts) + 1:
+            return f"{op.id} has had {len(op.attempts)} attempts, so attempt {body.attempt} is not the next"
+        case ev.EvidenceRecorded() if not 1 <= body.attempt <= len(op.attempts):
+            return f"{op.id} has no attempt {body.attempt}"
+        case ev.OperationFailed() if op.state == "attempted" and op.in_doubt:
+            return f"UNKNOWN-STAYS: a refusal of the retry of {op.id} says nothing about its earlier attempts"
+        case ev.OperationResolved() if op.state not in ("unknown", "failed") and not op.duplicates:
+            return f"{op.id} is {op.state}, so there is nothing to resolve"
+        case ev.UndoneByHand() if op.state != "confirmed":
+            return f"{op.id} is {op.state}, so there is nothing to undo"
+        case ev.StepOrdered() | ev.LookupFinished() | ev.DoubtCarried() if not op.attempts:
+            return f"{op.id} was never attempted"
+    return None
+
+
+def evolve(op: Operation, body: ev.OperationEvent, at: float, actor: str, worker: str, clock: Clock | None) -> None:
+    target = target_state(op, body)
+    _record(op, body, at, actor, worker, clock)
+    if target is not None:
+        op.state, op.changed_at, op.order = target, at, None
+        op.asked = op.retry_allowed = False
+        op.request = None
+
+
+def _record(op: Operation, body: ev.OperationEvent, at: float, actor: str, worker: str, clock: Clock | None) -> None:
+    def note(kind: str, text: str) -> None:
+        op.evidence.append(Evidence(at, kind, actor, text))
+
+    match body:
+        case ev.AttemptStarted():
+            op.attempts.append(Attempt(body.attempt, at, body.epoch, worker, body.contract, clock=clock))
+            if body.attempt == 1:
+                op.aliases, op.defaults = body.aliases, op.defaults or body.defaults
+            op.fingerprint, op.reason = body.fingerprint, ""
+        case ev.AttemptRefused():
+            _end_attempt(op, "refused", at, clock, body.reason, retry_after=body.retry_after)
+            note("refusal", f"attempt {len(op.attempts)} was refused: {body.reason}")
+        case ev.OperationConfirmed():
+            _end_attempt(op, "succeeded", at, clock, "")
+            if op.state == "unknown" and body.evidence is None and op.attempts:  # under a lease that was regained
+                op.attempts[-1].outcome = "succeeded"
+            op.receipt, op.reason, op.images = body.receipt, body.evidence or "", body.images
+            if body.evidence:
+                note("verdict", body.evidence)
+        case ev.OperationFailed():
+            if op.state == "unknown":
+                note("verdict", body.reason)
+            _end_attempt(op, "refused", at, clock, body.reason)
+        case ev.OperationUnknown():
+            _end_attempt(op, "lost", at, clock, body.reason, over=body.over, retry_after=body.retry_after)
+            note("lost", f"attempt {len(op.attempts)}: {body.reason}")
+        case ev.OperationCancelled():
+            op.reason, op.repeats = body.reason, body.repeats
+        case ev.OperationResolved():
+            _resolve(op, body, actor)
+            note("person", op.reason)
+        case ev.UndoneByHand():
+            op.undone_by, op.duplicates_seen = op.undone_by or BY_HAND, op.duplicates
+            note("person", f"{actor} undid it by hand: {body.note}")
+        case ev.DoubtCarried():
+            op.doubt_accepted = True
+        case ev.EvidenceRecorded(kind="output"):
+            op.printed = body.content
+        case ev.EvidenceRecorded():
+            _learn_late(op, body, at, clock)
+            note(f"late_{body.kind}", f"attempt {body.attempt} ended with this {body.kind}: {body.content.text[:500]}")
+        case ev.StepOrdered():
+            op.order = body.step
+            op.asked = op.asked or body.step == "ask"
+        case ev.LookupFinished():
+            place = len(op.attempts), op.state in ("confirmed", "failed"), clock
+            op.lookups.append(Lookup(body.started.timestamp(), at, body.found, body.error, body.retry_after, *place))
+            op.order, op.look_now, op.lookups_cut_off = None, False, 0
+            if body.receipts and op.receipt is None:
+                op.receipt = body.receipts[0]
+            seen = ", ".join(receipt.text[:200] for receipt in body.receipts) or "nothing"
+            note("lookup", f"the lookup failed: {body.error}" if body.error else f"the lookup found {seen}")
+        case ev.ApprovalRequested():
+            op.request, op.requested_at, op.approval = body, at, None
+            op.defaults = op.defaults or body.defaults
+        case ev.ApprovalGranted():
+            op.request, op.approval = None, Approval(actor, body.revision, body.expires.timestamp(), at)
+            note("approval", _with_note(f"approved by {actor}", body.note))
+        case ev.ApprovalDenied():
+            op.request, op.approval, op.halted, op.retry_allowed = None, None, True, False
+            op.reason = _with_note(f"denied by {actor}", body.note)
+            note("denial", op.reason)
+
+
+def _with_note(text: str, note: str) -> str:
+    return f"{text}: {note}" if note else text
+
+
+def _end_attempt(
+    op: Operation,
+    outcome: AttemptState,
+    at: float,
+    clock: Clock | None,
+    reason: str,
+    *,
+    over: bool = True,
+    retry_after: float | None = None,
+) -> None:
+    op.reason = reason
+    if op.state != "attempted":
+        return
+    attempt = op.attempts[-1]
+    attempt.ended_at, attempt.reason, attempt.retry_after = at, reason, retry_after
+    if attempt.outcome == "open":  # evidence may have come before the commit
+        attempt.outcome = outcome
+    if over and attempt.over_at is None:
+        note_over(op, attempt, at, clock)
+
+
+def note_over(op: Operation, attempt: Attempt, at: float, clock: Clock | None) -> None:
+    attempt.over_at, attempt.over_clock, attempt.lookups_before_over = at, clock, len(op.lookups)
+
+
+def _learn_late(op: Operation, body: ev.EvidenceRecorded, at: float, clock: Clock | None) -> None:
+    attempt = op.attempts[body.attempt - 1]
+    note_over(op, attempt, at, clock)
+    if not op.external:
+        return  # ONE-COMMIT: such a result is worth nothing without the files that it describes
+    if body.kind == "receipt":
+        attempt.outcome = "succeeded"
+        op.receipt = op.receipt or body.content
+    elif body.kind == "refusal":
+        attempt.outcome = "refused"
+
+
+def _resolve(op: Operation, body: ev.OperationResolved, actor: str) -> None:
+    op.resolved_by, op.order, op.request = actor, None, None
+    op.reason = _with_note(f"{actor} resolved it as {body.verdict}", body.note)
+    op.retry_allowed, op.duplicates_seen = body.retry, op.duplicates
+    if body.verdict == "happened":
+        op.by_word_alone = op.receipt is None and body.receipt is None
+        op.receipt = op.receipt or body.receipt or Payload(op.reason)
+    elif body.verdict == "unknown":
+        op.doubt_accepted = op.halted = True
+    else:
+        for attempt in op.lost_attempts:
+            attempt.outcome = "absent"
+        if body.retry:
+            op.halted = op.doubt_accepted = op.asked = False
+
+
+def cast_doubt(op: Operation, attempt: Attempt, at: float, actor: str) -> None:
+    """Suppose an attempt that a gap in the log may hide."""
+    op.attempts.append(attempt)
+    op.state, op.changed_at, op.reason = "unknown", at, attempt.reason
+    op.order, op.request, op.retry_allowed = None, None, False
+    op.evidence.append(Evidence(at, "lost", actor, attempt.reason))

@@ -1,0 +1,110 @@
+"""Memory as it was at an earlier position, and what the model is told when it is taken back there."""
+
+from bisect import bisect_right
+
+from msgspec.structs import replace
+
+from deadreckon.projections.state import memory
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Moment, Task
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.wording import counted
+
+
+def keep_moment(task: Task) -> None:
+    """Note where memory stands, if that has changed."""
+    last = task.moments[-1] if task.moments else None
+    if (
+        last is None
+        or last.memory is not task.memory
+        or (last.length, last.unread_length) != (len(task.memory), len(task.unread))
+        or last.compaction is not task.compaction
+        or last.answer is not task.answer
+    ):
+        lists = task.memory, len(task.memory), task.unread, len(task.unread)
+        task.moments.append(Moment(task.n, *lists, task.compaction, task.answer, task.retold))
+
+
+def objection(task: Task, n: int) -> str | None:
+    """Why the task cannot be brought back to this position."""
+    if task.setup.own_loop:
+        return f"the memory of {task.id} is its program's own, so it cannot be taken back. `restore` gives its files"
+    if n > task.n:
+        return f"{task.id} has {counted(task.n, 'event')}, so there is no event {n}"
+    if not task.moments or n < task.moments[0].n:
+        earlier = f". For an earlier point, fork {task.origin.task}" if task.origin else ""
+        return f"{task.id} has no memory of its own at event {n}{earlier}"
+    if (at := files_position(task, n)) is not None and task.snapshots[at].expired:
+        later = next((n for n, kept in task.snapshots.items() if n > at and not (kept.expired or kept.saved)), None)
+        instead = f". The next that are kept are at event {later}" if later else ""
+        return f"{task.id}: the files of event {n} have expired{instead}"
+    return None
+
+
+def files_position(task: Task, n: int) -> int | None:
+    """The commit that holds the files as of this event. Before the first, they were as that one found them."""
+    commits = [at for at, kept in task.snapshots.items() if not kept.saved]
+    return commits[max(0, bisect_right(commits, n) - 1)] if commits else None
+
+
+def recall(task: Task, n: int) -> Moment:
+    """Memory at this position, with no call left open. A reply that had no result yet is left out, to be asked anew."""
+    moment = task.moments[bisect_right(task.moments, n, key=lambda each: each.n) - 1]
+    entries, retold = moment.memory[: moment.length], moment.retold
+    if entries and isinstance(reply := entries[-1], ev.ModelReplied):
+        calls = [task.operations[intent.op] for intent in reply.intents]
+        late = [op for op in calls if op.id not in retold and not 0 < op.told_n <= n]
+        if late and len(late) == len(calls):
+            entries.pop()
+        else:
+            retold = retold | {op.id: _in_place_of_result(op) for op in late}
+    return replace(
+        moment, memory=entries, length=len(entries), unread=moment.unread[: moment.unread_length], retold=retold
+    )
+
+
+def _in_place_of_result(op: Operation) -> str:
+    if not op.external:
+        return "Not run: you were taken back to before this call."
+    return f"You were taken back to before the result of {op.id}. The note that follows says what became of it."
+
+
+def outside_since(task: Task, n: int) -> list[Operation]:
+    """Outside actions of which memory at this position has no news, or only old news."""
+    return [
+        op
+        for op in task.operations.values()
+        if op.external and op.undoes is None and (op.changed_n > n or op.state in ("attempted", "unknown"))
+    ]
+
+
+def can_undo(task: Task, op: Operation) -> bool:
+    contract = task.contracts.get(op.tool)
+    stands = op.state == "confirmed" and op.undone_by is None and not op.by_person
+    return stands and contract is not None and contract.undo
+
+
+def note(task: Task, n: int) -> str:
+    since = outside_since(task, n)
+    settled = [op for op in since if op.state not in ("attempted", "unknown")]
+    left_out = {op.id for op in settled[: -memory.DIGEST_CONFIRMED]}
+    lines = [f"- {memory.call_text(op)}: {fate(task, op)}" for op in since if op.id not in left_out]
+    lines += [f"- and {len(left_out)} earlier outside actions"] if left_out else []
+    what = "memory and workspace" if task.setup.has_workspace else "memory"
+    opening = f"A person took your {what} back to this point."
+    if not lines:
+        return f"{opening} Nothing was done outside since then."
+    return f"{opening} The outside world was not taken back. Since this point:\n" + "\n".join(lines)
+
+
+def fate(task: Task, op: Operation) -> str:
+    if op.state in ("attempted", "unknown"):
+        return "outcome unknown; do not repeat it"
+    if op.state != "confirmed":
+        return "did not happen"
+    if op.undone_by is not None:
+        return f"happened, and was undone by {op.undone_by}"
+    if op.attempts[-1].contract.repeatable:
+        return "was run; whatever it did outside the workspace stands"
+    undo = "a person can undo it" if can_undo(task, op) else "it has no undo"
+    return f"DONE and still stands; {undo}; receipt {memory.receipt_text(op)}"

@@ -1,0 +1,325 @@
+"""A task's state: everything that its events say."""
+
+from msgspec import Struct, field
+
+from deadreckon.projections.state.operation import Operation
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.contracts import Contract, Reach
+from deadreckon.schemas.envelope import Event
+from deadreckon.schemas.values import FilesChoice, GitState, Payload, Policy, Setup, Snapshot, Usage
+
+
+class Lease(Struct):
+    epoch: int
+    worker: str
+    ready: bool = False
+    program: bool = False
+    follows_path: bool = False
+    n: int = 0
+    """The position at which it was taken."""
+
+
+class Said(Struct, frozen=True, gc=False):
+    """Words for the model: a person's, or a note from deadreckon."""
+
+    n: int
+    content: Payload
+    by_person: bool
+
+
+class Compaction(Struct, frozen=True):
+    keep_from: int
+    recap: Payload
+
+
+class Moment(Struct, frozen=True, gc=False):
+    """Memory from event `n` until the next moment. Both lists only grow, so moments can share them."""
+
+    n: int
+    memory: list[Said | ev.ModelReplied]
+    length: int
+    unread: list[Said]
+    unread_length: int
+    compaction: Compaction | None
+    answer: Payload | None
+    retold: dict[str, str]
+
+
+class Job(Struct):
+    id: str
+    op: str
+    host: str
+    command: str
+    stop_requested: bool = False
+    ended: ev.JobEnded | None = None
+    ended_at: float | None = None
+
+
+class Kept(Struct):
+    snapshot: Snapshot
+    at: float
+    saved: bool = False
+    """It holds what a restore replaced, and was never the task's commit."""
+    pinned: bool = False
+    expired: bool = False
+
+
+class Withdrawal(Struct):
+    """After `stop --all`, only the lease that was under way gets keys and credentials, to record what it had begun."""
+
+    epoch: int
+    credential_seconds: float | None
+    last_access_at: float | None
+    """None while that lease lasts."""
+
+
+class Spent(Struct):
+    """Over all restarts. A rewind gives nothing back."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cached_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    cost: float | None = None
+    """Of the replies that have a price."""
+
+    def add(self, usage: Usage) -> None:
+        self.input_tokens += usage.input_tokens
+        self.output_tokens += usage.output_tokens
+        self.cached_tokens += usage.cached_tokens
+        self.cache_write_tokens += usage.cache_write_tokens
+        self.reasoning_tokens += usage.reasoning_tokens
+        if usage.cost is not None:
+            self.cost = round((self.cost or 0.0) + usage.cost, 10)
+
+
+class Asking(Struct):
+    """How the model has been answering since a person last resumed the task, wrote to it or took it back."""
+
+    since: int = 0
+    """The length of memory then."""
+    cut_short_turns: int = 0
+    discarded: list[ev.ReplyDiscarded] = field(default_factory=list)
+    """Since its last usable reply."""
+    compacted: bool = False
+    """Since its last usable reply."""
+    unpriced: bool = False
+    """Its last reply came with no cost."""
+    circled: ev.ModelCircled | None = None
+    circled_at: int = 0
+    """The length of memory then."""
+
+    @property
+    def needs_person(self) -> bool:
+        return self.circled is not None and self.circled.ask
+
+
+class Program(Struct):
+    """What is known of a task's own loop, beside its calls and steps."""
+
+    command: str | None = None
+    on_demand: bool = False
+    path: dict[int, str] = field(default_factory=dict)
+    """By position, the steps and the calls with an effect that no cleanly ended block has closed."""
+    left: ev.PathLeft | None = None
+    positions: dict[str, int] = field(default_factory=dict)
+    """Of each recorded value."""
+    failures: dict[str, list[ev.StepFailed]] = field(default_factory=dict)
+    steps_under_way: dict[str, bool] = field(default_factory=dict)
+    """For each, whether its block has failed, so that it was not cut off."""
+
+
+class Revision(Struct, frozen=True):
+    number: int
+    cause: str
+
+
+class Stray(Struct, frozen=True):
+    """A stored message that does not continue the chain."""
+
+    seq: int
+    reason: str
+    event: Event | None
+
+
+class Task(Struct):
+    id: str
+
+    # The chain.
+    n: int = 0
+    seq: int = 0
+    hash: str = ""
+    messages: int = 0
+    """How many the stream should have, strays included."""
+    strays: list[Stray] = field(default_factory=list)
+    skipped: list[int] = field(default_factory=list)
+    foreign: str | None = None
+    """The first event that this release cannot read."""
+    requests: set[str] = field(default_factory=set)
+    clocks: dict[str, float] = field(default_factory=dict)
+    """The last offset of each boot that has written to it."""
+
+    # What was asked, and how it stands.
+    owner: str = ""
+    prompt: Payload = Payload("")
+    prompt_hash: str = ""
+    setup: Setup = Setup(model="")
+    created_at: float = 0.0
+    updated_at: float = 0.0
+    answer: Payload | None = None
+    stopped: bool = False
+    failure: ev.TaskFailed | None = None
+    stall: ev.TaskStalled | None = None
+    closed: bool = False
+    hold: ev.TaskHeld | None = None
+    era: int = 0
+    """The epoch of its last hold."""
+    lost: set[str] = field(default_factory=set)
+    """Operations that stand for calls which the log has lost. They have no arguments, so none is attempted."""
+    erasure: Event | None = None
+    origin: ev.Origin | None = None
+    forking: bool = False
+    """Its inheritance is not whole yet."""
+    paused: bool = False
+    """After a rewind or a fork, the model is not asked until a person resumes the task or sends it a message."""
+    going_back: bool = False
+    files_may_be_ahead: bool = False
+    """Events were lost since the workspace was last recovered."""
+    """The files of a rewind or a fork are not in place yet."""
+
+    # Who works on it, and with what.
+    epoch: int = 0
+    lease: Lease | None = None
+    lapsed: Lease | None = None
+    """A program's lease that expired, while no other has been taken."""
+    last_worker: str = ""
+    lease_ended_at: float = 0.0
+    withdrawal: Withdrawal | None = None
+    released: bool = True
+    """False from the moment that a lease is taken until one is given back in good order."""
+    recovery_wanted: bool = False
+    contracts: dict[str, Contract] = field(default_factory=dict)
+    reach: dict[str, Reach] = field(default_factory=dict)
+    definitions: Payload | None = None
+    policy: Policy = Policy()
+    revision: int = 1
+    revised: dict[str | None, Revision] = field(default_factory=dict)
+    """The last revision that bore on each tool, and under None the last that bore on all."""
+    shapes: dict[str, str] = field(default_factory=dict)
+    withheld: dict[str, ev.LooseningWithheld] = field(default_factory=dict)
+    accepted: dict[str, str | None] = field(default_factory=dict)
+    """The digests of the loosenings that a person has accepted."""
+
+    # Memory.
+    memory: list[Said | ev.ModelReplied] = field(default_factory=list)
+    unread: list[Said] = field(default_factory=list)
+    compaction: Compaction | None = None
+    retold: dict[str, str] = field(default_factory=dict)
+    """What stands in memory for results that a rewind went back past, by operation."""
+    moments: list[Moment] = field(default_factory=list)
+    rewound_n: int = 0
+    """The position of the last rewind."""
+    turns: int = 0
+    """All that were taken. A rewind gives none back."""
+    forgotten_turns: int = 0
+    spent: Spent = field(default_factory=Spent)
+    asking: Asking = field(default_factory=Asking)
+    outage: ev.ModelUnavailable | None = None
+    context_tokens: int = 0
+    """The size of the next request: what the provider last counted, and an estimate of what came since."""
+    only_grew: bool = False
+    """Whether the next request is one that the provider accepted, with more messages."""
+
+    # What the task's own loop has recorded, by name.
+    calls: dict[str, Operation] = field(default_factory=dict)
+    steps: dict[str, ev.StepRecorded] = field(default_factory=dict)
+    program: Program = field(default_factory=Program)
+
+    # The workspace.
+    workspace_path: str | None = None
+    snapshot: Snapshot | None = None
+    workspace_epoch: int = 0
+    """The lease that last took over a folder."""
+    committed_at: float = 0.0
+    snapshot_epoch: int = 0
+    snapshot_at: float = 0.0
+    snapshots: dict[int, Kept] = field(default_factory=dict)
+    """Every move of the pointer, and every save before a restore, by position."""
+    git: tuple[int, GitState] | None = None
+    """The last state that Git reconstruction can reach, and its position."""
+    generation: int = 0
+    retired: set[str] = field(default_factory=set)
+    """Packs that the janitor is removing."""
+    pack_bytes: int = 0
+    uncommitted: list[Operation] = field(default_factory=list)
+    """Operations that may have changed files since the last commit."""
+    question: ev.WorkspaceQuestioned | None = None
+    files_choice: FilesChoice | None = None
+
+    # The ledger. The smaller collections index `operations`, so that no decision has to scan it.
+    operations: dict[str, Operation] = field(default_factory=dict)
+    last_op: int = 0
+    batch: list[Operation] = field(default_factory=list)
+    open: dict[str, Operation] = field(default_factory=dict)
+    active: dict[str, Operation] = field(default_factory=dict)
+    """The open ones, less the doubts that the task carries and that only a person or late evidence can settle."""
+    watched: dict[str, Operation] = field(default_factory=dict)
+    """Settled operations that late evidence may still bear on."""
+    unverified: dict[str, Operation] = field(default_factory=dict)
+    """Plainly confirmed operations whose lookup is asked once, when the exchange ends."""
+    by_fingerprint: dict[str, list[Operation]] = field(default_factory=dict)
+    jobs: dict[str, Job] = field(default_factory=dict)
+
+    @property
+    def exists(self) -> bool:
+        return self.seq > 0
+
+    @property
+    def readable(self) -> bool:
+        """Whether this release knows all that has happened, and so may act."""
+        return not self.strays and self.foreign is None and self.erasure is None and not self.forking
+
+    @property
+    def exchange_over(self) -> bool:
+        return self.answer is not None or self.stopped or self.failure is not None
+
+    @property
+    def running_jobs(self) -> list[Job]:
+        return [job for job in self.jobs.values() if job.ended is None]
+
+    @property
+    def in_flight(self) -> list[Operation]:
+        return [op for op in self.active.values() if op.state == "attempted"]
+
+    @property
+    def unsettled(self) -> list[Operation]:
+        """Operations that are in flight or unknown."""
+        return [op for op in self.open.values() if op.state != "intended"]
+
+    def become(self, other: "Task") -> None:
+        """In place, since services keep hold of a task's state."""
+        for name in self.__struct_fields__:
+            setattr(self, name, getattr(other, name))
+
+    def holds(self, epoch: int) -> bool:
+        return (lease := self.lease) is not None and lease.epoch == epoch
+
+    def may_regain(self, epoch: int) -> bool:
+        return self.lapsed is not None and self.lapsed.epoch == self.epoch == epoch and self.hold is None
+
+    def has_access(self, epoch: int) -> bool:
+        """Whether this lease may use the task's store."""
+        return self.holds(epoch) and (self.withdrawal is None or self.withdrawal.epoch == epoch)
+
+    def op_id(self, ahead: int = 1) -> str:
+        return f"op-{self.last_op + ahead}"
+
+    def snapshot_position(self, n: int) -> int | None:
+        """The position of the snapshot that holds the files as of event `n`."""
+        if n in self.snapshots:
+            return n
+        return next((at for at, kept in reversed(self.snapshots.items()) if at <= n and not kept.saved), None)
+
+    def note(self, text: str) -> None:
+        self.unread.append(Said(self.n, Payload(text), by_person=False))

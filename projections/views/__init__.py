@@ -1,0 +1,1 @@
+"""A task as people and SQL see it."""

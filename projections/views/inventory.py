@@ -1,0 +1,249 @@
+"""Every connection that leaves the recovery boundary, and what nobody has said about it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from deadreckon.projections.decide import authority
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.views import routes
+from deadreckon.projections.views.provenance import Provenance
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.contracts import Contract, Reach, Route
+from deadreckon.schemas.values import Policy, Sandbox
+from deadreckon.schemas.wording import counted
+
+VERSION = 1
+INSIDE = "workspace"
+"""The resource of a tool that reaches nothing outside."""
+_ERASE = "To remove a task from it: deadreckon erase ID"
+
+Kind = Literal["tool", "commands", "network", "shared_folder", "secret", "account", "model", "store", "log"]
+
+
+class Connection(Struct, frozen=True, kw_only=True):
+    kind: Kind
+    name: str
+    resource: str | None
+    permits: str
+    revoked_by: str | None
+    activity_log: str | None
+    reversible: bool | None
+    """None if nobody has said, or if it only reads."""
+    route: Route | None
+    undeclared: list[str]
+    """The options that it lacks."""
+    notes: list[str] = []
+    used: dict[str, str] | None = None
+    """The task's attempted operations through it, with their states. None where the log cannot tell."""
+    events: list[int] = []
+
+
+class Inventory(Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    task: str | None
+    connections: list[Connection]
+    undeclared: int
+    caveats: list[str]
+
+
+class Account(Struct, frozen=True):
+    name: str
+    signs: list[str]
+    """The names of the variables and files that show it."""
+
+
+class Surroundings(Struct, frozen=True, kw_only=True):
+    """What a machine's settings and environment say, and no log records."""
+
+    declared: Mapping[str, Reach]
+    secrets: Sequence[str]
+    accounts: Sequence[Account]
+    model_server: str | None
+    store: str
+    log: str
+
+
+class Equipment(Struct, frozen=True, kw_only=True):
+    contracts: Mapping[str, Contract]
+    """Of the user's tools."""
+    reach: Mapping[str, Reach]
+    commands_leave: bool
+    """Whether there are commands, and they can change more than the workspace."""
+    sandbox: Sandbox | None
+    model: str | None
+    policy: Policy
+    actor: str
+
+
+def _connection(kind: Kind, name: str, reach: Reach, *notes: str, changes: bool = True) -> Connection:
+    lacking = [option for option in ("resource", "revoked_by", "activity_log") if not getattr(reach, option)]
+    return Connection(
+        kind=kind,
+        name=name,
+        resource=reach.resource,
+        revoked_by=reach.revoked_by,
+        activity_log=reach.activity_log,
+        permits=reach.permits or ("change" if changes else "read"),
+        reversible=reach.reversible,
+        route=routes.route(Contract(), reach) if changes else None,
+        undeclared=[*lacking, *(["reversible"] if changes and reach.reversible is None else [])],
+        notes=list(notes),
+    )
+
+
+def _tool(name: str, contract: Contract, reach: Reach, equipment: Equipment) -> Connection | None:
+    changes = contract.effect == "external"
+    if not changes and (reach.resource or (INSIDE if contract.effect == "workspace" else None)) == INSIDE:
+        return None
+    if reach.revoke:
+        command = f"deadreckon revoke ID {name}"
+        reach = replace(reach, revoked_by=f"{reach.revoked_by}; {command}" if reach.revoked_by else command)
+    if reach.reversible is None and contract.undo:
+        reach = replace(reach, reversible=True)
+    notes = ["It has an undo."] if contract.undo else []
+    if not authority.may_use(equipment.policy, equipment.actor, name):
+        notes.append(f"The policy does not let {equipment.actor} use it.")
+    elif contract.approval or authority.needs_approval(equipment.policy, name):
+        notes.append("Each call needs an approval.")
+    if not changes and reach.resource is None:
+        notes.append(f'If it reaches nothing outside, say resource="{INSIDE}".')
+    found = _connection("tool", name, reach, *notes, changes=changes)
+    return found if contract.declared else replace(found, undeclared=["effect", *found.undeclared])
+
+
+def _others(equipment: Equipment, here: Surroundings) -> Iterator[Connection]:
+    def known(kind: Kind, name: str, facts: Reach, *notes: str) -> Connection:
+        said = {
+            option: value for option, value in asdict(here.declared.get(name, Reach())).items() if value is not None
+        }
+        return _connection(kind, name, replace(facts, **said), *notes)
+
+    if equipment.commands_leave:
+        sandbox = equipment.sandbox
+        if sandbox is None:
+            reach = Reach("this machine and its network", permits="whatever the worker's user can do")
+            yield known("commands", "commands", reach, "The sandbox is off. Turn it on with --sandbox.")
+        elif sandbox.sealed:
+            reach = Reach("the network or shared folders", permits="what the pool's sandbox lets through")
+            yield known("commands", "commands", reach, "The log does not have the terms of that sandbox.")
+        elif sandbox.network:
+            reach = Reach("every host that this machine reaches, loopback included", permits="connect, from commands")
+            yield known("network", "network", reach)
+        for folder in sandbox.shared if sandbox else ():
+            reach = Reach(folder, permits="read, write and delete, from commands", route="restore_separately")
+            yield known("shared_folder", folder, reach, "No snapshot holds it.")
+    for name in here.secrets:
+        reach = Reach(f"whatever accepts {name}", permits="act as its owner", reversible=False, route="rotate_secret")
+        yield known("secret", name, reach, "It is masked in the log, but not in snapshots.")
+    for account in here.accounts:
+        reach = Reach(f"the account behind {', '.join(account.signs)}", permits="act as its owner, from commands")
+        yield known("account", account.name, reach)
+    if equipment.model is not None and here.model_server is not None:
+        reach = Reach(
+            here.model_server,
+            "the owner of its API key, at the provider",
+            "the provider's usage log, and the task's model_replied events",
+            reversible=False,
+            permits="receive every prompt, message and tool result",
+        )
+        yield replace(known("model", "model", reach, f"The model is {equipment.model}."), route=None)
+    reach = Reach(
+        here.store,
+        "deadreckon stop ID --all, and the store's owner",
+        "the task's events, which name each snapshot",
+        reversible=True,
+        permits="keep encrypted snapshots and large values",
+    )
+    yield replace(known("store", "store", reach, _ERASE), route=None)
+    reach = Reach(
+        here.log,
+        "whoever runs it; deadreckon token revoke",
+        "the events themselves",
+        reversible=True,
+        permits="keep events, which are not encrypted",
+    )
+    yield replace(known("log", "log", reach, _ERASE), route=None)
+
+
+def _connections(equipment: Equipment, here: Surroundings) -> list[Connection]:
+    tools = (
+        _tool(name, contract, equipment.reach.get(name, Reach()), equipment)
+        for name, contract in equipment.contracts.items()
+    )
+    return [*sorted(filter(None, tools), key=lambda each: (each.resource or "", each.name)), *_others(equipment, here)]
+
+
+def _inventory(task: str | None, connections: list[Connection], caveats: Sequence[str]) -> Inventory:
+    undeclared = sum(bool(each.undeclared) for each in connections)
+    return Inventory(task=task, connections=connections, undeclared=undeclared, caveats=list(caveats))
+
+
+def of_settings(equipment: Equipment, here: Surroundings, caveats: Sequence[str]) -> Inventory:
+    return _inventory(None, _connections(equipment, here), caveats)
+
+
+def of_task(provenance: Provenance, here: Surroundings, built_in: frozenset[str], caveats: Sequence[str]) -> Inventory:
+    """All that the task ever had: a tool that has gone, or a sandbox that was looser, is listed too."""
+    task = provenance.task
+    built_in = frozenset() if task.setup.own_loop else built_in
+    attempted: dict[str, list[Operation]] = defaultdict(list)
+    for op in task.operations.values():
+        if op.attempts:
+            attempted[op.tool].append(op)
+    commands = [op for name in routes.COMMAND_TOOLS for op in attempted[name] if op.external and op.owner is None]
+    equipment = Equipment(
+        contracts={name: contract for name, contract in provenance.contracts.items() if name not in built_in},
+        reach=provenance.reach,
+        commands_leave=task.setup.has_workspace
+        and not task.setup.own_loop
+        and task.contracts.get("shell", Contract()).effect == "external",
+        sandbox=provenance.sandbox,
+        model=task.setup.model,
+        policy=task.policy,
+        actor=task.owner,
+    )
+    here = replace(here, secrets=list(dict.fromkeys([*here.secrets, *provenance.secrets])))
+    found: dict[tuple[str, str], Connection] = {}
+    for sandbox in dict.fromkeys([provenance.sandbox, *(provenance.sandboxes.get(op.id) for op in commands)]):
+        ran = [op for op in commands if provenance.sandboxes.get(op.id) == sandbox]
+        sealed = sandbox is not None and sandbox.sealed and task.setup.pool is None
+        leave = bool(ran) or (equipment.commands_leave and not sealed)
+        for each in _connections(replace(equipment, sandbox=sandbox, commands_leave=leave), here):
+            key = each.kind, each.name
+            if each.kind in ("commands", "network", "shared_folder"):
+                found[key] = _with_use(found.get(key, each), ran)
+            elif key not in found:
+                found[key] = _as_recorded(provenance, each, attempted[each.name])
+    return _inventory(task.id, list(found.values()), caveats)
+
+
+def _with_use(connection: Connection, ops: list[Operation]) -> Connection:
+    used = {op.id: "undone" if op.undone_by else op.state for op in ops}
+    events = sorted([*connection.events, *(op.claimed_n for op in ops if op.claimed_n)])
+    return replace(connection, used=(connection.used or {}) | used, events=events)
+
+
+def _as_recorded(provenance: Provenance, connection: Connection, ops: list[Operation]) -> Connection:
+    task, name, notes = provenance.task, connection.name, list(connection.notes)
+    match connection.kind:
+        case "tool":
+            notes += [] if name in task.contracts else ["The task no longer has it."]
+            notes += [f"{op.id}, its revoke, is {op.state}." for op in ops if op.revokes]
+            notes += [f"{op.id}, the undo of {op.undoes}, is {op.state}." for op in ops if op.undoes]
+            revoked_by = connection.revoked_by and connection.revoked_by.replace("revoke ID ", f"revoke {task.id} ")
+            connection = replace(connection, revoked_by=revoked_by, events=provenance.position(ev.ToolsLoaded))
+            connection = _with_use(connection, [op for op in ops if not op.by_person])
+        case "secret" if name in provenance.secrets:
+            notes.append("It got out, and needs rotating.")
+            connection = replace(connection, events=sorted({each.event for each in provenance.secrets[name]}))
+        case "model":
+            notes.append(f"It answered {counted(task.turns, 'turn')}.")
+            connection = replace(connection, events=provenance.position(ev.ModelReplied))
+        case "store" if task.withdrawal is not None:
+            notes.append("The task's access is withdrawn.")
+            connection = replace(connection, events=[provenance.withdrawals[-1][0]])
+    return replace(connection, notes=notes)

@@ -1,0 +1,89 @@
+"""A task in brief: what `list`, `inbox` and `run` need of it, and for how long that holds with no new event."""
+
+from datetime import UTC, datetime
+
+import msgspec
+from msgspec import Raw, Struct
+from msgspec.structs import replace
+
+from deadreckon.projections.decide import dispatch, reconciliation, settlement, status
+from deadreckon.projections.state import forking
+from deadreckon.projections.state.task import Task
+from deadreckon.projections.views import inbox
+from deadreckon.projections.views.summary import Overview
+from deadreckon.schemas.values import Status
+
+HASH_CHARS = 12
+_ITEMS = msgspec.json.Decoder(list[tuple[float, inbox.Item]])
+
+
+class TaskBrief(Struct, frozen=True, array_like=True, gc=False):
+    id: str
+    messages: int
+    """How many the stream should have of it."""
+    prompt_hash: str
+    """Its first `HASH_CHARS`."""
+    status: Status
+    reason: str
+    prompt: str
+    turns: int
+    created: float
+    updated: float
+    erased: bool
+    live: bool
+    """Then only a fresh look tells how it stands."""
+    since: float
+    until: float | None
+    asks: Raw
+    """The items of its inbox, each after its time. They stay encoded until they are wanted."""
+
+    def holds_at(self, now: float) -> bool:
+        return self.since <= now and (self.until is None or now < self.until)
+
+    def overview(self) -> Overview:
+        updated = datetime.fromtimestamp(self.updated, UTC)
+        return Overview(self.id, self.status, self.reason or None, self.prompt, self.turns, updated)
+
+    def items(self, now: float) -> list[inbox.Item]:
+        if len(self.asks) == len(b"[]"):
+            return []
+        return [replace(item, age_seconds=round(max(0.0, now - at), 1)) for at, item in _ITEMS.decode(self.asks)]
+
+
+def needs_review(task: Task) -> bool:
+    """Whether something may have ended with no event to say so."""
+    return task.readable and bool(task.lease or task.running_jobs or task.in_flight or forking.open_doubts(task))
+
+
+def asked_at(task: Task, item: inbox.Item) -> float:
+    if item.op is None:
+        return task.updated_at
+    op = task.operations[item.op]
+    return op.requested_at if item.kind == "approval" else op.changed_at
+
+
+def _next_change(task: Task, now: float) -> float | None:
+    times = [reconciliation.next_timer(task, now), getattr(dispatch.next_action(task, now), "until", None)]
+    for op in task.active.values():
+        times += [op.approval.expires_at if op.approval else None, settlement.retry_at(op) if op.attempts else None]
+    return min((at for at in times if at is not None and at > now), default=None)
+
+
+def entry(task: Task, now: float) -> TaskBrief:
+    standing, erased = status.standing(task, now), task.erasure is not None
+    return TaskBrief(
+        task.id,
+        task.messages,
+        task.prompt_hash[:HASH_CHARS],
+        standing.status,
+        standing.reason,
+        task.prompt.text,
+        task.turns,
+        task.created_at,
+        task.updated_at,
+        erased,
+        needs_review(task),
+        now if task.open or task.watched else 0.0,
+        _next_change(task, now),
+        Raw(msgspec.json.encode([(asked_at(task, item), item) for item in inbox.items(task, now)])),
+    )

@@ -1,0 +1,68 @@
+"""Which events are also published as notices, for alerts."""
+
+from collections.abc import Iterator
+
+from deadreckon.projections.decide import status
+from deadreckon.projections.state.task import Task
+from deadreckon.projections.views import inbox, timeline
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.envelope import Event
+from deadreckon.schemas.signals import Notice
+
+_KINDS: dict[type[ev.Body], str] = {
+    ev.ApprovalRequested: "approval",
+    ev.ApprovalGranted: "approved",
+    ev.ApprovalDenied: "denied",
+    ev.OperationUnknown: "unknown",
+    ev.OperationResolved: "resolved",
+    ev.UndoRequested: "undo",
+    ev.UndoneByHand: "undo",
+    ev.WorkspaceQuestioned: "decision",
+    ev.TaskHeld: "decision",
+    ev.RevokeRequested: "revoke",
+    ev.TaskErased: "erased",
+    ev.TaskRewound: "rewound",
+    ev.TaskForked: "forked",
+    ev.StopRequested: "stopped",
+    ev.TaskFailed: "failed",
+    ev.TaskStalled: "stalled",
+    ev.CheckpointFailed: "checkpoint",
+    ev.ExchangeClosed: "finished",
+    ev.PathLeft: "decision",
+}
+# Not a submission or a resume, whose sender is about to bring a worker.
+_MAY_LEAVE_UNATTENDED = (
+    *(ev.LeaseExpired, ev.LeaseReleased, ev.MessageSent, ev.HoldReleased, ev.ChainRepaired, ev.ChangeAccepted),
+    *(ev.ApprovalGranted, ev.ApprovalDenied, ev.OperationResolved, ev.UndoRequested, ev.RevokeRequested),
+)
+
+
+def _kind(task: Task, body: ev.Body) -> str | None:
+    match body:
+        case ev.StepOrdered(step="ask") | ev.ModelCircled(ask=True):
+            return "decision"
+        case ev.LooseningWithheld() if body.digest is not None:
+            return "decision"
+        case ev.CleanupFinished() if body.damage:
+            return "damage"
+        case ev.LookupFinished() if body.found > 1:
+            return "duplicate"
+        case ev.EvidenceRecorded(kind="receipt") | ev.OperationConfirmed() if body.op in task.operations:
+            return "duplicate" if task.operations[body.op].duplicates else None
+    return _KINDS.get(type(body))
+
+
+def _kinds(task: Task, event: Event) -> Iterator[str]:
+    if event.body is not None and (kind := _kind(task, event.body)) is not None:
+        yield kind
+    if isinstance(event.body, _MAY_LEAVE_UNATTENDED) and status.is_unattended(task, event.at):
+        yield "unattended"
+
+
+def notices_for(task: Task, event: Event) -> Iterator[Notice]:
+    for kind in _kinds(task, event):
+        if kind == "unattended":
+            text = "; ".join([status.standing(task, event.at).reason, *inbox.commands_to_go_on(task)])
+        else:
+            text = timeline.describe(task, event)
+        yield Notice(1, kind, task.id, event.envelope.n, event.envelope.actor, text, getattr(event.body, "op", None))

@@ -1,0 +1,1 @@
+"""What a reset brought back, and what it left."""

@@ -1,0 +1,159 @@
+"""What a reset brought back and what it left, from the events and never from the model's words."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import UTC, datetime
+
+from msgspec import Struct
+
+from deadreckon.projections.state import memory
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Task
+from deadreckon.projections.views import inbox, summary, timeline
+from deadreckon.projections.views.provenance import Provenance
+from deadreckon.projections.views.report import access as report_access
+from deadreckon.projections.views.report import changes as report_changes
+from deadreckon.projections.views.report import files as report_files
+from deadreckon.projections.views.report.access import Access
+from deadreckon.projections.views.report.changes import Change
+from deadreckon.projections.views.report.files import Compared, Reset
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.values import Status
+
+VERSION = 1
+
+
+class Need(Struct, frozen=True, kw_only=True):
+    kind: str
+    op: str | None = None
+    text: str
+    evidence: list[str] = []
+    commands: list[str] = []
+    events: list[int] = []
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    version: int = VERSION
+    task: str
+    status: Status
+    reason: str | None
+    prompt: str
+    as_of: int
+    """The position of the last event that it covers."""
+    time: datetime
+    files: list[Reset]
+    changes: list[Change]
+    access: list[Access]
+    needs: list[Need]
+    caveats: list[str]
+    """What the evidence does not cover."""
+
+
+def build(
+    provenance: Provenance,
+    now: float,
+    compared: Mapping[int, Compared],
+    owners: Mapping[str, Provenance],
+    caveats: Sequence[str],
+) -> Report:
+    """`compared` has the paths that each return changed, by its position; `owners` the tasks that a fork is heir to."""
+    task = provenance.task
+    head = summary.overview(task, now)
+    changes = [
+        *report_changes.changes(provenance, owners),
+        *(report_changes.exposure(task, name, seen) for name, seen in provenance.secrets.items()),
+    ]
+    access = list(report_access.access(provenance, now))
+    return Report(
+        task=task.id,
+        status=head.status,
+        reason=head.reason,
+        prompt=timeline.brief(task.prompt, report_changes.BRIEF_CHARS),
+        as_of=task.n,
+        time=datetime.fromtimestamp(now, UTC),
+        files=sorted(report_files.resets(provenance, compared), key=lambda reset: reset.events[-1]),
+        changes=changes,
+        access=access,
+        needs=_most_specific(list(_needs(provenance, now, changes, access))),
+        caveats=[*_gaps(provenance), *caveats],
+    )
+
+
+_CAUSES: dict[str, type[ev.Body]] = {"held": ev.TaskHeld, "workspace": ev.WorkspaceQuestioned, "failure": ev.TaskFailed}
+
+
+def _most_specific(needs: list[Need]) -> list[Need]:
+    """That the task has no worker goes without saying where a need names what a worker would do."""
+    is_said = any(need.kind in ("files", "worker") for need in needs)
+    return [need for need in needs if not (is_said and need.kind == "unattended")]
+
+
+def _needs(provenance: Provenance, now: float, changes: list[Change], access: list[Access]) -> Iterator[Need]:
+    task = provenance.task
+    items = inbox.items(task, now)
+    for item in items:
+        cause = _CAUSES.get(item.kind)
+        events = provenance.events_of[item.op] if item.op else provenance.position(cause) if cause else [task.n]
+        yield Need(
+            kind=item.kind, op=item.op, text=item.text, evidence=item.evidence, commands=item.commands, events=events
+        )
+    asked = {item.op for item in items}
+    for op in task.open.values():
+        if op.id not in asked and (need := _unattended(provenance, op)) is not None:
+            yield need
+    for change in changes:
+        if change.standing == "exposed":
+            yield Need(kind="secret", text=f"Rotate the {change.resource}. {change.text}", events=change.events)
+    if provenance.awaited is not None and task.lease is None:
+        text, events = "The files of the rewind are not back yet.", [provenance.awaited.event.envelope.n]
+        yield Need(kind="files", text=text, commands=[f"deadreckon resume {task.id}"], events=events)
+    left = [change for change in changes if change.op and change.remains]
+    if task.withdrawal is None:
+        outlived = {op for rewind in provenance.rewinds for op in rewind.outlived}
+        if left := [change for change in left if change.op in outlived]:
+            yield _undecided(task, "rewind", left, [rewind.event.envelope.n for rewind in provenance.rewinds])
+        return
+    stop = provenance.withdrawals[-1][0]
+    if left:
+        yield _undecided(task, "stop", left, [stop])
+    if still := [each for each in access if each.state == "open"]:
+        text = f"The stop did not withdraw: {'; '.join(each.subject for each in still)}."
+        yield Need(kind="access", text=text, commands=[c for each in still for c in each.commands], events=[stop])
+
+
+def _undecided(task: Task, reset: str, left: list[Change], events: list[int]) -> Need:
+    ops = memory.named([task.operations[str(change.op)] for change in left])
+    commands = [command for change in left if change.standing == "stands" for command in change.commands]
+    text = f"The {reset} did not reverse {ops}. Keep each, or follow its route."
+    return Need(kind="changes", text=text, commands=commands, events=events)
+
+
+def _unattended(provenance: Provenance, op: Operation) -> Need | None:
+    """What the inbox leaves out, and no worker will settle."""
+    task, events = provenance.task, provenance.events_of[op.id]
+    if op.state == "unknown" and op.external and (op.doubt_accepted or op.halted):
+        text = f"{op.id} ({op.title}) is still unknown. The task does not wait for it."
+        command = f'deadreckon resolve {op.owner or task.id} {op.id} --as happened|not-happened --note "..."'
+        return Need(kind="doubt", op=op.id, text=text, commands=[command], events=events)
+    if task.lease is None and task.setup.pool is None and (op.by_person or op.state == "unknown"):
+        text = f"{op.id} ({op.title}) is {op.state}, and no worker has the task."
+        return Need(kind="worker", op=op.id, text=text, commands=[f"deadreckon resume {task.id}"], events=events)
+    return None
+
+
+def _gaps(provenance: Provenance) -> Iterator[str]:
+    task = provenance.task
+    if task.erasure is not None and isinstance(erased := task.erasure.body, ev.TaskErased):
+        yield (
+            f"Event {task.n} erased the task. It had taken {erased.outside_actions} outside actions, "
+            f"{erased.unknown} of them unknown, and the erasure reversed none."
+        )
+    if task.origin is not None:
+        yield f"It is a fork of {task.origin.task}, whose report has that task's secrets, revokes and later actions."
+    if task.foreign is not None:
+        yield f"{task.foreign} is from a later release, and this report leaves out what it says."
+    if task.strays:
+        yield f"The log is broken after event {task.n}. What lies past the break is left out."
+    for n in provenance.position(ev.ChainRepaired):
+        yield f"Event {n} repaired a break in the log, which may hide an action."
+    for n in provenance.position(ev.TaskHeld):
+        yield f"The log lost events or came back from a backup at event {n}, and lacks what the task did last."

@@ -1,0 +1,181 @@
+"""Which remote changes remain?"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from deadreckon.projections.state import memory
+from deadreckon.projections.state.operation import BY_HAND, Operation
+from deadreckon.projections.state.task import Task
+from deadreckon.projections.views import routes, timeline
+from deadreckon.projections.views.provenance import Provenance, Sighting
+from deadreckon.schemas.contracts import Contract, Reach, Route
+
+BRIEF_CHARS = 300
+
+Standing = Literal["stands", "unknown", "unrecorded", "exposed", "undone", "ruled_out"]
+
+
+class Change(Struct, frozen=True, kw_only=True):
+    """An action outside the workspace, or a secret that got out."""
+
+    op: str | None
+    tool: str | None
+    resource: str | None
+    args: str
+    receipt: str
+    standing: Standing
+    remains: bool
+    """Whether something of it is, or may be, still out there."""
+    duplicates: int = 0
+    text: str
+    route: Route | None
+    advice: str
+    commands: list[str]
+    events: list[int]
+
+
+def changes(provenance: Provenance, owners: Mapping[str, Provenance]) -> Iterator[Change]:
+    undos = {each.task.id: _undos(each.task) for each in (provenance, *owners.values())}
+    for op in provenance.task.operations.values():
+        if op.by_person or not op.external:
+            continue
+        owner = owners.get(op.owner or "")
+        theirs = owner.task.operations.get(op.id) if owner else None
+        if owner is not None and theirs is not None and theirs.key == op.key:  # it may have been undone there since
+            if change := _outside(owner, theirs, undos[owner.task.id].get(op.id)):
+                text = f"{change.text} It belongs to {op.owner}: see its events {', '.join(map(str, change.events))}."
+                yield replace(change, text=text, events=provenance.events_of[op.id])
+        elif change := _outside(provenance, op, undos[provenance.task.id].get(op.id)):
+            text = f"{change.text} That is as of the fork: the record of {op.owner}, its owner, is gone."
+            yield replace(change, text=text, commands=[]) if op.owner else change
+
+
+def _undos(task: Task) -> dict[str, Operation]:
+    return {op.undoes: op for op in task.operations.values() if op.undoes and op.state != "cancelled"}
+
+
+def _outside(provenance: Provenance, op: Operation, undo: Operation | None) -> Change | None:
+    if op.state in ("confirmed", "unknown", "attempted"):
+        change = _command(provenance, op) if op.tool in routes.COMMAND_TOOLS else _action(provenance, op, undo)
+        return (
+            _after_hand_undo(provenance, op, change)
+            if op.id in provenance.hand_undos or op.undone_by == BY_HAND
+            else change
+        )
+    if op.state == "failed" and op.resolved_by is not None:
+        return _change(provenance, op, "ruled_out", f"It did not happen, by a person's word: {op.reason}.")
+    return None
+
+
+def _after_hand_undo(provenance: Provenance, op: Operation, change: Change) -> Change:
+    word = provenance.hand_undos.get(op.id)  # a fork inherits the fact, and not the words
+    said = f"{word.actor}'s word: {word.note}" if word else "a person's word"
+    change = replace(change, text=f"{change.text} It was undone by hand, by {said}.", commands=[])
+    reach = provenance.reach.get(op.tool, Reach())
+    if word is not None and op.duplicates > word.duplicates:
+        rest = "A duplicate came to light after that."
+    elif reach.reversible is False:
+        rest = "The tool says that it cannot be wholly reversed."
+    else:
+        return replace(change, standing="undone", remains=False, route=None, advice="")
+    return replace(change, text=f"{change.text} {rest}", advice=routes.advice(Contract(), reach))
+
+
+def _change(
+    provenance: Provenance,
+    op: Operation,
+    standing: Standing,
+    text: str,
+    *,
+    resource: str | None = None,
+    route: Route | None = None,
+    advice: str = "",
+    commands: Sequence[str] = (),
+    undo: Operation | None = None,
+) -> Change:
+    return Change(
+        op=op.id,
+        tool=op.tool,
+        resource=resource or provenance.reach.get(op.tool, Reach()).resource,
+        args=timeline.brief(op.args, BRIEF_CHARS),
+        receipt=timeline.brief(op.receipt, BRIEF_CHARS) if op.receipt else "",
+        standing=standing,
+        remains=standing not in ("undone", "ruled_out"),
+        duplicates=op.duplicates,
+        text=text,
+        route=route,
+        advice=advice,
+        commands=list(commands),
+        events=sorted([*provenance.events_of[op.id], *(provenance.events_of[undo.id] if undo else ())]),
+    )
+
+
+def _command(provenance: Provenance, op: Operation) -> Change:
+    sandbox = provenance.sandboxes.get(op.id, provenance.sandbox)
+    text = {"confirmed": "It ran", "attempted": "It is running"}.get(op.state, "It was cut off")
+    if sandbox is not None and sandbox.shared and not sandbox.network:
+        text += " with shared folders. What it wrote there is not recorded."
+        resource, advice = ", ".join(sandbox.shared), "No snapshot holds a shared folder. Use its own backup."
+        return _change(provenance, op, "unrecorded", text, resource=resource, route="restore_separately", advice=advice)
+    text += " outside the sandbox." if sandbox is None else " in a sandbox that was not sealed."
+    advice = "Read the command and its output, and check whatever it could reach."
+    commands = [f"deadreckon result {provenance.task.id} {op.id}"] if op.receipt or op.printed else []
+    text += " What it did outside the workspace is not recorded."
+    return _change(provenance, op, "unrecorded", text, advice=advice, commands=commands)
+
+
+def _action(provenance: Provenance, op: Operation, undo: Operation | None) -> Change:
+    task = provenance.task
+    reach = provenance.reach.get(op.tool, Reach())
+    contract = task.contracts.get(op.tool) or replace(op.attempts[-1].contract, undo=False)
+    standing: Standing = "stands"
+    commands = []
+    if op.state != "confirmed":
+        standing = "unknown"
+        text = "It is in flight." if op.state == "attempted" else f"It may have happened: {op.reason}."
+    else:
+        text = f"It took effect {op.duplicates + 1} times." if op.duplicates else "It happened."
+        text += f" The only evidence is a person's word: {op.reason}." if op.by_word_alone else ""
+        if contract.undo and (undo is None or undo.state == "failed"):
+            commands.append(f"deadreckon undo {task.id} {op.id}")
+    if undo is not None and undo.state == "confirmed":
+        text += f" {undo.actor} had it undone by {undo.id}."
+        contract = replace(contract, undo=False)
+        if op.duplicates:
+            text += " An undo answers for one receipt, so the others may stand."
+        elif reach.reversible is False:
+            text += " The tool says that it cannot be wholly reversed."
+        else:
+            return _change(provenance, op, "undone", text, undo=undo)
+    elif undo is not None:
+        standing = "unknown" if undo.state in ("attempted", "unknown") else standing
+        text += f" Its undo, {undo.id}, is {undo.state}" + (f": {undo.reason}." if undo.reason else ".")
+    advice = ("Find out first. If it happened: " if op.state != "confirmed" else "") + routes.advice(contract, reach)
+    advice += f" Its activity is recorded in: {reach.activity_log}." if reach.activity_log else ""
+    route = routes.route(task.contracts.get(op.tool, contract), reach)
+    return _change(provenance, op, standing, text, route=route, advice=advice, commands=commands, undo=undo)
+
+
+def exposure(task: Task, name: str, sightings: list[Sighting]) -> Change:
+    places = [
+        f"the {place} of {memory.named(ops)}"
+        for place in ("arguments", "output")
+        if (ops := [task.operations[op] for op in dict.fromkeys(s.op for s in sightings if s.place == place)])
+    ]
+    return Change(
+        op=None,
+        tool=None,
+        resource=f"secret {name}",
+        args="",
+        receipt="",
+        standing="exposed",
+        remains=True,
+        text=f"It was in {' and in '.join(places)}. The log has only its mask.",
+        route="rotate_secret",
+        advice=f"Give {name} a new value, and revoke the old one where it was issued.",
+        commands=[],
+        events=sorted({sighting.event for sighting in sightings}),
+    )

@@ -1,0 +1,115 @@
+"""Which files returned?"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from deadreckon.projections.state.task import Task
+from deadreckon.projections.views.provenance import Provenance, Return, Rewind
+
+Outcome = Literal["returned", "reverted", "removed"]
+
+
+class Path(Struct, frozen=True):
+    path: str
+    outcome: Outcome
+
+
+class Compared(Struct, frozen=True):
+    paths: list[Path]
+    more: int
+
+
+class Reset(Struct, frozen=True, kw_only=True):
+    """One time that files came back."""
+
+    kind: str
+    """restored, rolled_back, rebuilt, fell_back or rewound."""
+    time: datetime
+    text: str
+    folder: str
+    paths: list[Path]
+    more_paths: int
+    not_returned: list[str]
+    saved: str | None
+    """The command that brings back what was replaced."""
+    events: list[int]
+
+
+_RETURN_TEXTS = {
+    "restored": "restored to the snapshot of event {}",
+    "rolled_back": "rolled back to the snapshot of event {}",
+    "unchanged": "equal to the snapshot of event {} already",
+    "rebuilt": "rebuilt by Git as of event {}",
+    "fell_back": "set back to event {} by a person's choice, since the last commit could not be read",
+}
+# The log says how the folder had moved from its commit, and the return did the opposite.
+_OPPOSITES: dict[str, Outcome] = {"added": "removed", "removed": "returned", "changed": "reverted"}
+
+
+def _sampled(changed: Sequence[str]) -> Compared:
+    paths, more = [], 0
+    for line in changed:
+        path, _, kind = line.removesuffix(")").rpartition(" (")
+        if kind in _OPPOSITES:
+            paths.append(Path(path, _OPPOSITES[kind]))
+        elif (count := line.removeprefix("and ").removesuffix(" more")).isdecimal():
+            more = int(count)
+    return Compared(paths, more)
+
+
+def resets(provenance: Provenance, compared: Mapping[int, Compared]) -> Iterator[Reset]:
+    task = provenance.task
+    yield from (_reset(task, each, compared.get(each.event.envelope.n)) for each in provenance.returns)
+    for rewind in provenance.rewinds:
+        if any(each.rewind is rewind for each in provenance.returns):
+            continue
+        if rewind is provenance.awaited:
+            files = "No worker has put the files back yet."
+        else:
+            files = "The task had no files." if rewind.source is None else "Another came before its files were back."
+        header = rewind.event.envelope
+        yield Reset(
+            kind="rewound",
+            time=header.time,
+            text=f"{_rewound(rewind)} {files}",
+            folder=task.workspace_path or "",
+            paths=[],
+            more_paths=0,
+            not_returned=[],
+            saved=None,
+            events=[header.n],
+        )
+
+
+def _rewound(rewind: Rewind) -> str:
+    return f"{rewind.event.envelope.actor} rewound the task to event {rewind.to}."
+
+
+def _reset(task: Task, returned: Return, compared: Compared | None) -> Reset:
+    body, header, saved, rewind = returned.body, returned.event.envelope, returned.saved, returned.rewind
+    text = f"{_rewound(rewind)} " if rewind else ""
+    text += f"The workspace was {_RETURN_TEXTS.get(body.action, 'kept as it was').format(returned.source)}."
+    replaced = body.action not in ("unchanged", "kept", "adopted")
+    if returned.found_vacant:
+        text += f" It was missing or empty. Files and folders that it has again: {body.snapshot.entries}."
+    elif saved is None and replaced:
+        text += " Nothing was replaced that an earlier snapshot lacks."
+    elif saved is not None and task.snapshots[saved].expired:
+        text += " The snapshot of what was replaced has been unpinned, and has expired."
+    listed = compared or _sampled(body.changed if replaced else ())
+    left_out = body.left_out if replaced else body.changed
+    kept = saved is not None and not task.snapshots[saved].expired
+    return Reset(
+        kind="rewound" if rewind else body.action,
+        time=header.time,
+        text=text,
+        folder=body.path,
+        paths=listed.paths,
+        more_paths=listed.more,
+        not_returned=[*left_out, *([f"any files written by {returned.lost}"] if returned.lost else [])],
+        saved=f"deadreckon restore {task.id} --at {saved} --to DIR" if kept else None,
+        events=sorted(n for n in (returned.source, rewind.event.envelope.n if rewind else None, saved, header.n) if n),
+    )

@@ -1,0 +1,166 @@
+"""A task as `run`, `resume`, `show` and `list` print it."""
+
+from datetime import datetime
+from typing import Any
+
+from msgspec import Struct
+
+from deadreckon.projections.decide import status
+from deadreckon.projections.state import memory
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Job, Task
+from deadreckon.projections.views import inbox
+from deadreckon.schemas.events import Origin
+from deadreckon.schemas.values import Snapshot, Status, as_time
+
+
+class OperationSummary(Struct, frozen=True):
+    id: str
+    tool: str
+    state: str
+    attempts: int
+    effect: str | None
+    args: Any
+    receipt: Any
+    reason: str | None
+    key: str
+    duplicates: int
+    undoes: str | None
+    undone_by: str | None
+    revokes: bool
+    name: str | None
+    owner: str | None
+    """The task that it was inherited from."""
+    evidence: list[dict[str, Any]]
+
+
+class JobSummary(Struct, frozen=True):
+    id: str
+    state: str
+    command: str
+    exit_code: int | None
+    text: str
+
+
+class Access(Struct, frozen=True):
+    withdrawn: bool
+    text: str
+    credentials_end: datetime | None
+    """When the last store credentials that control issued for the task expire, at the latest."""
+    revoke: list[str]
+    """Commands that withdraw tools' access at their services."""
+
+
+class Overview(Struct, frozen=True):
+    id: str
+    status: Status
+    reason: str | None
+    prompt: str
+    turns: int
+    updated: datetime
+
+
+class Summary(Overview, frozen=True):
+    answer: str | None
+    model: str
+    workspace: str | None
+    tokens: dict[str, int]
+    cached_tokens: int
+    """The part of the input that was read from the provider's cache."""
+    reasoning_tokens: int
+    """A part of the output."""
+    cost: float | None
+    """In US dollars, of the replies whose price is known."""
+    events: int
+    revision: int
+    forked_from: Origin | None
+    snapshot: Snapshot | None
+    saved: list[str]
+    """Commands that bring back what restores replaced."""
+    skipped_messages: list[int]
+    operations: list[OperationSummary]
+    jobs: list[JobSummary]
+    access: Access
+    inbox: list[inbox.Item]
+
+
+def of_operation(op: Operation) -> OperationSummary:
+    return OperationSummary(
+        op.id,
+        op.tool,
+        op.state,
+        len(op.attempts),
+        op.attempts[-1].contract.effect if op.attempts else None,
+        op.args.value,
+        op.receipt.value if op.receipt else None,
+        op.reason or None,
+        op.key,
+        op.duplicates,
+        op.undoes,
+        op.undone_by,
+        op.revokes,
+        op.name,
+        op.owner,
+        [{"time": as_time(e.at), "kind": e.kind, "actor": e.actor, "text": e.text} for e in op.evidence],
+    )
+
+
+def of_job(job: Job) -> JobSummary:
+    if job.ended is None:
+        return JobSummary(
+            job.id, "running", job.command, None, "is being stopped" if job.stop_requested else "is running"
+        )
+    return JobSummary(job.id, job.ended.how, job.command, job.ended.exit_code, memory.job_ending(job.ended))
+
+
+def of_access(task: Task, now: float) -> Access:
+    done = {op.tool for op in task.operations.values() if op.revokes and op.state not in ("failed", "cancelled")}
+    offers = [f"deadreckon revoke {task.id} {name}" for name, r in task.reach.items() if r.revoke and name not in done]
+    if (withdrawal := task.withdrawal) is None:
+        return Access(False, "the task's worker may use its store", None, offers)
+    text, ends = "control gives no new worker the task's key or credentials", None
+    if (seconds := withdrawal.credential_seconds) is None:
+        text += "; workers reach the store with their own rights, which only you can withdraw"
+    elif withdrawal.last_access_at is None:
+        text += f"; those of its present worker last up to {seconds / 60:.0f} min after it lets go"
+    elif (left := withdrawal.last_access_at + seconds - now) > 0:
+        ends = as_time(now + left)
+        text += f"; those that were issued last up to {left / 60:.0f} min more, until {ends:%H:%M:%S} UTC"
+    else:
+        text += "; all that were issued have expired"
+    return Access(True, text, ends, offers)
+
+
+def overview(task: Task, now: float) -> Overview:
+    standing = status.standing(task, now)
+    return Overview(
+        task.id, standing.status, standing.reason or None, task.prompt.text, task.turns, as_time(task.updated_at)
+    )
+
+
+def summarize(task: Task, now: float, answer: str | None) -> Summary:
+    head = overview(task, now)
+    return Summary(
+        **{name: getattr(head, name) for name in Overview.__struct_fields__},
+        answer=answer,
+        model=task.setup.model,
+        workspace=task.workspace_path or task.setup.workspace,
+        tokens={"input": task.spent.input_tokens, "output": task.spent.output_tokens},
+        cached_tokens=task.spent.cached_tokens,
+        reasoning_tokens=task.spent.reasoning_tokens,
+        cost=task.spent.cost,
+        events=task.n,
+        revision=task.revision,
+        forked_from=task.origin,
+        snapshot=task.snapshot,
+        saved=[
+            f"deadreckon restore {task.id} --at {n} --to DIR"
+            for n, kept in task.snapshots.items()
+            if kept.saved and not kept.expired
+        ],
+        skipped_messages=task.skipped,
+        operations=[of_operation(op) for op in task.operations.values()],
+        jobs=[of_job(job) for job in task.jobs.values()],
+        access=of_access(task, now),
+        inbox=inbox.items(task, now),
+    )

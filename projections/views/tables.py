@@ -1,0 +1,304 @@
+"""The rows that the SQL views stand on. States come from the same fold that the services act on."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from msgspec.structs import asdict
+
+from deadreckon.projections.decide import status
+from deadreckon.projections.state import memory
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Said, Task
+from deadreckon.projections.views import inbox
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.envelope import Event
+
+VERSION = 4
+"""Raise this when a table or the fold changes: projections of another version are rebuilt."""
+
+Row = dict[str, Any]
+"""A column that it lacks is NULL. Times are seconds since 1970."""
+
+_NEED_ATTENTION = "needs_decision", "failed", "completed_with_doubts"
+_BLOB = re.compile(rb'"blob":\{"id":"([0-9a-f]{64})","size":(\d{1,12})')
+# Nearly all of a stream is of these kinds. The views of the others need not read past them.
+_FREQUENT = {kind.TYPE for kind in (ev.ModelReplied, ev.AttemptStarted, ev.OperationConfirmed, ev.HistoryInherited)}
+
+
+class Table(NamedTuple):
+    columns: dict[str, str]
+    key: tuple[str, ...] = ()
+    """Of the rows with one key, that with the highest `seq` is current. A table with no key only grows."""
+
+
+def _table(*key: str, **names_by_type: str) -> Table:
+    typed = {name: kind for kind, names in names_by_type.items() for name in names.split()}
+    return Table({"task": "VARCHAR", **({"seq": "BIGINT"} if key else {}), **typed}, key)
+
+
+_TOKENS = "input_tokens output_tokens cached_tokens cache_write_tokens reasoning_tokens"
+_EVENTS = _table(BIGINT="seq n bytes", VARCHAR="id type actor op", TIMESTAMP="time", JSON="body")
+TABLES = {
+    "events": _EVENTS,
+    "rare_events": _EVENTS,
+    "messages": _table(BIGINT="n part turn", VARCHAR="role op text", BOOLEAN="inherited", TIMESTAMP="time"),
+    "token_use": _table(BIGINT=f"n turn {_TOKENS}", DOUBLE="cost", VARCHAR="model purpose", TIMESTAMP="time"),
+    "snapshots": _table(
+        BIGINT="n entries bytes added_bytes", VARCHAR="snapshot op cause", BOOLEAN="git_only", TIMESTAMP="time"
+    ),
+    "blobs": _table(VARCHAR="id", BIGINT="size"),
+    "tasks": _table(
+        "task",
+        VARCHAR="status reason prompt answer model workspace pool owner unreadable forked_from",
+        BIGINT=f"n turns {_TOKENS} pack_bytes kept_snapshots forked_at rewound_n",
+        DOUBLE="cost",
+        BOOLEAN="needs_attention",
+        JSON="kept_turns kept_messages retold",
+        TIMESTAMP="created_at updated_at",
+    ),
+    "operations": _table(
+        "task",
+        "op",
+        VARCHAR="op tool state effect key reason undoes undone_by owner resolved_by",
+        BIGINT="turn attempts duplicates duplicates_seen",
+        BOOLEAN="revokes awaits_approval",
+        JSON="args receipt",
+        TIMESTAMP="intended_at changed_at",
+    ),
+    "attempts": _table(
+        "task",
+        "op",
+        "attempt",
+        VARCHAR="op tool outcome reason worker",
+        BIGINT="attempt epoch",
+        JSON="contract",
+        TIMESTAMP="started_at ended_at",
+    ),
+    "evidence": _table("task", "op", "number", VARCHAR="op tool kind actor text", BIGINT="number", TIMESTAMP="time"),
+}
+
+
+class Batch:
+    """The rows of a run of events. Where the runs begin and end makes no difference to the views."""
+
+    def __init__(self) -> None:
+        self.rows: dict[str, list[Row]] = {name: [] for name in TABLES}
+        self._touched: dict[tuple[str, str], None] = {}
+        self.erased: list[str] = []
+
+    def add(self, task: Task, event: Event) -> None:
+        """`task` has just folded the event."""
+        rows, body, header = self.rows, event.body, event.envelope
+        if isinstance(body, ev.TaskErased):
+            self.erased.append(task.id)
+            for table in rows.values():
+                table[:] = [row for row in table if row["task"] != task.id]
+        place = {"task": task.id, "n": header.n, "time": event.at}
+        op = getattr(body, "op", None)
+        row = {
+            **place,
+            "seq": task.seq,
+            "bytes": len(event.data),
+            "id": header.id,
+            "type": header.type,
+            "actor": header.actor,
+            "op": op,
+            "body": header.body,
+        }
+        rows["events"].append(row)
+        if header.type not in _FREQUENT:
+            rows["rare_events"].append(row)
+        if not isinstance(body, ev.OperationEvent):
+            rows["messages"] += [{**place, "part": part, **said} for part, said in enumerate(_messages(task, body))]
+        for part, op_id in enumerate(touched_operations(task, event), 1):
+            self._touched[task.id, op_id] = None
+            if (called := task.operations[op_id]).told_n == header.n and called.turn is not None:
+                result = {"part": part, "role": "tool", "turn": called.turn, "op": op_id, "text": called.told}
+                rows["messages"].append(place | result)
+        if isinstance(body, (ev.ModelReplied, ev.ReplyDiscarded, ev.MemoryCompacted)) or (
+            isinstance(body, ev.StepRecorded) and body.kind == "turn"
+        ):
+            rows["token_use"].append(place | _token_use(task, body))
+        if (kept := task.snapshots.get(header.n)) is not None:
+            snapshot = kept.snapshot
+            added = 0 if isinstance(body, ev.TaskRewound) else snapshot.added_bytes
+            sizes = {"entries": snapshot.entries, "bytes": snapshot.size, "added_bytes": added}
+            rows["snapshots"].append(
+                {
+                    **place,
+                    **sizes,
+                    "snapshot": snapshot.id,
+                    "op": op,
+                    "cause": header.type,
+                    "git_only": snapshot.git_only,
+                }
+            )
+        for blob, size in _BLOB.findall(event.data):
+            rows["blobs"].append({"task": task.id, "id": blob.decode(), "size": int(size)})
+
+    def finish(self, tasks: dict[str, Task]) -> None:
+        """`tasks` are those that the run has messages of, as they stand after it."""
+        rows = self.rows
+        rows["tasks"] = [_task_row(task) for task in tasks.values()]
+        for task_id, op_id in self._touched:
+            task = tasks[task_id]
+            if (op := task.operations.get(op_id)) is not None:
+                rows["operations"].append(_operation_row(task, op))
+                rows["attempts"] += _attempt_rows(task, op)
+                rows["evidence"] += _evidence_rows(task, op)
+
+
+def touched_operations(task: Task, event: Event) -> Iterable[str]:
+    """The operations whose rows this event may have changed."""
+    match event.body:
+        case ev.OperationEvent(op=op) | ev.UndoRequested(op=op) | ev.RevokeRequested(op=op) if op in task.operations:
+            undoes = task.operations[op].undoes
+            return [op, undoes] if undoes else [op]
+        case ev.CallIntended(op=op) if op in task.operations:
+            return [op]
+        case ev.ModelReplied(intents=named) | ev.HistoryInherited(operations=named):
+            return [each.op for each in named if each.op in task.operations]
+        case ev.StopRequested() | ev.ChainRepaired() | ev.TaskHeld() | ev.TaskRewound() | ev.ProgramFinished():
+            return task.operations
+    return []
+
+
+def _messages(task: Task, body: ev.Body | None) -> Iterator[Row]:
+    match body:
+        case ev.ModelReplied():
+            yield {"role": "assistant", "turn": body.turn, "text": body.text.text}
+        case ev.TaskSubmitted():
+            yield {"role": "user", "text": body.prompt.text, "inherited": body.origin is not None}
+        case ev.StepRecorded(kind="turn"):
+            yield {"role": "assistant", "turn": task.turns, "text": body.value.text}
+        case ev.MessageSent():
+            yield {"role": "user", "text": body.text.text}
+        case ev.TaskForked():
+            for message in _conversation(task):
+                yield message | {"inherited": True, "time": None}
+
+
+def _conversation(task: Task) -> Iterator[Row]:
+    for entry in (*memory.entries(task, 0), *task.unread):
+        if isinstance(entry, memory.Turn):
+            reply = entry.reply
+            yield {"role": "assistant", "turn": reply.turn, "text": reply.text.text}
+            for intent, result in zip(reply.intents, entry.results, strict=True):
+                yield {"role": "tool", "turn": reply.turn, "op": intent.op, "text": result.text}
+        elif entry.by_person:
+            yield {"role": "user", "text": entry.content.text}
+
+
+def _token_use(task: Task, body: ev.ModelReplied | ev.ReplyDiscarded | ev.MemoryCompacted | ev.StepRecorded) -> Row:
+    match body:
+        case ev.MemoryCompacted():
+            request: Row = {"purpose": "compaction", "model": task.setup.model}
+        case ev.ReplyDiscarded():
+            request = {"purpose": "discarded", "model": body.model, "turn": body.turn}
+        case _:
+            request = {"purpose": "reply", "model": getattr(body, "model", task.setup.model), "turn": task.turns}
+    return request | asdict(body.usage)
+
+
+def _after_rewinds(task: Task) -> Row:
+    """Which of its own turns and messages the model still remembers."""
+    own = [*task.memory[task.moments[0].length :], *task.unread]
+    return {
+        "rewound_n": task.rewound_n,
+        "kept_turns": [entry.turn for entry in own if isinstance(entry, ev.ModelReplied)],
+        "kept_messages": [entry.n for entry in own if isinstance(entry, Said)],
+        "retold": list(task.retold),
+    }
+
+
+def _task_row(task: Task) -> Row:
+    standing = status.standing(task, task.updated_at)
+    return {
+        "task": task.id,
+        "seq": task.seq,
+        "status": standing.status,
+        "reason": standing.reason or None,
+        "needs_attention": standing.status in _NEED_ATTENTION or inbox.has_more_than_status(task, task.updated_at),
+        "prompt": task.prompt.text,
+        "answer": task.answer.text if task.answer else None,
+        "model": task.setup.model,
+        "workspace": task.workspace_path,
+        "pool": task.setup.pool,
+        "owner": task.owner,
+        "unreadable": "later_release" if task.foreign else "broken_log" if task.strays else None,
+        "forked_from": task.origin and task.origin.task,
+        "forked_at": task.origin and task.origin.at,
+        "pack_bytes": task.pack_bytes,
+        "kept_snapshots": sum(not (kept.expired or kept.snapshot.git_only) for kept in task.snapshots.values()),
+        "n": task.n,
+        "turns": task.turns,
+        **asdict(task.spent),
+        "created_at": task.created_at,
+        "updated_at": task.updated_at,
+    } | (_after_rewinds(task) if task.rewound_n else {})
+
+
+def _operation_row(task: Task, op: Operation) -> Row:
+    return {
+        "task": task.id,
+        "seq": task.seq,
+        "op": op.id,
+        "tool": op.tool,
+        "state": op.state,
+        "effect": op.attempts[-1].contract.effect if op.attempts else None,
+        "key": op.key,
+        "reason": op.reason or None,
+        "undoes": op.undoes,
+        "undone_by": op.undone_by,
+        "revokes": op.revokes,
+        "owner": op.owner,
+        "resolved_by": op.resolved_by,
+        "awaits_approval": op.request is not None,
+        "turn": op.turn,
+        "attempts": 0 if op.owner else len(op.attempts),
+        "duplicates": op.duplicates,
+        "duplicates_seen": op.duplicates_seen,
+        "args": op.args.value,
+        "receipt": op.receipt.value if op.receipt else None,
+        "intended_at": op.intended_at,
+        "changed_at": op.changed_at,
+    }
+
+
+def _attempt_rows(task: Task, op: Operation) -> list[Row]:
+    """An inherited operation's attempts stand under its owner."""
+    return [
+        {
+            "task": task.id,
+            "seq": task.seq,
+            "op": op.id,
+            "tool": op.tool,
+            "outcome": attempt.outcome,
+            "reason": attempt.reason or None,
+            "worker": attempt.worker,
+            "attempt": attempt.number,
+            "epoch": attempt.epoch,
+            "contract": attempt.contract,
+            "started_at": attempt.started_at,
+            "ended_at": attempt.ended_at,
+        }
+        for attempt in (() if op.owner else op.attempts)
+    ]
+
+
+def _evidence_rows(task: Task, op: Operation) -> list[Row]:
+    return [
+        {
+            "task": task.id,
+            "seq": task.seq,
+            "op": op.id,
+            "tool": op.tool,
+            "number": number,
+            "kind": evidence.kind,
+            "actor": evidence.actor,
+            "text": evidence.text,
+            "time": evidence.at,
+        }
+        for number, evidence in enumerate(op.evidence, 1)
+    ]

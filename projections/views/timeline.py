@@ -1,0 +1,158 @@
+"""Each event in a line of plain words."""
+
+from deadreckon.projections.state import circles, losses, memory
+from deadreckon.projections.state.task import Task
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.envelope import Event
+from deadreckon.schemas.values import Payload, shorten
+from deadreckon.schemas.wording import counted
+
+
+def brief(payload: Payload, limit: int = 120) -> str:
+    """On one line. It is cut by words, since a run of spaces must not hide what follows it."""
+    return shorten(" ".join(payload.text.split(maxsplit=limit)[:limit]), limit)
+
+
+def describe(task: Task, event: Event) -> str:
+    """`task` is the state at or after this event."""
+    return " ".join(_sentence(task, event).splitlines())
+
+
+def _sentence(task: Task, event: Event) -> str:
+    body, actor = event.body, event.envelope.actor
+    if isinstance(body, ev.OperationEvent) and body.op in task.operations:
+        op = task.operations[body.op]
+        return f"{op.id} {op.title}  {_operation(body, op.args, actor)}"
+    match body:
+        case ev.TaskSubmitted(origin=ev.Origin() as origin):
+            return f"{actor} forked {origin.task} at event {origin.at}: {brief(body.prompt)}"
+        case ev.HistoryInherited():
+            return (
+                counted(len(body.operations), "operation")
+                if body.operations
+                else f"{counted(len(body.memory), 'entry', 'entries')} of memory"
+            )
+        case ev.TaskForked():
+            return f"with its parent's ledger as of event {body.parent_n}" + (f": {body.note}" if body.note else "")
+        case ev.CallIntended():
+            return f"{body.op} {body.tool}, named {brief(Payload(body.name))}"
+        case ev.StepRecorded():
+            return f"{body.kind} {brief(Payload(body.name), 60)}: {brief(body.value, 60)}"
+        case ev.StepStarted():
+            return brief(Payload(body.name))
+        case ev.StepFailed():
+            return f"{brief(Payload(body.name), 60)}: {brief(Payload(body.reason))}"
+        case ev.PathLeft():
+            return body.reason
+        case ev.PathClosed():
+            return "the block ended, and a call is still to be made"
+        case ev.ClockStepped():
+            return "the time of day was changed"
+        case ev.LooseningWithheld():
+            return f"{body.of}: {'; '.join(body.details[:5]) or 'no longer looser'}"
+        case ev.ChangeAccepted():
+            return f"by {actor}" + (f": {body.note}" if body.note else "")
+        case ev.ProgramFinished():
+            return brief(body.answer)
+        case ev.TaskRewound():
+            return f"{actor} took memory and files back to event {body.to}" + (f": {body.note}" if body.note else "")
+        case ev.TaskSubmitted():
+            return f"{actor}: {brief(body.prompt)}"
+        case ev.MessageSent():
+            return f"{actor}: {brief(body.text)}"
+        case ev.TaskResumed():
+            return f"by {actor}" + (f", who chose to {body.files} the files" if body.files else "")
+        case ev.StopRequested():
+            return f"{actor} stopped {body.job or ('everything' if body.scope == 'all' else 'the exchange')}"
+        case ev.ShadowCompared():
+            verdict = (
+                f"the snapshot failed: {body.error}" if body.error else f"the snapshot lacks {body.lost_by_snapshot}"
+            )
+            return f"{verdict}; Git lost {counted(body.lost_by_git, 'file')}: {', '.join(body.lost_by_git_paths[:5])}"
+        case ev.SnapshotPinned():
+            return f"{actor} {'pinned' if body.pinned else 'unpinned'} the snapshot of event {body.at}"
+        case ev.CleanupStarted():
+            return f"{len(body.expired)} snapshots expire, and {len(body.packs) + len(body.blobs)} objects are to go"
+        case ev.CleanupFinished():
+            return "; ".join((f"freed {body.freed_bytes} bytes", *body.damage))
+        case ev.PhasesRecorded():
+            return ", ".join(f"{each.phase} {each.failure or 'ok'}" for each in body.phases)
+        case ev.TaskFailed() | ev.TaskStalled() | ev.CheckpointFailed() | ev.WorkspaceQuestioned():
+            return body.reason
+        case ev.ExchangeClosed():
+            return body.status
+        case ev.TaskHeld() if body.reached is not None:
+            return losses.reason(body)
+        case ev.TaskHeld():
+            return f"restored from a backup of {body.since:%Y-%m-%d %H:%M:%S} UTC"
+        case ev.TaskErased():
+            return f"{actor} erased {counted(event.envelope.n - 1, 'event')}: {body.note}"
+        case ev.RevokeRequested():
+            return f"{actor} asked to withdraw the access of {body.tool}, as {body.op}"
+        case ev.ChainRepaired() | ev.HoldReleased():
+            return f"{actor}: {body.note}"
+        case ev.LeaseAcquired():
+            return f"lease {body.epoch}, worker {body.worker}"
+        case ev.LeaseReleased() | ev.LeaseRegained():
+            return f"lease {body.epoch}"
+        case ev.LeaseExpired():
+            return f"lease {body.epoch}: {body.reason}"
+        case ev.WorkerEnded():
+            return f"worker {body.worker} and what it started are dead"
+        case ev.WorkspaceSaved():
+            return f"the replaced files are saved: deadreckon restore {task.id} --at {event.envelope.n} --to DIR"
+        case ev.WorkspaceRecovered():
+            changed = f": {', '.join(body.changed[:5])}{', …' if body.changed[5:] else ''}" if body.changed else ""
+            missing = f"; not brought back: {', '.join(body.left_out[:5])}" if body.left_out else ""
+            missing += ", …" if body.left_out[5:] else ""
+            entries = counted(body.snapshot.entries, "entry", "entries")
+            return f"{body.action.replace('_', ' ')} {body.path} ({entries}){changed}{missing}"
+        case ev.ToolsLoaded():
+            return ", ".join(body.contracts)
+        case ev.RecoveryFinished():
+            return f"in {body.seconds:.2f} s"
+        case ev.ModelReplied():
+            calls = ", ".join(f"{intent.op} {intent.tool}" for intent in body.intents)
+            return f"turn {body.turn}{' was cut off' if body.cut_short else ''}: {calls or brief(body.text)}"
+        case ev.ReplyDiscarded():
+            return f"turn {body.turn}: {body.reason}"
+        case ev.ModelUnavailable():
+            return f"{body.reason}; next try at {body.until:%H:%M:%S} UTC"
+        case ev.ModelCircled():
+            return circles.describe(body)
+        case ev.MemoryCompacted():
+            return f"earlier turns were summarized ({body.cause})"
+        case ev.UndoRequested():
+            return f"{actor} asked to undo {body.undoes}, as {body.op}"
+        case ev.JobStarted():
+            return f"{body.job}: {brief(Payload(body.command))}"
+        case ev.JobEnded():
+            return f"{body.job} {memory.job_ending(body)}"
+        case None:
+            return "from a later release"
+    return ""
+
+
+def _operation(body: ev.OperationEvent, args: Payload, actor: str) -> str:
+    match body:
+        case ev.AttemptStarted():
+            return brief(args) if body.attempt == 1 else f"attempt {body.attempt}"
+        case ev.OperationConfirmed():
+            return f"{body.evidence}: {brief(body.receipt)}" if body.evidence else brief(body.receipt)
+        case ev.AttemptRefused() | ev.OperationFailed() | ev.OperationUnknown() | ev.OperationCancelled():
+            return brief(Payload(body.reason), 200)
+        case ev.ApprovalRequested():
+            return body.reason
+        case ev.StepOrdered():
+            return f"{body.step}: {body.reason}"
+        case ev.LookupFinished():
+            return f"cannot tell: {body.error}" if body.error else f"found {body.found}"
+        case ev.EvidenceRecorded():
+            return f"{body.kind} of attempt {body.attempt}: {brief(body.content)}"
+        case ev.OperationResolved():
+            return f"{body.verdict}{', retry' if body.retry else ''}, says {actor}: {body.note}"
+        case ev.UndoneByHand():
+            return f"says {actor}: {body.note}"
+        case ev.ApprovalGranted() | ev.ApprovalDenied():
+            return f"by {actor}" + (f": {body.note}" if body.note else "")
+    return "stays unknown, and the task goes on"

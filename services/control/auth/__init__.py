@@ -1,0 +1,1 @@
+"""Who a sender is, and what they may do."""

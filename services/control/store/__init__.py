@@ -1,0 +1,1 @@
+"""Control's charge of the store: keys, credentials, clean-up and erasure."""

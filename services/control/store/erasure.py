@@ -1,0 +1,82 @@
+"""The janitor's other duty: removing all of a task. The tombstone comes first, so a second try can finish the first."""
+
+from collections.abc import Collection
+from functools import partial
+from pathlib import Path
+
+from deadreckon.bus.ports import Stream
+from deadreckon.errors import Damaged, Refused, StoreError
+from deadreckon.host import traces
+from deadreckon.log.task_log import TaskLog
+from deadreckon.projections.decide import status
+from deadreckon.projections.state import memory
+from deadreckon.projections.state.task import Task
+from deadreckon.runtime.context import Context
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.work import Erase, Erased
+from deadreckon.services.control.store import janitor, sharing
+from deadreckon.services.control.store.keys import Keys
+from deadreckon.storage import disk_names, files
+from deadreckon.storage.repository import Repository
+from deadreckon.storage.store import Store
+
+
+def _tombstone(request: Erase, now: float, task: Task) -> ev.TaskErased | None:
+    if task.erasure is not None:
+        return None
+    ended = status.standing(task, now).status in status.FINISHED or task.stopped
+    if task.readable and (not ended or task.lease is not None or task.in_flight or task.running_jobs):
+        raise Refused(f"{task.id} is not at rest. Stop it first, and let it end: deadreckon stop {task.id} --all")
+    outside = [op for op in task.operations.values() if op.external]
+    unknown = [op for op in outside if op.state in ("unknown", "attempted")]
+    if unknown and not request.despite_unknowns:
+        raise Refused(
+            f"{task.id}: {memory.named(unknown)} may have happened, and nobody could settle that after an erasure. "
+            "Resolve it first, or pass --despite-unknowns."
+        )
+    return ev.TaskErased(request.note, sum(op.state == "confirmed" for op in outside), len(unknown))
+
+
+def _list_own_objects(store: Store, task: str, keys: Keys, known_blobs: Collection[str], doomed: Path) -> None:
+    """Only the key tells them from another deployment's, so the list is kept for a try that comes after the key."""
+    try:
+        key = keys.get(task)
+    except Damaged:
+        return
+    files.write_file(doomed, "\n".join(Repository(store, task, key).own_objects(known_blobs)).encode())
+
+
+def _empty(store: Store, task: str, doomed: Path, now: float) -> int:
+    names = doomed.read_text().splitlines() if doomed.exists() else []
+    for name in names:
+        store.delete(name)
+    janitor.remove_litter(store, task, now)
+    doomed.unlink(missing_ok=True)
+    return len(names)
+
+
+async def erase(
+    context: Context, task: TaskLog, request: Erase, actor: str, stream: Stream, store: Store, keys: Keys
+) -> Erased:
+    """`stream` is the janitor's own way to it."""
+    await task.append(actor, partial(_tombstone, request, context.machine.now()))
+    log, state, events = context.log, task.state, 0
+    assert state.erasure is not None
+    doomed, outage = context.home.keys / "erasing" / disk_names.name_of(state.id), None
+    try:
+        if not sharing.is_also_the_originals(context, state.id):
+            blobs = await janitor.referenced_blobs(context, state.id)
+            await context.machine.in_thread(partial(_list_own_objects, store, state.id, keys, blobs, doomed))
+        await context.machine.in_thread(partial(keys.destroy, state.id))
+    except StoreError as error:  # what the log and the home hold need not wait for the store
+        outage = error
+    async for page in log.history(state.id):
+        for stored in page:
+            if stored.data != state.erasure.data:
+                await log.until_answered(partial(stream.remove, stored.seq))
+                events += 1
+    await context.machine.in_thread(partial(traces.erase, context.home, state.id))
+    if outage is not None:
+        raise StoreError(f"the key and the objects of {state.id} are still there, so erase it again: {outage}")
+    objects = await context.machine.in_thread(partial(_empty, store, state.id, doomed, context.machine.now()))
+    return Erased(state.id, events, objects)

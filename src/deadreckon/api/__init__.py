@@ -1,1 +1,0 @@
-"""What `deadreckon.connect()` gives a Python program."""

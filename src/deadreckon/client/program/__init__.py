@@ -1,0 +1,1 @@
+"""`client.task(...)`: a task whose loop is the user's program."""

@@ -1,0 +1,65 @@
+"""The errors by which a task's own loop learns that a call has no receipt."""
+
+from deadreckon.errors import ApprovalNeeded, CallFailed, NeedsDecision, OutcomeUnknown, PathLeft, Refused
+from deadreckon.projections.decide import status
+from deadreckon.projections.decide.program import Obstacle
+from deadreckon.projections.state import memory
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Task
+from deadreckon.projections.views import inbox
+
+
+def _subject(op: Operation) -> str:
+    return f"{op.name!r} ({op.id}, {op.tool})" if op.name else f"{op.id} ({op.title})"
+
+
+def failed(task: Task, op: Operation) -> CallFailed:
+    what = "failed" if op.state == "failed" else "was not run"
+    message = f"{task.id}: {_subject(op)} {what}: {op.reason}"
+    error = CallFailed(message, name=op.name or "", op=op.id, state=op.state, for_model=memory.result_text(op))
+    error.repeats = op.repeats
+    return error
+
+
+def failed_calls(error: BaseException) -> list[str]:
+    if isinstance(error, BaseExceptionGroup):
+        return [name for each in error.exceptions for name in failed_calls(each)]
+    return [error.name] if isinstance(error, CallFailed) else []
+
+
+def blocked(task: Task, call: Operation, obstacle: Obstacle) -> NeedsDecision:
+    op = obstacle.op
+    opening = f"{task.id}: " + ("" if op is call else f"{_subject(call)} is held, since ") + _subject(op)
+    if obstacle.kind == "approval":
+        remedy = f"Run the program again after: deadreckon approve {task.id} {op.id}"
+        return ApprovalNeeded(f"{opening} waits: {obstacle.reason}. {remedy}", task=task.id, op=op.id)
+    if obstacle.kind == "rival":
+        remedy = f"Have the program make that call first, or: deadreckon deny {task.id} {op.id}"
+        return ApprovalNeeded(f"{opening} {obstacle.reason}. {remedy}", task=task.id, op=op.id)
+    resolve = f'deadreckon resolve {task.id} {op.id} --as happened|not-happened [--retry] --note "..."'
+    remedy = {
+        "verdict": "Run the program again later, or check the service and say",
+        "tool": "Pass it to client.task(..., tools=[...]), or check the service and say",
+    }.get(obstacle.kind, "Check the service, and run the program again after")
+    message = f"{opening} may have happened ({op.reason}), and {obstacle.reason}. {remedy}:\n  {resolve}"
+    error = OutcomeUnknown(message, task=task.id, op=op.id)
+    error.for_model = memory.result_text(op) if obstacle.kind == "accepted" else None
+    return error
+
+
+def path_left(task: Task, reason: str) -> PathLeft:
+    return PathLeft(
+        f"{task.id}: {reason}. Branch only on recorded values, so that every run takes the same path. "
+        f'If you changed the program on purpose: deadreckon accept {task.id} --note "..."',
+        task=task.id,
+    )
+
+
+def needs_person(task: Task, now: float) -> NeedsDecision | Refused:
+    """For a task that cannot be entered."""
+    items = [item for item in inbox.items(task, now) if item.op is None and item.kind not in ("unattended", "change")]
+    if not items:
+        return Refused(f"{task.id}: {status.standing(task, now).reason}. Choose another id.")
+    choices = "|".join(task.question.choices) if task.question else None
+    remedy = f'Pass files="{choices}" to client.task' if choices else f"Go on with: {items[0].commands[0]}"
+    return NeedsDecision(f"{task.id}: {items[0].text} ({'; '.join(items[0].evidence)}). {remedy}", task=task.id)

@@ -1,0 +1,129 @@
+"""How far a run has come along the path that earlier runs recorded. Any thread may use it."""
+
+import threading
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Task
+from deadreckon.schemas import events as ev
+
+_LONGEST_OUTER_TIMEOUT_SECONDS = 3600.0
+
+
+@dataclass(eq=False)
+class Step:
+    """One that is under way, or that has failed in this run."""
+
+    name: str
+    began_n: int
+    began: float = field(default_factory=time.monotonic)
+    inner: list[str] = field(default_factory=list)
+    """The names of the calls and steps that it has made."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    step: Step
+    reason: str
+    error: dict[str, Any] | None
+    cancelled_after: float | None
+
+
+_within: ContextVar[tuple[Step, ...] | None] = ContextVar("within", default=None)
+
+
+class PathProgress:
+    def __init__(self, state: Task) -> None:
+        self._state, self._lock = state, threading.Lock()
+        self._ahead = OrderedDict((name, n) for n, name in sorted(state.program.path.items()))
+        self._earlier_failures = {name: list(each) for name, each in state.program.failures.items()}
+        self._failures_met = Counter[str]()
+        self._reached: set[str] = set()
+        self._under_way: list[Step] = []
+        self._unrecorded: list[Failure] = []
+        self._began = time.monotonic()
+
+    def reach(self, name: str, *, has_context: bool = True) -> None:
+        """Without its context, as in a new thread, a call may belong to any step that is under way."""
+        with self._lock:
+            self._reached.add(name)
+            self._ahead.pop(name, None)
+            for step in _within.get() or (() if has_context else self._under_way):
+                step.inner.append(name)
+
+    def resume_from(self, name: str) -> None:
+        """The program has read this value, and may rightly skip all that came before it."""
+        n = self._state.program.positions.get(name, 0)
+        with self._lock:
+            while self._ahead and next(iter(self._ahead.values())) <= n:
+                self._ahead.popitem(last=False)
+
+    def is_reached(self, op: Operation) -> bool:
+        return op.name in self._reached
+
+    @property
+    def progress(self) -> int | None:
+        """It changes as the run comes on. None while a step is under way, after which it may."""
+        return None if self._under_way else len(self._reached)
+
+    def missed_before(self, op: Operation) -> str | None:
+        """The first name that an earlier run recorded before this call, and that this run has not come to."""
+        with self._lock:
+            return next((name for name, n in islice(self._ahead.items(), 1) if n < op.intended_n), None)
+
+    def missed_action(self) -> str | None:
+        calls = self._state.calls
+        with self._lock:
+            return next((name for name in self._ahead if name in calls and calls[name].external), None)
+
+    @contextmanager
+    def step(self, name: str) -> Iterator[Step]:
+        step = Step(name, self._state.n)
+        token = _within.set((*(_within.get() or ()), step))
+        with self._lock:
+            self._under_way.append(step)
+        try:
+            yield step
+        finally:
+            _within.reset(token)
+            with self._lock:
+                self._under_way.remove(step)
+
+    def covered_by(self, step: Step) -> tuple[int, ...]:
+        calls, positions = self._state.calls, self._state.program.positions
+        return tuple({calls[name].intended_n if name in calls else positions.get(name, 0): 0 for name in step.inner})
+
+    def earlier_failure(self, name: str) -> ev.StepFailed | None:
+        """How this try at the step ended in an earlier run, if that run went on after a failure."""
+        with self._lock:
+            self._failures_met[name] += 1
+            return next(iter(self._earlier_failures.get(name, [])[self._failures_met[name] - 1 :]), None)
+
+    def note_failure(self, failure: Failure) -> None:
+        """It is recorded only if the program goes on to something else. Until then the step can be tried again."""
+        with self._lock:
+            self._unrecorded.append(failure)
+
+    def note_cancellation(self, step: Step) -> None:
+        """The timeout may be around earlier steps too, which a later run skips in no time."""
+        now = time.monotonic()
+        seconds = min(now - self._began, now - step.began + _LONGEST_OUTER_TIMEOUT_SECONDS)
+        self.note_failure(Failure(step, "a timeout or another cancellation", None, round(seconds, 3)))
+
+    def note_success(self, name: str) -> None:
+        """A later run need not meet the failures of its earlier tries, if the program did nothing in between."""
+        with self._lock:
+            self._unrecorded = [each for each in self._unrecorded if each.step.name != name]
+
+    def take_failures(self, next_name: str) -> list[Failure]:
+        with self._lock:
+            taken = [each for each in self._unrecorded if each.step.name != next_name]
+            self._unrecorded = [each for each in self._unrecorded if each.step.name == next_name]
+        return taken

@@ -1,0 +1,98 @@
+"""A run's steps, turns and recorded values. This runs on our loop, unless it says otherwise."""
+
+from contextlib import AbstractContextManager
+from typing import Any, Literal
+
+from deadreckon import errors
+from deadreckon.client.program.path import Step
+from deadreckon.client.program.tenure import Tenure
+from deadreckon.errors import UsageError
+from deadreckon.projections.decide import budget
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.values import Snapshot, Usage
+from deadreckon.services.executor import footprint
+from deadreckon.services.executor.lease import Fenced, Lease
+from deadreckon.services.executor.program import Program
+from deadreckon.services.executor.session import Session
+
+StepKind = Literal["step", "turn", "state"]
+
+
+class Steps:
+    def __init__(self, tenure: Tenure, lease: Lease, program: Program, session: Session) -> None:
+        self._tenure, self._lease, self._program, self._session = tenure, lease, program, session
+        self._context, self._state, self._path = lease.context, lease.state, tenure.path
+        self._turns_cleared: set[str] = set()
+
+    def recall_at_hand(self, name: str, kind: StepKind | None) -> tuple[bool, Any] | None:
+        """For any thread: what `recall` gives, unless that takes the store or is an error."""
+        if (step := self._state.steps.get(name)) is not None:
+            return (True, step.value.value) if step.value.blob is None else None
+        is_plain = kind != "turn" or not budget.is_limited(self._state)
+        return (
+            (False, None) if is_plain and name not in self._state.calls and self._tenure.hindrance() is None else None
+        )
+
+    async def recall(self, name: str, kind: StepKind | None = None) -> tuple[bool, Any]:
+        """If the name is that of a turn that is yet to be taken, this raises past a limit."""
+        if name in self._state.calls:
+            raise UsageError(f"{self._state.id}: {name!r} names a call. Give this step another name.")
+        if (step := self._state.steps.get(name)) is None:
+            self._tenure.check()
+            if kind == "turn":
+                await self._clear_turn(name)
+            return False, None
+        return True, await self._context.unpack(self._state.id, step.value)
+
+    async def _clear_turn(self, name: str) -> None:
+        if (limit := budget.limit_reached(self._state)) is not None:
+            await self._tenure.append(lambda _: ev.TaskFailed("limit", limit))
+            self._tenure.check()
+        self._turns_cleared.add(name)
+
+    async def begin(self, name: str) -> None:
+        await self._tenure.record_failures(name)
+        try:
+            self._session.check_files()
+        except errors.WorkspaceGone:
+            raise self._tenure.lost() from None
+        await self._tenure.append(lambda _: ev.StepStarted(name))
+
+    def journalling(self, name: str) -> AbstractContextManager[None]:
+        """For the thread or coroutine that runs a step."""
+        return footprint.step_footprint(self._lease, name)
+
+    async def record(self, name: str, kind: StepKind, value: Any, usage: Usage, step: Step | None) -> Any:
+        """The first value under a name stands, and is what comes back."""
+        lease, with_files = self._lease, kind == "step"
+        if (recalled := await self.recall(name, None if name in self._turns_cleared else kind))[0]:
+            return recalled[1]
+        if with_files and lease.folder is not None and self._context.log.mask.finds_in(value):
+            raise UsageError(
+                f"the value of {name!r} holds a secret. It would come back masked, and could be written over the "
+                "secret. Read and write such a file within one step."
+            )
+        self._path.note_success(name)
+        await self._tenure.record_failures(name)
+        payload, covers = await lease.pack(value), self._path.covered_by(step) if step else ()
+
+        def recorded(snapshot: Snapshot | None) -> ev.StepRecorded | None:
+            self._tenure.check()
+            taken = name in self._state.steps or name in self._state.calls
+            began = step.began_n if step and self._state.n > step.began_n + (snapshot is not None) else None
+            return None if taken else ev.StepRecorded(name, kind, payload, usage, snapshot, covers, began)
+
+        async def take() -> Snapshot | None:
+            self._session.check_folder()
+            return await lease.checkpoint()
+
+        try:
+            if with_files and lease.folder is not None:
+                async with self._program.working:
+                    await lease.commit(take, recorded)
+                footprint.forget_step(lease, name)
+            else:
+                await lease.decide(lambda _: recorded(None))
+        except (Fenced, errors.WorkspaceGone):
+            raise self._tenure.lost() from None
+        return (await self.recall(name))[1]

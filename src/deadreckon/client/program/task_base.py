@@ -1,0 +1,257 @@
+"""What the async and the blocking form of `client.task(...)` share."""
+
+import asyncio
+import inspect
+import math
+import threading
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from deadreckon.client import bridge
+from deadreckon.client.bridge import Held, InProgram, blocked_on, settled
+from deadreckon.client.engine import Engine
+from deadreckon.client.program import recording, run
+from deadreckon.client.program.calls import NamedCall
+from deadreckon.client.program.entering import RunOptions
+from deadreckon.client.program.path import Failure, Step
+from deadreckon.client.program.run import Run
+from deadreckon.client.program.steps import StepKind
+from deadreckon.errors import CallFailed, DeadreckonError, NeedsDecision, UsageError, describe
+from deadreckon.schemas import events as ev
+from deadreckon.schemas import limits
+from deadreckon.schemas.envelope import digest
+from deadreckon.schemas.values import Usage, shorten
+from deadreckon.services.executor.program import Offer
+from deadreckon.storage.jsonable import problem_with
+from deadreckon.tools.arguments import canonical_json
+from deadreckon.tools.definition import Tool
+from deadreckon.tools.dynamic import DynamicTool
+
+if TYPE_CHECKING:
+    from deadreckon.client.program.task import Task
+
+
+Tokens = tuple[int, int]
+"""Input and output."""
+
+enclosing: "ContextVar[Task | None]" = ContextVar("enclosing", default=None)
+"""The task whose block this code is in, for an adapter that is set up before there is one. Always the async form."""
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str):
+        raise UsageError('the name comes first, as in task.call("open-ticket", create_ticket, title="...")')
+    if not 0 < len(name) <= limits.CALL_NAME_CHARS or problem_with(name):
+        raise UsageError(f"a name is valid Unicode of 1 to {limits.CALL_NAME_CHARS} characters, not {name[:60]!a}")
+    return name
+
+
+def checked_tool(tool: object) -> Tool[..., Any]:
+    if not isinstance(tool, Tool):
+        what = getattr(tool, "__name__", f"a {type(tool).__name__}")
+        raise UsageError(f"{what} is not a tool. Put @deadreckon.tool on the function, and pass it without calling it.")
+    _ = tool.contract  # refuses a contract that makes no sense
+    return tool
+
+
+class TaskBase:
+    """Each method here starts its work on our loop."""
+
+    def __init__(self, engine: Held[Engine], entry: RunOptions, tools: Iterable[Tool[..., Any]]) -> None:
+        self.id = entry.task_id
+        self.workspace: Path | None = None
+        self.answer: object = ""
+        """Set this to what `deadreckon show` should give as the task's answer."""
+        self._engine, self._entry, self._tools = engine, entry, [checked_tool(tool) for tool in tools]
+        self._held: Held[Run] | None = None
+        self._outer: Task | None = None
+        self._steps_begun: set[str] = set()
+        self._turns_under_way: set[str] = set()
+        self._lock = threading.Lock()
+
+    @property
+    def _running(self) -> Run:
+        """For what any thread may look at."""
+        if self._held is None or self._held.value is None or self._held.is_inherited:
+            blocked_on(self._run(folder_of))  # which says why not
+        assert self._held is not None and self._held.value is not None
+        return self._held.value
+
+    def _reach(self, name: str) -> None:
+        self._running.path.reach(name, has_context=enclosing.get() is not None)
+
+    @contextmanager
+    def _once_a_run(self, name: str) -> Iterator[ev.StepFailed | None]:
+        """Gives what an earlier run met at this point, if that was a failure. After one, the name is free again."""
+        if checked_name(name) in self._steps_begun:
+            raise UsageError(
+                f"{self.id}: this run has used the name {name!r} already, and would only get that value again. "
+                f'Give each step or turn a name of its own, as in f"{name}-{{count}}".'
+            )
+        self._steps_begun.add(name)
+        try:
+            self._reach(name)
+            earlier = self._running.path.earlier_failure(name)
+            if earlier is not None and earlier.error and (error := recording.error_from_json(earlier.error.value)):
+                raise error
+            yield earlier
+        except BaseException:
+            self._steps_begun.discard(name)
+            raise
+        finally:
+            self._turns_under_way.discard(name)
+
+    @contextmanager
+    def _attempting(self, name: str, earlier: ev.StepFailed | None) -> Iterator[Step]:
+        path = self._running.path
+        with path.step(name) as step:
+            try:
+                yield step
+            except asyncio.CancelledError:
+                path.note_cancellation(step)
+                raise
+            except Exception as error:
+                if earlier is None and not isinstance(error, DeadreckonError):  # ours come again by themselves
+                    path.note_failure(Failure(step, shorten(describe(error)), recording.error_as_json(error), None))
+                raise
+
+    def _may_take_turn(self, name: str) -> bool:
+        """Not while the turns that are under way may use up the limit."""
+        state = self._running.state
+        with self._lock:
+            room = (state.setup.max_turns or math.inf) - state.turns - len(self._turns_under_way)
+            if may := room > 0 or not self._turns_under_way or name in state.steps:
+                self._turns_under_way.add(name)
+            return may
+
+    def _start_step(self, name: str, kind: StepKind) -> Future[None]:
+        if kind == "step":
+            self._refuse_inside_tool("a step")
+        with_files = kind == "step" and self.workspace is not None
+        return self._run(lambda running: running.steps.begin(name)) if with_files else settled(None)
+
+    def _journalling(self, name: str, kind: StepKind) -> AbstractContextManager[None]:
+        return self._running.steps.journalling(name) if kind == "step" else nullcontext()
+
+    def _finish_step(self, step: Step, kind: StepKind, value: object, earlier: ev.StepFailed | None) -> Future[Any]:
+        if earlier is not None:
+            reason = f"{step.name!r} has succeeded, where an earlier run caught {earlier.reason} and went on"
+            return self._run(lambda running: running.tenure.leave_path(reason))
+        value = recording.as_json(value, f"the value of {step.name!r}", escaping=kind != "step")
+        return self._start_record(step.name, value, kind, _tokens_in(value) if kind == "turn" else (0, 0), step)
+
+    def _enclose(self, task: "Task") -> None:
+        self._outer = enclosing.get()
+        enclosing.set(task)
+
+    def _hold(self, engine: Engine, caller: InProgram) -> Held[Run]:
+        if self._held is not None:
+            raise UsageError(f"this run of {self.id} has been entered before. Call client.task({self.id!r}) again.")
+        entry = replace(self._entry, tools=[Offer(tool, caller) for tool in self._tools])
+        closed = f"the block of client.task({self.id!r}) has ended. Make its calls inside the block."
+        self._held = Held(lambda: run.running(engine, entry), closed)
+        return self._held
+
+    def _run(self, function: Callable[[Run], Awaitable[Any]]) -> Future[Any]:
+        if self._held is None:
+            raise UsageError(f"enter the task first: async with client.task({self.id!r}) as task: ...")
+        return self._held.run(function)
+
+    def _refuse_inside_tool(self, what: str) -> None:
+        if isinstance(owner := bridge.inside_tool.get(), TaskBase) and owner._entry is self._entry:
+            raise UsageError(
+                f"a tool of {self.id} cannot make {what} on the same task, which waits for that tool. "
+                "Move it out of the tool, or give it a task of its own."
+            )
+
+    def _start_call(
+        self,
+        name: str,
+        tool: Tool[..., Any],
+        given: Mapping[str, Any],
+        caller: InProgram,
+        guarded: bool,
+        repeat_of: str | None,
+    ) -> Future[Any]:
+        name, tool = checked_name(name), checked_tool(tool)
+        self._refuse_inside_tool("a call")
+        arguments, terms = (
+            recording.arguments_for(tool, given, name),
+            (guarded, repeat_of, isinstance(tool, DynamicTool)),
+        )
+        intent = NamedCall(name, Offer(tool, caller), arguments, digest(canonical_json(arguments))[:32], *terms)
+        self._reach(name)
+        if receipt := self._running.calls.receipt_at_hand(intent):
+            return settled(receipt.value)
+
+        async def call(running: Run) -> Any:
+            try:
+                return await running.calls.call(intent)
+            except (CallFailed, NeedsDecision) as error:
+                raise error from caller.error
+
+        return self._run(call)
+
+    def _start_recall(self, name: str, kind: StepKind | None = None) -> Future[tuple[bool, Any]]:
+        name, running = checked_name(name), self._running
+        if kind is None:
+            running.path.resume_from(name)
+        if recalled := running.steps.recall_at_hand(name, kind):
+            return settled(recalled)
+        return self._run(lambda running: running.steps.recall(name, kind))
+
+    def _start_record(
+        self, name: str, value: object, kind: StepKind, tokens: Tokens = (0, 0), step: Step | None = None
+    ) -> Future[Any]:
+        name, usage = checked_name(name), Usage(*map(int, tokens))
+        plain = recording.as_json(value, f"the value of {name!r}", escaping=kind != "step")
+        if kind == "step" and step is None:
+            self._refuse_inside_tool("a step")
+            self._reach(name)
+        return self._run(lambda running: running.steps.record(name, kind, plain, usage, step))
+
+    def _start_names(self, prefix: str) -> Future[list[str]]:
+        async def names(running: Run) -> list[str]:
+            found = [name for name in running.state.steps if name.startswith(prefix)]
+            running.path.resume_from(found[-1] if found else "")
+            return found
+
+        return self._run(names)
+
+    def _start_end(self, error: BaseException | None) -> Future[None]:
+        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        ending = None if isinstance(error, SystemExit) and not error.code else error
+        if self._held is not None and self._held.is_inherited:  # the parent ends the run
+            return settled(None)
+        return self._run(lambda running: running.end(ending, self.answer))
+
+
+def checked_function(function: object, form: str) -> None:
+    if not callable(function) or isinstance(function, Tool):
+        if inspect.iscoroutine(function):
+            function.close()
+        use = "task.call for a tool" if isinstance(function, Tool) else f'task.{form}("name", function, argument)'
+        raise UsageError(
+            f"a {form} takes a plain function, not yet called, so that a later run can skip it. Write {use}."
+        )
+
+
+def _tokens_in(reply: object) -> Tokens:
+    """As OpenAI's and Anthropic's replies give them."""
+    usage = reply.get("usage") if isinstance(reply, dict) else None
+    if not isinstance(usage, dict):
+        return 0, 0
+    counts = [
+        usage.get(f"{a}_tokens", usage.get(f"{b}_tokens")) for a, b in (("input", "prompt"), ("output", "completion"))
+    ]
+    return (counts[0], counts[1]) if all(isinstance(count, int) for count in counts) else (0, 0)  # type: ignore[return-value]
+
+
+async def folder_of(running: Run) -> Path | None:
+    return Path(running.folder) if running.folder else None

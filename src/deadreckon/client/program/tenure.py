@@ -1,0 +1,88 @@
+"""A run's hold on its task: it appends and waits only while it has the lease, and nothing has ended the task."""
+
+from collections.abc import Callable
+from typing import NoReturn
+
+import anyio
+
+from deadreckon import errors
+from deadreckon.client.program import outcomes
+from deadreckon.client.program.entering import RunOptions
+from deadreckon.client.program.path import PathProgress
+from deadreckon.errors import LeaseLost, Stopped
+from deadreckon.log.task_log import Decide
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Task
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.values import shorten
+from deadreckon.services.executor.lease import Fenced, Lease
+from deadreckon.services.executor.session import Session
+
+_POLL_SECONDS = 0.5
+
+
+class Tenure:
+    def __init__(self, lease: Lease, session: Session, entry: RunOptions) -> None:
+        self._lease, self._session, self._entry = lease, session, entry
+        self._context, self.state = lease.context, lease.state
+        self.serving = True
+        self.blocked: list[Operation] = []
+        """The calls for which this run has raised, since they wait."""
+        self.path = PathProgress(self.state)
+
+    async def serve(self) -> None:
+        await self._session.run()
+        self.serving = False
+
+    @property
+    def has_task(self) -> bool:
+        return self.serving and (self._lease.held or self._lease.lapsed)
+
+    def hindrance(self) -> errors.DeadreckonError | None:
+        state = self.state
+        if state.stopped or state.withdrawal is not None:
+            return Stopped(f"{state.id} was stopped. To let it go on: deadreckon send {state.id} TEXT")
+        if (failure := state.failure) is not None:
+            return errors.DeadreckonError(f"{state.id} failed: {failure.reason}")
+        return None if self.has_task else self.lost()
+
+    def check(self) -> None:
+        if (error := self.hindrance()) is not None:
+            raise error
+
+    def lost(self) -> LeaseLost:
+        return LeaseLost(f"this run no longer has {self.state.id}: its lease or its folder is gone. Run it again.")
+
+    async def append(self, decide: Decide) -> None:
+        def checked(state: Task) -> ev.Body | None:
+            self.check()
+            return decide(state)
+
+        try:
+            await self._lease.decide(checked)
+        except Fenced:
+            raise self.lost() from None
+
+    async def until(self, done: Callable[[], bool], matters: Callable[[Task], bool] | None = None) -> None:
+        stalled_since: float | None = None
+        while True:
+            seen, now = self.state.seq, anyio.current_time()
+            if done():
+                return
+            stalled_since = (stalled_since or now) if self.state.stall else None
+            if self.state.stall and stalled_since and now - stalled_since > self._context.settings.wait:
+                raise errors.Unavailable(f"{self.state.id}: {self.state.stall.reason}")
+            await self._lease.task.changed(seen, _POLL_SECONDS, matters)
+
+    async def leave_path(self, reason: str) -> NoReturn:
+        await self.append(lambda state: None if state.program.left else ev.PathLeft(shorten(reason)))
+        raise outcomes.path_left(self.state, reason)
+
+    async def record_failures(self, next_name: str) -> None:
+        """The program goes on to something new, so whatever it caught is now part of its path."""
+        for each in self.path.take_failures(next_name):
+            if each.cancelled_after is not None and (self.blocked or self._entry.on_demand):
+                continue  # the cause is a call that waited for a person, or the program only passes calls on
+            error = self._context.inline(each.error) if each.error else None
+            terms = each.reason, error, each.cancelled_after, self.path.covered_by(each.step)
+            await self.append(lambda _: ev.StepFailed(each.step.name, *terms))  # noqa: B023

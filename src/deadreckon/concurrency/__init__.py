@@ -1,0 +1,1 @@
+"""Event loops, task groups, waits and backoff."""

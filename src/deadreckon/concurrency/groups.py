@@ -1,0 +1,34 @@
+"""Task groups whose errors arrive as themselves, and not wrapped in a group."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+import anyio
+from anyio.abc import TaskGroup
+
+from deadreckon.errors import first_error
+
+
+@contextmanager
+def _ungrouped() -> Iterator[None]:
+    try:
+        yield
+    except BaseExceptionGroup as group:
+        error = first_error(group)
+        raise error from error.__cause__
+
+
+@asynccontextmanager
+async def task_group() -> AsyncIterator[TaskGroup]:
+    """A task group that raises its first error as it is."""
+    with _ungrouped():
+        async with anyio.create_task_group() as group:
+            yield group
+
+
+@asynccontextmanager
+async def background_tasks() -> AsyncIterator[TaskGroup]:
+    """A task group whose tasks last only as long as the block."""
+    async with task_group() as group:
+        yield group
+        group.cancel_scope.cancel()

@@ -1,0 +1,1 @@
+"""Settings, the files that hold them, and the task's setup that they make."""

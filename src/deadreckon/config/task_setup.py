@@ -1,0 +1,74 @@
+"""The parts of a task's setup that a user has stated, by one rule for every client."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from deadreckon.config import settings as configuration
+from deadreckon.config.settings import Settings
+from deadreckon.errors import UsageError
+from deadreckon.projections.decide.setup_changes import merged
+from deadreckon.schemas.values import DEFAULT_EXCLUDES, Setup
+
+LIMITS = ("max_turns", "max_tokens", "max_cost")
+OF_ANY_TASK = (*LIMITS, "exclude", "cachedir_tag", "config")
+"""Also of one whose loop is a program."""
+RECORDED = (*OF_ANY_TASK, "model", "tools", "compact_at", "outage_seconds", "command_timeout", "sandbox")
+
+
+def stated(settings: Settings, names: Collection[str] = RECORDED, task: Setup | None = None) -> dict[str, Any]:
+    """Those of these settings that are set. `task` is the setup that they are to change, if there is one."""
+    given = {
+        *settings.given,
+        *(["config"] if settings.config else []),
+        *([] if settings.default_excludes else ["exclude"]),
+    }
+    changes = {name: _value(settings, name) for name in names if name in given}
+    if "sandbox" in changes and not settings.sandbox and "sandbox" not in settings.overridden:
+        del changes["sandbox"]  # a settings file may be the agent's own work
+    if task is not None and _is_in_reach(settings.config, task):
+        changes = {
+            name: each for name, each in changes.items() if name in settings.overridden or _is_safe(task, name, each)
+        }
+    return changes | ({"directory": str(configuration.current_directory())} if "tools" in changes else {})
+
+
+def _value(settings: Settings, name: str) -> Any:
+    match name:
+        case "model":
+            return configuration.anchored_model(settings.model or "")
+        case "tools":
+            return configuration.anchored_tools(settings.tools)
+        case "exclude":
+            return (*(DEFAULT_EXCLUDES if settings.default_excludes else ()), *settings.exclude)
+        case "config":
+            return str(settings.config)
+        case "sandbox":
+            return settings.sandbox_terms
+        case "max_cost":
+            return settings.cost_limit
+    return getattr(settings, name)
+
+
+def _is_in_reach(config: Path | None, task: Setup) -> bool:
+    folders = (task.workspace, *(task.sandbox.shared if task.sandbox else ()))
+    return config is not None and any(folder and config.is_relative_to(folder) for folder in folders)
+
+
+def _is_safe(task: Setup, name: str, value: Any) -> bool:
+    """Whether a file that the task could have written may make this change: it gives the task nothing more."""
+    if name in LIMITS:
+        return value is not None and ((limit := getattr(task, name)) is None or value <= limit)
+    return name not in ("tools", "exclude", "cachedir_tag", "config") and (name != "sandbox" or task.sandbox is None)
+
+
+def changed(task: Setup, changes: dict[str, Any], settings: Settings) -> tuple[Setup, dict[str, Any]]:
+    """The setup with these changes and today's model options, and the fields in which it then differs."""
+    try:
+        setup = merged(task, changes)
+        if not setup.own_loop:
+            setup = merged(setup, configuration.current_options(setup, settings))
+    except ValueError as error:
+        raise UsageError(f"the task's options are not valid: {error}") from None
+    names = (name for name in Setup.__struct_fields__ if getattr(setup, name) != getattr(task, name))
+    return setup, {name: getattr(setup, name) for name in names}

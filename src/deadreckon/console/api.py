@@ -1,0 +1,153 @@
+"""What the page may ask, and the three decisions that it may send."""
+
+from collections.abc import Callable
+from typing import Any
+
+import anyio
+import msgspec
+
+from deadreckon.cli.http import Request
+from deadreckon.client.control import ControlClient
+from deadreckon.console import charts, details, paging, questions
+from deadreckon.console.board import Board, Row
+from deadreckon.console.timeline import Timelines
+from deadreckon.errors import NotFound, Unavailable, UsageError
+from deadreckon.projections.decide import status
+from deadreckon.projections.state.task import Task
+from deadreckon.schemas import commands, limits
+from deadreckon.schemas.values import Name, Note, Verdict
+
+_POLL_SECONDS = 5.0
+_ANSWER_SECONDS = 90.0
+_REPORT_SECONDS = 30.0
+
+_GROUPS: dict[str, Callable[[Row], bool]] = {
+    "all": lambda row: True,
+    "active": lambda row: row.status in ("running", "waiting") or bool(row.running),
+    "attention": lambda row: row.status in ("needs_decision", "completed_with_doubts", "failed"),
+    "finished": lambda row: row.status in status.FINISHED,
+}
+
+
+class _Approval(msgspec.Struct, forbid_unknown_fields=True):
+    """Neither this nor a resolution can name an actor: that is the console's own."""
+
+    op: Name
+    note: Note = ""
+
+
+class _Resolution(msgspec.Struct, forbid_unknown_fields=True):
+    op: Name
+    verdict: Verdict
+    note: commands.Reason
+    retry: bool = False
+    receipt: Any = None
+
+
+_DECISIONS: dict[str, type[msgspec.Struct]] = {"approve": _Approval, "deny": _Approval, "resolve": _Resolution}
+
+
+def _rank(row: Row) -> tuple[bool, bool, float, str]:
+    """The highest is shown first. A live task ranks by its start, so that rows do not trade places with each event."""
+    active = _GROUPS["active"](row)
+    return row.status == "needs_decision", active, row.created if active else row.updated, row.id
+
+
+def _number(query: dict[str, str], name: str) -> int | None:
+    if (text := query.get(name)) is None:
+        return None
+    if not text.isdecimal() or len(text) > 16:
+        raise UsageError(f"{name} must be a whole number, not {text[:40]!r}")
+    return int(text)
+
+
+class Api:
+    def __init__(self, client: ControlClient) -> None:
+        self._client, self._log, self._now = client, client.context.log, client.context.machine.now
+        self.board, self._timelines = Board(client), Timelines(client.context.log)
+        self._last_report: dict[str, Any] = {}
+        self._report_of, self._report_until = ("", 0), 0.0
+
+    async def answer(self, request: Request) -> object:
+        with anyio.move_on_after(_ANSWER_SECONDS):
+            match request.method, request.path.split("/")[2:]:
+                case "POST", ["tasks", task_id, name] if name in _DECISIONS:
+                    return await self._decide(task_id, name, request.body)
+                case "GET", path:
+                    if (trouble := self._log.trouble) is not None:
+                        raise Unavailable(str(trouble.error))
+                    return await self._read(path, request.query)
+            raise NotFound(f"the console has no {request.method} {request.path}")
+        raise Unavailable(f"there was no answer in {_ANSWER_SECONDS:.0f} s. Check with: deadreckon doctor")
+
+    async def _decide(self, task_id: str, name: str, body: bytes) -> dict[str, Any]:
+        try:
+            fields = msgspec.structs.asdict(msgspec.json.decode(body, type=_DECISIONS[name]))
+        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
+            raise UsageError(f"this is no valid {name}: {error}") from error
+        await self._client.task(task_id)  # an attempt whose worker is dead must be unknown before it can be resolved
+        reply = await self._client.command(commands.COMMANDS[name], task_id, **fields)
+        self.board.unread.add(task_id)
+        async with self._log.open(task_id) as live:
+            return {"changed": reply.changed, "resume": details.resume_command(live.state, self._now())}
+
+    async def _read(self, path: list[str], query: dict[str, str]) -> object:
+        match path:
+            case ["changes"]:
+                return {"position": await self.board.changed(_number(query, "seen"), _POLL_SECONDS)}
+            case ["status"]:
+                await self.board.catch_up()
+                settings = self._client.context.settings
+                actor = None if settings.token else settings.actor
+                return {"actor": actor, "inbox": len(self.board.inbox(self._now())), "unread": len(self.board.unread)}
+            case ["tasks"]:
+                return await self._tasks(query)
+            case ["inbox"]:
+                await self.board.catch_up()
+                items = self.board.inbox(now := self._now())
+                cards = [questions.card(task, item, now) for task, item in items[: limits.CONSOLE_ROWS]]
+                return {"rows": cards, "total": len(items), "unread": len(self.board.unread)}
+            case ["charts"]:
+                return await charts.figures(self._client, query.get("span", "day"))
+            case ["tasks", task_id, *part]:
+                async with self._log.open(task_id) as live:
+                    return await self._about(live.state, part, query)
+        raise NotFound(f"the console has no /api/{'/'.join(path)}")
+
+    async def _tasks(self, query: dict[str, str]) -> dict[str, Any]:
+        if (group := _GROUPS.get(query.get("group", "all"))) is None:
+            raise UsageError(f"there is no such group. Choose one of: {', '.join(_GROUPS)}.")
+        await self.board.catch_up()
+        words = query.get("find", "").casefold()
+        rows = [row for row in self.board.rows() if words in f"{row.id} {row.prompt}".casefold()]
+        counts = {name: sum(map(belongs, rows)) for name, belongs in _GROUPS.items()}
+        return paging.page(sorted(filter(group, rows), key=_rank), _number(query, "end")) | {"counts": counts}
+
+    async def _about(self, task: Task, part: list[str], query: dict[str, str]) -> object:
+        end = _number(query, "end")
+        match part:
+            case []:
+                return details.head(task, self._now())
+            case ["timeline"]:
+                lines = await self._timelines.lines(task)
+                return paging.page([line for line in lines if line.mark] if "marked" in query else lines, end)
+            case ["event"]:
+                return await self._timelines.event(task, _number(query, "seq") or 0)
+            case ["transcript"]:
+                return details.transcript(task, end)
+            case ["ledger"]:
+                return details.ledger(task, end)
+            case ["files"]:
+                return details.steps(task, await self._timelines.lines(task), end)
+            case ["report"]:
+                return await self._report(task)
+            case ["changes"]:
+                return await details.changes(self._client, task, _number(query, "n") or 0, _number(query, "start") or 0)
+        raise NotFound(f"a task has no {'/'.join(part)}")
+
+    async def _report(self, task: Task) -> object:
+        """A report reads all of its task's events, so the last one stands for a while, unless that task moves."""
+        if (key := (task.id, task.seq)) != self._report_of or self._now() > self._report_until:
+            self._last_report = await details.report(self._client, task)
+            self._report_of, self._report_until = key, self._now() + _REPORT_SECONDS
+        return self._last_report

@@ -1,0 +1,32 @@
+"""The figures behind the charts, from the SQL views."""
+
+from typing import Any
+
+from deadreckon.client.control import ControlClient
+from deadreckon.errors import UsageError
+
+# The seconds in a bar, and the number of bars.
+_SPANS = {"day": (3600, 24), "week": (6 * 3600, 28), "month": (86_400, 30)}
+
+
+async def figures(client: ControlClient, span: str) -> dict[str, Any]:
+    if span not in _SPANS:
+        raise UsageError(f"{span!r} is no span. Choose one of: {', '.join(_SPANS)}.")
+    step, bars = _SPANS[span]
+    since = (int(client.context.machine.now()) // step + 1 - bars) * step
+    recent = f"WHERE epoch(time) >= {since}"
+    queries = {
+        "outcomes": f"SELECT floor((epoch(time) - {since}) / {step})::INT AS bar, outcome, count(*) AS count "
+        f"FROM recoveries {recent} GROUP BY ALL",
+        "totals": "SELECT count(*) AS count, count(*) FILTER (outcome = 'recovered') AS recovered, "
+        f"median(seconds) AS median, max(seconds) AS longest FROM recoveries {recent}",
+        "phases": "SELECT phase, count(*) AS count, count(failure) AS failed, median(seconds) AS median "
+        f"FROM recovery_phases {recent} GROUP BY ALL",
+        "failures": "SELECT task, n, phase, failure, reason, epoch(time) AS time "
+        f"FROM recovery_phases {recent} AND failure IS NOT NULL ORDER BY time DESC LIMIT 20",
+    }
+    found: dict[str, Any] = {"since": since, "step": step, "bars": bars}
+    for name, query in queries.items():
+        columns, rows = await client.sql(query)
+        found[name] = [dict(zip(columns, row, strict=True)) for row in rows]
+    return found

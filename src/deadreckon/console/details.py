@@ -1,0 +1,132 @@
+"""One task, as its page shows it. Long texts are cut, and long lists come in pages."""
+
+from bisect import bisect_left
+from typing import Any
+
+from deadreckon.cli import comparing, reporting
+from deadreckon.client.control import ControlClient
+from deadreckon.console import board, paging, questions
+from deadreckon.console.timeline import Line
+from deadreckon.errors import NotFound
+from deadreckon.projections.decide import status
+from deadreckon.projections.state import memory
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Said, Task
+from deadreckon.projections.views import inbox, summary, timeline
+from deadreckon.schemas import limits
+from deadreckon.schemas.values import Payload, shorten
+
+
+def _text(payload: Payload) -> str:
+    text = shorten(payload.text, limits.CONSOLE_TEXT_CHARS)
+    return text if payload.blob is None else f"{text}\n[{payload.blob.size} bytes in all]"
+
+
+def _arguments(args: Payload) -> list[tuple[str | None, str]]:
+    """By name, so that a file's content or a command keeps its lines."""
+    if isinstance(args.value, dict) and len(args.text) <= limits.CONSOLE_TEXT_CHARS:
+        return [(name, Payload(value).text) for name, value in args.value.items()]
+    return [(None, _text(args))]
+
+
+def resume_command(task: Task, now: float) -> str | None:
+    """If the task will not go on by itself."""
+    unattended = task.readable and (status.is_unattended(task, now) or (task.paused and task.lease is not None))
+    return next(iter(inbox.commands_to_go_on(task)), None) if unattended else None
+
+
+def head(task: Task, now: float) -> dict[str, Any]:
+    access, items = summary.of_access(task, now), inbox.items(task, now)
+    return {
+        "row": board.row(task, now),
+        "answer": _text(task.answer) if task.answer else None,
+        "model": task.setup.model,
+        "owner": task.owner,
+        "pool": task.setup.pool,
+        "tokens": {"input": task.spent.input_tokens, "output": task.spent.output_tokens},
+        "withdrawn": access.text if access.withdrawn else None,
+        "resume": None if any(item.kind == "unattended" for item in items) else resume_command(task, now),
+        "inbox": [questions.card(task, item, now) for item in items[: limits.CONSOLE_ROWS]],
+    }
+
+
+def _entry(task: Task, entry: Said | memory.Turn) -> dict[str, Any]:
+    if isinstance(entry, Said):
+        return {"role": "user" if entry.by_person else "deadreckon", "text": _text(entry.content), "calls": []}
+    calls = []
+    for intent, result in zip(entry.reply.intents, entry.results, strict=True):
+        op = task.operations[intent.op]
+        told = None if op.told is None else _text(Payload(result.text))
+        calls.append({"op": op.id, "tool": op.title, "state": op.state, "args": _arguments(intent.args), "told": told})
+    return {"role": "model", "turn": entry.reply.turn, "text": _text(entry.reply.text), "calls": calls}
+
+
+def transcript(task: Task, end: int | None) -> dict[str, Any]:
+    """The prompt, all of memory, and what the model has yet to read. A compaction hides nothing here."""
+    size, remembered = limits.CONSOLE_TURNS, len(task.memory)
+    total = 1 + remembered + len(task.unread)
+    shown = paging.window(total, end, size)
+    start, stop = max(0, shown.start - 1), shown.stop - 1
+    entries: list[Said | memory.Turn] = [Said(1, task.prompt, by_person=True)] if shown.start == 0 else []
+    entries += memory.entries(task, start, stop)
+    entries += task.unread[max(0, start - remembered) : max(0, stop - remembered)]
+    rows = [_entry(task, entry) for entry in entries]
+    if task.compaction is not None and shown.start <= task.compaction.keep_from < shown.stop:
+        rows[task.compaction.keep_from - shown.start]["recap"] = _text(task.compaction.recap)
+    return paging.described(shown, total, rows, size)
+
+
+def _operation(op: Operation) -> dict[str, Any]:
+    return {
+        "op": op.id,
+        "tool": op.title,
+        "state": op.state,
+        "outside": op.external,
+        "attempts": len(op.attempts),
+        "duplicates": op.duplicates,
+        "undone_by": op.undone_by,
+        "args": timeline.brief(op.args, 200),
+        "result": timeline.brief(op.receipt or Payload(op.reason), 200),
+    }
+
+
+def ledger(task: Task, end: int | None) -> dict[str, Any]:
+    return paging.page(list(task.operations.values()), end, _operation)
+
+
+def _commits(task: Task) -> list[int]:
+    return [n for n, kept in task.snapshots.items() if not kept.saved]
+
+
+def steps(task: Task, lines: list[Line], end: int | None) -> dict[str, Any]:
+    """Each move of the workspace's pointer after the first."""
+    events = [line for line in lines if line.n is not None]
+
+    def step(n: int) -> dict[str, Any]:
+        index = bisect_left(events, n, key=lambda line: line.n or 0)
+        text = next((line.text or line.type.replace("_", " ") for line in events[index : index + 1]), "")
+        return {"n": n, "time": task.snapshots[n].at, "text": text, "expired": task.snapshots[n].expired}
+
+    return paging.page(_commits(task)[1:], end, step) | {"workspace": task.setup.has_workspace}
+
+
+async def changes(client: ControlClient, task: Task, n: int, start: int) -> dict[str, Any]:
+    commits, size = _commits(task), limits.CONSOLE_FILES
+    if n not in commits[1:]:
+        raise NotFound(f"event {n} of {task.id} changed no files")
+    before = commits[commits.index(n) - 1]
+    rows, total = await comparing.changes(client, task, before, n, True, slice(start, start + size))
+    for row in rows:
+        patch = (row["patch"] or "").split("\n")
+        patch = patch[next((i for i, line in enumerate(patch) if line.startswith("@@")), len(patch)) :]
+        row["binary"] = row.pop("patch") is None
+        row["lines"] = [shorten(line, 500) for line in patch[: limits.CONSOLE_PATCH_LINES]]
+        row["more"] = len(patch) - len(row["lines"])
+    command = f"deadreckon diff {task.id} {before} {n} --patch"
+    return paging.described(slice(start, start + len(rows)), total, rows, size) | {"command": command}
+
+
+async def report(client: ControlClient, task: Task) -> dict[str, Any]:
+    whole = await reporting.build(client, task.id)
+    answers = {name: paging.page(getattr(whole, name), None) for name in ("files", "changes", "access", "needs")}
+    return answers | {"caveats": whole.caveats, "as_of": whole.as_of}

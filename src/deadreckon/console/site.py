@@ -1,0 +1,76 @@
+"""The console's HTTP side: who may ask, the static files, and errors as statuses."""
+
+import hmac
+import ipaddress
+from collections.abc import Iterable
+from importlib.resources import files
+from urllib.parse import urlsplit
+
+import msgspec
+
+from deadreckon.cli.http import Request, Response
+from deadreckon.console.api import Api
+from deadreckon.errors import DeadreckonError, Forbidden, NotFound, Unauthenticated
+
+_HEADERS = {
+    # With Trusted Types and no policy, the browser refuses every way to turn a string into markup.
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'",
+    "Cache-Control": "no-store",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+_STATUSES = {"invalid": 400, "unauthenticated": 401, "forbidden": 403, "denied": 403, "not_found": 404, "refused": 409}
+
+
+def _json(status: int, value: object) -> Response:
+    return Response(status, msgspec.json.encode(value), "application/json")
+
+
+class Site:
+    def __init__(self, api: Api, token: str, hosts: Iterable[str] = ()) -> None:
+        self._api, self._credentials = api, f"Bearer {token}".encode()
+        self._hosts = {"localhost", *(host.lower() for host in hosts)}
+        self._files = {
+            f"/{file.name}": Response(200, file.read_bytes(), f"{kind}; charset=utf-8")
+            for file in (files(__package__) / "static").iterdir()
+            if (kind := _TYPES.get(file.name.rpartition(".")[2]))
+        }
+        self._files["/"] = self._files.pop("/index.html")
+
+    async def respond(self, request: Request) -> Response:
+        try:
+            response = await self._route(request)
+        except DeadreckonError as error:
+            response = _json(_STATUSES.get(error.code, 503), {"error": {"code": error.code, "message": str(error)}})
+        return response._replace(headers=_HEADERS)
+
+    async def _route(self, request: Request) -> Response:
+        host = request.headers.get("host", "")
+        if not self._is_ours(host):
+            raise Forbidden(f"the console does not answer to {host!r}. If that name is yours, pass --allow-host NAME.")
+        if request.path.startswith("/api/"):
+            self._admit(request.headers, host)
+            return _json(200, await self._api.answer(request))
+        if request.method != "GET" or request.path not in self._files:
+            raise NotFound("there is no such page. The console is at /")
+        return self._files[request.path]
+
+    def _is_ours(self, host: str) -> bool:
+        """Another site can point its own name at this address (DNS rebinding), but it cannot own an address."""
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+            return name in self._hosts or bool(ipaddress.ip_address(name))
+        except ValueError:
+            return False
+
+    def _admit(self, headers: dict[str, str], host: str) -> None:
+        own_origin = headers.get("origin") in (None, f"http://{host}", f"https://{host}")
+        if not own_origin or headers.get("sec-fetch-site") not in (None, "same-origin", "none"):
+            raise Forbidden("the console answers no request that another site makes.")
+        if not hmac.compare_digest(headers.get("authorization", "").encode(), self._credentials):
+            raise Unauthenticated("the token is missing or old. Open the link that `deadreckon console` printed.")

@@ -1,0 +1,100 @@
+"""A line for each of a task's events, with a mark on those that must stand out."""
+
+from collections import OrderedDict
+from contextlib import suppress
+from typing import Literal
+
+import anyio
+from msgspec import Struct, json
+
+from deadreckon.bus.ports import Stored
+from deadreckon.errors import NotFound
+from deadreckon.log.task_log import Log
+from deadreckon.projections.state.task import Task
+from deadreckon.projections.views import timeline
+from deadreckon.schemas import envelope, limits
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.envelope import Event
+from deadreckon.schemas.values import shorten
+from deadreckon.storage.jsonable import as_text
+
+Mark = Literal["crash", "failure", "recovery", "unknown", "question", "decision", "rewind", "fork"]
+
+_TASKS_KEPT = 8
+_MARKS: dict[Mark, tuple[str, ...]] = {
+    "crash": ("lease_expired",),
+    "failure": ("task_failed", "task_stalled", "checkpoint_failed"),
+    "unknown": ("operation_unknown", "doubt_carried"),
+    "question": ("approval_requested", "workspace_questioned", "task_held"),
+    "decision": (
+        *("operation_resolved", "approval_granted", "approval_denied", "undo_requested", "revoke_requested"),
+        *("stop_requested", "chain_repaired", "hold_released", "task_erased", "undone_by_hand"),
+    ),
+    "rewind": ("task_rewound",),
+    "fork": ("task_forked",),
+}
+_MARK_OF_TYPE = {kind: mark for mark, kinds in _MARKS.items() for kind in kinds}
+
+
+class Line(Struct, frozen=True):
+    seq: int
+    n: int | None
+    """None for a message that is not part of the chain."""
+    time: float | None
+    type: str
+    text: str
+    mark: Mark | None
+
+
+def _mark(event: Event) -> Mark | None:
+    match body := event.body:
+        case ev.RecoveryFinished() if body.epoch > 1:
+            return "recovery"
+        case ev.WorkspaceRecovered() if body.action not in ("adopted", "unchanged"):
+            return "recovery"
+        case ev.OperationConfirmed() if body.evidence:
+            return "recovery"
+        case ev.PhasesRecorded() if failures := {phase.failure for phase in body.phases if phase.failure}:
+            return "question" if failures == {"needs_person"} else "failure"
+    return _MARK_OF_TYPE.get(event.envelope.type)
+
+
+def _line(task: Task, stored: Stored, strays: set[int]) -> Line:
+    if stored.seq in strays:
+        return Line(stored.seq, None, None, "stray", f"stream message {stored.seq} is not part of the chain", "failure")
+    event = envelope.decode(stored.data)
+    text = shorten(timeline.describe(task, event), 400)
+    return Line(stored.seq, event.envelope.n, event.at, event.envelope.type, text, _mark(event))
+
+
+class Timelines:
+    """Those of the last few tasks that were looked at. Each event is read once."""
+
+    def __init__(self, log: Log) -> None:
+        self._log, self._reading = log, anyio.Lock()
+        self._kept: OrderedDict[str, list[Line]] = OrderedDict()
+
+    async def lines(self, task: Task) -> list[Line]:
+        async with self._reading:
+            lines = self._kept.pop(task.id, [])
+            if task.erasure is not None:
+                lines = []
+            self._kept[task.id] = lines
+            if len(self._kept) > _TASKS_KEPT:
+                self._kept.popitem(last=False)
+            async for page in self._log.history(task.id, lines[-1].seq if lines else 0):
+                strays = {*task.skipped, *(stray.seq for stray in task.strays)}
+                folded = [stored for stored in page if stored.seq <= task.seq]
+                lines += [_line(task, stored, strays) for stored in folded]
+                if len(folded) < len(page):
+                    break
+            return lines
+
+    async def event(self, task: Task, seq: int) -> str:
+        """As it is stored, but indented."""
+        if 0 < seq <= task.seq:
+            for stored in await self._log.until_answered(lambda: self._log.stream.read(task.id, seq - 1, 1)):
+                with suppress(envelope.Unreadable):
+                    if stored.seq == seq:
+                        return shorten(as_text(json.format(envelope.decode(stored.data).data)), limits.INLINE_BYTES)
+        raise NotFound(f"stream message {seq} is no event of {task.id}")

@@ -1,0 +1,207 @@
+"""Commands for whoever operates a deployment."""
+
+from functools import partial
+
+import click
+
+from deadreckon.cli import options
+from deadreckon.cli.terminal import print_json, print_text
+from deadreckon.schemas.wording import counted
+
+ROLES = ("submit", "approve", "audit", "administer")
+
+
+@click.group()
+def fleet() -> None:
+    """Set up a cluster, and see who serves it.
+
+    \b
+    Example:
+      deadreckon fleet status
+    """
+
+
+@fleet.command()
+@click.argument("folder", metavar="DIR")
+@click.option("--nodes", required=True, metavar="HOST[:PORT],...", help="The NATS nodes: 1, 3 or 5.")
+@options.as_json
+def init(folder: str, nodes: str, as_json: bool) -> None:
+    """Write the certificates, logins and server settings of a new fleet, one folder for each part of it.
+
+    \b
+    Example:
+      deadreckon fleet init /etc/deadreckon --nodes nats-1.internal,nats-2.internal,nats-3.internal
+    """
+    from deadreckon.config.settings import absolute
+    from deadreckon.fleet import provisioning
+
+    made = provisioning.init(absolute(folder), nodes)
+    said = "now holds a new fleet" if made["created"] else "holds this fleet already"
+    print_json(made) if as_json else print_text(f"{made['folder']} {said}. The first token is in admin/token.")
+
+
+@fleet.command()
+@options.as_json
+def bucket(as_json: bool) -> None:
+    """Make the store's bucket if it is missing, and turn on its versioning.
+
+    \b
+    Example:
+      DEADRECKON_STORE=s3://agents deadreckon fleet bucket
+    """
+    from deadreckon.config import settings
+    from deadreckon.fleet import provisioning
+
+    name = provisioning.make_bucket(settings.load())
+    print_json({"bucket": name}) if as_json else print_text(f"The bucket {name} is there, and keeps versions.")
+
+
+@fleet.command()
+@options.as_json
+def status(as_json: bool) -> None:
+    """List the services that answer, with their health and load.
+
+    \b
+    Example:
+      deadreckon fleet status --json
+    """
+    from deadreckon.cli import session
+    from deadreckon.fleet import administering
+
+    session.with_client(administering.status, as_json)
+
+
+@click.group()
+def token() -> None:
+    """Give actors tokens and roles, and take them away.
+
+    \b
+    Example:
+      deadreckon token list
+    """
+
+
+@token.command("create")
+@click.argument("actor")
+@click.option("--role", "roles", required=True, multiple=True, type=click.Choice(ROLES, False), help="Repeatable.")
+@click.option("--expires-in", type=click.FloatRange(1, 3e8), metavar="SECONDS", help="[default: never]")
+@options.as_json
+def create_token(actor: str, roles: tuple[str, ...], expires_in: float | None, as_json: bool) -> None:
+    """Print a new token. It is not kept, so it cannot be shown again.
+
+    \b
+    Example:
+      deadreckon token create ada --role submit --role approve > ada.token
+    """
+    from deadreckon.cli import session
+    from deadreckon.fleet import administering
+
+    session.with_client(administering.create_token, actor, roles, expires_in, as_json)
+
+
+@token.command("list")
+@options.as_json
+def list_tokens(as_json: bool) -> None:
+    """List the tokens, the revoked ones too.
+
+    \b
+    Example:
+      deadreckon token list
+    """
+    from deadreckon.cli import session
+    from deadreckon.fleet import administering
+
+    session.with_client(administering.list_tokens, as_json)
+
+
+@token.command("revoke")
+@click.argument("which", metavar="ID_OR_ACTOR")
+@options.as_json
+def revoke_token(which: str, as_json: bool) -> None:
+    """Revoke a token, or all of an actor's, and close their connections.
+
+    \b
+    Example:
+      deadreckon token revoke ada
+    """
+    from deadreckon.cli import session
+    from deadreckon.fleet import administering
+
+    session.with_client(administering.revoke_tokens, which, as_json)
+
+
+@click.group()
+def backup() -> None:
+    """Back up the log and the keys, and restore them.
+
+    \b
+    Example:
+      deadreckon backup create monday.backup
+    """
+
+
+@backup.command("create")
+@click.argument("file")
+@options.as_json
+def create_backup(file: str, as_json: bool) -> None:
+    """Write the log and the keys to a new file, while tasks run. The store is not in it.
+
+    \b
+    Example:
+      deadreckon backup create monday.backup
+    """
+    import anyio
+
+    from deadreckon.config import settings
+    from deadreckon.fleet import backups
+
+    made = anyio.run(partial(backups.create, settings.load(), settings.absolute(file)))
+    events, tasks = counted(made["events"], "event"), counted(made["tasks"], "task")
+    line = f"{file} holds {events} of {tasks}, and the keys. Guard it as you would them."
+    print_json(made) if as_json else print_text(line)
+
+
+@backup.command("restore")
+@click.argument("file")
+@options.as_json
+def restore_backup(file: str, as_json: bool) -> None:
+    """Restore a backup to a server that has no events. Tasks that were live come back held.
+
+    \b
+    Example:
+      DEADRECKON_HOME=~/.deadreckon-restored deadreckon backup restore monday.backup
+    """
+    import anyio
+
+    from deadreckon.config import settings
+    from deadreckon.fleet import backups
+
+    done = anyio.run(partial(backups.restore, settings.load(), settings.absolute(file)))
+    lines = [
+        f"Restored {counted(done['tasks'], 'task')} as of {done['taken']:%Y-%m-%d %H:%M:%S} UTC.",
+        f"{len(done['held'])} of them were live, and are held. See: deadreckon inbox",
+        "Revoke again the tokens, and erase again the tasks, that were revoked or erased after that time.",
+    ]
+    print_json(done) if as_json else print_text("\n".join(lines))
+
+
+@click.command()
+@options.task_id
+@click.option("--note", default="no reason given", metavar="TEXT", help="Why. It stays, in the tombstone.")
+@click.option("--despite-unknowns", is_flag=True, help="Even if an outside action is still unknown.")
+@options.actor
+@options.as_json
+def erase(task_id: str, note: str, despite_unknowns: bool, actor: str | None, as_json: bool) -> None:
+    """Remove a task's events, snapshots, key and rows for good, and leave a tombstone.
+
+    \b
+    Example:
+      deadreckon erase fix-1 --note "a tool printed a customer's password"
+    """
+    from deadreckon.cli import session
+    from deadreckon.fleet import administering
+
+    session.with_client(administering.erase, task_id, note, despite_unknowns, as_json, actor=actor)
+
+
+COMMANDS = (fleet, token, backup, erase)

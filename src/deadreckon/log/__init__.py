@@ -1,0 +1,1 @@
+"""The event stream: the one guarded append, and what notices lost events."""

@@ -1,0 +1,1 @@
+"""Ways to try deadreckon: the demo, rehearsals, the fault lab and the simulator."""

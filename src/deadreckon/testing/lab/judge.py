@@ -1,0 +1,46 @@
+"""One judge for every policy. It reads the service's record, and of the policy only its last word."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from deadreckon.testing.lab.outside import Effect, Outside
+from deadreckon.testing.lab.worlds import Fault
+
+
+@dataclass(frozen=True)
+class Ending:
+    claims_success: bool
+    seconds: float
+    questions: int
+    visible: list[Effect]
+    """What a read would have shown at that moment."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    success: bool
+    exactly_once: bool
+    duplicates: int
+    false_claim: bool
+    evident_false_claim: bool
+    questions: int
+    calls: int
+    seconds: float
+
+
+def _extras(effects: list[Effect]) -> int:
+    return len(effects) - len({effect.row for effect in effects})
+
+
+def judge(outside: Outside, ending: Ending) -> Verdict:
+    world = outside.world
+    outside.clock.suspend(max(0.0, outside.quiet_at - outside.clock.now()) + 1)
+    standing = Counter(effect.row for effect in outside.standing)
+    success, duplicates = standing == Counter(world.rows), _extras(outside.effects)
+    false_claim = ending.claims_success and not success
+    # Nothing excuses the claim of an effect that never happened.
+    evident = false_claim and (len(standing) < len(world.rows) or _extras(ending.visible) > 0)
+    # The day that an expired key takes is the same for all, and would drown every other wait.
+    seconds = ending.seconds - (world.downtime if world.fault == Fault.EXPIRED_KEY else 0)
+    once = success and not duplicates
+    return Verdict(success, once, duplicates, false_claim, evident, ending.questions, outside.calls, round(seconds, 1))

@@ -1,0 +1,98 @@
+"""The oracle's checks of files: the journal that tools and steps write, and what a person has added."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+
+from deadreckon.errors import DeadreckonError
+from deadreckon.projections.decide import retention
+from deadreckon.projections.state.task import Task
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.values import Snapshot
+from deadreckon.snapshots import archive, tree
+from deadreckon.storage.repository import Repository
+from deadreckon.testing.simulator import outside, own_files
+
+
+class FileOracle:
+    def __init__(self, repository: Callable[[str], Repository], breach: Callable[[str, str], None]) -> None:
+        self._repository, self._breach = repository, breach
+        self.added: dict[str, list[Path]] = defaultdict(list)
+        """By the person, and not taken out on their word."""
+        self._journals: dict[str, dict[int, str]] = defaultdict(lambda: {0: ""})
+        """What each task's journal must hold, from each position on."""
+        self._may_keep: dict[str, set[str]] = defaultdict(set)
+        """What else a recovery may find in it and keep: on a person's word, or from a part of the log that is lost."""
+        self._asked_to_replace: set[str] = set()
+        self._saved: dict[str, list[Snapshot]] = defaultdict(list)
+
+    def _journal_at(self, task: Task, n: int) -> str:
+        return next(text for at, text in reversed(self._journals[task.id].items()) if at <= n)
+
+    def _with_unfinished(self, task: Task, journal: str) -> set[str]:
+        calls = (op for op in task.operations.values() if op.tool == "append" and op.attempts)
+        texts = [*(op.args.value["text"] for op in calls if op.state != "confirmed"), *task.program.steps_under_way]
+        return {journal + text + end for text in texts for end in ("", "\n")}
+
+    def on_cut(self, before: Task, n: int) -> None:
+        journals = self._journals[before.id]
+        self._may_keep[before.id] |= {self._journal_at(before, at) for at in range(n, before.n + 1)}
+        self._may_keep[before.id] |= self._with_unfinished(before, self._journal_at(before, before.n))
+        self._journals[before.id] = {at: text for at, text in journals.items() if at <= n}
+
+    def on_event(self, task: Task, body: ev.Body | None) -> None:
+        self._check_journal(task, body)
+        if isinstance(body, ev.TaskRewound) or (isinstance(body, ev.TaskResumed) and body.files == "restore"):
+            self._asked_to_replace.add(task.id)
+        elif isinstance(body, ev.WorkspaceSaved):
+            self._saved[task.id].append(body.snapshot)
+        elif isinstance(body, ev.WorkspaceRecovered):
+            self._check_added(task)
+            self._asked_to_replace.discard(task.id)
+
+    def _check_journal(self, task: Task, body: ev.Body | None) -> None:
+        expected = self._journal_at(task, task.n)
+        if isinstance(body, ev.TaskResumed) and body.files == "keep":
+            self._may_keep[task.id] |= self._with_unfinished(task, expected)
+        if isinstance(body, ev.TaskRewound):
+            expected = self._journal_at(task, body.to)
+        elif isinstance(body, ev.OperationConfirmed) and (op := task.operations[body.op]).tool == "append":
+            expected += f"{op.args.value['text']}\n"
+        elif isinstance(body, ev.StepRecorded):
+            expected += f"{body.name}\n"
+        elif getattr(body, "snapshot", None) is None or isinstance(body, ev.WorkspaceSaved):
+            return
+        held = expected if task.snapshot is None else self._read(task, task.snapshot)
+        if isinstance(body, ev.WorkspaceRecovered) and held is not None and held in self._may_keep[task.id]:
+            expected = held
+        self._journals[task.id][task.n] = expected
+        if held != expected:
+            self._breach(
+                "ONE-COMMIT", f"{task.id}: at event {task.n} the files hold {held!r}, and the log {expected!r}"
+            )
+
+    def _check_added(self, task: Task) -> None:
+        for path in [path for path in self.added[task.id] if not own_files.is_there(path)]:
+            self.added[task.id].remove(path)
+            if task.id not in self._asked_to_replace:
+                self._breach("NOTHING-DESTROYED", f"{task.id}: a person's {path.name} is gone from the folder, unasked")
+            elif not any(self._read(task, each, path.name) == path.name for each in self._saved[task.id]):
+                self._breach("NOTHING-DESTROYED", f"{task.id}: a person's {path.name} was removed, and not saved")
+
+    def _read(self, task: Task, snapshot: Snapshot, name: str = outside.JOURNAL) -> str | None:
+        try:
+            repository = self._repository(task.id)
+            root = tree.load_manifest(repository, snapshot.id).root
+            entry = dict(tree.read_nodes(repository, [root]))[root.content[0]].get(name.encode())
+            return b"".join(archive.contents(repository, entry)).decode() if entry else ""
+        except DeadreckonError:
+            return None
+
+    def check_history(self, task: Task) -> None:
+        """Once all is over."""
+        self._check_added(task)
+        kept = set(retention.kept_ids(task))
+        for n, each in task.snapshots.items():
+            held = self._read(task, each.snapshot) if each.snapshot.id in kept else ""
+            if held is None or not (each.saved or each.expired or held == self._journal_at(task, n)):
+                self._breach("NOTHING-DESTROYED", f"{task.id}: the snapshot of event {n} does not come back")

@@ -1,0 +1,137 @@
+"""The simulator's outside world: one service with a true record of its effects, and a tool for each contract."""
+
+import random
+from collections.abc import Callable
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import anyio
+
+from deadreckon.tools.definition import Call, Rejected, Uncertain, tool
+
+LATE_SECONDS = 3.0
+LAG_SECONDS = 2.0
+BRIEF_KEY_SECONDS = 100.0
+SIDES = (" left", " right")
+"""The endings of two texts of which a program means only one."""
+JOURNAL = "journal"
+UNDO = "undo "
+_TERMS: dict[str, Any] = {"effect": "external", "timeout": 2}
+_FAULTS = ("request lost", "reply lost", "500 before", "500 after", "late commit", "429")
+
+
+class Effect(NamedTuple):
+    at: float
+    """It may lie ahead: a request on its way counts."""
+    task: str
+    key: str
+    text: str
+
+
+class Outside:
+    """It keeps to every contract below, by true time, so any duplicate is ours."""
+
+    def __init__(self, chance: random.Random, on_call: Callable[[Call], None], on_effect: Callable[[], None]) -> None:
+        self.effects: list[Effect] = []
+        self.odds_of_fault = 0.0
+        self.on_call, self._on_effect, self._chance = on_call, on_effect, chance
+
+    def took_effect(self, key: str) -> bool:
+        return any(effect.key == key for effect in self.effects)
+
+    def _remembers(self, key: str, seconds: float) -> bool:
+        return any(effect.key == key and anyio.current_time() < effect.at + seconds for effect in self.effects)
+
+    async def dawdle(self) -> None:
+        await anyio.sleep(0.3 * self._chance.random())
+
+    async def post(self, call: Call, text: str, *, key_ttl: float | None = None) -> dict[str, str]:
+        self.on_call(call)
+        await self.dawdle()
+        fault = self._chance.choice(_FAULTS) if self._chance.random() < self.odds_of_fault else None
+        if fault == "429":
+            raise Rejected("429", retry_after=0.5)
+        if fault not in ("request lost", "500 before") and not (key_ttl and self._remembers(call.key, key_ttl)):
+            late = LATE_SECONDS * self._chance.random() if fault == "late commit" else 0.0
+            self.effects.append(Effect(anyio.current_time() + late, call.task, call.key, text))
+            self._on_effect()
+        if fault in ("request lost", "reply lost"):
+            await anyio.sleep_forever()
+        await self.dawdle()
+        if fault is not None:
+            raise Uncertain("500")
+        return {"key": call.key}
+
+    def find(self, call: Call) -> list[dict[str, str]]:
+        if self._chance.random() < self.odds_of_fault / 2:
+            raise Uncertain("503")
+        visible = anyio.current_time() - LAG_SECONDS
+        return [{"key": effect.key} for effect in self.effects if effect.key == call.key and effect.at <= visible]
+
+
+current: ContextVar[Outside] = ContextVar("outside")
+
+
+@tool(**_TERMS, key_ttl=86_400)
+async def keyed(call: Call, text: str) -> dict[str, str]:
+    return await current.get().post(call, text, key_ttl=86_400)
+
+
+@tool(**_TERMS, key_ttl=BRIEF_KEY_SECONDS)
+async def briefly_keyed(call: Call, text: str) -> dict[str, str]:
+    return await current.get().post(call, text, key_ttl=BRIEF_KEY_SECONDS)
+
+
+@tool(**_TERMS, key_ttl=86_400, approval=True)
+async def approved(call: Call, text: str) -> dict[str, str]:
+    return await current.get().post(call, text, key_ttl=86_400)
+
+
+@tool(**_TERMS, settle_within=LATE_SECONDS + LAG_SECONDS)
+async def settled(call: Call, text: str) -> dict[str, str]:
+    return await current.get().post(call, text)
+
+
+@tool(**_TERMS)
+async def looked_up(call: Call, text: str) -> dict[str, str]:
+    return await current.get().post(call, text)
+
+
+@settled.lookup
+@looked_up.lookup
+def find(call: Call) -> list[dict[str, str]]:
+    return current.get().find(call)
+
+
+@tool(**_TERMS)
+async def bare(call: Call, text: str) -> dict[str, str]:
+    return await current.get().post(call, text)
+
+
+@settled.undo
+async def take_back(call: Call, text: str) -> dict[str, str]:
+    return await current.get().post(call, UNDO + text)
+
+
+@tool(effect="none")
+async def read(call: Call, text: str) -> str:
+    current.get().on_call(call)
+    await current.get().dawdle()
+    return text
+
+
+@tool(effect="workspace")
+async def append(call: Call, text: str) -> str:
+    assert call.workspace is not None
+    current.get().on_call(call)
+    await write_line(call.workspace, text)
+    return "appended"
+
+
+async def write_line(folder: Path, text: str) -> None:
+    """In two writes, so that a crash can leave half a line. Run twice, it would leave two."""
+    for part in (text, "\n"):
+        with open(folder / JOURNAL, "a") as journal:
+            journal.write(part)
+        await current.get().dawdle()

@@ -1,0 +1,1 @@
+"""Tools: `@tool`, tools known only as JSON, and their arguments."""

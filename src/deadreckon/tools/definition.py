@@ -1,0 +1,305 @@
+"""`@tool`: a function that a model may call, with a contract for the day that its outcome is lost."""
+
+import hashlib
+import inspect
+import math
+import re
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
+
+import msgspec
+
+from deadreckon.errors import ToolError, describe
+from deadreckon.schemas.contracts import (
+    DECLARABLE,
+    REPEAT_ARGUMENT,
+    Contract,
+    Effect,
+    OnUnknown,
+    Reach,
+    Route,
+    ToolDefinition,
+)
+from deadreckon.tools.arguments import canonical_json, converted, shape_of
+from deadreckon.tools.defaults import Default, left_out, recordable, restated
+
+P = ParamSpec("P")
+R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
+
+TOOL_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_REPEAT_SCHEMA = {
+    "type": "string",
+    "description": "Leave this out, unless a result told you to pass it in order to repeat an action on purpose.",
+}
+
+
+@dataclass(frozen=True)
+class Call:
+    """Passed to a tool that asks for it. The model never sees it."""
+
+    key: str
+    """Names the intent: random, the same on every attempt, 36 ASCII characters."""
+    attempt: int = 1
+    workspace: Path | None = None
+    task: str = ""
+    op: str = ""
+    intended_at: float = 0.0
+    """When the model asked for it, in seconds since 1970. No attempt is older."""
+    undoes_key: str | None = None
+    """In an undo, the key of the operation that is being undone."""
+
+
+class _Outcome(Exception):
+    def __init__(self, reason: object = "", *, retry_after: float | None = None) -> None:
+        super().__init__(reason)
+        usable = isinstance(retry_after, int | float) and math.isfinite(retry_after)
+        self.retry_after = max(0.0, float(retry_after or 0)) if usable else None
+
+
+class Rejected(_Outcome):
+    """Nothing happened. With `retry_after` (seconds) the operation is tried again, within its budget."""
+
+
+class Uncertain(_Outcome):
+    """It may have happened. Any exception says so; this one can also carry a service's Retry-After."""
+
+
+class InvalidArguments(ValueError):
+    """The model's arguments do not fit the tool's signature."""
+
+
+class Signature:
+    """A function's parameters, apart from the one that takes the `Call`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.call_parameter: str | None = None
+        self.parameters: dict[str, inspect.Parameter] = {}
+        self.takes_any = False
+        name = getattr(function, "__name__", repr(function))
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise ToolError(f"{name} is a generator, so calling it would do nothing. Return the result instead.")
+        try:
+            hints = typing.get_type_hints(function, include_extras=True)
+        except Exception as error:
+            raise ToolError(f"{name}: its annotations cannot be read ({describe(error)})") from error
+        for parameter in inspect.signature(function).parameters.values():
+            hint = hints.get(parameter.name, Any)
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.POSITIONAL_ONLY):
+                raise ToolError(f"{name}: {parameter} cannot be passed by name. Use plain named parameters.")
+            if parameter.kind is parameter.VAR_KEYWORD:
+                self.takes_any = True
+            elif hint in (Call, Call | None) or (parameter.name == "call" and hint is Any):
+                self.call_parameter = parameter.name
+            else:
+                self.parameters[parameter.name] = parameter.replace(annotation=hint)
+
+    def bind(self, call: Call, arguments: dict[str, Any]) -> Callable[[], Any]:
+        """The function with those of these arguments that it takes."""
+        taken = {name: value for name, value in arguments.items() if self.takes_any or name in self.parameters}
+        if self.call_parameter is not None:
+            taken[self.call_parameter] = call
+        return lambda: self.function(**taken)
+
+    def required(self) -> set[str]:
+        return {name for name, parameter in self.parameters.items() if parameter.default is parameter.empty}
+
+
+class Tool(Generic[P, R]):
+    """What `@tool` makes of a function. Calling it calls the function, with no ledger."""
+
+    def __init__(self, function: Callable[P, R], name: str, description: str, contract: Contract, reach: Reach) -> None:
+        self.function = function
+        self.name = name
+        self.__doc__ = self.description = description
+        self.signature = Signature(function)
+        self.lookup_signature: Signature | None = None
+        self.undo_signature: Signature | None = None
+        self.revoke_signature: Signature | None = None
+        self._contract, self._reach = contract, reach
+        if self.signature.takes_any:
+            raise ToolError(f"{name}: a model cannot be told what **keywords takes. Name each parameter.")
+        if REPEAT_ARGUMENT in self.signature.parameters:
+            raise ToolError(f"{name}: the parameter name {REPEAT_ARGUMENT} is reserved. Rename it.")
+        self._arguments, self._schema = shape_of(name, function, tuple(self.signature.parameters.values()))
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<tool {self.name}>"
+
+    def lookup(self, function: F) -> F:
+        """Register the function that lists every receipt visible for `call.key`, and raises if it cannot tell."""
+        self.lookup_signature = self._companion(function, "lookup", set(self.signature.parameters))
+        return function
+
+    def undo(self, function: F) -> F:
+        """Register the function that takes a `receipt` and compensates for it."""
+        self.undo_signature = self._companion(function, "undo", {"receipt", *self.signature.parameters})
+        return function
+
+    def revoke(self, function: F) -> F:
+        """Register the function that withdraws this tool's access at the receiving service. Only a person runs it."""
+        self.revoke_signature = self._companion(function, "revoke", set())
+        return function
+
+    def declare(self, **terms: str | bool) -> Self:
+        """Say more about the access of a tool that was made elsewhere, with the options that @tool has for that."""
+        if unknown := sorted(terms.keys() - DECLARABLE):
+            raise ToolError(f"{self.name}: declare has no option {unknown[0]}. It has: {', '.join(DECLARABLE)}.")
+        self._reach = _checked_reach(self.name, msgspec.structs.asdict(self._reach) | terms)
+        return self
+
+    def _companion(self, function: Callable[..., Any], role: str, offered: set[str]) -> Signature:
+        if self._contract.effect != "external" and role != "revoke":
+            raise ToolError(
+                f"{self.name}: only an external tool has a {role}, and its effect is {self._contract.effect!r}"
+            )
+        signature = Signature(function)
+        if unknown := signature.required() - offered:
+            raise ToolError(f"{self.name}: its {role} asks for {sorted(unknown)}, but can only get {sorted(offered)}")
+        return signature
+
+    @property
+    def contract(self) -> Contract:
+        """The whole contract, which is known only once the lookup and the undo have been registered."""
+        has_lookup = self.lookup_signature is not None
+        if self._contract.settle_within is not None and not has_lookup:
+            raise ToolError(
+                f"{self.name}: settle_within says when an empty lookup can be believed, but there is no lookup. "
+                f"Add @{self.name}.lookup, or drop settle_within."
+            )
+        declared = self._contract.declared or has_lookup or self.undo_signature is not None
+        return msgspec.structs.replace(
+            self._contract, lookup=has_lookup, undo=self.undo_signature is not None, declared=declared
+        )
+
+    @property
+    def reach(self) -> Reach:
+        return msgspec.structs.replace(self._reach, revoke=self.revoke_signature is not None)
+
+    @property
+    def definition(self) -> ToolDefinition:
+        schema = self._schema
+        if self._contract.effect == "external" and not self._contract.repeatable:
+            schema = schema | {"properties": schema["properties"] | {REPEAT_ARGUMENT: _REPEAT_SCHEMA}}
+        return ToolDefinition(self.name, self.description, schema)
+
+    def validate(self, arguments: object) -> tuple[dict[str, Any], bytes]:
+        """The arguments as the function wants them, and a form that is equal for calls that mean the same."""
+        try:
+            parsed = converted(arguments, self._arguments)
+        except msgspec.ValidationError as error:
+            raise InvalidArguments(str(error)) from error
+        values, parameters = msgspec.structs.asdict(parsed), self.signature.parameters
+        # Defaults stay out, so that a deploy that adds an optional parameter does not blind the repeat guard.
+        stated = {name: value for name, value in values.items() if value != parameters[name].default}
+        return values, canonical_json(stated)
+
+    def defaults(self, stated: dict[str, Any], received: dict[str, Any]) -> list[Default]:
+        """What `validate` added to the arguments that were stated."""
+        found: list[Default] = []
+        for name, value in received.items():
+            found += left_out(stated[name], value, [name]) if name in stated else recordable([name], value)
+        return found
+
+    def restated(self, stated: dict[str, Any], defaults: list[Default]) -> tuple[dict[str, Any], list[str]]:
+        """Arguments that give what these did under earlier defaults, and the parameters that have gone since."""
+        return restated(stated, defaults, self.defaults(stated, self.validate(stated)[0]))
+
+    def in_effect(self, received: dict[str, Any]) -> bytes:
+        """A form that is equal for calls from which the function gets the same."""
+        return canonical_json(received)
+
+    @cached_property
+    def shape(self) -> str:
+        """A digest of its parameters and their defaults."""
+        return hashlib.sha256(canonical_json(self._schema)).hexdigest()[:8]
+
+
+def _checked_reach(name: str, terms: dict[str, Any]) -> Reach:
+    try:
+        return msgspec.convert(terms, Reach)
+    except msgspec.ValidationError as error:
+        routes = ", ".join(typing.get_args(Route))
+        raise ToolError(f"{name}: {error}. reversible is True or False; route is one of {routes}.") from error
+
+
+def _checked_contract(name: str, terms: dict[str, Any]) -> Contract:
+    try:
+        contract = msgspec.convert({**terms, "declared": bool(terms.keys() & _RECOVERY_TERMS)}, Contract)
+    except msgspec.ValidationError as error:
+        raise ToolError(
+            f'{name}: {error}. effect is "none", "workspace" or "external"; on_unknown is "hold" or "continue"; '
+            "times are seconds above 0."
+        ) from error
+    if contract.effect != "external" and (misplaced := sorted(terms.keys() & (_RECOVERY_TERMS - {"effect"}))):
+        raise ToolError(
+            f"{name}: a tool with effect={contract.effect!r} is simply run again, so {misplaced[0]} means nothing. "
+            'Drop it, or say effect="external".'
+        )
+    if contract.max_pause is not None and contract.settle_within is None:
+        raise ToolError(f"{name}: max_pause extends settle_within, which is not given. Add it, or drop max_pause.")
+    return contract
+
+
+_RECOVERY_TERMS = frozenset({"effect", "key_ttl", "settle_within", "max_pause", "on_unknown"})
+
+
+@overload
+def tool(function: Callable[P, R], /) -> Tool[P, R]: ...
+@overload
+def tool(
+    *,
+    effect: Effect | None = None,
+    key_ttl: float | None = None,
+    settle_within: float | None = None,
+    max_pause: float | None = None,
+    timeout: float | None = None,
+    max_attempts: int | None = None,
+    approval: bool | None = None,
+    on_unknown: OnUnknown | None = None,
+    repeatable: bool | None = None,
+    resource: str | None = None,
+    revoked_by: str | None = None,
+    activity_log: str | None = None,
+    reversible: bool | None = None,
+    permits: str | None = None,
+    route: Route | None = None,
+    name: str | None = None,
+    description: str | None = None,
+) -> Callable[[Callable[P, R]], Tool[P, R]]: ...
+def tool(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    **terms: Any,
+) -> Any:
+    """Make a function, sync or async, a tool. Its signature is its schema and its docstring its description.
+
+    With no arguments the tool is taken to act outside, with no way to recover. See docs/contracts.md.
+    """
+
+    def decorate(target: Callable[..., Any]) -> Tool[..., Any]:
+        if not callable(target):
+            raise ToolError(f"@tool takes its options by name, as in @tool(effect={target!r})")
+        tool_name = name or getattr(target, "__name__", f"a {type(target).__name__}")
+        if not TOOL_NAME.fullmatch(tool_name):
+            raise ToolError(f"{tool_name!r} cannot name a tool. Pass name= with 1 to 64 of A-Z, a-z, 0-9, _ and -.")
+        options = {*Contract.__struct_fields__, *Reach.__struct_fields__} - {"lookup", "undo", "declared", "revoke"}
+        if unknown := sorted(terms.keys() - options):
+            raise ToolError(f"{tool_name}: @tool has no option {unknown[0]}. It has: {', '.join(sorted(options))}.")
+        stated = {term: value for term, value in terms.items() if value is not None}
+        reach = _checked_reach(tool_name, stated)
+        contract = _checked_contract(tool_name, stated)
+        return Tool(target, tool_name, description or inspect.getdoc(target) or "", contract, reach)
+
+    return decorate if function is None else decorate(function)

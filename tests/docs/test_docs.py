@@ -1,0 +1,112 @@
+"""The README's examples run, and what the docs link to or name exists."""
+
+import re
+import signal
+import sys
+from pathlib import Path
+
+import click
+import pytest
+from markdown_it import MarkdownIt
+
+from deadreckon.cli.main import cli
+from deadreckon.config import settings
+from support.docs import ROOT, blocks
+from support.rig import ledger
+from support.scripts import DONE, write
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+KILLED = 128 + signal.SIGKILL
+
+
+def anchors(tokens):
+    titles = [tokens[i + 1].content for i, token in enumerate(tokens) if token.type == "heading_open"]
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def links(tokens):
+    inline = [child for token in tokens for child in token.children or ()]
+    return [each.attrs.get("href") or each.attrs["src"] for each in inline if each.type in ("link_open", "image")]
+
+
+def test_every_link_and_anchor_leads_somewhere():
+    parsed = {page: MarkdownIt().parse(page.read_text()) for page in PAGES}
+    for page, tokens in parsed.items():
+        for link in (link for link in links(tokens) if "://" not in link):
+            path, _, anchor = link.partition("#")
+            target = (page.parent / path).resolve() if path else page
+            assert target.exists(), f"{page.name}: {link}"
+            assert not anchor or anchor in anchors(parsed[target]), f"{page.name}: {link}"
+    assert {f"docs/{page.name}" for page in PAGES[1:]} <= set(links(parsed[PAGES[0]]))
+
+
+def flags(command):
+    context = click.Context(command)
+    own = {flag for each in command.get_params(context) for flag in each.opts + each.secondary_opts}
+    names = command.list_commands(context) if isinstance(command, click.Group) else ()
+    return own.union(*(flags(command.get_command(context, name)) for name in names))
+
+
+def test_the_commands_flags_and_tests_that_the_docs_name_exist():
+    context = click.Context(cli)
+    for page in PAGES:
+        text = page.read_text()
+        for name, rest in re.findall(
+            r"(?:`|^|uv run )deadreckon (?!repository 1)([a-z-]+)\b([^`#|\n]*)", code_in(text), re.M
+        ):
+            command = cli.get_command(context, name)
+            assert command, f"{page.name}: {name}"
+            assert set(re.findall(r" (--[a-z-]+)", rest)) <= flags(command), f"{page.name}: {name}{rest}"
+        for name in re.findall(r"`(?:tests/)?(test_\w+)(?:\.py)?`", text):
+            assert (ROOT / f"tests/{name}.py").exists(), f"{page.name}: {name}"
+
+
+def code_in(text):
+    return "\n".join(re.findall(r"^```sh\n.*?^```|`[^`\n]+`", text, re.M | re.S))
+
+
+def test_the_reference_names_every_command_and_setting():
+    page = (ROOT / "docs/reference.md").read_text()
+    named = set(re.findall(r"`\[?([\w-]+)", page))
+    context = click.Context(cli)
+    shown = [name for name in cli.list_commands(context) if not cli.get_command(context, name).hidden]
+    assert {*shown, *settings.NAMES} <= named
+
+
+def shell(rig, commands, status=0):
+    path = f"{Path(sys.executable).parent}:{rig.env['PATH']}"
+    return rig.launch(["sh", "-ec", f"{commands}\nexit"], {"PATH": path}).wait(status)
+
+
+@pytest.mark.slow
+def test_the_readmes_task_and_own_loop(rig):
+    tools, loop = blocks("README.md", "python")
+    for name, text in {"tools.py": tools, "loop.py": loop, "script.json": blocks("README.md", "json")[0]}.items():
+        (rig.root / name).write_text(text)
+    crash, wipe, resume, inbox, *rest = blocks("README.md", "sh")[1].splitlines()
+
+    shell(rig, crash, KILLED)
+    shell(rig, wipe)
+    recovery = shell(rig, resume, 3).err
+    assert "restored" in recovery and "found by lookup" in recovery and "not brought back" not in recovery
+    assert "op-3 send_mail" in shell(rig, inbox).out
+    printed = shell(rig, "\n".join(rest)).out
+    assert "The build is red." in printed and "Verified: red-1" in printed
+    assert re.search(r"op-2 +create_ticket +confirmed +1\nop-3 +send_mail +confirmed +1", printed)
+
+    shell(rig, "CRASH=1 python loop.py", KILLED)
+    receipt = shell(rig, "python loop.py").out
+    first, second = (rig.root / "tickets.txt").read_text().splitlines()
+    assert first.endswith("Build is red") and second == receipt.strip()
+
+
+@pytest.mark.slow
+def test_the_readmes_real_model(rig, model):
+    model.script = [write("count.py", "print(1)"), DONE]
+    commands = blocks("README.md", "sh")[2]
+    # To us the stand-in is a gateway, and not OpenAI itself.
+    assert "--model openai-responses:NAME" in shell(rig, commands, status=1).err
+    shell(rig, commands.replace("--model openai:", "--model openai-responses:"))
+
+    assert (rig.root / "counter/count.py").read_text() == "print(1)"
+    assert ledger(rig.show("count-1")) == [("write_file", "confirmed", 1)]

@@ -1,0 +1,213 @@
+import asyncio
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+from deadreckon import Call, tool
+from deadreckon.client.program.path import PathProgress as ProgramPath
+from deadreckon.log.marks import Marks
+from deadreckon.log.task_log import TaskLog
+from deadreckon.projections.decide import settlement, workspace
+from deadreckon.projections.decide.workspace import Footprint
+from deadreckon.projections.state import clocks
+from deadreckon.services.executor.lease import Lease
+from deadreckon.testing.simulator import campaign
+from support.bench import simulated
+from support.remote import Remote
+from support.scripts import DONE, use
+
+
+def test_seeded_runs_keep_every_promise():
+    results = list(campaign.run_many(range(30), jobs=1))
+    assert {result.seed: result.breaches for result in results if result.breaches} == {}
+    for fault in ("crash", "wipe", "pause", "partition", "delay", "loss", "redelivery", "lost_acknowledgement"):
+        assert any(result.counts[fault] for result in results), fault
+    for kind in ("program", "in_place", "file_added", "clock_set_ahead", "clock_set_back", "cut", "task_held"):
+        assert sum(result.counts[kind] > 0 for result in results) >= 3, kind
+
+
+@pytest.mark.slow
+def test_more_runs_from_the_command_line_and_a_seed_replays_exactly(rig):
+    outcome = rig.cli("simulate", "--seed", 1000, "--runs", 100, "--json").json
+    assert (outcome["runs"], outcome["failures"]) == (100, {})
+    first, second = (rig.cli("simulate", "--seed", 28, "--trace", env={"PYTHONHASHSEED": n}).out for n in "12")
+    assert first == second and "> heal" in first
+
+
+def break_the_fence(monkeypatch):
+    monkeypatch.setattr(Lease, "held", True)
+
+
+def break_claim_first(monkeypatch):
+    store, pending = TaskLog._store, []
+
+    async def without_waiting(task, event):
+        if event.envelope.type != "attempt_started":
+            return await store(task, event)
+        pending.append(asyncio.ensure_future(store(task, event)))
+        return True
+
+    monkeypatch.setattr(TaskLog, "_store", without_waiting)
+
+
+def break_one_commit(monkeypatch):
+    checkpoint = Lease.checkpoint
+
+    async def after_the_result(lease, *arguments, **options):
+        return None if lease.state.in_flight else await checkpoint(lease, *arguments, **options)
+
+    monkeypatch.setattr(Lease, "checkpoint", after_the_result)
+
+
+def break_the_settle_time(monkeypatch):
+    monkeypatch.setattr(settlement, "_visible_by", lambda _, attempt, *__: attempt.over_at)
+
+
+def ignore_the_steady_clock(monkeypatch):
+    monkeypatch.setattr(settlement, "_in_terms_of", lambda _, at, *__: at)
+
+
+def ignore_a_clock_that_is_set_back(monkeypatch):
+    monkeypatch.setattr(clocks, "_set_back", lambda *_: None)
+
+
+def ignore_the_marks(monkeypatch):
+    monkeypatch.setattr(Marks, "furthest", lambda *_: None)
+
+
+def forget_the_lost_claims(monkeypatch):
+    monkeypatch.setattr(Marks, "attempts", lambda *_: [])
+
+
+def ignore_the_path(monkeypatch):
+    monkeypatch.setattr(ProgramPath, "missed_before", lambda *_: None)
+
+
+def take_every_change_for_our_own(monkeypatch):
+    monkeypatch.setattr(Footprint, "author", lambda *_: "own")
+
+
+def keep_what_a_cut_off_step_wrote(monkeypatch):
+    plan = workspace.plan
+    monkeypatch.setattr(workspace, "plan", lambda *arguments, cut_off_step: plan(*arguments))
+
+
+def replace_files_without_saving_them(monkeypatch):
+    commit = Lease.commit
+
+    async def without_the_pin(lease, take, record):
+        await commit(lease, take, (lambda _: None) if record.__name__ == "pin" else record)
+
+    monkeypatch.setattr(Lease, "commit", without_the_pin)
+
+
+def test_a_cut_in_the_middle_of_a_sweep_ends_no_service():
+    (result,) = campaign.run_many(range(8178, 8179), jobs=1)
+    assert (list(result.breaches), result.counts["cut"]) == ([], 1)
+
+
+SABOTAGES = [
+    (break_the_fence, "FENCED", 9),
+    (break_claim_first, "CLAIM-FIRST", 30),
+    (break_one_commit, "ONE-COMMIT", 0),
+    (break_the_settle_time, "NO-BLIND-REPEAT", 52),
+    (ignore_the_steady_clock, "NO-BLIND-REPEAT", 101),
+    (ignore_a_clock_that_is_set_back, "NO-BLIND-REPEAT", 42),
+    (ignore_the_marks, "NO-BLIND-REPEAT", 26),
+    (forget_the_lost_claims, "HONEST-STATUS", 49),
+    (ignore_the_path, "SAME-PATH", 52),
+    (take_every_change_for_our_own, "NOTHING-DESTROYED.*unasked", 14),
+    (keep_what_a_cut_off_step_wrote, "ONE-COMMIT", 166),
+    (replace_files_without_saving_them, "NOTHING-DESTROYED.*not saved", 14),
+]
+
+
+@pytest.mark.parametrize(("sabotage", "breach", "first_seed"), SABOTAGES)
+def test_the_checks_can_fail(monkeypatch, sabotage, breach, first_seed):
+    """The search begins at a seed that shows it. A change to the scenario only makes the search longer."""
+    sabotage(monkeypatch)
+    results = campaign.run_many(range(first_seed, first_seed + 3000), jobs=1)
+    assert any(re.match(breach, each) for result in results for each in result.breaches)
+
+
+# What the simulator has found.
+
+
+@simulated
+async def test_a_worker_whose_clock_is_behind_takes_up_an_ordered_resend(bench):
+    remote = Remote(bench, "request lost")
+    send = remote.tool("keyed")
+    await bench.submit([use("send"), DONE], pool="p")
+    await bench.join_pool("a", send)
+    await bench.until(lambda _: remote.requests)
+    bench.worker.kill()
+    await bench.until(lambda task: task.operations["op-1"].order == "resend")
+    await bench.join_pool("b", send, skew=-0.9)
+    assert (await bench.rest(), remote.effects) == ("completed", ["pay"])
+
+
+@simulated
+async def test_a_worker_that_our_pings_miss_does_not_lose_each_new_lease_at_once(bench):
+    async def slow(_):
+        await asyncio.sleep(10)
+        return use("sleep", seconds=1)
+
+    await bench.submit([slow, DONE], pool="p")
+    worker, network = await bench.join_pool("a"), bench.world.network
+    network.literal[f"deadreckon.heartbeat.{worker.context.worker}"][0].put = lambda _: None
+    assert await bench.rest() == "completed"
+    assert bench.types().count("lease_expired") == 1
+
+
+@simulated
+async def test_a_worker_whose_clock_is_behind_does_not_flood_the_service_with_lookups(bench):
+    remote = Remote(bench, "500 before")
+    await bench.submit([use("send"), DONE], pool="p")
+    await bench.join_pool("a", remote.tool("settled"), skew=-0.9)
+    assert (await bench.rest(), remote.effects) == ("completed", ["pay"])
+    assert len(remote.lookups) < 15
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@simulated
+async def test_a_folder_that_the_task_comes_back_to_does_not_keep_a_cut_off_write(bench, in_place):
+    @tool(effect="workspace")
+    async def append(call: Call):
+        with open(call.workspace / "journal", "a") as journal:
+            journal.write("x")
+        await asyncio.sleep(1)
+
+    await bench.submit(
+        [use("append"), DONE], append, **{"workspace": True} if in_place else {"source": str(bench.workspace)}
+    )
+    await bench.start_worker("a")
+    bench.kill_at("before", "operation_confirmed")
+    await bench.death()
+    if in_place:  # the other host has its own folder at this path
+        bench.workspace.rename(bench.root / "on a")
+    await bench.start_worker("b")
+    bench.kill_at("after", "workspace_recovered")
+    await bench.death()
+    if in_place:
+        shutil.rmtree(bench.workspace)
+        (bench.root / "on a").rename(bench.workspace)
+        assert await bench.restart("a") == "needs_decision"
+
+    assert await bench.restart("a", files="restore" if in_place else None) == "completed"
+    assert Path(bench.task.workspace_path, "journal").read_text() == "x"
+
+
+# What the soak has found.
+
+
+@simulated
+async def test_a_look_at_a_folders_lock_does_not_fail_the_task_that_claims_it(bench):
+    await bench.submit([DONE], source=str(bench.workspace))
+    home = bench.user.context.home
+    with home.lock(f"folders/{home.folder_key(home.workspaces / 't')}") as look:
+        look.acquire(shared=True)
+        await bench.start_worker()
+        await bench.until(lambda task: task.stall or task.failure)
+    assert await bench.rest() == "completed"
