@@ -13,6 +13,7 @@ from anyio.abc import TaskGroup
 from anyio.streams.memory import MemoryObjectSendStream
 from msgspec import structs
 
+from deadreckon.concurrency.backoff import Backoff
 from deadreckon.concurrency.groups import background_tasks
 from deadreckon.errors import DeadreckonError, Denied, WorkspaceGone
 from deadreckon.projections.decide import dispatch
@@ -186,7 +187,7 @@ class Operations:
                         return
 
     async def _commit(self, op: Operation, claim: ev.AttemptStarted, outcome: Outcome) -> None:
-        lease, kept, content, pause = self._lease, False, None, 0.25
+        lease, kept, content, backoff = self._lease, False, None, Backoff(0.25, _LONGEST_PAUSE_SECONDS)
         stored: tuple[Image, ...] = ()
         overtaken = False
 
@@ -231,8 +232,7 @@ class Operations:
                     await keep()  # a receipt is never lost for want of a snapshot
                     if lease.state.stall is None or lease.state.stall.phase != "store":
                         await lease.append(ev.CheckpointFailed(error.code, shorten(str(error))))
-                    await anyio.sleep(pause)
-                    pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+                    await backoff.sleep()
         except (Fenced, WorkspaceGone):
             await keep()
             raise

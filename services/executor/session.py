@@ -7,6 +7,7 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup
 
+from deadreckon.concurrency.backoff import Backoff
 from deadreckon.concurrency.groups import task_group
 from deadreckon.errors import StoreError, Unavailable, WorkspaceGone
 from deadreckon.host import markers
@@ -42,7 +43,7 @@ class Session:
         is_crowded: Callable[[], bool],
     ) -> None:
         self._draining, self._is_crowded = draining, is_crowded
-        self._pause = POLL_SECONDS
+        self._backoff = Backoff(POLL_SECONDS, _LONGEST_PAUSE_SECONDS)
         self._lease, self._pool_tools, self._stragglers = lease, pool_tools, stragglers
         self._context, self._state, self._mcp = lease.context, lease.state, mcp
         self._operations: Operations | None = None
@@ -78,12 +79,11 @@ class Session:
                 return await self._idle(action, seen)
             async with program.working if program else nullcontext():
                 await self._act(action)
-            self._pause = POLL_SECONDS
+            self._backoff.reset()
         except PhaseFailed as failure:
             if lease.in_pool and isinstance(failure.__cause__, StoreError):  # nobody is there to resume it
                 await lease.stall("store", failure)
-                await lease.task.changed(self._state.seq, self._pause)
-                self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+                await lease.task.changed(self._state.seq, self._backoff.take())
                 return True
             await lease.append(ev.TaskFailed(failure.phase, shorten(str(failure))))
             return not self._state.in_flight

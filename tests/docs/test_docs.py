@@ -58,7 +58,7 @@ def test_the_commands_flags_and_tests_that_the_docs_name_exist():
             assert command, f"{page.name}: {name}"
             assert set(re.findall(r" (--[a-z-]+)", rest)) <= flags(command), f"{page.name}: {name}{rest}"
         for name in re.findall(r"`(?:tests/)?(test_\w+)(?:\.py)?`", text):
-            assert (ROOT / f"tests/{name}.py").exists(), f"{page.name}: {name}"
+            assert any(ROOT.glob(f"tests/**/{name}.py")), f"{page.name}: {name}"
 
 
 def code_in(text):

@@ -29,7 +29,7 @@ KEPT = ("home/version", "home/nats", "home/store", "home/keys", "programs", "out
 LEFT_OUT = ("nats.password", "nats.issuer", ".lock", ".janitor", "__pycache__")
 README = """\
 TEST DATA. Every key and token here was made for these files, is public, and protects nothing. Never use one.
-Written by tests/frozen/freeze.py and read by test_frozen.py beside it. Once the version is released, change nothing here.
+Written by tests/frozen/freeze.py and read by test_frozen.py. Once the version is released, change nothing here.
 
 home.tar.gz      A home (log, store, TEST-ONLY keys), the programs that its tasks ran, and the record of their effects
 home.backup      `deadreckon backup create` of that home, with the same TEST-ONLY keys

@@ -18,6 +18,7 @@ import anyio
 from deadreckon.bus.logins import Login
 from deadreckon.bus.nats_link import FAILURES, Link, Receiver
 from deadreckon.bus.ports import Message, NoAnswer, NoResponders
+from deadreckon.concurrency.backoff import Backoff
 from deadreckon.concurrency.waiting import Latch, Mailbox
 from deadreckon.errors import Forbidden, Unauthenticated, Unavailable, UsageError
 from deadreckon.schemas import subjects
@@ -142,10 +143,9 @@ class NatsBus:
                 listener.subscription = None
             for request in self._requests.values():
                 request.fail(self.down())
-            delay = 0.02
+            backoff = Backoff(0.02, 0.5)
             while self._link is None:
-                await anyio.sleep(delay)
-                delay = min(2 * delay, 0.5)
+                await backoff.sleep()
                 try:
                     await self.connect()
                 except (Unavailable, Unauthenticated) as error:

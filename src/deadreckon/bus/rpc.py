@@ -13,6 +13,7 @@ from anyio.abc import TaskGroup, TaskStatus
 from deadreckon import errors
 from deadreckon.bus.ports import Bus, Machine, Message, NoResponders
 from deadreckon.bus.service import Endpoint
+from deadreckon.concurrency.backoff import Backoff
 from deadreckon.concurrency.groups import background_tasks
 from deadreckon.errors import DeadreckonError, Unavailable
 from deadreckon.schemas import limits, subjects
@@ -56,7 +57,7 @@ class RpcClient:
         work_id, body = self.machine.random_bytes(12).hex(), msgspec.Raw(msgspec.msgpack.encode(request))
         worker: str | None = None
         received = bytearray()
-        heard_at, delay = anyio.current_time(), 0.005
+        heard_at, backoff = anyio.current_time(), Backoff(0.005, 0.25, 1.5)
         familiar = self.familiar if self.familiar is not None else {}
         while True:
             first_choice = familiar.pop(service, None)
@@ -70,14 +71,13 @@ class RpcClient:
                     raise Unavailable(f"no {name} answers ({error}). Start one: deadreckon serve {name}") from error
                 if isinstance(error, NoResponders):
                     worker, received = None, bytearray()
-                await anyio.sleep(0 if first_choice else delay)
-                delay = min(1.5 * delay, 0.25)
+                await anyio.sleep(0 if first_choice else backoff.take())
                 continue
             reply = msgspec.msgpack.decode(data, type=WorkReply)
             heard_at, worker = anyio.current_time(), reply.worker
             if reply.error is not None and reply.error.code == "forgotten":
                 worker, received = None, bytearray()
-                await anyio.sleep(delay)
+                await anyio.sleep(backoff.seconds)
             elif reply.error is not None:
                 raise errors.from_code(reply.error.code, reply.error.message, reply.error.retry_after)
             elif reply.total is not None:

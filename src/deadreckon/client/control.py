@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from deadreckon import errors
 from deadreckon.bus import rpc
 from deadreckon.bus.ports import NoAnswer
+from deadreckon.concurrency.backoff import Backoff
 from deadreckon.concurrency.groups import background_tasks
 from deadreckon.config.settings import Settings
 from deadreckon.errors import Unavailable, UsageError
@@ -62,7 +63,7 @@ class ControlClient:
             raise UsageError(
                 f"a command may hold {limits.MESSAGE_BYTES} bytes. Put long text in a file in the workspace."
             )
-        deadline, delay, maybe_done = anyio.current_time() + _PATIENCE_SECONDS, 0.005, False
+        deadline, backoff, maybe_done = anyio.current_time() + _PATIENCE_SECONDS, Backoff(0.005, 0.25, 1.5), False
         while True:
             try:
                 reply = msgspec.json.decode(
@@ -75,8 +76,7 @@ class ControlClient:
                     raise Unavailable(
                         f"control does not answer ({error}). Start it: deadreckon serve control.{doubt}"
                     ) from error
-                await anyio.sleep(delay)
-                delay = min(1.5 * delay, 0.25)
+                await backoff.sleep()
                 continue
             if (error_reply := reply.error) is None:
                 return reply

@@ -11,6 +11,7 @@ import msgspec
 
 from deadreckon.bus.nats_bus import NatsBus
 from deadreckon.bus.ports import Conflict, LogRefused, Message, NoAnswer, NoResponders, Stored
+from deadreckon.concurrency.backoff import Backoff
 from deadreckon.errors import DeadreckonError, Forbidden, Unavailable, UsageError
 from deadreckon.host.nats_server import is_new_enough
 from deadreckon.log.group_commit import Append, GroupCommit, StoreOne
@@ -79,7 +80,7 @@ class JetStream:
     def __init__(self, bus: NatsBus, marks: Marks | None = None) -> None:
         self._bus, self.marks = bus, marks
         self._imported = False
-        self._page_seconds = _TIMEOUT_SECONDS
+        self._page_timeout = Backoff(_TIMEOUT_SECONDS, 20 * _TIMEOUT_SECONDS)
         self._store: StoreOne = self._store_one
         self._pages, self._lasts = asyncio.Semaphore(_PAGES_AT_ONCE), asyncio.Semaphore(_LASTS_AT_ONCE)
 
@@ -165,11 +166,11 @@ class JetStream:
                 *page, end = await self._bus.gather(
                     subjects.stream_api("DIRECT.GET", imported=self._imported),
                     msgspec.json.encode(request | {"max_bytes": _PAGE_BYTES}),
-                    self._page_seconds,
+                    self._page_timeout.seconds,
                     is_last=lambda message: "Nats-Sequence" not in message.headers,
                 )
         except NoAnswer:  # a replica hangs, or else the link is slow
-            self._page_seconds = min(2 * self._page_seconds, 20 * _TIMEOUT_SECONDS)
+            self._page_timeout.take()
             raise
         if end.headers.get("Status") not in ("204", "404"):
             raise Unavailable(f"the stream {STREAM} cannot be read just now: {dict(end.headers)}")

@@ -13,6 +13,7 @@ import anyio
 import msgspec
 
 from deadreckon.bus.ports import Bus, Conflict, LogRefused, Machine, Stored, Stream
+from deadreckon.concurrency.backoff import Backoff
 from deadreckon.concurrency.groups import background_tasks
 from deadreckon.concurrency.waiting import Latch
 from deadreckon.errors import Damaged, NotFound, Refused, Unavailable, UsageError
@@ -98,14 +99,13 @@ class Log:
             self.trouble = Trouble(earlier.since, error, appending or earlier.appending)
 
     async def until_answered(self, call: Callable[[], Awaitable[T]]) -> T:
-        delay = 0.02
+        backoff = Backoff(0.02, 1.0)
         while True:
             try:
                 result = await call()
             except Unavailable as error:
                 self.note_trouble(error)
-                await anyio.sleep(delay)
-                delay = min(2 * delay, 1.0)
+                await backoff.sleep()
             else:
                 if self.trouble is not None and not self.trouble.appending:
                     self.trouble = None
@@ -461,7 +461,7 @@ class TaskLog:
 
     async def _store(self, event: Event) -> bool:
         """True if the event is in the log, False if it never can be."""
-        log, expected, delay = self._log, self.state.seq, 0.0
+        log, expected, backoff = self._log, self.state.seq, Backoff(0.02, 1.0, first_at_once=True)
         self._pending, setbacks = event, self._setbacks
         while self.state.seq == expected and self._setbacks == setbacks:
             try:
@@ -475,8 +475,7 @@ class TaskLog:
                 # Neither says that it was not stored: an earlier try may have landed. The leader knows.
                 if isinstance(error, Unavailable):
                     log.note_trouble(error, appending=True)
-                await anyio.sleep(delay)
-                delay = min(2 * delay + 0.02, 1.0)
+                await backoff.sleep()
                 await self._refresh_for_writer()
         log.trouble = None  # something was stored
         landed, self._pending = self._pending is None, None

@@ -10,6 +10,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from deadreckon.bus.ports import Stored
+from deadreckon.concurrency.backoff import Backoff
 from deadreckon.concurrency.groups import task_group
 from deadreckon.errors import DeadreckonError
 from deadreckon.log.task_log import Log, TaskLog
@@ -128,7 +129,7 @@ class Supervisor:
         self._woken[task_id] = True
 
     async def _attend(self, task_id: str) -> None:
-        delay = 0.5
+        backoff = Backoff(0.5, 60.0)
         while self._woken[task_id]:
             self._woken[task_id] = False
             try:
@@ -141,6 +142,5 @@ class Supervisor:
                 unexpected = None if isinstance(error, DeadreckonError | OSError) else error
                 logger.warning("%s: %s", task_id, error, exc_info=unexpected, extra={"task": task_id})
                 self._woken[task_id] = True
-                await anyio.sleep(delay)
-                delay = min(2 * delay, 60.0)
+                await backoff.sleep()
         del self._woken[task_id]
