@@ -27,6 +27,10 @@ settings.load_profile("seeded")
 _HEAVY = ("test_pydantic_ai.py", "test_pydantic_ai_conformance.py")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rewrite", action="store_true", help="write the transcripts and the docs' diagrams anew")
+
+
 def pytest_ignore_collect(collection_path, config):
     is_default_run = all(f"not {marker}" in config.option.markexpr for marker in ("slow", "conformance"))
     return (is_default_run and collection_path.name in _HEAVY) or None
