@@ -10,6 +10,8 @@ Route = Literal["compensate", "restore_separately", "send_correction", "rotate_s
 
 # The argument by which a model says that it means a second, identical outside action.
 REPEAT_ARGUMENT = "repeat_of"
+SLEEP_TOOL = "sleep"
+MAX_SLEEP_SECONDS = 366 * 86_400
 
 
 class Contract(Value, frozen=True):

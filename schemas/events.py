@@ -455,9 +455,12 @@ class PathLeft(Body, frozen=True):
 
 
 class PathClosed(Body, frozen=True):
-    """A block ended cleanly with a call still to be made. A later one may go on under new names."""
+    """A block ended cleanly, and its task has not finished. A later one may go on under new names."""
 
     TYPE = "path_closed"
+    left_open: bool = False
+    """The program chose so, and nothing waits for it. Otherwise a call is still to be made."""
+    snapshot: Snapshot | None = None
 
 
 class ProgramFinished(Body, frozen=True):

@@ -126,6 +126,11 @@ class Usage(Value, frozen=True):
     cost: float | None = None
     """In US dollars, if the price is known."""
 
+    def __add__(self, other: "Usage") -> "Usage":
+        *counts, _ = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
+        cost = self.cost if other.cost is None else round((self.cost or 0.0) + other.cost, 10)
+        return Usage(*map(sum, counts), cost=cost)  # type: ignore[misc]
+
 
 class RequestForm(Value, frozen=True):
     """What shaped a request beside the task's memory: the worker's environment, and what its server refuses."""

@@ -32,9 +32,9 @@ class Replay:
 
     def add(self, data: bytes) -> Event | None:
         """Returns the event, if it continues the chain."""
-        before = self.task.n
-        if (event := chain.accept(self.task, self.task.seq + 1, data)) is None:
-            self._strays.append(self.task.strays[-1])
+        before = self.task.chain.n
+        if (event := chain.accept(self.task, self.task.chain.seq + 1, data)) is None:
+            self._strays.append(self.task.chain.strays[-1])
             return None
         if isinstance(event.body, ev.ChainRepaired):
             for orphan in self._stray_events():
@@ -56,7 +56,7 @@ class Replay:
                     f"event {n}: {actor} erased the task at {when} ({body.note}). The {n - 1} events before it, with "
                     f"{body.outside_actions} confirmed and {body.unknown} unknown outside actions, ended in the hash "
                     f"{event.envelope.prev}"
-                    + (". The erasure was cut off: some of them are still here" if self.task.seq > 1 else "")
+                    + (". The erasure was cut off: some of them are still here" if self.task.chain.seq > 1 else "")
                 )
                 return
             case ev.ChainRepaired():
@@ -85,7 +85,7 @@ class Replay:
 
     def finish(self) -> list[Problem]:
         """The fold stops at an event that it objects to. The checker goes on for as long as the hashes link."""
-        n, digest = self.task.n, self.task.hash
+        n, digest = self.task.chain.n, self.task.chain.hash
         for event in self._stray_events():
             if (event.envelope.n, event.envelope.prev) == (n + 1, digest):
                 n, digest = n + 1, envelope.digest(event.data)
@@ -93,7 +93,7 @@ class Replay:
         problems = [
             Problem(b.promise, b.n, f"event {b.n} breaks {b.promise}: {b.text}") for b in self._checker.breaches
         ]
-        broken = self.task.n + 1
+        broken = self.task.chain.n + 1
         if self._strays and all(problem.n != broken for problem in problems):
             text = f"the log was signed with a break where event {broken} belongs, and no repair: "
             problems.append(Problem("chain", broken, text + self._strays[0].reason))

@@ -175,6 +175,11 @@ class Checker(Struct):
                 self._withdraw_questions()
             case ev.StopRequested() if body.scope != "job":
                 self._withdraw_questions()
+            case _:
+                self._learn_of_ledger(event)
+
+    def _learn_of_ledger(self, event: Event) -> None:
+        match body := event.body:
             case ev.ModelReplied():
                 for intent in body.intents:
                     self._operations.setdefault(intent.op, _Books(intent.tool))

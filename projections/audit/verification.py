@@ -81,11 +81,11 @@ def verify(readline: ReadLine, trusted: Collection[str] = ()) -> Verdict:
     if problems := reading.tampering():
         return Verdict(False, *known, problems)
     problems, notes, task = *reading.judgement(), reading.replay.task
-    actions = [_action(op) for op in task.operations.values()]
+    actions = [_action(op) for op in task.ledger.operations.values()]
     if len(notes) > _REPORTED:
         notes = [*notes[: _REPORTED - 1], f"{len(notes) - _REPORTED} more notes are left out", notes[-1]]
     problems = [Problem(each.kind, each.n, shorten(each.text)) for each in problems[:_REPORTED]]
-    found = task.n, task.hash, len(reading.values), reading.status, actions
+    found = task.chain.n, task.chain.hash, len(reading.values), reading.status, actions
     return Verdict(not problems, *known, problems, [*map(shorten, notes)], *found)
 
 
@@ -204,7 +204,7 @@ class _Reading:
                 self._play(data)
 
     def _play(self, data: bytes) -> None:
-        n = self.replay.task.n + 1
+        n = self.replay.task.chain.n + 1
         try:
             if (event := self.replay.add(data)) is not None:
                 self._referred |= dict.fromkeys(bundle.references(event.body), event.envelope.n)

@@ -66,7 +66,7 @@ def result(
         return ev.OperationFailed(op.id, outcome.value, snapshot)
     if op.external or (contract.effect == "none" and outcome.timed_out and may_retry):
         return ev.OperationUnknown(op.id, outcome.value, outcome.over, outcome.retry_after, snapshot)
-    left_files = snapshot is not None and state.snapshot is not None and snapshot.id != state.snapshot.id
+    left_files = snapshot is not None and state.files.snapshot is not None and snapshot.id != state.files.snapshot.id
     return ev.OperationFailed(
         op.id, outcome.value + (". Its changes to files so far remain." if left_files else ""), snapshot
     )

@@ -27,15 +27,15 @@ def needs_approval(policy: Policy, tool: str) -> bool:
 
 
 def lacks_permission(task: Task, op: Operation) -> str | None:
-    allowed = op.revokes or may_use(task.policy, op.actor, op.tool)
+    allowed = op.revokes or may_use(task.authority.policy, op.actor, op.tool)
     return None if allowed else f"the policy does not let {op.actor} use {op.tool}"
 
 
 def lacks_approval(task: Task, op: Operation, now: float) -> str | None:
     """Why the operation needs an approval before its next attempt, or None."""
-    contract = task.contracts.get(op.tool)
-    required = (contract is not None and contract.approval) or needs_approval(task.policy, op.tool)
-    if op.revokes or (op.undoes is not None and may_approve(task.policy, op.actor)):
+    contract = task.authority.contracts.get(op.tool)
+    required = (contract is not None and contract.approval) or needs_approval(task.authority.policy, op.tool)
+    if op.revokes or (op.undoes is not None and may_approve(task.authority.policy, op.actor)):
         return None
     # A deploy that drops the requirement does not answer a question that was already put.
     if not required and op.request is None and op.approval is None:
@@ -46,16 +46,16 @@ def lacks_approval(task: Task, op: Operation, now: float) -> str | None:
         return op.request.reason if op.request else f"{op.tool} needs approval"
     if cause := _revised_since(task, op, approval.revision):
         return f"{cause} after {approval.approver} approved"
-    if not may_approve(task.policy, approval.approver):
+    if not may_approve(task.authority.policy, approval.approver):
         return f"the policy changed, and no longer names {approval.approver}, who approved"
-    if now >= min(approval.expires_at, approval.granted_at + task.policy.approval_ttl):
+    if now >= min(approval.expires_at, approval.granted_at + task.authority.policy.approval_ttl):
         return f"the approval by {approval.approver} expired"
     return None
 
 
 def _revised_since(task: Task, op: Operation, revision: int) -> str | None:
     """The change since then that bears on this operation, if any."""
-    changes = (task.revised.get(op.tool), task.revised.get(None))
+    changes = (task.authority.revised.get(op.tool), task.authority.revised.get(None))
     return next((change.cause for change in changes if change is not None and change.number > revision), None)
 
 

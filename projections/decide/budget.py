@@ -8,14 +8,14 @@ _UNUSABLE_REPLIES = 3
 
 def _limit(task: Task) -> tuple[str, str] | None:
     """The limit that is reached, and the flag that raises it."""
-    setup, spent = task.setup, task.spent
-    if setup.max_turns is not None and task.turns >= setup.max_turns:
+    setup, spent = task.setup, task.memory.spent
+    if setup.max_turns is not None and task.memory.turns >= setup.max_turns:
         return f"the limit of {counted(setup.max_turns, 'turn')} is reached", " --max-turns N"
     if setup.max_tokens is not None and (tokens := spent.input_tokens + spent.output_tokens) >= setup.max_tokens:
         return f"{tokens} tokens are used, and the limit is {setup.max_tokens}", " --max-tokens N"
     if setup.max_cost is not None and spent.cost is not None and spent.cost >= setup.max_cost:
         return f"{dollars(spent.cost)} is spent, and the limit is {dollars(setup.max_cost)}", " --max-cost USD"
-    if setup.max_cost is not None and task.asking.unpriced:
+    if setup.max_cost is not None and task.memory.asking.unpriced:
         return (
             "the last reply came with no cost, or its server reported no tokens, so the limit of cost cannot be kept",
             " --max-cost inf",
@@ -41,14 +41,14 @@ def limit_reached(task: Task) -> str | None:
             else f"deadreckon resume {task.id}{limit[1]}"
         )
         return f"{limit[0]}. To go on: {way_on}"
-    if task.asking.cut_short_turns >= _UNUSABLE_REPLIES:
+    if task.memory.asking.cut_short_turns >= _UNUSABLE_REPLIES:
         return f"the model's last {_UNUSABLE_REPLIES} replies were cut off. Raise its output limit in [model_options]."
     return None
 
 
 def gave_up(task: Task) -> str | None:
     """Why the model is not asked again after a reply that could not be used."""
-    if not (discarded := task.asking.discarded):
+    if not (discarded := task.memory.asking.discarded):
         return None
     if discarded[-1].cause == "refused":
         return (

@@ -14,18 +14,18 @@ from deadreckon.schemas.contracts import Contract, Reach
 
 
 def contract_today(task: Task, op: Operation) -> Contract | None:
-    contract = task.contracts.get(op.tool)
+    contract = task.authority.contracts.get(op.tool)
     if contract is None or not op.by_person:
         return contract
     # The tool's key and lookup describe the action, not its undo or its revoke.
-    offered = task.reach.get(op.tool, Reach()).revoke if op.revokes else contract.undo
+    offered = task.authority.reach.get(op.tool, Reach()).revoke if op.revokes else contract.undo
     return Contract(timeout=contract.timeout, max_attempts=contract.max_attempts) if offered else None
 
 
 def step_for(task: Task, op: Operation, now: float) -> Step | None:
     today = contract_today(task, op)
-    if op.id in task.unverified:
-        due = task.answer is not None and today is not None and today.lookup and not op.lookups_cut_off
+    if op.id in task.ledger.unverified:
+        due = task.life.answer is not None and today is not None and today.lookup and not op.lookups_cut_off
         return LookUp("checking that it took effect only once") if due else None
     if op.owner is not None:
         return _step_for_inherited(op, today, now)
@@ -49,29 +49,29 @@ def _with_skew(contract: Contract) -> Contract:
 
 
 def steps(task: Task, now: float) -> Iterator[tuple[Operation, Step]]:
-    unverified = task.unverified.values() if task.answer is not None else ()
-    for op in (*task.active.values(), *task.watched.values(), *unverified):
+    unverified = task.ledger.unverified.values() if task.life.answer is not None else ()
+    for op in (*task.ledger.active.values(), *task.ledger.watched.values(), *unverified):
         if (step := step_for(task, op, now)) is not None:
             yield op, step
 
 
 def is_plain(task: Task) -> bool:
     """Whether it is under way with nothing in doubt and no job, so that no step or timer can be due."""
-    doubt = task.watched or any(op.state == "unknown" for op in task.active.values())
-    return task.readable and not (doubt or task.exchange_over or task.running_jobs)
+    doubt = task.ledger.watched or any(op.state == "unknown" for op in task.ledger.active.values())
+    return task.readable and not (doubt or task.life.is_over or task.ledger.running_jobs)
 
 
 def decide(task: Task, now: float) -> ev.OperationEvent | None:
     if not task.readable:
         return None
-    for op in task.in_flight:
+    for op in task.ledger.in_flight:
         if not task.holds(op.attempts[-1].epoch):
             return ev.OperationUnknown(op.id, "the lease ended with no result")
     for op, step in steps(task, now):
         match step:
             case Confirm():
                 return ev.OperationConfirmed(op.id, step.receipt, evidence=step.evidence)
-            case Fail() if op.external or op not in task.uncommitted:
+            case Fail() if op.external or op not in task.files.uncommitted:
                 return ev.OperationFailed(op.id, step.evidence)
             case Resend() if op.order not in ("resend", "lookup"):
                 return ev.StepOrdered(op.id, "resend", step.reason)

@@ -84,56 +84,43 @@ def git_decides(committed: Snapshot, mode: Mode) -> bool:
 
 
 def _cut_off_under(task: Task, epoch: int) -> Operation | None:
-    attempts = ((op, attempt) for op in task.operations.values() for attempt in op.lost_attempts)
+    attempts = ((op, attempt) for op in task.ledger.operations.values() for attempt in op.lost_attempts)
     return next((op for op, each in attempts if each.epoch == epoch and each.contract.effect == "workspace"), None)
 
 
 def _would_write_again(task: Task) -> bool:
     """Without a look at the files. A model is told what has changed before it decides anew."""
-    pending = (task.contracts.get(op.tool) for op in task.open.values() if op.state == "intended")
+    pending = (task.authority.contracts.get(op.tool) for op in task.ledger.open.values() if op.state == "intended")
     return task.setup.own_loop or any(each is not None and each.effect == "workspace" for each in pending)
 
 
 def plan(task: Task, found: Found, footprint: Footprint | None, mode: Mode, *, cut_off_step: str | None = None) -> Plan:
     owned = task.setup.workspace is None
-    if task.snapshot is None:
+    if task.files.snapshot is None:
         return Plan("seed" if owned else "adopted")
     if found.half_restored:
         return Plan("restored")
     if found.snapshot is None:
-        return Plan("unchanged" if task.snapshot.entries == 0 and found.marked_epoch is not None else "restored")
+        return Plan("unchanged" if task.files.snapshot.entries == 0 and found.marked_epoch is not None else "restored")
     if not found.changes:
         return Plan("unchanged")
     authors = _authors(found, footprint)
     own = tuple(path for path, author in authors.items() if author == "own")
-    cut_off = next((op for op in task.uncommitted if not op.external and op.state != "confirmed"), None)
-    if task.files_choice == "keep" and cut_off is None and cut_off_step is not None and own:
+    cut_off = next((op for op in task.files.uncommitted if not op.external and op.state != "confirmed"), None)
+    if task.files.choice == "keep" and cut_off is None and cut_off_step is not None and own:
         # Unlike an operation, a step runs again whatever is chosen.
-        return Plan("kept") if git_decides(task.snapshot, mode) else Plan("rolled_back", only=own)
-    if task.files_choice is not None:
-        return Plan("kept" if task.files_choice == "keep" else "restored")
-    if found.marked_epoch is None:
-        if owned or any(found.snapshot.id == earlier.snapshot.id for earlier in task.snapshots.values()):
-            return Plan("restored")
-        return Plan("ask", "the workspace is not the folder that the task last worked in, and its files differ")
-    if found.marked_epoch < task.snapshot_epoch:
-        return Plan("restored")
-    if found.marked_epoch < task.workspace_epoch:  # a later lease went on elsewhere, and did not see these changes
-        if owned:
-            return Plan("restored")
-        if (op := _cut_off_under(task, found.marked_epoch)) is not None:
-            return Plan("ask", f"{op.id} ({op.tool}) was cut off in this folder, and the task went on in another")
-    if found.rebooted and any(change.at_ns < task.snapshot_at * 1e9 for change in found.changes):
-        return Plan("ask", "the host restarted, and files differ that were last written before the last commit")
-    if task.files_may_be_ahead and _would_write_again(task):
-        return Plan("ask", "the log has lost events, and these changes may be of work that is about to be done again")
+        return Plan("kept") if git_decides(task.files.snapshot, mode) else Plan("rolled_back", only=own)
+    if task.files.choice is not None:
+        return Plan("kept" if task.files.choice == "keep" else "restored")
+    if (other := _of_another_folder(task, found, found.snapshot, owned)) is not None:
+        return other
     if cut_off is None and cut_off_step is None:
         return Plan("kept")
     if cut_off is None and task.program.steps_under_way.get(cut_off_step or ""):
         # It raised, so the program knows of the rest as any program does after an error.
-        return Plan("rolled_back", only=own) if own and not git_decides(task.snapshot, mode) else Plan("kept")
+        return Plan("rolled_back", only=own) if own and not git_decides(task.files.snapshot, mode) else Plan("kept")
     what = f"{cut_off.id} ({cut_off.tool})" if cut_off else f"the step {cut_off_step!r}"
-    if git_decides(task.snapshot, mode):
+    if git_decides(task.files.snapshot, mode):
         return (
             Plan("rolled_back")
             if owned
@@ -145,3 +132,25 @@ def plan(task: Task, found: Found, footprint: Footprint | None, mode: Mode, *, c
     if owned and (footprint is None or footprint.has_children or task.setup.pool is not None):
         return Plan("rolled_back")
     return Plan("ask", f"{what} was cut off, and not every change in the workspace is known to be its own")
+
+
+def _of_another_folder(task: Task, found: Found, snapshot: Snapshot, owned: bool) -> Plan | None:
+    """If these may not be the files that the last commit left, with changes since."""
+    if found.marked_epoch is None:
+        if owned or any(snapshot.id == earlier.snapshot.id for earlier in task.files.snapshots.values()):
+            return Plan("restored")
+        return Plan("ask", "the workspace is not the folder that the task last worked in, and its files differ")
+    if found.marked_epoch < task.files.snapshot_epoch:
+        return Plan("restored")
+    if (
+        found.marked_epoch < task.files.workspace_epoch
+    ):  # a later lease went on elsewhere, and did not see these changes
+        if owned:
+            return Plan("restored")
+        if (op := _cut_off_under(task, found.marked_epoch)) is not None:
+            return Plan("ask", f"{op.id} ({op.tool}) was cut off in this folder, and the task went on in another")
+    if found.rebooted and any(change.at_ns < task.files.snapshot_at * 1e9 for change in found.changes):
+        return Plan("ask", "the host restarted, and files differ that were last written before the last commit")
+    if task.files.may_be_ahead and _would_write_again(task):
+        return Plan("ask", "the log has lost events, and these changes may be of work that is about to be done again")
+    return None

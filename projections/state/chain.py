@@ -3,7 +3,7 @@
 from deadreckon.projections.state.fold import evolve
 from deadreckon.projections.state.fold.ledger import count_op
 from deadreckon.projections.state.objections import objection
-from deadreckon.projections.state.operation import Attempt, cast_doubt
+from deadreckon.projections.state.operation import cast_doubt
 from deadreckon.projections.state.task import Lease, Stray, Task
 from deadreckon.schemas import envelope
 from deadreckon.schemas import events as ev
@@ -15,23 +15,25 @@ _BRIDGES = ev.ChainRepaired, ev.TaskErased
 
 def accept(task: Task, seq: int, message: bytes | Event) -> Event | None:
     """Fold the message with this stream sequence. Returns None for a stray."""
-    task.seq, task.messages = seq, task.messages + 1
+    task.chain.seq, task.chain.messages = seq, task.chain.messages + 1
     try:
         event = message if isinstance(message, Event) else envelope.decode(message)
     except envelope.Unreadable as error:
-        task.strays.append(Stray(seq, f"it is not an event ({error})", None))
+        task.chain.strays.append(Stray(seq, f"it is not an event ({error})", None))
         return None
     if (reason := break_in_chain(task, event)) is not None:
-        task.strays.append(Stray(seq, reason, event))
+        task.chain.strays.append(Stray(seq, reason, event))
         return None
     if isinstance(event.body, ev.ChainRepaired):
         _salvage(task, event)
-    task.skipped += [stray.seq for stray in task.strays]
-    task.strays.clear()
-    task.n, task.hash = event.envelope.n, envelope.digest(event.data)
+    task.chain.skipped += [stray.seq for stray in task.chain.strays]
+    task.chain.strays.clear()
+    task.chain.n, task.chain.hash = event.envelope.n, envelope.digest(event.data)
     if event.body is None:
-        task.foreign = task.foreign or f"event {task.n} (type {event.envelope.type!r}, format {event.envelope.v})"
-    elif task.foreign is None or objection(task, event.body) is None:
+        task.chain.foreign = (
+            task.chain.foreign or f"event {task.chain.n} (type {event.envelope.type!r}, format {event.envelope.v})"
+        )
+    elif task.chain.foreign is None or objection(task, event.body) is None:
         evolve.evolve(task, event)
     return event
 
@@ -40,21 +42,21 @@ def break_in_chain(task: Task, event: Event) -> str | None:
     header = event.envelope
     if header.task != task.id:
         return f"it belongs to task {header.task!r}"
-    if isinstance(event.body, _BRIDGES) and header.n > task.n and task.erasure is None:
+    if isinstance(event.body, _BRIDGES) and header.n > task.chain.n and task.life.erasure is None:
         return None
-    if header.n != task.n + 1 or header.prev != task.hash:
-        return f"it does not follow event {task.n}"
-    return objection(task, event.body) if event.body is not None and task.foreign is None else None
+    if header.n != task.chain.n + 1 or header.prev != task.chain.hash:
+        return f"it does not follow event {task.chain.n}"
+    return objection(task, event.body) if event.body is not None and task.chain.foreign is None else None
 
 
 def next_position(task: Task) -> int:
     """A repair comes after every position that the events past the break have used."""
-    return max([task.n, *(event.envelope.n for event in _orphans(task))]) + 1
+    return max([task.chain.n, *(event.envelope.n for event in _orphans(task))]) + 1
 
 
 def _orphans(task: Task) -> list[Event]:
-    events = (stray.event for stray in task.strays if stray.event is not None)
-    return [event for event in events if event.envelope.task == task.id and task.n < event.envelope.n < 2**52]
+    events = (stray.event for stray in task.chain.strays if stray.event is not None)
+    return [event for event in events if event.envelope.task == task.id and task.chain.n < event.envelope.n < 2**52]
 
 
 def _salvage(task: Task, repair: Event) -> None:
@@ -64,23 +66,22 @@ def _salvage(task: Task, repair: Event) -> None:
         body = event.body
         if body is None:
             continue
-        task.n = event.envelope.n
+        task.chain.n = event.envelope.n
         if isinstance(body, ev.LeaseAcquired):
-            task.lease = None
+            task.leases.current = None
         elif (snapshot := getattr(body, "snapshot", None)) is not None:
-            task.generation = max(task.generation, snapshot.generation)
+            task.files.generation = max(task.files.generation, snapshot.generation)
         elif isinstance(body, ev.AttemptStarted) and not task.holds(body.epoch):
-            task.epoch, task.lease = body.epoch, Lease(body.epoch, "")
-        if isinstance(body, ev.OperationEvent) and body.op not in task.operations:
+            task.leases.epoch, task.leases.current = body.epoch, Lease(body.epoch, "")
+        if isinstance(body, ev.OperationEvent) and body.op not in task.ledger.operations:
             unplaced.add(body.op)
             count_op(task, body.op)
         elif objection(task, body) is None:
             evolve.evolve(task, event)
-    task.n, task.lease = repair.envelope.n, None
-    for op in list(task.open.values()):
-        if op.state != "attempted" and task.contracts.get(op.tool, Contract()).effect == "external":
+    task.chain.n, task.leases.current = repair.envelope.n, None
+    for op in list(task.ledger.open.values()):
+        if op.state != "attempted" and task.authority.contracts.get(op.tool, Contract()).effect == "external":
             reason = "a break in the log may hide an attempt"
-            attempt = Attempt(len(op.attempts) + 1, repair.at, 0, "", Contract(), "lost", reason, repair.at)
-            cast_doubt(op, attempt, repair.at, repair.envelope.actor)
+            cast_doubt(op, Contract(), repair.at, reason, repair.at, repair.envelope.actor)
     if unplaced:
         task.note(f"Part of the record was lost. These calls ran, and what they did is unknown: {sorted(unplaced)}")

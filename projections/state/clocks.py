@@ -22,27 +22,27 @@ def is_stamped(body: ev.Body) -> bool:
 
 
 def is_news(task: Task, clock: Clock) -> bool:
-    return task.clocks.get(clock.boot, math.inf) - clock.offset > _NOISE_SECONDS
+    return task.chain.clocks.get(clock.boot, math.inf) - clock.offset > _NOISE_SECONDS
 
 
 def observe(task: Task, at: float, clock: Clock | None) -> None:
     """Before the event with this time and clock is folded."""
     if clock is None:
         return
-    known = task.clocks.pop(clock.boot, None)
+    known = task.chain.clocks.pop(clock.boot, None)
     if known is not None and known - clock.offset > _NOISE_SECONDS:
         _set_back(task, known - clock.offset, known - clock.offset)
     elif task.updated_at - at > 2 * limits.CLOCK_SKEW_SECONDS:
         # It is behind another machine or an earlier boot, and nothing tells by how much more.
         _set_back(task, math.inf, task.updated_at - at)
-    task.clocks[clock.boot] = clock.offset
-    if len(task.clocks) > _BOOTS_KEPT:
-        del task.clocks[next(iter(task.clocks))]
+    task.chain.clocks[clock.boot] = clock.offset
+    if len(task.chain.clocks) > _BOOTS_KEPT:
+        del task.chain.clocks[next(iter(task.chain.clocks))]
 
 
 def _set_back(task: Task, at_most: float, at_least: float) -> None:
     """An approval loses only what is sure, or a worker whose clock is behind could never use one."""
-    for op in task.active.values():
+    for op in task.ledger.active.values():
         op.set_back += at_most if op.attempts else 0.0
         if op.approval is not None:
             op.approval = replace(op.approval, expires_at=op.approval.expires_at - at_least)

@@ -22,12 +22,19 @@ def bequest(parent: Task, n: int) -> tuple[list[ev.Body], ev.TaskForked]:
     remembered = {intent.op for reply in replies for intent in reply.intents}
     operations = [
         _handed_down(parent, op, moment.retold.get(op.id))
-        for op in parent.operations.values()
+        for op in parent.ledger.operations.values()
         if op.id in remembered or op.external
     ]
-    bodies: list[ev.Body] = [ev.PolicyLoaded(parent.policy)]
-    if parent.definitions is not None:
-        bodies.append(ev.ToolsLoaded(parent.contracts, parent.definitions, parent.reach, parent.shapes))
+    bodies: list[ev.Body] = [ev.PolicyLoaded(parent.authority.policy)]
+    if parent.authority.definitions is not None:
+        bodies.append(
+            ev.ToolsLoaded(
+                parent.authority.contracts,
+                parent.authority.definitions,
+                parent.authority.reach,
+                parent.authority.shapes,
+            )
+        )
     bodies += [ev.HistoryInherited(operations=tuple(operations[part])) for part in _parts(operations)]
     wire = [
         ev.Remembered(said=e.content, by_person=e.by_person) if isinstance(e, Said) else ev.Remembered(e)
@@ -36,10 +43,10 @@ def bequest(parent: Task, n: int) -> tuple[list[ev.Body], ev.TaskForked]:
     bodies += [ev.HistoryInherited(part.start, tuple(wire[part])) for part in _parts(wire)]
     compaction = moment.compaction
     return bodies, ev.TaskForked(
-        parent.n,
-        parent.hash,
+        parent.chain.n,
+        parent.chain.hash,
         read=moment.length,
-        last_op=parent.last_op,
+        last_op=parent.ledger.last_op,
         keep_from=compaction.keep_from if compaction else 0,
         recap=compaction.recap if compaction else None,
         answer=moment.answer,
@@ -132,14 +139,14 @@ def inherited(given: ev.InheritedOperation, n: int) -> Operation:
 
 
 def objection(task: Task, body: ev.HistoryInherited | ev.TaskForked) -> str | None:
-    if not task.forking:
+    if task.life.stage != "forking":
         return "only a fork inherits, and only at its start"
     if isinstance(body, ev.TaskForked):
-        return None if body.keep_from <= body.read <= len(task.memory) else "part of its memory is missing"
+        return None if body.keep_from <= body.read <= len(task.memory.entries) else "part of its memory is missing"
     called = (intent.op for entry in body.memory if entry.reply for intent in entry.reply.intents)
-    known = task.operations.keys() | {given.op for given in body.operations}
+    known = task.ledger.operations.keys() | {given.op for given in body.operations}
     named = (given.undoes for given in body.operations if given.undoes)
-    if body.start > len(task.memory) or not known.issuperset((*called, *named)):
+    if body.start > len(task.memory.entries) or not known.issuperset((*called, *named)):
         return "an earlier part of the inheritance is missing"
     unattempted = any(given.state in ("confirmed", "unknown") and not given.attempts for given in body.operations)
     return "an operation that may have happened has no attempt" if unattempted else None
@@ -147,16 +154,16 @@ def objection(task: Task, body: ev.HistoryInherited | ev.TaskForked) -> str | No
 
 def open_doubts(task: Task) -> list[Operation]:
     """Inherited unknowns, which their owners may yet settle."""
-    return [op for op in task.active.values() if op.owner is not None]
+    return [op for op in task.ledger.active.values() if op.owner is not None]
 
 
 def verdict_of_owner(op: Operation, owner: Task) -> ev.OperationEvent | None:
-    theirs = owner.operations.get(op.id)
+    theirs = owner.ledger.operations.get(op.id)
     if op.state != "unknown" or theirs is None or theirs.key != op.key:
         return None
     evidence = f"settled in {owner.id}" + (f": {theirs.reason}" if theirs.reason else "")
     if theirs.state == "confirmed":
         # A receipt that is stored by reference lies in the owner's store, so its excerpt must do.
         return ev.OperationConfirmed(op.id, Payload(theirs.receipt.value if theirs.receipt else None), None, evidence)
-    not_happened = theirs.state in ("failed", "cancelled") and theirs.id not in owner.watched
+    not_happened = theirs.state in ("failed", "cancelled") and theirs.id not in owner.ledger.watched
     return ev.OperationFailed(op.id, evidence) if not_happened else None

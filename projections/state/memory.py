@@ -68,7 +68,7 @@ def repeat_refusal(earlier: Operation) -> str:
 
 def ledger_digest(task: Task) -> str:
     """Every open outside action and the latest confirmed ones. A summary cannot contradict this."""
-    outside = [op for op in task.operations.values() if op.external]
+    outside = [op for op in task.ledger.operations.values() if op.external]
     confirmed = [op for op in outside if op.state == "confirmed" and not op.attempts[-1].contract.repeatable]
     lines = [f"{call_text(op)}: outcome unknown; do not repeat it" for op in outside if op.state == "unknown"]
     for op in confirmed[-DIGEST_CONFIRMED:]:
@@ -76,7 +76,7 @@ def ledger_digest(task: Task) -> str:
         lines.append(f"{call_text(op)}: DONE{undone}, receipt {receipt_text(op)}")
     if len(confirmed) > DIGEST_CONFIRMED:
         lines.append(f"and {len(confirmed) - DIGEST_CONFIRMED} earlier outside actions that are done")
-    lines += [f"{job.id} is still running: {shorten(job.command, 200)}" for job in task.running_jobs]
+    lines += [f"{job.id} is still running: {shorten(job.command, 200)}" for job in task.ledger.running_jobs]
     return "\n".join(f"- {line}" for line in lines) or "- no outside actions so far"
 
 
@@ -89,7 +89,7 @@ def call_text(op: Operation) -> str:
 
 
 def entries(task: Task, start: int, stop: int | None = None) -> Iterator[Said | Turn]:
-    for entry in task.memory[start:stop]:
+    for entry in task.memory.entries[start:stop]:
         if isinstance(entry, Said):
             yield entry
         else:
@@ -97,29 +97,34 @@ def entries(task: Task, start: int, stop: int | None = None) -> Iterator[Said | 
 
 
 def _result(task: Task, intent: ev.Intent) -> Result:
-    if intent.op in task.retold:
-        return Result(intent.call_id, task.retold[intent.op], error=False)
-    op = task.operations[intent.op]
+    if intent.op in task.memory.retold:
+        return Result(intent.call_id, task.memory.retold[intent.op], error=False)
+    op = task.ledger.operations[intent.op]
     return Result(intent.call_id, op.told or "outcome unknown", op.told_error, op.images)
 
 
 def conversation(task: Task) -> list[Said | Turn]:
     """What the next request holds. Between compactions it only grows, which keeps providers' caches valid."""
     opening = [Said(1, task.prompt, by_person=True)]
-    if (compaction := task.compaction) is None:
-        return [*opening, *entries(task, 0), *task.unread]
-    return [*opening, Said(1, compaction.recap, by_person=False), *entries(task, compaction.keep_from), *task.unread]
+    if (compaction := task.memory.compaction) is None:
+        return [*opening, *entries(task, 0), *task.memory.unread]
+    return [
+        *opening,
+        Said(1, compaction.recap, by_person=False),
+        *entries(task, compaction.keep_from),
+        *task.memory.unread,
+    ]
 
 
 def conversation_later(task: Task) -> Callable[[], list[Said | Turn]]:
     """The conversation as it is now, for whoever asks later. Memory only grows, so its length is enough to note."""
-    then, length = replace(task, unread=task.unread[:]), len(task.memory)
-    return lambda: conversation(replace(then, memory=then.memory[:length]))
+    then, length = replace(task.memory, unread=task.memory.unread[:]), len(task.memory.entries)
+    return lambda: conversation(replace(task, memory=replace(then, entries=then.entries[:length])))
 
 
 def recap(task: Task, body: ev.MemoryCompacted) -> Payload:
     """What stands in for the compacted turns. Whatever happens after it shows as a result or a note."""
-    replaced = task.memory[: body.keep_from]
+    replaced = task.memory.entries[: body.keep_from]
     said = [entry.content.text for entry in replaced if isinstance(entry, Said) and entry.by_person]
     parts = [f"Earlier turns were replaced by this summary:\n{body.summary.text}"]
     if said:
@@ -138,7 +143,7 @@ def result_tokens(text: str, images: tuple[Image, ...]) -> int:
 
 
 def last_reply(task: Task) -> ev.ModelReplied | None:
-    return next((entry for entry in reversed(task.memory) if isinstance(entry, ev.ModelReplied)), None)
+    return next((entry for entry in reversed(task.memory.entries) if isinstance(entry, ev.ModelReplied)), None)
 
 
 def echoed_whole(intent: ev.Intent) -> bool:
@@ -158,7 +163,9 @@ def entry_tokens(entry: Said | Turn) -> int:
 
 def changed_files_since(task: Task, n: int) -> list[Operation]:
     return [
-        op for op in task.operations.values() if op.claimed_n > max(n, 0) and op.attempts[-1].contract.effect != "none"
+        op
+        for op in task.ledger.operations.values()
+        if op.claimed_n > max(n, 0) and op.attempts[-1].contract.effect != "none"
     ]
 
 
@@ -179,7 +186,7 @@ def workspace_note(task: Task, body: ev.WorkspaceRecovered) -> str | None:
             "The workspace was rebuilt from Git: the commit and the uncommitted changes are back. Ignored files such "
             "as dependencies and build output, stashes, other local branches and Git's own settings are not."
         )
-    lost = [op for op in task.uncommitted if op.external] if body.action in ("restored", "rebuilt") else []
+    lost = [op for op in task.files.uncommitted if op.external] if body.action in ("restored", "rebuilt") else []
     if body.as_of is not None:
         sentences.append("The last commit of the workspace could not be read, and a person accepted an older one.")
         lost = changed_files_since(task, body.as_of)
@@ -187,9 +194,9 @@ def workspace_note(task: Task, body: ev.WorkspaceRecovered) -> str | None:
         sentences.append(f"The workspace was brought back. Any files written by {named(lost)} are lost.")
     if body.left_out:
         sentences.append(f"Not brought back: {'; '.join(body.left_out)}.")
-    if task.workspace_path not in (None, body.path) and not body.sandboxed:
+    if task.files.path not in (None, body.path) and not body.sandboxed:
         sentences.append(
-            f"The workspace moved from {task.workspace_path} to {body.path}. "
+            f"The workspace moved from {task.files.path} to {body.path}. "
             "Files that hold the old path, such as a venv, may need to be made again."
         )
     return "\n".join(sentences) or None

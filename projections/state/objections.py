@@ -11,48 +11,66 @@ def _fenced(epoch: int) -> str:
 
 def objection(task: Task, body: ev.Body) -> str | None:
     """Why this event cannot come next, or None if it can. `evolve` accepts whatever passes."""
-    if task.erasure is not None or isinstance(body, ev.TaskErased):
-        return "nothing follows an erasure" if task.erasure else None
+    if task.life.erasure is not None or isinstance(body, ev.TaskErased):
+        return "nothing follows an erasure" if task.life.erasure else None
     if isinstance(body, ev.TaskSubmitted) == bool(task.prompt_hash) and not isinstance(body, ev.ChainRepaired):
         return "a task is submitted once, by its first event"
-    if (snapshot := getattr(body, "snapshot", None)) is not None and snapshot.generation != task.generation:
+    if (snapshot := getattr(body, "snapshot", None)) is not None and snapshot.generation != task.files.generation:
         return "its snapshot was begun before a clean-up, and may rely on what that removes"
     match body:  # the frequent ones first
         case ev.AttemptStarted() if not task.holds(body.epoch):
             return _fenced(body.epoch)
-        case ev.AttemptStarted() if body.op in task.lost:
+        case ev.AttemptStarted() if body.op in task.ledger.lost:
             return f"the arguments of {body.op} are lost"
         case ev.OperationEvent():
-            op = task.operations.get(body.op)
+            op = task.ledger.operations.get(body.op)
             return operation.objection(op, body) if op else f"there is no {body.op}"
-        case ev.ModelReplied() if body.seen < task.rewound_n:
+        case ev.ModelReplied() if body.seen < task.memory.rewound_n:
             return "it answers a request from before a rewind"
-        case ev.ModelReplied() if body.turn <= task.turns or any(i.op in task.operations for i in body.intents):
+        case ev.ModelReplied() if body.turn <= task.memory.turns or any(
+            i.op in task.ledger.operations for i in body.intents
+        ):
             return f"turn {body.turn} is already answered"
         case ev.ModelReplied():
             return None
-        case ev.CallIntended() | ev.StepRecorded() | ev.ProgramFinished() if not task.setup.own_loop:
-            return "the task has no loop of its own"
-        case ev.CallIntended() | ev.StepRecorded() if body.name in task.calls or body.name in task.steps:
-            return f"the name {body.name!r} is taken"
-        case ev.HistoryInherited() | ev.TaskForked():
-            return forking.objection(task, body)
-        case ev.TaskRewound():
-            return "a worker has it" if task.lease or task.in_flight else rewinding.objection(task, body.to)
-        case ev.SnapshotPinned() if body.at not in task.snapshots:
-            return f"event {body.at} has no snapshot"
+    return _about_lease(task, body) or _about_rest(task, body)
+
+
+def _about_lease(task: Task, body: ev.Body) -> str | None:
+    match body:
         case ev.RecoveryFinished() | ev.LeaseReleased() | ev.LeaseExpired() if not task.holds(body.epoch):
             return _fenced(body.epoch)
         case ev.LeaseRegained() if not task.may_regain(body.epoch):
             return _fenced(body.epoch)
-        case ev.LeaseAcquired() if task.lease is not None or body.epoch <= task.epoch:
-            return f"lease {body.epoch} cannot follow lease {task.epoch}"
-        case ev.UndoRequested() if body.op in task.operations or body.undoes not in task.operations:
-            return f"{body.op} cannot undo {body.undoes}"
-        case ev.RevokeRequested() | ev.CallIntended() if body.op in task.operations:
-            return f"there is a {body.op} already"
-        case ev.LeaseAcquired() if task.hold is not None:
+        case ev.LeaseAcquired() if task.leases.current is not None or body.epoch <= task.leases.epoch:
+            return f"lease {body.epoch} cannot follow lease {task.leases.epoch}"
+        case ev.LeaseAcquired() if task.chain.hold is not None:
             return "the task is held"
-        case ev.JobEnded() | ev.StopRequested() if body.job is not None and body.job not in task.jobs:
+    return None
+
+
+def _about_rest(task: Task, body: ev.Body) -> str | None:
+    match body:
+        case ev.CallIntended() | ev.StepRecorded() | ev.ProgramFinished() if not task.setup.own_loop:
+            return "the task has no loop of its own"
+        case ev.CallIntended() | ev.StepRecorded() if (
+            body.name in task.program.calls or body.name in task.program.steps
+        ):
+            return f"the name {body.name!r} is taken"
+        case ev.HistoryInherited() | ev.TaskForked():
+            return forking.objection(task, body)
+        case ev.TaskRewound():
+            return (
+                "a worker has it"
+                if task.leases.current or task.ledger.in_flight
+                else rewinding.objection(task, body.to)
+            )
+        case ev.SnapshotPinned() if body.at not in task.files.snapshots:
+            return f"event {body.at} has no snapshot"
+        case ev.UndoRequested() if body.op in task.ledger.operations or body.undoes not in task.ledger.operations:
+            return f"{body.op} cannot undo {body.undoes}"
+        case ev.RevokeRequested() | ev.CallIntended() if body.op in task.ledger.operations:
+            return f"there is a {body.op} already"
+        case ev.JobEnded() | ev.StopRequested() if body.job is not None and body.job not in task.ledger.jobs:
             return f"there is no {body.job}"
     return None

@@ -1,5 +1,6 @@
 """Operations: their states, their attempts, and what is known about them."""
 
+from collections.abc import Callable
 from typing import Literal
 
 from msgspec import Struct, field
@@ -10,18 +11,31 @@ from deadreckon.schemas.values import Clock, Image, Payload
 
 State = Literal["intended", "attempted", "confirmed", "failed", "unknown", "cancelled"]
 AttemptState = Literal["open", "succeeded", "refused", "lost", "absent"]
+Note = Callable[[str, str], None]
+
+_FINDINGS = (
+    ev.OperationConfirmed
+    | ev.OperationFailed
+    | ev.OperationUnknown
+    | ev.AttemptRefused
+    | ev.EvidenceRecorded
+    | ev.LookupFinished
+)
 
 BY_HAND = "hand"
 """In `undone_by`, in place of an operation's id."""
 
-TRANSITIONS: dict[State, frozenset[State]] = {
-    "intended": frozenset({"attempted", "cancelled"}),
-    # Back to intended after a refusal that invites a retry, such as a 429.
-    "attempted": frozenset({"confirmed", "failed", "unknown", "intended"}),
-    "unknown": frozenset({"confirmed", "failed", "attempted"}),
-    "failed": frozenset({"confirmed"}),
-    "confirmed": frozenset(),
-    "cancelled": frozenset(),
+Trigger = Literal["claimed", "cancelled", "confirmed", "failed", "lost", "deferred", "doubted"]
+
+# An event whose trigger is not listed for the state is refused. A refusal that invites a retry, such as a 429, defers
+# an operation. It is doubted when a gap in the log may hide an attempt.
+TRANSITIONS: dict[State, dict[Trigger, State]] = {
+    "intended": {"claimed": "attempted", "cancelled": "cancelled", "doubted": "unknown"},
+    "attempted": {"confirmed": "confirmed", "failed": "failed", "lost": "unknown", "deferred": "intended"},
+    "unknown": {"confirmed": "confirmed", "failed": "failed", "claimed": "attempted", "doubted": "unknown"},
+    "failed": {"confirmed": "confirmed"},
+    "confirmed": {},
+    "cancelled": {"doubted": "unknown"},
 }
 
 
@@ -176,13 +190,13 @@ class Operation(Struct, gc=False):
         return max(1, returned, *(lookup.found for lookup in self.lookups)) - 1
 
 
-def target_state(op: Operation, body: ev.OperationEvent) -> State | None:
-    """The state that this event moves the operation to, if it moves it."""
+def trigger_of(op: Operation, body: ev.OperationEvent) -> Trigger | None:
+    """None if this event leaves the operation in its state."""
     match body:
         case ev.AttemptStarted():
-            return "attempted"
+            return "claimed"
         case ev.AttemptRefused():
-            return "unknown" if op.in_doubt else "intended"
+            return "lost" if op.in_doubt else "deferred"
         case ev.OperationResolved(verdict="happened") if op.duplicates:
             return None if op.state == "confirmed" else "confirmed"  # a person takes note of the duplicate
         case ev.OperationConfirmed() | ev.OperationResolved(verdict="happened"):
@@ -190,7 +204,7 @@ def target_state(op: Operation, body: ev.OperationEvent) -> State | None:
         case ev.OperationFailed() | ev.OperationResolved(verdict="not-happened", retry=False):
             return "failed"
         case ev.OperationUnknown():
-            return "unknown"
+            return "lost"
         case ev.OperationCancelled():
             return "cancelled"
         case ev.ApprovalDenied() if op.state == "intended":
@@ -200,9 +214,9 @@ def target_state(op: Operation, body: ev.OperationEvent) -> State | None:
 
 def objection(op: Operation, body: ev.OperationEvent) -> str | None:
     """Why this event cannot follow, or None if it can."""
-    target = target_state(op, body)
-    if target is not None and target not in TRANSITIONS[op.state]:
-        return f"{op.id} cannot go from {op.state} to {target}"
+    trigger = trigger_of(op, body)
+    if trigger is not None and trigger not in TRANSITIONS[op.state]:
+        return f"{op.id} is {op.state}, and cannot be {trigger}"
     match body:
         case ev.AttemptStarted() if op.owner is not None:
             return f"{op.id} is inherited, and only {op.owner} may attempt it"
@@ -222,24 +236,33 @@ def objection(op: Operation, body: ev.OperationEvent) -> str | None:
 
 
 def evolve(op: Operation, body: ev.OperationEvent, at: float, actor: str, worker: str, clock: Clock | None) -> None:
-    target = target_state(op, body)
-    _record(op, body, at, actor, worker, clock)
-    if target is not None:
-        op.state, op.changed_at, op.order = target, at, None
-        op.asked = op.retry_allowed = False
-        op.request = None
+    trigger = trigger_of(op, body)
 
-
-def _record(op: Operation, body: ev.OperationEvent, at: float, actor: str, worker: str, clock: Clock | None) -> None:
     def note(kind: str, text: str) -> None:
         op.evidence.append(Evidence(at, kind, actor, text))
 
+    if isinstance(body, ev.AttemptStarted):
+        op.attempts.append(Attempt(body.attempt, at, body.epoch, worker, body.contract, clock=clock))
+        if body.attempt == 1:
+            op.aliases, op.defaults = body.aliases, op.defaults or body.defaults
+        op.fingerprint, op.reason = body.fingerprint, ""
+    elif isinstance(body, _FINDINGS):
+        _take_finding(op, body, at, clock, note)
+    else:
+        _take_decision(op, body, at, actor, note)
+    if trigger is not None:
+        _move(op, trigger, at)
+        op.asked = False
+
+
+def _move(op: Operation, trigger: Trigger, at: float) -> None:
+    op.state, op.changed_at = TRANSITIONS[op.state][trigger], at
+    op.order, op.request, op.retry_allowed = None, None, False
+
+
+def _take_finding(op: Operation, body: ev.OperationEvent, at: float, clock: Clock | None, note: Note) -> None:
+    """What an attempt or a lookup has shown."""
     match body:
-        case ev.AttemptStarted():
-            op.attempts.append(Attempt(body.attempt, at, body.epoch, worker, body.contract, clock=clock))
-            if body.attempt == 1:
-                op.aliases, op.defaults = body.aliases, op.defaults or body.defaults
-            op.fingerprint, op.reason = body.fingerprint, ""
         case ev.AttemptRefused():
             _end_attempt(op, "refused", at, clock, body.reason, retry_after=body.retry_after)
             note("refusal", f"attempt {len(op.attempts)} was refused: {body.reason}")
@@ -257,6 +280,23 @@ def _record(op: Operation, body: ev.OperationEvent, at: float, actor: str, worke
         case ev.OperationUnknown():
             _end_attempt(op, "lost", at, clock, body.reason, over=body.over, retry_after=body.retry_after)
             note("lost", f"attempt {len(op.attempts)}: {body.reason}")
+        case ev.EvidenceRecorded(kind="output"):
+            op.printed = body.content
+        case ev.EvidenceRecorded():
+            _learn_late(op, body, at, clock)
+            note(f"late_{body.kind}", f"attempt {body.attempt} ended with this {body.kind}: {body.content.text[:500]}")
+        case ev.LookupFinished():
+            place = len(op.attempts), op.state in ("confirmed", "failed"), clock
+            op.lookups.append(Lookup(body.started.timestamp(), at, body.found, body.error, body.retry_after, *place))
+            op.order, op.look_now, op.lookups_cut_off = None, False, 0
+            if body.receipts and op.receipt is None:
+                op.receipt = body.receipts[0]
+            seen = ", ".join(receipt.text[:200] for receipt in body.receipts) or "nothing"
+            note("lookup", f"the lookup failed: {body.error}" if body.error else f"the lookup found {seen}")
+
+
+def _take_decision(op: Operation, body: ev.OperationEvent, at: float, actor: str, note: Note) -> None:
+    match body:
         case ev.OperationCancelled():
             op.reason, op.repeats = body.reason, body.repeats
         case ev.OperationResolved():
@@ -267,22 +307,9 @@ def _record(op: Operation, body: ev.OperationEvent, at: float, actor: str, worke
             note("person", f"{actor} undid it by hand: {body.note}")
         case ev.DoubtCarried():
             op.doubt_accepted = True
-        case ev.EvidenceRecorded(kind="output"):
-            op.printed = body.content
-        case ev.EvidenceRecorded():
-            _learn_late(op, body, at, clock)
-            note(f"late_{body.kind}", f"attempt {body.attempt} ended with this {body.kind}: {body.content.text[:500]}")
         case ev.StepOrdered():
             op.order = body.step
             op.asked = op.asked or body.step == "ask"
-        case ev.LookupFinished():
-            place = len(op.attempts), op.state in ("confirmed", "failed"), clock
-            op.lookups.append(Lookup(body.started.timestamp(), at, body.found, body.error, body.retry_after, *place))
-            op.order, op.look_now, op.lookups_cut_off = None, False, 0
-            if body.receipts and op.receipt is None:
-                op.receipt = body.receipts[0]
-            seen = ", ".join(receipt.text[:200] for receipt in body.receipts) or "nothing"
-            note("lookup", f"the lookup failed: {body.error}" if body.error else f"the lookup found {seen}")
         case ev.ApprovalRequested():
             op.request, op.requested_at, op.approval = body, at, None
             op.defaults = op.defaults or body.defaults
@@ -352,9 +379,9 @@ def _resolve(op: Operation, body: ev.OperationResolved, actor: str) -> None:
             op.halted = op.doubt_accepted = op.asked = False
 
 
-def cast_doubt(op: Operation, attempt: Attempt, at: float, actor: str) -> None:
+def cast_doubt(op: Operation, contract: Contract, since: float, reason: str, at: float, actor: str) -> None:
     """Suppose an attempt that a gap in the log may hide."""
-    op.attempts.append(attempt)
-    op.state, op.changed_at, op.reason = "unknown", at, attempt.reason
-    op.order, op.request, op.retry_allowed = None, None, False
-    op.evidence.append(Evidence(at, "lost", actor, attempt.reason))
+    op.attempts.append(Attempt(len(op.attempts) + 1, since, 0, "", contract, "lost", reason, at))
+    _move(op, "doubted", at)
+    op.reason = reason
+    op.evidence.append(Evidence(at, "lost", actor, reason))

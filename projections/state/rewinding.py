@@ -13,29 +13,33 @@ from deadreckon.schemas.wording import counted
 
 def keep_moment(task: Task) -> None:
     """Note where memory stands, if that has changed."""
-    last = task.moments[-1] if task.moments else None
+    last = task.memory.moments[-1] if task.memory.moments else None
     if (
         last is None
-        or last.memory is not task.memory
-        or (last.length, last.unread_length) != (len(task.memory), len(task.unread))
-        or last.compaction is not task.compaction
-        or last.answer is not task.answer
+        or last.memory is not task.memory.entries
+        or (last.length, last.unread_length) != (len(task.memory.entries), len(task.memory.unread))
+        or last.compaction is not task.memory.compaction
+        or last.answer is not task.life.answer
     ):
-        lists = task.memory, len(task.memory), task.unread, len(task.unread)
-        task.moments.append(Moment(task.n, *lists, task.compaction, task.answer, task.retold))
+        lists = task.memory.entries, len(task.memory.entries), task.memory.unread, len(task.memory.unread)
+        task.memory.moments.append(
+            Moment(task.chain.n, *lists, task.memory.compaction, task.life.answer, task.memory.retold)
+        )
 
 
 def objection(task: Task, n: int) -> str | None:
     """Why the task cannot be brought back to this position."""
     if task.setup.own_loop:
         return f"the memory of {task.id} is its program's own, so it cannot be taken back. `restore` gives its files"
-    if n > task.n:
-        return f"{task.id} has {counted(task.n, 'event')}, so there is no event {n}"
-    if not task.moments or n < task.moments[0].n:
+    if n > task.chain.n:
+        return f"{task.id} has {counted(task.chain.n, 'event')}, so there is no event {n}"
+    if not task.memory.moments or n < task.memory.moments[0].n:
         earlier = f". For an earlier point, fork {task.origin.task}" if task.origin else ""
         return f"{task.id} has no memory of its own at event {n}{earlier}"
-    if (at := files_position(task, n)) is not None and task.snapshots[at].expired:
-        later = next((n for n, kept in task.snapshots.items() if n > at and not (kept.expired or kept.saved)), None)
+    if (at := files_position(task, n)) is not None and task.files.snapshots[at].expired:
+        later = next(
+            (n for n, kept in task.files.snapshots.items() if n > at and not (kept.expired or kept.saved)), None
+        )
         instead = f". The next that are kept are at event {later}" if later else ""
         return f"{task.id}: the files of event {n} have expired{instead}"
     return None
@@ -43,16 +47,16 @@ def objection(task: Task, n: int) -> str | None:
 
 def files_position(task: Task, n: int) -> int | None:
     """The commit that holds the files as of this event. Before the first, they were as that one found them."""
-    commits = [at for at, kept in task.snapshots.items() if not kept.saved]
+    commits = [at for at, kept in task.files.snapshots.items() if not kept.saved]
     return commits[max(0, bisect_right(commits, n) - 1)] if commits else None
 
 
 def recall(task: Task, n: int) -> Moment:
     """Memory at this position, with no call left open. A reply that had no result yet is left out, to be asked anew."""
-    moment = task.moments[bisect_right(task.moments, n, key=lambda each: each.n) - 1]
+    moment = task.memory.moments[bisect_right(task.memory.moments, n, key=lambda each: each.n) - 1]
     entries, retold = moment.memory[: moment.length], moment.retold
     if entries and isinstance(reply := entries[-1], ev.ModelReplied):
-        calls = [task.operations[intent.op] for intent in reply.intents]
+        calls = [task.ledger.operations[intent.op] for intent in reply.intents]
         late = [op for op in calls if op.id not in retold and not 0 < op.told_n <= n]
         if late and len(late) == len(calls):
             entries.pop()
@@ -73,13 +77,13 @@ def outside_since(task: Task, n: int) -> list[Operation]:
     """Outside actions of which memory at this position has no news, or only old news."""
     return [
         op
-        for op in task.operations.values()
+        for op in task.ledger.operations.values()
         if op.external and op.undoes is None and (op.changed_n > n or op.state in ("attempted", "unknown"))
     ]
 
 
 def can_undo(task: Task, op: Operation) -> bool:
-    contract = task.contracts.get(op.tool)
+    contract = task.authority.contracts.get(op.tool)
     stands = op.state == "confirmed" and op.undone_by is None and not op.by_person
     return stands and contract is not None and contract.undo
 

@@ -2,11 +2,12 @@
 
 from msgspec import Struct, field
 
+from deadreckon.projections.state.life import Life
 from deadreckon.projections.state.operation import Operation
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract, Reach
 from deadreckon.schemas.envelope import Event
-from deadreckon.schemas.values import FilesChoice, GitState, Payload, Policy, Setup, Snapshot, Usage
+from deadreckon.schemas.values import FilesChoice, GitState, Payload, Policy, Setup, Snapshot, Status, Usage
 
 
 class Lease(Struct):
@@ -73,27 +74,6 @@ class Withdrawal(Struct):
     """None while that lease lasts."""
 
 
-class Spent(Struct):
-    """Over all restarts. A rewind gives nothing back."""
-
-    input_tokens: int = 0
-    output_tokens: int = 0
-    cached_tokens: int = 0
-    cache_write_tokens: int = 0
-    reasoning_tokens: int = 0
-    cost: float | None = None
-    """Of the replies that have a price."""
-
-    def add(self, usage: Usage) -> None:
-        self.input_tokens += usage.input_tokens
-        self.output_tokens += usage.output_tokens
-        self.cached_tokens += usage.cached_tokens
-        self.cache_write_tokens += usage.cache_write_tokens
-        self.reasoning_tokens += usage.reasoning_tokens
-        if usage.cost is not None:
-            self.cost = round((self.cost or 0.0) + usage.cost, 10)
-
-
 class Asking(Struct):
     """How the model has been answering since a person last resumed the task, wrote to it or took it back."""
 
@@ -116,10 +96,14 @@ class Asking(Struct):
 
 
 class Program(Struct):
-    """What is known of a task's own loop, beside its calls and steps."""
+    """What is known of a task's own loop."""
 
+    calls: dict[str, Operation] = field(default_factory=dict)
+    steps: dict[str, ev.StepRecorded] = field(default_factory=dict)
     command: str | None = None
     on_demand: bool = False
+    left_open: bool = False
+    """Its last run ended cleanly and chose not to finish the task."""
     path: dict[int, str] = field(default_factory=dict)
     """By position, the steps and the calls with an effect that no cleanly ended block has closed."""
     left: ev.PathLeft | None = None
@@ -143,10 +127,9 @@ class Stray(Struct, frozen=True):
     event: Event | None
 
 
-class Task(Struct):
-    id: str
+class Chain(Struct):
+    """How far its log has been read, and what did not fit."""
 
-    # The chain.
     n: int = 0
     seq: int = 0
     hash: str = ""
@@ -159,46 +142,30 @@ class Task(Struct):
     requests: set[str] = field(default_factory=set)
     clocks: dict[str, float] = field(default_factory=dict)
     """The last offset of each boot that has written to it."""
-
-    # What was asked, and how it stands.
-    owner: str = ""
-    prompt: Payload = Payload("")
-    prompt_hash: str = ""
-    setup: Setup = Setup(model="")
-    created_at: float = 0.0
-    updated_at: float = 0.0
-    answer: Payload | None = None
-    stopped: bool = False
-    failure: ev.TaskFailed | None = None
-    stall: ev.TaskStalled | None = None
-    closed: bool = False
     hold: ev.TaskHeld | None = None
     era: int = 0
     """The epoch of its last hold."""
-    lost: set[str] = field(default_factory=set)
-    """Operations that stand for calls which the log has lost. They have no arguments, so none is attempted."""
-    erasure: Event | None = None
-    origin: ev.Origin | None = None
-    forking: bool = False
-    """Its inheritance is not whole yet."""
-    paused: bool = False
-    """After a rewind or a fork, the model is not asked until a person resumes the task or sends it a message."""
-    going_back: bool = False
-    files_may_be_ahead: bool = False
-    """Events were lost since the workspace was last recovered."""
-    """The files of a rewind or a fork are not in place yet."""
 
-    # Who works on it, and with what.
+
+class Leases(Struct):
+    """Who works on it, and who did."""
+
     epoch: int = 0
-    lease: Lease | None = None
+    current: Lease | None = None
     lapsed: Lease | None = None
     """A program's lease that expired, while no other has been taken."""
     last_worker: str = ""
-    lease_ended_at: float = 0.0
+    ended_at: float = 0.0
     withdrawal: Withdrawal | None = None
     released: bool = True
     """False from the moment that a lease is taken until one is given back in good order."""
     recovery_wanted: bool = False
+    stall: ev.TaskStalled | None = None
+
+
+class Authority(Struct):
+    """The tools that it has, and the policy that binds it."""
+
     contracts: dict[str, Contract] = field(default_factory=dict)
     reach: dict[str, Reach] = field(default_factory=dict)
     definitions: Payload | None = None
@@ -211,8 +178,11 @@ class Task(Struct):
     accepted: dict[str, str | None] = field(default_factory=dict)
     """The digests of the loosenings that a person has accepted."""
 
-    # Memory.
-    memory: list[Said | ev.ModelReplied] = field(default_factory=list)
+
+class Memory(Struct):
+    """What the model has said and been told, and what that has cost."""
+
+    entries: list[Said | ev.ModelReplied] = field(default_factory=list)
     unread: list[Said] = field(default_factory=list)
     compaction: Compaction | None = None
     retold: dict[str, str] = field(default_factory=dict)
@@ -223,7 +193,8 @@ class Task(Struct):
     turns: int = 0
     """All that were taken. A rewind gives none back."""
     forgotten_turns: int = 0
-    spent: Spent = field(default_factory=Spent)
+    spent: Usage = Usage()
+    """Over all restarts. A rewind gives nothing back."""
     asking: Asking = field(default_factory=Asking)
     outage: ev.ModelUnavailable | None = None
     context_tokens: int = 0
@@ -231,13 +202,11 @@ class Task(Struct):
     only_grew: bool = False
     """Whether the next request is one that the provider accepted, with more messages."""
 
-    # What the task's own loop has recorded, by name.
-    calls: dict[str, Operation] = field(default_factory=dict)
-    steps: dict[str, ev.StepRecorded] = field(default_factory=dict)
-    program: Program = field(default_factory=Program)
 
-    # The workspace.
-    workspace_path: str | None = None
+class Files(Struct):
+    """The workspace and its snapshots."""
+
+    path: str | None = None
     snapshot: Snapshot | None = None
     workspace_epoch: int = 0
     """The lease that last took over a folder."""
@@ -255,9 +224,22 @@ class Task(Struct):
     uncommitted: list[Operation] = field(default_factory=list)
     """Operations that may have changed files since the last commit."""
     question: ev.WorkspaceQuestioned | None = None
-    files_choice: FilesChoice | None = None
+    choice: FilesChoice | None = None
+    going_back: bool = False
+    """The files of a rewind or a fork are not in place yet."""
+    may_be_ahead: bool = False
+    """Events were lost since the workspace was last recovered."""
 
-    # The ledger. The smaller collections index `operations`, so that no decision has to scan it.
+    def snapshot_position(self, n: int) -> int | None:
+        """The position of the snapshot that holds the files as of event `n`."""
+        if n in self.snapshots:
+            return n
+        return next((at for at, kept in reversed(self.snapshots.items()) if at <= n and not kept.saved), None)
+
+
+class Ledger(Struct):
+    """Its operations. The smaller collections are indexes, so that no decision has to scan them all."""
+
     operations: dict[str, Operation] = field(default_factory=dict)
     last_op: int = 0
     batch: list[Operation] = field(default_factory=list)
@@ -269,20 +251,9 @@ class Task(Struct):
     unverified: dict[str, Operation] = field(default_factory=dict)
     """Plainly confirmed operations whose lookup is asked once, when the exchange ends."""
     by_fingerprint: dict[str, list[Operation]] = field(default_factory=dict)
+    lost: set[str] = field(default_factory=set)
+    """Operations that stand for calls which the log has lost. They have no arguments, so none is attempted."""
     jobs: dict[str, Job] = field(default_factory=dict)
-
-    @property
-    def exists(self) -> bool:
-        return self.seq > 0
-
-    @property
-    def readable(self) -> bool:
-        """Whether this release knows all that has happened, and so may act."""
-        return not self.strays and self.foreign is None and self.erasure is None and not self.forking
-
-    @property
-    def exchange_over(self) -> bool:
-        return self.answer is not None or self.stopped or self.failure is not None
 
     @property
     def running_jobs(self) -> list[Job]:
@@ -297,29 +268,64 @@ class Task(Struct):
         """Operations that are in flight or unknown."""
         return [op for op in self.open.values() if op.state != "intended"]
 
+    @property
+    def doubts(self) -> list[Operation]:
+        return [op for op in self.operations.values() if op.state == "unknown" or op.duplicates]
+
+    def op_id(self, ahead: int = 1) -> str:
+        return f"op-{self.last_op + ahead}"
+
+
+class Task(Struct):
+    id: str
+    owner: str = ""
+    prompt: Payload = Payload("")
+    prompt_hash: str = ""
+    setup: Setup = Setup(model="")
+    origin: ev.Origin | None = None
+    created_at: float = 0.0
+    updated_at: float = 0.0
+
+    chain: Chain = field(default_factory=Chain)
+    life: Life = field(default_factory=Life)
+    leases: Leases = field(default_factory=Leases)
+    authority: Authority = field(default_factory=Authority)
+    memory: Memory = field(default_factory=Memory)
+    program: Program = field(default_factory=Program)
+    files: Files = field(default_factory=Files)
+    ledger: Ledger = field(default_factory=Ledger)
+
+    @property
+    def exists(self) -> bool:
+        return self.chain.seq > 0
+
+    @property
+    def readable(self) -> bool:
+        """Whether this release knows all that has happened, and so may act."""
+        return not self.chain.strays and self.chain.foreign is None and self.life.stage not in ("forking", "erased")
+
+    @property
+    def final_status(self) -> Status:
+        """Once its exchange is over."""
+        if self.life.failure is not None or self.life.stopped:
+            return "failed" if self.life.failure else "stopped"
+        return "completed_with_doubts" if self.ledger.doubts else "completed"
+
     def become(self, other: "Task") -> None:
         """In place, since services keep hold of a task's state."""
         for name in self.__struct_fields__:
             setattr(self, name, getattr(other, name))
 
     def holds(self, epoch: int) -> bool:
-        return (lease := self.lease) is not None and lease.epoch == epoch
+        return (lease := self.leases.current) is not None and lease.epoch == epoch
 
     def may_regain(self, epoch: int) -> bool:
-        return self.lapsed is not None and self.lapsed.epoch == self.epoch == epoch and self.hold is None
+        lapsed = self.leases.lapsed
+        return lapsed is not None and lapsed.epoch == self.leases.epoch == epoch and self.chain.hold is None
 
     def has_access(self, epoch: int) -> bool:
         """Whether this lease may use the task's store."""
-        return self.holds(epoch) and (self.withdrawal is None or self.withdrawal.epoch == epoch)
-
-    def op_id(self, ahead: int = 1) -> str:
-        return f"op-{self.last_op + ahead}"
-
-    def snapshot_position(self, n: int) -> int | None:
-        """The position of the snapshot that holds the files as of event `n`."""
-        if n in self.snapshots:
-            return n
-        return next((at for at, kept in reversed(self.snapshots.items()) if at <= n and not kept.saved), None)
+        return self.holds(epoch) and (self.leases.withdrawal is None or self.leases.withdrawal.epoch == epoch)
 
     def note(self, text: str) -> None:
-        self.unread.append(Said(self.n, Payload(text), by_person=False))
+        self.memory.unread.append(Said(self.chain.n, Payload(text), by_person=False))

@@ -191,7 +191,7 @@ def of_task(provenance: Provenance, here: Surroundings, built_in: frozenset[str]
     task = provenance.task
     built_in = frozenset() if task.setup.own_loop else built_in
     attempted: dict[str, list[Operation]] = defaultdict(list)
-    for op in task.operations.values():
+    for op in task.ledger.operations.values():
         if op.attempts:
             attempted[op.tool].append(op)
     commands = [op for name in routes.COMMAND_TOOLS for op in attempted[name] if op.external and op.owner is None]
@@ -200,10 +200,10 @@ def of_task(provenance: Provenance, here: Surroundings, built_in: frozenset[str]
         reach=provenance.reach,
         commands_leave=task.setup.has_workspace
         and not task.setup.own_loop
-        and task.contracts.get("shell", Contract()).effect == "external",
+        and task.authority.contracts.get("shell", Contract()).effect == "external",
         sandbox=provenance.sandbox,
         model=task.setup.model,
-        policy=task.policy,
+        policy=task.authority.policy,
         actor=task.owner,
     )
     here = replace(here, secrets=list(dict.fromkeys([*here.secrets, *provenance.secrets])))
@@ -231,7 +231,7 @@ def _as_recorded(provenance: Provenance, connection: Connection, ops: list[Opera
     task, name, notes = provenance.task, connection.name, list(connection.notes)
     match connection.kind:
         case "tool":
-            notes += [] if name in task.contracts else ["The task no longer has it."]
+            notes += [] if name in task.authority.contracts else ["The task no longer has it."]
             notes += [f"{op.id}, its revoke, is {op.state}." for op in ops if op.revokes]
             notes += [f"{op.id}, the undo of {op.undoes}, is {op.state}." for op in ops if op.undoes]
             revoked_by = connection.revoked_by and connection.revoked_by.replace("revoke ID ", f"revoke {task.id} ")
@@ -241,9 +241,9 @@ def _as_recorded(provenance: Provenance, connection: Connection, ops: list[Opera
             notes.append("It got out, and needs rotating.")
             connection = replace(connection, events=sorted({each.event for each in provenance.secrets[name]}))
         case "model":
-            notes.append(f"It answered {counted(task.turns, 'turn')}.")
+            notes.append(f"It answered {counted(task.memory.turns, 'turn')}.")
             connection = replace(connection, events=provenance.position(ev.ModelReplied))
-        case "store" if task.withdrawal is not None:
+        case "store" if task.leases.withdrawal is not None:
             notes.append("The task's access is withdrawn.")
             connection = replace(connection, events=[provenance.withdrawals[-1][0]])
     return replace(connection, notes=notes)

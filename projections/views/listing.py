@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from deadreckon.projections.decide import dispatch, reconciliation, settlement, status
+from deadreckon.projections.decide import advance, reconciliation, settlement, status
 from deadreckon.projections.state import forking
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import inbox
@@ -52,38 +52,40 @@ class TaskBrief(Struct, frozen=True, array_like=True, gc=False):
 
 def needs_review(task: Task) -> bool:
     """Whether something may have ended with no event to say so."""
-    return task.readable and bool(task.lease or task.running_jobs or task.in_flight or forking.open_doubts(task))
+    return task.readable and bool(
+        task.leases.current or task.ledger.running_jobs or task.ledger.in_flight or forking.open_doubts(task)
+    )
 
 
 def asked_at(task: Task, item: inbox.Item) -> float:
     if item.op is None:
         return task.updated_at
-    op = task.operations[item.op]
+    op = task.ledger.operations[item.op]
     return op.requested_at if item.kind == "approval" else op.changed_at
 
 
 def _next_change(task: Task, now: float) -> float | None:
-    times = [reconciliation.next_timer(task, now), getattr(dispatch.next_action(task, now), "until", None)]
-    for op in task.active.values():
+    times = [reconciliation.next_timer(task, now), advance.pending_work(task, now).wake_at]
+    for op in task.ledger.active.values():
         times += [op.approval.expires_at if op.approval else None, settlement.retry_at(op) if op.attempts else None]
     return min((at for at in times if at is not None and at > now), default=None)
 
 
 def entry(task: Task, now: float) -> TaskBrief:
-    standing, erased = status.standing(task, now), task.erasure is not None
+    standing, erased = status.standing(task, now), task.life.erasure is not None
     return TaskBrief(
         task.id,
-        task.messages,
+        task.chain.messages,
         task.prompt_hash[:HASH_CHARS],
         standing.status,
         standing.reason,
         task.prompt.text,
-        task.turns,
+        task.memory.turns,
         task.created_at,
         task.updated_at,
         erased,
         needs_review(task),
-        now if task.open or task.watched else 0.0,
+        now if task.ledger.open or task.ledger.watched else 0.0,
         _next_change(task, now),
         Raw(msgspec.json.encode([(asked_at(task, item), item) for item in inbox.items(task, now)])),
     )

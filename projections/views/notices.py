@@ -47,8 +47,8 @@ def _kind(task: Task, body: ev.Body) -> str | None:
             return "damage"
         case ev.LookupFinished() if body.found > 1:
             return "duplicate"
-        case ev.EvidenceRecorded(kind="receipt") | ev.OperationConfirmed() if body.op in task.operations:
-            return "duplicate" if task.operations[body.op].duplicates else None
+        case ev.EvidenceRecorded(kind="receipt") | ev.OperationConfirmed() if body.op in task.ledger.operations:
+            return "duplicate" if task.ledger.operations[body.op].duplicates else None
     return _KINDS.get(type(body))
 
 

@@ -101,19 +101,19 @@ class Provenance:
 
     def add(self, seq: int, message: bytes) -> None:
         task = self.task
-        withdrawn, cut_off = task.withdrawal is not None, [op for op in task.uncommitted if op.external]
+        withdrawn, cut_off = task.leases.withdrawal is not None, [op for op in task.files.uncommitted if op.external]
         if (event := chain.accept(task, seq, message)) is None or (body := event.body) is None:
             return
-        if task.erasure is not None:  # one that was cut off has left events before it
+        if task.life.erasure is not None:  # one that was cut off has left events before it
             self._begin()
             return
-        self._last[type(body)] = n = task.n
-        if task.withdrawal is not None and not withdrawn:
+        self._last[type(body)] = n = task.chain.n
+        if task.leases.withdrawal is not None and not withdrawn:
             self.withdrawals.append((n, None))
-        elif task.withdrawal is None and withdrawn:
+        elif task.leases.withdrawal is None and withdrawn:
             self.withdrawals[-1] = self.withdrawals[-1][0], n
         match body:
-            case ev.OperationEvent() if body.op in task.operations:
+            case ev.OperationEvent() if body.op in task.ledger.operations:
                 self.events_of[body.op].append(n)
                 self._watch(body, event.envelope.actor)
             case ev.UndoRequested() | ev.RevokeRequested():
@@ -140,7 +140,7 @@ class Provenance:
 
     def _note_return(self, event: Event, body: ev.WorkspaceRecovered, cut_off: list[Operation]) -> None:
         task, rewind = self.task, self.awaited
-        source = body.as_of or (rewind.source if rewind else rewinding.files_position(task, task.n - 1))
+        source = body.as_of or (rewind.source if rewind else rewinding.files_position(task, task.chain.n - 1))
         lost = cut_off if body.as_of is None else memory.changed_files_since(task, body.as_of)
         self.returns.append(Return(event, body, source, self._saved, "" if rewind else memory.named(lost), rewind))
 
@@ -150,7 +150,7 @@ class Provenance:
                 self.secrets[name].append(sighting)
 
     def _watch(self, body: ev.OperationEvent, actor: str) -> None:
-        op = self.task.operations[body.op]
+        op = self.task.ledger.operations[body.op]
         match body:
             case ev.AttemptStarted():
                 if op.tool in routes.COMMAND_TOOLS:
@@ -170,7 +170,7 @@ class Provenance:
                 self._look(op.id, "output", Payload(body.reason))
 
     def _look(self, op: str, place: Place, payload: Payload) -> None:
-        sighting = Sighting(self.task.n, op, place)
+        sighting = Sighting(self.task.chain.n, op, place)
         self.search(sighting, payload.text)
         if payload.blob is not None:
             self.unread.append((sighting, payload.blob))

@@ -114,9 +114,13 @@ def of_job(job: Job) -> JobSummary:
 
 
 def of_access(task: Task, now: float) -> Access:
-    done = {op.tool for op in task.operations.values() if op.revokes and op.state not in ("failed", "cancelled")}
-    offers = [f"deadreckon revoke {task.id} {name}" for name, r in task.reach.items() if r.revoke and name not in done]
-    if (withdrawal := task.withdrawal) is None:
+    done = {op.tool for op in task.ledger.operations.values() if op.revokes and op.state not in ("failed", "cancelled")}
+    offers = [
+        f"deadreckon revoke {task.id} {name}"
+        for name, r in task.authority.reach.items()
+        if r.revoke and name not in done
+    ]
+    if (withdrawal := task.leases.withdrawal) is None:
         return Access(False, "the task's worker may use its store", None, offers)
     text, ends = "control gives no new worker the task's key or credentials", None
     if (seconds := withdrawal.credential_seconds) is None:
@@ -134,7 +138,7 @@ def of_access(task: Task, now: float) -> Access:
 def overview(task: Task, now: float) -> Overview:
     standing = status.standing(task, now)
     return Overview(
-        task.id, standing.status, standing.reason or None, task.prompt.text, task.turns, as_time(task.updated_at)
+        task.id, standing.status, standing.reason or None, task.prompt.text, task.memory.turns, as_time(task.updated_at)
     )
 
 
@@ -144,23 +148,23 @@ def summarize(task: Task, now: float, answer: str | None) -> Summary:
         **{name: getattr(head, name) for name in Overview.__struct_fields__},
         answer=answer,
         model=task.setup.model,
-        workspace=task.workspace_path or task.setup.workspace,
-        tokens={"input": task.spent.input_tokens, "output": task.spent.output_tokens},
-        cached_tokens=task.spent.cached_tokens,
-        reasoning_tokens=task.spent.reasoning_tokens,
-        cost=task.spent.cost,
-        events=task.n,
-        revision=task.revision,
+        workspace=task.files.path or task.setup.workspace,
+        tokens={"input": task.memory.spent.input_tokens, "output": task.memory.spent.output_tokens},
+        cached_tokens=task.memory.spent.cached_tokens,
+        reasoning_tokens=task.memory.spent.reasoning_tokens,
+        cost=task.memory.spent.cost,
+        events=task.chain.n,
+        revision=task.authority.revision,
         forked_from=task.origin,
-        snapshot=task.snapshot,
+        snapshot=task.files.snapshot,
         saved=[
             f"deadreckon restore {task.id} --at {n} --to DIR"
-            for n, kept in task.snapshots.items()
+            for n, kept in task.files.snapshots.items()
             if kept.saved and not kept.expired
         ],
-        skipped_messages=task.skipped,
-        operations=[of_operation(op) for op in task.operations.values()],
-        jobs=[of_job(job) for job in task.jobs.values()],
+        skipped_messages=task.chain.skipped,
+        operations=[of_operation(op) for op in task.ledger.operations.values()],
+        jobs=[of_job(job) for job in task.ledger.jobs.values()],
         access=of_access(task, now),
         inbox=inbox.items(task, now),
     )

@@ -98,7 +98,7 @@ class Batch:
         op = getattr(body, "op", None)
         row = {
             **place,
-            "seq": task.seq,
+            "seq": task.chain.seq,
             "bytes": len(event.data),
             "id": header.id,
             "type": header.type,
@@ -113,14 +113,14 @@ class Batch:
             rows["messages"] += [{**place, "part": part, **said} for part, said in enumerate(_messages(task, body))]
         for part, op_id in enumerate(touched_operations(task, event), 1):
             self._touched[task.id, op_id] = None
-            if (called := task.operations[op_id]).told_n == header.n and called.turn is not None:
+            if (called := task.ledger.operations[op_id]).told_n == header.n and called.turn is not None:
                 result = {"part": part, "role": "tool", "turn": called.turn, "op": op_id, "text": called.told}
                 rows["messages"].append(place | result)
         if isinstance(body, (ev.ModelReplied, ev.ReplyDiscarded, ev.MemoryCompacted)) or (
             isinstance(body, ev.StepRecorded) and body.kind == "turn"
         ):
             rows["token_use"].append(place | _token_use(task, body))
-        if (kept := task.snapshots.get(header.n)) is not None:
+        if (kept := task.files.snapshots.get(header.n)) is not None:
             snapshot = kept.snapshot
             added = 0 if isinstance(body, ev.TaskRewound) else snapshot.added_bytes
             sizes = {"entries": snapshot.entries, "bytes": snapshot.size, "added_bytes": added}
@@ -143,7 +143,7 @@ class Batch:
         rows["tasks"] = [_task_row(task) for task in tasks.values()]
         for task_id, op_id in self._touched:
             task = tasks[task_id]
-            if (op := task.operations.get(op_id)) is not None:
+            if (op := task.ledger.operations.get(op_id)) is not None:
                 rows["operations"].append(_operation_row(task, op))
                 rows["attempts"] += _attempt_rows(task, op)
                 rows["evidence"] += _evidence_rows(task, op)
@@ -152,15 +152,17 @@ class Batch:
 def touched_operations(task: Task, event: Event) -> Iterable[str]:
     """The operations whose rows this event may have changed."""
     match event.body:
-        case ev.OperationEvent(op=op) | ev.UndoRequested(op=op) | ev.RevokeRequested(op=op) if op in task.operations:
-            undoes = task.operations[op].undoes
+        case ev.OperationEvent(op=op) | ev.UndoRequested(op=op) | ev.RevokeRequested(op=op) if (
+            op in task.ledger.operations
+        ):
+            undoes = task.ledger.operations[op].undoes
             return [op, undoes] if undoes else [op]
-        case ev.CallIntended(op=op) if op in task.operations:
+        case ev.CallIntended(op=op) if op in task.ledger.operations:
             return [op]
         case ev.ModelReplied(intents=named) | ev.HistoryInherited(operations=named):
-            return [each.op for each in named if each.op in task.operations]
+            return [each.op for each in named if each.op in task.ledger.operations]
         case ev.StopRequested() | ev.ChainRepaired() | ev.TaskHeld() | ev.TaskRewound() | ev.ProgramFinished():
-            return task.operations
+            return task.ledger.operations
     return []
 
 
@@ -171,7 +173,7 @@ def _messages(task: Task, body: ev.Body | None) -> Iterator[Row]:
         case ev.TaskSubmitted():
             yield {"role": "user", "text": body.prompt.text, "inherited": body.origin is not None}
         case ev.StepRecorded(kind="turn"):
-            yield {"role": "assistant", "turn": task.turns, "text": body.value.text}
+            yield {"role": "assistant", "turn": task.memory.turns, "text": body.value.text}
         case ev.MessageSent():
             yield {"role": "user", "text": body.text.text}
         case ev.TaskForked():
@@ -180,7 +182,7 @@ def _messages(task: Task, body: ev.Body | None) -> Iterator[Row]:
 
 
 def _conversation(task: Task) -> Iterator[Row]:
-    for entry in (*memory.entries(task, 0), *task.unread):
+    for entry in (*memory.entries(task, 0), *task.memory.unread):
         if isinstance(entry, memory.Turn):
             reply = entry.reply
             yield {"role": "assistant", "turn": reply.turn, "text": reply.text.text}
@@ -197,18 +199,18 @@ def _token_use(task: Task, body: ev.ModelReplied | ev.ReplyDiscarded | ev.Memory
         case ev.ReplyDiscarded():
             request = {"purpose": "discarded", "model": body.model, "turn": body.turn}
         case _:
-            request = {"purpose": "reply", "model": getattr(body, "model", task.setup.model), "turn": task.turns}
+            request = {"purpose": "reply", "model": getattr(body, "model", task.setup.model), "turn": task.memory.turns}
     return request | asdict(body.usage)
 
 
 def _after_rewinds(task: Task) -> Row:
     """Which of its own turns and messages the model still remembers."""
-    own = [*task.memory[task.moments[0].length :], *task.unread]
+    own = [*task.memory.entries[task.memory.moments[0].length :], *task.memory.unread]
     return {
-        "rewound_n": task.rewound_n,
+        "rewound_n": task.memory.rewound_n,
         "kept_turns": [entry.turn for entry in own if isinstance(entry, ev.ModelReplied)],
         "kept_messages": [entry.n for entry in own if isinstance(entry, Said)],
-        "retold": list(task.retold),
+        "retold": list(task.memory.retold),
     }
 
 
@@ -216,33 +218,33 @@ def _task_row(task: Task) -> Row:
     standing = status.standing(task, task.updated_at)
     return {
         "task": task.id,
-        "seq": task.seq,
+        "seq": task.chain.seq,
         "status": standing.status,
         "reason": standing.reason or None,
         "needs_attention": standing.status in _NEED_ATTENTION or inbox.has_more_than_status(task, task.updated_at),
         "prompt": task.prompt.text,
-        "answer": task.answer.text if task.answer else None,
+        "answer": task.life.answer.text if task.life.answer else None,
         "model": task.setup.model,
-        "workspace": task.workspace_path,
+        "workspace": task.files.path,
         "pool": task.setup.pool,
         "owner": task.owner,
-        "unreadable": "later_release" if task.foreign else "broken_log" if task.strays else None,
+        "unreadable": "later_release" if task.chain.foreign else "broken_log" if task.chain.strays else None,
         "forked_from": task.origin and task.origin.task,
         "forked_at": task.origin and task.origin.at,
-        "pack_bytes": task.pack_bytes,
-        "kept_snapshots": sum(not (kept.expired or kept.snapshot.git_only) for kept in task.snapshots.values()),
-        "n": task.n,
-        "turns": task.turns,
-        **asdict(task.spent),
+        "pack_bytes": task.files.pack_bytes,
+        "kept_snapshots": sum(not (kept.expired or kept.snapshot.git_only) for kept in task.files.snapshots.values()),
+        "n": task.chain.n,
+        "turns": task.memory.turns,
+        **asdict(task.memory.spent),
         "created_at": task.created_at,
         "updated_at": task.updated_at,
-    } | (_after_rewinds(task) if task.rewound_n else {})
+    } | (_after_rewinds(task) if task.memory.rewound_n else {})
 
 
 def _operation_row(task: Task, op: Operation) -> Row:
     return {
         "task": task.id,
-        "seq": task.seq,
+        "seq": task.chain.seq,
         "op": op.id,
         "tool": op.tool,
         "state": op.state,
@@ -271,7 +273,7 @@ def _attempt_rows(task: Task, op: Operation) -> list[Row]:
     return [
         {
             "task": task.id,
-            "seq": task.seq,
+            "seq": task.chain.seq,
             "op": op.id,
             "tool": op.tool,
             "outcome": attempt.outcome,
@@ -291,7 +293,7 @@ def _evidence_rows(task: Task, op: Operation) -> list[Row]:
     return [
         {
             "task": task.id,
-            "seq": task.seq,
+            "seq": task.chain.seq,
             "op": op.id,
             "tool": op.tool,
             "number": number,

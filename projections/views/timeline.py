@@ -1,6 +1,7 @@
 """Each event in a line of plain words."""
 
-from deadreckon.projections.state import circles, losses, memory
+from deadreckon.projections.decide import circles
+from deadreckon.projections.state import losses, memory
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
@@ -20,8 +21,8 @@ def describe(task: Task, event: Event) -> str:
 
 def _sentence(task: Task, event: Event) -> str:
     body, actor = event.body, event.envelope.actor
-    if isinstance(body, ev.OperationEvent) and body.op in task.operations:
-        op = task.operations[body.op]
+    if isinstance(body, ev.OperationEvent) and body.op in task.ledger.operations:
+        op = task.ledger.operations[body.op]
         return f"{op.id} {op.title}  {_operation(body, op.args, actor)}"
     match body:
         case ev.TaskSubmitted(origin=ev.Origin() as origin):
@@ -45,7 +46,7 @@ def _sentence(task: Task, event: Event) -> str:
         case ev.PathLeft():
             return body.reason
         case ev.PathClosed():
-            return "the block ended, and a call is still to be made"
+            return "the block ended, and " + ("left the task open" if body.left_open else "a call is still to be made")
         case ev.ClockStepped():
             return "the time of day was changed"
         case ev.LooseningWithheld():

@@ -32,28 +32,28 @@ def threshold(task: Task, form: RequestForm | None) -> int:
 
 def due(task: Task, threshold: int) -> int | None:
     """Once a turn: a long prompt may keep the context past the threshold whatever is summarized."""
-    too_long = task.context_tokens > threshold and not task.asking.compacted
+    too_long = task.memory.context_tokens > threshold and not task.memory.asking.compacted
     return cut(task, threshold, overflowed=False) if too_long else None
 
 
 def cut(task: Task, threshold: int, *, overflowed: bool) -> int | None:
     """The index in memory from which entries are kept, or None if there is nothing to compact."""
-    start = task.compaction.keep_from if task.compaction else 0
-    budget = min(threshold, task.context_tokens) // 4
+    start = task.memory.compaction.keep_from if task.memory.compaction else 0
+    budget = min(threshold, task.memory.context_tokens) // 4
     sizes = [memory.entry_tokens(entry) for entry in memory.entries(task, start)]
     keep, kept_size = 1, sum(sizes[-1:])  # the model has not yet seen the last turn's results
     while keep < len(sizes) - 1 and (kept_size := kept_size + sizes[-keep - 1]) <= budget:
         keep += 1
     if keep < len(sizes):
-        return len(task.memory) - keep
-    return len(task.memory) if overflowed and sizes else None
+        return len(task.memory.entries) - keep
+    return len(task.memory.entries) if overflowed and sizes else None
 
 
 def _transcript(task: Task, keep_from: int) -> bytes:
     lines = [f"Task: {shorten(task.prompt.text)}"]
-    if task.compaction is not None:
-        lines.append(task.compaction.recap.text)
-    for entry in memory.entries(task, task.compaction.keep_from if task.compaction else 0, keep_from):
+    if task.memory.compaction is not None:
+        lines.append(task.memory.compaction.recap.text)
+    for entry in memory.entries(task, task.memory.compaction.keep_from if task.memory.compaction else 0, keep_from):
         if isinstance(entry, Said):
             lines.append(f"{'User' if entry.by_person else 'Runtime'}: {shorten(entry.content.text)}")
             continue
@@ -97,7 +97,7 @@ async def summarize(
     ask: Callable[[Request], Awaitable[Answer]],
 ) -> MemoryCompacted:
     """With the model's summary; if it cannot give a whole one, with the head and tail of the record."""
-    seen, setup, transcript, form = task.n, task.setup, _transcript(task, keep_from), _uncached(form)
+    seen, setup, transcript, form = task.chain.n, task.setup, _transcript(task, keep_from), _uncached(form)
     longest, size = min(_SUMMARY_CHARS, threshold), min(len(transcript), _BYTES_PER_TOKEN * threshold)
     while True:
         try:

@@ -15,13 +15,13 @@ def event_for(task: Task, error: Exception, began: float, now: float) -> ev.Mode
     """`began` is when the try did."""
     if not isinstance(error, Transient):
         return ev.TaskFailed("model", shorten(f"{error}{_hint(task, error)}"))
-    tries, lasted = (task.outage.tries + 1, task.outage.lasted) if task.outage else (1, 0.0)
+    tries, lasted = (task.memory.outage.tries + 1, task.memory.outage.lasted) if task.memory.outage else (1, 0.0)
     lasted += max(0.0, now - began)
     left, asked = task.setup.outage_seconds - lasted, error.retry_after or 0.0
     if left <= 0 or asked > left:
         why = f"it asks for a pause of {asked:g} s" if left > 0 else f"that has lasted for {lasted:.0f} s"
         return ev.TaskFailed("model", shorten(f"{error} ({why}, and outage_seconds is {task.setup.outage_seconds:g})"))
-    pause = min(left, max(asked, settlement.backoff(f"{task.id}/{task.n}", tries + 1, _LONGEST_PAUSE_SECONDS)))
+    pause = min(left, max(asked, settlement.backoff(f"{task.id}/{task.chain.n}", tries + 1, _LONGEST_PAUSE_SECONDS)))
     return ev.ModelUnavailable(shorten(str(error)), as_time(now + pause), tries, lasted + pause)
 
 

@@ -31,7 +31,7 @@ _NO_IMAGES = "\n[The image is not shown: this model or its server takes none.]"
 
 async def build(context: Context, task: Task, form: RequestForm | None, role: Role = "values") -> Request:
     """The request for the state as it is now, whatever happens to the task while the model answers."""
-    turn, setup, form = task.turns - task.forgotten_turns + 1, task.setup, form or RequestForm()
+    turn, setup, form = task.memory.turns - task.memory.forgotten_turns + 1, task.setup, form or RequestForm()
     conversation, history = memory.conversation_later(task), _History(context, task.id, role, setup.model, form)
     built: list[Message] = []
 
@@ -39,7 +39,7 @@ async def build(context: Context, task: Task, form: RequestForm | None, role: Ro
         built[:] = built or [await history.message(entry) for entry in conversation()]
         return built
 
-    tools = msgspec.convert(await history.unpack(task.definitions or Payload([])), list[ToolDefinition])
+    tools = msgspec.convert(await history.unpack(task.authority.definitions or Payload([])), list[ToolDefinition])
     system = _SYSTEM + (_WORKSPACE if setup.has_workspace else "")
     cache_key = hashlib.sha256(task.id.encode()).hexdigest()[:32]
     return Request(turn, system, messages, tools, setup.model_options, form, cache_key)

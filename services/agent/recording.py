@@ -55,7 +55,7 @@ async def prepare(context: Context, task: Task, accepted: Accepted) -> Callable[
     stored_raw = await context.pack(task.id, raw) if raw is not None else None
 
     def reply(state: Task) -> ev.ModelReplied:
-        numbered = tuple(replace(intent, op=state.op_id(ahead)) for ahead, intent in enumerate(intents, 1))
+        numbered = tuple(replace(intent, op=state.ledger.op_id(ahead)) for ahead, intent in enumerate(intents, 1))
         sent = answer.request_digest, form, answer.prefix
         return ev.ModelReplied(
             turn, seen, model, text, numbered, stored_raw, answer.usage, cut_short, *sent, dropped_calls

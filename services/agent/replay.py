@@ -10,6 +10,8 @@ from deadreckon.config.settings import split_model
 from deadreckon.errors import NotFound, Refused
 from deadreckon.log.task_log import check_id, no_task
 from deadreckon.projections.decide import status
+from deadreckon.projections.decide.advance import advance
+from deadreckon.projections.decide.wants import Turn, Wants
 from deadreckon.projections.state import chain
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import summary
@@ -20,7 +22,7 @@ from deadreckon.schemas.values import RequestForm
 from deadreckon.services.agent import apis, compaction, forms, prompt
 from deadreckon.services.agent.apis.common import Body
 from deadreckon.services.agent.model import Request
-from deadreckon.services.agent.service import is_due, obstacle
+from deadreckon.services.agent.service import is_due
 
 FORMAT_VERSION = 1
 
@@ -77,7 +79,7 @@ class _History:
     def state_at(self, n: int) -> Task:
         task = Task(self.latest.id)
         for seq, message in self._messages:
-            if task.n >= n:
+            if task.chain.n >= n:
                 break
             chain.accept(task, seq, message)
         return task
@@ -93,28 +95,30 @@ async def replay(context: Context, task_id: str, at: int | None = None) -> Repla
             history.add(stored.seq, stored.data)
     latest = history.latest
     warning = None if latest.readable else status.standing(latest, context.machine.now()).reason
-    event = _event_at(history, latest.n if at is None else at, warning)
+    event = _event_at(history, latest.chain.n if at is None else at, warning)
     task = history.state_at(event.envelope.n)
-    answer = await context.unpack(task_id, task.answer, "read") if task.answer is not None else None
-    position = task.snapshot_position(task.n)
-    files = Files(position, latest.snapshots[position].expired) if position is not None else None
+    answer = await context.unpack(task_id, task.life.answer, "read") if task.life.answer is not None else None
+    position = task.files.snapshot_position(task.chain.n)
+    files = Files(position, latest.files.snapshots[position].expired) if position is not None else None
     sent, body = await _request_at(context, history, task) or (None, None)
     then, header = summary.summarize(task, event.at, answer), event.envelope
-    return Replay(FORMAT_VERSION, task.n, latest.n, header.time, header.type, warning, then, files, sent, body)
+    return Replay(
+        FORMAT_VERSION, task.chain.n, latest.chain.n, header.time, header.type, warning, then, files, sent, body
+    )
 
 
 def _event_at(history: _History, n: int, warning: str | None) -> Event:
     task = history.latest
     if not task.exists:
         raise no_task(task.id)
-    if task.erasure is not None:
+    if task.life.erasure is not None:
         raise Refused(f"{task.id} was {warning}, so nothing is left to replay.")
     if n in history.events:
         return history.events[n]
-    if 0 < n < task.n:
+    if 0 < n < task.chain.n:
         why = "it lies in a break in the log that was repaired"
     else:
-        why = f"its events run from 1 to {task.n}" if task.n else "none of its events can be read"
+        why = f"its events run from 1 to {task.chain.n}" if task.chain.n else "none of its events can be read"
         why += f", and {warning}" if warning else ""
     raise NotFound(f"{task.id} has no position {n}: {why}. See the positions with: deadreckon events {task.id}")
 
@@ -126,11 +130,13 @@ def _seen(n: int, asked: Asked) -> int:
 async def _request_at(context: Context, history: _History, task: Task) -> tuple[Sent, Body] | None:
     """The one that this event answers, or that was under way, or that was due; failing those, the last before."""
     asked = history.asked()
-    begun = [n for n, body in asked.items() if _seen(n, body) <= task.n]
-    n = task.n if task.n in asked else max(begun, default=0)
+    begun = [n for n, body in asked.items() if _seen(n, body) <= task.chain.n]
+    n = task.chain.n if task.chain.n in asked else max(begun, default=0)
     # A turn that overflowed began where its compaction did, and this is the only position that can show it.
-    overflowed = n > task.n and isinstance(body := asked[n], ev.MemoryCompacted) and body.cause == "overflow"
-    if (n < task.n or overflowed) and (due := await _due(context, history, task, overflowed=overflowed)) is not None:
+    overflowed = n > task.chain.n and isinstance(body := asked[n], ev.MemoryCompacted) and body.cause == "overflow"
+    if (n < task.chain.n or overflowed) and (
+        due := await _due(context, history, task, overflowed=overflowed)
+    ) is not None:
         return await _rebuild(task, due, None, None)
     return await _answered(context, history, n, asked[n]) if n else None
 
@@ -156,12 +162,13 @@ def _form_nearby(history: _History, task: Task) -> RequestForm | None:
     """An unanswered request has no form recorded, so it follows the model's nearest turn, or our environment."""
     model = task.setup.model
     replies = {n: body for n, body in history.asked().items() if isinstance(body, ev.ModelReplied)}
-    nearest = min((n for n in replies if replies[n].model == model), key=lambda n: abs(n - task.n), default=None)
+    nearest = min((n for n in replies if replies[n].model == model), key=lambda n: abs(n - task.chain.n), default=None)
     return forms.current(task) if nearest is None else forms.of_event(replies[nearest], model)
 
 
 async def _due(context: Context, history: _History, task: Task, *, overflowed: bool) -> Request | None:
-    if task.definitions is None or not is_due(task, task.turns + 1) or obstacle(task):
+    is_asked = is_due(task, task.memory.turns + 1) and advance(task, Wants(Turn()), task.updated_at).ask_model
+    if task.authority.definitions is None or not is_asked:
         return None
     threshold = compaction.threshold(task, form := _form_nearby(history, task))
     if not overflowed and (keep_from := compaction.due(task, threshold)) is not None:
@@ -174,4 +181,4 @@ async def _rebuild(source: Task, request: Request, answered_at: int | None, reco
     purpose: Literal["turn", "summary"] = "summary" if request.turn is None else "turn"
     digest = apis.digest(body)
     exact = None if recorded is None else digest == recorded
-    return Sent(purpose, request.turn, source.setup.model, source.n, answered_at, digest, recorded, exact), body
+    return Sent(purpose, request.turn, source.setup.model, source.chain.n, answered_at, digest, recorded, exact), body

@@ -12,8 +12,8 @@ from deadreckon.bus.ports import Message
 from deadreckon.bus.service import Endpoint, Service
 from deadreckon.errors import DeadreckonError, StoreError, Unavailable
 from deadreckon.log.task_log import TaskLog
-from deadreckon.projections.decide import budget
-from deadreckon.projections.state import circles
+from deadreckon.projections.decide import wants
+from deadreckon.projections.decide.advance import advance
 from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import events as ev
@@ -31,19 +31,10 @@ _LIVE_CHARS = 16_000
 
 def is_due(task: Task, turn: int, rewound_n: int | None = None) -> bool:
     """`rewound_n` is the last rewind that the asker knew of."""
-    answered = all(op.told is not None for op in task.batch)
-    same_turn = task.turns + 1 == turn and rewound_n in (None, task.rewound_n)
-    at_rest = task.exchange_over or task.paused or task.asking.needs_person
-    return task.readable and not task.setup.own_loop and same_turn and answered and not at_rest
-
-
-def obstacle(task: Task) -> ev.TaskFailed | ev.ModelCircled | None:
-    """What is recorded in place of asking the model."""
-    if reason := budget.gave_up(task):
-        return ev.TaskFailed("model", shorten(reason))
-    if reason := budget.limit_reached(task):
-        return ev.TaskFailed("limit", reason)
-    return circles.notice(task)
+    answered = all(op.told is not None for op in task.ledger.batch)
+    same_turn = task.memory.turns + 1 == turn and rewound_n in (None, task.memory.rewound_n)
+    working = task.life.stage == "working" and not task.memory.asking.needs_person
+    return task.readable and not task.setup.own_loop and same_turn and answered and working
 
 
 class Agent(Service):
@@ -70,9 +61,9 @@ class Agent(Service):
         # A new lease holder asks for the turn that we may still be taking for the old one.
         turnstile = self._busy.setdefault(request.task, asyncio.Lock())
         async with turnstile, self._context.log.open(request.task, fresh=False) as task:
-            if task.state.seq < request.seq:
+            if task.state.chain.seq < request.seq:
                 await task.refresh()
-            due = partial(is_due, turn=request.turn, rewound_n=task.state.rewound_n)
+            due = partial(is_due, turn=request.turn, rewound_n=task.state.memory.rewound_n)
             if due(task.state):
                 await self._step(task, due)
 
@@ -83,9 +74,12 @@ class Agent(Service):
             if await task.append(ACTOR, lambda state: body if due(state) else None):
                 await self._announce_retry(state, body)
 
-        if state.outage is not None and now() < state.outage.until.timestamp() - limits.CLOCK_SKEW_SECONDS:
+        if (
+            state.memory.outage is not None
+            and now() < state.memory.outage.until.timestamp() - limits.CLOCK_SKEW_SECONDS
+        ):
             return  # asked twice, or by a clock that is ahead
-        if (instead := obstacle(state)) is not None:
+        if (instead := advance(state, wants.Wants(wants.Turn()), now()).append) is not None:
             await record(instead)
             return
         began, outcome = now(), None
@@ -106,9 +100,11 @@ class Agent(Service):
 
     async def _record_reply(self, task: TaskLog, due: Callable[[Task], bool], accepted: Accepted) -> None:
         while due(task.state):
-            generation = task.state.generation  # a clean-up that begins meanwhile may take what we store for an orphan
+            generation = (
+                task.state.files.generation
+            )  # a clean-up that begins meanwhile may take what we store for an orphan
             if (reply := await self._store(task, due, accepted)) is not None:
-                await task.append(ACTOR, lambda s: reply(s) if due(s) and s.generation == generation else None)  # noqa: B023
+                await task.append(ACTOR, lambda s: reply(s) if due(s) and s.files.generation == generation else None)  # noqa: B023
 
     async def _store(
         self, task: TaskLog, due: Callable[[Task], bool], accepted: Accepted
@@ -117,10 +113,10 @@ class Agent(Service):
         try:
             return await recording.prepare(self._context, task.state, accepted)
         except (StoreError, Unavailable) as error:
-            if task.state.lease is None:  # the next holder asks again
+            if task.state.leases.current is None:  # the next holder asks again
                 raise
             stalled = ev.TaskStalled("store", shorten(str(error)))
-            await task.append(ACTOR, lambda state: stalled if due(state) and not state.stall else None)
+            await task.append(ACTOR, lambda state: stalled if due(state) and not state.leases.stall else None)
             await anyio.sleep(1)
             return None
 
@@ -132,7 +128,9 @@ class Agent(Service):
     async def _ask(self, task: Task, model: Model, request: Request) -> Answer:
         async def on_text(text: str) -> None:
             if request.turn is not None:
-                await self._context.show_live(task.id, Live(1, "text", shorten(text, _LIVE_CHARS), task.turns + 1))
+                await self._context.show_live(
+                    task.id, Live(1, "text", shorten(text, _LIVE_CHARS), task.memory.turns + 1)
+                )
 
         async with self._asking:
             return await model.answer(request, on_text)

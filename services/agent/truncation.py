@@ -33,7 +33,7 @@ def window_if_cut(task: Task, request: Request, messages: list[Message], counted
     texts, tools = list(_texts(messages)), [json.dumps([tool.description, tool.parameters]) for tool in request.tools]
     fixed = _fewest_tokens([request.system]) + _fewest_tokens(tools) // 2  # templates word a schema their own way
     fewest, before = fixed + _fewest_tokens(texts), 0
-    last = memory.last_reply(task) if request.turn is not None and task.only_grew else None
+    last = memory.last_reply(task) if request.turn is not None and task.memory.only_grew else None
     if last is not None and (last.model, last.form) == (task.setup.model, request.form):
         before = last.usage.input_tokens
         newest = max(index for index, message in enumerate(messages) if isinstance(message, PastReply))
@@ -53,5 +53,5 @@ def is_usual_window(tokens: int) -> bool:
 
 def _reasoning_tokens(task: Task) -> int:
     """At most this much leaves the context at a user's message, when chat templates drop earlier reasoning."""
-    kept = task.memory[task.compaction.keep_from if task.compaction else 0 :]
+    kept = task.memory.entries[task.memory.compaction.keep_from if task.memory.compaction else 0 :]
     return sum(entry.usage.output_tokens for entry in kept if isinstance(entry, ev.ModelReplied))

@@ -48,14 +48,14 @@ class Turn:
             return await self._make_room(error, threshold)
         except BadRequest as error:
             size = sum(map(memory.entry_tokens, memory.conversation(task)))
-            if task.only_grew and size >= _SUSPECT_TOKENS:  # servers have too many ways to say "too long"
+            if task.memory.only_grew and size >= _SUSPECT_TOKENS:  # servers have too many ways to say "too long"
                 return await self._make_room(error, threshold)
             raise
 
     async def _reply(self) -> TurnEnd:
         task = self._task
         while True:
-            turn, seen = task.turns + 1, task.n
+            turn, seen = task.memory.turns + 1, task.chain.n
             request = await prompt.build(self._context, task, self._form)
             tool_schemas.check(request.form.api, request.tools)
             try:

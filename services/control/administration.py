@@ -119,9 +119,9 @@ class Administration:
     async def clean(self, request: work.Clean) -> work.Cleaned:
         context = self._context
         async with self._as_only_janitor(), context.log.open(request.task) as task:
-            if task.state.erasure is not None:
+            if task.state.life.erasure is not None:
                 first = await context.log.until_answered(lambda: context.log.stream.read(request.task, 0, 1))
-                unfinished = bool(first) and first[0].data != task.state.erasure.data
+                unfinished = bool(first) and first[0].data != task.state.life.erasure.data
                 again = f"its erasure was cut off. Finish it: deadreckon erase {request.task}"
                 return work.Cleaned(request.task, damage=(again,) if unfinished else ())
             repository = await context.machine.in_thread(partial(self._store.repository, request.task))

@@ -23,11 +23,11 @@ def decide(
     task: Task, command: cmd.Command, actor: str, now: float, new_key: str, credential_seconds: float | None
 ) -> ev.Body | None:
     """None means that the task is already as the command wants it."""
-    if command.request_id in task.requests:
+    if command.request_id in task.chain.requests:
         return None
-    if task.erasure is not None:
+    if task.life.erasure is not None:
         raise Refused(f"{task.id} was erased. Its id cannot be used again.")
-    if task.forking and not isinstance(command, cmd.Submit | cmd.Repair):
+    if task.life.stage == "forking" and not isinstance(command, cmd.Submit | cmd.Repair):
         raise Refused(f"{task.id}: {status.standing(task, now).reason}")
     match command:
         case cmd.Submit():
@@ -40,7 +40,7 @@ def decide(
             return _resume(task, command)
         case cmd.Accept():
             _require_approver(task, actor)
-            if not task.withheld and task.program.left is None:
+            if not task.authority.withheld and task.program.left is None:
                 raise Refused(f"{task.id} has no change to accept. See: deadreckon show {task.id}")
             return ev.ChangeAccepted(command.note)
         case cmd.Send():
@@ -65,11 +65,11 @@ def decide(
             return _rewind(task, command)
         case cmd.Release():
             _require_approver(task, actor)
-            if task.hold is None:
+            if task.chain.hold is None:
                 raise Refused(f"{task.id} is not held; there is nothing to release")
             return ev.HoldReleased(command.note)
         case cmd.Repair():
-            if not task.strays:
+            if not task.chain.strays:
                 raise Refused(f"the log of {task.id} is whole; there is nothing to repair")
             return ev.ChainRepaired(command.note)
     raise AssertionError(command)
@@ -109,21 +109,21 @@ def _resume(task: Task, command: cmd.Resume) -> ev.TaskResumed:
         raise UsageError(f"{task.id} cannot gain or lose a workspace. Start a new task.")
     if setup.own_loop != task.setup.own_loop:
         raise UsageError(f"{task.id} cannot change between our loop and a program's. Start a new task.")
-    ended_itself = setup.own_loop and task.failure is not None and task.failure.phase in ("program", "limit")
+    ended_itself = setup.own_loop and task.life.failure is not None and task.life.failure.phase in ("program", "limit")
     return ev.TaskResumed(
         setup if setup != task.setup else None, command.files, ended_itself and not command.by_program
     )
 
 
 def _operation(task: Task, op_id: str) -> Operation:
-    if op_id not in task.operations:
+    if op_id not in task.ledger.operations:
         raise NotFound(f"{task.id} has no operation {op_id}. See them with: deadreckon show {task.id}")
-    return task.operations[op_id]
+    return task.ledger.operations[op_id]
 
 
 def _require_approver(task: Task, actor: str) -> None:
-    if not authority.may_approve(task.policy, actor):
-        named = ", ".join(task.policy.approvers or ()) or "nobody"
+    if not authority.may_approve(task.authority.policy, actor):
+        named = ", ".join(task.authority.policy.approvers or ()) or "nobody"
         raise Refused(f"{actor} may not decide for {task.id}. Its policy names as approvers: {named}.")
 
 
@@ -131,13 +131,15 @@ def _stop(task: Task, command: cmd.Stop, credential_seconds: float | None) -> ev
     if (command.scope == "job") != (command.job is not None):
         raise UsageError('name a job if the scope is "job", and only then')
     if command.job is not None:
-        if command.job not in task.jobs:
+        if command.job not in task.ledger.jobs:
             raise NotFound(f"{task.id} has no {command.job}. See its jobs with: deadreckon show {task.id}")
-        needed = task.jobs[command.job].ended is None
+        needed = task.ledger.jobs[command.job].ended is None
     else:
-        at_rest = task.stopped or (task.answer is not None and task.closed)
-        needed = not at_rest or any(not op.halted for op in task.open.values())
-        needed = needed or (command.scope == "all" and (bool(task.running_jobs) or task.withdrawal is None))
+        at_rest = task.life.stopped or (task.life.answer is not None and task.life.is_closed)
+        needed = not at_rest or any(not op.halted for op in task.ledger.open.values())
+        needed = needed or (
+            command.scope == "all" and (bool(task.ledger.running_jobs) or task.leases.withdrawal is None)
+        )
     seconds = credential_seconds if command.scope == "all" else None
     return ev.StopRequested(command.scope, command.job, command.note, seconds) if needed else None
 
@@ -157,7 +159,7 @@ def _resolve(task: Task, op: Operation, command: cmd.Resolve, actor: str) -> ev.
         raise Refused(f"{task.id}: {op.id} has a receipt, so it happened: {op.receipt.text[:200]}")
     if op.owner is not None and command.retry:
         raise Refused(f"{task.id}: {op.id} is inherited, and only {op.owner} may attempt it. Resolve it there.")
-    if command.retry and task.stopped:
+    if command.retry and task.life.stopped:
         raise Refused(f"{task.id} is stopped, and sends nothing. Continue it first: deadreckon send {task.id} TEXT")
     return ev.OperationResolved(op.id, command.verdict, command.note, command.retry, receipt)
 
@@ -175,8 +177,8 @@ def _approve(task: Task, op: Operation, command: cmd.Approve, actor: str, now: f
         raise Refused(f"{task.id}: {op.id} is {op.state} and waits for no approval")
     if forbidden := authority.lacks_permission(task, op):
         raise Refused(f"{task.id}: {forbidden}. Change the policy and resume the task, or deny {op.id}.")
-    expires = now + min(command.expires_in or task.policy.approval_ttl, task.policy.approval_ttl)
-    return ev.ApprovalGranted(op.id, task.revision, datetime.fromtimestamp(expires, UTC), command.note)
+    expires = now + min(command.expires_in or task.authority.policy.approval_ttl, task.authority.policy.approval_ttl)
+    return ev.ApprovalGranted(op.id, task.authority.revision, datetime.fromtimestamp(expires, UTC), command.note)
 
 
 def _deny(task: Task, op: Operation, command: cmd.Deny, actor: str) -> ev.ApprovalDenied | None:
@@ -190,7 +192,7 @@ def _deny(task: Task, op: Operation, command: cmd.Deny, actor: str) -> ev.Approv
 
 def require_whole_record(task: Task, n: int) -> None:
     """Going back is safe only if the ledger knows all that was done since."""
-    if not task.readable or task.hold is not None:
+    if not task.readable or task.chain.hold is not None:
         raise Refused(f"the record of {task.id} is not whole. See: deadreckon show {task.id}")
     if why := rewinding.objection(task, n):
         raise NotFound(f"{why}. See its positions with: deadreckon events {task.id}")
@@ -198,19 +200,23 @@ def require_whole_record(task: Task, n: int) -> None:
 
 def _rewind(task: Task, command: cmd.Rewind) -> ev.TaskRewound:
     require_whole_record(task, command.to)
-    if task.lease is not None or task.in_flight:
-        jobs = " --all" if task.running_jobs else ""  # a pool's worker keeps the task for as long as they run
+    if task.leases.current is not None or task.ledger.in_flight:
+        jobs = " --all" if task.ledger.running_jobs else ""  # a pool's worker keeps the task for as long as they run
         raise Refused(f"a worker has {task.id}. Let it come to rest, or: deadreckon stop {task.id}{jobs}")
     return ev.TaskRewound(command.to, command.note)
 
 
 def _pin(task: Task, command: cmd.Pin) -> ev.SnapshotPinned | None:
-    at = task.snapshot_position(command.at or task.n)
-    if at is None or (command.at or 0) > task.n or task.snapshots[at].snapshot.git_only:
-        raise NotFound(f"{task.id} has no snapshot as of event {command.at or task.n}")
-    if task.snapshots[at].expired:
+    at = task.files.snapshot_position(command.at or task.chain.n)
+    if at is None or (command.at or 0) > task.chain.n or task.files.snapshots[at].snapshot.git_only:
+        raise NotFound(f"{task.id} has no snapshot as of event {command.at or task.chain.n}")
+    if task.files.snapshots[at].expired:
         raise Refused(f"{task.id}: the snapshot of event {at} has expired")
-    return ev.SnapshotPinned(at, command.pinned, command.note) if task.snapshots[at].pinned != command.pinned else None
+    return (
+        ev.SnapshotPinned(at, command.pinned, command.note)
+        if task.files.snapshots[at].pinned != command.pinned
+        else None
+    )
 
 
 def _require_undoable(task: Task, op: Operation, flags: str = "") -> None:
@@ -220,7 +226,7 @@ def _require_undoable(task: Task, op: Operation, flags: str = "") -> None:
     if op.owner is not None:
         there = f"deadreckon undo {op.owner} {op.id}{flags}"
         raise Refused(f"{task.id}: {op.id} is inherited. Undo it where it was done: {there}")
-    for earlier in task.open.values():
+    for earlier in task.ledger.open.values():
         if earlier.undoes == op.id:
             raise Refused(f"{task.id}: {op.id} has an undo already: {earlier.id}, which is {earlier.state}")
 
@@ -229,14 +235,14 @@ def _undo(task: Task, op: Operation, command: cmd.Undo, actor: str, key: str) ->
     _require_undoable(task, op)
     if op.undone_by is not None:
         raise Refused(f"{task.id}: {op.id} has an undo already: it was undone by {op.undone_by}")
-    if op.tool not in task.contracts or not task.contracts[op.tool].undo:
+    if op.tool not in task.authority.contracts or not task.authority.contracts[op.tool].undo:
         raise Refused(
             f"{task.id}: {op.tool} has no undo, so {op.id} must be reversed by hand. "
             f'Then say so: deadreckon undo {task.id} {op.id} --by-hand --note "..."'
         )
-    if not authority.may_use(task.policy, actor, op.tool):
+    if not authority.may_use(task.authority.policy, actor, op.tool):
         raise Refused(f"{task.id}: the policy does not let {actor} use {op.tool}")
-    return ev.UndoRequested(task.op_id(), key, op.id, command.note)
+    return ev.UndoRequested(task.ledger.op_id(), key, op.id, command.note)
 
 
 def _undo_by_hand(task: Task, op: Operation, command: cmd.UndoByHand, actor: str) -> ev.UndoneByHand | None:
@@ -248,10 +254,10 @@ def _undo_by_hand(task: Task, op: Operation, command: cmd.UndoByHand, actor: str
 
 
 def _revoke(task: Task, command: cmd.Revoke, key: str) -> ev.RevokeRequested:
-    offering = [name for name, reach in task.reach.items() if reach.revoke]
+    offering = [name for name, reach in task.authority.reach.items() if reach.revoke]
     if command.tool not in offering:
         raise Refused(f"{task.id}: {command.tool} has no revoke. Tools that do: {', '.join(offering) or 'none'}.")
-    for earlier in task.open.values():
+    for earlier in task.ledger.open.values():
         if earlier.revokes and earlier.tool == command.tool:
             raise Refused(f"{task.id}: {command.tool} has a revoke already: {earlier.id}, which is {earlier.state}")
-    return ev.RevokeRequested(task.op_id(), key, command.tool, command.note)
+    return ev.RevokeRequested(task.ledger.op_id(), key, command.tool, command.note)

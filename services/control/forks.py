@@ -30,7 +30,7 @@ def _setup(parent: Task, request: Fork) -> Setup:
             raise Refused(f"{parent.id} has no workspace, so its fork can have none")
         return setup
     if request.workspace is not None:
-        if parent.snapshot is None:
+        if parent.files.snapshot is None:
             raise Refused(f"{parent.id} has no snapshot yet to put in {request.workspace}. Leave the folder out.")
         if setup.workspace is not None and PurePosixPath(request.workspace).is_relative_to(setup.workspace):
             raise Refused(
@@ -39,7 +39,7 @@ def _setup(parent: Task, request: Fork) -> Setup:
             )
         return decisions.checked(replace(setup, workspace=request.workspace, source=None))
     # A source is read only by a task that has no snapshot.
-    source = f"fork:{parent.id}" if parent.snapshot else setup.source or setup.workspace
+    source = f"fork:{parent.id}" if parent.files.snapshot else setup.source or setup.workspace
     return decisions.checked(replace(setup, workspace=None, source=source))
 
 
@@ -58,18 +58,18 @@ async def fork(
         raise Refused(f"there is a task {state.id} already. Choose another id.")
     if state.exists and request.workspace not in (None, state.setup.workspace):
         raise Refused(f"there is a task {state.id} already, with another workspace. Choose another id.")
-    if state.exists and not state.forking:
+    if state.exists and state.life.stage != "forking":
         return
     decisions.require_whole_record(parent, request.at)
     submitted = ev.TaskSubmitted(parent.prompt, parent.prompt_hash, _setup(parent, request), origin)
     parts, forked = forking.bequest(parent, request.at)
     files_at = rewinding.files_position(parent, request.at)
-    original = None if files_at is None else parent.snapshots[files_at].snapshot
+    original = None if files_at is None else parent.files.snapshots[files_at].snapshot
     snapshot = await context.machine.in_thread(
         lambda: _copy([*parts, forked], original, repository(parent.id), repository(state.id))
     )
     if snapshot is not None:
-        snapshot = replace(snapshot, copied_from=snapshot.copied_from or parent.workspace_path)
+        snapshot = replace(snapshot, copied_from=snapshot.copied_from or parent.files.path)
 
     def unless_taken(body: ev.Body, task: Task) -> ev.Body | None:
         if task.exists and task.origin != origin:

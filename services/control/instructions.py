@@ -1,11 +1,12 @@
-"""What a command of a worker outside leads to: an event to append first, or what to tell it. Pure."""
+"""Puts what `advance` decides into the words of the protocol, and checks what a worker over NATS reports. Pure."""
 
 from msgspec import Struct
 from msgspec.structs import asdict
 
 from deadreckon.errors import Busy, Forbidden, LeaseLost, Refused, Stopped, UsageError
-from deadreckon.projections.decide import attempts, dispatch, program, reconciliation, status
+from deadreckon.projections.decide import advance, attempts, calls, reconciliation, status
 from deadreckon.projections.decide.attempts import Outcome
+from deadreckon.projections.decide.wants import Answer, Ending, Ready, Request, Result, Wants
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import commands as cmd
@@ -39,7 +40,12 @@ def _is_of(worker: str, login: str) -> bool:
 
 
 def holds(task: Task, epoch: int, login: str) -> bool:
-    return task.lease is not None and task.holds(epoch) and task.readable and _is_of(task.lease.worker, login)
+    return (
+        task.leases.current is not None
+        and task.holds(epoch)
+        and task.readable
+        and _is_of(task.leases.current.worker, login)
+    )
 
 
 def require_lease(task: Task, epoch: int, login: str) -> None:
@@ -47,30 +53,33 @@ def require_lease(task: Task, epoch: int, login: str) -> None:
         raise LeaseLost(f"{task.id}: lease {epoch} is over, or is not this token's. Acquire the task again.")
 
 
-def require_going(task: Task) -> None:
-    if task.stopped or task.withdrawal is not None:
-        raise Stopped(f"{task.id} was stopped. To let it go on: deadreckon send {task.id} TEXT")
-    if task.failure is not None:
-        raise Refused(f"{task.id} failed: {task.failure.reason}. Leave it, and acquire it again.")
+def raise_refusal(answer: Answer | None) -> None:
+    match answer:
+        case Answer(kind="invalid"):
+            raise UsageError(answer.reason)
+        case Answer(kind="task stopped"):
+            raise Stopped(answer.reason)
+        case Answer(kind="task failed"):
+            raise Refused(f"{answer.reason}. Leave it, and acquire it again.")
 
 
 def acquisition(task: Task, command: cmd.Acquire, worker: str, now: float) -> ev.Body | None:
-    if not task.readable or task.hold is not None:
+    if not task.readable or task.chain.hold is not None:
         raise Refused(f"{task.id}: {status.standing(task, now).reason}")
     if not task.setup.own_loop or task.setup.has_workspace:
         raise UsageError(f'{task.id} cannot be run from outside. Submit one with the model "program" and no workspace.')
-    if command.request_id in task.requests:
-        if task.lease is None or task.lease.worker != worker:
+    if command.request_id in task.chain.requests:
+        if task.leases.current is None or task.leases.current.worker != worker:
             raise LeaseLost(f"{task.id}: the lease that this request took is over. Use a new request_id.")
         return None
-    if task.lease is not None:
-        raise Busy(f"{task.lease.worker} has {task.id}. If it is dead, its lease ends within lease_seconds.")
-    if worker == task.last_worker:  # the reconciler may still remember it as gone
+    if task.leases.current is not None:
+        raise Busy(f"{task.leases.current.worker} has {task.id}. If it is dead, its lease ends within lease_seconds.")
+    if worker == task.leases.last_worker:  # the reconciler may still remember it as gone
         raise UsageError(f"{task.id}: the worker {command.worker} has had its lease. Give each run a new name.")
-    if task.failure is not None or (task.unsettled and not task.recovery_wanted):
+    if task.life.failure is not None or (task.ledger.unsettled and not task.leases.recovery_wanted):
         return ev.TaskResumed()
-    require_going(task)
-    return ev.LeaseAcquired(task.epoch + 1, worker, program=True)
+    raise_refusal(calls.hindrance(task))
+    return ev.LeaseAcquired(task.leases.epoch + 1, worker, program=True)
 
 
 def checked_contract(command: cmd.Claim) -> Contract:
@@ -88,20 +97,28 @@ def checked_contract(command: cmd.Claim) -> Contract:
     raise UsageError(f"{command.tool}: {problem}.")
 
 
-def _rival(task: Task, op: Operation) -> program.Obstacle | None:
-    """We cannot tell which names a worker outside has come to, apart from those that its own lease brought."""
-    return program.rival(task, op, lambda other: task.lease is not None and other.intended_n > task.lease.n)
+class RemoteRun(Struct, frozen=True):
+    """A run as far as one command shows it."""
 
+    task: Task
+    command: cmd.Claim | cmd.Finish
 
-def can_run(task: Task, command: cmd.Claim | cmd.Finish) -> dispatch.CanRun:
-    """An intent that an earlier run left behind is attempted only if this run makes the same call."""
-    name, tools = (command.name, (command.tool,)) if isinstance(command, cmd.Claim) else (None, ())
-    offered = {*tools, *command.offers}
-    return lambda op: (
-        not op.by_person
-        and op.tool in offered
-        and (op.state != "intended" or (op.name == name and not _rival(task, op)))
-    )
+    def has_tool(self, op: Operation) -> bool:
+        called = isinstance(self.command, cmd.Claim) and op.tool == self.command.tool
+        return not op.by_person and (called or op.tool in self.command.offers)
+
+    def awaits(self, op: Operation) -> bool:
+        return isinstance(self.command, cmd.Claim) and op.name == self.command.name
+
+    def has_reached(self, op: Operation) -> bool:
+        """We cannot tell, apart from the calls that its own lease brought."""
+        return (lease := self.task.leases.current) is not None and op.intended_n > lease.n
+
+    def missed_before(self, op: Operation) -> None:
+        """It does not tell us its path."""
+
+    def advance(self, request: Request | None, now: float) -> Ready:
+        return advance.advance(self.task, Wants(request, self), now)
 
 
 def _about(op: Operation, **terms: object) -> Tell:
@@ -115,7 +132,7 @@ def _wait(reason: str, now: float, until: float | None = None) -> Tell:
 
 def _under_way(task: Task, request: str, now: float) -> ev.Body | Tell | None:
     """Only the request that claimed an attempt is told to perform it, and only while there is time."""
-    for op in task.in_flight:
+    for op in task.ledger.in_flight:
         attempt = op.attempts[-1]
         left = attempt.started_at + attempt.contract.timeout - now
         if not task.holds(attempt.epoch):
@@ -128,63 +145,59 @@ def _under_way(task: Task, request: str, now: float) -> ev.Body | Tell | None:
     return None
 
 
-def _due(task: Task, command: cmd.Claim | cmd.Finish, now: float) -> ev.Body | Carry | Tell | dispatch.Idle:
+def _due(task: Task, command: cmd.Claim | cmd.Finish, ready: Ready, now: float) -> ev.Body | Carry | Tell | None:
     if (under_way := _under_way(task, command.request_id, now)) is not None:
         return under_way
-    match action := dispatch.next_action(task, now, can_run(task, command)):
-        case dispatch.Recover():
-            return ev.RecoveryFinished(command.epoch, 0.0)
-        case dispatch.Dispatch() if command.request_id in task.requests:
-            raise Refused(f"{task.id}: this request_id has had its attempt. Ask again with a new one.")
-        case dispatch.Dispatch():
-            return Carry(action.ops[0])
-        case dispatch.RunLookup(op=op):
-            return _about(op, do="look_up", started=as_time(now), timeout=op.attempts[-1].contract.timeout)
-        case dispatch.CarryDoubt(op=op):
-            return ev.DoubtCarried(op.id)
-        case dispatch.Close():
-            return ev.ExchangeClosed(status.ending(task).status)
-    return action if isinstance(action, dispatch.Idle) else dispatch.Idle()
+    if ready.recover:
+        return ev.RecoveryFinished(command.epoch, 0.0)
+    if ready.perform and command.request_id in task.chain.requests:
+        raise Refused(f"{task.id}: this request_id has had its attempt. Ask again with a new one.")
+    if (op := ready.look_up) is not None:
+        return _about(op, do="look_up", started=as_time(now), timeout=op.attempts[-1].contract.timeout)
+    return Carry(ready.perform[0]) if ready.perform else ready.append
 
 
 def for_call(task: Task, op: Operation, command: cmd.Claim, now: float) -> ev.Body | Carry | Tell:
-    if op.state == "confirmed":
+    ready = RemoteRun(task, command).advance(Result(op), now)
+    raise_refusal(answer := ready.answer)
+    if answer is not None and answer.kind == "done":
         return Tell(cmd.Instruction("done", op.id), value=op.receipt)
-    if op.state != "attempted":
-        require_going(task)
-    if op.id not in task.open:
-        return Tell(cmd.Instruction("failed", op.id, reason=op.reason))
-    if not isinstance(due := _due(task, command, now), dispatch.Idle):
+    if answer is not None and answer.kind == "failed":
+        return Tell(cmd.Instruction("failed", op.id, reason=answer.reason))
+    if (due := _due(task, command, ready, now)) is not None:
         return due
-    match obstacle := _rival(task, op) or program.obstacle(task, op, now, can_run(task, command)):
-        case None:
-            return _wait(due.reason or f"{op.id} is about to go on", now, due.until)
-        case program.Obstacle(kind="verdict"):
-            return _wait(f"{obstacle.op.id} may have happened, and {obstacle.reason}", now, obstacle.until)
-        case program.Obstacle(kind="accepted"):
-            return Tell(cmd.Instruction("doubt", obstacle.op.id, reason=obstacle.reason))
-    reason = (
-        obstacle.reason if obstacle.kind in ("approval", "rival") else f"it may have happened, and {obstacle.reason}"
-    )
-    return Tell(cmd.Instruction("ask_person", obstacle.op.id, obstacle.op.tool, reason=reason))
+    if answer is None:
+        return _wait(ready.reason or f"{op.id} is about to go on", now, ready.wake_at)
+    about = answer.op or op
+    if answer.kind == "verdict":
+        return _wait(f"{about.id} may have happened, and {answer.reason}", now, answer.until)
+    if answer.kind == "accepted":
+        return Tell(cmd.Instruction("doubt", about.id, reason=answer.reason))
+    reason = answer.reason if answer.kind in ("approval", "rival") else f"it may have happened, and {answer.reason}"
+    return Tell(cmd.Instruction("ask_person", about.id, about.tool, reason=reason))
 
 
 def for_ending(task: Task, command: cmd.Finish, answer: Payload, now: float) -> ev.Body | Carry | Tell:
-    if not task.exchange_over and not task.in_flight:
-        if command.error is not None:
-            return ev.TaskFailed("program", command.error, command.call)
-        if promised := program.promised(task):
-            return Tell(cmd.Instruction("done", promised[0].id, reason="the task goes on until it is made or denied"))
-        return ev.ProgramFinished(answer)
-    if not isinstance(due := _due(task, command, now), dispatch.Idle):
+    run, error = (
+        RemoteRun(task, command),
+        ev.TaskFailed("program", command.error, command.call) if command.error else None,
+    )
+    ended = Ready() if task.ledger.in_flight else run.advance(Ending(answer, error), now)
+    if ended.append is not None:
+        return ended.append
+    if ended.answer is not None:
+        return Tell(
+            cmd.Instruction("done", ended.answer.op.id if ended.answer.op else None, reason=ended.answer.reason)
+        )
+    if (due := _due(task, command, run.advance(None, now), now)) is not None:
         return due
-    if task.closed and reconciliation.decide(task, now) is None:
+    if task.life.is_closed and reconciliation.decide(task, now) is None:
         return Tell(cmd.Instruction("done"))
     return _wait("the last lookups are not done", now, reconciliation.next_timer(task, now))
 
 
 def _attempted(task: Task, op_id: str) -> Operation:
-    if (op := task.operations.get(op_id)) is None or not op.attempts:
+    if (op := task.ledger.operations.get(op_id)) is None or not op.attempts:
         raise UsageError(f"{task.id} has made no attempt at {op_id}. Use the op that the instruction gave.")
     return op
 
@@ -196,7 +209,7 @@ def reported(task: Task, command: cmd.Report, login: str, receipt: Payload) -> e
         raise UsageError(f"{task.id}: lease {command.epoch} did not claim attempt {command.attempt} of {op.id}")
     if not _is_of(attempt.worker, login):
         raise Forbidden(f"{task.id}: attempt {command.attempt} of {op.id} was not claimed with this token")
-    if command.request_id in task.requests or attempt.outcome in ("succeeded", "refused"):
+    if command.request_id in task.chain.requests or attempt.outcome in ("succeeded", "refused"):
         return None
     if command.outcome == "timeout":
         outcome = attempts.timed_out(attempt.contract.timeout, over=False)
@@ -212,7 +225,7 @@ def looked_up(task: Task, command: cmd.Found, receipts: tuple[Payload, ...], now
     op = _attempted(task, command.op)
     if (command.receipts is None) == (command.error is None):
         raise UsageError("give either receipts, a list that may be empty, or the lookup's error")
-    if command.request_id in task.requests:
+    if command.request_id in task.chain.requests:
         return None
     started = command.started.timestamp()
     if started > now + limits.CLOCK_SKEW_SECONDS:
@@ -224,6 +237,6 @@ def looked_up(task: Task, command: cmd.Found, receipts: tuple[Payload, ...], now
 
 
 def leaving(task: Task, epoch: int, now: float) -> ev.Body:
-    if task.stopped and isinstance(dispatch.next_action(task, now), dispatch.Close):
-        return ev.ExchangeClosed(status.ending(task).status)
-    return ev.LeaseReleased(epoch, dispatch.is_dormant(task, now))
+    if task.life.stopped and isinstance(closing := advance.pending_work(task, now).append, ev.ExchangeClosed):
+        return closing
+    return ev.LeaseReleased(epoch, advance.is_dormant(task, now))

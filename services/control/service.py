@@ -24,7 +24,7 @@ from deadreckon.services.control.administration import Administration
 from deadreckon.services.control.auth.admission import Admission, Sender
 from deadreckon.services.control.auth.connections import ConnectionAuth
 from deadreckon.services.control.auth.tokens import Tokens
-from deadreckon.services.control.outside import WorkerCommand
+from deadreckon.services.control.remote_workers import WorkerCommand
 from deadreckon.services.control.store import credentials, janitor
 from deadreckon.services.control.store.access import StoreAccess
 from deadreckon.snapshots import cloning
@@ -104,12 +104,12 @@ class Control(Service):
             state = task.state
             if request.role != role:
                 why = f"this subject grants the role {role} alone"
-            elif state.has_access(request.epoch if role == "snapshots" else state.epoch):
+            elif state.has_access(request.epoch if role == "snapshots" else state.leases.epoch):
                 return await self._store.access(request)
-            elif state.withdrawal is not None:
+            elif state.leases.withdrawal is not None:
                 why = "its access was withdrawn by stop --all"
             else:
-                why = f"only the lease holder may write {role}, and lease {request.epoch or state.epoch} is over"
+                why = f"only the lease holder may write {role}, and lease {request.epoch or state.leases.epoch} is over"
         self._refusals["denied"] += 1
         raise Denied(f"{request.task}: {why}")
 
@@ -163,7 +163,7 @@ class Control(Service):
             if isinstance(command, Submit) and not task.state.exists:
                 self._check_backlog(command.setup.pool)
                 await context.machine.in_thread(partial(self._store.keys.create, command.task))
-            if task.state.snapshot is None and task.state.erasure is None:  # it has yet to clone its source
+            if task.state.files.snapshot is None and task.state.life.erasure is None:  # it has yet to clone its source
                 await self._keep_login(command.task, decisions.source_in(task.state, command))
             credential_seconds = credentials.LIFETIME_SECONDS if self._store.issuer else None
 
@@ -171,15 +171,17 @@ class Control(Service):
                 if isinstance(command, Submit):  # another may have taken the id just now
                     caller.require_free_or_own(state)
                 now, key = context.machine.now(), context.new_key()
-                if isinstance(command, Repair) and state.readable and state.hold and state.hold.reached:
+                if isinstance(command, Repair) and state.readable and state.chain.hold and state.chain.hold.reached:
                     return (
-                        None if command.request_id in state.requests and not was_broken else HoldReleased(command.note)
+                        None
+                        if command.request_id in state.chain.requests and not was_broken
+                        else HoldReleased(command.note)
                     )
                 return decisions.decide(state, command, caller.actor, now, key, credential_seconds)
 
-            was_broken = isinstance(command, Repair) and bool(task.state.strays)
+            was_broken = isinstance(command, Repair) and bool(task.state.chain.strays)
             event = await task.append(caller.actor, decide, command.request_id)
             if was_broken:  # only now does it show what else is gone
                 await task.append(caller.actor, decide, command.request_id)
             standing = status.standing(task.state, context.machine.now())
-            return Reply(ok=True, n=task.state.n, changed=event is not None, status=standing.status)
+            return Reply(ok=True, n=task.state.chain.n, changed=event is not None, status=standing.status)

@@ -49,9 +49,9 @@ def _could_have_changed(lease: Lease, path: Path) -> bool:
     for each in way:
         with suppress(OSError):
             changes.append(each.lstat().st_ctime)
-    commands = (each for op in state.operations.values() if op.tool == "shell" for each in op.attempts)
+    commands = (each for op in state.ledger.operations.values() if op.tool == "shell" for each in op.attempts)
     spans = [(each.started_at, each.over_at) for each in commands]
-    spans += [(state.operations[job.op].intended_at, job.ended_at) for job in state.jobs.values()]
+    spans += [(state.ledger.operations[job.op].intended_at, job.ended_at) for job in state.ledger.jobs.values()]
     if not path.exists():
         return bool(spans)
     return any(
@@ -60,8 +60,8 @@ def _could_have_changed(lease: Lease, path: Path) -> bool:
 
 
 def _has_acted(state: Task) -> bool:
-    attempts = (each for op in state.operations.values() for each in op.attempts)
-    return bool(state.steps or state.origin) or any(each.contract.effect != "none" for each in attempts)
+    attempts = (each for op in state.ledger.operations.values() for each in op.attempts)
+    return bool(state.program.steps or state.origin) or any(each.contract.effect != "none" for each in attempts)
 
 
 def _digest(value: object) -> str:
@@ -69,7 +69,7 @@ def _digest(value: object) -> str:
 
 
 async def _withhold(lease: Lease, of: Literal["policy", "contracts"], stated: object, details: list[str]) -> None:
-    digest, pending = _digest(stated) if details else None, lease.state.withheld.get(of)
+    digest, pending = _digest(stated) if details else None, lease.state.authority.withheld.get(of)
     if digest != (pending and pending.digest):
         await lease.append(
             ev.LooseningWithheld(of, digest, tuple(shorten(each, 500) for each in details[: limits.LISTED_PATHS]))
@@ -85,15 +85,15 @@ def _notes(lease: Lease, config: Path | None) -> list[Path]:
 
 async def _policy_left_behind(lease: Lease, config: Path | None) -> Policy | None:
     """So that a new task does not begin with what an earlier one loosened."""
-    if lease.state.operations:
+    if lease.state.ledger.operations:
         return None
     notes = _notes(lease, config)
     with suppress(OSError):  # the settings file of the current directory may have been deleted
         notes += [] if lease.in_pool else _notes(lease, Path.cwd() / settings.FILE_NAME)
     for note in filter(Path.is_file, notes):
         async with lease.context.log.open(note.read_text(), must_exist=False) as earlier:
-            if "policy" in earlier.state.withheld:
-                return earlier.state.policy
+            if "policy" in earlier.state.authority.withheld:
+                return earlier.state.authority.policy
     return None
 
 
@@ -108,18 +108,24 @@ async def load_policy(lease: Lease) -> None:
             # A file that the task never named can add a policy, but its silence removes none.
             stated = settings.read_file(path).get("policy", Policy() if recorded or lease.in_pool else None)
     left_behind = await _policy_left_behind(lease, path)
-    if (stated or Policy()) == state.policy and left_behind is None and "policy" not in state.withheld:
+    if (
+        (stated or Policy()) == state.authority.policy
+        and left_behind is None
+        and "policy" not in state.authority.withheld
+    ):
         return
-    policy, details = stated or state.policy, []
-    suspect = left_behind is not None or "policy" in state.withheld or (path and _could_have_changed(lease, path))
-    if suspect and state.accepted.get("policy") != _digest(stated):
-        policy = tightening.policy(left_behind or state.policy, stated or Policy(), state.contracts)
+    policy, details = stated or state.authority.policy, []
+    suspect = (
+        left_behind is not None or "policy" in state.authority.withheld or (path and _could_have_changed(lease, path))
+    )
+    if suspect and state.authority.accepted.get("policy") != _digest(stated):
+        policy = tightening.policy(left_behind or state.authority.policy, stated or Policy(), state.authority.contracts)
         details = tightening.differences(policy, stated or Policy(), f"{path or 'the settings file is gone'}: ")
     await _withhold(lease, "policy", stated, details)
     for note in _notes(lease, path) if details else ():
         if not note.is_file() or note.read_text() != state.id:
             files.write_file(note, state.id.encode())
-    if policy != state.policy:
+    if policy != state.authority.policy:
         await lease.append(ev.PolicyLoaded(policy))
 
 
@@ -137,12 +143,14 @@ async def _contracts(lease: Lease, tools: Toolset, references: Iterable[str]) ->
     exposed = [
         name
         for name, tool in tools.tools.items()
-        if stated[name] != state.contracts.get(name) and name not in tools.built_in and state.definitions is not None
-        if "contracts" in state.withheld
+        if stated[name] != state.authority.contracts.get(name)
+        and name not in tools.built_in
+        and state.authority.definitions is not None
+        if "contracts" in state.authority.withheld
         or any(_could_have_changed(lease, p) for p in _sources(lease, tool, references))
     ]
-    accepted = state.accepted.get("contracts") == _digest(stated)
-    contracts = tightening.contracts(state.contracts, stated, () if accepted else exposed)
+    accepted = state.authority.accepted.get("contracts") == _digest(stated)
+    contracts = tightening.contracts(state.authority.contracts, stated, () if accepted else exposed)
     details = [line for name in exposed for line in tightening.differences(contracts[name], stated[name], f"{name}: ")]
     await _withhold(lease, "contracts", stated, details)
     return contracts
@@ -151,9 +159,13 @@ async def _contracts(lease: Lease, tools: Toolset, references: Iterable[str]) ->
 async def record_tools(lease: Lease, tools: Toolset, references: Iterable[str]) -> None:
     context, state, contracts = lease.context, lease.state, await _contracts(lease, tools, references)
     described = msgspec.json.decode(msgspec.json.encode([tool.definition for tool in tools.tools.values()]))
-    recorded = await lease.unpack(state.definitions) if state.definitions else None
+    recorded = await lease.unpack(state.authority.definitions) if state.authority.definitions else None
     reach = {name: tool.reach for name, tool in tools.tools.items() if tool.reach != Reach()}
-    if (contracts, context.log.mask.value(described), reach) != (state.contracts, recorded, state.reach):
+    if (contracts, context.log.mask.value(described), reach) != (
+        state.authority.contracts,
+        recorded,
+        state.authority.reach,
+    ):
         definitions = await lease.pack(described, _DEFINITIONS_BYTES)
         shapes = {name: tool.shape for name, tool in tools.tools.items()}
         await lease.append(ev.ToolsLoaded(contracts, definitions, reach, shapes))

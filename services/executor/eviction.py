@@ -53,22 +53,36 @@ class Evictor:
     def _is_current(self, task: Task, folder: Path) -> bool:
         """Else the task has gone on in another folder since."""
         marker = markers.read_own(self._context.home, folder, task.id)
-        here = host_of(task.last_worker) == self._context.home.host and task.workspace_path == str(folder)
-        return here or (marker is not None and marker.epochs[task.id] >= task.workspace_epoch)
+        here = host_of(task.leases.last_worker) == self._context.home.host and task.files.path == str(folder)
+        return here or (marker is not None and marker.epochs[task.id] >= task.files.workspace_epoch)
 
     async def _evict(self, folder: Path) -> None:
         context = self._context
         async with context.log.open(disk_names.task_of(folder.name)) as task:
-            state, seen = task.state, task.state.seq
-            if not state.readable or state.hold or state.snapshot is None or process_cleanup.local_jobs(context, state):
+            state, seen = task.state, task.state.chain.seq
+            if (
+                not state.readable
+                or state.chain.hold
+                or state.files.snapshot is None
+                or process_cleanup.local_jobs(context, state)
+            ):
                 return
             if self._is_current(state, folder):
                 # NOTHING-DESTROYED: what a job, a cut-off command or a person wrote is in no snapshot.
-                whole = not (state.lease or state.uncommitted or state.snapshot.git_only or state.question)
-                whole = whole and not state.going_back  # a rewind moves the last commit and leaves the folder behind
-                if not whole or await context.machine.in_thread(partial(_changed_since, folder, state.committed_at)):
+                whole = not (
+                    state.leases.current
+                    or state.files.uncommitted
+                    or state.files.snapshot.git_only
+                    or state.files.question
+                )
+                whole = (
+                    whole and not state.files.going_back
+                )  # a rewind moves the last commit and leaves the folder behind
+                if not whole or await context.machine.in_thread(
+                    partial(_changed_since, folder, state.files.committed_at)
+                ):
                     return
-            if state.seq == seen and not folder_claim.is_claimed(context.home, folder):
+            if state.chain.seq == seen and not folder_claim.is_claimed(context.home, folder):
                 with folder_claim.claim(context.home, folder, state.id):
                     traces.set_aside(folder)
                     traces.forget_folder(context.home, state.id, folder)

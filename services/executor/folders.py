@@ -18,7 +18,7 @@ def _may_still_write(home: Home, task: Task) -> list[Operation]:
     """Cut-off operations whose worker is on this host and alive, as a paused one is."""
     return [
         op
-        for op in task.uncommitted
+        for op in task.files.uncommitted
         if (last := op.attempts[-1]).over_at is None
         and host_of(last.worker) == home.host
         and not home.is_dead(last.worker)
@@ -59,7 +59,7 @@ def claim(lease: Lease) -> tuple[Path | None, ExitStack]:
             raise Unavailable(f"{op.id} ({op.tool}) may still write in the workspace. End or wake the worker {worker}.")
         folder = Path(state.setup.workspace)
     else:
-        last = Path(state.workspace_path or "")
+        last = Path(state.files.path or "")
         folder = last if last.parent == home.workspaces else traces.workspace(home, state.id)
         # FENCED: a worker that wakes finds its old folder, and never learns of this one.
         if writers or folder_claim.is_claimed(home, folder):

@@ -13,7 +13,8 @@ from anyio.abc import TaskStatus
 from deadreckon.bus import rpc
 from deadreckon.errors import Denied
 from deadreckon.log.task_log import Decide, TaskLog
-from deadreckon.projections.decide.dispatch import CanRun, is_dormant
+from deadreckon.projections.decide.advance import advance, is_dormant
+from deadreckon.projections.decide.wants import Ready, Request, Wants
 from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import events as ev
@@ -21,7 +22,7 @@ from deadreckon.schemas import limits, subjects
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.values import Mode, Payload, Sandbox, Snapshot, shorten
 from deadreckon.schemas.work import Checkpoint, Place, Taken, TakeTurn
-from deadreckon.services.executor.program import Program
+from deadreckon.services.executor.program import HostedRun
 from deadreckon.storage.repository import Repository
 
 T = TypeVar("T")
@@ -33,9 +34,9 @@ _HEARD_AGAIN_SECONDS = 0.5
 
 
 def releasing(context: Context, state: Task) -> ev.LeaseReleased | None:
-    if state.lease is None or state.lease.worker != context.worker or not state.readable:
+    if state.leases.current is None or state.leases.current.worker != context.worker or not state.readable:
         return None
-    return ev.LeaseReleased(state.epoch, is_dormant(state, context.machine.now()))
+    return ev.LeaseReleased(state.leases.epoch, is_dormant(state, context.machine.now()))
 
 
 async def answer_heartbeats(context: Context, name: str, *, task_status: TaskStatus[None]) -> None:
@@ -57,7 +58,7 @@ class Lease:
     task: TaskLog
     epoch: int
     in_pool: bool
-    program: Program | None = None
+    program: HostedRun | None = None
     folder: Path | None = None
     """Set by each recovery."""
     scanned_ns: int = 0
@@ -87,14 +88,13 @@ class Lease:
             await self.task.append(ACTOR, lambda _: ev.LeaseRegained(self.epoch) if self.lapsed else None)
         return self.held or (self.lapsed and await self.keep())
 
-    @property
-    def can_run(self) -> CanRun | None:
-        return self.program.can_run if self.program else None
+    def advance(self, request: Request | None = None) -> Ready:
+        return advance(self.state, Wants(request, self.program), self.context.machine.now())
 
     @property
     def has_access(self) -> bool:
         """Without it a lease only runs lookups and revokes, and leaves the workspace and the store alone."""
-        return self.state.withdrawal is None or self.state.withdrawal.epoch == self.epoch
+        return self.state.leases.withdrawal is None or self.state.leases.withdrawal.epoch == self.epoch
 
     @property
     def sandbox(self) -> Sandbox | None:
@@ -134,7 +134,7 @@ class Lease:
         await self.decide(lambda _: body)
 
     async def stall(self, phase: ev.Phase, error: Exception) -> None:
-        await self.decide(lambda state: None if state.stall else ev.TaskStalled(phase, shorten(str(error))))
+        await self.decide(lambda state: None if state.leases.stall else ev.TaskStalled(phase, shorten(str(error))))
 
     @property
     def mode(self) -> Mode:
@@ -144,7 +144,7 @@ class Lease:
     @property
     def place(self) -> Place:
         state, setup = self.state, self.state.setup
-        terms = setup.exclude, setup.cachedir_tag, self.mode, state.generation, tuple(state.retired)
+        terms = setup.exclude, setup.cachedir_tag, self.mode, state.files.generation, tuple(state.files.retired)
         return Place(state.id, str(self.folder), self.epoch, *terms)
 
     async def ask_snapshotter(self, request: object, result: Any) -> Any:
@@ -163,7 +163,7 @@ class Lease:
     async def ask_agent(self) -> None:
         state = self.state
         scope = subjects.pool_scope(state.setup.pool) if self.in_pool and state.setup.pool else self.context.worker
-        await self._calls.call("agent", scope, TakeTurn(state.id, state.turns + 1, state.seq), type(None))
+        await self._calls.call("agent", scope, TakeTurn(state.id, state.memory.turns + 1, state.chain.seq), type(None))
 
     async def _with_store(self, call: Callable[[], Awaitable[T]]) -> T:
         """Control refuses a lease that has lapsed, which can be taken back."""
@@ -189,7 +189,7 @@ class Lease:
     async def checkpoint(self, *, adopt: bool = False, with_git: bool = False) -> Snapshot | None:
         if self.folder is None:
             return None
-        parent, git = self.state.snapshot, self.state.git
+        parent, git = self.state.files.snapshot, self.state.files.git
         with_git = with_git and self.sandbox is None and (parent is None or parent.git is None)
         request = Checkpoint(self.place, adopt, with_git, git[1] if git else None)
         self.scanned_ns = time.time_ns()
@@ -209,7 +209,7 @@ class Lease:
             snapshot = await take()
 
             def outdated(state: Task, snapshot: Snapshot | None = snapshot) -> bool:
-                return snapshot is not None and snapshot.generation != state.generation
+                return snapshot is not None and snapshot.generation != state.files.generation
 
             if await self.decide(lambda state: None if outdated(state) else record(snapshot)):  # noqa: B023
                 return

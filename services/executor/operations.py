@@ -1,7 +1,6 @@
 """Attempts and lookups: claim, invoke, commit."""
 
 import copy
-import logging
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
@@ -13,34 +12,25 @@ from anyio.abc import TaskGroup
 from anyio.streams.memory import MemoryObjectSendStream
 from msgspec import structs
 
-from deadreckon.concurrency.backoff import Backoff
-from deadreckon.concurrency.groups import background_tasks
-from deadreckon.errors import DeadreckonError, Denied, WorkspaceGone
-from deadreckon.projections.decide import dispatch
-from deadreckon.projections.decide.attempts import Illustrated, Meaning, Outcome, fingerprint, result
+from deadreckon.errors import DeadreckonError, Denied
+from deadreckon.projections.decide import gate
+from deadreckon.projections.decide.attempts import Meaning, Outcome, fingerprint
+from deadreckon.projections.decide.wants import Claim
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
-from deadreckon.schemas.values import Blob, Image, Payload, Snapshot, shorten
+from deadreckon.schemas.values import Payload, shorten
 from deadreckon.services.executor.builtin.commands import clear_spool
+from deadreckon.services.executor.commit import Commit, keep_as_evidence
 from deadreckon.services.executor.footprint import leaving_footprint
 from deadreckon.services.executor.invocation import Invocation, bound, invoke, invoke_built_in
-from deadreckon.services.executor.lease import ACTOR, Fenced, Lease
+from deadreckon.services.executor.lease import Fenced, Lease
 from deadreckon.services.executor.program import Offer
 from deadreckon.services.executor.toolset import Toolset
-from deadreckon.storage.jsonable import jsonable
-from deadreckon.storage.repository import Repository
-from deadreckon.tools import images
 from deadreckon.tools.arguments import canonical_json
 from deadreckon.tools.defaults import Default, gained
 from deadreckon.tools.definition import Call, InvalidArguments, Signature, Tool
-
-logger = logging.getLogger(__name__)
-
-_LONGEST_PAUSE_SECONDS = 30.0
-_SLOW_COMMIT_SECONDS = 0.5
-_LAST_WORDS_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -57,7 +47,7 @@ class Operations:
 
     def _call(self, op: Operation, attempt: int) -> Call:
         state = self._lease.state
-        undoes_key = state.operations[op.undoes].key if op.undoes else None
+        undoes_key = state.ledger.operations[op.undoes].key if op.undoes else None
         return Call(op.key, attempt, self._lease.folder, op.owner or state.id, op.id, op.intended_at, undoes_key)
 
     def _offer(self, op: Operation) -> Offer:
@@ -75,7 +65,7 @@ class Operations:
                 raise InvalidArguments(f"{op.tool} no longer has a revoke")
             return _Prepared(tool.revoke_signature, {}, Meaning(fingerprint("revoke", op.key.encode())))
         stated = given = await self._lease.unpack(op.args)
-        defaults, first = state.operations[op.undoes or op.id].defaults, []
+        defaults, first = state.ledger.operations[op.undoes or op.id].defaults, []
         try:
             if defaults is not None:
                 given, lost = tool.restated(stated, first := await self._lease.unpack(defaults))
@@ -96,7 +86,7 @@ class Operations:
             return _Prepared(tool.signature, arguments, meaning)
         if tool.undo_signature is None:
             raise InvalidArguments(f"{op.tool} no longer has an undo")
-        undone = state.operations[op.undoes]
+        undone = state.ledger.operations[op.undoes]
         if undone.by_word_alone and "receipt" in tool.undo_signature.parameters:
             raise InvalidArguments(f"the undo needs a receipt, and {undone.id} was resolved without --receipt")
         receipt = await self._lease.unpack(undone.receipt or Payload())
@@ -124,18 +114,16 @@ class Operations:
             caller, prepared = self._offer(op).caller, await self._prepare(op, to_send=True)
         except InvalidArguments as error:
             reason = shorten(str(error))
-            await lease.decide(lambda _: dispatch.refusal(op, reason) if op.state in ("intended", "unknown") else None)
+            await lease.decide(lambda _: gate.refusal(op, reason) if op.state in ("intended", "unknown") else None)
             return
         event = await lease.decide(
-            lambda state: dispatch.gate(
-                state, op, prepared.meaning, lease.epoch, machine.now(), machine.clock(), lease.can_run
-            )
+            lambda _: lease.advance(Claim(op, prepared.meaning, lease.epoch, machine.clock())).append
         )
         if event is None or not isinstance(claim := event.body, ev.AttemptStarted):
             return
         # CLAIM-FIRST: the attempt is durably in the log.
         if not lease.held:
-            await self._keep_as_evidence(op, claim.attempt, Outcome("refusal", "its worker lost the lease first"))
+            await keep_as_evidence(lease, op, claim.attempt, Outcome("refusal", "its worker lost the lease first"))
             raise Fenced
         invocation = bound(prepared.signature, self._call(op, claim.attempt), prepared.arguments, caller)
         with ExitStack() as stack:
@@ -145,7 +133,7 @@ class Operations:
                 )
                 invocation = invocation._replace(function=journal.following(invocation.function))
             outcome = await self._invoke(op, claim, invocation)
-        await self._commit(op, claim, outcome)
+        await Commit(lease, op, claim, outcome).run()
         if claim.contract.effect == "workspace" or claim.contract.repeatable:
             clear_spool(lease.spool / op.id)
 
@@ -154,7 +142,7 @@ class Operations:
             return await invoke_built_in(invocation.function)
         machine, timeout = self._context.machine, claim.contract.timeout
         if claim.contract.effect != "workspace":
-            on_late = partial(self._keep_as_evidence, op, claim.attempt)
+            on_late = partial(keep_as_evidence, self._lease, op, claim.attempt)
             began, outcome = machine.now(), await invoke(machine, invocation, timeout, self._stragglers, on_late)
             # A tool that gave up waiting for a child or a process pool has raised, and that may still send.
             bears_on_lookup = outcome.kind == "error" and outcome.over and claim.contract.settle_within is not None
@@ -168,95 +156,6 @@ class Operations:
                     "tools", TimeoutError(f"{op.id} ({op.tool}) is past its timeout, and still runs")
                 )
             return outcome if outcome.over else await late.receive()
-
-    async def _keep_as_evidence(self, op: Operation, attempt: int, outcome: Outcome) -> None:
-        """Needs neither the lease nor the store."""
-        if outcome.over:
-            evidence = ev.EvidenceRecorded(op.id, attempt, outcome.kind, self._context.excerpt(outcome.value))
-
-            def is_known(state: Task) -> bool:
-                """After a loss the id may be another operation's, and the number that of another attempt."""
-                same = state.operations.get(op.id)
-                attempts = same.attempts[attempt - 1 : attempt] if same and same.key == op.key else []
-                return any(each.epoch == self._lease.epoch for each in attempts)
-
-            async with self._context.log.open(self._lease.state.id, fresh=False) as task:
-                while not await task.append(ACTOR, lambda s: evidence if s.readable and is_known(s) else None):
-                    await task.until(lambda state: state.readable or state.erasure is not None)
-                    if task.state.erasure is not None or not is_known(task.state):
-                        return
-
-    async def _commit(self, op: Operation, claim: ev.AttemptStarted, outcome: Outcome) -> None:
-        lease, kept, content, backoff = self._lease, False, None, Backoff(0.25, _LONGEST_PAUSE_SECONDS)
-        stored: tuple[Image, ...] = ()
-        overtaken = False
-
-        async def keep() -> None:
-            nonlocal kept
-            if not kept:
-                await self._keep_as_evidence(op, claim.attempt, outcome)
-                kept = True
-
-        def record(taken: Snapshot | None) -> ev.Body | None:
-            nonlocal overtaken
-            # While a program's lease had lapsed, the operation became unknown, and may have been resolved.
-            overtaken = op.state != "attempted" and not (op.state == "unknown" and outcome.kind == "receipt")
-            return None if overtaken else result(lease.state, op, outcome, content, taken, stored)
-
-        async def keep_if_slow() -> None:
-            await anyio.sleep(_SLOW_COMMIT_SECONDS)
-            await keep()
-
-        async def take() -> Snapshot | None:
-            nonlocal content, stored
-            if content is None and outcome.illustrated is not None and lease.has_access:
-                if op.external:
-                    await keep()  # a decoder may be slow, or end the process
-                content, stored = await self._store_images(outcome.illustrated)
-            if lease.folder is None and (content := content or self._context.inline(outcome.value)) is not None:
-                return None  # the store has no part in it
-            async with background_tasks() as group:
-                if op.external and not claim.contract.repeatable:
-                    group.start_soon(keep_if_slow)
-                content = content or await lease.pack(outcome.value)
-                return await lease.checkpoint() if claim.contract.effect != "none" else None
-
-        try:
-            while True:
-                try:
-                    await lease.commit(take, record)
-                    return await keep() if overtaken else None
-                except WorkspaceGone:
-                    raise
-                except DeadreckonError as error:
-                    await keep()  # a receipt is never lost for want of a snapshot
-                    if lease.state.stall is None or lease.state.stall.phase != "store":
-                        await lease.append(ev.CheckpointFailed(error.code, shorten(str(error))))
-                    await backoff.sleep()
-        except (Fenced, WorkspaceGone):
-            await keep()
-            raise
-        except anyio.get_cancelled_exc_class():
-            if op.external and op.state == "attempted":
-                with anyio.move_on_after(_LAST_WORDS_SECONDS, shield=True):
-                    await keep()
-                if not kept:
-                    said = self._context.excerpt(outcome.value, 2000).text
-                    logger.warning(
-                        "%s (%s) ended with this %s, which the log did not take: %r", op.id, op.tool, outcome.kind, said
-                    )
-            raise
-
-    async def _store_images(self, illustrated: Illustrated) -> tuple[Payload, tuple[Image, ...]]:
-        """They skip the secret mask, which could only break them."""
-        prepared = await self._context.machine.in_thread(partial(images.prepare, illustrated.images))
-        shown = [(each.media_type, each.data) for each in prepared if each.data is not None]
-
-        def put(repository: Repository) -> tuple[Image, ...]:
-            return tuple(Image(kind, Blob(repository.put_blob(data), len(data), "bytes")) for kind, data in shown)
-
-        stored = await self._lease.with_repository(put) if shown else ()
-        return await self._lease.pack(jsonable(illustrated.receipt([each.caption for each in prepared]))), stored
 
     async def look_up(self, op: Operation) -> None:
         machine = self._context.machine

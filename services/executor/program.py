@@ -31,25 +31,26 @@ class Offer(NamedTuple):
 
 
 @dataclass
-class Program:
+class HostedRun:
     by_tool: dict[str, Offer] = field(default_factory=dict)
     by_call: dict[str, Offer] = field(default_factory=dict)
     """Calls side by side may bring different tools of one name, and each has its own caller."""
     awaited: list[str] = field(default_factory=list)
     working: anyio.Lock = field(default_factory=lambda: anyio.Lock(fast_acquire=True))
     """Held while files may be half changed."""
-    may_begin: Callable[[Operation], bool] = lambda _: True
-    """Whether the run has come far enough for a first attempt at this call."""
+    has_reached: Callable[[Operation], bool] = lambda _: True
+    missed_before: Callable[[Operation], str | None] = lambda _: None
     nudged: bool = False
     _idle: anyio.CancelScope | None = None
 
     def offer_for(self, op: Operation) -> Offer | None:
         return self.by_call.get(op.name or "") or self.by_tool.get(op.tool)
 
-    def can_run(self, op: Operation) -> bool:
-        """An intent that an earlier run left behind is attempted only if this run makes the same call."""
-        wanted = op.state != "intended" or op.by_person or (op.name in self.awaited and self.may_begin(op))
-        return wanted and self.offer_for(op) is not None
+    def has_tool(self, op: Operation) -> bool:
+        return self.offer_for(op) is not None
+
+    def awaits(self, op: Operation) -> bool:
+        return op.name in self.awaited
 
     def nudge(self) -> None:
         """More can be run, with no event to say so."""

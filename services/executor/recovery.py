@@ -46,13 +46,13 @@ async def recover(lease: Lease, pool_tools: Sequence[str] | None, mcp: McpTools)
                 await record_tools(lease, tools, references)
         await load_policy(lease)
     except (PhaseFailed, Unavailable) as failure:
-        if state.stall is None:  # once, however long an outage lasts
+        if state.leases.stall is None:  # once, however long an outage lasts
             await lease.append(ev.PhasesRecorded(lease.epoch, tuple(records)))
         if not isinstance(failure.__cause__, NeedsPerson):
             raise
         await lease.append(failure.__cause__.question)
         return None
-    if not state.unsettled:  # else the session records it
+    if not state.ledger.unsettled:  # else the session records it
         records.append(ev.PhaseRecord("reconcile", 0.0))
     await lease.append(ev.RecoveryFinished(lease.epoch, round(anyio.current_time() - started, 3), tuple(records)))
     return tools
@@ -68,7 +68,7 @@ def _mcp_servers(lease: Lease) -> Servers:
 
 def _refuse_lost_servers(lease: Lease, tools: Toolset) -> None:
     """Tools that left with the settings file would take their lookups with them, and nobody chose that."""
-    setup, reach = lease.state.setup, lease.state.reach
+    setup, reach = lease.state.setup, lease.state.authority.reach
     lost = [name for name in reach if name not in tools.tools and (reach[name].resource or "").startswith(MCP_RESOURCE)]
     if lost and setup.config and not (lease.in_pool or setup.own_loop or Path(setup.config).is_file()):
         raise ToolError(
@@ -83,7 +83,7 @@ async def _recover_files(lease: Lease, records: list[ev.PhaseRecord]) -> None:
             await lease.ask_snapshotter(Authorize(lease.place), type(None))
     with phase("worker"):
         await _end_leftovers(lease)
-    cut_off = list(lease.state.uncommitted)
+    cut_off = list(lease.state.files.uncommitted)
     with phase("workspace"):
         if lease.folder is not None:
             await WorkspaceRecovery(lease, records).run()
@@ -95,10 +95,10 @@ async def _end_leftovers(lease: Lease) -> None:
     context, state = lease.context, lease.state
     await process_cleanup.reap_dead_workers(context, lease.task, ACTOR)
     await process_cleanup.tend_jobs(context, lease.task, ACTOR)
-    for job in state.running_jobs:
+    for job in state.ledger.running_jobs:
         if job.host != context.home.host:
             await process_cleanup.end_job(context, lease.task, job, ACTOR, ev.JobEnded(job.id, "lost"))
-    for op in [op for op in state.uncommitted if op.tool == "shell"]:
+    for op in [op for op in state.files.uncommitted if op.tool == "shell"]:
         last = op.attempts[-1]
         if last.over_at is None and host_of(last.worker) == context.home.host:  # its worker may be only paused
             await context.machine.in_thread(partial(processes.end, f"{last.worker}/{op.key}"))

@@ -14,7 +14,7 @@ from deadreckon.bus.service import Metric, Service
 from deadreckon.concurrency.groups import background_tasks, task_group
 from deadreckon.host import traces
 from deadreckon.log.task_log import TaskLog
-from deadreckon.projections.decide import dispatch, reconciliation
+from deadreckon.projections.decide import advance, reconciliation
 from deadreckon.projections.state.task import Task
 from deadreckon.runtime import process_cleanup
 from deadreckon.runtime.context import Context
@@ -118,31 +118,30 @@ class Executor(Service):
     async def _attend(self, stragglers: TaskGroup, task: TaskLog) -> float | None:
         context, state = self._context, task.state
         while state.readable and state.setup.pool == self._pool and not self.draining.is_set():
-            seen = state.seq
+            seen = state.chain.seq
             await task.append(ACTOR, partial(releasing, context))  # one that an error left behind
             if self._has_work(state):
                 await self._take(task, stragglers)
                 continue
-            if state.lease is not None:
+            if state.leases.current is not None:
                 return None
             with suppress(OSError):
                 await process_cleanup.reap_dead_workers(context, task, ACTOR)
                 await process_cleanup.tend_jobs(context, task, ACTOR)
             now = context.machine.now()
-            action = dispatch.next_action(state, now)
-            if isinstance(action, dispatch.Idle):
+            if not (ready := advance.pending_work(state, now)).has_work:
                 # The reconciler's clock may be ahead of ours, so its order may not be due here yet.
                 ordered = any(op.order in ("resend", "lookup") for op, _ in reconciliation.steps(state, now))
-                until = action.until or (reconciliation.next_timer(state, now) if ordered else None)
+                until = ready.wake_at or (reconciliation.next_timer(state, now) if ordered else None)
                 if until is None or until - now > LONGEST_SLEEP_SECONDS:
                     return until
                 await task.changed(seen, until - now)
-        if state.erasure is not None:
+        if state.life.erasure is not None:
             await context.machine.in_thread(partial(traces.erase, context.home, state.id))
         return None
 
     def _has_work(self, state: Task) -> bool:
-        wanted = state.setup.pool == self._pool and dispatch.needs_worker(state, self._context.machine.now())
+        wanted = state.setup.pool == self._pool and advance.needs_worker(state, self._context.machine.now())
         return wanted and not self.draining.is_set()
 
     async def _take(self, task: TaskLog, stragglers: TaskGroup) -> None:
@@ -153,8 +152,10 @@ class Executor(Service):
         try:
             if self._slots.available_tokens < 1:
                 await self._roster.announce()
-            acquire = ev.LeaseAcquired(task.state.epoch + 1, self._context.worker)
-            if await task.append(ACTOR, lambda s: acquire if self._has_work(s) and s.epoch < acquire.epoch else None):
+            acquire = ev.LeaseAcquired(task.state.leases.epoch + 1, self._context.worker)
+            if await task.append(
+                ACTOR, lambda s: acquire if self._has_work(s) and s.leases.epoch < acquire.epoch else None
+            ):
                 await self._hold(task, acquire.epoch, stragglers)
         finally:
             self._slots.release_on_behalf_of(task)
@@ -162,9 +163,9 @@ class Executor(Service):
     async def _our_turn(self, task: TaskLog) -> bool:
         place = placement.place_in_line(task.state, self._context.worker, self._roster.members("executor", self._pool))
         if place != 0:
-            epoch = task.state.epoch
+            epoch = task.state.leases.epoch
             with anyio.move_on_after(BEAT_SECONDS if place is None else place * _HEAD_START_SECONDS):
-                await task.until(lambda state: state.epoch != epoch or not self._has_work(state))
+                await task.until(lambda state: state.leases.epoch != epoch or not self._has_work(state))
                 return False
         return place is not None
 

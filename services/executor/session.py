@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, nullcontext, suppress
-from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
+from msgspec.structs import replace
 
 from deadreckon.concurrency.backoff import Backoff
 from deadreckon.concurrency.groups import task_group
 from deadreckon.errors import StoreError, Unavailable, WorkspaceGone
 from deadreckon.host import markers
-from deadreckon.projections.decide import dispatch, reconciliation, status
+from deadreckon.projections.decide import advance, reconciliation, status
+from deadreckon.projections.decide.wants import Ending, Ready
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.runtime import process_cleanup
@@ -63,65 +64,73 @@ class Session:
 
     async def _step(self) -> bool:
         """Do the next thing. False if the lease is no longer needed."""
-        lease, seen = self._lease, self._state.seq
+        lease, seen = self._lease, self._state.chain.seq
         if (program := lease.program) is not None:
             program.nudged = False
         try:
-            action = dispatch.next_action(self._state, self._context.machine.now(), lease.can_run)
-            await self._note_reconciled(action)
-            if self._state.seq != seen:
+            ready = lease.advance()
+            await self._note_reconciled(ready)
+            if self._state.chain.seq != seen:
                 return True
             if self._draining.is_set():
                 if lease.in_pool:
                     return False
                 await anyio.sleep_forever()
-            if isinstance(action, dispatch.Idle):
-                return await self._idle(action, seen)
+            if not ready.has_work:
+                return await self._idle(ready, seen)
             async with program.working if program else nullcontext():
-                await self._act(action)
+                await self._act(ready)
             self._backoff.reset()
         except PhaseFailed as failure:
             if lease.in_pool and isinstance(failure.__cause__, StoreError):  # nobody is there to resume it
                 await lease.stall("store", failure)
-                await lease.task.changed(self._state.seq, self._backoff.take())
+                await lease.task.changed(self._state.chain.seq, self._backoff.take())
                 return True
             await lease.append(ev.TaskFailed(failure.phase, shorten(str(failure))))
-            return not self._state.in_flight
+            return not self._state.ledger.in_flight
         except Unavailable as error:
             await lease.stall("worker", error)
-        if self._state.seq == seen:  # the state moved under us, or a service is down
+        if self._state.chain.seq == seen:  # the state moved under us, or a service is down
             await lease.task.changed(seen, POLL_SECONDS)
         return True
 
-    async def _act(self, action: dispatch.Action) -> None:
-        lease, state = self._lease, self._state
-        match action:
-            case dispatch.Recover():
-                self._claim_folder()
-                tools = await recover(lease, self._pool_tools, self._mcp)
-                self._operations = Operations(lease, tools, self._stragglers) if tools else None
-                self._files = tools.files if tools else None
-                self._identity = markers.identity(lease.folder) if lease.folder else None
-                self._reconciling_since = anyio.current_time() if tools and state.unsettled else None
-            case dispatch.Dispatch(ops=ops):
-                self.check_files()
+    async def _act(self, ready: Ready) -> None:
+        lease = self._lease
+        if ready.recover:
+            self._claim_folder()
+            tools = await recover(lease, self._pool_tools, self._mcp)
+            self._operations = Operations(lease, tools, self._stragglers) if tools else None
+            self._files = tools.files if tools else None
+            self._identity = markers.identity(lease.folder) if lease.folder else None
+            self._reconciling_since = anyio.current_time() if tools and self._state.ledger.unsettled else None
+        elif ready.perform:
+            self.check_files()
+            await load_policy(lease)
+            with phase("store"):
+                await self._attempt(ready.perform)
+        elif ready.look_up and self._operations:
+            with phase("store"):
+                await self._operations.look_up(ready.look_up)
+        elif ready.ask_model:
+            with phase("model"):
+                await lease.ask_agent()
+        elif isinstance(ready.append, ev.ExchangeClosed):
+            with suppress(PhaseFailed):  # so that a loosening by its last call is seen too
                 await load_policy(lease)
-                with phase("store"):
-                    await self._attempt(ops)
-            case dispatch.RunLookup(op=op) if self._operations:
-                with phase("store"):
-                    await self._operations.look_up(op)
-            case dispatch.CarryDoubt(op=op):
-                await lease.decide(lambda _: ev.DoubtCarried(op.id) if op.state == "unknown" else None)
-            case dispatch.AskModel():
-                with phase("model"):
-                    await lease.ask_agent()
-            case dispatch.Close():
-                self.check_files()
-                with suppress(PhaseFailed):  # so that a loosening by its last call is seen too
-                    await load_policy(lease)
-                with phase("workspace"):
-                    await lease.commit(self._last_files, partial(self._closing, state))
+            with phase("workspace"):
+                await self.commit_last_files(None, ev.ExchangeClosed)
+        elif ready.append:
+            await lease.decide(lambda _: ready.append if lease.advance().append == ready.append else None)
+
+    async def commit_last_files(self, request: Ending | None, kind: type[ev.ExchangeClosed | ev.PathClosed]) -> None:
+        """Append the event that ends an exchange or a run, with the workspace as it then is."""
+
+        def with_files(snapshot: Snapshot | None) -> ev.Body | None:
+            body = self._lease.advance(request).append
+            return replace(body, snapshot=snapshot) if isinstance(body, kind) else None
+
+        self.check_files()
+        await self._lease.commit(self._last_files, with_files)
 
     async def _last_files(self) -> Snapshot | None:
         """A step that has not ended will run again, so what it wrote is left for the next recovery to roll back."""
@@ -146,10 +155,6 @@ class Session:
             raise errors[0]
         return None
 
-    def _closing(self, state: Task, snapshot: Snapshot | None) -> ev.ExchangeClosed | None:
-        due = isinstance(dispatch.next_action(state, self._context.machine.now(), self._lease.can_run), dispatch.Close)
-        return ev.ExchangeClosed(status.ending(state).status, snapshot) if due else None
-
     def _claim_folder(self) -> None:
         self._folder_locks.close()
         with phase("workspace"):
@@ -164,43 +169,43 @@ class Session:
     def check_files(self) -> None:
         """No tool or step may see a folder that was deleted, replaced or emptied since the last commit."""
         self.check_folder()
-        folder, committed = self._lease.folder, self._state.snapshot
+        folder, committed = self._lease.folder, self._state.files.snapshot
         if folder is None or committed is None or self._files is None or self._state.program.steps_under_way:
             return
         ways_to_ours = sum(path.count(b"/") for path in self._files.private)
         if committed.entries > ways_to_ours and markers.is_vacant(folder, self._files.private):
             raise WorkspaceGone(str(folder))
 
-    async def _note_reconciled(self, action: dispatch.Action) -> None:
+    async def _note_reconciled(self, ready: Ready) -> None:
         """The last phase of a recovery ends when what it found open is settled, or is left to a person."""
-        if self._reconciling_since is None or isinstance(action, dispatch.Recover):
+        if self._reconciling_since is None or ready.recover:
             return
         state, now = self._state, self._context.machine.now()
-        questions = [question for op in state.unsettled if (question := status.question_about(state, op, now))]
-        if len(questions) == len(state.unsettled):
+        questions = [question for op in state.ledger.unsettled if (question := status.question_about(state, op, now))]
+        if len(questions) == len(state.ledger.unsettled):
             seconds, self._reconciling_since = round(anyio.current_time() - self._reconciling_since, 4), None
             record = ev.PhaseRecord(
                 "reconcile", seconds, *(("needs_person", shorten(questions[0])) if questions else ())
             )
             await self._lease.append(ev.PhasesRecorded(self._lease.epoch, (record,)))
 
-    async def _idle(self, idle: dispatch.Idle, seen: int) -> bool:
+    async def _idle(self, ready: Ready, seen: int) -> bool:
         state, now = self._state, self._context.machine.now()
-        if dispatch.cannot_recover(state) and self._pool_tools is not None:
+        if advance.cannot_recover(state) and self._pool_tools is not None:
             return False
         await process_cleanup.tend_jobs(self._context, self._lease.task, ACTOR)
-        timers = [at - now for at in (idle.until, reconciliation.next_timer(state, now)) if at is not None]
+        timers = [at - now for at in (ready.wake_at, reconciliation.next_timer(state, now)) if at is not None]
         # A `run` keeps its lease until it has printed the result; a pool's worker only while more is about to come.
-        if self._pool_tools is not None and not state.running_jobs:
+        if self._pool_tools is not None and not state.ledger.running_jobs:
             linger = 0.0 if self._is_crowded() else _LINGER_SECONDS
             if min(timers, default=linger) >= linger and not status.is_busy(state, now):
                 return False
-        longest = POLL_SECONDS if state.running_jobs or self._lease.in_pool else LONGEST_SLEEP_SECONDS
+        longest = POLL_SECONDS if state.ledger.running_jobs or self._lease.in_pool else LONGEST_SLEEP_SECONDS
         with self._lease.program.idling() if self._lease.program else nullcontext():
             await self._lease.task.changed(seen, min([longest, *timers]), self._concerns_us)
         return True
 
     def _concerns_us(self, state: Task) -> bool:
         """What a program records between its calls does not."""
-        between_calls = self._lease.program is not None and not state.active and not state.recovery_wanted
+        between_calls = self._lease.program is not None and not state.ledger.active and not state.leases.recovery_wanted
         return not (between_calls and self._lease.held and reconciliation.is_plain(state))

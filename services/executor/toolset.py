@@ -11,7 +11,7 @@ from deadreckon.config.settings import FILE_NAME, is_file_reference
 from deadreckon.host import markers, sandbox
 from deadreckon.host.sandbox import Jail
 from deadreckon.log.masking import Mask
-from deadreckon.projections.decide.dispatch import MAX_SLEEP_SECONDS, SLEEP_TOOL
+from deadreckon.schemas.contracts import MAX_SLEEP_SECONDS, SLEEP_TOOL
 from deadreckon.services.executor.builtin.commands import Commands
 from deadreckon.services.executor.builtin.files import Files, Offset, page
 from deadreckon.services.executor.lease import Lease
@@ -44,7 +44,7 @@ def _task_tools(lease: Lease) -> list[Tool[..., Any]]:
     @tool(effect="none")
     async def read_result(op: str, offset: Offset = 0) -> str:
         """Read a page of an earlier operation's long result. offset is in bytes."""
-        earlier = lease.state.operations.get(op)
+        earlier = lease.state.ledger.operations.get(op)
         if earlier is None or (payload := earlier.receipt or earlier.printed) is None:
             raise Rejected(f"{op} has no result")
         data = await lease.context.unpack_bytes(lease.state.id, payload)
@@ -53,7 +53,7 @@ def _task_tools(lease: Lease) -> list[Tool[..., Any]]:
     @tool(effect="none", name=SLEEP_TOOL)
     async def sleep(seconds: Annotated[float, Meta(ge=0, le=MAX_SLEEP_SECONDS)]) -> str:
         """Wait this long. The wait survives restarts, so it may be hours or days."""
-        return f"Slept for {seconds:g} s."  # dispatch has waited, by a timer that it derives from the log
+        return f"Slept for {seconds:g} s."  # `advance` has waited, by a timer that it derives from the log
 
     return [read_result, sleep]
 

@@ -39,7 +39,7 @@ class WorkspaceRecovery:
             forget_step(self._lease, self._cut_off_step)
 
     async def _from_last_commit(self) -> None:
-        lease, state, committed = self._lease, self._state, self._state.snapshot
+        lease, state, committed = self._lease, self._state, self._state.files.snapshot
         found = (
             await lease.ask_snapshotter(work.Inspect(lease.place, committed), work.Found)
             if committed
@@ -47,7 +47,7 @@ class WorkspaceRecovery:
         )
         step = self._cut_off_step
         cut_off = next(
-            (op.id for op in state.uncommitted if not op.external), None if step is None else step_name(step)
+            (op.id for op in state.files.uncommitted if not op.external), None if step is None else step_name(step)
         )
         footprint = read_footprint(lease, cut_off) if cut_off else None
         plan = workspace.plan(state, found, footprint, lease.mode, cut_off_step=step)
@@ -60,7 +60,7 @@ class WorkspaceRecovery:
         )
         self._present = found.snapshot is not None and not found.half_restored
         # Git would take a person's branches and ignored files, so going back uses the snapshot wherever there is one.
-        mode = "enabled" if state.going_back else lease.mode
+        mode = "enabled" if state.files.going_back else lease.mode
         if plan.action == "ask":
             raise NeedsPerson(ev.WorkspaceQuestioned(plan.reason, self._changed))
         if plan.action == "seed":
@@ -78,19 +78,24 @@ class WorkspaceRecovery:
 
     async def _fall_back(self, cause: DeadreckonError) -> None:
         lease, state = self._lease, self._state
-        if state.files_choice == "git" and state.git is not None:
-            return await self._adopt("fell_back", await self._rebuild(state.git[1], None, accept=True), state.git[0])
+        if state.files.choice == "git" and state.files.git is not None:
+            return await self._adopt(
+                "fell_back", await self._rebuild(state.files.git[1], None, accept=True), state.files.git[0]
+            )
         candidates = tuple(retention.kept_ids(state, commits_only=True)[:_FALLBACK_CANDIDATES])
         intact: str | None = await lease.ask_snapshotter(work.FindIntact(lease.place, candidates), str | None)
-        at = max((n for n, kept in state.snapshots.items() if kept.snapshot.id == intact and not kept.saved), default=0)
-        if state.files_choice == "snapshot" and intact is not None:
+        at = max(
+            (n for n, kept in state.files.snapshots.items() if kept.snapshot.id == intact and not kept.saved), default=0
+        )
+        if state.files.choice == "snapshot" and intact is not None:
             return await self._adopt("fell_back", await self._restore(intact, jobs_too=True), at)
         offers: dict[FilesChoice, str] = {"keep": "the folder as it is"} if self._present else {}
         if intact is not None:
             offers["snapshot"] = f"the snapshot of event {at}, {self._loses(at)}"
-        if state.git is not None and (state.git[1].is_repository or isinstance(cause, _GitFellShort)):
+        if state.files.git is not None and (state.files.git[1].is_repository or isinstance(cause, _GitFellShort)):
             offers["git"] = (
-                f"what Git can rebuild as of event {state.git[0]}, without ignored files, {self._loses(state.git[0])}"
+                f"what Git can rebuild as of event {state.files.git[0]}, without ignored files, "
+                f"{self._loses(state.files.git[0])}"
             )
         if not offers:
             raise cause
@@ -105,7 +110,7 @@ class WorkspaceRecovery:
 
     async def _make_way(self, *, jobs_too: bool) -> None:
         lease = self._lease
-        for job in self._state.running_jobs if jobs_too else ():  # they work in files that are gone
+        for job in self._state.ledger.running_jobs if jobs_too else ():  # they work in files that are gone
             await process_cleanup.end_job(lease.context, lease.task, job, ACTOR, ev.JobEnded(job.id, "lost"))
 
         async def save() -> Snapshot | None:
@@ -114,7 +119,9 @@ class WorkspaceRecovery:
             return saved
 
         def pin(saved: Snapshot | None) -> ev.WorkspaceSaved | None:
-            pinned = any(kept.pinned and kept.snapshot.id == self._saved for kept in self._state.snapshots.values())
+            pinned = any(
+                kept.pinned and kept.snapshot.id == self._saved for kept in self._state.files.snapshots.values()
+            )
             return ev.WorkspaceSaved(saved) if saved and saved.entries and not pinned else None
 
         await lease.commit(save, pin)  # NOTHING-DESTROYED: pinned before anything is replaced
@@ -124,7 +131,7 @@ class WorkspaceRecovery:
     ) -> tuple[str, ...]:
         lease, state = self._lease, self._state
         await self._make_way(jobs_too=jobs_too)
-        original = (state.snapshot.copied_from if state.snapshot else None) or state.workspace_path
+        original = (state.files.snapshot.copied_from if state.files.snapshot else None) or state.files.path
         trusted = not lease.in_pool and lease.sandbox is None
         request = work.Restore(lease.place, snapshot_id, self._saved, only, original, trusted)
         return tuple(await lease.ask_snapshotter(request, list[str]))

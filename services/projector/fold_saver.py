@@ -31,11 +31,11 @@ class FoldSaver:
 
     def _unsaved(self, task: Task) -> int:
         saved_at = self._saved_at.get(task.id, 0)
-        is_gone = 0 < saved_at < task.n and not self._folds.has(task.id)
-        return task.n if is_gone else task.n - saved_at
+        is_gone = 0 < saved_at < task.chain.n and not self._folds.has(task.id)
+        return task.chain.n if is_gone else task.chain.n - saved_at
 
     def save(self, task: Task) -> None:
-        began, self._saved_at[task.id] = time.monotonic(), task.n
+        began, self._saved_at[task.id] = time.monotonic(), task.chain.n
         try:
             self._folds.save(task)
         except (OSError, RecursionError) as error:

@@ -206,8 +206,8 @@ class Projector(Service):
 
     async def _fold(self, task_id: str, seq: int) -> Task:
         found = await self._context.log.saved_fold(task_id)
-        task = found[0] if found is not None and found[0].seq < seq else Task(task_id)
-        async for page in self._context.log.history(task_id, task.seq):
+        task = found[0] if found is not None and found[0].chain.seq < seq else Task(task_id)
+        async for page in self._context.log.history(task_id, task.chain.seq):
             for stored in page:
                 if stored.seq >= seq:
                     return task

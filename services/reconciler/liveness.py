@@ -53,19 +53,22 @@ class Liveness:
 
     def why_gone(self, task: Task) -> str | None:
         """Why the task's lease should end."""
-        if task.lease is None:
+        if task.leases.current is None:
             return None
-        signs = self._workers.get(task.lease.worker, _Signs())
-        if signs.verdict in ("silent", "disconnected") and signs.condemned.setdefault(task.id, task.epoch) < task.epoch:
+        signs = self._workers.get(task.leases.current.worker, _Signs())
+        if (
+            signs.verdict in ("silent", "disconnected")
+            and signs.condemned.setdefault(task.id, task.leases.epoch) < task.leases.epoch
+        ):
             signs.clear()  # it has taken the task again, so it lives, whatever became of our pings
             signs.verdict = None
         verdict = signs.verdict
-        if verdict == "dead" or self._context.home.is_dead(task.lease.worker):
+        if verdict == "dead" or self._context.home.is_dead(task.leases.current.worker):
             return "its worker's process is dead"
         if verdict == "silent":
             return f"its worker was silent for {self._limit:g} s"
         # If this is wrong it costs a recovery. With an outside attempt open, it could cost a question to a person.
-        if verdict == "disconnected" and not any(op.external for op in task.in_flight):
+        if verdict == "disconnected" and not any(op.external for op in task.ledger.in_flight):
             return "its worker's connection is gone, and no outside attempt was open"
         return None
 

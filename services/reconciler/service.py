@@ -12,8 +12,9 @@ from deadreckon.bus.service import Endpoint, Metric, Service
 from deadreckon.concurrency.groups import task_group
 from deadreckon.host import traces
 from deadreckon.log.task_log import TaskLog
-from deadreckon.projections.decide import dispatch, reconciliation
+from deadreckon.projections.decide import advance, reconciliation
 from deadreckon.projections.decide.reconciliation import is_plain
+from deadreckon.projections.decide.wants import NOTHING
 from deadreckon.projections.state import forking
 from deadreckon.projections.state.task import Lease, Task
 from deadreckon.runtime import process_cleanup
@@ -33,7 +34,7 @@ _LONGEST_SLEEP_SECONDS = 60.0
 
 def _is_news(lease: Lease | None, was_plain: bool, state: Task) -> bool:
     """While one lease holder goes from claim to result, there is nothing for us to decide."""
-    return not (was_plain and lease is not None and state.lease is lease and is_plain(state))
+    return not (was_plain and lease is not None and state.leases.current is lease and is_plain(state))
 
 
 class Reconciler(Service):
@@ -74,8 +75,8 @@ class Reconciler(Service):
     async def _attend(self, task: TaskLog) -> float | None:
         context, state, poll_at = self._context, task.state, 0.0
         while state.readable and self._is_ours(state.id):
-            seen = state.seq
-            if state.lease is None or anyio.current_time() >= poll_at:
+            seen = state.chain.seq
+            if state.leases.current is None or anyio.current_time() >= poll_at:
                 poll_at = anyio.current_time() + _POLL_SECONDS
                 await self._check_processes(task)
             await self._settle(task)
@@ -83,29 +84,31 @@ class Reconciler(Service):
             if state.readable and reconciliation.decide(state, now) is not None:
                 continue  # a timer ran out just now
             wait = self._next_look(state, now)
-            if state.seq == seen and (wait is None or wait > _LONGEST_SLEEP_SECONDS):
+            if state.chain.seq == seen and (wait is None or wait > _LONGEST_SLEEP_SECONDS):
                 return None if wait is None else now + wait
-            if state.lease is not None and self._liveness.why_gone(state) and state.readable:
+            if state.leases.current is not None and self._liveness.why_gone(state) and state.readable:
                 poll_at = 0.0
                 continue
-            with self._liveness.watching(state.lease.worker) if state.lease else nullcontext():
-                await task.changed(seen, max(0.001, wait or 0.0), partial(_is_news, state.lease, is_plain(state)))
-        if state.erasure is not None:
+            with self._liveness.watching(state.leases.current.worker) if state.leases.current else nullcontext():
+                await task.changed(
+                    seen, max(0.001, wait or 0.0), partial(_is_news, state.leases.current, is_plain(state))
+                )
+        if state.life.erasure is not None:
             await context.machine.in_thread(partial(traces.erase, context.home, state.id))
         return None
 
     def _next_look(self, state: Task, now: float) -> float | None:
         """In how many seconds something may be due with no event to say so."""
-        waits = [_LONGEST_SLEEP_SECONDS] if state.lease is not None else []
-        action = dispatch.next_action(state, now) if state.setup.pool and state.lease is None else dispatch.Idle()
-        for timer in (reconciliation.next_timer(state, now), getattr(action, "until", None)):
+        waits = [_LONGEST_SLEEP_SECONDS] if state.leases.current is not None else []
+        ready = advance.pending_work(state, now) if state.setup.pool and state.leases.current is None else NOTHING
+        for timer in (reconciliation.next_timer(state, now), ready.wake_at):
             waits += [] if timer is None else [timer - now]
-        if not isinstance(action, dispatch.Idle) and state.stall is None:
+        if ready.has_work and state.leases.stall is None:
             waits.append(2 * BEAT_SECONDS)
         if forking.open_doubts(state):
             waits.append(_OWNER_POLL_SECONDS)
         if process_cleanup.has_any(self._context, state):
-            waits.append(_POLL_SECONDS if state.lease else 1.0)
+            waits.append(_POLL_SECONDS if state.leases.current else 1.0)
         return min(waits, default=None)
 
     async def _check_processes(self, task: TaskLog) -> None:
@@ -117,15 +120,15 @@ class Reconciler(Service):
 
     def _expiry(self, state: Task) -> ev.LeaseExpired | None:
         reason = self._liveness.why_gone(state)
-        return ev.LeaseExpired(state.epoch, reason) if reason else None
+        return ev.LeaseExpired(state.leases.epoch, reason) if reason else None
 
     def _unserved(self, state: Task) -> ev.TaskStalled | None:
         pool, roster = state.setup.pool, self._roster
-        if pool is None or state.stall is not None or not roster.is_complete or roster.members("executor", pool):
+        if pool is None or state.leases.stall is not None or not roster.is_complete or roster.members("executor", pool):
             return None
         remedy = f"Start one: deadreckon serve agent executor snapshotter --pool {pool}"
         stall = ev.TaskStalled("worker", f"no worker of pool {pool} is running. {remedy}")
-        return stall if dispatch.needs_worker(state, self._context.machine.now()) else None
+        return stall if advance.needs_worker(state, self._context.machine.now()) else None
 
     async def _settle(self, task: TaskLog, *, fresh: bool = False) -> None:
         for op in forking.open_doubts(task.state):

@@ -78,6 +78,21 @@ async def test_a_second_run_gets_receipts_turns_steps_and_files_back(client, tas
         await program(copies=2)
 
 
+async def test_a_task_that_is_left_open_keeps_its_files_and_asks_nobody(client, task_id, tmp_path, send, sent):
+    folder = tmp_path / "work"
+    for message in ("one", "two"):
+        async with client.task(task_id, workspace=folder) as task:
+            task.leave_open()
+            await task.call(message, send, text=message)
+            (folder / message).write_text("outside any step")
+        wipe(folder)
+        shown = await client.get(task_id).show()
+        assert (shown.status, shown.answer, shown.inbox) == ("waiting", None, [])
+    async with client.task(task_id, workspace=folder):
+        assert (sent, sorted(contents(folder))) == (["one", "two"], ["one", "two"])
+    assert (await client.get(task_id).show()).status == "completed"
+
+
 async def test_an_unknown_is_hard_to_swallow_and_holds_other_actions(client, task_id, send, sent):
     @tool
     def mail():

@@ -54,12 +54,12 @@ async def work_on(bench, task):
 
 async def recovered(bench, task="t"):
     await work_on(bench, task)
-    return await bench.until(lambda state: not state.recovery_wanted and state.lease is not None, task)
+    return await bench.until(lambda state: not state.leases.recovery_wanted and state.leases.current is not None, task)
 
 
 async def let_go(bench, task="t"):
     bench.worker.kill()
-    await bench.until(lambda state: state.lease is None and not state.in_flight, task)
+    await bench.until(lambda state: state.leases.current is None and not state.ledger.in_flight, task)
 
 
 async def up_to_the_unknown(bench):
@@ -83,11 +83,11 @@ def test_at_every_position_the_files_match_and_no_effect_happens_twice(tmp_path,
 
     async def story(bench, n):
         remote, files_at = await up_to_the_unknown(bench)
-        lengths.append(bench.task.n)
+        lengths.append(bench.task.chain.n)
         task = "t" if way == "rewind" else "f"
         await (bench.command("rewind", to=n) if way == "rewind" else fork(bench, n))
         asked, state = len(bench.requests), await recovered(bench, task)
-        assert files(state.workspace_path) == files_at(n), n
+        assert files(state.files.path) == files_at(n), n
         await anyio.sleep(60)
         assert len(bench.requests) == asked, "the model waits for a person's word"
 
@@ -97,10 +97,10 @@ def test_at_every_position_the_files_match_and_no_effect_happens_twice(tmp_path,
         if await bench.rest(task) == "needs_decision":  # the unknown holds every new outside action
             assert remote.effects == ["rent", "gas", "hello"], n
             await bench.command("resolve", op="op-6", verdict="happened", note="it is in the sent folder")
-            await bench.until(lambda state: state.operations["op-6"].state == "confirmed", task)
+            await bench.until(lambda state: state.ledger.operations["op-6"].state == "confirmed", task)
         assert await bench.rest(task) in ("completed", "completed_with_doubts")
         assert (remote.effects, len(remote.requests)) == (["rent", "gas", "hello"], 3), n
-        assert files(state.workspace_path)["a"] == "3"
+        assert files(state.files.path)["a"] == "3"
 
     n = 1
     while not lengths or n <= lengths[0]:
@@ -127,10 +127,10 @@ async def test_the_model_is_told_what_stands_and_what_can_be_undone(bench):
     ]
     assert 'op-4 pay({"text":"gas"}): DONE and still stands; a person can undo it' in bench.heard()
     assert "rent" not in bench.heard()
-    saved = [kept.snapshot for kept in bench.task.snapshots.values() if kept.saved]
+    saved = [kept.snapshot for kept in bench.task.files.snapshots.values() if kept.saved]
     assert files(await bench.export(saved[0]))["mine"] == "a person's work"
     await bench.command("undo", op="op-4")
-    await bench.until(lambda state: state.operations["op-4"].undone_by)
+    await bench.until(lambda state: state.ledger.operations["op-4"].undone_by)
     assert remote.undone == [2]
 
 
@@ -138,11 +138,11 @@ async def test_the_model_is_told_what_stands_and_what_can_be_undone(bench):
 async def test_a_rewind_can_be_taken_back_and_reuses_no_id(bench):
     await bench.run([write("a", "1"), write("a", "2"), DONE], workspace=True)
     await let_go(bench)
-    end, conversation = bench.task.n, memory.conversation(bench.task)
+    end, conversation = bench.task.chain.n, memory.conversation(bench.task)
     await bench.command("rewind", to=position(bench, "operation_confirmed"))
     bench.script[1] = write("a", "other")
     await bench.restart()
-    assert (files(bench.workspace), list(bench.task.operations)) == ({"a": "other"}, ["op-1", "op-2", "op-3"])
+    assert (files(bench.workspace), list(bench.task.ledger.operations)) == ({"a": "other"}, ["op-1", "op-2", "op-3"])
 
     await let_go(bench)
     await bench.command("rewind", to=end)
@@ -187,7 +187,7 @@ async def test_a_reply_that_was_under_way_at_a_rewind_is_dropped(bench):
     await bench.command("resume")
     released.set()
     await bench.world.start(bench.settings, lambda c: Executor(c, "p").run)
-    assert (await bench.rest(), bench.task.answer.text) == ("completed", "done")
+    assert (await bench.rest(), bench.task.life.answer.text) == ("completed", "done")
 
 
 @simulated
@@ -209,7 +209,7 @@ async def test_only_its_owner_attempts_an_inherited_operation(bench):
 
     await bench.command("resolve", op="op-1", verdict="not-happened", retry=True, note="nothing there")
     await bench.start_worker()
-    await bench.until(lambda state: state.closed, "f")
+    await bench.until(lambda state: state.life.is_closed, "f")
     assert (remote.effects, bench.ledger) == (["pay"], [("send", "confirmed", 1), ("send", "cancelled", 0)])
     with pytest.raises(Refused, match="deadreckon undo t op-1"):
         await bench.command("undo", task="f", op="op-1")
@@ -232,15 +232,15 @@ async def test_a_fork_outlives_its_parents_clean_up_and_erasure(bench):
     await bench.run(script, workspace=True, compact_at=400_000)
     await let_go(bench)
     before, conversation = walk(bench.workspace), memory.conversation(bench.task)
-    assert bench.task.compaction is not None
+    assert bench.task.memory.compaction is not None
 
-    await fork(bench, bench.task.n)
+    await fork(bench, bench.task.chain.n)
     assert bench.types("f").count("history_inherited") > 2
     await bench.gc()
     await ControlClient(bench.user.context).ask_control(Erase("t", "gone"), Erased)
     state = await recovered(bench, "f")
     await bench.rest("f")
-    assert walk(state.workspace_path) == before
+    assert walk(state.files.path) == before
     assert [entry for entry in memory.conversation(state) if isinstance(entry, memory.Turn)] == [
         entry for entry in conversation if isinstance(entry, memory.Turn)
     ]
@@ -263,7 +263,7 @@ async def test_a_fork_that_was_cut_off_does_nothing_until_it_is_finished(bench):
     with pytest.raises(Unavailable):
         await fork(bench, 9)
     await bench.start_hub()
-    await bench.until(lambda state: state.forking, "f")
+    await bench.until(lambda state: state.life.stage == "forking", "f")
     assert "deadreckon fork t --at 9 --id f" in bench.standing.reason
     with pytest.raises(Refused, match="not whole"):
         await bench.command("resume", task="f")
@@ -275,7 +275,7 @@ async def test_a_fork_that_was_cut_off_does_nothing_until_it_is_finished(bench):
     assert bench.types("f").count("task_forked") == 1
     await fork(bench, position(bench, "task_forked", task="f"), "g", parent="f")
     state = await recovered(bench, "g")
-    assert (files(state.workspace_path), state.operations["op-6"].owner) == ({"a": "1"}, "t")
+    assert (files(state.files.path), state.ledger.operations["op-6"].owner) == ({"a": "1"}, "t")
 
 
 @simulated
@@ -283,7 +283,7 @@ async def test_positions_that_cannot_be_gone_back_to(bench):
     await bench.run([write("a", "1"), write("a", "2"), DONE], workspace=True)
     await let_go(bench)
     await bench.gc()
-    await fork(bench, bench.task.n)
+    await fork(bench, bench.task.chain.n)
     for task, n, message in (("t", 999, "no event 999"), ("t", 1, "have expired"), ("f", 1, "fork t")):
         with pytest.raises(NotFound, match=message):
             await bench.command("rewind", task=task, to=n)
@@ -315,7 +315,7 @@ async def test_going_back_in_shadow_mode_keeps_what_git_would_lose(bench):
     await fork(bench, 1)
     await bench.command("rewind", to=1)
     for task in ("t", "f"):
-        folder = Path((await recovered(bench, task)).workspace_path)
+        folder = Path((await recovered(bench, task)).files.path)
         assert sorted(os.listdir(folder)) == [".env", ".git", ".gitignore"]
         assert "side" in git(folder, "branch")
 
@@ -337,18 +337,20 @@ async def test_a_folder_is_not_evicted_before_a_rewind_has_saved_it(bench):
     machine, worker = bench.world.machine, await bench.join_pool("a", evict_seconds=3000)
     machine.skip(time.time() - machine.now() - 600)  # so its files count as written after the last commit
     await bench.submit([write("a", "1"), DONE], pool="p", source=str(bench.workspace))
-    await bench.until(lambda state: state.closed and state.lease is None)
+    await bench.until(lambda state: state.life.is_closed and state.leases.current is None)
     worker.executor.draining.set()  # as when it has no room for the task
     machine.skip(1200)
     await bench.command("rewind", to=1)
-    await bench.until(lambda state: state.stall is not None)
+    await bench.until(lambda state: state.leases.stall is not None)
     machine.skip(7200)
     await anyio.sleep(61)
     assert files(worker.context.home.workspaces / "t") == {"a": "1"}
 
 
 def test_a_refused_rewind_names_the_stop_that_frees_the_task():
-    task = Task("t", n=1, seq=1, lease=Lease(1, "w"), jobs={"job-1": Job("job-1", "op-1", "host", "make")})
+    task = Task("t")
+    task.chain.n, task.chain.seq, task.leases.current = 1, 1, Lease(1, "w")
+    task.ledger.jobs["job-1"] = Job("job-1", "op-1", "host", "make")
     rewinding.keep_moment(task)
     with pytest.raises(Refused, match="deadreckon stop t --all"):
         decide(task, Rewind(task="t", request_id="r", to=1), "ada", 0.0, "key", None)

@@ -84,7 +84,7 @@ async def test_a_block_that_ends_within_a_step_does_not_commit_what_the_step_wro
 async def test_a_lease_that_has_lapsed_is_taken_back_to_store_a_value(bench):
     async with a_run(bench) as run:
         async with bench.user.context.log.open("t") as task:
-            await task.append("reconciler", lambda state: ev.LeaseExpired(state.epoch, "it was silent"))
+            await task.append("reconciler", lambda state: ev.LeaseExpired(state.leases.epoch, "it was silent"))
         with anyio.fail_after(60):
             assert (await run._lease.pack("x" * 100_000)).blob is not None
 
@@ -106,4 +106,4 @@ async def test_a_hold_does_not_send_a_call_that_was_held_back_from_the_path(benc
     async with a_run(bench, send) as run:
         await call(run, "left", send)
         await run.end(None, "done")
-    assert (remote.effects, run.state.answer.text) == (["left"], "done")
+    assert (remote.effects, run.state.life.answer.text) == (["left"], "done")

@@ -101,13 +101,13 @@ def differences(before, after):
 
 
 async def rewind(bench, to):
-    await bench.until(lambda task: task.lease is None)
+    await bench.until(lambda task: task.leases.current is None)
     await bench.command("rewind", to=to)
 
 
 async def files_back(bench):
     await bench.start_worker()
-    await bench.until(lambda task: task.files_choice is None and not task.recovery_wanted)
+    await bench.until(lambda task: task.files.choice is None and not task.leases.recovery_wanted)
 
 
 @pytest.mark.parametrize("reset", ["wipe", "stop", "rewind"])
@@ -119,12 +119,12 @@ async def test_report_and_inventory_agree_with_the_services_after_a_reset(bench,
     if reset == "wipe":
         wipe(bench.workspace)
         await bench.restart()
-        await bench.until(lambda task: not task.recovery_wanted)
+        await bench.until(lambda task: not task.leases.recovery_wanted)
     elif reset == "stop":
         await bench.command("stop", scope="all")
         assert (await report_of(bench)).access[0].state == "ending"
         bench.worker.kill()
-        await bench.until(lambda task: task.lease is None)
+        await bench.until(lambda task: task.leases.current is None)
     else:
         bench.worker.kill()
         await rewind(bench, bench.types().index("model_replied"))
@@ -140,7 +140,7 @@ async def test_report_and_inventory_agree_with_the_services_after_a_reset(bench,
     assert [paths(each) for each in report.files] == ([returned] if returned else [])
     if reset == "rewind":
         saved = int(report.files[0].saved.split()[4])
-        assert contents(await bench.export(bench.task.snapshots[saved].snapshot)) == before
+        assert contents(await bench.export(bench.task.files.snapshots[saved].snapshot)) == before
         assert types_at(bench, report.files[0].events)[1:] == ["task_rewound", "workspace_saved", "workspace_recovered"]
     assert remaining(report) == outside.changed() == {"write_shared_file", "sql_write", "send_mail"}
     file, record, mail = report.changes
@@ -148,7 +148,7 @@ async def test_report_and_inventory_agree_with_the_services_after_a_reset(bench,
     assert [each.commands for each in report.changes] == [["deadreckon undo t op-3"], [], []]
     assert [json.loads(mail.receipt)["message_id"]] == [sent["Message-ID"] for sent in outside.mailbox.mails]
     claims = [bench.events()[each.events[0] - 1].body.op for each in (file, record)]
-    keys = [bench.task.operations[op].key for op in claims]
+    keys = [bench.task.ledger.operations[op].key for op in claims]
     assert [path.parent.name for path in outside.shared.glob(".deadreckon/*/begun")] == keys[:1]
     assert outside.query("SELECT op_key FROM deadreckon_keys") == keys[1:]
     assert [each.state for each in report.access] == ["withdrawn" if reset == "stop" else "open", *["open"] * 4]
@@ -164,7 +164,7 @@ async def test_report_and_inventory_agree_with_the_services_after_a_reset(bench,
 
     await bench.command("undo", op="op-3")
     await bench.start_worker()
-    await bench.until(lambda task: task.operations["op-3"].undone_by)
+    await bench.until(lambda task: task.ledger.operations["op-3"].undone_by)
 
     assert remaining(await report_of(bench)) == outside.changed() == {"sql_write", "send_mail"}
 
@@ -284,7 +284,7 @@ async def test_what_did_not_return_and_a_store_that_cannot_be_read(bench, monkey
     (bench.workspace / "big.log").unlink()
     (bench.workspace / "a").write_text("2")
     await bench.restart(files="restore")
-    await bench.until(lambda task: not task.recovery_wanted)
+    await bench.until(lambda task: not task.leases.recovery_wanted)
 
     (reset,) = (await report_of(bench)).files
     assert paths(reset) == differences({"a": "2"}, contents(bench.workspace))
@@ -337,7 +337,7 @@ async def test_a_revoke_counts_only_while_no_later_call_succeeds(bench, honoured
     await bench.command("stop", scope="all")
     assert (await report_of(bench)).needs[0].commands == ["deadreckon revoke t pay"]
     await bench.command("revoke", tool="pay")
-    await bench.until(lambda task: revoked and not task.open)
+    await bench.until(lambda task: revoked and not task.ledger.open)
     assert (await report_of(bench)).access[1].state == "withdrawn"
     with pytest.raises(Refused, match="op-1 is a revoke"):
         await bench.command("undo", op="op-1")

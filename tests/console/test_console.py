@@ -91,7 +91,7 @@ async def test_only_the_consoles_own_page_with_its_token_decides(bench):
         [item] = (await console.get("inbox"))["rows"]
         assert (item["kind"], json.loads(item["args"])) == ("approval", {"to": "a"})
         assert (await console.send("/api/tasks/t/approve", {"op": "op-1"}, origin=f"http://{HOST}")).status == 200
-        await bench.until(lambda task: "op-2" in task.open and task.open["op-2"].request)
+        await bench.until(lambda task: "op-2" in task.ledger.open and task.ledger.open["op-2"].request)
         assert (await console.send("/api/tasks/t/deny", {"op": "op-2", "note": "not b"})).status == 200
         assert (await bench.rest(), paid) == ("completed", ["a"])
         assert (await console.get("inbox"))["total"] == 0
@@ -155,14 +155,14 @@ async def test_forks_rewinds_and_strays_stand_out_and_an_erased_task_is_forgotte
     async with opened(bench) as console:
         await owner.ask_control(work.Fork("t", 1, "f"), type(None))
         bench.worker.kill()
-        await bench.until(lambda task: task.lease is None)
+        await bench.until(lambda task: task.leases.current is None)
         await bench.command("rewind", to=1)
         assert ("rewind" in await marks("t"), await marks("f")) == (True, ["fork"])
         rows = sorted((item["task"], item["kind"]) for item in (await console.get("inbox"))["rows"])
         assert rows == [("f", "unattended"), ("t", "unattended"), ("t", "unknown")]
         assert [(item["op"], item["owner"]) for item in (await console.get("tasks/f"))["inbox"]][1:] == [("op-1", "t")]
 
-        await bench.user.context.log.stream.append("f", b"junk", "junk", (await owner.task("f")).seq)
+        await bench.user.context.log.stream.append("f", b"junk", "junk", (await owner.task("f")).chain.seq)
         assert (await console.get("tasks/f/timeline"))["rows"][-1]["type"] == "stray"
         assert "the log is broken" in await everything("f")
 

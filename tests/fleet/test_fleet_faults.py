@@ -50,7 +50,9 @@ async def finish(client, task):
     async with client.context.log.open(task) as log:
         now = client.context.machine.now
         with anyio.move_on_after(180):
-            await log.until(lambda state: state.closed and state.lease is None and not status.is_busy(state, now()))
+            await log.until(
+                lambda state: state.life.is_closed and state.leases.current is None and not status.is_busy(state, now())
+            )
         return status.standing(log.state, now()), log.state
 
 
@@ -104,10 +106,10 @@ async def test_200_tasks_outlive_the_leader_each_service_and_the_store(fleet, se
         stored = {each.seq: each.data async for page in client.context.log.history(None) for each in page}
         assert len(seen) > 4000
         assert seen.items() <= stored.items()
-        assert all(not state.skipped and state.readable for _, state in ends)
-        assert sum(state.epoch > 1 for _, state in ends) > 0
+        assert all(not state.chain.skipped and state.readable for _, state in ends)
+        assert sum(state.leases.epoch > 1 for _, state in ends) > 0
         for task, (_, state) in zip(tasks, ends, strict=True):
-            assert contents(Path(state.workspace_path)) == {"a": task, "journal": "once\n", "seed": "seed"}
+            assert contents(Path(state.files.path)) == {"a": task, "journal": "once\n", "seed": "seed"}
         assert (await client.sql("SELECT count(*) FROM events"))[1] == [[len(stored)]]
 
 
@@ -131,7 +133,7 @@ async def test_losing_the_leader_fences_no_healthy_worker(fleet, service):
             gate.open()
 
         ends = [await finish(client, task) for task in tasks]
-    assert [(standing.status, state.epoch) for standing, state in ends] == [("completed", 1)] * 16
+    assert [(standing.status, state.leases.epoch) for standing, state in ends] == [("completed", 1)] * 16
 
 
 async def test_t13_nats_and_then_the_store_restart_while_50_tasks_recover(fleet, service):
@@ -155,7 +157,7 @@ async def test_t13_nats_and_then_the_store_restart_while_50_tasks_recover(fleet,
         ends = [await finish(client, task) for task in tasks]
     assert {standing.status for standing, _ in ends} == {"completed"}
     assert sorted(service.texts()) == sorted(tasks)
-    assert [contents(Path(state.workspace_path))["a"] for _, state in ends] == tasks
+    assert [contents(Path(state.files.path))["a"] for _, state in ends] == tasks
 
 
 def test_a_backup_is_restored_to_a_new_cluster(fleet, rig, service):

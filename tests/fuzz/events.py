@@ -9,7 +9,7 @@ from datetime import timedelta
 
 import msgspec
 
-from deadreckon.projections.decide import dispatch, reconciliation, status
+from deadreckon.projections.decide import advance, reconciliation, status
 from deadreckon.projections.state import chain, forking, memory, rewinding
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import inbox, notices, summary, tables, timeline
@@ -74,7 +74,7 @@ def stored(data):
             line = msgspec.json.encode(header | fields)
         messages.append(line)
         if chain.accept(task, seq, line) is not None:
-            n, prev, broken = task.n, task.hash, False
+            n, prev, broken = task.chain.n, task.chain.hash, False
         elif broken:
             n, prev = n + 1, envelope.digest(line)
     return messages
@@ -93,14 +93,14 @@ def check(data):
     for now in (START.timestamp(), START.timestamp() + 86_400):
         status.is_busy(task, now)
         inbox.items(task, now)
-        dispatch.is_dormant(task, now)
+        advance.is_dormant(task, now)
         msgspec.json.encode([summary.summarize(task, now, None), assembly.build(provenance, now, {}, {}, [])])
         if task.readable:
-            dispatch.next_action(task, now)
+            advance.pending_work(task, now)
             reconciliation.decide(task, now)
             reconciliation.next_timer(task, now)
     if task.readable:
         memory.conversation(task)
-        if rewinding.objection(task, task.n // 2) is None:
-            forking.bequest(task, task.n // 2)
+        if rewinding.objection(task, task.chain.n // 2) is None:
+            forking.bequest(task, task.chain.n // 2)
     return task

@@ -133,8 +133,8 @@ def fork():
     parent = Task("t")
     for seq, message in enumerate(chained(*WORK), 1):
         chain.accept(parent, seq, message)
-    parts, forked = forking.bequest(parent, parent.n)
-    submitted = ev.TaskSubmitted(TEXT, "hash", SETUP, ev.Origin("parent", parent.n))
+    parts, forked = forking.bequest(parent, parent.chain.n)
+    submitted = ev.TaskSubmitted(TEXT, "hash", SETUP, ev.Origin("parent", parent.chain.n))
     return [submitted, *parts, forked, ev.TaskResumed(), reply(2, ("op-4", "mail")), ev.TaskRewound(len(parts) + 3)]
 
 

@@ -23,7 +23,7 @@ def test_the_seed_logs_are_valid_and_hold_every_type_of_event():
     assert {body.TYPE for log in logs.logs() for body in log} == ev.BODIES.keys()
     for log in logs.logs():
         task = events.check(as_input(*log))
-        assert (task.n, task.strays, task.skipped) == (len(log), [], [])
+        assert (task.chain.n, task.chain.strays, task.chain.skipped) == (len(log), [], [])
 
 
 def test_the_seed_packs_restore_and_the_seed_bundles_verify():
@@ -47,17 +47,17 @@ def test_an_event_with_a_time_at_the_edge_of_the_calendar_is_a_stray(field, time
     assert seeds
     for before, _, after in (seed.partition(name) for seed in seeds):
         changed = before + name + time.encode() + after[after.index(b'"') :].partition(b"\n")[0]
-        assert "it is not an event" in events.check(changed).strays[0].reason
+        assert "it is not an event" in events.check(changed).chain.strays[0].reason
 
 
 def test_a_late_time_within_the_calendar_is_folded():
     granted = ev.ApprovalGranted("op-1", 1, datetime(9998, 12, 31, tzinfo=UTC))
-    assert events.check(as_input(*logs.WORK[:7], granted)).operations["op-1"].approval
+    assert events.check(as_input(*logs.WORK[:7], granted)).ledger.operations["op-1"].approval
 
 
 def test_a_fallback_to_a_negative_position_is_folded():
     fell_back = ev.WorkspaceRecovered("fell_back", "/w", logs.files(2), as_of=-1)
-    assert events.check(as_input(*logs.WORK[:6], fell_back)).snapshot == logs.files(2)
+    assert events.check(as_input(*logs.WORK[:6], fell_back)).files.snapshot == logs.files(2)
 
 
 def test_a_rewind_is_refused_when_no_files_are_kept():
@@ -68,7 +68,7 @@ def test_a_rewind_is_refused_when_no_files_are_kept():
 def test_an_operation_that_a_later_release_began_can_be_read_about():
     later = msgspec.json.encode({"type": "later", "time": logs.START, "body": {}})
     log = b"\n".join([as_input(logs.WORK[0]), later, as_input(ev.OperationConfirmed("op-1", logs.TEXT))])
-    assert events.check(log).n == 3
+    assert events.check(log).chain.n == 3
 
 
 @pytest.mark.parametrize(

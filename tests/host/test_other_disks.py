@@ -53,7 +53,7 @@ async def test_another_spelling_of_a_file_is_the_same_entry(bench, monkeypatch, 
     bench.kill_at("before", "operation_confirmed", 2)
     await bench.death()
 
-    assert contents(await bench.export(bench.task.snapshot)) == {listed: "a"}
+    assert contents(await bench.export(bench.task.files.snapshot)) == {listed: "a"}
     assert await bench.restart() == "completed"
     assert contents(bench.workspace) == {listed: "ab"}
 
@@ -88,4 +88,4 @@ async def test_a_python_with_no_attribute_calls_edits_and_restores(bench, monkey
         monkeypatch.delattr(os, name, raising=False)
 
     assert await bench.run([write("a", "1"), write("a", "2"), DONE], workspace=True) == "completed"
-    assert contents(await bench.export(bench.task.snapshot)) == {"a": "2"}
+    assert contents(await bench.export(bench.task.files.snapshot)) == {"a": "2"}

@@ -35,7 +35,7 @@ async def test_an_acknowledgement_from_before_the_cut_is_not_built_on(bench):
     connection.append = acknowledged_late
     async with bench.user.context.log.open("t") as task:
         await task.append("tester", lambda _: ev.TaskStalled("worker", "none"))
-        assert (task.state.n, bench.types()) == (2, ["task_submitted", "task_stalled"])
+        assert (task.state.chain.n, bench.types()) == (2, ["task_submitted", "task_stalled"])
 
 
 @simulated

@@ -74,7 +74,7 @@ async def test_a_worker_cut_off_from_the_log_is_fenced_and_its_receipt_becomes_e
     assert await bench.rest() == "needs_decision"
 
     first.connection.up = True
-    await bench.until(lambda task: task.closed)
+    await bench.until(lambda task: task.life.is_closed)
 
     assert effects == ["paid"]
     confirmation = next(event for event in bench.events() if event.envelope.type == "operation_confirmed")
@@ -114,7 +114,7 @@ async def test_a_stray_that_a_later_event_bridges_is_skipped_and_reported(bench)
     await rewrite_history(bench, lambda messages: [*messages[:2], b"junk", *messages[2:]])
 
     assert await bench.rest() == "completed"
-    assert bench.task.skipped == [3]
+    assert bench.task.chain.skipped == [3]
 
 
 @pytest.mark.parametrize("harm", ["drop", "alter"])
@@ -148,7 +148,7 @@ async def test_a_worker_declines_a_task_with_an_event_from_a_later_release(bench
     await bench.start_worker()
     await anyio.sleep(60)
 
-    await bench.until(lambda task: task.n == 2)
+    await bench.until(lambda task: task.chain.n == 2)
     assert (bench.standing.waits_for, bench.requests) == ("upgrade", [])
     assert "later release" in bench.standing.reason
 

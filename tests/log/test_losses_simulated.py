@@ -36,13 +36,13 @@ async def go_on(bench):
 async def test_whatever_is_lost_nothing_is_done_twice(bench, first, count):
     remote, network = Remote(bench), bench.world.network
     await bench.submit(SCRIPT, remote.tool("bare"))
-    assert (await go_on(bench)).closed
+    assert (await go_on(bench)).life.is_closed
     assert first <= network.last_seq
 
     network.lose(first, count and first + count - 1)
 
     await survey.survey(bench.user.context.log)
     async with bench.user.context.log.open("t") as task:
-        assert task.state.hold is not None or task.state.strays
+        assert task.state.chain.hold is not None or task.state.chain.strays
     state = await go_on(bench)
-    assert (remote.effects, state.answer.text) == (["first", "second"], "done")
+    assert (remote.effects, state.life.answer.text) == (["first", "second"], "done")

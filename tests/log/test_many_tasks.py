@@ -28,7 +28,7 @@ async def pay():
 async def park(bench, task, *script, prompt="do it"):
     bench.script = list(script)
     await bench.command("submit", task=task, prompt=prompt, setup=Setup("script:bench", pool="p"))
-    await bench.until(lambda state: state.epoch and state.lease is None, task)
+    await bench.until(lambda state: state.leases.epoch and state.leases.current is None, task)
 
 
 async def three_tasks(bench):
@@ -67,7 +67,7 @@ async def test_only_what_changed_since_the_catalog_is_folded(bench):
 
     await park(bench, "new", use("pay"), DONE)
     await bench.command("approve", task="asks", op="op-1")
-    await bench.until(lambda task: task.closed and task.lease is None, "asks")
+    await bench.until(lambda task: task.life.is_closed and task.leases.current is None, "asks")
     assert await listed(bench) == {"new", "asks"}
 
     bench.projector = None

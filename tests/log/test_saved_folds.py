@@ -69,8 +69,8 @@ async def test_a_fold_from_any_point_goes_on_to_the_same_state(bench):
 
         assert state == folded(messages)
         assert read == 1 + len(messages) - length
-    assert state.moments[-1].memory is state.memory
-    assert state.by_fingerprint.popitem()[1][0] is state.operations["op-2"]
+    assert state.memory.moments[-1].memory is state.memory.entries
+    assert state.ledger.by_fingerprint.popitem()[1][0] is state.ledger.operations["op-2"]
 
 
 @simulated
@@ -87,7 +87,7 @@ async def test_a_fold_that_does_not_fit_is_ignored(bench):
     def saved(**changes):
         wrong = folded(messages[:5])
         for name, value in {"turns": 99, **changes}.items():
-            setattr(wrong, name, value)
+            setattr(next(part for part in (wrong, wrong.chain, wrong.memory) if hasattr(part, name)), name, value)
         body = pickle.dumps(wrong)
         return cache_files.heading(body) + body
 
@@ -149,4 +149,4 @@ async def test_the_projector_saves_a_long_task_and_an_erasure_removes_that(stack
         assert not list(home.cache.glob(f"{task_id}*"))
         shutil.copy(kept, home.saved_fold(task_id))
         erased, _ = await opened(reader.context.log, task_id, SavedFolds(home))
-        assert (erased.erasure is not None, erased.operations) == (True, {})
+        assert (erased.life.erasure is not None, erased.ledger.operations) == (True, {})

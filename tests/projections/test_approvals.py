@@ -153,7 +153,7 @@ async def test_l7_a_worker_that_starts_later_goes_on_unprompted(bench):
 
     await bench.submit(PAY, paying(remote), pool="p")
     worker = await start_pool()
-    await bench.until(lambda task: task.operations and task.lease is None)
+    await bench.until(lambda task: task.ledger.operations and task.leases.current is None)
     worker.kill()
     await bench.command("approve", op="op-1")
     await anyio.sleep(600)
@@ -194,7 +194,7 @@ async def test_an_undo_is_an_operation_of_its_own(bench):
 
     await bench.command("undo", op="op-1", note="a mistake", actor="ada")
     assert (await bench.rest(), remote.effects) == ("completed", ["pay", "undo 1"])
-    assert [(op.state, op.undone_by) for op in bench.task.operations.values()][::2] == [
+    assert [(op.state, op.undone_by) for op in bench.task.ledger.operations.values()][::2] == [
         ("confirmed", "op-3"),
         ("confirmed", None),
     ]

@@ -25,7 +25,7 @@ async def test_a_task_whose_tool_never_returns(bench):
 
     await bench.submit([use("stuck"), DONE], stuck)
     await bench.start_worker()
-    await bench.until(lambda task: task.stall)
+    await bench.until(lambda task: task.leases.stall)
 
     assert [(item.kind, "still runs" in item.text) for item in bench.inbox] == [("unattended", True)]
     released.set()
@@ -40,14 +40,14 @@ async def test_a_task_that_nobody_works_on(bench, how):
         await bench.submit([first, DONE], Remote(bench).tool(approval=True), pool="p" if how == "no pool" else None)
         if how != "no pool":
             await bench.start_worker()
-            await (bench.until(lambda task: task.turns) if how == "killed in a sleep" else bench.rest())
+            await (bench.until(lambda task: task.memory.turns) if how == "killed in a sleep" else bench.rest())
             assert "unattended" not in [item.kind for item in bench.inbox]
             bench.worker.kill()
-        await bench.until(lambda task: task.lease is None and (task.stall or how != "no pool"))
+        await bench.until(lambda task: task.leases.current is None and (task.leases.stall or how != "no pool"))
         command = {"approved": ("approve", {"op": "op-1"}), "sent a message": ("send", {"text": "more"})}
         if name_and_fields := (command | {"rewound": ("rewind", {"to": 2})}).get(how):
             await bench.command(name_and_fields[0], **name_and_fields[1])
-        await bench.until(lambda task: task.answer is None)
+        await bench.until(lambda task: task.life.answer is None)
         expected = {"rewound": "rewound", "no pool": "stalled"}.get(how, "unattended")
         with anyio.fail_after(60):
             while json.loads((await anext(notices)).data)["kind"] != expected:

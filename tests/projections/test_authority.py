@@ -96,7 +96,7 @@ async def test_a_change_that_tightens_or_that_the_task_cannot_have_made_holds_at
         return use("send")
 
     assert await bench.run([write("a", "1"), tighten, DONE], remote.tool(), workspace=True) == "needs_decision"
-    assert ([item.kind for item in bench.inbox], bench.task.policy.approval_ttl) == (["approval"], 60)
+    assert ([item.kind for item in bench.inbox], bench.task.authority.policy.approval_ttl) == (["approval"], 60)
 
 
 @pytest.mark.parametrize("change", ["a read-only tool", "another tool's contract", "another tool's policy"])

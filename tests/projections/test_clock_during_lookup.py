@@ -12,5 +12,5 @@ async def test_a_clock_that_is_set_back_during_a_lookup_does_not_make_it_conclus
     remote.lookup_faults.append(lambda: bench.world.machine.skip(-150) or [])
     await bench.submit([use("send"), DONE], remote.tool("settled"))
     await bench.start_worker()
-    await bench.until(lambda task: task.closed)
+    await bench.until(lambda task: task.life.is_closed)
     assert remote.effects == ["pay"]

@@ -49,7 +49,7 @@ async def test_an_empty_lookup_counts_only_after_the_lag_has_really_passed(bench
 
     await bench.submit([use("file"), DONE], file)
     await bench.start_worker()
-    await bench.until(lambda task: task.operations and task.operations["op-1"].lookups)
+    await bench.until(lambda task: task.ledger.operations and task.ledger.operations["op-1"].lookups)
     bench.world.machine.skip(step)
 
     assert (await bench.rest(), len(sent)) == ("completed", 1)
@@ -71,7 +71,7 @@ async def test_after_a_reboot_the_lag_is_waited_out_anew(bench):
 
     await bench.submit([use("file"), DONE], file)
     await bench.start_worker()
-    await bench.until(lambda task: task.operations and task.operations["op-1"].lookups)
+    await bench.until(lambda task: task.ledger.operations and task.ledger.operations["op-1"].lookups)
     bench.world.machine.boot = "another"
     bench.world.machine.skip(3600)
 

@@ -67,7 +67,7 @@ async def test_outside_actions(bench, fault, contract, outcome, effects):
     await anyio.sleep(200)
     assert len(remote.effects) == int(effects)
     if (fault, contract) == ("late commit", "lookup"):
-        await bench.until(lambda task: task.closed)
+        await bench.until(lambda task: task.life.is_closed)
         assert bench.ledger == [("send", "confirmed", 1)], "it went on looking after it had asked"
 
 

@@ -46,7 +46,7 @@ async def test_l1_a_later_step_raises_and_the_task_is_resumed(bench):
 async def test_l8_a_key_that_has_expired_is_not_resent(bench, contract, status):
     remote = Remote(bench)
     await cut_off_after_the_effect(bench, remote.tool(contract))
-    await bench.until(lambda task: task.operations["op-1"].order)  # given while the key was good
+    await bench.until(lambda task: task.ledger.operations["op-1"].order)  # given while the key was good
     bench.world.machine.skip(25 * 3600)
 
     assert await bench.restart() == status
@@ -60,7 +60,7 @@ async def test_l9_a_lookup_that_lags_or_fails_causes_no_duplicate(bench, fault):
     remote.lookup_faults = {"lag": [], "503": [unavailable] * 9, "None": [lambda: None] * 9}[fault]
 
     await bench.run(SEND, remote.tool("settled"))
-    await bench.until(lambda task: task.closed)
+    await bench.until(lambda task: task.life.is_closed)
 
     assert (bench.ledger, len(remote.requests)) == ([("send", "confirmed", 1)], 1)
 
@@ -162,7 +162,7 @@ async def test_a_late_twin_under_a_false_contract_shows_in_ledger_status_and_inb
     remote = Remote(bench, "late commit")
 
     assert await bench.run(SEND, remote.tool("settled", settle_within=60)) == "completed_with_doubts"
-    assert (len(remote.effects), bench.task.operations["op-1"].duplicates) == (2, 1)
+    assert (len(remote.effects), bench.task.ledger.operations["op-1"].duplicates) == (2, 1)
     assert [item.kind for item in bench.inbox] == ["duplicate"]
 
     await bench.command("resolve", op="op-1", verdict="happened", note="refunded the second")
@@ -214,7 +214,7 @@ async def test_an_attempt_that_outlives_its_timeout_may_still_send(bench):
 
     send.lookup(remote.find)
     assert await bench.run(SEND, send) == "needs_decision"
-    await bench.until(lambda task: task.closed)
+    await bench.until(lambda task: task.life.is_closed)
 
     assert (remote.effects, bench.ledger) == (["pay"], [("send", "confirmed", 1)])
 
@@ -239,7 +239,7 @@ async def test_a_fenced_workers_second_receipt_marks_a_duplicate(bench):
     assert await bench.rest() == "completed"
 
     first.connection.up = True
-    await bench.until(lambda task: task.operations["op-1"].duplicates)
+    await bench.until(lambda task: task.ledger.operations["op-1"].duplicates)
     assert bench.standing.status == "completed_with_doubts"
 
 
@@ -294,7 +294,7 @@ async def test_a_persons_retry_is_one_attempt(bench):
         assert (await bench.rest(), bench.ledger) == (status, [entry])
 
     assert ("ada", "ada resolved it as not-happened: not there") in [
-        (e.actor, e.text) for e in bench.task.operations["op-1"].evidence
+        (e.actor, e.text) for e in bench.task.ledger.operations["op-1"].evidence
     ]
     with pytest.raises(Refused):
         await bench.command("resolve", op="op-1", verdict="not-happened", retry=True, note="again")

@@ -40,7 +40,7 @@ async def make_move(bench, remote, move):
         await bench.command(move, **{"text": "go on"} if move == "send" else {})
     else:
         task = await bench.until(lambda _: True)
-        for op in [op for op in task.operations.values() if op.state == "unknown" and op.external]:
+        for op in [op for op in task.ledger.operations.values() if op.state == "unknown" and op.external]:
             happened = op.args.value["text"] in remote.effects
             verdict = "unknown" if move == "accept doubt" else "happened" if happened else "not-happened"
             with suppress(Refused):  # it may have been settled meanwhile
@@ -53,7 +53,7 @@ async def make_move(bench, remote, move):
 def check_every_exit_from_unknown(bench, remote, contract):
     task, grounds = Task("t"), {}
     for stored in bench.world.network.messages["t"]:
-        before = {op.id: op.state for op in task.operations.values()}
+        before = {op.id: op.state for op in task.ledger.operations.values()}
         event = chain.accept(task, stored.seq, stored.data)
         body, op_id = event.body, getattr(event.body, "op", None)
         if isinstance(body, ev.OperationResolved):
@@ -62,10 +62,10 @@ def check_every_exit_from_unknown(bench, remote, contract):
         elif getattr(body, "found", 0) or getattr(body, "kind", "") == "receipt":
             grounds[op_id] = "confirmed"
         elif isinstance(body, ev.LookupFinished) and not body.error and contract == "settled":
-            ends = [attempt.over_at for attempt in task.operations[op_id].lost_attempts]
+            ends = [attempt.over_at for attempt in task.ledger.operations[op_id].lost_attempts]
             if None not in ends and body.started.timestamp() >= max(ends, default=0) + 120:
                 grounds[op_id] = "absent"
-        for op in (task.operations[name] for name, state in before.items() if state == "unknown"):
+        for op in (task.ledger.operations[name] for name, state in before.items() if state == "unknown"):
             if not op.external:
                 continue
             if op.state == "confirmed":
@@ -77,8 +77,8 @@ def check_every_exit_from_unknown(bench, remote, contract):
                 assert keyed or grounds.get(op.id) == "absent" or op.resolved_by
             else:
                 assert op.state == "unknown"
-    for op in task.operations.values():
-        if op.state in ("confirmed", "failed") and op.external and len(task.by_fingerprint[op.fingerprint]) == 1:
+    for op in task.ledger.operations.values():
+        if op.state in ("confirmed", "failed") and op.external and len(task.ledger.by_fingerprint[op.fingerprint]) == 1:
             assert (op.args.value["text"] in remote.effects) == (op.state == "confirmed")
 
 

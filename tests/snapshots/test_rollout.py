@@ -63,14 +63,14 @@ async def test_a_task_recovers_in_each_mode_and_across_a_change(bench, then, now
     assert texts(bench) == BY_GIT | ({"out/app": "built\n"} if by_snapshot else {})
     assert ("rebuilt from Git" in bench.heard()) != by_snapshot
     assert (git(bench.workspace, "rev-parse", "HEAD"), git(bench.workspace, "branch")) == (head, "* main\n")
-    assert bench.task.snapshot.git_only == (now == "disabled")
+    assert bench.task.files.snapshot.git_only == (now == "disabled")
 
 
 @simulated
 async def test_the_mode_can_be_set_for_all_of_a_workers_tasks(bench):
     bench.settings = replace(bench.settings, snapshots="disabled")
     await crash(bench, None, write("a", "1"))
-    assert (bench.task.snapshot.git_only, bench.world.store.objects) == (True, {})
+    assert (bench.task.files.snapshot.git_only, bench.world.store.objects) == (True, {})
 
 
 @pytest.mark.parametrize("mode", ["disabled", "shadow"])
@@ -78,7 +78,7 @@ async def test_the_mode_can_be_set_for_all_of_a_workers_tasks(bench):
 async def test_recording_git_state_writes_nothing_and_a_persons_edits_are_kept(bench, mode):
     await crash(bench, mode, use("sh", command=WORK + "; : >empty; git add empty; : >another"))
     before = walk(bench.workspace)
-    assert b"new file" not in bench.task.snapshot.git.patch.sealed != b""
+    assert b"new file" not in bench.task.files.snapshot.git.patch.sealed != b""
     assert await bench.restart() == "completed"
     assert (walk(bench.workspace), bench.heard()) == (before, "do it")
 

@@ -62,5 +62,5 @@ async def test_a_pool_on_another_host_clones_with_a_token_that_any_client_sent(b
         await bench.join_pool("far")
         assert await bench.rest() == "completed"
 
-    assert Path(bench.task.workspace_path, "f").read_text() == "cloned"
+    assert Path(bench.task.files.path, "f").read_text() == "cloned"
     assert not [stored for stored in bench.world.network.messages["t"] if b"telltale" in stored.data]

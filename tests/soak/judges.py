@@ -34,7 +34,7 @@ class Record:
 
     def states(self):
         """What the ledger says of each outside action, by its text."""
-        operations = (op for task in self.tasks.values() for op in task.operations.values())
+        operations = (op for task in self.tasks.values() for op in task.ledger.operations.values())
         return {op.args.value["text"]: op.state for op in operations if op.tool in ("keyed", "settled", "bare")}
 
 
@@ -68,7 +68,9 @@ def breaches(record):
         "wrong_folders": _wrong_trees(record, record.folders),
         "wrong_snapshots": _wrong_trees(record, {task: record.restored.get(task, {}) for task in record.plans}),
         "unfinished": [
-            task.id for task in record.tasks.values() if not task.closed or task.answer is None or task.id in unsettled
+            task.id
+            for task in record.tasks.values()
+            if not task.life.is_closed or task.life.answer is None or task.id in unsettled
         ],
         "mishaps": record.mishaps,
     }
@@ -82,8 +84,8 @@ def _struck(record):
     tasks, holding, attempting, outside = {task: Task(task) for task in record.plans}, set(), set(), set()
     for name, seq, data in record.log:
         task = tasks[name]
-        worker, since = task.lease and task.lease.worker, task.updated_at
-        open_attempts = [op.external for op in task.in_flight if op.attempts[-1].worker == worker]
+        worker, since = task.leases.current and task.leases.current.worker, task.updated_at
+        open_attempts = [op.external for op in task.ledger.in_flight if op.attempts[-1].worker == worker]
         chain.accept(task, seq, data)
         if since <= record.killed_at.get(worker, -1) < task.updated_at:
             holding.add(worker)

@@ -96,8 +96,11 @@ class Storm:
             return None
         if card not in ("worker", "wipe", "pause"):
             return card if card in ("nats", "s3") or members[card].worker else None
-        leased = [task for task in self._under_way.values() if task.lease]
-        holders, busy = {task.lease.worker for task in leased}, {task.lease.worker for task in leased if task.in_flight}
+        leased = [task for task in self._under_way.values() if task.leases.current]
+        holders, busy = (
+            {task.leases.current.worker for task in leased},
+            {task.leases.current.worker for task in leased if task.ledger.in_flight},
+        )
         names = [name for name in WORKERS if members[name].worker in holders and not members[name].paused]
         weights = [10 if members[name].worker in busy else 1 for name in names]
         return random.choices(names, weights)[0] if names else None
@@ -145,13 +148,18 @@ class Storm:
                     await self._command(cmd.Submit, name, prompt, prompt=prompt, setup=setup)
             async with self._log.open(name) as log:
                 task = self._under_way[name] = log.state
-                while not (task.closed and task.answer is not None and not task.open and task.lease is None):
-                    await log.changed(task.seq, 0.25)
+                while not (
+                    task.life.is_closed
+                    and task.life.answer is not None
+                    and not task.ledger.open
+                    and task.leases.current is None
+                ):
+                    await log.changed(task.chain.seq, 0.25)
                     with suppress(DeadreckonError):  # it may have been settled meanwhile
                         await self._answer(task)
             del self._under_way[name]
             self._counts["tasks_finished"] += 1
-            folder = Path(task.workspace_path)
+            folder = Path(task.files.path)
             home = next(home for home in HOMES if folder.is_relative_to(root / home))
             if folder.exists() or self._wiped_at.get(home, 0) < began:
                 self.record.folders[name] = plans.walk(folder) if folder.exists() else {}
@@ -171,10 +179,10 @@ class Storm:
                 print(f"{task.id} failed, and was resumed: {item.text}", file=sys.stderr)
                 await anyio.sleep(1)
             elif item.kind == "unknown":
-                op = task.operations[item.op]
+                op = task.ledger.operations[item.op]
                 happened = any(effect["marker"] == op.key for effect in self.record.effects)
                 if happened or not op.external or all(map(self._is_quiet, op.attempts)):
-                    note, verdict = f"looked for {op.id} at {task.n}", "happened" if happened else "not-happened"
+                    note, verdict = f"looked for {op.id} at {task.chain.n}", "happened" if happened else "not-happened"
                     await self._command(
                         cmd.Resolve, task.id, note, op=op.id, note=note, verdict=verdict, retry=not happened
                     )

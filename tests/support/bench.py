@@ -144,7 +144,7 @@ class Bench:
         with anyio.move_on_after(PATIENCE):
             async with self.user.context.log.open(task) as log:
                 while not condition(log.state):
-                    await log.changed(log.state.seq, 1)
+                    await log.changed(log.state.chain.seq, 1)
                 self.task = log.state
                 return log.state
         raise AssertionError(f"it never came about; the last events are {self.types(task)[-12:]}")
@@ -205,7 +205,7 @@ class Bench:
 
     @property
     def ledger(self):
-        return [(op.tool, op.state, len(op.attempts)) for op in self.task.operations.values()]
+        return [(op.tool, op.state, len(op.attempts)) for op in self.task.ledger.operations.values()]
 
     def events(self, task="t"):
         return [envelope.decode(stored.data) for stored in self.world.network.messages[task]]

@@ -49,7 +49,7 @@ class Worker:
             async for ping in pings:
                 await bus.publish(ping.reply, b"")
 
-        await self.bench.until(lambda task: task.lease is None)
+        await self.bench.until(lambda task: task.leases.current is None)
         name = self.bench.user.context.new_key()
         subject = subjects.heartbeat(subjects.outside_worker(self.token.split("_")[1], name))
         async with bus.subscribe(subject) as pings, anyio.create_task_group() as group:

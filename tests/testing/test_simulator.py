@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from deadreckon import Call, tool
-from deadreckon.client.program.path import PathProgress as ProgramPath
+from deadreckon.client.program.path import PathProgress
 from deadreckon.log.marks import Marks
 from deadreckon.log.task_log import TaskLog
 from deadreckon.projections.decide import settlement, workspace
@@ -56,7 +56,7 @@ def break_one_commit(monkeypatch):
     checkpoint = Lease.checkpoint
 
     async def after_the_result(lease, *arguments, **options):
-        return None if lease.state.in_flight else await checkpoint(lease, *arguments, **options)
+        return None if lease.state.ledger.in_flight else await checkpoint(lease, *arguments, **options)
 
     monkeypatch.setattr(Lease, "checkpoint", after_the_result)
 
@@ -82,7 +82,7 @@ def forget_the_lost_claims(monkeypatch):
 
 
 def ignore_the_path(monkeypatch):
-    monkeypatch.setattr(ProgramPath, "missed_before", lambda *_: None)
+    monkeypatch.setattr(PathProgress, "missed_before", lambda *_: None)
 
 
 def take_every_change_for_our_own(monkeypatch):
@@ -143,7 +143,7 @@ async def test_a_worker_whose_clock_is_behind_takes_up_an_ordered_resend(bench):
     await bench.join_pool("a", send)
     await bench.until(lambda _: remote.requests)
     bench.worker.kill()
-    await bench.until(lambda task: task.operations["op-1"].order == "resend")
+    await bench.until(lambda task: task.ledger.operations["op-1"].order == "resend")
     await bench.join_pool("b", send, skew=-0.9)
     assert (await bench.rest(), remote.effects) == ("completed", ["pay"])
 
@@ -196,7 +196,7 @@ async def test_a_folder_that_the_task_comes_back_to_does_not_keep_a_cut_off_writ
         assert await bench.restart("a") == "needs_decision"
 
     assert await bench.restart("a", files="restore" if in_place else None) == "completed"
-    assert Path(bench.task.workspace_path, "journal").read_text() == "x"
+    assert Path(bench.task.files.path, "journal").read_text() == "x"
 
 
 # What the soak has found.
@@ -209,5 +209,5 @@ async def test_a_look_at_a_folders_lock_does_not_fail_the_task_that_claims_it(be
     with home.lock(f"folders/{home.folder_key(home.workspaces / 't')}") as look:
         look.acquire(shared=True)
         await bench.start_worker()
-        await bench.until(lambda task: task.stall or task.failure)
+        await bench.until(lambda task: task.leases.stall or task.life.failure)
     assert await bench.rest() == "completed"

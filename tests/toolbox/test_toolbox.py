@@ -145,11 +145,11 @@ async def test_l9_a_github_issue_is_found_closed_on_the_second_page_after_a_503(
         github_issue = toolbox.github_issue("o/r", "token", api=github.url, settle_within=5)
         await bench.submit([use("github_issue", title="Red", body="b"), DONE], github_issue)
         await bench.start_worker()
-        await bench.until(lambda task: task.operations and task.operations["op-1"].lookups)
+        await bench.until(lambda task: task.ledger.operations and task.ledger.operations["op-1"].lookups)
         github.items[3]["state"] = "closed"
 
         assert await bench.rest() == "completed"
-        assert (len(github.items), github.pages[:2], bench.task.operations["op-1"].receipt.value["number"]) == (
+        assert (len(github.items), github.pages[:2], bench.task.ledger.operations["op-1"].receipt.value["number"]) == (
             4,
             [1, 2],
             4,
@@ -165,7 +165,7 @@ async def test_a_github_comment_is_not_confused_with_a_reply_that_quotes_it(benc
         (ours,) = github.items
         github.add(ours["path"], body="\n".join(f"> {line}" for line in ours["body"].splitlines()))
 
-        assert len(comment.lookup_signature.function(Call(bench.task.operations["op-1"].key), 7)) == 1
+        assert len(comment.lookup_signature.function(Call(bench.task.ledger.operations["op-1"].key), 7)) == 1
         assert (await undo(bench), ours["path"]) == ("confirmed", None)
 
 
@@ -186,7 +186,7 @@ async def test_a_mail_whose_250_is_lost_waits_for_a_person(bench, mail):
     )
     (sent,) = mailbox.mails
     assert (sent["Subject"], sent.get_content().split()) == ("Grüße", [".", "é"])
-    assert bench.task.operations["op-1"].key in sent["Message-ID"]
+    assert bench.task.ledger.operations["op-1"].key in sent["Message-ID"]
 
 
 def test_mail_goes_to_all_or_to_none(mail):
@@ -310,7 +310,7 @@ async def test_s3_put(bench, s3):
     (bench.workspace / "report").write_text("figures")
     put = toolbox.s3_put("bucket", "out/")
     assert await crash_and_recover(bench, put, {"path": "report", "to": "r.csv"}) == "completed"
-    op = bench.task.operations["op-1"]
+    op = bench.task.ledger.operations["op-1"]
 
     assert put(Call(op.key, workspace=bench.workspace), "report", "r.csv") == op.receipt.value, "a 412 of our own"
     for arguments in (("report", "r.csv"), ("../home/host", "x"), ("report", "../x")):
@@ -375,7 +375,7 @@ async def test_a_shared_file_and_its_undo(bench, prior):
     assert await crash_and_recover(bench, write, {"path": "f", "content": "ours"}) == "completed"
 
     (shared / "f").write_text("a colleague's")
-    write(Call(bench.task.operations["op-1"].key), "f", "ours")
+    write(Call(bench.task.ledger.operations["op-1"].key), "f", "ours")
     assert (await undo(bench), (shared / "f").read_text()) == ("failed", "a colleague's")
 
     (shared / "f").write_text("ours")

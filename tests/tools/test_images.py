@@ -119,7 +119,7 @@ async def test_read_file_gives_an_image_a_reason_or_text(bench):
     assert (first.receipt.value, image.media_type, image.blob.kind) == ("[image/png, 80x60]", "image/png", "bytes")
     orphan = await bench.user.context.with_repository("t", "values", lambda repository: repository.put_blob(b"x"))
     bench.worker.kill()
-    await bench.until(lambda task: task.lease is None)  # only then are blobs removed
+    await bench.until(lambda task: task.leases.current is None)  # only then are blobs removed
     await bench.gc()
     assert not any(orphan in name for name in bench.world.store.objects)
     data = await stored(bench, image)
@@ -137,7 +137,7 @@ async def test_a_servers_images_are_bounded_and_captioned_in_their_places(bench)
     [event] = confirmed(bench)
     damaged, *lines = event.receipt.value["_text"].splitlines()
     assert (event.receipt.value["id"], "damaged" in damaged) == (7, True)
-    assert bench.task.operations["op-1"].receipt == event.receipt
+    assert bench.task.ledger.operations["op-1"].receipt == event.receipt
     assert lines == [
         *("Tabs:", "[file:///a.bmp]", "[image/png, 80x60]"),
         *(f"[image/png, {n}x1]" for n in range(1, 7)),
@@ -162,7 +162,7 @@ async def test_a_receipt_outlives_a_worker_that_dies_over_its_image(bench, monke
     await bench.death()
 
     assert (await bench.restart(), bench.ledger) == ("completed", [("s_shot", "confirmed", 1)])
-    assert bench.task.operations["op-1"].receipt.value == "Sent.\n[image, not shown: it was not stored]"
+    assert bench.task.ledger.operations["op-1"].receipt.value == "Sent.\n[image, not shown: it was not stored]"
 
 
 @simulated
@@ -173,9 +173,9 @@ async def test_an_image_waits_for_the_store(bench, monkeypatch):
     await bench.submit([use("s_shot"), DONE], screenshot(block(picture())))
     monkeypatch.setattr(Repository, "put_blob", fail)
     await bench.start_worker()
-    await bench.until(lambda task: task.stall is not None)
+    await bench.until(lambda task: task.leases.stall is not None)
     monkeypatch.undo()
-    await bench.until(lambda task: task.operations["op-1"].state == "confirmed")
+    await bench.until(lambda task: task.ledger.operations["op-1"].state == "confirmed")
 
     [event] = confirmed(bench)
     assert (len(event.images), bench.ledger) == (1, [("s_shot", "confirmed", 1)])

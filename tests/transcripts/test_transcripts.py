@@ -131,7 +131,7 @@ class Player:
             return []
         task = await bench.until(lambda _: True)
         # A model states a whole turn at once, and a program only the call that it has come to.
-        begun = [op for op in task.operations.values() if op.state != "intended" or op.attempts or op.request]
+        begun = [op for op in task.ledger.operations.values() if op.state != "intended" or op.attempts or op.request]
         ledger = [(op.id, op.tool, op.state, [attempt.outcome for attempt in op.attempts]) for op in begun]
         self.ledgers.append((bench.standing.status, ledger, self.remote.effects))
         standing = ": ".join(filter(None, (bench.standing.status, bench.standing.reason)))

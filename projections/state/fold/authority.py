@@ -4,27 +4,34 @@ from deadreckon.projections.decide import authority
 from deadreckon.projections.state.fold.ledger import revise
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
+from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.values import Payload
 
+Events = ev.ToolsLoaded | ev.PolicyLoaded | ev.LooseningWithheld | ev.ChangeAccepted
 
-def evolve_authority(
-    task: Task, body: ev.ToolsLoaded | ev.PolicyLoaded | ev.LooseningWithheld | ev.ChangeAccepted
-) -> None:
+
+def evolve(task: Task, body: Events, _: Event) -> None:
     match body:
         case ev.ToolsLoaded():
             _load_tools(task, body)
         case ev.PolicyLoaded():
-            revise(task, "the policy changed", authority.tools_affected(task.policy, body.policy, task.contracts))
-            task.policy = body.policy
-            task.accepted.pop("policy", None)
+            revise(
+                task,
+                "the policy changed",
+                authority.tools_affected(task.authority.policy, body.policy, task.authority.contracts),
+            )
+            task.authority.policy = body.policy
+            task.authority.accepted.pop("policy", None)
         case ev.LooseningWithheld(digest=None):
-            task.withheld.pop(body.of, None)
+            task.authority.withheld.pop(body.of, None)
         case ev.LooseningWithheld():
-            task.withheld[body.of] = body
+            task.authority.withheld[body.of] = body
         case ev.ChangeAccepted():
-            task.accepted |= {of: each.digest for of, each in task.withheld.items()}
-            task.recovery_wanted = task.recovery_wanted or (bool(task.withheld) and not task.exchange_over)
-            task.withheld = {}
+            task.authority.accepted |= {of: each.digest for of, each in task.authority.withheld.items()}
+            task.leases.recovery_wanted = task.leases.recovery_wanted or (
+                bool(task.authority.withheld) and not task.life.is_over
+            )
+            task.authority.withheld = {}
             if task.program.left is not None:
                 task.program.left, task.program.path, task.program.failures = None, {}, {}
 
@@ -35,26 +42,28 @@ def _parameters(definitions: Payload | None) -> dict[str, object]:
 
 
 def _load_tools(task: Task, body: ev.ToolsLoaded) -> None:
-    then, now = ({} if task.shapes else _parameters(each) for each in (task.definitions, body.definitions))
+    then, now = (
+        {} if task.authority.shapes else _parameters(each) for each in (task.authority.definitions, body.definitions)
+    )
 
     def is_reshaped(tool: str) -> bool:
-        if tool in task.shapes:
-            return body.shapes.get(tool) != task.shapes[tool]
+        if tool in task.authority.shapes:
+            return body.shapes.get(tool) != task.authority.shapes[tool]
         # Release 0.1.0 recorded no shapes, and let every approval lapse.
         return not task.setup.own_loop and (tool not in then or not body.shapes or then[tool] != now.get(tool))
 
-    changed = [tool for tool, old in task.contracts.items() if body.contracts.get(tool) != old or is_reshaped(tool)]
-    if task.definitions is not None and (changed or not task.setup.own_loop):
-        gone = ", ".join(f"{tool} is gone" for tool in sorted(task.contracts.keys() - body.contracts.keys())[:10])
+    changed = [
+        tool for tool, old in task.authority.contracts.items() if body.contracts.get(tool) != old or is_reshaped(tool)
+    ]
+    if task.authority.definitions is not None and (changed or not task.setup.own_loop):
+        gone = ", ".join(
+            f"{tool} is gone" for tool in sorted(task.authority.contracts.keys() - body.contracts.keys())[:10]
+        )
         revise(task, "the tools changed" + (f" ({gone})" if gone else ""), changed)
-    for op in task.active.values():
+    for op in task.ledger.active.values():
         if op.tool in changed and not op.attempts:
             op.defaults = None  # it is approved anew, with today's
-    task.contracts, task.definitions, task.reach, task.shapes = (
-        body.contracts,
-        body.definitions,
-        body.reach,
-        body.shapes,
-    )
-    task.only_grew = False
-    task.accepted.pop("contracts", None)
+    task.authority.contracts, task.authority.definitions = body.contracts, body.definitions
+    task.authority.reach, task.authority.shapes = body.reach, body.shapes
+    task.memory.only_grew = False
+    task.authority.accepted.pop("contracts", None)

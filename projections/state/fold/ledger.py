@@ -1,27 +1,47 @@
-"""Changes to a task that several events make: to its operations and their indexes, its pointer and its revision."""
+"""The part of the fold that keeps the ledger and its indexes, and the changes that several other parts make."""
 
 from collections.abc import Iterable
 
 from deadreckon.projections.decide import settlement
 from deadreckon.projections.state import memory, operation
 from deadreckon.projections.state.operation import Operation
-from deadreckon.projections.state.task import Kept, Revision, Task
+from deadreckon.projections.state.task import Job, Kept, Revision, Task
 from deadreckon.schemas import events as ev
-from deadreckon.schemas.values import Clock, Snapshot
+from deadreckon.schemas.envelope import Event
+from deadreckon.schemas.values import Clock, Payload, Snapshot
 
 _RESULTS = ev.OperationConfirmed, ev.OperationFailed, ev.OperationUnknown, ev.AttemptRefused
+Events = ev.UndoRequested | ev.RevokeRequested | ev.JobStarted | ev.JobEnded
+
+
+def evolve(task: Task, body: Events, event: Event) -> None:
+    at, actor = event.at, event.envelope.actor
+    match body:
+        case ev.UndoRequested():
+            undone = task.ledger.operations[body.undoes]
+            add(task, Operation(body.op, body.key, undone.tool, undone.args, actor, at, undoes=undone.id))
+            task.life.move("reopened")
+            give_access_back(task)
+        case ev.RevokeRequested():
+            add(task, Operation(body.op, body.key, body.tool, Payload({}), actor, at, revokes=True))
+            task.life.move("reopened")
+        case ev.JobStarted():
+            task.ledger.jobs[body.job] = Job(body.job, body.op, body.host, body.command)
+        case ev.JobEnded():
+            task.ledger.jobs[body.job].ended, task.ledger.jobs[body.job].ended_at = body, at
+            task.note(f"{body.job} {memory.job_ending(body)}.")
 
 
 def count_op(task: Task, op_id: str) -> None:
     """See to it that this id is never given out again."""
     number = op_id.removeprefix("op-")
     if number.isdecimal() and len(number) < 16:
-        task.last_op = max(task.last_op, int(number))
+        task.ledger.last_op = max(task.ledger.last_op, int(number))
 
 
 def add(task: Task, op: Operation) -> None:
-    op.changed_at, op.intended_n = op.intended_at, task.n
-    task.operations[op.id] = task.open[op.id] = task.active[op.id] = op
+    op.changed_at, op.intended_n = op.intended_at, task.chain.n
+    task.ledger.operations[op.id] = task.ledger.open[op.id] = task.ledger.active[op.id] = op
     count_op(task, op.id)
 
 
@@ -29,36 +49,37 @@ def halt(task: Task, op: Operation, reason: str, at: float, actor: str) -> None:
     op.halted, op.retry_allowed, op.request = True, False, None
     if op.state == "intended":
         evolve_operation(task, ev.OperationCancelled(op.id, reason), at, actor)
-        task.calls.pop(op.name or "", None)  # nothing came of it, so a later run may make the call
+        task.program.calls.pop(op.name or "", None)  # nothing came of it, so a later run may make the call
     else:
         _tell(task, op, op.state, op.duplicates)
 
 
 def evolve_operation(task: Task, body: ev.OperationEvent, at: float, actor: str, clock: Clock | None = None) -> None:
-    op = task.operations[body.op]
+    op = task.ledger.operations[body.op]
     state_before, duplicates_before = op.state, op.duplicates
-    operation.evolve(op, body, at, actor, task.lease.worker if task.lease else "", clock)
+    operation.evolve(op, body, at, actor, task.leases.current.worker if task.leases.current else "", clock)
     if isinstance(body, ev.AttemptStarted):
-        is_first, task.closed, op.claimed_n = not op.claimed_n, False, task.n
-        if body.contract.effect != "none" and op not in task.uncommitted:
-            task.uncommitted.append(op)
+        is_first, op.claimed_n = not op.claimed_n, task.chain.n
+        task.life.move("reopened")
+        if body.contract.effect != "none" and op not in task.files.uncommitted:
+            task.files.uncommitted.append(op)
         if is_first and body.contract.effect == "external" and not body.contract.repeatable:
             guard(task, op)
-        if op.name and task.lease and task.lease.follows_path and body.contract.effect != "none":
+        if op.name and task.leases.current and task.leases.current.follows_path and body.contract.effect != "none":
             task.program.path[op.intended_n] = op.name
     elif isinstance(body, _RESULTS):
-        task.stall = None
+        task.leases.stall = None
         if body.snapshot is not None or not task.setup.has_workspace:
-            task.uncommitted.clear()
+            task.files.uncommitted.clear()
             move_pointer(task, body.snapshot, at)
     elif isinstance(body, ev.UndoneByHand):
-        op.changed_n = task.n
+        op.changed_n = task.chain.n
         task.note(f"{actor} undid {op.id} ({op.tool}) by hand: {body.note}")
     if op.undoes is not None and op.state == "confirmed":
-        undone = task.operations[op.undoes]
-        undone.undone_by, undone.changed_n = op.id, task.n
+        undone = task.ledger.operations[op.undoes]
+        undone.undone_by, undone.changed_n = op.id, task.chain.n
     if op.state != state_before:
-        op.changed_n = task.n
+        op.changed_n = task.chain.n
     index(task, op)
     _tell(task, op, state_before, duplicates_before)
 
@@ -66,17 +87,17 @@ def evolve_operation(task: Task, body: ev.OperationEvent, at: float, actor: str,
 def guard(task: Task, op: Operation) -> None:
     """Put it under the repeat guard."""
     for fingerprint in filter(None, (op.fingerprint, *op.aliases)):
-        task.by_fingerprint.setdefault(fingerprint, []).append(op)
+        task.ledger.by_fingerprint.setdefault(fingerprint, []).append(op)
 
 
 def index(task: Task, op: Operation) -> None:
     watched = op.owner is None and settlement.needs_watching(op)
     is_open = op.state in ("intended", "attempted", "unknown")
     memberships = (
-        (task.open, is_open),
-        (task.active, is_open and not settlement.is_at_rest(op, task.updated_at)),
-        (task.watched, watched),
-        (task.unverified, op.owner is None and not watched and settlement.needs_verifying(op)),
+        (task.ledger.open, is_open),
+        (task.ledger.active, is_open and not settlement.is_at_rest(op, task.updated_at)),
+        (task.ledger.watched, watched),
+        (task.ledger.unverified, op.owner is None and not watched and settlement.needs_verifying(op)),
     )
     for members, belongs in memberships:
         if belongs:
@@ -86,12 +107,12 @@ def index(task: Task, op: Operation) -> None:
 
 
 def _tell(task: Task, op: Operation, state_before: operation.State, duplicates_before: int) -> None:
-    settled = op.id not in task.open
+    settled = op.id not in task.ledger.open
     if op.told is None:
         if settled or (op.state == "unknown" and (op.doubt_accepted or op.halted)):
             op.told, op.told_error = memory.result_text(op), op.state in ("failed", "cancelled")
-            op.told_n = task.n
-            task.context_tokens += memory.result_tokens(op.told, op.images)
+            op.told_n = task.chain.n
+            task.memory.context_tokens += memory.result_tokens(op.told, op.images)
             if op.undoes is not None:
                 task.note(f"{op.actor} asked to undo {op.undoes} ({op.tool}). The undo is {op.state}: {op.told}")
             elif op.revokes:
@@ -105,23 +126,23 @@ def _tell(task: Task, op: Operation, state_before: operation.State, duplicates_b
 def move_pointer(task: Task, snapshot: Snapshot | None, at: float) -> None:
     if snapshot is None:
         return
-    task.committed_at = at
-    if task.snapshot is None or snapshot.id != task.snapshot.id:
-        task.snapshot_epoch, task.snapshot_at = task.epoch, at
-        task.snapshots[task.n] = Kept(snapshot, at)
+    task.files.committed_at = at
+    if task.files.snapshot is None or snapshot.id != task.files.snapshot.id:
+        task.files.snapshot_epoch, task.files.snapshot_at = task.leases.epoch, at
+        task.files.snapshots[task.chain.n] = Kept(snapshot, at)
     elif snapshot.git is None:
         return  # the same files, so their Git state still holds
-    task.snapshot, task.pack_bytes = snapshot, snapshot.stored_bytes or task.pack_bytes
+    task.files.snapshot, task.files.pack_bytes = snapshot, snapshot.stored_bytes or task.files.pack_bytes
     if snapshot.git is not None:
-        task.git = task.n, snapshot.git
+        task.files.git = task.chain.n, snapshot.git
 
 
 def revise(task: Task, cause: str, tools: Iterable[str | None] = (None,)) -> None:
     """Approvals of these tools lapse. None stands for all."""
-    task.revision += 1
-    task.revised |= dict.fromkeys(tools, Revision(task.revision, cause))
+    task.authority.revision += 1
+    task.authority.revised |= dict.fromkeys(tools, Revision(task.authority.revision, cause))
 
 
 def give_access_back(task: Task) -> None:
-    if task.withdrawal is not None:
-        task.withdrawal, task.recovery_wanted = None, True
+    if task.leases.withdrawal is not None:
+        task.leases.withdrawal, task.leases.recovery_wanted = None, True

@@ -25,13 +25,13 @@ class Access(Struct, frozen=True, kw_only=True):
 
 def access(provenance: Provenance, now: float) -> Iterator[Access]:
     task = provenance.task
-    if task.erasure is not None:
+    if task.life.erasure is not None:
         return
     yield _store_access(provenance, now)
-    revokes = {op.tool: op for op in task.operations.values() if op.revokes and op.state != "cancelled"}
-    outside = [name for name, contract in task.contracts.items() if contract.effect == "external"]
-    used = [op.tool for op in task.operations.values() if op.external]
-    names = dict.fromkeys([*outside, *task.reach, *used, *revokes])
+    revokes = {op.tool: op for op in task.ledger.operations.values() if op.revokes and op.state != "cancelled"}
+    outside = [name for name, contract in task.authority.contracts.items() if contract.effect == "external"]
+    used = [op.tool for op in task.ledger.operations.values() if op.external]
+    names = dict.fromkeys([*outside, *task.authority.reach, *used, *revokes])
     yield from (_tool_access(provenance, name, revokes.get(name)) for name in names if name not in routes.COMMAND_TOOLS)
     if commands := [name for name in names if name in routes.COMMAND_TOOLS]:
         reached = "all that the worker's user can" if provenance.sandbox is None else "what the sandbox lets through"
@@ -42,7 +42,7 @@ def access(provenance: Provenance, now: float) -> Iterator[Access]:
             commands=[f"deadreckon inventory {task.id}"],
             events=provenance.position(ev.ToolsLoaded),
         )
-    for job in task.jobs.values():
+    for job in task.ledger.jobs.values():
         if job.ended is None or job.ended.how == "stopped":
             yield Access(
                 subject=job.id,
@@ -56,7 +56,7 @@ def access(provenance: Provenance, now: float) -> Iterator[Access]:
 def _store_access(provenance: Provenance, now: float) -> Access:
     task, subject = provenance.task, "the task's key and store"
     events = [n for pair in provenance.withdrawals for n in pair if n is not None]
-    if (withdrawal := task.withdrawal) is None:
+    if (withdrawal := task.leases.withdrawal) is None:
         text = f"It was withdrawn, and event {events[-1]} gave it back." if events else "Its worker may use them."
         commands = [f"deadreckon stop {task.id} --all"]
         return Access(subject=subject, state="open", text=text, commands=commands, events=events)
@@ -80,7 +80,7 @@ def _tool_access(provenance: Provenance, name: str, revoke: Operation | None) ->
         state, text = "withdrawn", f"{revoke.actor} had it revoked by {revoke.id}."
         later = [
             op
-            for op in task.operations.values()
+            for op in task.ledger.operations.values()
             if op.tool == name and not op.revokes and op.state == "confirmed" and op.claimed_n > revoke.claimed_n
         ]
         if later:
@@ -88,7 +88,12 @@ def _tool_access(provenance: Provenance, name: str, revoke: Operation | None) ->
             events = [*events, *(op.claimed_n for op in later)]
     if state != "withdrawn":
         text += f" Who can revoke it: {reach.revoked_by or 'not declared'}."
-    offered = name in task.reach and reach.revoke and state == "open" and (revoke is None or revoke.state != "intended")
+    offered = (
+        name in task.authority.reach
+        and reach.revoke
+        and state == "open"
+        and (revoke is None or revoke.state != "intended")
+    )
     return Access(
         subject=f"{name} ({reach.resource})" if reach.resource else name,
         state=state,

@@ -68,7 +68,7 @@ def build(
         status=head.status,
         reason=head.reason,
         prompt=timeline.brief(task.prompt, report_changes.BRIEF_CHARS),
-        as_of=task.n,
+        as_of=task.chain.n,
         time=datetime.fromtimestamp(now, UTC),
         files=sorted(report_files.resets(provenance, compared), key=lambda reset: reset.events[-1]),
         changes=changes,
@@ -92,22 +92,22 @@ def _needs(provenance: Provenance, now: float, changes: list[Change], access: li
     items = inbox.items(task, now)
     for item in items:
         cause = _CAUSES.get(item.kind)
-        events = provenance.events_of[item.op] if item.op else provenance.position(cause) if cause else [task.n]
+        events = provenance.events_of[item.op] if item.op else provenance.position(cause) if cause else [task.chain.n]
         yield Need(
             kind=item.kind, op=item.op, text=item.text, evidence=item.evidence, commands=item.commands, events=events
         )
     asked = {item.op for item in items}
-    for op in task.open.values():
+    for op in task.ledger.open.values():
         if op.id not in asked and (need := _unattended(provenance, op)) is not None:
             yield need
     for change in changes:
         if change.standing == "exposed":
             yield Need(kind="secret", text=f"Rotate the {change.resource}. {change.text}", events=change.events)
-    if provenance.awaited is not None and task.lease is None:
+    if provenance.awaited is not None and task.leases.current is None:
         text, events = "The files of the rewind are not back yet.", [provenance.awaited.event.envelope.n]
         yield Need(kind="files", text=text, commands=[f"deadreckon resume {task.id}"], events=events)
     left = [change for change in changes if change.op and change.remains]
-    if task.withdrawal is None:
+    if task.leases.withdrawal is None:
         outlived = {op for rewind in provenance.rewinds for op in rewind.outlived}
         if left := [change for change in left if change.op in outlived]:
             yield _undecided(task, "rewind", left, [rewind.event.envelope.n for rewind in provenance.rewinds])
@@ -121,7 +121,7 @@ def _needs(provenance: Provenance, now: float, changes: list[Change], access: li
 
 
 def _undecided(task: Task, reset: str, left: list[Change], events: list[int]) -> Need:
-    ops = memory.named([task.operations[str(change.op)] for change in left])
+    ops = memory.named([task.ledger.operations[str(change.op)] for change in left])
     commands = [command for change in left if change.standing == "stands" for command in change.commands]
     text = f"The {reset} did not reverse {ops}. Keep each, or follow its route."
     return Need(kind="changes", text=text, commands=commands, events=events)
@@ -134,7 +134,7 @@ def _unattended(provenance: Provenance, op: Operation) -> Need | None:
         text = f"{op.id} ({op.title}) is still unknown. The task does not wait for it."
         command = f'deadreckon resolve {op.owner or task.id} {op.id} --as happened|not-happened --note "..."'
         return Need(kind="doubt", op=op.id, text=text, commands=[command], events=events)
-    if task.lease is None and task.setup.pool is None and (op.by_person or op.state == "unknown"):
+    if task.leases.current is None and task.setup.pool is None and (op.by_person or op.state == "unknown"):
         text = f"{op.id} ({op.title}) is {op.state}, and no worker has the task."
         return Need(kind="worker", op=op.id, text=text, commands=[f"deadreckon resume {task.id}"], events=events)
     return None
@@ -142,17 +142,17 @@ def _unattended(provenance: Provenance, op: Operation) -> Need | None:
 
 def _gaps(provenance: Provenance) -> Iterator[str]:
     task = provenance.task
-    if task.erasure is not None and isinstance(erased := task.erasure.body, ev.TaskErased):
+    if task.life.erasure is not None and isinstance(erased := task.life.erasure.body, ev.TaskErased):
         yield (
-            f"Event {task.n} erased the task. It had taken {erased.outside_actions} outside actions, "
+            f"Event {task.chain.n} erased the task. It had taken {erased.outside_actions} outside actions, "
             f"{erased.unknown} of them unknown, and the erasure reversed none."
         )
     if task.origin is not None:
         yield f"It is a fork of {task.origin.task}, whose report has that task's secrets, revokes and later actions."
-    if task.foreign is not None:
-        yield f"{task.foreign} is from a later release, and this report leaves out what it says."
-    if task.strays:
-        yield f"The log is broken after event {task.n}. What lies past the break is left out."
+    if task.chain.foreign is not None:
+        yield f"{task.chain.foreign} is from a later release, and this report leaves out what it says."
+    if task.chain.strays:
+        yield f"The log is broken after event {task.chain.n}. What lies past the break is left out."
     for n in provenance.position(ev.ChainRepaired):
         yield f"Event {n} repaired a break in the log, which may hide an action."
     for n in provenance.position(ev.TaskHeld):

@@ -39,11 +39,11 @@ class Change(Struct, frozen=True, kw_only=True):
 
 def changes(provenance: Provenance, owners: Mapping[str, Provenance]) -> Iterator[Change]:
     undos = {each.task.id: _undos(each.task) for each in (provenance, *owners.values())}
-    for op in provenance.task.operations.values():
+    for op in provenance.task.ledger.operations.values():
         if op.by_person or not op.external:
             continue
         owner = owners.get(op.owner or "")
-        theirs = owner.task.operations.get(op.id) if owner else None
+        theirs = owner.task.ledger.operations.get(op.id) if owner else None
         if owner is not None and theirs is not None and theirs.key == op.key:  # it may have been undone there since
             if change := _outside(owner, theirs, undos[owner.task.id].get(op.id)):
                 text = f"{change.text} It belongs to {op.owner}: see its events {', '.join(map(str, change.events))}."
@@ -54,7 +54,7 @@ def changes(provenance: Provenance, owners: Mapping[str, Provenance]) -> Iterato
 
 
 def _undos(task: Task) -> dict[str, Operation]:
-    return {op.undoes: op for op in task.operations.values() if op.undoes and op.state != "cancelled"}
+    return {op.undoes: op for op in task.ledger.operations.values() if op.undoes and op.state != "cancelled"}
 
 
 def _outside(provenance: Provenance, op: Operation, undo: Operation | None) -> Change | None:
@@ -130,7 +130,7 @@ def _command(provenance: Provenance, op: Operation) -> Change:
 def _action(provenance: Provenance, op: Operation, undo: Operation | None) -> Change:
     task = provenance.task
     reach = provenance.reach.get(op.tool, Reach())
-    contract = task.contracts.get(op.tool) or replace(op.attempts[-1].contract, undo=False)
+    contract = task.authority.contracts.get(op.tool) or replace(op.attempts[-1].contract, undo=False)
     standing: Standing = "stands"
     commands = []
     if op.state != "confirmed":
@@ -155,7 +155,7 @@ def _action(provenance: Provenance, op: Operation, undo: Operation | None) -> Ch
         text += f" Its undo, {undo.id}, is {undo.state}" + (f": {undo.reason}." if undo.reason else ".")
     advice = ("Find out first. If it happened: " if op.state != "confirmed" else "") + routes.advice(contract, reach)
     advice += f" Its activity is recorded in: {reach.activity_log}." if reach.activity_log else ""
-    route = routes.route(task.contracts.get(op.tool, contract), reach)
+    route = routes.route(task.authority.contracts.get(op.tool, contract), reach)
     return _change(provenance, op, standing, text, route=route, advice=advice, commands=commands, undo=undo)
 
 
@@ -163,7 +163,7 @@ def exposure(task: Task, name: str, sightings: list[Sighting]) -> Change:
     places = [
         f"the {place} of {memory.named(ops)}"
         for place in ("arguments", "output")
-        if (ops := [task.operations[op] for op in dict.fromkeys(s.op for s in sightings if s.place == place)])
+        if (ops := [task.ledger.operations[op] for op in dict.fromkeys(s.op for s in sightings if s.place == place)])
     ]
     return Change(
         op=None,

@@ -75,7 +75,7 @@ def resets(provenance: Provenance, compared: Mapping[int, Compared]) -> Iterator
             kind="rewound",
             time=header.time,
             text=f"{_rewound(rewind)} {files}",
-            folder=task.workspace_path or "",
+            folder=task.files.path or "",
             paths=[],
             more_paths=0,
             not_returned=[],
@@ -97,11 +97,11 @@ def _reset(task: Task, returned: Return, compared: Compared | None) -> Reset:
         text += f" It was missing or empty. Files and folders that it has again: {body.snapshot.entries}."
     elif saved is None and replaced:
         text += " Nothing was replaced that an earlier snapshot lacks."
-    elif saved is not None and task.snapshots[saved].expired:
+    elif saved is not None and task.files.snapshots[saved].expired:
         text += " The snapshot of what was replaced has been unpinned, and has expired."
     listed = compared or _sampled(body.changed if replaced else ())
     left_out = body.left_out if replaced else body.changed
-    kept = saved is not None and not task.snapshots[saved].expired
+    kept = saved is not None and not task.files.snapshots[saved].expired
     return Reset(
         kind="rewound" if rewind else body.action,
         time=header.time,

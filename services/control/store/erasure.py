@@ -22,12 +22,14 @@ from deadreckon.storage.store import Store
 
 
 def _tombstone(request: Erase, now: float, task: Task) -> ev.TaskErased | None:
-    if task.erasure is not None:
+    if task.life.erasure is not None:
         return None
-    ended = status.standing(task, now).status in status.FINISHED or task.stopped
-    if task.readable and (not ended or task.lease is not None or task.in_flight or task.running_jobs):
+    ended = status.standing(task, now).status in status.FINISHED or task.life.stopped
+    if task.readable and (
+        not ended or task.leases.current is not None or task.ledger.in_flight or task.ledger.running_jobs
+    ):
         raise Refused(f"{task.id} is not at rest. Stop it first, and let it end: deadreckon stop {task.id} --all")
-    outside = [op for op in task.operations.values() if op.external]
+    outside = [op for op in task.ledger.operations.values() if op.external]
     unknown = [op for op in outside if op.state in ("unknown", "attempted")]
     if unknown and not request.despite_unknowns:
         raise Refused(
@@ -61,7 +63,7 @@ async def erase(
     """`stream` is the janitor's own way to it."""
     await task.append(actor, partial(_tombstone, request, context.machine.now()))
     log, state, events = context.log, task.state, 0
-    assert state.erasure is not None
+    assert state.life.erasure is not None
     doomed, outage = context.home.keys / "erasing" / disk_names.name_of(state.id), None
     try:
         if not sharing.is_also_the_originals(context, state.id):
@@ -72,7 +74,7 @@ async def erase(
         outage = error
     async for page in log.history(state.id):
         for stored in page:
-            if stored.data != state.erasure.data:
+            if stored.data != state.life.erasure.data:
                 await log.until_answered(partial(stream.remove, stored.seq))
                 events += 1
     await context.machine.in_thread(partial(traces.erase, context.home, state.id))

@@ -14,7 +14,7 @@ import anyio
 
 from deadreckon.errors import Damaged, DeadreckonError, Refused
 from deadreckon.log.task_log import TaskLog
-from deadreckon.projections.decide import dispatch, retention
+from deadreckon.projections.decide import advance, retention
 from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import events as ev
@@ -59,7 +59,7 @@ class Cleanup:
     async def _mark(self, without: tuple[int, ...] = ()) -> None:
         # The state first, then the listing: a pack that is listed and not retired is then sure to stay.
         await self._task.refresh()
-        retired, kept = set(self._task.state.retired), retention.kept_ids(self._task.state, without)
+        retired, kept = set(self._task.state.files.retired), retention.kept_ids(self._task.state, without)
         await self._do(partial(self._repository.refresh_index, retired, thorough=True))
         await self._do(self._marks.add, kept)
 
@@ -67,7 +67,7 @@ class Cleanup:
         state = self._task.state
         if not state.readable:
             raise Refused(f"the log of {state.id} cannot be read, so nobody knows what it needs. See: deadreckon show")
-        if state.hold is not None:  # what looks like an orphan may be the only record of its lost work
+        if state.chain.hold is not None:  # what looks like an orphan may be the only record of its lost work
             return Cleaned(state.id, suspended=True)
         if sharing.is_also_the_originals(self._context, state.id):
             raise Refused(sharing.explanation(self._context, state.id))
@@ -76,7 +76,7 @@ class Cleanup:
             return self._estimate(plan)
         event = await self._task.append(ACTOR, partial(self._announcement, plan))
         await self._do(remove_litter, self._repository.store, state.id, self._now)
-        if event is None and not state.retired and not plan.damage:
+        if event is None and not state.files.retired and not plan.damage:
             return Cleaned(state.id, stored_bytes=self._repository.stored_bytes)
         started = event.body if event and isinstance(event.body, ev.CleanupStarted) else ev.CleanupStarted()
         return await self._finish(started, plan)
@@ -99,19 +99,21 @@ class Cleanup:
             damage.append(f"{missing} objects that snapshots need are missing")
         # A damaged pack is retired too, so that the next checkpoint stores its contents anew.
         packs = dict.fromkeys([*damaged, *upkeep.wasteful_packs(repository, live, self._old)])
-        fresh = [pack for pack in packs if pack not in state.retired][: limits.CLEANUP_OBJECTS]
-        epoch, referenced = state.epoch, await referenced_blobs(self._context, state.id)
+        fresh = [pack for pack in packs if pack not in state.files.retired][: limits.CLEANUP_OBJECTS]
+        epoch, referenced = state.leases.epoch, await referenced_blobs(self._context, state.id)
         if request.scrub:
             unreadable = await self._do(
                 lambda: [blob for blob in sorted(referenced) if not repository.opens_blob(blob)]
             )
             damage += [f"blob {blob} is missing or damaged" for blob in unreadable]
-        orphans = await self._do(self._orphans, referenced) if state.lease is None and state.exchange_over else {}
+        orphans = (
+            await self._do(self._orphans, referenced) if state.leases.current is None and state.life.is_over else {}
+        )
         return _Plan(expiring, tuple(fresh), orphans, epoch, tree.sample(damage))
 
     def _estimate(self, plan: _Plan) -> Cleaned:
         repository = self._repository
-        going = (self._task.state.retired | set(plan.packs)) & repository.listed.keys()
+        going = (self._task.state.files.retired | set(plan.packs)) & repository.listed.keys()
         places = (repository.index[object_id] for object_id in self._marks.objects & repository.index.keys())
         moved = sum(place.length for place in places if place.pack in going)
         freed = sum(repository.listed[pack].size for pack in going) - moved
@@ -122,14 +124,14 @@ class Cleanup:
     def _announcement(self, plan: _Plan, state: Task) -> ev.CleanupStarted | None:
         still = set(retention.expiring(state, self._request.retention, self._now))  # a pin may have come meanwhile
         # Only a worker, with the agent that it asks, stores blobs.
-        blobs = tuple(plan.blobs) if state.lease is None and state.epoch == plan.epoch else ()
+        blobs = tuple(plan.blobs) if state.leases.current is None and state.leases.epoch == plan.epoch else ()
         event = ev.CleanupStarted(tuple(n for n in plan.expiring if n in still), plan.packs, blobs)
         return event if event != ev.CleanupStarted() else None
 
     async def _retire_damaged(self) -> None:
         """With a tree unreadable nothing can be removed, but later checkpoints must stop relying on the damage."""
         damaged = await self._do(upkeep.damaged_packs, self._repository, self._repository.index)
-        packs = tuple(pack for pack in damaged if pack not in self._task.state.retired)[: limits.CLEANUP_OBJECTS]
+        packs = tuple(pack for pack in damaged if pack not in self._task.state.files.retired)[: limits.CLEANUP_OBJECTS]
         await self._task.append(ACTOR, lambda _: ev.CleanupStarted(packs=packs) if packs else None)
 
     async def _finish(self, started: ev.CleanupStarted, plan: _Plan) -> Cleaned:
@@ -145,7 +147,7 @@ class Cleanup:
         gone = tuple(sorted({*removable, *(repository.retired - repository.listed.keys())}))
 
         def finish(state: Task) -> ev.CleanupFinished:
-            dormant = state.lease is None and dispatch.is_dormant(state, self._context.machine.now())
+            dormant = state.leases.current is None and advance.is_dormant(state, self._context.machine.now())
             return ev.CleanupFinished(gone[: 2 * limits.CLEANUP_OBJECTS], freed, stored, damage, dormant)
 
         await self._task.append(ACTOR, finish)

@@ -87,7 +87,7 @@ class Commands:
 
     async def _watch(self, process: subprocess.Popen[bytes], call: Call, stem: Path, timeout: float) -> str | None:
         """Wait for the command, or return why it must be ended."""
-        started, op = anyio.current_time(), self._lease.state.operations[call.op]
+        started, op = anyio.current_time(), self._lease.state.ledger.operations[call.op]
         while process.poll() is None:
             waited = anyio.current_time() - started
             if waited >= timeout:
@@ -103,14 +103,14 @@ class Commands:
 
     async def _start_job(self, call: Call, command: str) -> str:
         lease = self._lease
-        if len(lease.state.running_jobs) >= limits.JOBS_PER_TASK:
+        if len(lease.state.ledger.running_jobs) >= limits.JOBS_PER_TASK:
             raise Rejected(f"{limits.JOBS_PER_TASK} jobs are running, which is the limit. Stop one first.")
-        job_id = f"job-{len(lease.state.jobs) + 1}"
+        job_id = f"job-{len(lease.state.ledger.jobs) + 1}"
         started = ev.JobStarted(job_id, call.op, lease.context.home.host, shorten(command))
         # Recorded first, so that no job can run that a stop does not know of.
-        if not await lease.decide(lambda state: None if state.operations[call.op].halted else started):
+        if not await lease.decide(lambda state: None if state.ledger.operations[call.op].halted else started):
             raise Rejected("the task was stopped")
-        owner = process_cleanup.job_owner(lease.state, lease.state.jobs[job_id])
+        owner = process_cleanup.job_owner(lease.state, lease.state.ledger.jobs[job_id])
         process = self._spawn(command, lease.spool / job_id, owner, is_job=True).command
         # Until its tag can be seen, whoever tends jobs would take it for lost.
         while process.poll() is None and not await self._machine.in_thread(partial(processes.owned, owner)):
@@ -118,9 +118,9 @@ class Commands:
         return f"Started {job_id}."
 
     def _job(self, job: str) -> Job:
-        if job not in self._lease.state.jobs:
-            raise Rejected(f"there is no {job}; there are: {', '.join(self._lease.state.jobs) or 'none'}")
-        return self._lease.state.jobs[job]
+        if job not in self._lease.state.ledger.jobs:
+            raise Rejected(f"there is no {job}; there are: {', '.join(self._lease.state.ledger.jobs) or 'none'}")
+        return self._lease.state.ledger.jobs[job]
 
     def tools(self) -> list[Tool[..., Any]]:
         lease, jail = self._lease, self._jail

@@ -17,15 +17,15 @@ from deadreckon.storage import locations
 
 def files_are_lost(context: Context, task: Task) -> bool:
     """Whether the task's folder on this host is missing, emptied or half restored."""
-    if task.snapshot is None or task.workspace_path is None or task.withdrawal is not None:
+    if task.files.snapshot is None or task.files.path is None or task.leases.withdrawal is not None:
         return False
-    folder = Path(task.workspace_path)
+    folder = Path(task.files.path)
     marker = markers.read(context.home, folder)
     if marker is not None and marker.task != task.id:
         return False
     store = None if locations.is_s3(context.store_location) else Path(context.store_location)
     vacant = markers.is_vacant(folder, markers.private_paths(folder, context.home.path, store))
-    return (vacant and (task.snapshot.entries > 0 or task.snapshot.git_only or not folder.exists())) or (
+    return (vacant and (task.files.snapshot.entries > 0 or task.files.snapshot.git_only or not folder.exists())) or (
         marker is not None and marker.restoring
     )
 
@@ -35,7 +35,12 @@ def _is_unfinished(context: Context, task: Task) -> bool:
     if standing == "stopped":
         return False
     # A run that died before it printed its result, or whose files are gone, has not delivered.
-    return standing == "failed" or standing not in status.FINISHED or not task.released or files_are_lost(context, task)
+    return (
+        standing == "failed"
+        or standing not in status.FINISHED
+        or not task.leases.released
+        or files_are_lost(context, task)
+    )
 
 
 async def by_id(client: ControlClient, task_id: str, prompt: str, *, new: bool) -> Task | None:

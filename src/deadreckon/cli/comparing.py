@@ -58,7 +58,7 @@ async def changes(
     client: ControlClient, task: Task, start: int | None, end: int | None, with_patch: bool, window: slice = slice(None)
 ) -> tuple[list[dict[str, Any]], int]:
     """The paths in this window of those that differ, and how many differ in all."""
-    first = next((n for n, kept in task.snapshots.items() if not kept.expired and not kept.saved), None)
+    first = next((n for n, kept in task.files.snapshots.items() if not kept.expired and not kept.saved), None)
     snapshots = snapshot_at(task, start or first), snapshot_at(task, end)
     if any(snapshot.git_only for snapshot in snapshots):
         raise Refused(f"{task.id} had snapshots disabled at that point. Restore both points, and compare the folders.")

@@ -39,7 +39,7 @@ async def _send(
         print_json({"id": task_id, "status": standing.status, "changed": reply.changed, "n": reply.n})
     else:
         print_text(line)
-    if not resumes and task.lease is None and (standing.status == "waiting" or status.is_busy(task, now)):
+    if not resumes and task.leases.current is None and (standing.status == "waiting" or status.is_busy(task, now)):
         pool = task.setup.pool
         taken = f"A worker of the pool {pool} will take it. To watch" if pool else "No worker has it. To go on"
         resume = f"{taken}: deadreckon resume {task_id}"
@@ -47,24 +47,24 @@ async def _send(
 
 
 def _still_ending(task: Task) -> bool:
-    commands = [op for op in task.in_flight if op.halted and op.attempts[-1].contract.repeatable]
-    return bool(commands) or any(job.stop_requested for job in task.running_jobs)
+    commands = [op for op in task.ledger.in_flight if op.halted and op.attempts[-1].contract.repeatable]
+    return bool(commands) or any(job.stop_requested for job in task.ledger.running_jobs)
 
 
 async def stop(client: ControlClient, task_id: str, scope: str, job: str | None, note: str, as_json: bool) -> int:
     before = await client.task(task_id)
-    in_flight = before.in_flight if scope != "job" else []
-    jobs_before = before.running_jobs
+    in_flight = before.ledger.in_flight if scope != "job" else []
+    jobs_before = before.ledger.running_jobs
     await client.command(Stop, task_id, scope=scope, job=job, note=note)
     async with client.context.log.following(task_id), client.context.log.open(task_id) as live:
         task = live.state
         await client.review(task)
         with anyio.move_on_after(_STOP_SECONDS):
             await live.until(lambda state: not _still_ending(state))
-    in_flight += [op for op in task.in_flight if op.halted and op not in in_flight]
+    in_flight += [op for op in task.ledger.in_flight if op.halted and op not in in_flight]
     standing = status.standing(task, client.context.machine.now())
     ended = [summary.of_job(job) for job in jobs_before if job.ended is not None]
-    running = [summary.of_job(job) for job in task.running_jobs]
+    running = [summary.of_job(job) for job in task.ledger.running_jobs]
     operations = [summary.of_operation(op) for op in in_flight]
     access = summary.of_access(task, client.context.machine.now())
     if as_json:

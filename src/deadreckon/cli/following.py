@@ -47,7 +47,7 @@ class Follower:
     def __init__(self, context: Context, task: TaskLog) -> None:
         self._context, self._task = context, task
         self._mid_line = False
-        self._snapshot = task.state.snapshot
+        self._snapshot = task.state.files.snapshot
         self.streamed_turn = 0
 
     @property
@@ -107,14 +107,16 @@ class Follower:
         """Return when the task has ended or needs a person, or would keep us for more than `wait` seconds."""
         state, since, waiting_for, counted_at = self._task.state, 0.0, None, float("-inf")
         while True:
-            seen, now = state.seq, self._context.machine.now()
+            seen, now = state.chain.seq, self._context.machine.now()
             standing, busy = status.standing(state, now), status.is_busy(state, now)
             at_rest = standing.status not in ("running", "waiting") or standing.waits_for in (
                 "upgrade",
                 "message",
                 "program",
             )
-            if not busy and (at_rest or state.paused or (state.setup.own_loop and not state.setup.tools)):
+            if not busy and (
+                at_rest or state.life.stage == "paused" or (state.setup.own_loop and not state.setup.tools)
+            ):
                 return
             if (cause := self._cause(standing, busy, now)) != waiting_for:
                 since, waiting_for = now, cause
@@ -133,8 +135,8 @@ class Follower:
     def _cause(self, standing: Standing, busy: bool, now: float) -> str | None:
         """What we wait for, if it is not plain work."""
         state = self._task.state
-        if state.stall is not None:
-            return "store" if state.stall.phase == "store" else "worker"
-        if busy and (state.lease is None or reconciliation.decide(state, now) is not None):
+        if state.leases.stall is not None:
+            return "store" if state.leases.stall.phase == "store" else "worker"
+        if busy and (state.leases.current is None or reconciliation.decide(state, now) is not None):
             return "worker"
         return standing.waits_for

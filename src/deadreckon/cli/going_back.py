@@ -41,7 +41,7 @@ class _Step(NamedTuple):
 
 def _may_outlast_its_undo(task: Task, op: Operation) -> bool:
     """A tool's undo answers for one receipt, and a person's for every duplicate."""
-    irreversible = task.reach.get(op.tool, Reach()).reversible is False
+    irreversible = task.authority.reach.get(op.tool, Reach()).reversible is False
     return irreversible or (op.duplicates > 0 and op.undone_by != BY_HAND)
 
 
@@ -79,12 +79,12 @@ def fork(
             folder = str(setups.workspace_folder(workspace, client.context.home.path))
             if os.path.exists(folder) and os.listdir(folder) and new_id not in await client.ids():
                 raise Refused(f"{folder} is not empty. Name a new or empty folder for the fork.")
-        position, masked = at or parent.n, client.context.log.mask.value(note)
+        position, masked = at or parent.chain.n, client.context.log.mask.value(note)
         spec = model and anchored_model(model)
         request = Fork(task_id, position, check_id(new_id), folder, masked, client.context.named_store, spec)
         await client.ask_control(request, type(None))
         parent = await client.task(task_id)
-        if parent.lease is not None or any(op.state == "intended" for op in parent.open.values()):
+        if parent.leases.current is not None or any(op.state == "intended" for op in parent.ledger.open.values()):
             inform(f"{task_id} may go on acting, and {new_id} will not hear of it. To prevent that, stop {task_id}.")
         return _Step(new_id, f"forked from {task_id} at event {position}", _standing(parent, position))
 
@@ -101,7 +101,7 @@ def _go_back(
         for action in step.standing:
             lines += [f"  {' '.join(action.text.split())}", *([f"    {action.undo}"] if action.undo else [])]
         (inform if as_json or then_resume else print_text)("\n".join(lines))
-        if (snapshot := (await client.task(step.task_id)).snapshot) is not None and snapshot.git_only:
+        if (snapshot := (await client.task(step.task_id)).files.snapshot) is not None and snapshot.git_only:
             inform("That point has no snapshot. Git rebuilds it without ignored files, stashes or other branches.")
         return step.task_id, 0 if then_resume else await _bring_files_back(client, step, as_json)
 
@@ -118,11 +118,11 @@ async def _bring_files_back(client: ControlClient, step: _Step, as_json: bool) -
         print_json(asdict(summary) | {"still_standing": step.standing})
     for item in summary.inbox:
         inform(views.inbox_item(item))
-    if task.recovery_wanted:
+    if task.leases.recovery_wanted:
         inform(f"{views.headline(summary)}\nIts files may not be back yet. To go on: deadreckon resume {task.id}")
         return running.EXIT_STATUS.get(summary.status) or running.NOT_FINISHED
-    if task.workspace_path is not None:
-        inform(f"Its files are in {task.workspace_path}.")
-    resume = "" if task.answer else f"deadreckon resume {task.id}, or "
+    if task.files.path is not None:
+        inform(f"Its files are in {task.files.path}.")
+    resume = "" if task.life.answer else f"deadreckon resume {task.id}, or "
     inform(f"To go on: {resume}deadreckon send {task.id} TEXT --resume")
     return 0

@@ -80,14 +80,16 @@ def of_settings(flags: dict[str, Any]) -> Inventory:
 async def of_task(client: ControlClient, task_id: str) -> Inventory:
     provenance, context = await reporting.follow(client, task_id), client.context
     task, found = provenance.task, []
-    if task.erasure is not None:
+    if task.life.erasure is not None:
         raise Refused(f"{task_id} was erased, and its inventory with it. What is left: deadreckon report {task_id}")
     caveats = await reporting.search_large_values(client, provenance)
     caveats.append("The log does not record secrets' names, accounts or addresses. Those are from this machine, now.")
-    if task.definitions is None:
+    if task.authority.definitions is None:
         caveats.append("No worker has loaded its tools yet, so none is listed.")
-    if task.setup.pool is not None or (task.last_worker and host_of(task.last_worker) != context.home.host):
+    if task.setup.pool is not None or (
+        task.leases.last_worker and host_of(task.leases.last_worker) != context.home.host
+    ):
         caveats.append("Its worker has settings of its own. For its accounts and sandbox, run `inventory` there.")
     elif task.setup.has_workspace:
-        found = _accounts(context.settings, provenance.sandbox, task.workspace_path)
+        found = _accounts(context.settings, provenance.sandbox, task.files.path)
     return inventory.of_task(provenance, _surroundings(context.settings, task.setup.model, found), BUILT_IN, caveats)

@@ -42,7 +42,7 @@ async def show(client: ControlClient, task_id: str, as_json: bool) -> None:
         print_json(shown)
         return
     print_text(views.details(shown))
-    if task.setup.pool is None and task.lease is None and shown.status == "waiting" and task.readable:
+    if task.setup.pool is None and task.leases.current is None and shown.status == "waiting" and task.readable:
         print_text(f"\nGo on with: deadreckon resume {task.id}")
 
 
@@ -51,19 +51,19 @@ async def events(client: ControlClient, task_id: str, follow: bool, as_json: boo
     await client.task(task_id)
     async with log.following(task_id), log.open(task_id) as live:
         while True:
-            async for page in log.history(task_id, replayed.seq):
+            async for page in log.history(task_id, replayed.chain.seq):
                 for stored in page:
                     if (event := chain.accept(replayed, stored.seq, stored.data)) is None:
-                        inform(f"stream message {stored.seq} is a stray: {replayed.strays[-1].reason}")
+                        inform(f"stream message {stored.seq} is a stray: {replayed.chain.strays[-1].reason}")
                     elif as_json:
                         print_bytes(event.data.replace(b"\n", b" ") + b"\n")
                     else:
                         print_text(f"{event.envelope.time.astimezone():%H:%M:%S} {views.event_line(replayed, event)}")
             ended = status.standing(replayed, client.context.machine.now()).status in status.FINISHED
-            if not follow or (ended and replayed.lease is None):
+            if not follow or (ended and replayed.leases.current is None):
                 return
-            await live.changed(replayed.seq, _CLOSING_SECONDS if ended else None)
-            if ended and live.state.seq == replayed.seq and not replayed.in_flight:
+            await live.changed(replayed.chain.seq, _CLOSING_SECONDS if ended else None)
+            if ended and live.state.chain.seq == replayed.chain.seq and not replayed.ledger.in_flight:
                 return
 
 
@@ -79,7 +79,7 @@ async def inbox(client: ControlClient, as_json: bool) -> None:
 
 
 async def result(client: ControlClient, task_id: str, op_id: str, as_json: bool) -> None:
-    op = (await client.task(task_id)).operations.get(op_id)
+    op = (await client.task(task_id)).ledger.operations.get(op_id)
     if op is None or (payload := op.receipt or op.printed) is None:
         raise NotFound(f"{task_id} has no result for {op_id}. See its operations with: deadreckon show {task_id}")
     if as_json:

@@ -42,7 +42,7 @@ def _compare(before: str | None, after: str, repository: Repository) -> Compared
 
 def _comparison(provenance: Provenance, returned: Return) -> Callable[[Repository], Compared] | None:
     """None where the store has no two sides to compare."""
-    before = provenance.task.snapshots[returned.saved].snapshot.id if returned.saved else None
+    before = provenance.task.files.snapshots[returned.saved].snapshot.id if returned.saved else None
     if returned.body.snapshot.git_only or (before is None and not returned.found_vacant):
         return None
     return partial(_compare, before, returned.body.snapshot.id)
@@ -78,7 +78,7 @@ async def build(client: ControlClient, task_id: str) -> Report:
             except DeadreckonError as error:
                 caveats.append(f"For event {n} only the paths that the log names are listed: {error}")
     owners = {}
-    for owner in sorted({op.owner for op in provenance.task.operations.values() if op.owner}):
+    for owner in sorted({op.owner for op in provenance.task.ledger.operations.values() if op.owner}):
         with suppress(NotFound):
             owners[owner] = await follow(client, owner)
     return assembly.build(provenance, client.context.machine.now(), compared, owners, caveats)

@@ -28,15 +28,15 @@ from deadreckon.storage.repository import Repository
 
 
 def snapshot_at(task: Task, at: int | None) -> Snapshot:
-    if at is not None and at > task.n:
-        raise NotFound(f"{task.id} has {counted(task.n, 'event')}, so there is no event {at}")
-    if (position := task.snapshot_position(task.n + 1 if at is None else at)) is None:
-        first = f" until event {next(iter(task.snapshots))}" if task.snapshots else ""
+    if at is not None and at > task.chain.n:
+        raise NotFound(f"{task.id} has {counted(task.chain.n, 'event')}, so there is no event {at}")
+    if (position := task.files.snapshot_position(task.chain.n + 1 if at is None else at)) is None:
+        first = f" until event {next(iter(task.files.snapshots))}" if task.files.snapshots else ""
         raise NotFound(f"{task.id} has no snapshot{first}")
-    if task.snapshots[position].expired:
-        later = next(n for n, kept in task.snapshots.items() if n > position and not kept.expired)
+    if task.files.snapshots[position].expired:
+        later = next(n for n, kept in task.files.snapshots.items() if n > position and not kept.expired)
         raise NotFound(f"{task.id}: the snapshot of event {position} has expired. The next that is kept is at {later}.")
-    return task.snapshots[position].snapshot
+    return task.files.snapshots[position].snapshot
 
 
 def _is_archive(target: Path) -> bool:
@@ -85,7 +85,7 @@ async def restore_files(client: ControlClient, task_id: str, given: str, at: int
         inform(f"not restored: {line}")
     for line in snapshot.unstable:
         inform(f"was changing while it was read: {line}")
-    original, detached = snapshot.copied_from or task.workspace_path, []
+    original, detached = snapshot.copied_from or task.files.path, []
     if original not in (None, str(target)):
         inform(f"These files were made at {original}. Any that still hold that path work only there.")
     if original is not None and not _is_archive(target):

@@ -69,7 +69,7 @@ def run(prompt: str, task_id: str | None, source: str | None, new: bool, flags: 
             if task is not None:
                 if (public := choosing.place(setup)[1]) not in (None, choosing.place(task.setup)[1]):
                     raise UsageError(f"{task.id} was not started with --from {public}. Choose another id.")
-                login = {"source": setup.source} if setup.source and task.snapshot is None else {}
+                login = {"source": setup.source} if setup.source and task.files.snapshot is None else {}
                 return await _attach(client, task, _restated(settings, task) | by_flags | login, flags.files)
             _check_hosting(settings, setup)
             setups.check_new(setup)
@@ -125,7 +125,7 @@ def _check_hosting(settings: Settings, setup: Setup) -> None:
 async def _attach(client: ControlClient, task: Task, changes: dict[str, Any], files: FilesChoice | None) -> str:
     now = client.context.machine.now()
     standing = status.standing(task, now).status
-    if task.erasure is not None:
+    if task.life.erasure is not None:
         raise Refused(f"{task.id} was erased. Choose another id.")
     setup, changes = changed(task.setup, changes, client.context.settings)
     _check_hosting(client.context.settings, setup)
@@ -135,18 +135,23 @@ async def _attach(client: ControlClient, task: Task, changes: dict[str, Any], fi
     lost = setup.pool is None and (
         choosing.files_are_lost(client.context, task) or setup.workspace != task.setup.workspace
     )
-    if setup.pool is None and not finished and task.answer is None and not setup.own_loop:
+    if setup.pool is None and not finished and task.life.answer is None and not setup.own_loop:
         providers.check(setup)
     if not task.readable:
         return task.id
-    if task.lease is not None and not finished and standing != "failed":
+    if task.leases.current is not None and not finished and standing != "failed":
         inform(f"{task.id}: attached; a worker has it")
-        wanted = setup != task.setup or files is not None or standing == "needs_decision" or task.paused
+        wanted = setup != task.setup or files is not None or standing == "needs_decision" or task.life.stage == "paused"
     elif finished:
         inform(f"{task.id}: attached; it was already finished" + (", and its files are being restored" if lost else ""))
-        wanted = lost or setup != task.setup or bool(task.open) or (task.lease is None and not task.released)
+        wanted = (
+            lost
+            or setup != task.setup
+            or bool(task.ledger.open)
+            or (task.leases.current is None and not task.leases.released)
+        )
     else:
-        inform(f"{task.id}: resumed after {counted(task.turns, 'turn')}")
+        inform(f"{task.id}: resumed after {counted(task.memory.turns, 'turn')}")
         wanted = True
     if wanted:
         await client.command(Resume, task.id, changes=changes, files=files)
@@ -169,7 +174,7 @@ def _execute(
             return await (_detach(client, task_id, flags) if flags.detach else _host(client, task_id, flags, hosted))
 
     def outside_calls(task: Task) -> list[Operation]:
-        return [op for op in task.in_flight if op.external and not op.attempts[-1].contract.repeatable]
+        return [op for op in task.ledger.in_flight if op.external and not op.attempts[-1].contract.repeatable]
 
     async def let_calls_finish() -> None:
         for executor, task in hosted:
@@ -180,7 +185,9 @@ def _execute(
                     await task.until(lambda state: not outside_calls(state))
 
     def interrupted() -> int:
-        cut_off = [op for _, task in hosted for op in task.state.open.values() if op.external and op.told is None]
+        cut_off = [
+            op for _, task in hosted for op in task.state.ledger.open.values() if op.external and op.told is None
+        ]
         doubt = f" The outcome of {memory.named(cut_off)} is unknown for now." if cut_off else ""
         again = f"deadreckon resume {task_id}" if task_id else "the same command"
         inform(f"\nInterrupted.{doubt} To go on: {again}")
@@ -229,7 +236,9 @@ async def hosting(
 async def _host(client: ControlClient, task_id: str, flags: Flags, hosted: list[tuple[Executor, TaskLog]]) -> int:
     # The lease is given back only after the report, so that a run that dies now is attached to and not repeated.
     async with hosting(client, task_id, hosted) as follower:
-        return await _report(client, follower.task, flags.as_json, seen=follower.streamed_turn == follower.task.turns)
+        return await _report(
+            client, follower.task, flags.as_json, seen=follower.streamed_turn == follower.task.memory.turns
+        )
 
 
 async def _report(client: ControlClient, task: Task, as_json: bool, *, seen: bool) -> int:
@@ -239,10 +248,10 @@ async def _report(client: ControlClient, task: Task, as_json: bool, *, seen: boo
     elif summary.answer and not (seen and terminal.results().isatty() and sys.stderr.isatty()):
         terminal.print_text(summary.answer)
     needs = [item for item in summary.inbox if item.kind not in ("failure", "unattended")]
-    inform(f"{task.id}: {summary.status}" if needs and task.failure is None else views.headline(summary))
+    inform(f"{task.id}: {summary.status}" if needs and task.life.failure is None else views.headline(summary))
     for item in needs:
         inform(views.inbox_item(item))
-    for job in task.running_jobs:
+    for job in task.ledger.running_jobs:
         inform(f"{job.id} is still running. To end it: deadreckon stop {task.id} --job {job.id}")
     if task.setup.own_loop and summary.status in ("failed", "waiting", "running"):
         inform(f"Nothing is lost. To go on, {views.run_again(task)}")
@@ -250,6 +259,6 @@ async def _report(client: ControlClient, task: Task, as_json: bool, *, seen: boo
         inform(f"To continue it: deadreckon send {task.id} TEXT --resume")
     elif summary.status in ("failed", "waiting", "running") and "deadreckon resume" not in (summary.reason or ""):
         inform(f"Nothing is lost. To go on: deadreckon resume {task.id}")
-    if task.foreign or (task.stall is not None and task.stall.phase == "store"):
+    if task.chain.foreign or (task.leases.stall is not None and task.leases.stall.phase == "store"):
         return 1
     return EXIT_STATUS.get(summary.status, NOT_FINISHED)

@@ -118,7 +118,7 @@ class ControlClient:
                         yield task_id, body
 
     async def summary(self, task: Task) -> summary.Summary:
-        answer = await self.context.unpack(task.id, task.answer, "read") if task.answer is not None else None
+        answer = await self.context.unpack(task.id, task.life.answer, "read") if task.life.answer is not None else None
         return summary.summarize(task, self.context.machine.now(), answer)
 
     async def ask_control(self, request: ControlRequest, result: type[T]) -> T:

@@ -86,7 +86,7 @@ async def submit(engine: Engine, task_id: str, prompt: str, chosen: dict[str, An
             await client.command(Submit, task_id, prompt=prompt, setup=setup)
         except Refused:
             return await submit(engine, task_id, prompt, chosen)
-    elif state.readable and (state.lease is None or changes):
+    elif state.readable and (state.leases.current is None or changes):
         await client.command(Resume, task_id, changes=changes)
     return await host(engine, task_id)
 
@@ -113,10 +113,10 @@ async def _host(engine: Engine, task_id: str) -> None:
                 await workers.start(service.run)
             state, now = task.state, context.machine.now
             while True:
-                seen = state.seq
+                seen = state.chain.seq
                 if _rests(state, now()) and status.standing(state, now()).status in status.FINISHED:
                     await task.refresh()
-                    if state.seq == seen and not state.running_jobs:
+                    if state.chain.seq == seen and not state.ledger.running_jobs:
                         return engine.hosted.discard(task_id)
                 await task.changed(seen, _POLL_SECONDS, status.may_have_halted)
     except DeadreckonError as error:
@@ -140,18 +140,18 @@ class Cursor:
         context, replayed, live = self._engine.context, self._replayed, self._live
         while True:
             events = []
-            async for page in context.log.history(replayed.id, replayed.seq):
+            async for page in context.log.history(replayed.id, replayed.chain.seq):
                 accepted = (chain.accept(replayed, stored.seq, stored.data) for stored in page)
                 heads = [event.envelope for event in accepted if event is not None and event.envelope.n > after]
                 events += [Event(e.task, e.n, e.type, e.time, e.actor, msgspec.json.decode(e.body)) for e in heads]
                 if events:
                     return events
-            while live.state.seq <= replayed.seq:
+            while live.state.chain.seq <= replayed.chain.seq:
                 now = context.machine.now()
-                unserved = replayed.lease is None and status.is_busy(replayed, now)
+                unserved = replayed.leases.current is None and status.is_busy(replayed, now)
                 if _rests(replayed, now) or (unserved and now - replayed.updated_at > max(3.0, context.settings.wait)):
                     return []
-                await live.changed(replayed.seq, _POLL_SECONDS)
+                await live.changed(replayed.chain.seq, _POLL_SECONDS)
 
 
 async def show(engine: Engine, task_id: str) -> Summary:

@@ -147,7 +147,7 @@ class Api:
 
     async def _report(self, task: Task) -> object:
         """A report reads all of its task's events, so the last one stands for a while, unless that task moves."""
-        if (key := (task.id, task.seq)) != self._report_of or self._now() > self._report_until:
+        if (key := (task.id, task.chain.seq)) != self._report_of or self._now() > self._report_until:
             self._last_report = await details.report(self._client, task)
             self._report_of, self._report_until = key, self._now() + _REPORT_SECONDS
         return self._last_report

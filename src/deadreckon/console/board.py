@@ -39,10 +39,12 @@ class Row(Struct, frozen=True):
 
 def row(task: Task, now: float) -> Row:
     standing = status.standing(task, now)
-    running = [Activity(op.id, op.title, timeline.brief(op.args)) for op in task.in_flight]
-    running += [Activity(job.id, "job", timeline.brief(Payload(job.command))) for job in task.running_jobs]
+    running = [Activity(op.id, op.title, timeline.brief(op.args)) for op in task.ledger.in_flight]
+    running += [Activity(job.id, "job", timeline.brief(Payload(job.command))) for job in task.ledger.running_jobs]
     prompt = timeline.brief(task.prompt, 300)
-    return Row(task.id, standing.status, standing.reason, prompt, task.turns, task.created_at, task.updated_at, running)
+    return Row(
+        task.id, standing.status, standing.reason, prompt, task.memory.turns, task.created_at, task.updated_at, running
+    )
 
 
 class Board:
@@ -113,7 +115,7 @@ class Board:
         self._settled.pop(task.id, None)
         now = self._now()
         shown = row(task, now)
-        if shown.status in status.FINISHED and not (shown.running or task.unsettled or inbox.items(task, now)):
+        if shown.status in status.FINISHED and not (shown.running or task.ledger.unsettled or inbox.items(task, now)):
             self._settled[task.id] = shown
         else:
             self._open[task.id] = task
@@ -127,6 +129,8 @@ class Board:
         own = {(task.id, item.op) for task, item in items}
         # A fork repeats its parent's question, and one answer serves both.
         items = [
-            (task, item) for task, item in items if not (item.op and (task.operations[item.op].owner, item.op) in own)
+            (task, item)
+            for task, item in items
+            if not (item.op and (task.ledger.operations[item.op].owner, item.op) in own)
         ]
         return sorted(items, key=lambda pair: (listing.asked_at(*pair), pair[0].id))

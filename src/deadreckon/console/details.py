@@ -31,7 +31,9 @@ def _arguments(args: Payload) -> list[tuple[str | None, str]]:
 
 def resume_command(task: Task, now: float) -> str | None:
     """If the task will not go on by itself."""
-    unattended = task.readable and (status.is_unattended(task, now) or (task.paused and task.lease is not None))
+    unattended = task.readable and (
+        status.is_unattended(task, now) or (task.life.stage == "paused" and task.leases.current is not None)
+    )
     return next(iter(inbox.commands_to_go_on(task)), None) if unattended else None
 
 
@@ -39,11 +41,11 @@ def head(task: Task, now: float) -> dict[str, Any]:
     access, items = summary.of_access(task, now), inbox.items(task, now)
     return {
         "row": board.row(task, now),
-        "answer": _text(task.answer) if task.answer else None,
+        "answer": _text(task.life.answer) if task.life.answer else None,
         "model": task.setup.model,
         "owner": task.owner,
         "pool": task.setup.pool,
-        "tokens": {"input": task.spent.input_tokens, "output": task.spent.output_tokens},
+        "tokens": {"input": task.memory.spent.input_tokens, "output": task.memory.spent.output_tokens},
         "withdrawn": access.text if access.withdrawn else None,
         "resume": None if any(item.kind == "unattended" for item in items) else resume_command(task, now),
         "inbox": [questions.card(task, item, now) for item in items[: limits.CONSOLE_ROWS]],
@@ -55,7 +57,7 @@ def _entry(task: Task, entry: Said | memory.Turn) -> dict[str, Any]:
         return {"role": "user" if entry.by_person else "deadreckon", "text": _text(entry.content), "calls": []}
     calls = []
     for intent, result in zip(entry.reply.intents, entry.results, strict=True):
-        op = task.operations[intent.op]
+        op = task.ledger.operations[intent.op]
         told = None if op.told is None else _text(Payload(result.text))
         calls.append({"op": op.id, "tool": op.title, "state": op.state, "args": _arguments(intent.args), "told": told})
     return {"role": "model", "turn": entry.reply.turn, "text": _text(entry.reply.text), "calls": calls}
@@ -63,16 +65,16 @@ def _entry(task: Task, entry: Said | memory.Turn) -> dict[str, Any]:
 
 def transcript(task: Task, end: int | None) -> dict[str, Any]:
     """The prompt, all of memory, and what the model has yet to read. A compaction hides nothing here."""
-    size, remembered = limits.CONSOLE_TURNS, len(task.memory)
-    total = 1 + remembered + len(task.unread)
+    size, remembered = limits.CONSOLE_TURNS, len(task.memory.entries)
+    total = 1 + remembered + len(task.memory.unread)
     shown = paging.window(total, end, size)
     start, stop = max(0, shown.start - 1), shown.stop - 1
     entries: list[Said | memory.Turn] = [Said(1, task.prompt, by_person=True)] if shown.start == 0 else []
     entries += memory.entries(task, start, stop)
-    entries += task.unread[max(0, start - remembered) : max(0, stop - remembered)]
+    entries += task.memory.unread[max(0, start - remembered) : max(0, stop - remembered)]
     rows = [_entry(task, entry) for entry in entries]
-    if task.compaction is not None and shown.start <= task.compaction.keep_from < shown.stop:
-        rows[task.compaction.keep_from - shown.start]["recap"] = _text(task.compaction.recap)
+    if task.memory.compaction is not None and shown.start <= task.memory.compaction.keep_from < shown.stop:
+        rows[task.memory.compaction.keep_from - shown.start]["recap"] = _text(task.memory.compaction.recap)
     return paging.described(shown, total, rows, size)
 
 
@@ -91,11 +93,11 @@ def _operation(op: Operation) -> dict[str, Any]:
 
 
 def ledger(task: Task, end: int | None) -> dict[str, Any]:
-    return paging.page(list(task.operations.values()), end, _operation)
+    return paging.page(list(task.ledger.operations.values()), end, _operation)
 
 
 def _commits(task: Task) -> list[int]:
-    return [n for n, kept in task.snapshots.items() if not kept.saved]
+    return [n for n, kept in task.files.snapshots.items() if not kept.saved]
 
 
 def steps(task: Task, lines: list[Line], end: int | None) -> dict[str, Any]:
@@ -105,7 +107,7 @@ def steps(task: Task, lines: list[Line], end: int | None) -> dict[str, Any]:
     def step(n: int) -> dict[str, Any]:
         index = bisect_left(events, n, key=lambda line: line.n or 0)
         text = next((line.text or line.type.replace("_", " ") for line in events[index : index + 1]), "")
-        return {"n": n, "time": task.snapshots[n].at, "text": text, "expired": task.snapshots[n].expired}
+        return {"n": n, "time": task.files.snapshots[n].at, "text": text, "expired": task.files.snapshots[n].expired}
 
     return paging.page(_commits(task)[1:], end, step) | {"workspace": task.setup.has_workspace}
 

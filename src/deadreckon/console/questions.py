@@ -13,7 +13,7 @@ def card(task: Task, item: Item, now: float) -> dict[str, Any]:
     shown = msgspec.structs.asdict(item) | {"args": None, "owner": task.id}
     if item.op is None:
         return shown
-    op = task.operations[item.op]
+    op = task.ledger.operations[item.op]
     if item.kind == "approval" and op.request is not None:
         text = op.request.reason
     elif item.kind == "unmade":

@@ -77,14 +77,14 @@ class Timelines:
     async def lines(self, task: Task) -> list[Line]:
         async with self._reading:
             lines = self._kept.pop(task.id, [])
-            if task.erasure is not None:
+            if task.life.erasure is not None:
                 lines = []
             self._kept[task.id] = lines
             if len(self._kept) > _TASKS_KEPT:
                 self._kept.popitem(last=False)
             async for page in self._log.history(task.id, lines[-1].seq if lines else 0):
-                strays = {*task.skipped, *(stray.seq for stray in task.strays)}
-                folded = [stored for stored in page if stored.seq <= task.seq]
+                strays = {*task.chain.skipped, *(stray.seq for stray in task.chain.strays)}
+                folded = [stored for stored in page if stored.seq <= task.chain.seq]
                 lines += [_line(task, stored, strays) for stored in folded]
                 if len(folded) < len(page):
                     break
@@ -92,7 +92,7 @@ class Timelines:
 
     async def event(self, task: Task, seq: int) -> str:
         """As it is stored, but indented."""
-        if 0 < seq <= task.seq:
+        if 0 < seq <= task.chain.seq:
             for stored in await self._log.until_answered(lambda: self._log.stream.read(task.id, seq - 1, 1)):
                 with suppress(envelope.Unreadable):
                     if stored.seq == seq:

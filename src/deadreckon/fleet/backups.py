@@ -155,4 +155,4 @@ async def _copy_messages(log: Log, path: Path) -> set[str]:
 async def _hold(context: Context, task_id: str, taken: datetime) -> bool:
     async with context.log.open(task_id, must_exist=False) as task:
         await task.append(JANITOR, lambda state: hold_if_live(state, context.machine.now(), taken))
-        return task.state.hold is not None
+        return task.state.chain.hold is not None

@@ -65,6 +65,10 @@ class Mask:
             secrets |= {name: value} if value else {}
         return cls({name: value.encode(errors="replace").decode() for name, value in secrets.items()})
 
+    def refuse_in_call(self, name: str, tool: str, arguments: object) -> None:
+        if self.finds_in((name, arguments)):
+            raise UsageError(f"the call {tool} holds a secret, which would be masked. Have the tool read it itself.")
+
     def finds_in(self, value: object) -> bool:
         return self._pattern is not None and self._pattern.search(msgspec.json.encode(value)) is not None
 

@@ -139,16 +139,16 @@ class Log:
             return None
         if (saved := await self.machine.in_thread(partial(self.folds.load, task_id))) is None:
             return None
-        page = await self.until_answered(lambda: self.stream.read(task_id, saved.seq - 1, 1))
-        if not page or (page[0].seq, envelope.digest(page[0].data)) != (saved.seq, saved.hash):
+        page = await self.until_answered(lambda: self.stream.read(task_id, saved.chain.seq - 1, 1))
+        if not page or (page[0].seq, envelope.digest(page[0].data)) != (saved.chain.seq, saved.chain.hash):
             return None
         since: list[Stored] = []
         for _ in range(_COUNTS):
             # Counted first, so that an append meanwhile cannot make up for a message that is lost.
             count = (await self.until_answered(lambda: self.stream.tasks(task_id))).get(task_id)
-            async for page in self.history(task_id, since[-1].seq if since else saved.seq):
+            async for page in self.history(task_id, since[-1].seq if since else saved.chain.seq):
                 since += page
-            if count == saved.messages + len(since):
+            if count == saved.chain.messages + len(since):
                 return saved, since
         return None
 
@@ -257,20 +257,20 @@ class TaskLog:
 
     @property
     def behind(self) -> bool:
-        return self._heard > self.state.seq
+        return self._heard > self.state.chain.seq
 
     def _wake(self) -> None:
         for watcher in self._watchers:
             watcher()
 
     def _fold(self, seq: int, data: bytes) -> None:
-        if seq <= self.state.seq:
+        if seq <= self.state.chain.seq:
             return
         message: bytes | Event = data
         if self._pending is not None and self._pending.data == data:
             message, self._pending = self._pending, None
         event = chain.accept(self.state, seq, message)
-        if event is not None and (event is message or self.state.erasure is not None):
+        if event is not None and (event is message or self.state.life.erasure is not None):
             self.witness.note(event if event is message else None)
         self._wake()
         if event is not None:
@@ -278,9 +278,9 @@ class TaskLog:
                 callback(event)
 
     def hear(self, stored: Stored) -> None:
-        if stored.previous == self.state.seq and self._borne_out_at == self._log.bus.reconnections:
+        if stored.previous == self.state.chain.seq and self._borne_out_at == self._log.bus.reconnections:
             self._fold(stored.seq, stored.data)
-        elif stored.seq > max(self._heard, self.state.seq):
+        elif stored.seq > max(self._heard, self.state.chain.seq):
             self._heard = stored.seq
             self._wake()
 
@@ -316,7 +316,7 @@ class TaskLog:
                 await self._catch_up()
                 if log.restore_begun.is_set() or (event := await self.witness.remedy(seal)) is None:
                     break
-                seen = state.seq
+                seen = state.chain.seq
                 with suppress(Conflict):
                     await log.until_answered(
                         partial(log.stream.append, state.id, event.data, event.envelope.type, seen)
@@ -324,7 +324,7 @@ class TaskLog:
                     await self._catch_up()
                     await self._announce(event)
             self._borne_out_at = reconnections
-            if state.exists and not state.strays:  # else it cannot be held yet
+            if state.exists and not state.chain.strays:  # else it cannot be held yet
                 self._verified_at = reconnections
                 self.witness.note_if_new()
 
@@ -341,11 +341,15 @@ class TaskLog:
     async def _catch_up(self) -> None:
         started = anyio.current_time()
         state = self.state
-        if not state.exists and (found := await self._log.saved_fold(state.id)) and found[0].seq > state.seq:
+        if (
+            not state.exists
+            and (found := await self._log.saved_fold(state.id))
+            and found[0].chain.seq > state.chain.seq
+        ):
             state.become(found[0])
             self._wake()
             self._fold_all(found[1])
-        async for page in self._log.history(state.id, state.seq):
+        async for page in self._log.history(state.id, state.chain.seq):
             self._fold_all(page)
         self._replay_seconds += anyio.current_time() - started
 
@@ -361,13 +365,13 @@ class TaskLog:
 
         If it has to wait, it sleeps through the states of which `matters` is false.
         """
-        if self.state.seq > since or self.behind:
+        if self.state.chain.seq > since or self.behind:
             await anyio.lowlevel.checkpoint_if_cancelled()
         else:
             latch = Latch()
 
             def watcher() -> None:
-                if self.behind or (self.state.seq > since and (matters is None or matters(self.state))):
+                if self.behind or (self.state.chain.seq > since and (matters is None or matters(self.state))):
                     latch.open()
 
             self._watchers.append(watcher)
@@ -380,7 +384,7 @@ class TaskLog:
 
     async def until(self, condition: Callable[[Task], bool]) -> None:
         while not condition(self.state):
-            await self.changed(self.state.seq)
+            await self.changed(self.state.chain.seq)
 
     @contextmanager
     def interrupted_when(self, condition: Callable[[Task], bool]) -> Iterator[None]:
@@ -424,7 +428,7 @@ class TaskLog:
         """A writer may know of operations that the log has just lost, so it cannot simply decide again."""
         before, was_readable = self._setbacks, self.state.readable
         await self.refresh()
-        if self._setbacks != before and was_readable and self.state.erasure is None:
+        if self._setbacks != before and was_readable and self.state.life.erasure is None:
             raise _lost_meanwhile(self.state.id)
 
     async def _announce(self, event: Event) -> None:
@@ -439,10 +443,10 @@ class TaskLog:
     def _seal(self, body: Body, actor: str, request: str | None) -> Event:
         state, machine = self.state, self._log.machine
         # An event appended after a stray would bridge it, and so hide whatever the stray stands for.
-        if state.erasure is not None:
+        if state.life.erasure is not None:
             raise Refused(f"{state.id} was erased. Its id cannot be used again.")
         if not isinstance(body, TaskErased) and (
-            state.foreign or (state.strays and not isinstance(body, ChainRepaired))
+            state.chain.foreign or (state.chain.strays and not isinstance(body, ChainRepaired))
         ):
             raise Damaged(f"{state.id} cannot be changed until it is mended. See: deadreckon show {state.id}")
         if (reason := objection(state, body)) is not None:
@@ -454,16 +458,16 @@ class TaskLog:
             event_id=machine.random_bytes(12).hex(),
             time=datetime.fromtimestamp(machine.now(), UTC),
             actor=actor,
-            prev=state.hash,
+            prev=state.chain.hash,
             request=request,
             clock=machine.clock() if clocks.is_stamped(body) else None,
         )
 
     async def _store(self, event: Event) -> bool:
         """True if the event is in the log, False if it never can be."""
-        log, expected, backoff = self._log, self.state.seq, Backoff(0.02, 1.0, first_at_once=True)
+        log, expected, backoff = self._log, self.state.chain.seq, Backoff(0.02, 1.0, first_at_once=True)
         self._pending, setbacks = event, self._setbacks
-        while self.state.seq == expected and self._setbacks == setbacks:
+        while self.state.chain.seq == expected and self._setbacks == setbacks:
             try:
                 reconnections = log.bus.reconnections
                 seq = await log.stream.append(self.state.id, event.data, event.envelope.type, expected)

@@ -32,9 +32,12 @@ class Witness:
     async def is_borne_out(self) -> bool:
         """Whether the stream still has all that this process has folded."""
         log, state = self._log, self._state
-        if state.strays:
+        if state.chain.strays:
             return False
-        mark, messages = mark_of(state.era, state.n, state.seq, state.hash), state.messages
+        mark, messages = (
+            mark_of(state.chain.era, state.chain.n, state.chain.seq, state.chain.hash),
+            state.chain.messages,
+        )
         if not await log.has(state.id, mark):
             return False
         async for page in log.history(state.id, mark.seq):  # or these could make up for earlier ones that are lost
@@ -45,28 +48,28 @@ class Witness:
     async def remedy(self, seal: Callable[[TaskHeld], Event]) -> Event | None:
         """What the log needs next, if it has lost events: its first event or its tombstone back, or a hold."""
         state, mark, kept = self._state, self._mark, self._kept
-        if self._marks is None or state.erasure is not None or state.foreign is not None:
+        if self._marks is None or state.life.erasure is not None or state.chain.foreign is not None:
             return None
         if kept is not None and chain.break_in_chain(state, kept) is None:
             return kept
-        if mark is None or state.strays or not state.prompt_hash:
+        if mark is None or state.chain.strays or not state.prompt_hash:
             return None
-        seen, lacks = state.seq, await self._lacks(mark)
-        if state.seq != seen:
+        seen, lacks = state.chain.seq, await self._lacks(mark)
+        if state.chain.seq != seen:
             return await self.remedy(seal)
         # Another home's hold, or a repair, knows nothing of the claims that were made here.
-        in_doubt = lacks or state.hold or state.skipped or state.era != mark.era
+        in_doubt = lacks or state.chain.hold or state.chain.skipped or state.chain.era != mark.era
         lost = losses.missing(state, self._marks.attempts(state.id)) if in_doubt else []
         if not (lacks or lost):
             return None
-        reached = max(mark.n, (state.hold and state.hold.reached) or 0)
+        reached = max(mark.n, (state.chain.hold and state.chain.hold.reached) or 0)
         return seal(losses.hold(state, mark.era, reached, lost, self._log.machine.now()))
 
     async def _lacks(self, mark: Mark) -> bool:
         log, state = self._log, self._state
-        if state.era != mark.era or state.n < mark.n:
-            return state.era <= mark.era
-        if state.hash.startswith(mark.digest) or await log.has(state.id, mark):
+        if state.chain.era != mark.era or state.chain.n < mark.n:
+            return state.chain.era <= mark.era
+        if state.chain.hash.startswith(mark.digest) or await log.has(state.id, mark):
             return False
         async for page in log.history(state.id):  # a restore gives other sequences, and a repair answers for a break
             for stored in page:
@@ -77,30 +80,42 @@ class Witness:
         return True
 
     def note_if_new(self) -> None:
-        if self._mark is None or self._mark.era < self._state.era or self._state.erasure is not None:
+        if self._mark is None or self._mark.era < self._state.chain.era or self._state.life.erasure is not None:
             self.note()
 
     def note(self, own: Event | None = None) -> None:
         """Mark how far the state has come. `own` is its last event, if we have just appended that."""
         state, marks = self._state, self._marks
-        if marks is None or not state.n:
+        if marks is None or not state.chain.n:
             return
         with suppress(OSError):  # only a claim waits for room
-            if state.erasure is not None:
-                marks.erase(state.id, state.erasure.data)
-            elif state.hold is None or state.hold.reached is None:  # a backup may yet bring back what is lost
-                marks.add(state.id, mark_of(state.era, state.n, state.seq, state.hash))
+            if state.life.erasure is not None:
+                marks.erase(state.id, state.life.erasure.data)
+            elif (
+                state.chain.hold is None or state.chain.hold.reached is None
+            ):  # a backup may yet bring back what is lost
+                marks.add(state.id, mark_of(state.chain.era, state.chain.n, state.chain.seq, state.chain.hash))
             if own is not None:
-                marks.set_newest(mark_of(0, 0, state.seq, state.hash))
+                marks.set_newest(mark_of(0, 0, state.chain.seq, state.chain.hash))
                 if isinstance(own.body, TaskSubmitted):
                     marks.keep(state.id, own.data)
 
     async def note_claim(self, op_id: str) -> None:
         """Before a tool that changes anything is invoked. A loss of its claim is then noticed after a power cut too."""
         log, state, marks = self._log, self._state, self._marks
-        if marks is None or (op := state.operations.get(op_id)) is None or op.attempts[-1].contract.effect == "none":
+        if (
+            marks is None
+            or (op := state.ledger.operations.get(op_id)) is None
+            or op.attempts[-1].contract.effect == "none"
+        ):
             return
-        mark = mark_of(state.era, state.n, state.seq, state.hash, losses.attempt_of(op) if op.external else None)
+        mark = mark_of(
+            state.chain.era,
+            state.chain.n,
+            state.chain.seq,
+            state.chain.hash,
+            losses.attempt_of(op) if op.external else None,
+        )
 
         async def write() -> None:
             try:

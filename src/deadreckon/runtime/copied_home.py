@@ -17,13 +17,15 @@ _ACTOR = "janitor"
 
 def hold_if_live(task: Task, now: float, since: datetime | None = None) -> ev.TaskHeld | None:
     """For a task whose log is a copy, from a backup or with its home."""
-    if not task.exists or not task.readable or task.hold is not None:
+    if not task.exists or not task.readable or task.chain.hold is not None:
         return None
     at_rest = status.standing(task, now).status in ("completed", "completed_with_doubts", "stopped")
-    if at_rest and not (status.is_busy(task, now) or task.lease or task.running_jobs):
+    if at_rest and not (status.is_busy(task, now) or task.leases.current or task.ledger.running_jobs):
         return None
     # Folders on the workers remember the lost leases, and no task has taken one a second since 1970.
-    return ev.TaskHeld(since or datetime.fromtimestamp(task.updated_at, UTC), epoch=max(int(now), task.epoch + 1))
+    return ev.TaskHeld(
+        since or datetime.fromtimestamp(task.updated_at, UTC), epoch=max(int(now), task.leases.epoch + 1)
+    )
 
 
 async def hold_live_tasks(context: Context) -> None:

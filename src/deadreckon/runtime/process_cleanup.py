@@ -15,15 +15,15 @@ from deadreckon.schemas import limits
 
 
 def job_owner(task: Task, job: Job) -> str:
-    return f"job-{task.operations[job.op].key}"
+    return f"job-{task.ledger.operations[job.op].key}"
 
 
 def local_jobs(context: Context, task: Task) -> list[Job]:
     """Running jobs on this host, apart from one that is only now being started."""
     return [
         job
-        for job in task.running_jobs
-        if job.host == context.home.host and task.operations[job.op].state != "attempted"
+        for job in task.ledger.running_jobs
+        if job.host == context.home.host and task.ledger.operations[job.op].state != "attempted"
     ]
 
 
@@ -51,7 +51,7 @@ async def tend_jobs(context: Context, task: TaskLog, actor: str) -> None:
 
 
 def _unaccounted(task: Task) -> set[str]:
-    attempts = (attempt for op in task.active.values() for attempt in op.attempts)
+    attempts = (attempt for op in task.ledger.active.values() for attempt in op.attempts)
     return {attempt.worker for attempt in attempts if attempt.over_at is None}
 
 
@@ -72,7 +72,7 @@ def _worker_ended(worker: str, task: Task) -> ev.WorkerEnded | None:
 
 def has_any(context: Context, task: Task) -> bool:
     """Whether this host has something of the task's that may end with no event to say so."""
-    former = _unaccounted(task) - {task.lease.worker if task.lease else ""}
+    former = _unaccounted(task) - {task.leases.current.worker if task.leases.current else ""}
     return bool(local_jobs(context, task)) or any(
         host_of(worker) == context.home.host and not context.home.untracked(worker).exists() for worker in former
     )

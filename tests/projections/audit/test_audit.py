@@ -112,8 +112,8 @@ def forked(parent_bodies, *more):
     for seq, data in enumerate(chained(*parent_bodies), 1):
         event = envelope.decode(data)
         assert chain.accept(parent, seq, replace(event, envelope=replace(event.envelope, task="parent")))
-    parts, last = forking.bequest(parent, parent.n)
-    return replace(SUBMIT, origin=ev.Origin("parent", parent.n)), *parts, last, *more
+    parts, last = forking.bequest(parent, parent.chain.n)
+    return replace(SUBMIT, origin=ev.Origin("parent", parent.chain.n)), *parts, last, *more
 
 
 UNKNOWN = *MAIL, CLAIMED, LOST
@@ -277,7 +277,7 @@ async def paid_through_a_crash(bench):
 async def test_a_real_task_with_a_large_value_until_its_erasure(bench):
     await paid_through_a_crash(bench)
     bench.worker.kill()
-    await bench.until(lambda task: task.lease is None)
+    await bench.until(lambda task: task.leases.current is None)
     client, data = ControlClient(bench.user.context), await export(bench)
     key, lines = await client.ask_control(work.ShowAuditKey(), str), data.splitlines(keepends=True)
     records = [bundle.parse_line(line.rstrip()) for line in lines]
@@ -304,12 +304,12 @@ async def test_a_real_task_with_a_large_value_until_its_erasure(bench):
 async def test_a_real_rewind_and_a_fork_that_outlives_its_parent_verify(bench):
     await paid_through_a_crash(bench)
     bench.worker.kill()
-    await bench.until(lambda task: task.lease is None)
+    await bench.until(lambda task: task.leases.current is None)
     client = ControlClient(bench.user.context)
     await bench.command("rewind", to=1)
     assert await bench.restart() == "completed"
     bench.worker.kill()
-    await bench.until(lambda task: task.lease is None)
+    await bench.until(lambda task: task.leases.current is None)
     await client.ask_control(work.Fork("t", 1, "child"), type(None))
     parent = verify(await export(bench))
     await client.ask_control(work.Erase("t", "done with"), work.Erased)

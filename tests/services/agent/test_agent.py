@@ -119,7 +119,7 @@ async def test_a_message_sent_while_the_model_answers_comes_after_that_answer(be
     ]
 
     await bench.command("send", text="and another")
-    assert (await bench.rest(), bench.task.answer.value) == ("completed", "third")
+    assert (await bench.rest(), bench.task.life.answer.value) == ("completed", "third")
 
 
 @simulated

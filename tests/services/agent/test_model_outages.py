@@ -35,7 +35,7 @@ def down(bench, seconds, times, retry_after=None):
 async def test_a_long_outage_is_waited_out_with_growing_pauses_and_its_reason(bench):
     await bench.submit([down(bench, 600, times := [])])
     await bench.start_worker()
-    await bench.until(lambda task: task.outage and task.outage.tries == 5)
+    await bench.until(lambda task: task.memory.outage and task.memory.outage.tries == 5)
     assert (bench.standing.status, bench.standing.reason) == ("waiting", "Overloaded")
 
     assert await bench.rest() == "completed"
@@ -48,7 +48,7 @@ async def test_a_long_outage_is_waited_out_with_growing_pauses_and_its_reason(be
 async def test_the_timer_and_the_allowance_survive_restarts(bench):
     await bench.submit([down(bench, 10_000, times := [], retry_after=100)], outage_seconds=250)
     await bench.start_worker()
-    await bench.until(lambda task: task.outage)
+    await bench.until(lambda task: task.memory.outage)
 
     assert await bench.restart() == "failed"
     assert [round(each, -1) for each in times] == [0, 100, 200]
@@ -62,7 +62,7 @@ async def test_the_timer_and_the_allowance_survive_restarts(bench):
 async def test_time_with_no_worker_is_not_counted_as_outage(bench):
     await bench.submit([down(bench, 7300, [])])
     await bench.start_worker()
-    await bench.until(lambda task: task.outage)
+    await bench.until(lambda task: task.memory.outage)
     bench.worker.kill()
     await anyio.sleep(7200)
 
@@ -81,7 +81,7 @@ async def test_a_pool_takes_the_task_up_again_after_a_long_pause(bench):
 async def test_a_stop_ends_the_wait(bench):
     await bench.submit([down(bench, 10_000, times := [], retry_after=600)])
     await bench.start_worker()
-    await bench.until(lambda task: task.outage)
+    await bench.until(lambda task: task.memory.outage)
     await bench.command("stop")
 
     assert (await bench.rest(), len(times)) == ("stopped", 1)

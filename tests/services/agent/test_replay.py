@@ -252,7 +252,7 @@ async def test_bad_positions_and_erased_tasks_are_refused(bench):
         await replay(bench.user.context, "t.>")
     await bench.run([DONE])
     bench.worker.kill()
-    await bench.until(lambda task: task.lease is None)
+    await bench.until(lambda task: task.leases.current is None)
     for n in (0, -1, bench.task.n + 1):
         with pytest.raises(NotFound, match=f"no position {n}: its events run from 1 to {bench.task.n}"):
             await at(bench, n)

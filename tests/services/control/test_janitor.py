@@ -37,7 +37,7 @@ def stored(bench):
 
 
 def kept(bench):
-    return {n: each.snapshot for n, each in bench.task.snapshots.items() if not each.expired}
+    return {n: each.snapshot for n, each in bench.task.files.snapshots.items() if not each.expired}
 
 
 async def kept_files(bench, name="f"):
@@ -83,7 +83,7 @@ async def test_a_mostly_dead_pack_is_repacked(bench):
     await bench.gc()
 
     assert stored(bench) < 83_000
-    assert walk(await bench.export(bench.task.snapshot)) == walk(bench.workspace)
+    assert walk(await bench.export(bench.task.files.snapshot)) == walk(bench.workspace)
 
 
 @simulated
@@ -100,13 +100,13 @@ async def test_orphans_go_and_what_events_refer_to_stays(bench):
     wipe(bench.workspace)
     await bench.restart()
     bench.worker.kill()
-    await bench.until(lambda task: task.lease is None)
+    await bench.until(lambda task: task.leases.current is None)
     bench.world.store.objects["tasks/t/packs/.tmp-litter"] = b"x"
 
     assert (await bench.gc(keep_last=9)).removed_objects == 2
 
     assert sorted(name.split("/")[2] for name in bench.world.store.objects) == ["blobs", "packs", "packs"]
-    assert await bench.user.context.unpack("t", bench.task.operations["op-1"].receipt, "read") == "x" * 100_000
+    assert await bench.user.context.unpack("t", bench.task.ledger.operations["op-1"].receipt, "read") == "x" * 100_000
     assert await bench.sql("SELECT blob_bytes FROM storage") == [[100_000]]
 
 
@@ -130,7 +130,7 @@ async def test_w10_a_paused_writer_that_chose_to_reuse_a_chunk(bench):
     assert stored(bench) < 42_000, "and that chunk is gone"
     worker.connection.up = True
 
-    assert (await bench.rest(), bench.task.epoch) == ("completed", 1)
+    assert (await bench.rest(), bench.task.leases.epoch) == ("completed", 1)
     assert await kept_files(bench) == [noise(2), noise(1)]
 
 
@@ -181,7 +181,7 @@ async def test_the_schedule(bench):
     await bench.run([*versions(1, 2, 3), DONE], put, workspace=True)
     assert len(kept(bench)) == 4
 
-    await bench.until(lambda task: task.generation and not task.retired)
+    await bench.until(lambda task: task.files.generation and not task.files.retired)
 
     assert await kept_files(bench) == [noise(2), noise(3)]
 
@@ -241,7 +241,7 @@ def test_random_edits_checkpoints_clean_ups_and_restores_agree_with_a_walk(tmp_p
 
         await bench.submit([*(use("edit", name=name, seed=seed) for name, seed in edits), DONE], edit, workspace=True)
         await bench.start_worker()
-        await bench.until(lambda task: task.snapshot)
+        await bench.until(lambda task: task.files.snapshot)
         for delay, move, number in moves:
             await anyio.sleep(delay)
             if move == "gc":
@@ -264,7 +264,7 @@ def test_random_edits_checkpoints_clean_ups_and_restores_agree_with_a_walk(tmp_p
         for n, snapshot in kept(bench).items():
             restored, op = await bench.export(snapshot), getattr(bench.events()[n - 1].body, "op", None)
             assert op is None or walk(restored) == walks[op]
-        assert walk(await bench.export(bench.task.snapshot)) == walk(bench.workspace)
+        assert walk(await bench.export(bench.task.files.snapshot)) == walk(bench.workspace)
 
     simulate(tmp_path_factory.mktemp("world"), story)
 

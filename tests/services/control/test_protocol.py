@@ -59,7 +59,7 @@ async def test_a_repeated_claim_finds_its_one_attempt(bench):
 
         await worker.report(steps[0], "error", request_id="e")
         assert "changed" not in await worker.report(steps[0], "error", request_id="e")
-        await bench.until(lambda task: task.operations["op-1"].order == "resend")
+        await bench.until(lambda task: task.ledger.operations["op-1"].order == "resend")
         assert await worker.code("claim", request_id="r", **call) == "refused"
         again = await worker.next(**call, args={})
         assert (again["attempt"], again["key"]) == (2, steps[0]["key"])
@@ -168,7 +168,7 @@ async def test_only_the_owner_takes_a_task_and_only_the_holder_acts(bench):
     assert await worker.code("acquire", task="ours", worker="w") == "invalid"
     first, again = [await worker.ask("acquire", worker="w", request_id="r") for _ in range(2)]
     assert first["epoch"] == again["epoch"] == 1
-    await bench.until(lambda task: task.lease is None)
+    await bench.until(lambda task: task.leases.current is None)
     assert await worker.code("acquire", worker="w") == "invalid"
     async with worker.alive():
         assert await worker.code("acquire", worker="x", request_id="r") == "lease_lost"
@@ -214,7 +214,7 @@ async def test_past_the_limit_of_tools_only_a_spare_one_gives_way(bench, monkeyp
         assert await worker.code("claim", name="b", tool="pay") == "invalid"
         await worker.report(step)
         assert (await worker.next(name="b", tool="pay"))["do"] == "perform"
-    assert list((await bench.until(lambda _: True)).contracts) == ["pay"]
+    assert list((await bench.until(lambda _: True)).authority.contracts) == ["pay"]
 
 
 @simulated

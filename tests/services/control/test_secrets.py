@@ -111,7 +111,7 @@ async def test_a_live_task_and_an_unknown_action_are_not_erased_unasked(bench):
         await erase(bench)
     await bench.command("stop")
     bench.worker.kill()
-    await bench.until(lambda task: task.lease is None)
+    await bench.until(lambda task: task.leases.current is None)
     with pytest.raises(Refused, match="may have happened"):
         await erase(bench)
 
@@ -126,7 +126,7 @@ async def test_a_live_task_and_an_unknown_action_are_not_erased_unasked(bench):
 async def test_an_erasure_that_was_cut_off_is_reported_and_can_be_finished(bench):
     await bench.run([DONE])
     bench.worker.kill()
-    await bench.until(lambda task: task.lease is None)
+    await bench.until(lambda task: task.leases.current is None)
     assert await bench.sql("SELECT prompt FROM tasks") == [["do it"]]
     remove = bench.hub.connection.remove
 

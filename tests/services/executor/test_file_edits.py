@@ -171,5 +171,5 @@ async def test_hard_links_within_the_workspace_stay_one_file_and_are_committed(b
     (bench.workspace / "f").write_text("a")
     os.link(bench.workspace / "f", bench.workspace / "deep/twin")
     await bench.run([use("edit_file", path="f", old="a", new="b"), DONE], workspace=True)
-    for folder in (bench.workspace, await bench.export(bench.task.snapshot)):
+    for folder in (bench.workspace, await bench.export(bench.task.files.snapshot)):
         assert ((folder / "deep/twin").read_text(), (folder / "f").samefile(folder / "deep/twin")) == ("b", True)

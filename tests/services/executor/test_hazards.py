@@ -143,7 +143,7 @@ async def test_a_receipt_is_recorded_before_a_slow_checkpoint_ends(bench):
 
     await bench.submit([use("pay"), DONE], pay, workspace=True)
     await bench.start_worker()
-    await bench.until(lambda task: task.operations and task.operations["op-1"].receipt)
+    await bench.until(lambda task: task.ledger.operations and task.ledger.operations["op-1"].receipt)
     assert "checkpoint_failed" not in bench.types()
     bench.worker.kill()
     await bench.start_hub()
@@ -179,7 +179,7 @@ async def test_an_undo_gets_a_real_receipt_or_does_not_run(bench):
         await bench.command("undo", op=op)
 
     assert (await bench.rest(), remote.undone) == ("completed", [2])
-    assert "without --receipt" in bench.task.operations["op-3"].reason
+    assert "without --receipt" in bench.task.ledger.operations["op-3"].reason
 
 
 @simulated

@@ -107,7 +107,7 @@ async def test_a_sleep_keeps_its_deadline_across_restarts(bench):
     for _ in range(3):
         await bench.start_worker()
         await anyio.sleep(300)
-        await bench.until(lambda task: task.operations)
+        await bench.until(lambda task: task.ledger.operations)
         assert (bench.standing.status, bench.standing.waits_for) == ("waiting", "timer")
         bench.worker.kill()
 
@@ -126,7 +126,7 @@ async def test_a_stop_ends_a_model_request_and_a_sleep(bench):
     for turns in (0, 1):
         await anyio.sleep(5)
         await bench.command("stop")
-        assert (await bench.rest(), bench.task.turns) == ("stopped", turns)
+        assert (await bench.rest(), bench.task.memory.turns) == ("stopped", turns)
         await bench.command("send", text="go on")
 
     assert (await bench.rest(), bench.results()) == ("completed", ["Not run: tester stopped the task"])

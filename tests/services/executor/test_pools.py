@@ -63,9 +63,9 @@ async def test_a_task_stays_where_it_is_warm_and_moves_when_that_worker_dies(ben
     workers = {w.context.worker: w for w in [await bench.join_pool(f"host{number}") for number in range(4)]}
     await with_source(bench, [write("a", "1"), *[DONE] * 5])
     for _ in range(3):
-        await bench.until(lambda task: task.closed and task.lease is None)
+        await bench.until(lambda task: task.life.is_closed and task.leases.current is None)
         await bench.command("send", text="more")
-    await bench.until(lambda task: task.closed and task.lease is None)
+    await bench.until(lambda task: task.life.is_closed and task.leases.current is None)
     (warm,) = set(bench.holders())
 
     workers.pop(warm).kill()
@@ -86,7 +86,7 @@ async def test_a_worker_that_drains_finishes_its_call_and_hands_over(bench):
 
     first = await bench.join_pool("a", slow)
     await bench.submit([use("slow"), DONE], pool="p")
-    await bench.until(lambda task: task.in_flight)
+    await bench.until(lambda task: task.ledger.in_flight)
     second = await bench.join_pool("b", slow)
 
     await first.executor.drain()
@@ -108,7 +108,7 @@ async def test_takeover_waits_only_for_an_outside_attempt_that_may_still_send(be
 
     first = await bench.join_pool("a", act)
     await bench.submit([use("act"), DONE], pool="p")
-    await bench.until(lambda task: task.in_flight)
+    await bench.until(lambda task: task.ledger.in_flight)
     await bench.join_pool(standby_host, act)
     await anyio.sleep(5)
 
@@ -124,7 +124,7 @@ async def test_takeover_waits_only_for_an_outside_attempt_that_may_still_send(be
 async def test_an_outage_of_nats_fences_nobody(bench):
     await bench.join_pool("a", ponder)
     await bench.submit([use("ponder", seconds=60), DONE], pool="p")
-    await bench.until(lambda task: task.in_flight)
+    await bench.until(lambda task: task.ledger.in_flight)
 
     for process in bench.world.processes:
         process.connection.up = False
@@ -141,7 +141,7 @@ async def test_a_task_goes_to_an_executor_that_has_its_tools(bench):
     send = (remote := Remote(bench)).tool("keyed", approval=True)
     first = await bench.join_pool("a", send)
     await bench.submit([use("send"), DONE], pool="p")
-    await bench.until(lambda task: task.open and task.lease is None)
+    await bench.until(lambda task: task.ledger.open and task.leases.current is None)
     first.kill()
     for number in range(4):
         await bench.join_pool(f"lacking{number}", ponder)
@@ -157,7 +157,7 @@ async def test_a_task_that_nobody_can_serve_says_so(bench):
     await bench.join_pool("a", pool="other")
     await bench.submit([DONE], pool="p")
 
-    await bench.until(lambda task: task.stall)
+    await bench.until(lambda task: task.leases.stall)
 
     assert (bench.standing.status, bench.standing.waits_for) == ("waiting", "worker")
     assert "serve agent executor snapshotter --pool p" in bench.standing.reason
@@ -220,7 +220,7 @@ async def test_a_store_that_is_down_stalls_a_pools_task_and_fails_none(bench):
     bench.world.store.full = True
     await bench.join_pool("a")
     await with_source(bench, [DONE])
-    await bench.until(lambda task: task.stall)
+    await bench.until(lambda task: task.leases.stall)
     assert "it is full" in bench.standing.reason
 
     bench.world.store.full = False
@@ -270,18 +270,18 @@ async def test_stop_all_withdraws_access_and_a_revoke_still_runs(bench):
     send.revoke(lambda: revoked.append(True) or "the key is deleted")
     worker = await bench.join_pool("a", send)
     await with_source(bench, [use("send"), write("a", "1"), DONE, DONE])
-    await bench.until(lambda task: task.closed and task.lease is None)
+    await bench.until(lambda task: task.life.is_closed and task.leases.current is None)
 
     await bench.command("stop", scope="all")
     await bench.command("revoke", tool="send")
-    await bench.until(lambda task: task.operations["op-3"].state == "attempted")
+    await bench.until(lambda task: task.ledger.operations["op-3"].state == "attempted")
     with pytest.raises(Denied, match="withdrawn"):
-        async with worker.context.grants.repository("t", "snapshots", bench.task.epoch):
+        async with worker.context.grants.repository("t", "snapshots", bench.task.leases.epoch):
             pass
 
     assert (await bench.rest(), revoked, bench.ledger[-1]) == ("completed", [True], ("send", "confirmed", 1))
     await bench.command("send", text="go on")
-    await bench.until(lambda task: task.turns == 4 and task.closed)
+    await bench.until(lambda task: task.memory.turns == 4 and task.life.is_closed)
     assert "withdraw the access of send" in bench.heard()
     assert bench.types().count("workspace_recovered") == 2
 
@@ -290,7 +290,7 @@ async def test_stop_all_withdraws_access_and_a_revoke_still_runs(bench):
 async def test_heartbeats_stay_out_of_the_stream(bench):
     await bench.join_pool("a", ponder)
     await bench.submit([use("ponder", seconds=200), DONE], pool="p")
-    await bench.until(lambda task: task.in_flight)
+    await bench.until(lambda task: task.ledger.in_flight)
     before = bench.world.network.last_seq
 
     await anyio.sleep(150)

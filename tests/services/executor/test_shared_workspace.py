@@ -85,10 +85,10 @@ def test_every_commit_agrees_with_a_walk_whoever_changed_what(calls):
         await bench.submit([*(reply(*each) for each in calls), DONE], command, workspace=True)
         (await bench.start_worker()).connection.on_append.append(watch)
         assert await bench.rest() == "completed"
-        commits = {n: seen for n, seen in walks if n in bench.task.snapshots}
+        commits = {n: seen for n, seen in walks if n in bench.task.files.snapshots}
         assert len(walks) == len(calls) + 1 and commits
         for n, seen in walks:
-            latest = bench.task.snapshots[bench.task.snapshot_position(n)].snapshot
+            latest = bench.task.files.snapshots[bench.task.files.snapshot_position(n)].snapshot
             assert walk(await bench.export(latest)) == seen
 
     with tempfile.TemporaryDirectory() as root:
@@ -108,7 +108,11 @@ async def test_a_persons_new_file_survives_a_wipe(bench):
     bench.kill_at("after", "exchange_closed")
     await bench.death()
 
-    assert contents(await bench.export(bench.task.snapshot)) == {"NOTES.md": "mine", "src/b.py": "b", "src/c.py": "c"}
+    assert contents(await bench.export(bench.task.files.snapshot)) == {
+        "NOTES.md": "mine",
+        "src/b.py": "b",
+        "src/c.py": "c",
+    }
 
 
 def as_a_person(function):
@@ -244,7 +248,7 @@ async def test_what_a_tools_child_may_have_written_is_asked_about(bench):
 
 
 async def stored(bench):
-    kept = [each.snapshot for each in bench.task.snapshots.values() if not each.snapshot.git_only]
+    kept = [each.snapshot for each in bench.task.files.snapshots.values() if not each.snapshot.git_only]
     return {path for snapshot in kept for path in contents(await bench.export(snapshot))}
 
 
@@ -272,14 +276,14 @@ async def test_a_rewind_leaves_excluded_paths_in_the_folder_and_out_of_the_store
     script = [write("a", "1"), write("made/b", "2"), write("made/.env", "newer"), DONE, DONE]
     await bench.run(script, workspace=True, exclude=(".env",), snapshots=mode)
     bench.worker.kill()
-    await bench.until(lambda task: task.lease is None)
+    await bench.until(lambda task: task.leases.current is None)
     await bench.command("rewind", to=bench.types().index("operation_confirmed") + 1)
     await bench.start_worker()
-    await bench.until(lambda task: not task.recovery_wanted)
+    await bench.until(lambda task: not task.leases.recovery_wanted)
 
     files = {os.fsdecode(path) for path in walk(bench.workspace, ignore=[".git"])}
     assert files == {".env", "a", "made", "made/.env"}
-    for kept in bench.task.snapshots.values():
+    for kept in bench.task.files.snapshots.values():
         if not kept.snapshot.git_only:
             assert not list((await bench.export(kept.snapshot)).rglob(".env"))
     if mode == "disabled":  # nor does the patch hold it
@@ -295,7 +299,7 @@ async def test_a_tool_that_removes_the_last_file_commits(bench):
         (call.workspace / "a").unlink()
 
     assert await bench.run([write("a", "1"), use("clear"), DONE], clear, workspace=True) == "completed"
-    assert (contents(bench.workspace), bench.task.snapshot.entries) == ({}, 0)
+    assert (contents(bench.workspace), bench.task.files.snapshot.entries) == ({}, 0)
 
 
 def test_a_step_that_removes_the_last_file_commits(rig):

@@ -25,7 +25,7 @@ async def cut_off(bench, *point, **setup):
 
 
 async def saved_files(bench):
-    (saved,) = [kept for kept in bench.task.snapshots.values() if kept.saved]
+    (saved,) = [kept for kept in bench.task.files.snapshots.values() if kept.saved]
     return contents(await bench.export(saved.snapshot))
 
 
@@ -149,7 +149,7 @@ async def test_a_receipt_is_not_lost_for_want_of_a_snapshot(bench, killed):
     await bench.submit([use("pay", n=1), use("pay", n=2), DONE], pay, workspace=True)
     await bench.start_worker()
     await anyio.sleep(300)
-    await bench.until(lambda task: task.stall)
+    await bench.until(lambda task: task.leases.stall)
     assert (bench.standing.status, effects) == ("waiting", [1])
     assert "it is full" in bench.standing.reason
 

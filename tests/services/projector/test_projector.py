@@ -161,12 +161,12 @@ async def test_a_fork_and_a_rewind_count_nothing_twice(bench):
     script = [turn(call("pay", text="rent"), call("write_file", path="a", content="1")), write("a", "2"), DONE]
     await bench.run(script, remote.tool("keyed", "pay"), workspace=True)
     bench.worker.kill()
-    await bench.until(lambda task: task.lease is None)
+    await bench.until(lambda task: task.leases.current is None)
     await start(bench)
     totals = "SELECT (FROM attempts SELECT count(*)), (FROM operations SELECT sum(attempts)), count(*) FROM token_use"
     assert await rows(bench, totals) == [[3, 3, 3]]
     paid, written, _ = (event.envelope.n for event in bench.events() if event.envelope.type == "operation_confirmed")
-    end = bench.task.n
+    end = bench.task.chain.n
 
     await ask(bench, work.Fork("t", written, "f"))
     await bench.command("rewind", to=paid)

@@ -56,7 +56,7 @@ async def an_eventful_task(bench):
     bench.kill_at("before", "operation_confirmed")
     await bench.death()
     await bench.restart()
-    await bench.until(lambda task: task.operations["op-3"].duplicates)
+    await bench.until(lambda task: task.ledger.operations["op-3"].duplicates)
     await bench.command("approve", op="op-4", actor="ada")
     await bench.command("deny", op="op-5", actor="bo", note="too dear")
     await bench.rest()
@@ -115,7 +115,7 @@ async def test_every_shipped_query_answers_rightly(bench):
         "costly-tasks": [["t", "script:bench", 5, 500, 35, 1.25]],
         "recoveries": [["recovered", "rolled_back", 1, took, took]],
         "failures-by-phase": [["snapshot", "store", 1, 1, "the disk is full"]],
-        "largest-tasks": [["t", len(bench.task.snapshots), packs, 0, logged, packs + logged]],
+        "largest-tasks": [["t", len(bench.task.files.snapshots), packs, 0, logged, packs + logged]],
     }
 
     assert {query.name: await bench.sql(query.sql) for query in shipped.queries()} == expected

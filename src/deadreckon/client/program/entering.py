@@ -68,7 +68,7 @@ def _command() -> str | None:
 
 
 def _refuse_if_closed_to_runs(state: Task, context: Context) -> None:
-    if not state.readable or state.hold is not None:
+    if not state.readable or state.chain.hold is not None:
         raise outcomes.needs_person(state, context.machine.now())
 
 
@@ -95,26 +95,30 @@ async def register(engine: Engine, entry: RunOptions) -> None:
     _, changes = task_setup.changed(
         state.setup, task_setup.stated(settings, task_setup.OF_ANY_TASK, state.setup) | own, settings
     )
-    if state.lease is None and (changes or entry.files or state.failure or state.question or state.unsettled):
+    if state.leases.current is None and (
+        changes or entry.files or state.life.failure or state.files.question or state.ledger.unsettled
+    ):
         await client.command(Resume, task_id, changes=changes, files=entry.files, by_program=True)
 
 
 async def acquire(engine: Engine, context: Context, task: TaskLog, entry: RunOptions) -> int:
     state = task.state
-    if state.lease is not None:
+    if state.leases.current is not None:
         with anyio.move_on_after(context.settings.lease_seconds * 1.2):
-            await task.until(lambda state: state.lease is None)
+            await task.until(lambda state: state.leases.current is None)
             await register(engine, entry)
             await task.refresh()
     command = None if entry.on_demand else _command()
-    acquired = ev.LeaseAcquired(state.epoch + 1, context.worker, True, command, not entry.on_demand, entry.on_demand)
+    acquired = ev.LeaseAcquired(
+        state.leases.epoch + 1, context.worker, True, command, not entry.on_demand, entry.on_demand
+    )
 
     def decide(state: Task) -> ev.LeaseAcquired | None:
         _refuse_if_closed_to_runs(state, context)
-        return acquired if state.lease is None and state.epoch < acquired.epoch else None
+        return acquired if state.leases.current is None and state.leases.epoch < acquired.epoch else None
 
     if not await task.append(ACTOR, decide):
         raise errors.TaskBusy(
-            f"another run has {state.id} (worker {state.last_worker}). Let it end, or choose another id."
+            f"another run has {state.id} (worker {state.leases.last_worker}). Let it end, or choose another id."
         )
     return acquired.epoch

@@ -22,16 +22,16 @@ _GAP_SECONDS = 0.001
 def _predecessors(state: Task) -> dict[str, str]:
     """For each name, the last to finish before it did and after it began."""
     positions, failures = state.program.positions, state.program.failures
-    inner = {n for step in state.steps.values() for n in step.covers}
+    inner = {n for step in state.program.steps.values() for n in step.covers}
     inner |= {n for failure in chain(*failures.values()) for n in failure.covers}
     spans = [
         (n, step.began or n, name)
-        for name, step in state.steps.items()
+        for name, step in state.program.steps.items()
         if step.kind != "state" and (n := positions.get(name, 0)) not in inner
     ]
     spans += [
         (op.changed_n, op.intended_n, name)
-        for name, op in state.calls.items()
+        for name, op in state.program.calls.items()
         if op.state == "confirmed" and op.intended_n not in inner and op.undone_by is None and op.resolved_by is None
     ]
     return {name: earlier for (ended, _, earlier), (_, began, name) in pairwise(sorted(spans)) if began < ended}

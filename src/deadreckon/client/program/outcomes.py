@@ -1,8 +1,18 @@
 """The errors by which a task's own loop learns that a call has no receipt."""
 
-from deadreckon.errors import ApprovalNeeded, CallFailed, NeedsDecision, OutcomeUnknown, PathLeft, Refused
+from deadreckon.errors import (
+    ApprovalNeeded,
+    CallFailed,
+    DeadreckonError,
+    NeedsDecision,
+    OutcomeUnknown,
+    PathLeft,
+    Refused,
+    Stopped,
+    UsageError,
+)
 from deadreckon.projections.decide import status
-from deadreckon.projections.decide.program import Obstacle
+from deadreckon.projections.decide.wants import Answer
 from deadreckon.projections.state import memory
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
@@ -11,6 +21,10 @@ from deadreckon.projections.views import inbox
 
 def _subject(op: Operation) -> str:
     return f"{op.name!r} ({op.id}, {op.tool})" if op.name else f"{op.id} ({op.title})"
+
+
+def error_for(answer: Answer) -> DeadreckonError:
+    return {"invalid": UsageError, "task stopped": Stopped}.get(answer.kind, DeadreckonError)(answer.reason)
 
 
 def failed(task: Task, op: Operation) -> CallFailed:
@@ -27,8 +41,8 @@ def failed_calls(error: BaseException) -> list[str]:
     return [error.name] if isinstance(error, CallFailed) else []
 
 
-def blocked(task: Task, call: Operation, obstacle: Obstacle) -> NeedsDecision:
-    op = obstacle.op
+def blocked(task: Task, call: Operation, obstacle: Answer) -> NeedsDecision:
+    op = obstacle.op or call
     opening = f"{task.id}: " + ("" if op is call else f"{_subject(call)} is held, since ") + _subject(op)
     if obstacle.kind == "approval":
         remedy = f"Run the program again after: deadreckon approve {task.id} {op.id}"
@@ -60,6 +74,6 @@ def needs_person(task: Task, now: float) -> NeedsDecision | Refused:
     items = [item for item in inbox.items(task, now) if item.op is None and item.kind not in ("unattended", "change")]
     if not items:
         return Refused(f"{task.id}: {status.standing(task, now).reason}. Choose another id.")
-    choices = "|".join(task.question.choices) if task.question else None
+    choices = "|".join(task.files.question.choices) if task.files.question else None
     remedy = f'Pass files="{choices}" to client.task' if choices else f"Go on with: {items[0].commands[0]}"
     return NeedsDecision(f"{task.id}: {items[0].text} ({'; '.join(items[0].evidence)}). {remedy}", task=task.id)

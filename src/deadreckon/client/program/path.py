@@ -79,13 +79,13 @@ class PathProgress:
             return next((name for name, n in islice(self._ahead.items(), 1) if n < op.intended_n), None)
 
     def missed_action(self) -> str | None:
-        calls = self._state.calls
+        calls = self._state.program.calls
         with self._lock:
             return next((name for name in self._ahead if name in calls and calls[name].external), None)
 
     @contextmanager
     def step(self, name: str) -> Iterator[Step]:
-        step = Step(name, self._state.n)
+        step = Step(name, self._state.chain.n)
         token = _within.set((*(_within.get() or ()), step))
         with self._lock:
             self._under_way.append(step)
@@ -97,7 +97,7 @@ class PathProgress:
                 self._under_way.remove(step)
 
     def covered_by(self, step: Step) -> tuple[int, ...]:
-        calls, positions = self._state.calls, self._state.program.positions
+        calls, positions = self._state.program.calls, self._state.program.positions
         return tuple({calls[name].intended_n if name in calls else positions.get(name, 0): 0 for name in step.inner})
 
     def earlier_failure(self, name: str) -> ev.StepFailed | None:

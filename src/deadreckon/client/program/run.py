@@ -15,13 +15,13 @@ from deadreckon.client.program.steps import Steps
 from deadreckon.client.program.tenure import Tenure
 from deadreckon.concurrency.groups import background_tasks
 from deadreckon.errors import LeaseLost, Stopped
-from deadreckon.projections.decide import dispatch
-from deadreckon.projections.decide import program as own_loop
+from deadreckon.projections.decide import advance
+from deadreckon.projections.decide.wants import NOTHING, Ending
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Payload, shorten
 from deadreckon.services.executor.lease import Fenced, Lease, answer_heartbeats
 from deadreckon.services.executor.mcp_tools import McpTools
-from deadreckon.services.executor.program import Program
+from deadreckon.services.executor.program import HostedRun
 from deadreckon.services.executor.session import Session
 from deadreckon.services.snapshotter.service import Snapshotter
 from deadreckon.storage.jsonable import jsonable
@@ -30,10 +30,10 @@ _DRAIN_SECONDS = 10.0
 
 
 class Run:
-    def __init__(self, lease: Lease, program: Program, session: Session, entry: RunOptions) -> None:
-        self._lease, self._program, self._entry = lease, program, entry
+    def __init__(self, lease: Lease, program: HostedRun, session: Session, entry: RunOptions) -> None:
+        self._lease, self._program, self._session, self._entry = lease, program, session, entry
         self._context, self.state = lease.context, lease.state
-        self._began_with = len(self.state.calls), len(self.state.steps)
+        self._began_with = len(self.state.program.calls), len(self.state.program.steps)
         self.tenure = tenure = Tenure(lease, session, entry)
         self.calls, self.steps = Calls(tenure, lease, program, entry), Steps(tenure, lease, program, session)
         self.path, self.order = tenure.path, FinishingOrder(self.state)
@@ -44,57 +44,74 @@ class Run:
 
     async def begin(self) -> None:
         def recovered() -> bool:
-            if self.state.question is not None:
+            if self.state.files.question is not None:
                 raise outcomes.needs_person(self.state, self._context.machine.now())
             self.tenure.check()
-            return self.state.lease is not None and self.state.lease.ready and not self.state.recovery_wanted
+            return (
+                self.state.leases.current is not None
+                and self.state.leases.current.ready
+                and not self.state.leases.recovery_wanted
+            )
 
         await self.tenure.until(recovered)
         await self.calls.offer(self._entry.tools)
 
-    async def end(self, error: BaseException | None, answer: object) -> None:
+    async def end(self, error: BaseException | None, answer: object, *, leave_open: bool = False) -> None:
         """A program that was interrupted, or that waits for a person, has neither finished nor failed."""
         state = self.state
         with anyio.move_on_after(_DRAIN_SECONDS):
-            await self.tenure.until(lambda: not state.in_flight or not self.tenure.serving)
+            await self.tenure.until(lambda: not state.ledger.in_flight or not self.tenure.serving)
         if error is None:
-            await self._finish(answer)
+            await self._finish(answer, leave_open)
         elif isinstance(error, Exception | SystemExit) and not isinstance(error, LeaseLost):
             with suppress(errors.DeadreckonError, Fenced):
                 await self._fail(error)
         with anyio.move_on_after(self._context.settings.wait if error is None else _DRAIN_SECONDS):
             await self.tenure.until(self._is_done)
-        if error is None and not self.tenure.serving and not state.closed:  # the last files were not committed
+        if (
+            error is None and not leave_open and not self.tenure.serving and not state.life.is_closed
+        ):  # the last files were not committed
             self.tenure.check()
 
     async def _fail(self, error: BaseException) -> None:
         """Each failed call that ended the block gives up its name, so that the next run tries it anew."""
-        if self.state.answer is not None:  # it was finished, and this run has added nothing
-            return
         reason, calls = shorten(errors.describe(error)), outcomes.failed_calls(error)
-        await self.tenure.append(lambda _: ev.TaskFailed("program", reason, calls[0] if calls else None))
-        for call in calls[1:]:
+        self.tenure.check()
+        await self.tenure.ask(Ending(error=ev.TaskFailed("program", reason, calls[0] if calls else None)))
+        for call in calls[1:] if self.state.life.failure else ():
             await self._lease.append(ev.TaskFailed("program", reason, call))
 
-    async def _finish(self, answer: object) -> None:
+    async def _finish(self, answer: object, leave_open: bool) -> None:
         state = self.state
         if state.program.left is not None:
             return
         with suppress(Stopped):
             if (missed := self.path.missed_action()) is not None:
-                if self._began_with != (len(state.calls), len(state.steps)):  # else it only looked, or settled
+                if self._began_with != (
+                    len(state.program.calls),
+                    len(state.program.steps),
+                ):  # else it only looked, or settled
                     await self.tenure.leave_path(f"this run ended without {missed!r}, which an earlier run recorded")
-            elif own_loop.promised(state) or any(op.state == "intended" for op in self.tenure.blocked):
-                await self.tenure.append(lambda state: ev.PathClosed() if state.program.path else None)
+                return
+            self.tenure.check()
+            blocked = any(op.state == "intended" for op in self.tenure.blocked)
+            if leave_open:
+                await self._leave_open(Ending(has_blocked_call=blocked))
             else:
                 text = await self._lease.pack(answer if isinstance(answer, str) else Payload(jsonable(answer)).text)
-                await self.tenure.append(lambda state: ev.ProgramFinished(text) if state.answer is None else None)
+                await self.tenure.ask(Ending(text, has_blocked_call=blocked))
+
+    async def _leave_open(self, ending: Ending) -> None:
+        try:
+            async with self._program.working:
+                await self._session.commit_last_files(ending, ev.PathClosed)
+        except (Fenced, errors.WorkspaceGone):
+            raise self.tenure.lost() from None
 
     def _is_done(self) -> bool:
-        state, now = self.state, self._context.machine.now()
-        if not self.tenure.serving or dispatch.cannot_recover(state) or not state.exchange_over:
+        if not self.tenure.serving or advance.cannot_recover(self.state) or not self.state.life.is_over:
             return True
-        return state.closed and dispatch.next_action(state, now, self._program.can_run) == dispatch.Idle()
+        return self.state.life.is_closed and self._lease.advance() == NOTHING
 
 
 @asynccontextmanager
@@ -105,7 +122,7 @@ async def running(engine: Engine, entry: RunOptions) -> AsyncIterator[Run]:
         await workers.start(answer_heartbeats, context, context.worker)
         if entry.workspace is not None:
             await workers.start(Snapshotter(context).run)
-        program = Program()
+        program = HostedRun()
         lease = Lease(context, task, await acquire(engine, context, task, entry), False, program)
         run = Run(lease, program, Session(lease, None, McpTools(), engine.group, anyio.Event(), lambda: False), entry)
         try:

@@ -7,48 +7,42 @@ from deadreckon import errors
 from deadreckon.client.program.path import Step
 from deadreckon.client.program.tenure import Tenure
 from deadreckon.errors import UsageError
-from deadreckon.projections.decide import budget
+from deadreckon.projections.decide import budget, wants
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Snapshot, Usage
 from deadreckon.services.executor import footprint
 from deadreckon.services.executor.lease import Fenced, Lease
-from deadreckon.services.executor.program import Program
+from deadreckon.services.executor.program import HostedRun
 from deadreckon.services.executor.session import Session
 
 StepKind = Literal["step", "turn", "state"]
 
 
 class Steps:
-    def __init__(self, tenure: Tenure, lease: Lease, program: Program, session: Session) -> None:
+    def __init__(self, tenure: Tenure, lease: Lease, program: HostedRun, session: Session) -> None:
         self._tenure, self._lease, self._program, self._session = tenure, lease, program, session
         self._context, self._state, self._path = lease.context, lease.state, tenure.path
         self._turns_cleared: set[str] = set()
 
     def recall_at_hand(self, name: str, kind: StepKind | None) -> tuple[bool, Any] | None:
         """For any thread: what `recall` gives, unless that takes the store or is an error."""
-        if (step := self._state.steps.get(name)) is not None:
+        if (step := self._state.program.steps.get(name)) is not None:
             return (True, step.value.value) if step.value.blob is None else None
-        is_plain = kind != "turn" or not budget.is_limited(self._state)
-        return (
-            (False, None) if is_plain and name not in self._state.calls and self._tenure.hindrance() is None else None
+        answer = self._lease.advance(wants.Step(name, kind == "turn")).answer
+        is_plain = (
+            answer is not None and answer.kind == "compute" and not (kind == "turn" and budget.is_limited(self._state))
         )
+        return (False, None) if is_plain and self._tenure.has_task else None
 
     async def recall(self, name: str, kind: StepKind | None = None) -> tuple[bool, Any]:
         """If the name is that of a turn that is yet to be taken, this raises past a limit."""
-        if name in self._state.calls:
-            raise UsageError(f"{self._state.id}: {name!r} names a call. Give this step another name.")
-        if (step := self._state.steps.get(name)) is None:
-            self._tenure.check()
-            if kind == "turn":
-                await self._clear_turn(name)
-            return False, None
-        return True, await self._context.unpack(self._state.id, step.value)
-
-    async def _clear_turn(self, name: str) -> None:
-        if (limit := budget.limit_reached(self._state)) is not None:
-            await self._tenure.append(lambda _: ev.TaskFailed("limit", limit))
-            self._tenure.check()
-        self._turns_cleared.add(name)
+        await self._tenure.ask(wants.Step(name, kind == "turn"))
+        if (step := self._state.program.steps.get(name)) is not None:
+            return True, await self._context.unpack(self._state.id, step.value)
+        self._tenure.check()
+        if kind == "turn":
+            self._turns_cleared.add(name)
+        return False, None
 
     async def begin(self, name: str) -> None:
         await self._tenure.record_failures(name)
@@ -78,8 +72,8 @@ class Steps:
 
         def recorded(snapshot: Snapshot | None) -> ev.StepRecorded | None:
             self._tenure.check()
-            taken = name in self._state.steps or name in self._state.calls
-            began = step.began_n if step and self._state.n > step.began_n + (snapshot is not None) else None
+            taken = name in self._state.program.steps or name in self._state.program.calls
+            began = step.began_n if step and self._state.chain.n > step.began_n + (snapshot is not None) else None
             return None if taken else ev.StepRecorded(name, kind, payload, usage, snapshot, covers, began)
 
         async def take() -> Snapshot | None:

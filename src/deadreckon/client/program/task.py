@@ -81,10 +81,10 @@ class Task(TaskBase):
         running, caller = self._running, InProgram(self).on_this_loop()
         start = partial(self._start_call, name, tool, arguments, caller, guard_repeats, repeat_of)
         if (earlier := running.path.earlier_failure(checked_name(name))) is not None:
-            if (op := running.state.calls.get(name)) is not None and op.attempts:
+            if (op := running.state.program.calls.get(name)) is not None and op.attempts:
                 start()  # so that an attempt that was cut off can be settled
             await self._time_out_again(earlier)
-        awaiting = Step(name, running.state.n)
+        awaiting = Step(name, running.state.chain.n)
         try:
             receipt = await awaited(start())
         except asyncio.CancelledError:

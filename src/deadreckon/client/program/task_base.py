@@ -73,6 +73,11 @@ class TaskBase:
         self._steps_begun: set[str] = set()
         self._turns_under_way: set[str] = set()
         self._lock = threading.Lock()
+        self._stays_open = False
+
+    def leave_open(self) -> None:
+        """When the block ends, the workspace is committed and the task waits for a later block, as a chat does."""
+        self._stays_open = True
 
     @property
     def _running(self) -> Run:
@@ -124,8 +129,8 @@ class TaskBase:
         """Not while the turns that are under way may use up the limit."""
         state = self._running.state
         with self._lock:
-            room = (state.setup.max_turns or math.inf) - state.turns - len(self._turns_under_way)
-            if may := room > 0 or not self._turns_under_way or name in state.steps:
+            room = (state.setup.max_turns or math.inf) - state.memory.turns - len(self._turns_under_way)
+            if may := room > 0 or not self._turns_under_way or name in state.program.steps:
                 self._turns_under_way.add(name)
             return may
 
@@ -217,7 +222,7 @@ class TaskBase:
 
     def _start_names(self, prefix: str) -> Future[list[str]]:
         async def names(running: Run) -> list[str]:
-            found = [name for name in running.state.steps if name.startswith(prefix)]
+            found = [name for name in running.state.program.steps if name.startswith(prefix)]
             running.path.resume_from(found[-1] if found else "")
             return found
 
@@ -229,7 +234,7 @@ class TaskBase:
         ending = None if isinstance(error, SystemExit) and not error.code else error
         if self._held is not None and self._held.is_inherited:  # the parent ends the run
             return settled(None)
-        return self._run(lambda running: running.end(ending, self.answer))
+        return self._run(lambda running: running.end(ending, self.answer, leave_open=self._stays_open))
 
 
 def checked_function(function: object, form: str) -> None:

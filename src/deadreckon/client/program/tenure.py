@@ -9,8 +9,10 @@ from deadreckon import errors
 from deadreckon.client.program import outcomes
 from deadreckon.client.program.entering import RunOptions
 from deadreckon.client.program.path import PathProgress
-from deadreckon.errors import LeaseLost, Stopped
+from deadreckon.errors import LeaseLost
 from deadreckon.log.task_log import Decide
+from deadreckon.projections.decide import calls
+from deadreckon.projections.decide.wants import Answer, Request
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
@@ -39,11 +41,8 @@ class Tenure:
         return self.serving and (self._lease.held or self._lease.lapsed)
 
     def hindrance(self) -> errors.DeadreckonError | None:
-        state = self.state
-        if state.stopped or state.withdrawal is not None:
-            return Stopped(f"{state.id} was stopped. To let it go on: deadreckon send {state.id} TEXT")
-        if (failure := state.failure) is not None:
-            return errors.DeadreckonError(f"{state.id} failed: {failure.reason}")
+        if (hindered := calls.hindrance(self.state)) is not None:
+            return outcomes.error_for(hindered)
         return None if self.has_task else self.lost()
 
     def check(self) -> None:
@@ -63,15 +62,23 @@ class Tenure:
         except Fenced:
             raise self.lost() from None
 
+    async def ask(self, request: Request) -> Answer | None:
+        """Append what `advance` wants on record for this request, and give its answer."""
+        while (ready := self._lease.advance(request)).append is not None:
+            await self.append(lambda _: self._lease.advance(request).append)
+        if ready.answer is not None and ready.answer.kind in ("invalid", "task stopped", "task failed"):
+            raise outcomes.error_for(ready.answer)
+        return ready.answer
+
     async def until(self, done: Callable[[], bool], matters: Callable[[Task], bool] | None = None) -> None:
         stalled_since: float | None = None
         while True:
-            seen, now = self.state.seq, anyio.current_time()
+            seen, now = self.state.chain.seq, anyio.current_time()
             if done():
                 return
-            stalled_since = (stalled_since or now) if self.state.stall else None
-            if self.state.stall and stalled_since and now - stalled_since > self._context.settings.wait:
-                raise errors.Unavailable(f"{self.state.id}: {self.state.stall.reason}")
+            stalled_since = (stalled_since or now) if self.state.leases.stall else None
+            if self.state.leases.stall and stalled_since and now - stalled_since > self._context.settings.wait:
+                raise errors.Unavailable(f"{self.state.id}: {self.state.leases.stall.reason}")
             await self._lease.task.changed(seen, _POLL_SECONDS, matters)
 
     async def leave_path(self, reason: str) -> NoReturn:

@@ -158,7 +158,7 @@ class _Episode:
                 continue  # the agenda starts the next worker
             if item.op is None:
                 raise RuntimeError(f"{self._world}: {item.text}")
-            op = task.operations[item.op]
+            op = task.ledger.operations[item.op]
             asked_at = self._asked.setdefault((item.kind, op.id, len(op.attempts)), now)
             if item.kind == "duplicate":
                 continue  # it holds nothing up
@@ -171,7 +171,7 @@ class _Episode:
         return later
 
     async def _step(self, log: TaskLog) -> None:
-        task, seen = log.state, log.state.seq
+        task, seen = log.state, log.state.chain.seq
         self._agenda.sort(key=lambda each: each[0])
         if self._agenda and not self._worker.connection.up:
             self._clock.suspend(max(0.0, self._agenda[0][0] - self._clock.now()))
@@ -180,7 +180,7 @@ class _Episode:
             return
         answers, now = await self._answer_questions(task), self._clock.now()
         timer = reconciliation.next_timer(task, now)
-        if task.seq == seen and (answers or timer) and not status.is_busy(task, now):
+        if task.chain.seq == seen and (answers or timer) and not status.is_busy(task, now):
             # Nothing moves until then, and heartbeats are costly to simulate.
             until = min([*answers, *([timer] if timer else []), *(at for at, _ in self._agenda)])
             self._clock.suspend(max(0.0, until - now) + _MOMENT_SECONDS)
@@ -198,11 +198,11 @@ class _Episode:
         await self._start_worker()
         self._worker.connection.on_append.append(self._strike_at_append)
         async with hub.context.log.open(_TASK) as log:
-            while not log.state.closed:
+            while not log.state.life.is_closed:
                 await self._step(log)
             task, now = log.state, self._clock.now()
             await self._answer_questions(task)
-        said = task.answer.text if task.answer else None
+        said = task.life.answer.text if task.life.answer else None
         claims = status.standing(task, now).status == "completed" and said == "done"
         ending = Ending(claims, now - began, len(self._asked), self.outside.visible)
         if any(kind == "duplicate" for kind, _, _ in self._asked):

@@ -30,14 +30,14 @@ class FileOracle:
         return next(text for at, text in reversed(self._journals[task.id].items()) if at <= n)
 
     def _with_unfinished(self, task: Task, journal: str) -> set[str]:
-        calls = (op for op in task.operations.values() if op.tool == "append" and op.attempts)
+        calls = (op for op in task.ledger.operations.values() if op.tool == "append" and op.attempts)
         texts = [*(op.args.value["text"] for op in calls if op.state != "confirmed"), *task.program.steps_under_way]
         return {journal + text + end for text in texts for end in ("", "\n")}
 
     def on_cut(self, before: Task, n: int) -> None:
         journals = self._journals[before.id]
-        self._may_keep[before.id] |= {self._journal_at(before, at) for at in range(n, before.n + 1)}
-        self._may_keep[before.id] |= self._with_unfinished(before, self._journal_at(before, before.n))
+        self._may_keep[before.id] |= {self._journal_at(before, at) for at in range(n, before.chain.n + 1)}
+        self._may_keep[before.id] |= self._with_unfinished(before, self._journal_at(before, before.chain.n))
         self._journals[before.id] = {at: text for at, text in journals.items() if at <= n}
 
     def on_event(self, task: Task, body: ev.Body | None) -> None:
@@ -51,24 +51,24 @@ class FileOracle:
             self._asked_to_replace.discard(task.id)
 
     def _check_journal(self, task: Task, body: ev.Body | None) -> None:
-        expected = self._journal_at(task, task.n)
+        expected = self._journal_at(task, task.chain.n)
         if isinstance(body, ev.TaskResumed) and body.files == "keep":
             self._may_keep[task.id] |= self._with_unfinished(task, expected)
         if isinstance(body, ev.TaskRewound):
             expected = self._journal_at(task, body.to)
-        elif isinstance(body, ev.OperationConfirmed) and (op := task.operations[body.op]).tool == "append":
+        elif isinstance(body, ev.OperationConfirmed) and (op := task.ledger.operations[body.op]).tool == "append":
             expected += f"{op.args.value['text']}\n"
         elif isinstance(body, ev.StepRecorded):
             expected += f"{body.name}\n"
         elif getattr(body, "snapshot", None) is None or isinstance(body, ev.WorkspaceSaved):
             return
-        held = expected if task.snapshot is None else self._read(task, task.snapshot)
+        held = expected if task.files.snapshot is None else self._read(task, task.files.snapshot)
         if isinstance(body, ev.WorkspaceRecovered) and held is not None and held in self._may_keep[task.id]:
             expected = held
-        self._journals[task.id][task.n] = expected
+        self._journals[task.id][task.chain.n] = expected
         if held != expected:
             self._breach(
-                "ONE-COMMIT", f"{task.id}: at event {task.n} the files hold {held!r}, and the log {expected!r}"
+                "ONE-COMMIT", f"{task.id}: at event {task.chain.n} the files hold {held!r}, and the log {expected!r}"
             )
 
     def _check_added(self, task: Task) -> None:
@@ -92,7 +92,7 @@ class FileOracle:
         """Once all is over."""
         self._check_added(task)
         kept = set(retention.kept_ids(task))
-        for n, each in task.snapshots.items():
+        for n, each in task.files.snapshots.items():
             held = self._read(task, each.snapshot) if each.snapshot.id in kept else ""
             if held is None or not (each.saved or each.expired or held == self._journal_at(task, n)):
                 self._breach("NOTHING-DESTROYED", f"{task.id}: the snapshot of event {n} does not come back")

@@ -24,7 +24,7 @@ _NEED_NO_LEASE = ev.LeaseAcquired, ev.LeaseRegained, ev.EvidenceRecorded, ev.Wor
 
 def holder_of(task: Task) -> str | None:
     """The process. Each run of a program adds a number to its id."""
-    return task.lease.worker.partition("_")[0] if task.lease else None
+    return task.leases.current.worker.partition("_")[0] if task.leases.current else None
 
 
 class Oracle:
@@ -68,26 +68,26 @@ class Oracle:
             for stored in left.get(task.id, ()):
                 if (event := chain.accept(task, stored.seq, stored.data)) is not None:
                     checker.see(event)
-            if task.n < before.n:
+            if task.chain.n < before.chain.n:
                 self.tasks[task.id], self._checkers[task.id] = task, checker
                 self._not_yet_held.add(task.id)
-                self.files.on_cut(before, task.n)
+                self.files.on_cut(before, task.chain.n)
 
     def on_store(self, writer: FaultyConnection, stored: Stored) -> None:
         task = self.tasks.setdefault(stored.task, Task(stored.task))
         holder = holder_of(task)
         if (event := chain.accept(task, stored.seq, stored.data)) is None:
-            return self.breach("LOG-IS-TRUTH", f"{task.id} has a stray: {task.strays[-1].reason}")
+            return self.breach("LOG-IS-TRUTH", f"{task.id} has a stray: {task.chain.strays[-1].reason}")
         body, checker = event.body, self._checkers[task.id]
         self.stored.append((anyio.current_time(), task, event))
         checker.see(event)
-        self.reached[task.id] = max(self.reached[task.id], task.n)
+        self.reached[task.id] = max(self.reached[task.id], task.chain.n)
         if isinstance(body, ev.AttemptStarted):
-            self._claims[task.operations[body.op].key, body.attempt] += 1
+            self._claims[task.ledger.operations[body.op].key, body.attempt] += 1
         if isinstance(body, ev.TaskHeld | ev.AttemptStarted):
             self._not_yet_held.discard(task.id)
-        if task.n == _SPINNING_EVENTS:
-            self.breach("NEVER-STUCK", f"{task.id} spins: it has {task.n} events")
+        if task.chain.n == _SPINNING_EVENTS:
+            self.breach("NEVER-STUCK", f"{task.id} spins: it has {task.chain.n} events")
         while checker.breaches:
             found = checker.breaches.pop()
             self.breach(_NAMES[found.promise], f"{task.id}: {found.text}")
@@ -96,7 +96,7 @@ class Oracle:
         if isinstance(body, ev.OperationEvent | ev.TaskHeld):
             self._check_ledger(task)
         if isinstance(body, ev.ExchangeClosed) and body.status == "completed":
-            confirmed = {op.key for op in task.operations.values() if op.state == "confirmed"}
+            confirmed = {op.key for op in task.ledger.operations.values() if op.state == "confirmed"}
             for effect in self.service.effects:
                 if effect.task == task.id and effect.key not in confirmed:
                     self.breach("HONEST-STATUS", f"{task.id} completed, and does not confirm {effect.text!r}")
@@ -105,7 +105,7 @@ class Oracle:
         return None
 
     def _check_ledger(self, task: Task) -> None:
-        for op in task.operations.values():
+        for op in task.ledger.operations.values():
             happened = self.service.took_effect(op.key)
             denies = op.state in ("failed", "cancelled", "intended") and task.id not in self._not_yet_held
             if denies and happened:
@@ -116,5 +116,8 @@ class Oracle:
     def check_view(self, view: Task) -> None:
         """A process's own fold, once it has caught up."""
         truth = self.tasks[view.id]
-        if view.seq == truth.seq and (view.hash, view.operations) != (truth.hash, truth.operations):
+        if view.chain.seq == truth.chain.seq and (view.chain.hash, view.ledger.operations) != (
+            truth.chain.hash,
+            truth.ledger.operations,
+        ):
             self.breach("LOG-IS-TRUTH", f"a process holds another state of {view.id} than the log gives")

@@ -262,12 +262,14 @@ class _Run:
                 await anyio.sleep(0.1)
 
     async def _add_a_file_and_crash(self) -> None:
-        await self._wait_for(lambda t: t.program.steps_under_way or any(op.tool == "append" for op in t.in_flight))
+        await self._wait_for(
+            lambda t: t.program.steps_under_way or any(op.tool == "append" for op in t.ledger.in_flight)
+        )
         await self._add_a_file()
         await self._crash()
 
     async def _step_a_clock_in_doubt(self) -> None:
-        await self._wait_for(lambda task: any(op.state == "unknown" for op in task.open.values()))
+        await self._wait_for(lambda task: any(op.state == "unknown" for op in task.ledger.open.values()))
         await anyio.sleep(0.3 * self._chance.random())
         await self._step_a_clock(odds_of_all=0.8)
 
@@ -376,35 +378,46 @@ class _Run:
                 self._note("clean", task.id)
         elif deed == "undo":
             # Not what the model asks for twice: after the undo, the second would be meant.
-            for op in [op for op in task.operations.values() if op.tool == "settled" and task.closed][:1]:
+            for op in [op for op in task.ledger.operations.values() if op.tool == "settled" and task.life.is_closed][
+                :1
+            ]:
                 await self._command(cmd.Undo, task.id, op=op.id)
         else:
             await self._command(cmd.Stop, task.id)
             await self._outage()
-            if deed == "rewind" and task.n and not any(op.undoes for op in task.operations.values()):
-                await self._command(cmd.Rewind, task.id, to=chance.randint(1, task.n))
+            if deed == "rewind" and task.chain.n and not any(op.undoes for op in task.ledger.operations.values()):
+                await self._command(cmd.Rewind, task.id, to=chance.randint(1, task.chain.n))
             await self._command(cmd.Send, task.id, text="go on")
 
     async def _answer(self, *, truly: bool) -> None:
         """A person. They say what became of an unknown only when nothing can still be on its way."""
         for task in list(self.oracle.tasks.values()):
-            if truly and (task.paused or (task.stopped and task.id in self._programs)):  # their word was lost
+            if truly and (
+                task.life.stage == "paused" or (task.life.stopped and task.id in self._programs)
+            ):  # their word was lost
                 await self._command(cmd.Send, task.id, text="go on")
-            if truly and task.era and task.stall is not None and "End or wake the worker" in task.stall.reason:
+            if (
+                truly
+                and task.chain.era
+                and task.leases.stall is not None
+                and "End or wake the worker" in task.leases.stall.reason
+            ):
                 await self._restart_workers()  # the log has lost the word that its tool is over
             for item in inbox.items(task, self._client.context.machine.now()):
-                op = task.operations.get(item.op or "")
+                op = task.ledger.operations.get(item.op or "")
                 if item.kind == "approval":
                     await self._command(cmd.Approve if self._chance.random() < 0.8 else cmd.Deny, task.id, op=item.op)
                 elif item.kind == "unmade" and self._chance.random() < 0.2:
                     await self._command(cmd.Deny, task.id, op=item.op)
-                elif item.kind == "path" and truly and task.era:  # a lost call may have to come before the known ones
+                elif (
+                    item.kind == "path" and truly and task.chain.era
+                ):  # a lost call may have to come before the known ones
                     self._programs[task.id].mend([effect.text for effect in self.service.effects])
                     await self._command(cmd.Accept, task.id)
                 elif item.kind in ("held", "log") and (truly or len(self._hosts) == 1):  # once each home has told
                     await self._command(cmd.Repair, task.id, note="looked")
-                elif item.kind == "workspace" and task.question is not None:
-                    await self._command(cmd.Resume, task.id, files=self._chance.choice(task.question.choices))
+                elif item.kind == "workspace" and task.files.question is not None:
+                    await self._command(cmd.Resume, task.id, files=self._chance.choice(task.files.question.choices))
                 elif item.kind == "unknown" and op is not None and truly:
                     happened = self.service.took_effect(op.key)
                     verdict = (
@@ -421,14 +434,15 @@ class _Run:
 
     def _is_over(self, task_id: str) -> bool:
         task, now = self.oracle.tasks[task_id], self._client.context.machine.now()
-        return task.closed and status.standing(task, now).status in status.FINISHED and not task.open
+        return task.life.is_closed and status.standing(task, now).status in status.FINISHED and not task.ledger.open
 
     def _has_failed(self, task: Task) -> bool:
         """A program's run ends on an error of its own or a full store, and the next goes on."""
-        if task.failure is None:
+        if task.life.failure is None:
             return False
         return not (
-            task.id in self._programs and (task.failure.phase == "program" or "it is full" in task.failure.reason)
+            task.id in self._programs
+            and (task.life.failure.phase == "program" or "it is full" in task.life.failure.reason)
         )
 
     async def _calm(self) -> None:

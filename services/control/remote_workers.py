@@ -1,4 +1,4 @@
-"""Control as the lease holder's hand, for a worker that has only a token."""
+"""Control as the lease holder's hand, for a worker over NATS, which has only a token."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,8 @@ from msgspec.structs import astuple, replace
 from deadreckon.config import settings
 from deadreckon.errors import Refused, UsageError
 from deadreckon.log.task_log import Decide, TaskLog
-from deadreckon.projections.decide import attempts, budget, dispatch, program, status
+from deadreckon.projections.decide import attempts, status, wants
+from deadreckon.projections.decide.advance import advance
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
@@ -61,7 +62,7 @@ class WorkerCommand:
             case cmd.Finish():
                 reply = replace(reply, next=await self._finish(command))
         standing = status.standing(self._state, self._now())
-        return replace(reply, n=self._state.n, changed=self._changed, status=standing.status)
+        return replace(reply, n=self._state.chain.n, changed=self._changed, status=standing.status)
 
     async def _append(self, decide: Decide, request: str | None = None) -> Event | None:
         event = await self._task.append(self._caller.actor, decide, request)
@@ -96,9 +97,11 @@ class WorkerCommand:
         path = self._context.settings.config
         if path is not None and path.is_file():
             policy = settings.read_file(path).get(
-                "policy", self._state.policy if self._state.setup.config else Policy()
+                "policy", self._state.authority.policy if self._state.setup.config else Policy()
             )
-            await self._fenced(epoch, lambda state: None if state.policy == policy else ev.PolicyLoaded(policy))
+            await self._fenced(
+                epoch, lambda state: None if state.authority.policy == policy else ev.PolicyLoaded(policy)
+            )
 
     async def _acquire(self, command: cmd.Acquire) -> int:
         worker = subjects.outside_worker(self._caller.login, command.worker)
@@ -110,10 +113,13 @@ class WorkerCommand:
         while instructions.acquisition(self._state, command, worker, self._now()) is not None:
             await self._append(partial(only, ev.TaskResumed))
             await self._append(partial(only, ev.LeaseAcquired), command.request_id)
-        epoch = self._state.epoch
+        epoch = self._state.leases.epoch
         await self._load_policy(epoch)
         await self._fenced(
-            epoch, lambda state: None if state.lease and state.lease.ready else ev.RecoveryFinished(epoch, 0.0)
+            epoch,
+            lambda state: (
+                None if state.leases.current and state.leases.current.ready else ev.RecoveryFinished(epoch, 0.0)
+            ),
         )
         return epoch
 
@@ -140,10 +146,10 @@ class WorkerCommand:
         fingerprint = op.fingerprint or attempts.fingerprint(op.tool, canonical_json(await self._unpack(op.args)))
 
         def gated(state: Task, *, claiming: bool) -> ev.Body | None:
-            if state.in_flight or command.request_id in state.requests:
+            if state.ledger.in_flight or command.request_id in state.chain.requests:
                 return None
-            when, can_run = (self._now(), self._context.machine.clock()), instructions.can_run(state, command)
-            body = dispatch.gate(state, op, attempts.Meaning(fingerprint), command.epoch, *when, can_run)
+            claim = wants.Claim(op, attempts.Meaning(fingerprint), command.epoch, self._context.machine.clock())
+            body = instructions.RemoteRun(state, command).advance(claim, self._now()).append
             return body if isinstance(body, ev.AttemptStarted) == claiming else None
 
         # The request's id goes on the claim alone, so that a repeat of the request finds that attempt.
@@ -154,35 +160,25 @@ class WorkerCommand:
         name, tool, contract = command.name, command.tool, instructions.checked_contract(command)
         instructions.require_lease(self._state, command.epoch, self._caller.login)
         _storable(command.args)
-        if self._context.log.mask.finds_in((name, command.args)):
-            raise UsageError(f"the call {tool} holds a secret, which would be masked. Have the tool read it itself.")
+        self._context.log.mask.refuse_in_call(name, tool, command.args)
         hashed = digest(canonical_json(command.args))[:32]
-        known = self._state.calls.get(name)
+        known = self._state.program.calls.get(name)
         args = known.args if known and known.digest == hashed else await self._pack(command.args)
 
-        def named(state: Task) -> Operation | None:
-            if name in state.steps:
-                raise UsageError(f"{state.id}: {name!r} names a recorded step. Give this call another name.")
-            if (op := state.calls.get(name)) is None:
-                instructions.require_going(state)
-            elif (op.tool, op.digest) != (tool, hashed):
-                raise UsageError(f"{state.id}: {program.conflict(op)}")
-            return op
-
-        def declared(state: Task) -> ev.ToolsLoaded | None:
-            named(state)
-            if problem := program.lack_of_room(state, tool, command.offers):
-                raise UsageError(problem)
-            return program.declaration(state, tool, contract, command.reach, command.offers)
+        declare = wants.Declare(tool, contract, command.reach, command.offers)
+        call = wants.Call(name, declare, args, hashed, self._context.new_key(), command.guarded, command.repeat_of)
 
         def plan(state: Task) -> ev.Body | Carry | Tell:
-            if (op := named(state)) is not None:
-                return instructions.for_call(state, op, command, self._now())
-            terms = hashed, command.guarded, command.repeat_of
-            return ev.CallIntended(state.op_id(), self._context.new_key(), name, tool, args, *terms)
+            return self._advance(call).append or instructions.for_call(
+                state, state.program.calls[name], command, self._now()
+            )
 
-        await self._fenced(command.epoch, declared)
         return await self._follow(command, plan)
+
+    def _advance(self, request: wants.Request) -> wants.Ready:
+        ready = advance(self._state, wants.Wants(request), self._now())
+        instructions.raise_refusal(ready.answer)
+        return ready
 
     async def _finish(self, command: cmd.Finish) -> cmd.Instruction:
         instructions.require_lease(self._state, command.epoch, self._caller.login)
@@ -209,26 +205,21 @@ class WorkerCommand:
     async def _step(self, command: cmd.Recall | cmd.Record) -> cmd.Instruction:
         instructions.require_lease(self._state, command.epoch, self._caller.login)
         name = command.name
-        is_new = isinstance(command, cmd.Record) and name not in self._state.steps
+        is_new = isinstance(command, cmd.Record) and name not in self._state.program.steps
         value = await self._pack(command.value) if isinstance(command, cmd.Record) and is_new else Payload()
 
         def decide(state: Task) -> ev.Body | None:
-            if name in state.calls:
-                raise UsageError(f"{state.id}: {name!r} names a call. Give this step another name.")
-            if name in state.steps:
+            if isinstance(command, cmd.Recall):
+                return self._advance(wants.Step(name, command.kind == "turn")).append
+            if self._advance(wants.Step(name)).answer == wants.Answer("done"):
                 return None
-            instructions.require_going(state)
-            if isinstance(command, cmd.Record):
-                if any(not 0 <= (count or 0) < 2**53 for count in astuple(command.usage)):
-                    raise UsageError("usage counts tokens and dollars, and cannot be below 0 or past 2**53")
-                return ev.StepRecorded(name, command.kind, value, command.usage)
-            limit = budget.limit_reached(state) if command.kind == "turn" else None
-            return ev.TaskFailed("limit", limit) if limit else None
+            if any(not 0 <= (count or 0) < 2**53 for count in astuple(command.usage)):
+                raise UsageError("usage counts tokens and dollars, and cannot be below 0 or past 2**53")
+            return ev.StepRecorded(name, command.kind, value, command.usage)
 
         await self._fenced(command.epoch, decide)
-        if (step := self._state.steps.get(name)) is not None:
-            return cmd.Instruction("done", value=await self._unpack(step.value))
-        instructions.require_going(self._state)
+        if self._advance(wants.Step(name)).answer == wants.Answer("done"):
+            return cmd.Instruction("done", value=await self._unpack(self._state.program.steps[name].value))
         return cmd.Instruction("run")
 
     async def _leave(self, command: cmd.Leave) -> None:

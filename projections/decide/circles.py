@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 
-from deadreckon.projections.decide.dispatch import SLEEP_TOOL
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
+from deadreckon.schemas.contracts import SLEEP_TOOL
 from deadreckon.schemas.values import Payload, shorten
 
 LONGEST_CIRCLE = 8
@@ -32,9 +32,9 @@ def _waited(op: Operation) -> bool:
 
 def _recent_turns(task: Task) -> Iterator[list[Operation]]:
     """The calls of each, the newest first."""
-    for index in range(len(task.memory) - 1, task.asking.since - 1, -1):
-        if isinstance(reply := task.memory[index], ev.ModelReplied) and reply.intents:
-            yield [task.operations[intent.op] for intent in reply.intents]
+    for index in range(len(task.memory.entries) - 1, task.memory.asking.since - 1, -1):
+        if isinstance(reply := task.memory.entries[index], ev.ModelReplied) and reply.intents:
+            yield [task.ledger.operations[intent.op] for intent in reply.intents]
 
 
 def _gist(payload: Payload | None) -> object:
@@ -49,7 +49,7 @@ def _result(op: Operation) -> object:
 def _repeats(task: Task, op: Operation, earlier: Operation) -> bool:
     if op.tool != earlier.tool or _gist(op.args) != _gist(earlier.args):
         return False
-    changed_files, same_result = op.told_n in task.snapshots, _result(op) == _result(earlier)
+    changed_files, same_result = op.told_n in task.files.snapshots, _result(op) == _result(earlier)
     if _failed(op):  # the words of a failure often hold a time or an id, so new ones alone are no progress
         return _failed(earlier) and (same_result or not changed_files)
     return same_result and not changed_files and not _waited(op)
@@ -70,15 +70,15 @@ def _stale_turns(task: Task) -> list[list[Operation]]:
 
 def notice(task: Task) -> ev.ModelCircled | None:
     """What is to be recorded before the model is asked again."""
-    if task.setup.model.startswith("script:") and not any(map(_failed, task.batch)):
+    if task.setup.model.startswith("script:") and not any(map(_failed, task.ledger.batch)):
         return None  # a person wrote those repeats
     stale = _stale_turns(task)
     failing = any(_failed(op) for turn in stale[:LONGEST_CIRCLE] for op in turn)
     tell_at, ask_at = FAILING if failing else FRUITLESS
     if len(stale) < tell_at:
         return None
-    asking = task.asking
-    turns_since = sum(isinstance(entry, ev.ModelReplied) for entry in task.memory[asking.circled_at :])
+    asking = task.memory.asking
+    turns_since = sum(isinstance(entry, ev.ModelReplied) for entry in task.memory.entries[asking.circled_at :])
     was_told = asking.circled is not None and turns_since <= len(stale)
     if was_told and (len(stale) < ask_at or turns_since == 0):
         return None

@@ -1,0 +1,155 @@
+"""`advance`: the one decider for every holder of a lease. Our agent, a program and a worker over NATS only ask."""
+
+from itertools import takewhile
+
+from msgspec.structs import replace
+
+from deadreckon.projections.decide import authority, budget, calls, circles, gate, reconciliation
+from deadreckon.projections.decide.settlement import AskPerson, Confirm, Fail, LookUp, Resend, WaitUntil
+from deadreckon.projections.decide.wants import (
+    NOTHING,
+    Call,
+    Claim,
+    Declare,
+    Ending,
+    Ready,
+    Result,
+    Run,
+    Step,
+    Turn,
+    Wants,
+)
+from deadreckon.projections.state import forking
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Task
+from deadreckon.schemas import events as ev
+from deadreckon.schemas import limits
+from deadreckon.schemas.values import shorten
+
+
+def advance(task: Task, wants: Wants, now: float) -> Ready:
+    run = wants.run
+    match request := wants.request:
+        case None:
+            return _work(task, run, now)
+        case Claim():
+            return Ready(gate.claim(task, request, now)) if _is_due(task, request.op, run, now) else NOTHING
+        case Turn():
+            return _turn(task)
+        case Declare():
+            return calls.declare(task, request)
+        case Call():
+            return calls.record(task, request)
+        case Step():
+            return calls.step(task, request)
+        case Ending():
+            return calls.end(task, request)
+        case Result(op=op):
+            if (settled := calls.outcome(task, op)) is not None:
+                return Ready(answer=settled)
+            work = _work(task, run, now)
+            # A program leaves when it hears of an obstacle, so what a person has asked for goes first.
+            if any(each.by_person for each in (*work.perform, *task.ledger.in_flight)):
+                return work
+            return replace(work, answer=calls.obstacle(task, op, run, now))
+
+
+def pending_work(task: Task, now: float) -> Ready:
+    """What a worker would find to do, for those who only watch."""
+    return _work(task, None, now)
+
+
+def cannot_recover(task: Task) -> bool:
+    failure = task.life.failure
+    failed = failure is not None and failure.phase not in ("model", "limit", "program")
+    return failed or bool(task.files.question or task.chain.hold) or not task.readable or not task.prompt_hash
+
+
+def needs_worker(task: Task, now: float) -> bool:
+    return task.leases.current is None and pending_work(task, now).has_work
+
+
+def is_dormant(task: Task, now: float) -> bool:
+    """Whether no service has anything to do until the next event."""
+    quiet = pending_work(task, now) == NOTHING and not task.ledger.in_flight and not task.ledger.running_jobs
+    quiet = quiet and not forking.open_doubts(task)
+    return quiet and reconciliation.decide(task, now) is None and reconciliation.next_timer(task, now) is None
+
+
+def _work(task: Task, run: Run | None, now: float) -> Ready:
+    ledger, lease = task.ledger, task.leases.current
+    if cannot_recover(task):
+        return NOTHING
+    if task.leases.recovery_wanted or (lease is not None and not lease.ready):
+        return Ready(recover=True)
+    if ledger.in_flight:
+        return NOTHING
+    steps = [(op, step) for op, step in reconciliation.steps(task, now) if calls.can_run(task, op, run)]
+    for op, step in steps:
+        # The reconciler's clock may be ahead. A lookup that is early by ours counts for nothing, and is ordered anew.
+        early = isinstance(step, WaitUntil) or (isinstance(step, AskPerson) and step.look_again_at is not None)
+        if op.order == "lookup" and not early and not isinstance(step, Confirm | Fail):
+            return Ready(look_up=op)
+        # The order is checked again here: a key may have expired since the reconciler gave it.
+        if op.order == "resend" and isinstance(step, Resend) and not authority.awaits_approval(task, op):
+            return Ready(perform=(op,))
+        if reconciliation.may_go_on(task, op, now):
+            return Ready(ev.DoubtCarried(op.id))
+    undos = [op for op in ledger.active.values() if op.by_person and op.told is None and calls.can_run(task, op, run)]
+    if undos and (ready := _next_call(task, undos, now)).has_work:
+        return ready
+    if task.life.stage == "working":
+        return _go_on(task, run, now)
+    if undos and undos[0].state == "intended":
+        return _next_call(task, undos, now)
+    unsettled = any(isinstance(step, LookUp) or op.id in ledger.watched for op, step in steps)
+    if task.life.stage == "ending" and not (unsettled and task.life.answer is not None):
+        return Ready(ev.ExchangeClosed(task.final_status))
+    return NOTHING
+
+
+def _go_on(task: Task, run: Run | None, now: float) -> Ready:
+    if task.setup.own_loop:
+        made = [op for op in task.ledger.active.values() if op.state == "intended" and calls.can_run(task, op, run)]
+        return _next_call(task, made, now) if made else NOTHING
+    if pending := [op for op in task.ledger.batch if op.told is None]:
+        return _next_call(task, pending, now)
+    if task.memory.asking.needs_person:
+        return NOTHING
+    if (outage := task.memory.outage) is not None and now < outage.until.timestamp():
+        return Ready(wake_at=outage.until.timestamp(), reason=outage.reason)
+    return Ready(ask_model=True)
+
+
+def _next_call(task: Task, pending: list[Operation], now: float) -> Ready:
+    """Side effects run one at a time, in call order; neighbouring reads run side by side."""
+    first = pending[0]
+    if gate.is_free(task, first, now):
+        reads = takewhile(lambda op: gate.reads(task, op) and gate.is_free(task, op, now), pending)
+        return Ready(perform=tuple(reads)[: limits.PARALLEL_READS] or (first,))
+    if authority.awaits_approval(task, first):
+        # Put all of the turn's questions at once, so that a person need not come back for each.
+        for op in pending[1:]:
+            asks = op.state == "intended" and authority.lacks_approval(task, op, now) is not None
+            if asks and not authority.awaits_approval(task, op):
+                return Ready(perform=(op,))
+    elif first.state == "intended" and gate.held_by(task, first) is None:
+        wake_at, reason = gate.not_before(task, first)
+        return Ready(wake_at=wake_at, reason=reason)
+    return NOTHING
+
+
+def _is_due(task: Task, op: Operation, run: Run | None, now: float) -> bool:
+    """The holder is not believed: whatever it was told before, the operation must be due in this very state."""
+    if not (in_flight := task.ledger.in_flight):
+        return any(other is op for other in _work(task, run, now).perform)
+    only_reads = all(gate.reads(task, each) for each in (op, *in_flight))
+    return only_reads and gate.is_free(task, op, now) and calls.can_run(task, op, run) and not cannot_recover(task)
+
+
+def _turn(task: Task) -> Ready:
+    if reason := budget.gave_up(task):
+        return Ready(ev.TaskFailed("model", shorten(reason)))
+    if reason := budget.limit_reached(task):
+        return Ready(ev.TaskFailed("limit", reason))
+    return Ready(circled) if (circled := circles.notice(task)) else Ready(ask_model=True)

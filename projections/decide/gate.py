@@ -1,0 +1,86 @@
+"""The part of `advance` that stands before every attempt: holds, backoff, the repeat guard and approvals."""
+
+from itertools import takewhile
+
+from deadreckon.projections.decide import authority, reconciliation, settlement
+from deadreckon.projections.decide.attempts import Meaning
+from deadreckon.projections.decide.wants import Claim
+from deadreckon.projections.state import clocks, memory
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Task
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.contracts import MAX_SLEEP_SECONDS, SLEEP_TOOL
+
+
+def held_by(task: Task, op: Operation) -> Operation | None:
+    """The unknown outside action that keeps this one from starting."""
+    contract = task.authority.contracts.get(op.tool)
+    if contract is None or contract.effect != "external" or op.state != "intended" or op.by_person:
+        return None
+    doubts = (each for each in task.ledger.active.values() if each.state == "unknown" and each.external)
+    return next((each for each in doubts if not each.doubt_accepted), None)
+
+
+def _sleeps(task: Task, op: Operation) -> bool:
+    return op.tool == SLEEP_TOOL and not task.setup.own_loop
+
+
+def reads(task: Task, op: Operation) -> bool:
+    contract = task.authority.contracts.get(op.tool)
+    return contract is not None and contract.effect == "none" and not op.by_person and not _sleeps(task, op)
+
+
+def not_before(task: Task, op: Operation) -> tuple[float, str]:
+    if op.attempts:
+        return settlement.retry_at(op), f"{op.id} ({op.tool}) was refused, and backs off before the next attempt"
+    seconds = op.args.value.get("seconds") if _sleeps(task, op) and isinstance(op.args.value, dict) else None
+    if isinstance(seconds, int | float) and 0 < seconds <= MAX_SLEEP_SECONDS:
+        earlier = takewhile(lambda other: other is not op, task.ledger.batch)
+        return max([op.intended_at, *(other.changed_at for other in earlier)]) + seconds, f"{op.id} sleeps"
+    return 0.0, ""
+
+
+def is_free(task: Task, op: Operation, now: float) -> bool:
+    """Whether an intended operation waits for nothing."""
+    waits = authority.awaits_approval(task, op) or held_by(task, op) or now < not_before(task, op)[0]
+    return op.state == "intended" and not waits
+
+
+def refusal(op: Operation, reason: str) -> ev.OperationEvent:
+    """How to turn down an operation whose tool or arguments no longer fit."""
+    if op.state == "intended":
+        return ev.OperationCancelled(op.id, reason)
+    return ev.ApprovalDenied(op.id, f"it cannot be sent again: {reason}")
+
+
+def claim(task: Task, wanted: Claim, now: float) -> ev.OperationEvent | ev.ClockStepped | None:
+    """The claim for the next attempt of an operation that is due, or what stands in its way."""
+    op, meaning, revision = wanted.op, wanted.meaning, task.authority.revision
+    if (op.attempts or op.approval) and clocks.is_news(task, wanted.clock):  # it may be older than it seems
+        return ev.ClockStepped()
+    if (contract := reconciliation.contract_today(task, op)) is None:
+        return None
+    # A hold makes a call unknown that may never have come this far.
+    if (op.state == "intended" or not op.claimed_n) and (earlier := _repeated(task, op, meaning)) is not None:
+        if op.state != "intended":
+            return refusal(op, memory.repeat_refusal(earlier))
+        return ev.OperationCancelled(op.id, memory.repeat_refusal(earlier), repeats=earlier.id)
+    if forbidden := authority.lacks_permission(task, op):
+        if op.state == "intended" and op.approval is None and op.request is None:
+            return ev.OperationCancelled(op.id, forbidden)
+        return ev.ApprovalRequested(op.id, revision, forbidden, meaning.defaults)
+    if unapproved := authority.lacks_approval(task, op, now):
+        return ev.ApprovalRequested(op.id, revision, unapproved, meaning.defaults)
+    first = Meaning(meaning.fingerprint) if op.attempts else meaning
+    return ev.AttemptStarted(op.id, len(op.attempts) + 1, wanted.epoch, contract, *first)
+
+
+def _repeated(task: Task, op: Operation, meaning: Meaning) -> Operation | None:
+    known = task.ledger.by_fingerprint
+    found = (twin for each in (meaning.fingerprint, *meaning.aliases) for twin in known.get(each, ()))
+    twins = sorted((twin for twin in found if twin is not op), key=lambda twin: twin.claimed_n)
+    if unknown := next((twin for twin in twins if twin.state == "unknown"), None):
+        return unknown
+    standing = [twin for twin in twins if twin.state == "confirmed" and twin.undone_by is None]
+    # Naming the latest one means that a replay of this very call is caught in its turn.
+    return standing[-1] if standing and op.guarded and op.repeat_of != standing[-1].id else None

@@ -1,0 +1,137 @@
+"""What a lease holder asks of `advance`, and what it gets back."""
+
+from collections.abc import Collection
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from deadreckon.projections.decide.attempts import Meaning
+from deadreckon.projections.state.operation import Operation
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.contracts import Contract, Reach
+from deadreckon.schemas.values import Clock, Payload
+
+
+class Run(Protocol):
+    """One run of a program, in Python or over NATS."""
+
+    def has_tool(self, op: Operation) -> bool: ...
+
+    def awaits(self, op: Operation) -> bool:
+        """Whether it is making this call now. One that an earlier run left behind is attempted only then."""
+
+    def has_reached(self, op: Operation) -> bool: ...
+
+    def missed_before(self, op: Operation) -> str | None:
+        """A name that an earlier run recorded before this call, and that this run has not come to."""
+
+
+class Claim(Struct, frozen=True):
+    """To attempt an operation of `Ready.perform`, whose arguments the holder has read."""
+
+    op: Operation
+    meaning: Meaning
+    epoch: int
+    clock: Clock
+
+
+class Turn(Struct, frozen=True):
+    """To ask our agent's model."""
+
+
+class Declare(Struct, frozen=True):
+    """To have a program's tool on record."""
+
+    tool: str
+    contract: Contract
+    reach: Reach
+    in_use: Collection[str]
+    shape: str | None = None
+
+
+class Call(Struct, frozen=True):
+    """To have a program's call on record, with its tool."""
+
+    name: str
+    declare: Declare
+    args: Payload
+    digest: str
+    key: str
+    guarded: bool = False
+    repeat_of: str | None = None
+
+
+class Result(Struct, frozen=True):
+    """To learn how a recorded call stands."""
+
+    op: Operation
+
+
+class Step(Struct, frozen=True):
+    """To get a program's recorded value, or else leave to compute it."""
+
+    name: str
+    is_turn: bool = False
+
+
+class Ending(Struct, frozen=True):
+    """To end a program's run. With neither an answer nor an error, its task stays open."""
+
+    answer: Payload | None = None
+    error: ev.TaskFailed | None = None
+    has_blocked_call: bool = False
+
+
+Request = Claim | Turn | Declare | Call | Result | Step | Ending
+
+
+class Wants(Struct, frozen=True):
+    request: Request | None = None
+    """None asks what there is to do."""
+    run: Run | None = None
+
+
+class Answer(Struct, frozen=True):
+    kind: Literal[
+        "done",
+        "compute",  # the step is not recorded
+        "failed",
+        "invalid",
+        "task stopped",
+        "task failed",
+        "promised",  # the task stays open for a call that waits for approval, or has it
+        # These keep a call from its result, and are not just about to give way.
+        "approval",
+        "person",
+        "verdict",
+        "tool",
+        "accepted",
+        "rival",
+        "off path",
+    ]
+    reason: str = ""
+    op: Operation | None = None
+    """The call's own operation, or the one that holds it."""
+    until: float | None = None
+
+
+class Ready(Struct, frozen=True):
+    """At most one kind of work, and perhaps an answer. The holder does the work, and asks again."""
+
+    append: ev.Body | None = None
+    recover: bool = False
+    perform: tuple[Operation, ...] = ()
+    """Each needs a `Claim`. There are several only if they all just read."""
+    look_up: Operation | None = None
+    ask_model: bool = False
+    answer: Answer | None = None
+    wake_at: float | None = None
+    reason: str = ""
+    """For the wait until then."""
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.append or self.recover or self.perform or self.look_up or self.ask_model)
+
+
+NOTHING = Ready()

@@ -1,0 +1,78 @@
+"""The part of the fold that begins and ends exchanges."""
+
+from deadreckon.projections.state import memory
+from deadreckon.projections.state.fold.ledger import give_access_back, halt, move_pointer
+from deadreckon.projections.state.fold.model import start_afresh
+from deadreckon.projections.state.fold.program import forget_failure
+from deadreckon.projections.state.task import Chain, Said, Task, Withdrawal
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.envelope import Event
+
+Events = (
+    ev.TaskSubmitted
+    | ev.TaskResumed
+    | ev.MessageSent
+    | ev.StopRequested
+    | ev.TaskFailed
+    | ev.ExchangeClosed
+    | ev.TaskErased
+)
+
+
+def evolve(task: Task, body: Events, event: Event) -> None:
+    match body:
+        case ev.TaskSubmitted():
+            task.owner, task.created_at, task.origin = event.envelope.actor, event.at, body.origin
+            task.prompt, task.prompt_hash, task.setup = body.prompt, body.prompt_hash, body.setup
+            if body.origin is not None:
+                task.life.move("fork begun")
+        case ev.TaskResumed():
+            _resume(task, body)
+        case ev.MessageSent():
+            task.memory.unread.append(Said(task.chain.n, body.text, by_person=True))
+            task.memory.context_tokens += memory.tokens(body.text.text)
+            task.life.begin_exchange()
+            start_afresh(task)
+            give_access_back(task)
+        case ev.StopRequested():
+            _stop(task, body, event.at, event.envelope.actor)
+        case ev.TaskFailed():
+            task.life.fail(body)
+            task.leases.stall = task.memory.outage = None
+            if body.phase == "program":
+                forget_failure(task, body.call)
+        case ev.ExchangeClosed():
+            task.life.move("closed")
+            task.leases.stall = task.memory.outage = None
+            move_pointer(task, body.snapshot, event.at)
+        case ev.TaskErased():
+            chain, life = Chain(task.chain.n, task.chain.seq, task.chain.hash, messages=1), task.life.erase(event)
+            task.become(Task(task.id, created_at=event.at, updated_at=event.at, chain=chain, life=life))
+
+
+def _resume(task: Task, body: ev.TaskResumed) -> None:
+    if body.setup is not None:
+        task.memory.outage = task.memory.outage if body.setup.model == task.setup.model else None
+        task.setup, task.memory.only_grew, task.memory.asking.unpriced = body.setup, False, False
+    if task.life.failure is not None or task.memory.asking.needs_person:  # a mere restart forgives nothing
+        start_afresh(task)
+    task.life.resume(keeps_failure=body.keeps_failure)
+    task.files.question, task.files.choice = None, body.files or task.files.choice
+    task.leases.recovery_wanted = True
+    for op in task.ledger.open.values():
+        op.look_now = op.state == "unknown"
+
+
+def _stop(task: Task, body: ev.StopRequested, at: float, actor: str) -> None:
+    for job in task.ledger.running_jobs:
+        job.stop_requested = job.stop_requested or body.scope == "all" or job.id == body.job
+    if body.scope == "job":
+        return
+    leases = task.leases
+    if body.scope == "all" and leases.withdrawal is None:
+        leases.withdrawal = Withdrawal(
+            leases.epoch, body.credential_seconds, None if leases.current else leases.ended_at
+        )
+    task.life.stop()
+    for op in list(task.ledger.open.values()):
+        halt(task, op, f"{actor} stopped the task", at, actor)
