@@ -1,6 +1,7 @@
 import pytest
 
 from deadreckon.config import settings
+from deadreckon.config.files import decoded
 from deadreckon.errors import UsageError
 from deadreckon.services.agent.script_model import read_script
 
@@ -32,7 +33,7 @@ def test_a_script_that_the_file_names_lies_beside_the_file(load, tmp_path):
     assert load('model = "script:replies.json"').model == f"script:{tmp_path / 'replies.json'}"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_ordinary_variations_of_the_files(load, tmp_path, encoding):
     loaded = load('Max-Turns = 5\r\ntools = ["t.py"]\r\n[Policy]\r\nApprovers = ["Zoë"]\r\n', encoding=encoding)
     assert (loaded.max_turns, loaded.tools, loaded.policy.approvers) == (5, (str(tmp_path / "t.py"),), ("Zoë",))
@@ -40,6 +41,19 @@ def test_ordinary_variations_of_the_files(load, tmp_path, encoding):
     (tmp_path / "script").write_text('[\r\n{"Text": "é"}, {"Calls": [{"Tool": "a", "Args": {"B": 1}}]}]\r\n', encoding)
     first, second = read_script(tmp_path / "script")
     assert (first.text, second.calls[0].args) == ("é", {"B": 1})
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("text", ["max_turns = 5", 'actor = "Zoë"'])
+def test_a_file_in_another_encoding_is_refused_with_the_remedy(load, text, encoding):
+    with pytest.raises(UsageError, match=r"deadreckon\.toml is not UTF-8 text.*Save it as UTF-8"):
+        load(text, encoding=encoding)
+
+
+@pytest.mark.parametrize("mark", [b"", b"\xef\xbb\xbf"])
+def test_the_line_that_is_not_utf8_is_named(mark):
+    with pytest.raises(UsageError, match=r"stdin is not UTF-8 text \(see line 3\)"):
+        decoded(mark + b"a\n\n\xe9\n", "stdin")
 
 
 @pytest.mark.parametrize(

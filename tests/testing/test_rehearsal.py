@@ -137,11 +137,10 @@ def test_only_refuses_a_name_that_would_check_nothing(checked):
         checked(only=["key:local-file"])
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_plan_as_people_type_it(tmp_path, encoding):
+def test_a_plan_as_people_type_it(tmp_path):
     typed = LOCAL.replace("expect.revoked_within = 1", 'expect.Revoked-Within = "1"').replace('"gone"', '"Gone"')
     typed = typed.replace('key = "honoured"', 'key = "honored"').replace("\n", "\r\n")
-    (tmp_path / "plan.toml").write_bytes(typed.encode(encoding))
+    (tmp_path / "plan.toml").write_bytes(typed.encode("utf-8-sig"))
 
     assert plan.read(tmp_path / "plan.toml") == plan.read(runner.LOCAL_PLAN)
 

@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Sequence
-from contextlib import suppress
 
 import click
 
@@ -21,8 +20,8 @@ _KEY_FILE_BYTES = 1024
 def _key(given: str) -> str:
     match = _KEY.fullmatch(given.strip().lower())
     if match is None and os.path.exists(given):
-        with open(given, "rb") as file, suppress(UnicodeError):
-            match = _KEY.fullmatch(decoded(file.read(_KEY_FILE_BYTES)).strip().lower())
+        with open(given, "rb") as file:
+            match = _KEY.fullmatch(decoded(file.read(_KEY_FILE_BYTES), given).strip().lower())
     if match is None:
         raise UsageError(
             f"--key {given!r} is neither a key ({bundle.KEY_PREFIX} and 64 hex digits) nor a file that holds one. "

@@ -1,6 +1,5 @@
 """Files that a person typed: read in spite of ordinary variations, and refused with the place and the remedy."""
 
-import codecs
 import difflib
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -14,19 +13,26 @@ from deadreckon.errors import UsageError
 
 T = TypeVar("T", bound=Struct)
 
+_SAVE_AS_UTF8 = "It may be UTF-16 or Latin-1. Save it as UTF-8."
 
-def decoded(data: bytes) -> str:
-    """Whatever byte order mark an editor or a shell gave it."""
-    return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+
+def decoded(data: bytes, source: object) -> str:
+    """What a person typed, in a file or on stdin. `source` names it in the error."""
+    try:
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{source} is not UTF-8 text (see line {line}). {_SAVE_AS_UTF8}") from error
+    if "\0" in text:  # valid in UTF-8, and what UTF-16 without its mark looks like
+        raise UsageError(f"{source} is not UTF-8 text (it has NUL bytes). {_SAVE_AS_UTF8}")
+    return text
 
 
 def read_text(path: Path) -> str:
     try:
-        return decoded(path.read_bytes())
+        return decoded(path.read_bytes(), path)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text (see byte {error.start}). Save it as UTF-8.") from error
 
 
 def read_toml(path: Path) -> dict[str, Any]:

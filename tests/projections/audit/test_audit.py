@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from deadreckon import tool
 from deadreckon.cli import verifying
 from deadreckon.client.control import ControlClient
-from deadreckon.errors import Forbidden, NotFound
+from deadreckon.errors import Forbidden, NotFound, UsageError
 from deadreckon.projections.audit import promises, verification
 from deadreckon.projections.audit.promises import APPROVAL, CLAIM, LEASE
 from deadreckon.projections.audit.verification import NotABundle
@@ -95,10 +95,13 @@ def test_another_key_fails_against_yours_and_is_otherwise_not_called_checked():
     assert problems(BUNDLE.replace(b'"by":"ann"', b'"by":"bob"'), PUBLIC) == [("signature", None)]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_key_file_as_a_windows_shell_writes_it(tmp_path, encoding):
-    (tmp_path / "key").write_text(f"{PUBLIC}\r\n", encoding)
+def test_a_key_file_as_a_windows_shell_writes_it(tmp_path):
+    (tmp_path / "key").write_text(f"{PUBLIC}\r\n", "utf-8-sig")
     assert verifying._key(str(tmp_path / "key")) == PUBLIC
+
+    (tmp_path / "key").write_text(f"{PUBLIC}\r\n", "utf-16")
+    with pytest.raises(UsageError, match="Save it as UTF-8"):
+        verifying._key(str(tmp_path / "key"))
 
 
 def test_lines_of_another_export_do_not_fit():
