@@ -1,5 +1,9 @@
 """Phrases that messages share. It imports nothing, so that `--help` stays quick."""
 
+import re
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
 
 def counted(number: int, thing: str, things: str = "") -> str:
     return f"{number} {thing if number == 1 else things or thing + 's'}"
@@ -7,3 +11,27 @@ def counted(number: int, thing: str, things: str = "") -> str:
 
 def dollars(amount: float) -> str:
     return f"${amount:.2f}" if amount >= 1 else f"${amount:.4f}"
+
+
+def clean(text: str) -> str:
+    """With nothing that could steer a terminal."""
+    if text.replace("\n", "").isprintable():  # far quicker than the pattern
+        return text
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def escaped_line(text: str) -> str:
+    """Word for word, and unable to begin a line that reads as ours."""
+    return clean(text).replace("\n", "\\n").replace("\t", "\\t")
+
+
+def one_line(text: str, width: int) -> str:
+    flat = clean(" ".join(text.split(None, width + 1)[: width + 1]))
+    return flat if len(flat) <= width else flat[: width - 1] + "…"
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s"

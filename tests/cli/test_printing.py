@@ -7,7 +7,9 @@ import json
 import pytest
 
 from deadreckon import Rejected, tool
-from deadreckon.cli import comparing, querying, restoring, setups, views
+from deadreckon.cli import setups, sql_commands, views
+from deadreckon.cli.terminal import json_line
+from deadreckon.client import files, queries
 from deadreckon.client.control import ControlClient
 from deadreckon.errors import Refused, UsageError
 from deadreckon.fleet import backup_file, provisioning
@@ -59,12 +61,12 @@ async def test_a_request_for_approval_never_hides_the_end_of_its_arguments_unmar
 async def test_a_patch_shows_a_change_of_line_endings(bench, before, after, hunk):
     (bench.workspace / "x\ny").write_text(before)
     await bench.run([write("x\ny", after), DONE], workspace=True)
-    (row,), _ = await comparing.changes(ControlClient(bench.user.context), bench.task, None, None, True)
-    assert row["patch"].split("\n") == ["--- x\\ny", "+++ x\\ny", "@@ -1 +1 @@", *hunk]
+    (row,), _ = await files.diff(ControlClient(bench.user.context), bench.task, None, None, True)
+    assert row.patch.split("\n") == ["--- x\\ny", "+++ x\\ny", "@@ -1 +1 @@", *hunk]
 
 
 def test_a_querys_json_cannot_steer_a_terminal():
-    printed = querying.render("json", ["a"], [["\x9b2J\u202e"]]).decode()
+    printed = json_line([{"a": "\x9b2J\u202e"}]).decode()
     assert (printed.strip().isprintable(), json.loads(printed)) == (True, [{"a": "\x9b2J\u202e"}])
 
 
@@ -82,7 +84,7 @@ async def test_an_archive_whose_last_write_fails_is_not_left_behind(bench, monke
     monkeypatch.setattr(gzip.GzipFile, "close", fail)
     (folder := bench.root / "out").mkdir()
     with pytest.raises(OSError, match="No space"):
-        await restoring.restore_files(ControlClient(bench.user.context), "t", str(folder / "t.tgz"), None, True)
+        await files.restore(ControlClient(bench.user.context), "t", str(folder / "t.tgz"))
     assert list(folder.iterdir()) == []
 
 
@@ -98,14 +100,12 @@ def test_fleet_init_refuses_a_folder_with_another_programs_fleet_json(tmp_path):
 
 
 def test_columns_of_one_name_all_reach_the_json():
-    (row,) = json.loads(querying.render("json", ["a", "a:3", "a"], [[1, 2, 3]]))
+    (row,) = queries.as_dicts(["a", "a:3", "a"], [[1, 2, 3]])
     assert list(row.values()) == [1, 2, 3]
 
 
-@simulated
-async def test_a_file_whose_name_is_not_utf8_is_reported_as_json(bench, capsys):
-    await bench.sql("SELECT 1")
-    await querying.sql(ControlClient(bench.user.context), "SELECT 1", None, "csv", bench.root / "caf\udce9.csv", True)
+def test_a_file_whose_name_is_not_utf8_is_reported_as_json(tmp_path, capsys):
+    sql_commands._deliver(b"1", "csv", tmp_path / "caf\udce9.csv", True)
     assert json.loads(capsys.readouterr().out)["file"].endswith("caf\\xe9.csv")
 
 

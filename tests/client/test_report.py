@@ -10,8 +10,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from deadreckon import Call, Rejected, tool, toolbox
-from deadreckon.cli import documents, going_back, inventorying, report_views, reporting
+from deadreckon.cli import documents, going_back, inventorying, report_views
 from deadreckon.cli.documents import Bullet, Document, Line, Section
+from deadreckon.client import reports
 from deadreckon.client.control import ControlClient
 from deadreckon.errors import Denied, NotFound, Refused
 from deadreckon.log.masking import Mask
@@ -80,7 +81,7 @@ def outside(tmp_path):
 
 
 async def report_of(bench, task="t"):
-    return await reporting.build(ControlClient(bench.user.context), task)
+    return await reports.report(ControlClient(bench.user.context), task)
 
 
 def remaining(report):

@@ -8,8 +8,8 @@ import json
 import os
 import sys
 
-from deadreckon.cli import reading, restoring, session, verifying  # noqa: F401
 from deadreckon.cli.main import main
+from deadreckon.client import audit, files, tasks  # noqa: F401
 
 gc.freeze()  # else each fork walks all that was imported as it exits
 for number, arguments in enumerate(json.loads(sys.argv[1])):

@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from deadreckon import tool
-from deadreckon.cli import choosing, reading
+from deadreckon.cli import choosing, read_commands
 from deadreckon.client.control import ControlClient
 from deadreckon.console.board import Board
 from deadreckon.log import catalog
@@ -129,7 +129,7 @@ async def test_an_erased_task_leaves_the_catalog(bench, capfd):
     path = await three_tasks(bench)
     assert b"a private matter" in path.read_bytes()
     await ControlClient(bench.user.context).ask_control(work.Erase("done", "asked to"), work.Erased)
-    await reading.list_tasks(await newcomer(bench), as_json=False)
+    await read_commands.list_tasks.callback.__wrapped__(await newcomer(bench), as_json=False)
     printed = capfd.readouterr().out
     assert printed.splitlines()[1].split()[:2] == ["done", "erased"]
     assert "private" not in printed

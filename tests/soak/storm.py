@@ -12,7 +12,7 @@ from pathlib import Path
 
 import anyio
 
-from deadreckon.cli import restoring
+from deadreckon.client import files
 from deadreckon.client.control import ControlClient
 from deadreckon.concurrency.groups import background_tasks, task_group
 from deadreckon.config import settings
@@ -195,7 +195,7 @@ class Storm:
             while name not in self._under_way and name not in record.restored:
                 try:
                     with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere), redirect_stderr(nowhere):
-                        await restoring.restore_files(self._client, name, str(target), None, True)
+                        await files.restore(self._client, name, str(target))
                     record.restored[name] = plans.walk(target)
                 except DeadreckonError as error:  # the store may still be starting
                     if time.monotonic() > deadline or record.restored:

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from deadreckon.cli import bundling
+from deadreckon.client import audit
 from deadreckon.client.control import ControlClient
 from deadreckon.projections.audit import verification
 from deadreckon.schemas import bundle, envelope
@@ -57,5 +57,5 @@ def problems(data, *keys):
 
 async def export(bench, task="t", client=None):
     file = io.BytesIO()
-    await bundling.write(client or ControlClient(bench.user.context), task, file)
+    await audit.write(client or ControlClient(bench.user.context), task, file)
     return file.getvalue()

@@ -1,8 +1,18 @@
 """Commands for whoever must show, or check, what a task did."""
 
+from typing import TYPE_CHECKING
+
 import click
 
-from deadreckon.cli import options
+from deadreckon import client
+from deadreckon.cli import options, session
+from deadreckon.cli.terminal import inform, print_result, table
+from deadreckon.schemas import limits
+from deadreckon.schemas.wording import one_line
+
+if TYPE_CHECKING:
+    from deadreckon.client.control import ControlClient
+    from deadreckon.projections.audit.verification import Verdict
 
 
 @click.group()
@@ -19,16 +29,25 @@ def audit() -> None:
 @options.task_id
 @click.option("--output", "-o", required=True, metavar="FILE", help="A new file.")
 @options.as_json
-def export(task_id: str, output: str, as_json: bool) -> None:
+@session.connected
+async def export(control: "ControlClient", task_id: str, output: str, as_json: bool) -> None:
     """Write a task's events and large values, signed by control. The file is not encrypted.
 
     \b
     Example:
       deadreckon audit export fix-1 -o fix-1.audit
     """
-    from deadreckon.cli import bundling, session
+    from deadreckon.config.settings import absolute
+    from deadreckon.snapshots.outputs import shown
 
-    session.with_client(bundling.export, task_id, output, as_json)
+    verdict, file = await client.audit.export(control, task_id, output), shown(absolute(output))
+    for problem in verdict.problems:
+        inform(f"It will not verify: {problem.text}")
+    for note in verdict.notes:
+        inform(f"Note: {note}")
+    facts = {name: getattr(verdict, name) for name in ("task", "events", "values", "head", "key", "ok")}
+    line = f"{file} holds {task_id} up to event {verdict.events}, signed with the key {verdict.key}"
+    print_result({"file": file, **facts}, line, as_json)
 
 
 @audit.command()
@@ -45,23 +64,54 @@ def verify(file: str, keys: tuple[str, ...], as_json: bool) -> int:
       deadreckon audit verify fix-1.audit --key deployment.pub
       zcat fix-1.audit.gz | deadreckon audit verify -
     """
-    from deadreckon.cli import verifying
+    with click.open_file(file, "rb") as bundle:
+        verdict = client.audit.verify(bundle, file, keys)
+    print_result(verdict, _describe(verdict), as_json)
+    return 0 if verdict.ok else 1
 
-    return verifying.verify(file, keys, as_json)
+
+def _describe(verdict: "Verdict") -> str:
+    checked, intact = verdict.key_checked, verdict.events is not None
+    if not verdict.ok:
+        lines = [f"FAILED: {problem.text}" for problem in verdict.problems]
+    elif checked:
+        lines = [f"Verified: {verdict.task} is as it was signed, with your key."]
+    else:
+        lines = [f"Consistent: {verdict.task} is as it was signed, but the key was NOT CHECKED."]
+    lines += [
+        f"{'Signed' if intact else 'It says that it was signed'} on {verdict.signer} for {verdict.exported_by}, "
+        f"at {verdict.exported.isoformat(timespec='seconds')}",
+        f"Key: {verdict.key}",
+    ]
+    if not checked:
+        lines.append("Anyone can sign with a key of their own, under any name. Pass the deployment's with --key.")
+    if intact:
+        lines.append(f"Events: {verdict.events}; large values: {verdict.values}; status: {verdict.status}")
+        lines.append(f"Hash of the last event: {verdict.head}")
+    if verdict.ok:
+        but = ", but see the notes" if verdict.notes else ""
+        lines.append(f"No breach of claim before result, approval before attempt, or one lease at a time{but}.")
+    lines += [f"Note: {note}" for note in verdict.notes]
+    # A bundle's own text must not be able to start a line that reads as ours.
+    lines = [one_line(line, limits.NOTE_CHARS) for line in lines]
+    if outside := [op for op in verdict.operations if op.external]:
+        rows = [(op.id, op.tool, op.state, op.attempts, op.approver, op.owner) for op in outside]
+        lines += ["", table(("OUTSIDE ACTION", "TOOL", "STATE", "ATTEMPTS", "APPROVED BY", "INHERITED FROM"), rows)]
+    return "\n".join(lines)
 
 
 @audit.command()
 @options.as_json
-def key(as_json: bool) -> None:
+@session.connected
+async def key(control: "ControlClient", as_json: bool) -> None:
     """Print the public key that this deployment's bundles verify against.
 
     \b
     Example:
       deadreckon audit key > deployment.pub
     """
-    from deadreckon.cli import bundling, session
-
-    session.with_client(bundling.show_key, as_json)
+    public = await client.audit.public_key(control)
+    print_result({"key": public}, public, as_json)
 
 
 COMMANDS = (audit,)

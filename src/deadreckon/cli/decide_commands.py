@@ -1,30 +1,47 @@
 """Commands by which a person steers a task. Each is recorded with who gave it."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from deadreckon.cli import options
-from deadreckon.cli.options import F
+from deadreckon import client
+from deadreckon.cli import options, session
+from deadreckon.cli.terminal import inform, print_result
+from deadreckon.schemas.wording import escaped_line
+
+if TYPE_CHECKING:
+    from deadreckon.client.control import ControlClient
 
 _evidence = click.option("--note", required=True, metavar="TEXT", help="What you checked, for the record.")
 
 
-def _common(command: F) -> F:
-    return options.actor(options.then_resume(options.as_json(command)))
+def _send(name: str, task_id: str, actor: str | None, then_resume: bool, as_json: bool, **fields: Any) -> int:
+    from deadreckon.cli import views
 
+    async def record(control: "ControlClient") -> None:
+        reply = await client.decisions.decide(control, name, task_id, **fields)
+        effect = "is recorded" if reply.changed else "changes nothing"
+        line = f"{task_id}: {name.replace('_', ' ')} {effect}; the task is {reply.status}"
+        if then_resume:
+            inform(line)
+            return
+        print_result({"id": task_id, "status": reply.status, "changed": reply.changed, "n": reply.n}, line, as_json)
+        if client.decisions.waits_for_worker(task := await control.task(task_id), control.context.machine.now()):
+            inform(views.how_to_go_on(task))
 
-def _send(name: str, **fields: Any) -> int:
-    from deadreckon.cli import deciding
+    session.with_client(record, actor=actor)
+    if not then_resume:
+        return 0
+    from deadreckon.cli import running, setups
 
-    return deciding.send(name, **fields)
+    return running.resume(task_id, setups.Flags(as_json=as_json))
 
 
 @click.command()
 @options.task_id
 @click.argument("text")
-@_common
+@options.of_a_decision
 def send(**fields: Any) -> int:
     """Steer a running task, or continue a finished one.
 
@@ -45,7 +62,7 @@ def send(**fields: Any) -> int:
     "--receipt", metavar="JSON", help="With happened: what the tool would have returned. An undo may need it."
 )
 @_evidence
-@_common
+@options.of_a_decision
 def resolve(receipt: str | None, **fields: Any) -> int:
     """Say what became of an unknown operation.
 
@@ -68,7 +85,7 @@ def resolve(receipt: str | None, **fields: Any) -> int:
 @options.op_id
 @click.option("--expires-in", type=float, metavar="SECONDS", help="Sooner than the policy's approval_ttl.")
 @options.why
-@_common
+@options.of_a_decision
 def approve(**fields: Any) -> int:
     """Allow an operation, with exactly the arguments that `inbox` shows.
 
@@ -83,7 +100,7 @@ def approve(**fields: Any) -> int:
 @options.task_id
 @options.op_id
 @options.why
-@_common
+@options.of_a_decision
 def deny(**fields: Any) -> int:
     """Refuse an operation that has not run. The model is told, with your note.
 
@@ -99,7 +116,7 @@ def deny(**fields: Any) -> int:
 @options.op_id
 @click.option("--by-hand", is_flag=True, help="Run nothing: record that you reversed it yourself. Needs --note.")
 @options.why
-@_common
+@options.of_a_decision
 def undo(by_hand: bool, **fields: Any) -> int:
     """Run the undo of a confirmed operation, as a new operation in the ledger.
 
@@ -116,7 +133,7 @@ def undo(by_hand: bool, **fields: Any) -> int:
 @click.command()
 @options.task_id
 @_evidence
-@_common
+@options.of_a_decision
 def repair(**fields: Any) -> int:
     """Let a task go on whose log is broken or has lost events. Outside actions that were open become unknown.
 
@@ -130,7 +147,7 @@ def repair(**fields: Any) -> int:
 @click.command()
 @options.task_id
 @_evidence
-@_common
+@options.of_a_decision
 def release(**fields: Any) -> int:
     """Let a task go on that is held since the restore of a backup. The model gets your note.
 
@@ -144,7 +161,7 @@ def release(**fields: Any) -> int:
 @click.command()
 @options.task_id
 @options.why
-@_common
+@options.of_a_decision
 def accept(**fields: Any) -> int:
     """Accept the change that a task's inbox shows: a looser policy or contract, or a program's new path.
 
@@ -159,7 +176,7 @@ def accept(**fields: Any) -> int:
 @options.task_id
 @click.argument("tool")
 @options.why
-@_common
+@options.of_a_decision
 def revoke(**fields: Any) -> int:
     """Run a tool's revoke, which withdraws its access at the service, as an operation in the ledger.
 
@@ -177,7 +194,10 @@ def revoke(**fields: Any) -> int:
 @options.why
 @options.actor
 @options.as_json
-def stop(task_id: str, job: str | None, everything: bool, note: str, actor: str | None, as_json: bool) -> int:
+@session.connected
+async def stop(
+    control: "ControlClient", task_id: str, job: str | None, everything: bool, note: str, as_json: bool
+) -> int:
     """End the current exchange. Jobs keep running, unless you say --job or --all.
 
     \b
@@ -188,10 +208,24 @@ def stop(task_id: str, job: str | None, everything: bool, note: str, actor: str 
     """
     if job is not None and everything:
         raise click.UsageError("give --job or --all, not both")
-    from deadreckon.cli import deciding, session
-
-    scope = "job" if job is not None else "all" if everything else "exchange"
-    return session.with_client(deciding.stop, task_id, scope, job, note, as_json, actor=actor)
+    stopping, has_ended = await client.decisions.stop(
+        control, task_id, "job" if job is not None else "all" if everything else "exchange", job, note
+    )
+    lines = [f"{task_id}: {stopping.status}"]
+    for op in stopping.in_flight:
+        now_is = "is still under way, and cannot be called back" if op.state == "attempted" else f"is now {op.state}"
+        lines.append(f"was in flight: {op.id} {op.tool}, which {now_is}")
+    lines += [f"ended: {job.id} ({job.command})" for job in stopping.ended]
+    lines += [f"still running: {job.id} ({job.command})" for job in stopping.still_running] or [
+        "still running: no jobs"
+    ]
+    if stopping.access.withdrawn:
+        lines.append(f"access withdrawn: {stopping.access.text}")
+        lines += [f"to withdraw a tool's access at its service: {command}" for command in stopping.access.revoke]
+    print_result(stopping, "\n".join(map(escaped_line, lines)), as_json)
+    if not has_ended:
+        inform(f"Not everything has ended yet: its host has not answered. Check with: deadreckon show {task_id}")
+    return 0 if has_ended else 4
 
 
 @click.command()
@@ -199,7 +233,7 @@ def stop(task_id: str, job: str | None, everything: bool, note: str, actor: str 
 @click.option("--at", type=click.IntRange(min=1), metavar="N", help="The snapshot as of event N.  [default: the last]")
 @click.option("--remove", is_flag=True, help="Unpin it.")
 @options.why
-@_common
+@options.of_a_decision
 def pin(remove: bool, **fields: Any) -> int:
     """Keep a snapshot, whatever the retention rules say.
 

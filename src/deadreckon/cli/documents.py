@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from deadreckon.cli.terminal import escaped_line, print_json, print_text
+from deadreckon.cli.terminal import print_json, print_text
+from deadreckon.schemas.wording import escaped_line
 
 Form = Literal["text", "markdown", "json"]
 

@@ -7,7 +7,7 @@ import msgspec
 from anyio.abc import TaskStatus
 
 from deadreckon.cli import views
-from deadreckon.cli.terminal import duration, inform
+from deadreckon.cli.terminal import inform
 from deadreckon.concurrency.groups import background_tasks
 from deadreckon.log.task_log import TaskLog
 from deadreckon.projections.decide import reconciliation, status
@@ -18,6 +18,7 @@ from deadreckon.schemas import events as ev
 from deadreckon.schemas import subjects
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.signals import Live
+from deadreckon.schemas.wording import duration
 
 _STORE_SECONDS = 10.0
 _COUNTDOWN_SECONDS = 10.0

@@ -13,12 +13,12 @@ from anyio.abc import TaskGroup
 from deadreckon.bus import logins
 from deadreckon.bus.ports import Stream
 from deadreckon.bus.service import Service
-from deadreckon.cli import logs, session
 from deadreckon.concurrency import loops
 from deadreckon.concurrency.groups import background_tasks
+from deadreckon.concurrency.signals import until_signalled
 from deadreckon.config.settings import Settings
 from deadreckon.errors import Unavailable
-from deadreckon.host import processes
+from deadreckon.host import log_output, processes
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
 from deadreckon.host.nats_accounts import JANITOR
@@ -67,8 +67,8 @@ class Host:
 
     def run(self, server: "subprocess.Popen[bytes] | None", then: Callable[["Host"], Awaitable[None]]) -> None:
         """Until `then` returns or a signal comes."""
-        logs.for_services(self.settings.log_format, service=",".join(self.names))
-        loops.run(session.until_signalled, partial(self._work, server, then), lambda: None, self._drain)
+        log_output.for_services(self.settings.log_format, service=",".join(self.names))
+        loops.run(until_signalled, partial(self._work, server, then), lambda: None, self._drain)
 
     async def _work(self, server: "subprocess.Popen[bytes] | None", then: Callable[["Host"], Awaitable[None]]) -> None:
         home = Home(self.settings.home)
@@ -77,7 +77,7 @@ class Host:
                 watchers.start_soon(_watch_server, home, server)
             contexts = await self._connect(stack)
             assert self.worker is not None
-            logs.for_services(self.settings.log_format, service=",".join(self.names), worker=self.worker)
+            log_output.for_services(self.settings.log_format, service=",".join(self.names), worker=self.worker)
             if "executor" in contexts:
                 processes.own_children(self.worker, home)
             async with background_tasks() as group:

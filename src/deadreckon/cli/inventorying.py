@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from deadreckon.bus.nats_bus import redacted
-from deadreckon.cli import reporting, setups
+from deadreckon.cli import setups
 from deadreckon.cli.terminal import reserve_stdout
+from deadreckon.client import reports
 from deadreckon.client.control import ControlClient
 from deadreckon.config import settings as configuration
 from deadreckon.config.settings import Settings, command_environment, without_login
@@ -78,11 +79,11 @@ def of_settings(flags: dict[str, Any]) -> Inventory:
 
 
 async def of_task(client: ControlClient, task_id: str) -> Inventory:
-    provenance, context = await reporting.follow(client, task_id), client.context
+    provenance, context = await reports.follow(client, task_id), client.context
     task, found = provenance.task, []
     if task.life.erasure is not None:
         raise Refused(f"{task_id} was erased, and its inventory with it. What is left: deadreckon report {task_id}")
-    caveats = await reporting.search_large_values(client, provenance)
+    caveats = await reports.search_large_values(client, provenance)
     caveats.append("The log does not record secrets' names, accounts or addresses. Those are from this machine, now.")
     if task.authority.definitions is None:
         caveats.append("No worker has loaded its tools yet, so none is listed.")

@@ -22,11 +22,12 @@ from deadreckon.cli import (
     sql_commands,
     store_commands,
 )
-from deadreckon.cli.terminal import clean, print_json
+from deadreckon.cli.terminal import print_json
 from deadreckon.console import commands as console_commands
 from deadreckon.errors import DeadreckonError, UsageError
 from deadreckon.fleet import commands as fleet_commands
 from deadreckon.host import WORK_THREAD
+from deadreckon.schemas.wording import clean
 from deadreckon.testing.rehearsal import commands as rehearsal_commands
 
 

@@ -22,6 +22,10 @@ why = click.option("--note", default="", metavar="TEXT", help="Why, for the reco
 then_resume = click.option("--resume", "then_resume", is_flag=True, help="Then run the task here, as `resume` does.")
 
 
+def of_a_decision(command: F) -> F:
+    return actor(then_resume(as_json(command)))
+
+
 def sandbox(command: F) -> F:
     for option in (
         click.option("--share", "sandbox_shared", multiple=True, metavar="DIR", help="Let the sandbox write here too."),

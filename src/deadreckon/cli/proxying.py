@@ -8,12 +8,13 @@ from collections.abc import Sequence
 import anyio
 
 from deadreckon.adapters.mcp_proxy import proxy, stdio
-from deadreckon.cli import logs, terminal
-from deadreckon.cli.session import until_signalled
+from deadreckon.cli import terminal
 from deadreckon.client.connection import Connection
+from deadreckon.concurrency.signals import until_signalled
 from deadreckon.config import settings as configuration
 from deadreckon.config.settings import Settings
 from deadreckon.errors import UsageError
+from deadreckon.host import log_output
 from deadreckon.log.task_log import check_id
 from deadreckon.mcp.variables import literal
 from deadreckon.schemas.envelope import digest
@@ -65,7 +66,7 @@ def serve(
     else:
         mark, servers = _mark(str(settings.config), *sorted(set(names))), _configured(settings, names)
     task_id = check_id(f"mcp-{mark}" if given_id is None else given_id)
-    logs.for_a_command(logging.WARNING)
+    log_output.for_a_command(logging.WARNING)
 
     def announce(where: str) -> None:
         terminal.inform(f"deadreckon: serving MCP on {where}. The ledger: deadreckon show {task_id}")

@@ -1,62 +1,90 @@
 """Commands that change no task."""
 
+import json
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from deadreckon.cli import options
+from deadreckon import client
+from deadreckon.cli import options, session
+from deadreckon.cli.terminal import inform, print_bytes, print_json, print_result, print_text, results, table
+from deadreckon.schemas.wording import duration
+
+if TYPE_CHECKING:
+    from deadreckon.client.control import ControlClient
 
 
 @click.command("list")
 @options.as_json
-def list_tasks(as_json: bool) -> None:
+@session.connected
+async def list_tasks(control: "ControlClient", as_json: bool) -> None:
     """List the tasks, newest first.
 
     \b
     Example:
       deadreckon list --json
     """
-    from deadreckon.cli import reading, session
-
-    session.with_client(reading.list_tasks, as_json)
+    tasks, now = await client.tasks.listing(control), control.context.machine.now()
+    if as_json:
+        print_json([task.overview() for task in tasks])
+    elif tasks:
+        rows = [
+            (t.id, "erased" if t.erased else t.status, t.turns, f"{duration(now - t.updated)} ago", t.prompt)
+            for t in tasks
+        ]
+        print_text(table(("ID", "STATUS", "TURNS", "UPDATED", "PROMPT"), rows, 64))
+    else:
+        inform("There are no tasks yet. Start one with: deadreckon run PROMPT --model MODEL")
 
 
 @click.command()
 @options.task_id
 @options.as_json
-def show(task_id: str, as_json: bool) -> None:
+@session.connected
+async def show(control: "ControlClient", task_id: str, as_json: bool) -> None:
     """Show a task: its status, its ledger, and what it waits for.
 
     \b
     Example:
       deadreckon show fix-1
     """
-    from deadreckon.cli import reading, session
+    from deadreckon.cli import views
 
-    session.with_client(reading.show, task_id, as_json)
+    task = await control.task(task_id)
+    shown = await control.summary(task)
+    if as_json:
+        print_json(shown)
+        return
+    print_text(views.details(shown))
+    if task.setup.pool is None and task.leases.current is None and shown.status == "waiting" and task.readable:
+        print_text(f"\nGo on with: deadreckon resume {task.id}")
 
 
 @click.command()
 @options.task_id
 @click.option("--follow", "-f", is_flag=True, help="Keep printing new events until the task ends.")
 @click.option("--json", "as_json", is_flag=True, help="Print each event as it is stored, one a line.")
-def events(task_id: str, follow: bool, as_json: bool) -> None:
+@session.connected
+async def events(control: "ControlClient", task_id: str, follow: bool, as_json: bool) -> None:
     """Print a task's events.
 
     \b
     Example:
       deadreckon events fix-1 --follow
     """
-    from deadreckon.cli import reading, session
+    from deadreckon.cli import views
 
-    session.with_client(reading.events, task_id, follow, as_json)
+    await client.tasks.events(control, task_id, partial(views.print_event, as_json=as_json), follow=follow)
 
 
 @click.command()
 @options.task_id
 @click.option("--at", type=click.IntRange(min=1), metavar="N", help="A position, as `events` shows.  [default: last]")
 @options.as_json
-def replay(task_id: str, at: int | None, as_json: bool) -> None:
+@session.connected
+async def replay(control: "ControlClient", task_id: str, at: int | None, as_json: bool) -> None:
     """Show a task as it stood at an event, with exactly what the model was sent. Calls no model and no tool.
 
     \b
@@ -64,39 +92,51 @@ def replay(task_id: str, at: int | None, as_json: bool) -> None:
       deadreckon replay fix-1 --at 12
       deadreckon replay fix-1 --at 12 --json | jq .request
     """
-    from deadreckon.cli import replaying, session
+    from deadreckon.cli import replay_views
 
-    session.with_client(replaying.replay, task_id, at, as_json)
+    replayed = await client.tasks.replay(control, task_id, at)
+    print_json(replayed) if as_json else print_text(replay_views.as_text(replayed))
+    if replayed.warning is not None:
+        inform(f"Warning: {replayed.warning}")
+    if (sent := replayed.sent) is not None and sent.exact is False:
+        inform(
+            f"Warning: this is not what the model was sent: its digest is {sent.digest}, and {sent.recorded_digest} "
+            "was recorded. Replay it with the release of deadreckon that ran the task."
+        )
 
 
 @click.command()
 @options.as_json
-def inbox(as_json: bool) -> None:
+@session.connected
+async def inbox(control: "ControlClient", as_json: bool) -> None:
     """List what needs a person, with the evidence and the command to type.
 
     \b
     Example:
       deadreckon inbox
     """
-    from deadreckon.cli import reading, session
+    from deadreckon.cli import views
 
-    session.with_client(reading.inbox, as_json)
+    items = await client.tasks.inbox(control)
+    print_result(items, "\n\n".join(map(views.inbox_item, items)) or "Nothing needs a person.", as_json)
 
 
 @click.command()
 @options.task_id
 @options.op_id
 @options.as_json
-def result(task_id: str, op: str, as_json: bool) -> None:
+@session.connected
+async def result(control: "ControlClient", task_id: str, op: str, as_json: bool) -> None:
     """Print an operation's whole result, byte for byte.
 
     \b
     Example:
       deadreckon result fix-1 op-3 > build.log
     """
-    from deadreckon.cli import reading, session
-
-    session.with_client(reading.result, task_id, op, as_json)
+    if as_json:
+        return print_json(await client.tasks.result(control, task_id, op))
+    data = await client.tasks.result_bytes(control, task_id, op)
+    return print_text(data.decode(errors="backslashreplace")) if results().isatty() else print_bytes(data)
 
 
 @click.command()
@@ -109,9 +149,6 @@ def schema(folder: Path | None, as_json: bool) -> None:
     Example:
       deadreckon schema --write schemas/json
     """
-    import json
-
-    from deadreckon.cli.terminal import print_json
     from deadreckon.schemas.json_schema import documents
 
     if folder is None:

@@ -1,10 +1,15 @@
 """Commands that say what a reset leaves behind."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
-from deadreckon.cli import options
+from deadreckon import client
+from deadreckon.cli import options, session
+from deadreckon.cli.terminal import inform
+
+if TYPE_CHECKING:
+    pass
 
 _markdown = click.option("--markdown", is_flag=True, help="Print Markdown.")
 
@@ -27,9 +32,10 @@ def report(task_id: str, markdown: bool, as_json: bool) -> None:
       deadreckon report fix-1
       deadreckon report fix-1 --markdown > incident.md
     """
-    from deadreckon.cli import reporting, session
+    from deadreckon.cli import documents, report_views
 
-    session.with_client(reporting.print_report, task_id, _form(markdown, as_json))
+    form, built = _form(markdown, as_json), session.with_client(client.reports.report, task_id)
+    documents.show(built, report_views.of_report(built), form)
 
 
 @click.command()
@@ -48,8 +54,7 @@ def inventory(task_id: str | None, check: bool, markdown: bool, as_json: bool, *
       deadreckon inventory --tools tools.py --sandbox --check
       deadreckon inventory fix-1
     """
-    from deadreckon.cli import documents, inventory_views, inventorying, session
-    from deadreckon.cli.terminal import inform
+    from deadreckon.cli import documents, inventory_views, inventorying
 
     form = _form(markdown, as_json)
     if task_id is None:

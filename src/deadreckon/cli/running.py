@@ -12,18 +12,19 @@ from typing import Any
 import anyio
 from msgspec.structs import replace
 
-from deadreckon.cli import choosing, logs, session, setups, terminal, views
+from deadreckon.cli import choosing, setups, terminal, views
 from deadreckon.cli.following import Follower
 from deadreckon.cli.setups import Flags
 from deadreckon.cli.terminal import inform
 from deadreckon.client.control import ControlClient, connected
 from deadreckon.concurrency import loops
 from deadreckon.concurrency.groups import background_tasks
+from deadreckon.concurrency.signals import until_signalled
 from deadreckon.config import settings as configuration
 from deadreckon.config.settings import Settings
 from deadreckon.config.task_setup import changed, stated
 from deadreckon.errors import Refused, UsageError
-from deadreckon.host import background, folder_claim, processes, sandbox
+from deadreckon.host import background, folder_claim, log_output, processes, sandbox
 from deadreckon.log import outages
 from deadreckon.log.masking import Mask
 from deadreckon.log.task_log import TaskLog, check_id
@@ -86,7 +87,7 @@ def run(prompt: str, task_id: str | None, source: str | None, new: bool, flags: 
             if not setup.has_workspace:
                 inform("It has no file or shell tools, since neither --workspace nor --from is given.")
             elif setup.pool is None:
-                inform(setups.sandbox_notice(setup.sandbox))
+                inform(sandbox.notice(setup.sandbox))
             return chosen
 
     return _execute(settings, flags, pick, task_id)
@@ -162,7 +163,7 @@ def _execute(
     settings: Settings, flags: Flags, pick: Callable[[ControlClient], Awaitable[str]], task_id: str | None
 ) -> int:
     terminal.reserve_stdout()
-    logs.for_a_command(logging.INFO)
+    log_output.for_a_command(logging.INFO)
     outage = max(settings.wait, outages.OUTAGE_SECONDS)
 
     hosted: list[tuple[Executor, TaskLog]] = []
@@ -195,7 +196,7 @@ def _execute(
             terminal.print_json({"id": task_id, "status": "waiting", "answer": None, "interrupted": True})
         return NOT_FINISHED
 
-    return loops.run(session.until_signalled, work, interrupted, let_calls_finish)
+    return loops.run(until_signalled, work, interrupted, let_calls_finish)
 
 
 async def _detach(client: ControlClient, task_id: str, flags: Flags) -> int:

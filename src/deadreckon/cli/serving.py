@@ -76,7 +76,7 @@ def serve(names: Sequence[str], pool: str, as_json: bool, **flags: object) -> No
             where = {"nats": address, "worker": host.worker, "monitor": host.monitor}
             terminal.print_json({"serving": names, "pool": pool, **where})
         if "executor" in names:
-            logger.info(setups.sandbox_notice(settings.sandbox_terms))
+            logger.info(sandbox.notice(settings.sandbox_terms))
         if host.monitor is not None:
             logger.info("health and metrics are at %s/healthz and /metrics", host.monitor)
         if not settings.nats_url:

@@ -14,7 +14,7 @@ from deadreckon.errors import UsageError
 from deadreckon.host import sandbox
 from deadreckon.log.task_log import check_id
 from deadreckon.projections.views import inbox
-from deadreckon.schemas.values import FilesChoice, Mode, Sandbox, Setup
+from deadreckon.schemas.values import FilesChoice, Mode, Setup
 from deadreckon.services.agent import providers
 from deadreckon.services.agent.script_model import read_script
 from deadreckon.services.executor import mcp_tools
@@ -56,13 +56,6 @@ def with_implied(flags: dict[str, Any]) -> dict[str, Any]:
     if flags["sandbox"] is False:
         raise UsageError("--allow-network and --share are about the sandbox, which --no-sandbox turns off")
     return flags | {"sandbox": True}
-
-
-def sandbox_notice(terms: Sandbox | None) -> str:
-    if terms is None:
-        return "The sandbox is off: commands can do whatever this user can. Turn it on with --sandbox."
-    shared = f", and may write {', '.join(terms.shared)}" if terms.shared else ""
-    return f"Commands run in the sandbox, {'with' if terms.network else 'with no'} network{shared}."
 
 
 def hint_at_contracts(tools: mcp_tools.Tools) -> None:

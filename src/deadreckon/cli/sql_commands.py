@@ -1,10 +1,19 @@
 """Commands on the projection."""
 
+import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
-from deadreckon.cli import options
+from deadreckon import client
+from deadreckon.cli import options, session
+from deadreckon.cli.terminal import inform, json_line, print_bytes, print_json, print_result, print_text, results, table
+from deadreckon.errors import UsageError
+from deadreckon.schemas.wording import counted
+
+if TYPE_CHECKING:
+    from deadreckon.client.control import ControlClient
 
 FORMATS = ("table", "json", "csv", "parquet")
 
@@ -30,10 +39,15 @@ def sql(
       deadreckon sql --list
       deadreckon sql outside-actions --task fix-1 -o actions.csv
     """
-    from deadreckon.cli import querying, session
+    from deadreckon.config.files import decoded
 
     if listing:
-        return querying.list_shipped(query, as_json)
+        found = client.queries.shipped_queries(query)
+        if query is not None:
+            return print_result(found[0], f"-- {found[0].answers}\n{found[0].sql}", as_json)
+        return print_result(
+            found, table(("NAME", "ANSWERS"), [(each.name, each.answers) for each in found], 100), as_json
+        )
     if query is None:
         raise click.UsageError("give a SELECT, or the name of a query from: deadreckon sql --list")
     if form is None and output is not None:
@@ -43,7 +57,37 @@ def sql(
     if as_json and output is None and form not in (None, "json"):
         raise click.UsageError(f"--json and --format {form} cannot share stdout. Drop one, or add -o FILE.")
     form = form or ("json" if as_json else "table")
-    return session.with_client(querying.sql, querying.statement(query), task, form, output, as_json)
+    if form == "parquet" and output is None and results().isatty():
+        raise UsageError("Parquet is not for a terminal. Add -o FILE.")
+    query = decoded(sys.stdin.buffer.read(), "the query") if query == "-" else query
+    return _deliver(session.with_client(_answer, query, task, form), form, output, as_json)
+
+
+async def _answer(control: "ControlClient", query: str, task: str | None, form: str) -> bytes:
+    from deadreckon.schemas.values import Payload
+
+    if form == "parquet":
+        return await client.queries.parquet(control, query, task)
+    columns, rows = await client.queries.rows(control, query, task)
+    if form == "json":
+        return json_line(client.queries.as_dicts(columns, rows))
+    if form == "csv":
+        return client.queries.as_csv(columns, rows)
+    cells = [[None if cell is None else Payload(cell).text for cell in row] for row in rows]
+    return table(columns, cells).encode() + b"\n"
+
+
+def _deliver(data: bytes, form: str, output: Path | None, as_json: bool) -> None:
+    from deadreckon.snapshots.outputs import shown
+
+    if output is not None:
+        output.write_bytes(data)
+        written = {"file": shown(output), "format": form, "bytes": len(data)}
+        print_json(written) if as_json else inform(f"wrote {len(data)} bytes to {output}")
+    elif form == "table" or (form == "csv" and results().isatty()):
+        print_text(data.decode().rstrip("\r\n"))
+    else:
+        print_bytes(data)
 
 
 @click.group()
@@ -53,30 +97,31 @@ def projections() -> None:
 
 @projections.command()
 @options.as_json
-def rebuild(as_json: bool) -> None:
+@session.connected
+async def rebuild(control: "ControlClient", as_json: bool) -> None:
     """Make the projection again from the stream. Tasks run on meanwhile; queries wait.
 
     \b
     Example:
       deadreckon projections rebuild
     """
-    from deadreckon.cli import querying, session
-
-    session.with_client(querying.rebuild, as_json)
+    rebuilt = await client.queries.rebuild(control)
+    line = f"rebuilt the projection from {counted(rebuilt.events, 'event')} in {rebuilt.seconds:.1f} s"
+    print_result(rebuilt, line, as_json)
 
 
 @projections.command()
 @options.as_json
-def path(as_json: bool) -> None:
+@session.connected
+async def path(control: "ControlClient", as_json: bool) -> None:
     """Bring the projection up to date, and print the path of the script that gives your own DuckDB its views.
 
     \b
     Example:
       duckdb -init "$(deadreckon projections path)"
     """
-    from deadreckon.cli import querying, session
-
-    session.with_client(querying.path, as_json)
+    script = str(await client.queries.views_script(control))
+    print_result({"path": script}, script, as_json)
 
 
 COMMANDS = (sql, projections)

@@ -1,8 +1,16 @@
 """Commands about snapshots and the store."""
 
+from typing import TYPE_CHECKING
+
 import click
 
-from deadreckon.cli import options
+from deadreckon import client
+from deadreckon.cli import options, session
+from deadreckon.cli.terminal import inform, print_json, print_result, print_text, progress_bar, table
+from deadreckon.schemas.wording import counted, escaped_line
+
+if TYPE_CHECKING:
+    from deadreckon.client.control import ControlClient
 
 _position = click.IntRange(min=1)
 
@@ -12,7 +20,8 @@ _position = click.IntRange(min=1)
 @click.option("--to", "target", required=True, metavar="DIR", help="A new or empty folder, or a .tar or .tar.gz file.")
 @click.option("--at", type=_position, metavar="N", help="The files as of event N.  [default: the last]")
 @options.as_json
-def restore(task_id: str, target: str, at: int | None, as_json: bool) -> None:
+@session.connected
+async def restore(control: "ControlClient", task_id: str, target: str, at: int | None, as_json: bool) -> None:
     """Write a task's files to a folder or a tar file.
 
     \b
@@ -20,9 +29,14 @@ def restore(task_id: str, target: str, at: int | None, as_json: bool) -> None:
       deadreckon restore fix-1 --to /tmp/fix-1
       deadreckon restore fix-1 --at 12 --to before.tar.gz
     """
-    from deadreckon.cli import restoring, session
-
-    session.with_client(restoring.restore_files, task_id, target, at, as_json)
+    with progress_bar("restoring") as advance:
+        restored = await client.files.restore(control, task_id, target, at, advance)
+    for note in restored.notes:
+        inform(note)
+    kept = restored.snapshot
+    what = "what Git holds" if kept.git_only else f"{counted(kept.entries, 'entry', 'entries')} ({kept.size} bytes)"
+    value = {"id": task_id, "to": restored.to, "snapshot": kept, "dropped": restored.dropped}
+    print_result(value, f"{task_id}: restored {what} to {restored.to}", as_json)
 
 
 @click.command()
@@ -31,7 +45,10 @@ def restore(task_id: str, target: str, at: int | None, as_json: bool) -> None:
 @click.argument("end", metavar="[M]", type=_position, required=False)
 @click.option("--patch", "-p", is_flag=True, help="Also show how text files changed.")
 @options.as_json
-def diff(task_id: str, start: int | None, end: int | None, patch: bool, as_json: bool) -> None:
+@session.connected
+async def diff(
+    control: "ControlClient", task_id: str, start: int | None, end: int | None, patch: bool, as_json: bool
+) -> None:
     """List the paths that differ between events N and M: by default, the first snapshot that is kept and the last.
 
     \b
@@ -39,9 +56,15 @@ def diff(task_id: str, start: int | None, end: int | None, patch: bool, as_json:
       deadreckon diff fix-1
       deadreckon diff fix-1 8 11 --patch
     """
-    from deadreckon.cli import comparing, session
-
-    session.with_client(comparing.diff, task_id, start, end, patch, as_json)
+    changes, _ = await client.files.diff(control, await control.task(task_id), start, end, patch)
+    if as_json:
+        return print_json(changes)
+    for each in changes:
+        aspects = f" ({', '.join(each.aspects)})" if each.aspects else ""
+        print_text(f"{each.change:<8}{escaped_line(each.path)}{'/' if each.kind == 'folder' else ''}{aspects}")
+        if isinstance(each.patch, str) and each.patch:
+            print_text(each.patch.replace("\r", "\\r"))
+    return None if changes else inform("No file differs.")
 
 
 @click.command()
@@ -52,7 +75,15 @@ def diff(task_id: str, start: int | None, end: int | None, patch: bool, as_json:
 @click.option("--keep-days", type=float, metavar="DAYS", help="And all that are younger.  [default: 30]")
 @click.option("--grace", "grace_seconds", type=float, metavar="SECONDS", help="Spare younger objects.  [default: 3600]")
 @options.as_json
-def gc(task_ids: tuple[str, ...], dry_run: bool, scrub: bool, as_json: bool, **rules: float | None) -> int:
+@session.connected
+async def gc(
+    control: "ControlClient",
+    task_ids: tuple[str, ...],
+    dry_run: bool,
+    scrub: bool,
+    as_json: bool,
+    **rules: float | None,
+) -> int:
     """Have the janitor expire old snapshots and free their space. It is safe while tasks run.
 
     \b
@@ -60,9 +91,25 @@ def gc(task_ids: tuple[str, ...], dry_run: bool, scrub: bool, as_json: bool, **r
       deadreckon gc --dry-run
       deadreckon gc fix-1 --keep-last 5 --keep-days 0 --scrub
     """
-    from deadreckon.cli import maintaining, session
 
-    return session.with_client(maintaining.gc, task_ids, rules, dry_run, scrub, as_json)
+    def announce(task_id: str) -> None:
+        if scrub:
+            inform(f"{task_id}: verifying")
+
+    results = await client.administration.gc(control, task_ids, rules, dry_run=dry_run, scrub=scrub, on_task=announce)
+    if as_json:
+        print_json({"dry_run": dry_run, "freed_bytes": sum(each.freed_bytes for each in results), "tasks": results})
+    else:
+        rows = [(r.task, r.expired_snapshots, r.removed_objects, r.freed_bytes, r.stored_bytes) for r in results]
+        print_text(table(("TASK", "EXPIRED", "REMOVED", "BYTES FREED", "BYTES LEFT"), rows))
+        if dry_run:
+            print_text("This was a dry run: nothing changed.")
+    for result in results:
+        if result.suspended:
+            inform(f"{result.task}: its clean-up is suspended while it is held")
+        for line in result.damage:
+            inform(f"{result.task}: {line}")
+    return 1 if any(result.damage for result in results) else 0
 
 
 @click.command()
@@ -74,23 +121,31 @@ def doctor(as_json: bool) -> int:
     Example:
       DEADRECKON_STORE=s3://bucket/agents deadreckon doctor
     """
-    from deadreckon.cli import diagnosing
+    import anyio
 
-    return diagnosing.doctor(as_json)
+    from deadreckon.config import settings
+
+    findings = anyio.run(client.administration.doctor, settings.load())
+    rows = [(each.check, each.result, each.detail) for each in findings]
+    print_result(findings, table(("CHECK", "RESULT", "DETAIL"), rows, 1000), as_json)
+    return 1 if any(finding.result == "broken" for finding in findings) else 0
 
 
 @click.command("rotate-key")
 @options.as_json
-def rotate_key(as_json: bool) -> None:
+@session.connected
+async def rotate_key(control: "ControlClient", as_json: bool) -> None:
     """Replace the master key, and wrap every task's key with the new one. Back up keys/ afterwards.
 
     \b
     Example:
       deadreckon rotate-key
     """
-    from deadreckon.cli import maintaining, session
-
-    session.with_client(maintaining.rotate_key, as_json)
+    count = await client.administration.rotate_key(control)
+    line = (
+        f"The master key is replaced, and the keys of {counted(count, 'task')} are wrapped anew. Back up keys/ again."
+    )
+    print_result({"rewrapped": count}, line, as_json)
 
 
 COMMANDS = (restore, diff, gc, doctor, rotate_key)

@@ -3,24 +3,15 @@
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TextIO
 
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from deadreckon.schemas.wording import clean, one_line
+
 _LEFT_BY_JSON = re.compile("[\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 _results: TextIO | None = None
-
-
-def clean(text: str) -> str:
-    if text.replace("\n", "").isprintable():  # far quicker than the pattern
-        return text
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
-
-
-def escaped_line(text: str) -> str:
-    """Word for word, and unable to begin a line that reads as ours."""
-    return clean(text).replace("\n", "\\n").replace("\t", "\\t")
 
 
 def reserve_stdout() -> None:
@@ -56,17 +47,16 @@ def print_text(text: str) -> None:
     print_bytes(clean(text).encode(results().encoding, "backslashreplace") + b"\n")
 
 
+def print_result(value: object, text: str, as_json: bool) -> None:
+    print_json(value) if as_json else print_text(text)
+
+
 def inform(text: str, end: str = "\n") -> None:
     """Progress, on stderr. A reader that has gone away must not end the task."""
     try:
         print(clean(text), end=end, file=sys.stderr, flush=True)
     except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-
-
-def one_line(text: str, width: int) -> str:
-    flat = clean(" ".join(text.split(None, width + 1)[: width + 1]))
-    return flat if len(flat) <= width else flat[: width - 1] + "…"
 
 
 def _column(cells: Sequence[object], width: int) -> list[str]:
@@ -82,8 +72,12 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], width: int = 
     return "\n".join(map(str.rstrip, map("  ".join, zip(*columns, strict=True))))
 
 
-def duration(seconds: float) -> str:
-    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{seconds:.0f} s"
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[float, float], None]]:
+    """Gives a function to call with how much is done, and of how much. It draws only on a terminal."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bars:
+        bar = bars.add_task(title, total=None)
+        yield lambda done, total: bars.update(bar, completed=done, total=total or None)

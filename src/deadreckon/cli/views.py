@@ -1,13 +1,13 @@
 """Tasks as text for people."""
 
-from deadreckon.cli.terminal import duration, escaped_line, table
+from deadreckon.cli.terminal import inform, print_bytes, print_text, table
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import timeline
 from deadreckon.projections.views.inbox import Item
 from deadreckon.projections.views.summary import OperationSummary, Summary
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.values import Payload
-from deadreckon.schemas.wording import counted, dollars
+from deadreckon.schemas.wording import counted, dollars, duration, escaped_line
 
 
 def _hanging(text: str) -> str:
@@ -19,6 +19,15 @@ def event_line(task: Task, event: Event) -> str:
     return f"{event.envelope.n:>4} {event.envelope.type:<21}{timeline.describe(task, event)}".rstrip()
 
 
+def print_event(task: Task, event: Event | None, *, as_json: bool) -> None:
+    if event is None:
+        inform(f"stream message {task.chain.strays[-1].seq} is a stray: {task.chain.strays[-1].reason}")
+    elif as_json:
+        print_bytes(event.data.replace(b"\n", b" ") + b"\n")
+    else:
+        print_text(f"{event.envelope.time.astimezone():%H:%M:%S} {event_line(task, event)}")
+
+
 def inbox_item(item: Item) -> str:
     lines = [f"{item.task}, {duration(item.age_seconds)} ago: {_hanging(item.text)}"]
     lines += [f"    - {' '.join(evidence.split())}" for evidence in item.evidence]
@@ -28,6 +37,14 @@ def inbox_item(item: Item) -> str:
 
 def run_again(task: Task) -> str:
     return "run its program again" + (f": {escaped_line(task.program.command)}" if task.program.command else ".")
+
+
+def how_to_go_on(task: Task) -> str:
+    if task.setup.own_loop:
+        return f"To go on, {run_again(task)}"
+    pool = task.setup.pool
+    taken = f"A worker of the pool {pool} will take it. To watch" if pool else "No worker has it. To go on"
+    return f"{taken}: deadreckon resume {task.id}"
 
 
 def headline(summary: Summary) -> str:

@@ -126,14 +126,10 @@ class ControlClient:
 
     async def sql(self, query: str, task: str | None = None) -> tuple[tuple[str, ...], list[list[Any]]]:
         """Columns and rows. With `task`, every view holds that task alone."""
-        rows = await self._query(query, task, parquet=False)
+        rows = await self.query(query, task, parquet=False)
         return rows.columns, msgspec.json.decode(rows.json)
 
-    async def parquet(self, query: str, task: str | None = None) -> bytes:
-        """The result of `sql` as a Parquet file."""
-        return (await self._query(query, task, parquet=True)).parquet
-
-    async def _query(self, query: str, task: str | None, parquet: bool) -> Rows:
+    async def query(self, query: str, task: str | None, *, parquet: bool) -> Rows:
         data = query.encode(errors="replace")
         if len(data) > limits.MESSAGE_BYTES or data.decode() != query:
             raise UsageError(f"a query must be valid UTF-8 of at most {limits.MESSAGE_BYTES} bytes")
@@ -142,10 +138,10 @@ class ControlClient:
 
 @asynccontextmanager
 async def connected(
-    settings: Settings, outage: float = outages.OUTAGE_SECONDS, worker: str | None = None
+    settings: Settings, outage: float | None = None, worker: str | None = None
 ) -> AsyncIterator[ControlClient]:
     """Starts in the background what the home lacks."""
     async with connect(settings, SHARED_SERVICES, worker=worker) as context, background_tasks() as group:
-        group.start_soon(outages.give_up_on_outage, context.log, settings.home, outage)
+        group.start_soon(outages.give_up_on_outage, context.log, settings.home, outage or outages.OUTAGE_SECONDS)
         await survey.begin(context, group)
         yield ControlClient(context)

@@ -3,7 +3,9 @@
 from bisect import bisect_left
 from typing import Any
 
-from deadreckon.cli import comparing, reporting
+import msgspec
+
+from deadreckon.client import files, reports
 from deadreckon.client.control import ControlClient
 from deadreckon.console import board, paging, questions
 from deadreckon.console.timeline import Line
@@ -117,7 +119,8 @@ async def changes(client: ControlClient, task: Task, n: int, start: int) -> dict
     if n not in commits[1:]:
         raise NotFound(f"event {n} of {task.id} changed no files")
     before = commits[commits.index(n) - 1]
-    rows, total = await comparing.changes(client, task, before, n, True, slice(start, start + size))
+    found, total = await files.diff(client, task, before, n, True, slice(start, start + size))
+    rows = msgspec.to_builtins(found)
     for row in rows:
         patch = (row["patch"] or "").split("\n")
         patch = patch[next((i for i, line in enumerate(patch) if line.startswith("@@")), len(patch)) :]
@@ -129,6 +132,6 @@ async def changes(client: ControlClient, task: Task, n: int, start: int) -> dict
 
 
 async def report(client: ControlClient, task: Task) -> dict[str, Any]:
-    whole = await reporting.build(client, task.id)
+    whole = await reports.report(client, task.id)
     answers = {name: paging.page(getattr(whole, name), None) for name in ("files", "changes", "access", "needs")}
     return answers | {"caveats": whole.caveats, "as_of": whole.as_of}

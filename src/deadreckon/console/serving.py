@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from deadreckon.cli import http, session
 from deadreckon.cli.terminal import inform, print_json, print_text
 from deadreckon.client.control import ControlClient
+from deadreckon.concurrency.signals import until_signalled
 from deadreckon.console.api import Api
 from deadreckon.console.site import Site
 from deadreckon.log import outages
@@ -16,7 +17,7 @@ def serve(actor: str | None, listen: str, hosts: tuple[str, ...], as_json: bool)
     http.address(listen)  # a usage error, before any server starts
 
     async def until_interrupted(client: ControlClient) -> None:
-        await session.until_signalled(lambda: _serve(client, listen, hosts, as_json), lambda: None)
+        await until_signalled(lambda: _serve(client, listen, hosts, as_json), lambda: None)
 
     session.with_client(until_interrupted, actor=actor, outage=float("inf"))
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from deadreckon.cli.outputs import new_file
 from deadreckon.errors import Damaged, UsageError
+from deadreckon.snapshots.outputs import new_file
 
 VERSION = 1
 _MAGIC = b"deadreckon backup\n"

@@ -11,7 +11,6 @@ from typing import Any
 
 from deadreckon.bus import logins
 from deadreckon.bus.ports import Conflict
-from deadreckon.cli.outputs import shown
 from deadreckon.concurrency.groups import background_tasks, task_group
 from deadreckon.config.settings import Settings
 from deadreckon.errors import Damaged, Refused, UsageError
@@ -28,6 +27,7 @@ from deadreckon.runtime.copied_home import hold_if_live
 from deadreckon.schemas import envelope, subjects
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.subjects import RESTORE_MARK
+from deadreckon.snapshots.outputs import shown
 from deadreckon.storage import files
 
 # The server's own password and issuer stay out: the server that a backup is restored to has others.

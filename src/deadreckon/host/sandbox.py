@@ -118,3 +118,10 @@ class Jail:
                 yield from ("--tmpfs", place, "--remount-ro", place)
             else:
                 yield from ("--ro-bind", os.devnull, place)
+
+
+def notice(terms: Sandbox | None) -> str:
+    if terms is None:
+        return "The sandbox is off: commands can do whatever this user can. Turn it on with --sandbox."
+    shared = f", and may write {', '.join(terms.shared)}" if terms.shared else ""
+    return f"Commands run in the sandbox, {'with' if terms.network else 'with no'} network{shared}."

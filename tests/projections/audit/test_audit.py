@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from deadreckon import tool
-from deadreckon.cli import verifying
+from deadreckon.client import audit
 from deadreckon.client.control import ControlClient
 from deadreckon.errors import Forbidden, NotFound, UsageError
 from deadreckon.projections.audit import promises, verification
@@ -97,11 +97,11 @@ def test_another_key_fails_against_yours_and_is_otherwise_not_called_checked():
 
 def test_a_key_file_as_a_windows_shell_writes_it(tmp_path):
     (tmp_path / "key").write_text(f"{PUBLIC}\r\n", "utf-8-sig")
-    assert verifying._key(str(tmp_path / "key")) == PUBLIC
+    assert audit._key(str(tmp_path / "key")) == PUBLIC
 
     (tmp_path / "key").write_text(f"{PUBLIC}\r\n", "utf-16")
     with pytest.raises(UsageError, match="Save it as UTF-8"):
-        verifying._key(str(tmp_path / "key"))
+        audit._key(str(tmp_path / "key"))
 
 
 def test_lines_of_another_export_do_not_fit():

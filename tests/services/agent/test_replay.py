@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from deadreckon import tool
-from deadreckon.cli import replaying
+from deadreckon.cli import read_commands, replay_views
 from deadreckon.client.control import ControlClient, connected
 from deadreckon.config import settings
 from deadreckon.errors import NotFound, Refused, UsageError
@@ -82,7 +82,7 @@ def test_a_replayed_request_equals_what_the_server_received(rig, model, monkeypa
     assert [each.request for each in replays if each.event == "message_sent"] == [two]
     assert json.dumps(big) in json.dumps(three), "a value that is stored by reference"
     for each in answered(replays):
-        assert each.sent.digest in replaying.as_text(each)
+        assert each.sent.digest in replay_views.as_text(each)
     canonical = json.dumps(last, sort_keys=True, separators=(",", ":")).encode()
     assert hashlib.sha256(canonical).hexdigest()[:16] == replays[-1].sent.recorded_digest
     assert len(model.requests) == 8
@@ -123,7 +123,7 @@ def test_a_replay_says_when_this_release_would_word_it_differently(rig, model, m
 
     async def command():
         async with connected(settings.Settings(home=rig.home, actor="tester")) as client:
-            await replaying.replay(client, "t", None, False)
+            await read_commands.replay.callback.__wrapped__(client, "t", None, False)
 
     anyio.run(command)
 
@@ -253,8 +253,8 @@ async def test_bad_positions_and_erased_tasks_are_refused(bench):
     await bench.run([DONE])
     bench.worker.kill()
     await bench.until(lambda task: task.leases.current is None)
-    for n in (0, -1, bench.task.n + 1):
-        with pytest.raises(NotFound, match=f"no position {n}: its events run from 1 to {bench.task.n}"):
+    for n in (0, -1, bench.task.chain.n + 1):
+        with pytest.raises(NotFound, match=f"no position {n}: its events run from 1 to {bench.task.chain.n}"):
             await at(bench, n)
 
     await ControlClient(bench.user.context).ask_control(Erase("t", "why"), Erased)

@@ -13,7 +13,7 @@ import duckdb
 import pytest
 
 from deadreckon import tool
-from deadreckon.cli import querying
+from deadreckon.client import queries
 from deadreckon.client.control import ControlClient
 from deadreckon.errors import UsageError
 from deadreckon.schemas import events as ev
@@ -150,7 +150,7 @@ async def test_a_query_can_only_read_the_views(bench):
         with pytest.raises(UsageError):
             await bench.sql(query)
     with pytest.raises(UsageError):
-        await ControlClient(bench.user.context).parquet("DROP VIEW tasks")
+        await queries.parquet(ControlClient(bench.user.context), "DROP VIEW tasks")
 
     assert walk(folder / "stream") == before
     assert await bench.sql("SELECT 'nan'::DOUBLE, 1.5, DATE '2030-01-02'") == [["nan", 1.5, "2030-01-02"]]
@@ -163,9 +163,9 @@ async def test_a_query_is_bounded(bench, monkeypatch):
     await bench.sql("SELECT 1")
     client, endless = ControlClient(bench.user.context), "SELECT md5(range::VARCHAR) FROM range(1_000_000_000_000)"
     monkeypatch.setattr(limits, "SQL_RESULT_BYTES", 10_000)
-    for run in (client.sql, client.parquet):
+    for run in (queries.rows, queries.parquet):
         with pytest.raises(UsageError, match="past the limit of 10000 bytes"):
-            await run(endless)
+            await run(client, endless)
     monkeypatch.setattr(limits, "SQL_MEMORY_BYTES", 32 * limits.MIB)
     with pytest.raises(UsageError, match="32 MiB of memory"):
         await client.sql(f"{endless} ORDER BY 1")
@@ -179,7 +179,7 @@ async def test_a_query_is_bounded(bench, monkeypatch):
 def test_text_stays_text_in_csv():
     formulas = ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", "\r=1", " \n=1", "\uff1d1"]
     plain = ['a,"b"\nc', "a;=1", "é"]
-    data = querying.render("csv", ["=name"], [[cell] for cell in (*formulas, *plain, -1, True, {"a": "=1"})])
+    data = queries.as_csv(["=name"], [[cell] for cell in (*formulas, *plain, -1, True, {"a": "=1"})])
 
     cells = [cell for (cell,) in csv.reader(io.StringIO(data.decode(), newline=""))]
     assert cells == ["'=name", *(f"'{text}" for text in formulas), *plain, "-1", "true", '{"a":"=1"}']

@@ -1,20 +1,26 @@
-"""What `audit export` and `audit key` do."""
+"""Writes a task's record to a signed bundle, and checks one. A check needs no server and no home."""
 
+import os
+import re
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, BinaryIO
 
-from deadreckon.cli.outputs import new_file, shown
-from deadreckon.cli.terminal import inform, print_json, print_text
 from deadreckon.client.control import ControlClient
+from deadreckon.config.files import decoded
 from deadreckon.config.settings import absolute
-from deadreckon.errors import Refused
+from deadreckon.errors import Damaged, Refused, UsageError
 from deadreckon.log.task_log import check_id
 from deadreckon.projections.audit import verification
 from deadreckon.projections.audit.verification import NotABundle, Verdict
 from deadreckon.schemas import bundle
 from deadreckon.schemas.work import Attest, Attested, ShowAuditKey
+from deadreckon.snapshots.outputs import new_file
 from deadreckon.storage.repository import Repository
+
+_KEY = re.compile(f"(?:{bundle.KEY_PREFIX})?([0-9a-f]{{64}})")
+_KEY_FILE_BYTES = 1024
 
 
 async def write(client: ControlClient, task_id: str, file: BinaryIO) -> None:
@@ -43,23 +49,34 @@ def _read_back(task_id: str, path: Path) -> Verdict:
     return verdict
 
 
-async def export(client: ControlClient, task_id: str, given: str, as_json: bool) -> None:
-    target = absolute(given)
-    with new_file(target, "someone's evidence") as file:
+async def export(client: ControlClient, task_id: str, to: str) -> Verdict:
+    """What a check of the new file says."""
+    with new_file(absolute(to), "someone's evidence") as file:
         await write(client, task_id, file)
         file.flush()
-        verdict = await client.context.machine.in_thread(partial(_read_back, task_id, Path(file.name)))
-    for problem in verdict.problems:
-        inform(f"It will not verify: {problem.text}")
-    for note in verdict.notes:
-        inform(f"Note: {note}")
-    if as_json:
-        facts = {name: getattr(verdict, name) for name in ("task", "events", "values", "head", "key", "ok")}
-        print_json({"file": shown(target), **facts})
-    else:
-        print_text(f"{target} holds {task_id} up to event {verdict.events}, signed with the key {verdict.key}")
+        return await client.context.machine.in_thread(partial(_read_back, task_id, Path(file.name)))
 
 
-async def show_key(client: ControlClient, as_json: bool) -> None:
-    key = await client.ask_control(ShowAuditKey(), str)
-    print_json({"key": key}) if as_json else print_text(key)
+async def public_key(client: ControlClient) -> str:
+    return await client.ask_control(ShowAuditKey(), str)
+
+
+def _key(given: str) -> str:
+    match = _KEY.fullmatch(given.strip().lower())
+    if match is None and os.path.exists(given):
+        with open(given, "rb") as file:
+            match = _KEY.fullmatch(decoded(file.read(_KEY_FILE_BYTES), given).strip().lower())
+    if match is None:
+        raise UsageError(
+            f"--key {given!r} is neither a key ({bundle.KEY_PREFIX} and 64 hex digits) nor a file that holds one. "
+            "Ask the deployment's operator for the output of: deadreckon audit key"
+        )
+    return bundle.KEY_PREFIX + match[1]
+
+
+def verify(file: IO[bytes], name: str, keys: Sequence[str] = ()) -> Verdict:
+    """Each of `keys` is a public key, or a file that holds one."""
+    try:
+        return verification.verify(file.readline, [*map(_key, keys)])
+    except NotABundle as error:
+        raise Damaged(f"{name} cannot be read as an audit bundle: {error}.") from None

@@ -1,4 +1,4 @@
-"""What `replay` does."""
+"""A replay as text for people."""
 
 import json
 from collections.abc import Iterator
@@ -6,28 +6,10 @@ from textwrap import indent
 from typing import Any
 
 from deadreckon.cli import views
-from deadreckon.cli.terminal import inform, print_json, print_text
-from deadreckon.client.control import ControlClient
-from deadreckon.services.agent import replay as replays
 from deadreckon.services.agent.apis.common import Body
 from deadreckon.services.agent.replay import Replay, Sent
 
 _SHOWN_APART = ("system", "instructions", "messages", "input", "tools")
-
-
-async def replay(client: ControlClient, task_id: str, at: int | None, as_json: bool) -> None:
-    replayed = await replays.replay(client.context, task_id, at)
-    if as_json:
-        print_json(replayed)
-    else:
-        print_text(as_text(replayed))
-    if replayed.warning is not None:
-        inform(f"Warning: {replayed.warning}")
-    if (sent := replayed.sent) is not None and sent.exact is False:
-        inform(
-            f"Warning: this is not what the model was sent: its digest is {sent.digest}, and {sent.recorded_digest} "
-            "was recorded. Replay it with the release of deadreckon that ran the task."
-        )
 
 
 def as_text(replayed: Replay) -> str:

@@ -1,29 +1,66 @@
-"""What `doctor` does."""
+"""Looks after a deployment: clean-up, the master key, and the doctor's checks."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 import anyio
+import msgspec
 
 from deadreckon.bus.ports import Bus
-from deadreckon.cli.setups import sandbox_notice
-from deadreckon.cli.terminal import print_json, print_text, table
-from deadreckon.client.control import connected
-from deadreckon.config import settings as configuration
+from deadreckon.client.control import ControlClient, connected
 from deadreckon.config.settings import Settings
 from deadreckon.errors import (
+    Damaged,
     DeadreckonError,
     Forbidden,
+    NotFound,
+    Refused,
+    StoreError,
     UsageError,
     WorkspaceError,
 )
 from deadreckon.host import sandbox
 from deadreckon.host.background import SHARED_SERVICES
+from deadreckon.log.task_log import check_id
 from deadreckon.runtime import discovery
-from deadreckon.schemas.work import Finding, Probe
+from deadreckon.schemas.values import Retention
+from deadreckon.schemas.work import Clean, Cleaned, Finding, Probe, RotateKey
 
 _START_SECONDS = 10.0
+
+
+async def gc(
+    client: ControlClient,
+    task_ids: Sequence[str],
+    rules: Mapping[str, float | None],
+    *,
+    dry_run: bool,
+    scrub: bool,
+    on_task: Callable[[str], None] = lambda task_id: None,
+) -> list[Cleaned]:
+    """Of every task, if none is named. `rules` replace those of the settings. `on_task` hears of each first."""
+    context = client.context
+    stated = {name: value for name, value in rules.items() if value is not None}
+    try:
+        retention = msgspec.convert(msgspec.structs.asdict(context.settings.retention) | stated, Retention)
+    except msgspec.ValidationError as error:
+        raise UsageError(f"the rules for what to keep are not valid: {error}") from error
+    results = []
+    for task_id in [*map(check_id, task_ids)] or sorted(await client.ids()):
+        on_task(task_id)
+        try:
+            results.append(
+                await client.ask_control(Clean(task_id, retention, context.named_store, dry_run, scrub), Cleaned)
+            )
+        except (Damaged, NotFound, Refused, StoreError) as error:
+            results.append(Cleaned(task_id, damage=(f"not cleaned: {error}",)))
+    return results
+
+
+async def rotate_key(client: ControlClient) -> int:
+    """How many tasks' keys were wrapped anew."""
+    return await client.ask_control(RotateKey(), int)
 
 
 def _sandbox_here(settings: Settings) -> Finding:
@@ -32,7 +69,7 @@ def _sandbox_here(settings: Settings) -> Finding:
     except WorkspaceError as error:
         problem = str(error) if settings.sandbox else f"it is off. It could not be turned on, either: {error}"
         return Finding("sandbox", "broken" if settings.sandbox else "not enforced", problem)
-    return Finding("sandbox", "ok" if settings.sandbox else "not enforced", sandbox_notice(settings.sandbox_terms))
+    return Finding("sandbox", "ok" if settings.sandbox else "not enforced", sandbox.notice(settings.sandbox_terms))
 
 
 def _about_services(services: Sequence[Mapping[str, str]]) -> list[Finding]:
@@ -66,7 +103,7 @@ async def _services(bus: Bus) -> Sequence[Mapping[str, str]]:
             return services
 
 
-async def _examine(settings: Settings) -> list[Finding]:
+async def doctor(settings: Settings) -> list[Finding]:
     findings = [] if settings.is_outside_client else [_sandbox_here(settings)]
     try:
         async with connected(settings) as client:
@@ -78,12 +115,3 @@ async def _examine(settings: Settings) -> list[Finding]:
     except DeadreckonError as error:  # such as an old server, or a stream that could lose events
         findings.append(Finding("log", "broken", str(error)))
     return findings
-
-
-def doctor(as_json: bool) -> int:
-    findings = anyio.run(_examine, configuration.load())
-    if as_json:
-        print_json(findings)
-    else:
-        print_text(table(("CHECK", "RESULT", "DETAIL"), [(f.check, f.result, f.detail) for f in findings], 1000))
-    return 1 if any(finding.result == "broken" for finding in findings) else 0

@@ -1,10 +1,10 @@
-"""What `report` does."""
+"""Builds a task's report: which files returned, what stands outside, and what needs a person."""
 
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from deadreckon.cli import documents, report_views
+from deadreckon.client import files
 from deadreckon.client.control import ControlClient
 from deadreckon.errors import Damaged, DeadreckonError, NotFound
 from deadreckon.projections.views.provenance import Provenance, Return
@@ -30,11 +30,9 @@ async def follow(client: ControlClient, task_id: str) -> Provenance:
 
 
 def _compare(before: str | None, after: str, repository: Repository) -> Compared:
-    repository.refresh_index()
-    old, new = (tree.load_manifest(repository, snapshot).root if snapshot else None for snapshot in (before, after))
-    differences = [each for each in tree.differences(repository, old, new) if each.path and not tree.only_touched(each)]
+    differences = [each for each in files.differences(repository, before, after) if each.path]
     paths = []
-    for each in sorted(differences, key=lambda each: each.path)[: limits.REPORTED_PATHS]:
+    for each in differences[: limits.REPORTED_PATHS]:
         is_folder = (entry := each.new or each.old) is not None and entry.kind == "folder"
         paths.append(Path(as_text(each.path) + ("/" if is_folder else ""), _OUTCOMES[each.kind]))
     return Compared(paths, len(differences) - len(paths))
@@ -66,7 +64,7 @@ async def search_large_values(client: ControlClient, provenance: Provenance) -> 
     return [f"Only excerpts of the large values of {ops} were searched for secrets: {cause}"] if missed else []
 
 
-async def build(client: ControlClient, task_id: str) -> Report:
+async def report(client: ControlClient, task_id: str) -> Report:
     """The log alone gives a report. The store adds to it, and a caveat says where it could not."""
     provenance = await follow(client, task_id)
     compared, caveats = {}, await search_large_values(client, provenance)
@@ -82,8 +80,3 @@ async def build(client: ControlClient, task_id: str) -> Report:
         with suppress(NotFound):
             owners[owner] = await follow(client, owner)
     return assembly.build(provenance, client.context.machine.now(), compared, owners, caveats)
-
-
-async def print_report(client: ControlClient, task_id: str, form: documents.Form) -> None:
-    built = await build(client, task_id)
-    documents.show(built, report_views.of_report(built), form)

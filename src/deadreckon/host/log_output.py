@@ -4,7 +4,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from deadreckon.cli.terminal import clean
+from deadreckon.schemas.wording import clean
 
 _FACTS = ("task", "event", "n", "actor")
 

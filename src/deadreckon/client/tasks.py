@@ -1,0 +1,83 @@
+"""Reads tasks: the list, the inbox, and one task's summary, events and results."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any
+
+from deadreckon.client.control import ControlClient
+from deadreckon.errors import NotFound
+from deadreckon.projections.decide import status
+from deadreckon.projections.state import chain
+from deadreckon.projections.state.task import Task
+from deadreckon.projections.views.inbox import Item
+from deadreckon.projections.views.listing import TaskBrief
+from deadreckon.projections.views.summary import Summary
+from deadreckon.schemas.envelope import Event
+from deadreckon.schemas.values import Payload
+from deadreckon.storage.jsonable import jsonable
+
+if TYPE_CHECKING:
+    from deadreckon.services.agent.replay import Replay
+
+_CLOSING_SECONDS = 2.0
+
+
+async def _entries(client: ControlClient) -> list[TaskBrief]:
+    """By id, so that ties come in one order whether or not there is a catalog."""
+    return sorted(await client.entries(), key=attrgetter("id"))
+
+
+async def listing(client: ControlClient) -> list[TaskBrief]:
+    """Newest first."""
+    return sorted(await _entries(client), key=attrgetter("updated"), reverse=True)
+
+
+async def inbox(client: ControlClient) -> list[Item]:
+    """What needs a person, oldest first."""
+    tasks, now = await _entries(client), client.context.machine.now()
+    return sorted((item for task in tasks for item in task.items(now)), key=attrgetter("age_seconds"), reverse=True)
+
+
+async def show(client: ControlClient, task_id: str) -> Summary:
+    return await client.summary(await client.task(task_id))
+
+
+async def replay(client: ControlClient, task_id: str, at: int | None) -> "Replay":
+    from deadreckon.services.agent.replay import replay
+
+    return await replay(client.context, task_id, at)
+
+
+async def events(
+    client: ControlClient, task_id: str, on_event: Callable[[Task, Event | None], None], *, follow: bool
+) -> None:
+    """`on_event` gets the task as of each event, with None for a stray. `follow` goes on until the task ends."""
+    log, replayed = client.context.log, Task(task_id)
+    await client.task(task_id)
+    async with log.following(task_id), log.open(task_id) as live:
+        while True:
+            async for page in log.history(task_id, replayed.chain.seq):
+                for stored in page:
+                    on_event(replayed, chain.accept(replayed, stored.seq, stored.data))
+            ended = status.standing(replayed, client.context.machine.now()).status in status.FINISHED
+            if not follow or (ended and replayed.leases.current is None):
+                return
+            await live.changed(replayed.chain.seq, _CLOSING_SECONDS if ended else None)
+            if ended and live.state.chain.seq == replayed.chain.seq and not replayed.ledger.in_flight:
+                return
+
+
+async def _result(client: ControlClient, task_id: str, op_id: str) -> Payload:
+    op = (await client.task(task_id)).ledger.operations.get(op_id)
+    if op is None or (payload := op.receipt or op.printed) is None:
+        raise NotFound(f"{task_id} has no result for {op_id}. See its operations with: deadreckon show {task_id}")
+    return payload
+
+
+async def result(client: ControlClient, task_id: str, op_id: str) -> Any:
+    """An operation's whole result, as JSON."""
+    return jsonable(await client.context.unpack(task_id, await _result(client, task_id, op_id), "read"))
+
+
+async def result_bytes(client: ControlClient, task_id: str, op_id: str) -> bytes:
+    return await client.context.unpack_bytes(task_id, await _result(client, task_id, op_id), "read")
