@@ -46,7 +46,7 @@ def test_ordinary_variations_of_the_files(load, tmp_path, encoding):
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 @pytest.mark.parametrize("text", ["max_turns = 5", 'actor = "Zoë"'])
 def test_a_file_in_another_encoding_is_refused_with_the_remedy(load, text, encoding):
-    with pytest.raises(UsageError, match=r"deadreckon\.toml is not UTF-8 text.*Save it as UTF-8"):
+    with pytest.raises(UsageError, match=r"my\.toml is not UTF-8 text.*Save it as UTF-8"):
         load(text, encoding=encoding)
 
 
