@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 import msgspec
 from msgspec import Struct, field
 
+from deadreckon import fault_points
 from deadreckon.config.settings import Settings
 from deadreckon.log import catalog
 from deadreckon.projections.views.tables import TABLES, VERSION, Row
@@ -149,6 +150,7 @@ class Segments:
         newest = f"SELECT {key}, max(seq) AS seq FROM {scan} GROUP BY ALL"
         return f"SELECT * FROM {scan} SEMI JOIN ({newest}) USING ({key}, seq)"
 
+    @fault_points.around("projection")
     def commit(self, rows: dict[str, list[Row]], seq: int, digest: str, erased: Sequence[str] = ()) -> None:
         """Every earlier row of an `erased` task goes."""
         files.make_folder(self.folder)
@@ -217,6 +219,7 @@ class Segments:
         merged = self._write(connection, name, self._current(name, recent), sum(segment.size for segment in recent))
         return [*segments[:first], merged]
 
+    @fault_points.around("segment")
     def _write(self, connection: "DuckDBPyConnection", name: str, select: str, size: int) -> Segment:
         path = self.folder / f"{name}-{secrets.token_hex(6)}.parquet"
         connection.execute(

@@ -4,11 +4,11 @@ from contextlib import asynccontextmanager
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
+import httpx2
 import pytest
 from msgspec.structs import replace
 
 from deadreckon import tool
-from deadreckon.cli.http import Request
 from deadreckon.client.control import ControlClient
 from deadreckon.console.api import Api
 from deadreckon.console.site import Site
@@ -23,18 +23,24 @@ HOSTILE = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>[a](ja
 
 class Console:
     def __init__(self, site):
-        self.site = site
+        self.transport = httpx2.ASGITransport(site.app)
 
     async def send(self, path, body=None, query=(), **headers):
         headers = {"host": HOST, "authorization": "Bearer right"} | {k.replace("_", "-"): v for k, v in headers.items()}
         data = b"" if body is None else body if isinstance(body, bytes) else json.dumps(body).encode()
-        present = {name: value for name, value in headers.items() if value is not None}
-        return await self.site.respond(Request("GET" if body is None else "POST", path, dict(query), present, data))
+        request = httpx2.Request(
+            "GET" if body is None else "POST", f"http://{HOST}{path}", params=dict(query), content=data
+        )
+        del request.headers["host"]
+        request.headers.update({name: value.encode("latin-1") for name, value in headers.items() if value is not None})
+        response = await self.transport.handle_async_request(request)
+        await response.aread()
+        return response
 
     async def get(self, path, **query):
         response = await self.send(f"/api/{path}", query={name: str(value) for name, value in query.items()})
-        assert response.status == 200, response.body
-        return json.loads(response.body)
+        assert response.status_code == 200, response.content
+        return json.loads(response.content)
 
 
 @asynccontextmanager
@@ -78,21 +84,25 @@ async def test_only_the_consoles_own_page_with_its_token_decides(bench):
     ]
     async with opened(bench) as console:
         for headers, status in refused:
-            assert (await console.send("/api/tasks", **headers)).status == status, headers
-            assert (await console.send("/api/tasks/t/approve", {"op": "op-1"}, **headers)).status == status, headers
+            assert (await console.send("/api/tasks", **headers)).status_code == status, headers
+            assert (await console.send("/api/tasks/t/approve", {"op": "op-1"}, **headers)).status_code == status, (
+                headers
+            )
         for host in ("localhost:9", "[::1]:7878", "ops.EXAMPLE"):
-            assert (await console.send("/api/tasks", host=host)).status == 200
-        assert (await console.send("/", host="other.example")).status == 403
-        assert (await console.send("/api/tasks/t/approve", {"op": "op-1", "actor": "someone"})).status == 400
-        assert (await console.send("/api/tasks/t/approve", query={"op": "op-1"})).status == 404
-        assert (await console.send("/api/tasks/t/stop", {})).status == 404
+            assert (await console.send("/api/tasks", host=host)).status_code == 200
+        assert (await console.send("/", host="other.example")).status_code == 403
+        assert (await console.send("/api/tasks/t/approve", {"op": "op-1", "actor": "someone"})).status_code == 400
+        assert (await console.send("/api/tasks/t/approve", query={"op": "op-1"})).status_code == 404
+        assert (await console.send("/api/tasks/t/stop", {})).status_code == 404
+        padded = b'{"op": "op-1"}'.ljust(limits.MESSAGE_BYTES + 1)
+        assert (await console.send("/api/tasks/t/approve", padded)).status_code == 413
         assert "approval_granted" not in bench.types()
 
         [item] = (await console.get("inbox"))["rows"]
         assert (item["kind"], json.loads(item["args"])) == ("approval", {"to": "a"})
-        assert (await console.send("/api/tasks/t/approve", {"op": "op-1"}, origin=f"http://{HOST}")).status == 200
+        assert (await console.send("/api/tasks/t/approve", {"op": "op-1"}, origin=f"http://{HOST}")).status_code == 200
         await bench.until(lambda task: "op-2" in task.ledger.open and task.ledger.open["op-2"].request)
-        assert (await console.send("/api/tasks/t/deny", {"op": "op-2", "note": "not b"})).status == 200
+        assert (await console.send("/api/tasks/t/deny", {"op": "op-2", "note": "not b"})).status_code == 200
         assert (await bench.rest(), paid) == ("completed", ["a"])
         assert (await console.get("inbox"))["total"] == 0
         decisions = [line for line in (await console.get("tasks/t/timeline"))["rows"] if line["mark"] == "decision"]
@@ -106,7 +116,7 @@ async def test_bad_requests_get_a_reason_and_every_answer_the_policy(bench):
         for path, body, query, status, reason in [
             ("/", None, {}, 200, "<!doctype html>"),
             ("/main.js", None, {}, 200, "import"),
-            ("/../site.py", None, {}, 404, "no such page"),
+            ("/%2e%2e/site.py", None, {}, 404, "no such page"),
             ("/api/tasks/nobody", None, {}, 404, "there is no task nobody"),
             ("/api/tasks/a.>", None, {}, 400, "not a valid id"),
             ("/api/tasks/t/timeline", None, {"end": "-1"}, 400, "whole number"),
@@ -118,7 +128,10 @@ async def test_bad_requests_get_a_reason_and_every_answer_the_policy(bench):
             ("/api/tasks/t/resolve", {"op": "op-1", "verdict": "not-happened", "note": "x"}, {}, 409, "op-1"),
         ]:
             response = await console.send(path, body, query)
-            assert (response.status, reason in response.body.decode()) == (status, True), (path, response.body)
+            assert (response.status_code, reason in response.content.decode()) == (status, True), (
+                path,
+                response.content,
+            )
             policy = response.headers["Content-Security-Policy"]
             assert "default-src 'none'" in policy and "frame-ancestors 'none'" in policy and "unsafe" not in policy
 
@@ -131,7 +144,7 @@ async def test_a_decision_has_the_roles_and_the_name_of_the_consoles_token(bench
         _, secret = await owner.ask_control(work.CreateToken(f"may-{role}", (role,)), tuple[work.Token, str])
         async with opened(bench, token=secret) as console:
             answers = [await console.send("/api/tasks/t/approve", {"op": "op-1"}), await console.send("/api/charts")]
-            assert [answer.status for answer in answers] == statuses
+            assert [answer.status_code for answer in answers] == statuses
 
     assert (await bench.rest(), paid) == ("completed", ["a"])
     assert [e.envelope.actor for e in bench.events() if e.envelope.type == "approval_granted"] == ["may-approve"]

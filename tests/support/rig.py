@@ -12,11 +12,18 @@ from pathlib import Path
 
 import psutil
 
+from deadreckon.testing.crash import Crash
 from support.trees import GIT_ENVIRONMENT
 
 PATIENCE = 60
 SUPPORT = Path(__file__).parent
 SERVICE_TOOLS = str(SUPPORT / "service_tools.py")
+
+
+def crash_at(spec):
+    """A fault point and a count, such as after:model_replied:2."""
+    point, _, count = spec.rpartition(":")
+    return Crash((point,), int(count))
 
 
 def strict_json(text):
@@ -89,7 +96,7 @@ class Rig:
         self._commands = []
 
     def start(self, *arguments, crash=None, env=(), prefix=()):
-        launcher = [str(SUPPORT / "crashing.py"), crash] if crash else ["-m", "deadreckon"]
+        launcher = crash_at(crash).launcher if crash else ["-m", "deadreckon"]
         return self.launch([*prefix, sys.executable, "-P", *launcher, *map(str, arguments)], env)
 
     def launch(self, command, env=()):

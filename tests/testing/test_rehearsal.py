@@ -1,6 +1,5 @@
 import json
 import signal
-import subprocess
 import sys
 
 import pytest
@@ -37,7 +36,7 @@ inspect.command = ["cat", "service.log"]
 
 
 def local_plan(folder, *changes):
-    runner.copy_template(str(folder), as_json=False)
+    runner.copy_template(str(folder))
     for old, new in changes:
         (file,) = [file for file in folder.iterdir() if old in file.read_text()]
         file.write_text(file.read_text().replace(old, new))
@@ -152,12 +151,6 @@ def test_one_try_falls_on_the_bound_itself(bound):
     assert bound in times
     assert times == sorted(times)
     assert times[-1] >= 3 * bound and len(times) < 60
-
-
-def test_no_other_command_loads_the_tripwire():
-    check = "import sys, deadreckon.cli.main, deadreckon.cli.running, deadreckon.testing.rehearsal.runner as c"
-    check += "; print(c.__package__ + '.tripwire' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
 
 
 @pytest.mark.slow

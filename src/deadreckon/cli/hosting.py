@@ -93,10 +93,10 @@ class Host:
                         await self._start(name, context, group)
                 async with AsyncExitStack() as monitoring:
                     if self.settings.listen:
-                        from deadreckon.cli import http
-                        from deadreckon.fleet.monitoring import respond
+                        from deadreckon.fleet.monitoring import app
+                        from deadreckon.host import web_server
 
-                        serving = http.serving(self.settings.listen, partial(respond, self._hosted))
+                        serving = web_server.serving(app(self._hosted), web_server.listen(self.settings.listen))
                         self.monitor = await monitoring.enter_async_context(serving)
                     await then(self)
 

@@ -10,11 +10,14 @@ import click
 
 from deadreckon.cli import (
     audit_commands,
+    console_commands,
     decide_commands,
+    fleet_commands,
     history_commands,
     lab_commands,
     mcp_commands,
     read_commands,
+    rehearsal_commands,
     report_commands,
     run_commands,
     serve_commands,
@@ -23,12 +26,9 @@ from deadreckon.cli import (
     store_commands,
 )
 from deadreckon.cli.terminal import print_json
-from deadreckon.console import commands as console_commands
 from deadreckon.errors import DeadreckonError, UsageError
-from deadreckon.fleet import commands as fleet_commands
 from deadreckon.host import WORK_THREAD
 from deadreckon.schemas.wording import clean
-from deadreckon.testing.rehearsal import commands as rehearsal_commands
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

@@ -6,6 +6,7 @@ import click
 
 from deadreckon.cli import options
 from deadreckon.cli.options import F
+from deadreckon.cli.terminal import inform, print_json, print_text
 
 
 def _running_options(command: F) -> F:
@@ -103,7 +104,10 @@ def demo(as_json: bool) -> int:
     """
     from deadreckon.testing.demo import runner
 
-    return runner.play(as_json)
+    outcome = runner.play(inform if as_json else print_text)
+    if as_json:
+        print_json(outcome)
+    return 0 if outcome.ok else 1
 
 
 COMMANDS = (run, resume, supervise, demo)

@@ -1,12 +1,12 @@
 """What the page may ask, and the three decisions that it may send."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import anyio
 import msgspec
+from starlette.requests import Request
 
-from deadreckon.cli.http import Request
 from deadreckon.client.control import ControlClient
 from deadreckon.console import charts, details, paging, questions
 from deadreckon.console.board import Board, Row
@@ -53,7 +53,7 @@ def _rank(row: Row) -> tuple[bool, bool, float, str]:
     return row.status == "needs_decision", active, row.created if active else row.updated, row.id
 
 
-def _number(query: dict[str, str], name: str) -> int | None:
+def _number(query: Mapping[str, str], name: str) -> int | None:
     if (text := query.get(name)) is None:
         return None
     if not text.isdecimal() or len(text) > 16:
@@ -70,14 +70,14 @@ class Api:
 
     async def answer(self, request: Request) -> object:
         with anyio.move_on_after(_ANSWER_SECONDS):
-            match request.method, request.path.split("/")[2:]:
+            match request.method, request.scope["path"].split("/")[2:]:
                 case "POST", ["tasks", task_id, name] if name in _DECISIONS:
-                    return await self._decide(task_id, name, request.body)
+                    return await self._decide(task_id, name, await request.body())
                 case "GET", path:
                     if (trouble := self._log.trouble) is not None:
                         raise Unavailable(str(trouble.error))
-                    return await self._read(path, request.query)
-            raise NotFound(f"the console has no {request.method} {request.path}")
+                    return await self._read(path, request.query_params)
+            raise NotFound(f"the console has no {request.method} {request.scope['path']}")
         raise Unavailable(f"there was no answer in {_ANSWER_SECONDS:.0f} s. Check with: deadreckon doctor")
 
     async def _decide(self, task_id: str, name: str, body: bytes) -> dict[str, Any]:
@@ -91,7 +91,7 @@ class Api:
         async with self._log.open(task_id) as live:
             return {"changed": reply.changed, "resume": details.resume_command(live.state, self._now())}
 
-    async def _read(self, path: list[str], query: dict[str, str]) -> object:
+    async def _read(self, path: list[str], query: Mapping[str, str]) -> object:
         match path:
             case ["changes"]:
                 return {"position": await self.board.changed(_number(query, "seen"), _POLL_SECONDS)}
@@ -114,7 +114,7 @@ class Api:
                     return await self._about(live.state, part, query)
         raise NotFound(f"the console has no /api/{'/'.join(path)}")
 
-    async def _tasks(self, query: dict[str, str]) -> dict[str, Any]:
+    async def _tasks(self, query: Mapping[str, str]) -> dict[str, Any]:
         if (group := _GROUPS.get(query.get("group", "all"))) is None:
             raise UsageError(f"there is no such group. Choose one of: {', '.join(_GROUPS)}.")
         await self.board.catch_up()
@@ -123,7 +123,7 @@ class Api:
         counts = {name: sum(map(belongs, rows)) for name, belongs in _GROUPS.items()}
         return paging.page(sorted(filter(group, rows), key=_rank), _number(query, "end")) | {"counts": counts}
 
-    async def _about(self, task: Task, part: list[str], query: dict[str, str]) -> object:
+    async def _about(self, task: Task, part: list[str], query: Mapping[str, str]) -> object:
         end = _number(query, "end")
         match part:
             case []:

@@ -2,15 +2,25 @@
 
 import hmac
 import ipaddress
-from collections.abc import Iterable
+import secrets
+import socket
+from collections.abc import Callable, Iterable
 from importlib.resources import files
 from urllib.parse import urlsplit
 
 import msgspec
+from starlette.datastructures import Headers
+from starlette.middleware.body_limit import RequestBodyLimitMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import request_response
 
-from deadreckon.cli.http import Request, Response
+from deadreckon.client.control import ControlClient
 from deadreckon.console.api import Api
 from deadreckon.errors import DeadreckonError, Forbidden, NotFound, Unauthenticated
+from deadreckon.host import web_server
+from deadreckon.log import outages
+from deadreckon.schemas import limits
 
 _HEADERS = {
     # With Trusted Types and no policy, the browser refuses every way to turn a string into markup.
@@ -28,7 +38,7 @@ _STATUSES = {"invalid": 400, "unauthenticated": 401, "forbidden": 403, "denied":
 
 
 def _json(status: int, value: object) -> Response:
-    return Response(status, msgspec.json.encode(value), "application/json")
+    return Response(msgspec.json.encode(value), status, _HEADERS, "application/json")
 
 
 class Site:
@@ -36,29 +46,29 @@ class Site:
         self._api, self._credentials = api, f"Bearer {token}".encode()
         self._hosts = {"localhost", *(host.lower() for host in hosts)}
         self._files = {
-            f"/{file.name}": Response(200, file.read_bytes(), f"{kind}; charset=utf-8")
+            f"/{file.name}": Response(file.read_bytes(), 200, _HEADERS, kind)
             for file in (files(__package__) / "static").iterdir()
             if (kind := _TYPES.get(file.name.rpartition(".")[2]))
         }
         self._files["/"] = self._files.pop("/index.html")
+        self.app = RequestBodyLimitMiddleware(request_response(self._respond), limits.MESSAGE_BYTES)
 
-    async def respond(self, request: Request) -> Response:
+    async def _respond(self, request: Request) -> Response:
         try:
-            response = await self._route(request)
+            return await self._route(request)
         except DeadreckonError as error:
-            response = _json(_STATUSES.get(error.code, 503), {"error": {"code": error.code, "message": str(error)}})
-        return response._replace(headers=_HEADERS)
+            return _json(_STATUSES.get(error.code, 503), {"error": {"code": error.code, "message": str(error)}})
 
     async def _route(self, request: Request) -> Response:
-        host = request.headers.get("host", "")
+        host, path = request.headers.get("host", ""), request.scope["path"]
         if not self._is_ours(host):
             raise Forbidden(f"the console does not answer to {host!r}. If that name is yours, pass --allow-host NAME.")
-        if request.path.startswith("/api/"):
+        if path.startswith("/api/"):
             self._admit(request.headers, host)
             return _json(200, await self._api.answer(request))
-        if request.method != "GET" or request.path not in self._files:
+        if request.method != "GET" or path not in self._files:
             raise NotFound("there is no such page. The console is at /")
-        return self._files[request.path]
+        return self._files[path]
 
     def _is_ours(self, host: str) -> bool:
         """Another site can point its own name at this address (DNS rebinding), but it cannot own an address."""
@@ -68,9 +78,28 @@ class Site:
         except ValueError:
             return False
 
-    def _admit(self, headers: dict[str, str], host: str) -> None:
+    def _admit(self, headers: Headers, host: str) -> None:
         own_origin = headers.get("origin") in (None, f"http://{host}", f"https://{host}")
         if not own_origin or headers.get("sec-fetch-site") not in (None, "same-origin", "none"):
             raise Forbidden("the console answers no request that another site makes.")
         if not hmac.compare_digest(headers.get("authorization", "").encode(), self._credentials):
             raise Unauthenticated("the token is missing or old. Open the link that `deadreckon console` printed.")
+
+
+class Link(msgspec.Struct, frozen=True):
+    url: str
+    token: str
+
+    @property
+    def is_loopback(self) -> bool:
+        return ipaddress.ip_address(urlsplit(self.url).hostname or "").is_loopback
+
+
+async def serve(
+    client: ControlClient, listener: socket.socket, hosts: Iterable[str], on_ready: Callable[[Link], None]
+) -> None:
+    api, token = Api(client), secrets.token_urlsafe(32)
+    async with api.board.watching(), web_server.serving(Site(api, token, hosts).app, listener) as url:
+        # A browser sends a fragment to no server, so the token stays out of logs and Referer headers.
+        on_ready(Link(f"{url}/#token={token}", token))
+        await outages.end_on_restore(client.context.log)

@@ -7,7 +7,8 @@ from contextlib import asynccontextmanager, suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
+
+from msgspec import Struct
 
 from deadreckon.bus import logins
 from deadreckon.bus.ports import Conflict
@@ -36,6 +37,19 @@ _MESSAGES_AT_ONCE = 2000
 _SERVER_SECONDS = 30.0
 
 
+class BackupMade(Struct, frozen=True):
+    file: str
+    taken: datetime
+    tasks: int
+    events: int
+
+
+class BackupRestored(Struct, frozen=True):
+    taken: datetime
+    tasks: int
+    held: list[str]
+
+
 @asynccontextmanager
 async def _connected(settings: Settings) -> AsyncIterator[Context]:
     if settings.is_outside_client:
@@ -46,7 +60,7 @@ async def _connected(settings: Settings) -> AsyncIterator[Context]:
         yield context
 
 
-async def create(settings: Settings, path: Path) -> dict[str, Any]:
+async def create(settings: Settings, path: Path) -> BackupMade:
     """Safe while tasks run. A task's key is made before its first event, so the keys are read last."""
     async with _connected(settings) as context:
         await outages.refuse_half_restored(context.log)
@@ -66,10 +80,10 @@ async def create(settings: Settings, path: Path) -> dict[str, Any]:
                 for name in sorted(str(each.relative_to(keys)) for each in keys.rglob("*")):
                     if _KEPT_KEYS.fullmatch(name):
                         backup.add(Key(name, (keys / name).read_bytes()))
-    return {"file": shown(path), "taken": taken, "tasks": len(tasks), "events": events}
+    return BackupMade(shown(path), taken, len(tasks), events)
 
 
-async def restore(settings: Settings, path: Path) -> dict[str, Any]:
+async def restore(settings: Settings, path: Path) -> BackupRestored:
     """Between two marks in the stream, which keep every service away. If it is cut off, run it again."""
     parts = [record for record in backup_file.records(path) if not isinstance(record, Message)]
     header, end = parts[0], parts[-1]
@@ -96,7 +110,7 @@ async def restore(settings: Settings, path: Path) -> dict[str, Any]:
         marked = log.marks.tasks() if log.marks else ()  # this home may know of tasks that the backup lacks
         held = [task for task in sorted({*tasks, *marked}) if await _hold(context, task, header.taken)]
         await _copy(log, RESTORE_MARK, outages.RESTORE_FINISHED, begun_at)
-    return {"taken": header.taken, "tasks": len(tasks), "held": held}
+    return BackupRestored(header.taken, len(tasks), held)
 
 
 async def _has_only_stand_ins(log: Log) -> bool:

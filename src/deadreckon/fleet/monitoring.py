@@ -7,9 +7,12 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.core import Metric as Family
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+from starlette.routing import request_response
+from starlette.types import ASGIApp
 
 from deadreckon.bus.service import Metric, Service
-from deadreckon.cli.http import Request, Response
 from deadreckon.runtime.context import Context
 
 Hosted = Mapping[str, tuple[Context, Service]]
@@ -43,14 +46,17 @@ async def _measure(hosted: Hosted) -> list[Metric]:
     return metrics
 
 
-async def respond(hosted: Hosted, request: Request) -> Response:
-    if request.path == "/healthz":
-        ailments = [f"{name}: {ailment}\n" for name, (context, _) in hosted.items() if (ailment := context.ailment())]
-        return Response(503, "".join(ailments).encode()) if ailments else Response(200, b"ok\n")
-    if request.path != "/metrics":
-        return Response(404, b"there are /healthz and /metrics\n")
-    registry = CollectorRegistry()
-    ProcessCollector(registry=registry)
-    registry.register(_Measured(await _measure(hosted)))
-    encode, content_type = choose_encoder(request.headers.get("accept", ""))
-    return Response(200, encode(registry), content_type)
+def app(hosted: Hosted) -> ASGIApp:
+    async def respond(request: Request) -> Response:
+        if request.scope["path"] == "/healthz":
+            ailments = [f"{name}: {ail}\n" for name, (context, _) in hosted.items() if (ail := context.ailment())]
+            return PlainTextResponse("".join(ailments) or "ok\n", 503 if ailments else 200)
+        if request.scope["path"] != "/metrics":
+            return PlainTextResponse("there are /healthz and /metrics\n", 404)
+        registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        registry.register(_Measured(await _measure(hosted)))
+        encode, content_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(registry), headers={"Content-Type": content_type})
+
+    return request_response(respond)

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from msgspec import Struct
+
 from deadreckon.config.settings import Settings
 from deadreckon.errors import Refused, UsageError
 from deadreckon.fleet.certificates import Authority
@@ -25,6 +27,13 @@ _CLIENT_PORT = 4222
 _ROUTE_PORT_OFFSET = 2000
 
 Node = tuple[str, int]
+
+
+class FleetFolder(Struct, frozen=True):
+    folder: str
+    created: bool
+    nats_url: str
+    replicas: int
 
 
 def _nodes(text: str) -> list[Node]:
@@ -124,14 +133,11 @@ def _lacks_accounts(folder: Path) -> bool:
     return any(nats_accounts.OWNERS.encode() not in path.read_bytes() for path in folder.glob("nats-*/nats.conf"))
 
 
-def init(folder: Path, named_nodes: str) -> dict[str, Any]:
+def init(folder: Path, named_nodes: str) -> FleetFolder:
     """Harmless on a folder that it has set up before."""
     nodes = _nodes(named_nodes)
-    manifest = {
-        "v": _VERSION,
-        "nats_url": ",".join(f"tls://{host}:{port}" for host, port in nodes),
-        "replicas": len(nodes),
-    }
+    nats_url = ",".join(f"tls://{host}:{port}" for host, port in nodes)
+    manifest = {"v": _VERSION, "nats_url": nats_url, "replicas": len(nodes)}
     created = not (folder / _MANIFEST).exists()
     if not created and _read_manifest(folder) != manifest:
         raise Refused(f"{folder} holds a fleet with other nodes. Name a new folder, and restore a backup to that one.")
@@ -146,7 +152,7 @@ def init(folder: Path, named_nodes: str) -> dict[str, Any]:
         files.write_file(folder / "admin/token", f"{token}\n".encode())
         files.read_or_create(folder / ".gitignore", b"*\n")
         files.write_file(folder / _MANIFEST, _json(manifest))
-    return {"folder": str(folder), "created": created, "nats_url": manifest["nats_url"], "replicas": len(nodes)}
+    return FleetFolder(str(folder), created, nats_url, len(nodes))
 
 
 def make_bucket(settings: Settings) -> str:

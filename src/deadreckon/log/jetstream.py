@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from deadreckon import fault_points
 from deadreckon.bus.nats_bus import NatsBus
 from deadreckon.bus.ports import Conflict, LogRefused, Message, NoAnswer, NoResponders, Stored
 from deadreckon.concurrency.backoff import Backoff
@@ -126,7 +127,8 @@ class JetStream:
             self._store = GroupCommit(self._store_one, self._store_all).append
 
     async def append(self, task: str, data: bytes, event_type: str, expected: int) -> int:
-        return await self._store(Append(task, data, event_type, expected))
+        with fault_points.around(event_type, data):
+            return await self._store(Append(task, data, event_type, expected))
 
     async def _acknowledged(self, append: Append, headers: dict[str, str]) -> dict[str, Any]:
         reply = await self._bus.exchange(subjects.events(append.task), append.data, _TIMEOUT_SECONDS, headers)

@@ -11,6 +11,7 @@ from itertools import count
 from pathlib import Path
 from typing import TypeVar
 
+from deadreckon import fault_points
 from deadreckon.errors import Damaged, WorkspaceError
 from deadreckon.snapshots import attributes, tree
 from deadreckon.snapshots.cache import TICK_NS, Listing, Seen, StatCache, trusted
@@ -239,6 +240,7 @@ class _Restore:
             finally:
                 os.close(descriptor)
 
+    @fault_points.around("restored_file")
     def _fill(self, descriptor: int, path: bytes, entry: Entry, chunks: Iterator[bytes]) -> None:
         remaining = len(entry.content)
         for position, end in data_ranges(entry.size, entry.holes):

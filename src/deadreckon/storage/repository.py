@@ -9,6 +9,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
+from deadreckon import fault_points
 from deadreckon.errors import Damaged
 from deadreckon.storage.batches import in_batches
 from deadreckon.storage.cipher import Cipher
@@ -133,6 +134,7 @@ class Repository:
         except (ValueError, RecursionError) as error:
             raise Damaged(f"{name} has no valid trailer: {error}") from error
 
+    @fault_points.around("pack")
     def put_pack(self, sealed: dict[bytes, bytes], merges: tuple[str, ...] = ()) -> str:
         pack = (_MERGED if merges else "") + secrets.token_hex(16)
         trailer = Trailer([(object_id, len(data)) for object_id, data in sealed.items()], merges)

@@ -118,7 +118,7 @@ def test_during_a_restore(rig, service):
     run = rig.task(story("bare"))
     rig.crash("after:operation_confirmed:3", *run)
     before = lose_everything(rig)
-    rig.crash("before:file:3", *run)
+    rig.crash("before:restored_file:3", *run)
     rig.kill_everything()
     assert walk(rig.workspace) not in ({}, before), "the restore was cut in half"
 

@@ -89,7 +89,7 @@ def test_a_snapshotter_that_dies_in_a_restore_is_replaced(rig):
     rig.cli(*pooled(rig, [DONE, DONE]))
     first.kill()
     (rig.home / "workspaces/t").rename(rig.root / "gone")
-    dying = rig.start("serve", "snapshotter", crash="after:file:2").says("ready")
+    dying = rig.start("serve", "snapshotter", crash="after:restored_file:2").says("ready")
     run = rig.start("send", "t", "more", "--resume", "--json")
     dying.wait(-signal.SIGKILL)
 

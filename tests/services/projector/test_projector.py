@@ -17,7 +17,7 @@ from deadreckon.services.projector import segments, service
 from deadreckon.services.projector.service import Projector
 from support.bench import simulated
 from support.remote import Remote
-from support.rig import SUPPORT, eventually
+from support.rig import crash_at, eventually
 from support.scripts import DONE, call, turn, use, write
 from support.trees import wipe
 
@@ -35,10 +35,10 @@ for query in sys.stdin:
 # A commit for every three events, so that a short stream has many commits and merges.
 SMALL_COMMITS = """
 import runpy, sys
-from deadreckon.runtime.jetstream import JetStream
+from deadreckon.log.jetstream import JetStream
 from deadreckon.services.projector import service
 JetStream.read.__defaults__, service._EVENTS_PER_COMMIT, service._GATHER_SECONDS = (3,), 3, 0
-runpy.run_path(sys.argv.pop(1))
+runpy.run_module(sys.argv.pop(1), run_name="__main__")
 """
 
 
@@ -256,7 +256,7 @@ def test_each_event_counts_once_wherever_the_projector_is_killed(rig):
         "after:segment:16",
         "after:projection:1",
     ):
-        command = [sys.executable, "-c", SMALL_COMMITS, SUPPORT / "crashing.py", point, "serve", "projector"]
+        command = [sys.executable, "-c", SMALL_COMMITS, *crash_at(point).launcher[1:], "serve", "projector"]
         rig.launch(command).wait(-signal.SIGKILL)
         positions.append(manifest(rig.home)["seq"])
     assert positions == sorted(set(positions)), "each went on from the last"

@@ -1,12 +1,9 @@
 """Streamable HTTP on loopback. The SDK's session manager serves only its own Server class, so we keep our own."""
 
-import socket
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from uuid import uuid4
 
 import anyio
-import uvicorn
 from anyio.abc import TaskGroup, TaskStatus
 from mcp.server.streamable_http import MCP_SESSION_ID_HEADER, StreamableHTTPServerTransport
 from mcp.server.transport_security import (
@@ -20,7 +17,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from deadreckon.adapters.mcp_proxy.link import Serve
 from deadreckon.concurrency.groups import background_tasks
-from deadreckon.errors import UsageError
+from deadreckon.host import web_server
 from deadreckon.mcp.surrogates import readable_request
 from deadreckon.schemas import limits
 
@@ -99,21 +96,12 @@ class _Sessions:
                 await transport.terminate()
 
 
-class _Server(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # they are the command's
-
-
 async def serve_http(serve: Serve, port: int, announce: Callable[[str], None]) -> None:
-    try:
-        listener = socket.create_server(("127.0.0.1", port))
-    except OSError as error:
-        raise UsageError(f"cannot listen on port {port}: {error.strerror}. Choose another, or 0 for any.") from error
-    with listener:
-        port = listener.getsockname()[1]
+    with web_server.listen(str(port)) as listener:
         async with background_tasks() as group:
-            app = RequestBodyLimitMiddleware(_Sessions(serve, port, group), limits.MCP_REQUEST_BYTES)
-            config = uvicorn.Config(app, log_config=None, log_level="critical", lifespan="off", ws="none")
-            announce(f"http://127.0.0.1:{port}{PATH}")
-            await _Server(config).serve([listener])
+            sessions = _Sessions(serve, listener.getsockname()[1], group)
+            async with web_server.serving(
+                RequestBodyLimitMiddleware(sessions, limits.MCP_REQUEST_BYTES), listener
+            ) as url:
+                announce(url + PATH)
+                await anyio.sleep_forever()

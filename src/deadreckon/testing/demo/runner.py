@@ -5,20 +5,25 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import tempfile
-import threading
-import time
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from deadreckon.cli.terminal import inform, print_json, print_text
+from msgspec import Struct
+
 from deadreckon.errors import DeadreckonError
-from deadreckon.host.home import Home
-from deadreckon.testing.demo.tickets import TicketService
-from deadreckon.testing.scratch_home import let_services_exit
+from deadreckon.testing.crash import BEFORE_RECEIPT, Crash
+from deadreckon.testing.rehearsal.local import service
+from deadreckon.testing.scratch_home import ScratchHome
 
 _STEP_SECONDS = 60.0
+_SERVICE = {"TICKETS_KEYS": "ignored", "TICKETS_LOOKUP_LAG": "0", "TICKETS_REVOKE_DELAY": "0"}
+_RUN = (
+    *("run", "Build the app and file a release ticket", "--id", "demo", "--model", "script:script.json"),
+    *("--workspace", "app", "--tools", "deadreckon.testing.demo.tools", "--json"),
+)
 _SCRIPT = [
     {
         "calls": [
@@ -47,93 +52,67 @@ def _walk(root: Path) -> dict[str, tuple[int, int, str]]:
     }
 
 
-class _Demo:
-    def __init__(self, root: Path, service: TicketService, quiet: bool) -> None:
-        self._root, self._service, self._workspace = root, service, root / "app"
-        self._say = inform if quiet else print_text
-        ours = {"DEADRECKON_HOME": str(root / "home"), "DEADRECKON_IDLE_SECONDS": "2", "TICKETS_URL": service.url}
-        git = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
-        self._environment = (
-            {k: v for k, v in os.environ.items() if not k.startswith(("DEADRECKON_", "GIT_"))} | ours | git
-        )
-        self._run = ["run", "Build the app and file a release ticket", "--id", "demo", "--model", "script:script.json"]
-        self._run += ["--workspace", "app", "--tools", "deadreckon.testing.demo.tools", "--json"]
-
-    def _start(self, *arguments: str) -> "subprocess.Popen[str]":
-        command = [sys.executable, "-m", "deadreckon", *arguments]
-        pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen(command, cwd=self._root, env=self._environment, **pipes)
-
-    def _finish(self, process: "subprocess.Popen[str]") -> str:
-        output, errors = process.communicate()
-        if process.returncode:
-            raise DeadreckonError(f"the demo's task ended with status {process.returncode}:\n{errors}")
-        return output
-
-    def _git(self, *arguments: str) -> bool:
-        command = ["git", "-C", str(self._workspace), *arguments]
-        return subprocess.run(command, env=self._environment, capture_output=True).returncode == 0
-
-    def _prepare(self) -> None:
-        self._workspace.mkdir()
-        (self._workspace / ".gitignore").write_text("out/\n")
-        (self._root / "script.json").write_text(json.dumps(_SCRIPT))
-        self._git("init", "-q")
-        for name, value in (
-            ("user.name", "demo"),
-            ("user.email", "demo@example.invalid"),
-            ("maintenance.auto", "false"),
-        ):
-            self._git("config", name, value)
-
-    def _run_until_accepted(self) -> None:
-        worker, deadline = self._start(*self._run), time.monotonic() + _STEP_SECONDS
-        try:
-            while not self._service.accepted.wait(0.05):
-                if worker.poll() is not None or time.monotonic() > deadline:
-                    worker.kill()
-                    raise DeadreckonError(f"the demo's agent never filed its ticket:\n{worker.communicate()[1]}")
-        finally:
-            worker.kill()
-            worker.wait()
-            self._service.may_reply.set()
-        self._say(f"2. The service has accepted the ticket and not yet replied. kill -9 {worker.pid}")
-
-    def play(self) -> dict[str, Any]:
-        self._prepare()
-        self._say("1. An agent builds in a Git repository, commits, and files a ticket with a local HTTP service.")
-        self._run_until_accepted()
-        before = _walk(self._workspace)
-        shutil.rmtree(self._workspace)
-        self._say("3. rm -rf the workspace, with its .git and its ignored build output.")
-        self._say("4. Run the same command again.")
-        task = json.loads(self._finish(self._start(*self._run)))
-        lines = [line[9:] for line in self._finish(self._start("events", "demo")).splitlines()]
-        story = [line.replace(f"{self._root}/", "") for line in lines if line.split()[1].startswith(_TOLD)]
-        self._say("\nThe ledger's story:\n" + "\n".join(story))
-        tickets, turns = len(self._service.tickets), sum(line.split()[1] == "model_replied" for line in lines)
-        checks = {
-            f"files identical: {len(before)} entries, by contents, mode and time": _walk(self._workspace) == before,
-            "git fsck passes": self._git("fsck", "--strict"),
-            f"one ticket: the service holds {tickets}": tickets == 1,
-            f"no turn answered twice: {turns} replies for {len(_SCRIPT)} turns": turns == len(_SCRIPT),
-            f"the task is {task['status']}": task["status"] == "completed",
-        }
-        self._say("\nChecked:\n" + "\n".join(f"  {'ok    ' if ok else 'FAILED'} {text}" for text, ok in checks.items()))
-        return {"ok": all(checks.values()), "tickets": tickets, "checks": checks, "story": story, "task": task}
+class DemoOutcome(Struct):
+    ok: bool
+    tickets: int
+    checks: dict[str, bool]
+    story: list[str]
+    task: dict[str, Any]
 
 
-def play(as_json: bool) -> int:
+def _git(home: ScratchHome, *arguments: str) -> bool:
+    command = ["git", "-C", str(home.root / "app"), *arguments]
+    return subprocess.run(command, env=home.environment, capture_output=True).returncode == 0
+
+
+def _prepare(home: ScratchHome) -> Path:
+    home.environment = {name: value for name, value in home.environment.items() if not name.startswith("GIT_")}
+    home.environment |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+    (workspace := home.root / "app").mkdir()
+    (workspace / ".gitignore").write_text("out/\n")
+    (home.root / "script.json").write_text(json.dumps(_SCRIPT))
+    _git(home, "init", "-q")
+    for name, value in (("user.name", "demo"), ("user.email", "demo@example.invalid"), ("maintenance.auto", "false")):
+        _git(home, "config", name, value)
+    return workspace
+
+
+def _play(home: ScratchHome, say: Callable[[str], None]) -> DemoOutcome:
+    workspace = _prepare(home)
+    say("1. An agent builds in a Git repository, commits, and files a ticket with a local HTTP service.")
+    first = home.cli(*_RUN, crash=Crash(BEFORE_RECEIPT, op="op-3"))
+    if not first.killed:
+        raise DeadreckonError(f"the demo's agent never filed its ticket:\n{first.errors}")
+    say(f"2. The service has accepted the ticket, and the agent has not yet recorded that. kill -9 {first.process.pid}")
+    before = _walk(workspace)
+    shutil.rmtree(workspace)
+    say("3. rm -rf the workspace, with its .git and its ignored build output.")
+    say("4. Run the same command again.")
+    if (second := home.cli(*_RUN)).process.returncode:
+        raise DeadreckonError(f"the demo's task ended with status {second.process.returncode}:\n{second.errors}")
+    task, lines = second.answer(), [line[9:] for line in home.cli("events", "demo").output.splitlines()]
+    story = [line.replace(f"{home.root}/", "") for line in lines if line.split()[1].startswith(_TOLD)]
+    say("\nThe ledger's story:\n" + "\n".join(story))
+    tickets, turns = len(service.tickets_with("Release")), sum(line.split()[1] == "model_replied" for line in lines)
+    checks = {
+        f"files identical: {len(before)} entries, by contents, mode and time": _walk(workspace) == before,
+        "git fsck passes": _git(home, "fsck", "--strict"),
+        f"one ticket: the service holds {tickets}": tickets == 1,
+        f"no turn answered twice: {turns} replies for {len(_SCRIPT)} turns": turns == len(_SCRIPT),
+        f"the task is {task['status']}": task["status"] == "completed",
+    }
+    say("\nChecked:\n" + "\n".join(f"  {'ok    ' if ok else 'FAILED'} {text}" for text, ok in checks.items()))
+    return DemoOutcome(all(checks.values()), tickets, checks, story, task)
+
+
+def play(say: Callable[[str], None]) -> DemoOutcome:
     if shutil.which("git") is None:
         raise DeadreckonError("the demo builds in a Git repository. Install git, and try again.")
-    with tempfile.TemporaryDirectory(prefix="deadreckon-demo-") as folder, TicketService() as service:
+    with tempfile.TemporaryDirectory(prefix="deadreckon-demo-") as folder:
         root = Path(folder).resolve()
-        threading.Thread(target=service.serve_forever, args=(0.05,), daemon=True).start()
-        try:
-            outcome = _Demo(root, service, quiet=as_json).play()
-        finally:
-            service.shutdown()
-            let_services_exit(Home(root / "home"))
-    if as_json:
-        print_json(outcome)
-    return 0 if outcome["ok"] else 1
+        settings = {**_SERVICE, "SHARED_FOLDER": str(root / "shared"), "DEADRECKON_IDLE_SECONDS": "2"}
+        with (
+            service.running(settings) as variables,
+            closing(ScratchHome(root, settings | variables, _STEP_SECONDS, cwd=root)) as home,
+        ):
+            return _play(home, say)

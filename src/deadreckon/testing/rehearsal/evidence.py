@@ -17,7 +17,6 @@ from deadreckon.storage import files
 from deadreckon.testing.rehearsal.plan import Plan
 
 VERSION = 1
-FILE_NAME = "evidence.json"
 
 
 class Result(Struct):
@@ -37,23 +36,29 @@ class Result(Struct):
     def title(self) -> str:
         return f"{self.check}:{self.action}" + (f" {self.window}" if self.window else "")
 
+    @property
+    def line(self) -> str:
+        verdict = "ok" if self.status == "as_expected" else self.status.upper().replace("_", " ")
+        expected = "" if self.status == "as_expected" else f" (expected: {self.expected})"
+        return f"{verdict:<7} {self.title}: {self.observed}{expected}"
+
     def conclude(self, as_expected: bool, observed: str, **measured: Any) -> None:
         self.status, self.observed, self.measured = "as_expected" if as_expected else "differs", observed, measured
 
 
 class Evidence:
-    def __init__(self, folder: Path, settings: Settings, path: Path, plan: Plan, results: list[Result]) -> None:
-        self.folder, self._settings, self._results = folder, settings, results
+    def __init__(self, file: Path, settings: Settings, path: Path, plan: Plan, results: list[Result]) -> None:
+        self._file, self._settings, self._results = file, settings, results
         self._commands: list[dict[str, Any]] = []
         self._head = {
             "version": VERSION,
             "deadreckon": version("deadreckon"),
             "started": datetime.now(UTC),
-            "evidence": str(folder / FILE_NAME),
+            "evidence": str(file),
             "plan": {"path": str(path), "sha256": hashlib.sha256(path.read_bytes()).hexdigest(), "content": plan},
         }
-        if not files.write_file(folder / FILE_NAME, self._encoded(), replace=False):
-            raise UsageError(f"{folder} holds the evidence of another rehearsal. Choose another folder.")
+        if not files.write_file(file, self._encoded(), replace=False):
+            raise UsageError(f"{file.parent} holds the evidence of another rehearsal. Choose another folder.")
 
     @property
     def ok(self) -> bool:
@@ -72,4 +77,4 @@ class Evidence:
         self._commands.append(self.masked(facts))
 
     def save(self) -> None:
-        files.write_file(self.folder / FILE_NAME, self._encoded())
+        files.write_file(self._file, self._encoded())

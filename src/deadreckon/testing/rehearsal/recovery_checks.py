@@ -6,7 +6,7 @@ from deadreckon.schemas import events as ev
 from deadreckon.testing.rehearsal.evidence import Result
 from deadreckon.testing.rehearsal.places import Inconclusive, Place
 from deadreckon.testing.rehearsal.plan import Window
-from deadreckon.testing.rehearsal.stage import Stage, account
+from deadreckon.testing.rehearsal.stage import Stage, account, crash_in
 
 _RECORDS_AT_KILL: dict[Window, int] = {"before_claim": 0, "after_claim": 0, "after_effect": 1, "after_result": 1}
 
@@ -22,9 +22,9 @@ def reset(stage: Stage, cases: list[tuple[Place, Result]]) -> None:
         if (written := stage.count(result, "before the reset", probe)[0]) != 1:
             result.status = "inconclusive"
             result.observed = f"inspect finds {written} records before the reset, not 1; {account(task)}"
-    events = map(json.loads, stage.cli("events", task["id"]).output.splitlines())
+    events = map(json.loads, stage.cli("events", task["id"], "--json").output.splitlines())
     first_turn = next(event["n"] for event in events if event["type"] == ev.ModelReplied.TYPE)
-    stage.cli("rewind", task["id"], "--to", str(first_turn - 1)).answer()
+    stage.cli("rewind", task["id"], "--to", str(first_turn - 1), "--json").answer()
     for probe, (place, result) in zip(probes, cases, strict=True):
         if result.status == "not_run":
             (left,) = stage.count(result, "after the reset", probe)
@@ -34,9 +34,9 @@ def reset(stage: Stage, cases: list[tuple[Place, Result]]) -> None:
 
 def crash(stage: Stage, place: Place, result: Result, window: Window) -> None:
     workspace = stage.workspace("crash")
-    probe, tripwire = stage.probe(result, place, workspace), stage.tripwire(workspace, window, "op-1")
-    first = stage.run(workspace, [probe], tripwire)
-    if not first.killed or tripwire.tripped_at is None:
+    probe, kill = stage.probe(result, place, workspace), crash_in(window, "op-1", workspace)
+    first = stage.run(workspace, [probe], kill)
+    if not first.killed or kill.reached_at is None:
         raise Inconclusive(f"the window was never reached: {account(first.answer())}")
     (at_kill,) = stage.count(result, "after the kill", probe)
     task = stage.drive(workspace.name, "resume", workspace.name).answer()

@@ -1,55 +1,36 @@
-"""Reads a plan, says what it will do, does it, and reports."""
+"""Loads a plan, and performs its checks."""
 
 import os
 import secrets
-import shlex
 import shutil
 import signal
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, chdir, closing, contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 
-from deadreckon.cli import terminal
-from deadreckon.cli.terminal import inform, print_json, print_text
 from deadreckon.config import settings as configuration
 from deadreckon.config.settings import absolute, anchored_tools
 from deadreckon.errors import DeadreckonError, UsageError, describe
 from deadreckon.testing.rehearsal import agenda, places
 from deadreckon.testing.rehearsal import plan as plans
-from deadreckon.testing.rehearsal.evidence import FILE_NAME, Evidence, Result
+from deadreckon.testing.rehearsal.evidence import Evidence
 from deadreckon.testing.rehearsal.stage import Stage
 
 LOCAL_PLAN = Path(__file__).parent / "local" / "plan.toml"
-_TEMPLATE = ("plan.toml", "tools.py", "service.py")
-_VERDICTS = {"as_expected": "ok", "differs": "DIFFERS", "inconclusive": "INCONCLUSIVE", "not_run": "NOT RUN"}
+TEMPLATE = ("plan.toml", "tools.py", "service.py")
 
 
-def copy_template(to: str, as_json: bool) -> int:
+def copy_template(to: str) -> Path:
+    """Returns the copy of the plan."""
     folder = absolute(to)
-    if taken := [name for name in _TEMPLATE if os.path.lexists(folder / name)]:
+    if taken := [name for name in TEMPLATE if os.path.lexists(folder / name)]:
         raise UsageError(f"{folder / taken[0]} exists already. Choose another folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    for name in _TEMPLATE:
+    for name in TEMPLATE:
         shutil.copyfile(LOCAL_PLAN.with_name(name), folder / name)
-    if as_json:
-        print_json({"plan": str(folder / LOCAL_PLAN.name), "files": _TEMPLATE})
-    else:
-        plan = shlex.quote(str(Path(to, LOCAL_PLAN.name).expanduser()))
-        print_text(f"Wrote {', '.join(_TEMPLATE)}. To run it: deadreckon rehearse {plan}")
-    return 0
-
-
-def _announcement(results: list[Result]) -> str:
-    rows = [(result.title, result.expected, result.does) for result in results]
-    return terminal.table(("CHECK", "EXPECTED", "IT WILL"), rows, width=200)
-
-
-def _check_values(bound: list[places.Place], results: list[Result]) -> None:
-    for place in bound:
-        if any(result.action == place.name for result in results):
-            place.check_values()
+    return folder / LOCAL_PLAN.name
 
 
 def _prepare(reference: str, stack: ExitStack) -> None:
@@ -63,16 +44,6 @@ def _prepare(reference: str, stack: ExitStack) -> None:
         ) from error
 
 
-@contextmanager
-def _interruptible() -> Iterator[None]:
-    """SIGTERM, as CI sends it, cleans up as Ctrl-C does."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
-
-
 def _perform(step: agenda.Step, stage: Stage, evidence: Evidence) -> None:
     try:
         step.perform(stage)
@@ -84,57 +55,50 @@ def _perform(step: agenda.Step, stage: Stage, evidence: Evidence) -> None:
         evidence.save()
 
 
-def _line(result: Result) -> str:
-    expected = "" if result.status == "as_expected" else f" (expected: {result.expected})"
-    return f"{_VERDICTS[result.status]:<7} {result.title}: {result.observed}{expected}"
+class Rehearsal:
+    """A plan whose code is imported and checked. Nothing is called before `perform`."""
 
-
-def rehearse(
-    plan_file: str | None, only: Sequence[str], check: bool, evidence_folder: str | None, as_json: bool
-) -> int:
-    terminal.reserve_stdout()
-    path, settings = LOCAL_PLAN if plan_file is None else absolute(plan_file), configuration.load()
-    name = f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{secrets.token_hex(2)}"
-    folder = absolute(evidence_folder) if evidence_folder else settings.home / "rehearsals" / name
-    plan = plans.read(path)
-    with ExitStack() as stack:
-        stack.enter_context(_interruptible())
-        root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="deadreckon-rehearsal-"))).resolve()
+    def __init__(self, stack: ExitStack, path: Path, only: Sequence[str], evidence_folder: str | None) -> None:
+        self._stack, self._settings, self.path, self.plan = stack, configuration.load(), path, plans.read(path)
+        name = f"{datetime.now(UTC):%Y%m%dT%H%M%SZ}-{secrets.token_hex(2)}"
+        folder = absolute(evidence_folder) if evidence_folder else self._settings.home / "rehearsals" / name
+        self.evidence_file = folder / "evidence.json"
+        self._root = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="deadreckon-rehearsal-"))).resolve()
         stack.enter_context(chdir(path.parent))
-        (root / "scratch").mkdir()
-        for variable, value in plan.environment.items():
-            os.environ[variable] = plans.fill(str(value), scratch=root / "scratch")
-        bound = places.bind(plan, path)
-        steps = agenda.steps(bound, only)
-        results = [result for step in steps for result in step.results]
-        if plan.prepare:
-            places.load_function(plan.prepare)
+        (self._root / "scratch").mkdir()
+        for variable, value in self.plan.environment.items():
+            os.environ[variable] = plans.fill(str(value), scratch=self._root / "scratch")
+        self._places = places.bind(self.plan, path)
+        self._steps = agenda.steps(self._places, only)
+        self.results = [result for step in self._steps for result in step.results]
+        if self.plan.prepare:
+            places.load_function(self.plan.prepare)
         else:
-            _check_values(bound, results)
-        if check:
-            if as_json:
-                print_json({"plan": plan, "results": results})
-            else:
-                print_text(_announcement(results))
-            return 0
-        evidence = Evidence(folder, settings, path, plan, results)
-        inform(f"Rehearsing {'the local plan' if plan_file is None else path}, in a temporary home.\n")
-        inform(_announcement(results) + "\n")
-        if plan.prepare:
-            _prepare(plan.prepare, stack)
-            _check_values(bound, results)
-        stage = stack.enter_context(closing(Stage(root, anchored_tools(plan.tools), evidence)))
-        try:
-            for step in steps:
+            self._check_values()
+
+    def _check_values(self) -> None:
+        for place in self._places:
+            if any(result.action == place.name for result in self.results):
+                place.check_values()
+
+    def perform(self, on_start: Callable[[], None], on_result: Callable[[str], None]) -> Evidence:
+        """`on_result` gets a line for each result, with secrets masked."""
+        evidence = Evidence(self.evidence_file, self._settings, self.path, self.plan, self.results)
+        on_start()
+        if self.plan.prepare:
+            _prepare(self.plan.prepare, self._stack)
+            self._check_values()
+        with closing(Stage(self._root, anchored_tools(self.plan.tools), evidence)) as stage:
+            for step in self._steps:
                 _perform(step, stage, evidence)
                 for result in step.results:
-                    (inform if as_json else print_text)(evidence.masked(_line(result)))
-        except KeyboardInterrupt:
-            inform(f"\nInterrupted. The marks of the calls so far are in {folder / FILE_NAME}")
-            raise
-    if as_json:
-        print_json(evidence.report())
-    else:
-        good = sum(result.status == "as_expected" for result in results)
-        print_text(f"\n{good} of {len(results)} results are as expected. Evidence: {folder / FILE_NAME}")
-    return 0 if evidence.ok else 1
+                    on_result(evidence.masked(result.line))
+        return evidence
+
+
+@contextmanager
+def loaded(plan_file: str | None, only: Sequence[str], evidence_folder: str | None) -> Iterator[Rehearsal]:
+    """In the block, the current directory is the plan's, and SIGTERM, as CI sends it, cleans up as Ctrl-C does."""
+    with ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        yield Rehearsal(stack, LOCAL_PLAN if plan_file is None else absolute(plan_file), only, evidence_folder)

@@ -11,7 +11,7 @@ from pathlib import Path
 from deadreckon.projections.decide.attempts import Outcome
 from deadreckon.testing.rehearsal.evidence import Result
 from deadreckon.testing.rehearsal.places import Inconclusive, Place, Probe
-from deadreckon.testing.rehearsal.stage import Stage, account
+from deadreckon.testing.rehearsal.stage import Stage, account, crash_in
 
 _STEPS_TO_BOUND = 10
 _GROWTH = 1.2
@@ -117,15 +117,15 @@ def revoke(stage: Stage, place: Place, result: Result) -> None:
     """A task makes one call, and is cut off with a second intended. Then its access is withdrawn."""
     workspace, tries = stage.workspace("revoke"), []
     before, pending = stage.probe(result, place, workspace), stage.probe(result, place, workspace)
-    first = stage.run(workspace, [before, pending], stage.tripwire(workspace, "before_claim", "op-2"))
+    first = stage.run(workspace, [before, pending], crash_in("before_claim", "op-2", workspace))
     if not first.killed or stage.count(result, "before the withdrawal", before) != [1]:
         raise Inconclusive("the call before the withdrawal did not leave 1 record. Is its access revoked already?")
-    stage.cli("stop", workspace.name, "--all").answer()
-    returned = stage.tripwire(workspace, "returned", "op-3")
-    with stage.running("revoke", workspace.name, place.tool.name, "--resume", tripwire=returned) as revoking:
-        while revoking.process.poll() is None and returned.tripped_at is None:
+    stage.cli("stop", workspace.name, "--all", "--json").answer()
+    returned = crash_in("after_effect", "op-3", workspace, kills=False)
+    with stage.running("revoke", workspace.name, place.tool.name, "--resume", "--json", crash=returned) as revoking:
+        while revoking.process.poll() is None and returned.reached_at is None:
             time.sleep(0.005)
-        if (since := returned.tripped_at) is not None:
+        if (since := returned.reached_at) is not None:
             tries = _try_until_refused(stage, place, result, workspace, since)
     if not tries:
         raise Inconclusive(f"the revoke did not succeed: {account(revoking.answer())}")

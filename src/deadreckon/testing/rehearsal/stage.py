@@ -1,77 +1,44 @@
-"""Runs the real CLI, as processes, in a home and workspaces that exist only for this rehearsal."""
+"""A scratch home whose tasks make a plan's calls, and whose every command goes into the evidence."""
 
 import json
-import os
-import signal
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from deadreckon.host.home import Home
 from deadreckon.schemas import limits
-from deadreckon.storage.jsonable import as_text
+from deadreckon.testing.crash import BEFORE_RECEIPT, Crash
 from deadreckon.testing.rehearsal.evidence import Evidence, Result
-from deadreckon.testing.rehearsal.places import Inconclusive, Place, Probe
-from deadreckon.testing.scratch_home import let_services_exit
+from deadreckon.testing.rehearsal.places import Place, Probe
+from deadreckon.testing.rehearsal.plan import Window
+from deadreckon.testing.scratch_home import CliRun, ScratchHome
 
-_TRIPWIRE = "deadreckon.testing.rehearsal.tripwire"
-_COMMAND_SECONDS = 2 * limits.REHEARSAL_WAIT_SECONDS
-
-
-@dataclass(frozen=True)
-class Tripwire:
-    point: str
-    op: str
-    file: Path
-
-    @property
-    def tripped_at(self) -> float | None:
-        return float(self.file.read_text()) if self.file.exists() else None
+_POINTS: dict[Window, tuple[str, ...]] = {
+    "before_claim": ("before:attempt_started",),
+    "after_claim": ("after:attempt_started",),
+    "after_effect": BEFORE_RECEIPT,
+    "after_result": ("after:operation_confirmed",),
+}
 
 
-@dataclass
-class Command:
-    process: "subprocess.Popen[bytes]"
-    output: str = ""
-    errors: str = ""
-
-    @property
-    def killed(self) -> bool:
-        return self.process.returncode == -signal.SIGKILL
-
-    def answer(self) -> Any:
-        """What it printed for --json."""
-        try:
-            value = json.loads(self.output)
-        except ValueError:
-            raise Inconclusive(f"a command ended with status {self.process.returncode}: {self.errors[-500:]}") from None
-        if "error" in value:
-            raise Inconclusive(value["error"]["message"])
-        return value
+def crash_in(window: Window, op: str, workspace: Path, *, kills: bool = True) -> Crash:
+    return Crash(_POINTS[window], op=op, time_file=str(workspace.with_suffix(f".{window}")), kills=kills)
 
 
-class Stage:
+class Stage(ScratchHome):
     def __init__(self, root: Path, tools: Sequence[str], evidence: Evidence) -> None:
-        self._root, self._tools, self._evidence = root, tools, evidence
-        self._settings = {
-            "DEADRECKON_HOME": str(root / "home"),
-            "DEADRECKON_CONFIG": os.devnull,
-            "DEADRECKON_ACTOR": "rehearsal",
-            "DEADRECKON_WAIT": str(limits.REHEARSAL_WAIT_SECONDS),
-        }
+        settings = {"DEADRECKON_ACTOR": "rehearsal", "DEADRECKON_WAIT": str(limits.REHEARSAL_WAIT_SECONDS)}
+        super().__init__(root, settings, 2 * limits.REHEARSAL_WAIT_SECONDS)
+        self._tools, self._evidence = tools, evidence
 
-    def close(self) -> None:
-        let_services_exit(Home(self._root / "home"))
+    def _ended(self, arguments: tuple[str, ...], run: CliRun) -> None:
+        status = run.process.returncode
+        self._evidence.add_command(arguments=arguments, status=status, stdout=run.output, stderr=run.errors)
 
     def workspace(self, check: str) -> Path:
         """A new folder, whose name is also the id of its task."""
-        return Path(tempfile.mkdtemp(prefix=f"{check}-", dir=self._root))
+        return Path(tempfile.mkdtemp(prefix=f"{check}-", dir=self.root))
 
     def probe(self, result: Result, place: Place, workspace: Path) -> Probe:
         probe = Probe(place, workspace)
@@ -87,60 +54,24 @@ class Stage:
             result.inspections.append({"when": when, "mark": probe.mark, "records": records})
         return [len(records) for records in found]
 
-    def tripwire(self, workspace: Path, point: str, op: str) -> Tripwire:
-        return Tripwire(point, op, workspace.with_suffix(f".{point}"))
-
-    @contextmanager
-    def running(self, *arguments: str, tripwire: Tripwire | None = None) -> Iterator[Command]:
-        module = [_TRIPWIRE, tripwire.point, tripwire.op, str(tripwire.file)] if tripwire else ["deadreckon"]
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("DEADRECKON_")}
-        # Files, since whatever a killed worker leaves running would hold a pipe open.
-        with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-m", *module, *arguments, "--json"],
-                env=environment | self._settings,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=errors,
-            )
-            command = Command(process)
-            try:
-                yield command
-                process.wait(_COMMAND_SECONDS)
-            except subprocess.TimeoutExpired:
-                raise Inconclusive(f"deadreckon {arguments[0]} did not end within {_COMMAND_SECONDS} s") from None
-            finally:
-                process.kill()
-                process.wait()
-                output.seek(0)
-                errors.seek(0)
-                command.output, command.errors = as_text(output.read()), as_text(errors.read())
-                self._evidence.add_command(
-                    arguments=arguments, status=process.returncode, stdout=command.output, stderr=command.errors
-                )
-
-    def cli(self, *arguments: str, tripwire: Tripwire | None = None) -> Command:
-        with self.running(*arguments, tripwire=tripwire) as command:
-            return command
-
-    def drive(self, task: str, *arguments: str, tripwire: Tripwire | None = None) -> Command:
+    def drive(self, task: str, *arguments: str, crash: Crash | None = None) -> CliRun:
         """Run the task until it rests or is killed. What the plan names is approved, if its tool asks for that."""
-        command = self.cli(*arguments, tripwire=tripwire)
+        command = self.cli(*arguments, "--json", crash=crash)
         while not command.killed:
             asking = [item["op"] for item in command.answer()["inbox"] if item["kind"] == "approval"]
             if not asking:
                 break
-            command = self.cli("approve", task, asking[0], "--note", "in the plan", "--resume", tripwire=tripwire)
+            command = self.cli("approve", task, asking[0], "--note", "in the plan", "--resume", "--json", crash=crash)
         return command
 
-    def run(self, workspace: Path, probes: Sequence[Probe], tripwire: Tripwire | None = None) -> Command:
+    def run(self, workspace: Path, probes: Sequence[Probe], crash: Crash | None = None) -> CliRun:
         """A new task, whose model makes these calls, one a turn: op-1, op-2 and so on."""
         script = workspace.with_suffix(".json")
         replies = [{"calls": [{"tool": probe.place.action.tool, "args": probe.args}]} for probe in probes]
         script.write_text(json.dumps([*replies, {"text": "done"}]))
         arguments = ["run", "Rehearse", "--id", workspace.name, "--model", f"script:{script}"]
         arguments += ["--workspace", str(workspace), *(f"--tools={reference}" for reference in self._tools)]
-        return self.drive(workspace.name, *arguments, tripwire=tripwire)
+        return self.drive(workspace.name, *arguments, crash=crash)
 
 
 def account(task: dict[str, Any]) -> str:

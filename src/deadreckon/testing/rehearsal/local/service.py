@@ -6,7 +6,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -21,10 +21,10 @@ def tickets_with(mark: str) -> list[dict[str, Any]]:
 
 
 class _Service(HTTPServer):
-    def __init__(self) -> None:
-        self.honours_keys = {"honoured": True, "ignored": False}[os.environ["TICKETS_KEYS"].lower()]
-        self.lookup_lag = float(os.environ["TICKETS_LOOKUP_LAG"])
-        self.revoke_delay = float(os.environ["TICKETS_REVOKE_DELAY"])
+    def __init__(self, settings: Mapping[str, str]) -> None:
+        self.honours_keys = {"honoured": True, "ignored": False}[settings["TICKETS_KEYS"].lower()]
+        self.lookup_lag = float(settings["TICKETS_LOOKUP_LAG"])
+        self.revoke_delay = float(settings["TICKETS_REVOKE_DELAY"])
         self.token, self.token_ends = secrets.token_hex(16), math.inf
         super().__init__(("127.0.0.1", 0), _Handler)
 
@@ -62,10 +62,10 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def running() -> Iterator[dict[str, str]]:
-    """Sets the stage, and yields the environment variables that the tools need."""
-    Path(os.environ["SHARED_FOLDER"]).mkdir(exist_ok=True)
-    with _Service() as service:
+def running(settings: Mapping[str, str] = os.environ) -> Iterator[dict[str, str]]:
+    """Starts the service, and yields the environment variables that the tools need."""
+    Path(settings["SHARED_FOLDER"]).mkdir(exist_ok=True)
+    with _Service(settings) as service:
         threading.Thread(target=service.serve_forever, args=(0.05,), daemon=True).start()
         try:
             yield {"TICKETS_URL": f"http://127.0.0.1:{service.server_port}", "TICKETS_TOKEN": service.token}

@@ -12,7 +12,7 @@ from deadreckon.toolbox.shared_file import write_shared_file
 share = write_shared_file(os.environ["SHARED_FOLDER"])
 
 
-def _ask(method: str, path: str, body: object = None) -> Any:
+def ask(method: str, path: str, body: object = None) -> Any:
     data = json.dumps(body).encode() if body else None
     request = Request(os.environ["TICKETS_URL"] + path, data, method=method)
     request.add_header("Authorization", os.environ["TICKETS_TOKEN"])
@@ -28,14 +28,14 @@ def _ask(method: str, path: str, body: object = None) -> Any:
 @tool(effect="external", key_ttl=3600, settle_within=1, timeout=30, resource="the local ticket service")
 def create_ticket(call: Call, title: str) -> Any:
     """Open a ticket."""
-    return _ask("POST", "/tickets", {"title": title, "key": call.key})
+    return ask("POST", "/tickets", {"title": title, "key": call.key})
 
 
 @create_ticket.lookup
 def find_ticket(call: Call) -> Any:
-    return _ask("GET", f"/search/{call.key}")
+    return ask("GET", f"/search/{call.key}")
 
 
 @create_ticket.revoke
 def revoke_token() -> Any:
-    return _ask("DELETE", "/token")
+    return ask("DELETE", "/token")

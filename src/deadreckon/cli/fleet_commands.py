@@ -1,24 +1,23 @@
 """Commands for whoever operates a deployment."""
 
-from functools import partial
+import time
+from typing import TYPE_CHECKING
 
 import click
 
 from deadreckon.cli import options
-from deadreckon.cli.terminal import print_json, print_text
+from deadreckon.cli.terminal import inform, print_json, print_text, table
 from deadreckon.schemas.wording import counted
+
+if TYPE_CHECKING:
+    from deadreckon.schemas.work import Token
 
 ROLES = ("submit", "approve", "audit", "administer")
 
 
 @click.group()
 def fleet() -> None:
-    """Set up a cluster, and see who serves it.
-
-    \b
-    Example:
-      deadreckon fleet status
-    """
+    """Set up a cluster, and see who serves it."""
 
 
 @fleet.command()
@@ -36,8 +35,8 @@ def init(folder: str, nodes: str, as_json: bool) -> None:
     from deadreckon.fleet import provisioning
 
     made = provisioning.init(absolute(folder), nodes)
-    said = "now holds a new fleet" if made["created"] else "holds this fleet already"
-    print_json(made) if as_json else print_text(f"{made['folder']} {said}. The first token is in admin/token.")
+    said = "now holds a new fleet" if made.created else "holds this fleet already"
+    print_json(made) if as_json else print_text(f"{made.folder} {said}. The first token is in admin/token.")
 
 
 @fleet.command()
@@ -66,19 +65,25 @@ def status(as_json: bool) -> None:
       deadreckon fleet status --json
     """
     from deadreckon.cli import session
-    from deadreckon.fleet import administering
+    from deadreckon.runtime import discovery
 
-    session.with_client(administering.status, as_json)
+    services = session.with_client(lambda client: discovery.census(client.context.bus))
+    columns = ("service", "id", "version", "health", "pool", "load", "sandbox", "tools")
+    rows = [[service.get(column) for column in columns] for service in services]
+    print_json(services) if as_json else print_text(table([column.upper() for column in columns], rows))
+
+
+def _print_tokens(tokens: "list[Token]", as_json: bool) -> None:
+    from deadreckon.services.control.auth.tokens import lapsed
+
+    now = time.time()
+    rows = [(t.id, t.actor, ",".join(t.roles), f"{t.created:%Y-%m-%d}", lapsed(t, now) or "valid") for t in tokens]
+    print_json(tokens) if as_json else print_text(table(("ID", "ACTOR", "ROLES", "CREATED", "STATE"), rows))
 
 
 @click.group()
 def token() -> None:
-    """Give actors tokens and roles, and take them away.
-
-    \b
-    Example:
-      deadreckon token list
-    """
+    """Give actors tokens and roles, and take them away."""
 
 
 @token.command("create")
@@ -94,9 +99,10 @@ def create_token(actor: str, roles: tuple[str, ...], expires_in: float | None, a
       deadreckon token create ada --role submit --role approve > ada.token
     """
     from deadreckon.cli import session
-    from deadreckon.fleet import administering
+    from deadreckon.fleet import administration
 
-    session.with_client(administering.create_token, actor, roles, expires_in, as_json)
+    made, secret = session.with_client(administration.create_token, actor, roles, expires_in)
+    print_json({"id": made.id, "actor": actor, "roles": roles, "token": secret}) if as_json else print_text(secret)
 
 
 @token.command("list")
@@ -109,9 +115,9 @@ def list_tokens(as_json: bool) -> None:
       deadreckon token list
     """
     from deadreckon.cli import session
-    from deadreckon.fleet import administering
+    from deadreckon.fleet import administration
 
-    session.with_client(administering.list_tokens, as_json)
+    _print_tokens(session.with_client(administration.list_tokens), as_json)
 
 
 @token.command("revoke")
@@ -125,19 +131,14 @@ def revoke_token(which: str, as_json: bool) -> None:
       deadreckon token revoke ada
     """
     from deadreckon.cli import session
-    from deadreckon.fleet import administering
+    from deadreckon.fleet import administration
 
-    session.with_client(administering.revoke_tokens, which, as_json)
+    _print_tokens(session.with_client(administration.revoke_tokens, which), as_json)
 
 
 @click.group()
 def backup() -> None:
-    """Back up the log and the keys, and restore them.
-
-    \b
-    Example:
-      deadreckon backup create monday.backup
-    """
+    """Back up the log and the keys, and restore them."""
 
 
 @backup.command("create")
@@ -155,8 +156,8 @@ def create_backup(file: str, as_json: bool) -> None:
     from deadreckon.config import settings
     from deadreckon.fleet import backups
 
-    made = anyio.run(partial(backups.create, settings.load(), settings.absolute(file)))
-    events, tasks = counted(made["events"], "event"), counted(made["tasks"], "task")
+    made = anyio.run(backups.create, settings.load(), settings.absolute(file))
+    events, tasks = counted(made.events, "event"), counted(made.tasks, "task")
     line = f"{file} holds {events} of {tasks}, and the keys. Guard it as you would them."
     print_json(made) if as_json else print_text(line)
 
@@ -176,10 +177,10 @@ def restore_backup(file: str, as_json: bool) -> None:
     from deadreckon.config import settings
     from deadreckon.fleet import backups
 
-    done = anyio.run(partial(backups.restore, settings.load(), settings.absolute(file)))
+    done = anyio.run(backups.restore, settings.load(), settings.absolute(file))
     lines = [
-        f"Restored {counted(done['tasks'], 'task')} as of {done['taken']:%Y-%m-%d %H:%M:%S} UTC.",
-        f"{len(done['held'])} of them were live, and are held. See: deadreckon inbox",
+        f"Restored {counted(done.tasks, 'task')} as of {done.taken:%Y-%m-%d %H:%M:%S} UTC.",
+        f"{len(done.held)} of them were live, and are held. See: deadreckon inbox",
         "Revoke again the tokens, and erase again the tasks, that were revoked or erased after that time.",
     ]
     print_json(done) if as_json else print_text("\n".join(lines))
@@ -199,9 +200,11 @@ def erase(task_id: str, note: str, despite_unknowns: bool, actor: str | None, as
       deadreckon erase fix-1 --note "a tool printed a customer's password"
     """
     from deadreckon.cli import session
-    from deadreckon.fleet import administering
+    from deadreckon.fleet import administration
 
-    session.with_client(administering.erase, task_id, note, despite_unknowns, as_json, actor=actor)
+    erased = session.with_client(administration.erase, task_id, note, despite_unknowns, inform, actor=actor)
+    what = f"{counted(erased.events, 'event')} and {erased.objects} stored objects"
+    print_json(erased) if as_json else print_text(f"{task_id}: erased {what}; a tombstone remains")
 
 
 COMMANDS = (fleet, token, backup, erase)

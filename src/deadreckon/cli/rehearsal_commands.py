@@ -1,8 +1,12 @@
 """The `rehearse` command."""
 
+import shlex
+from pathlib import Path
+
 import click
 
 from deadreckon.cli import options
+from deadreckon.cli.terminal import inform, print_json, print_text, reserve_stdout, table
 
 
 @click.command()
@@ -37,8 +41,28 @@ def rehearse(
     from deadreckon.testing.rehearsal import runner
 
     if template is not None:
-        return runner.copy_template(template, as_json)
-    return runner.rehearse(plan, only, check, evidence, as_json)
+        copy = runner.copy_template(template)
+        typed = shlex.quote(str(Path(template, copy.name).expanduser()))
+        line = f"Wrote {', '.join(runner.TEMPLATE)}. To run it: deadreckon rehearse {typed}"
+        print_json({"plan": str(copy), "files": runner.TEMPLATE}) if as_json else print_text(line)
+        return 0
+    reserve_stdout()
+    with runner.loaded(plan, only, evidence) as rehearsal:
+        results, file = rehearsal.results, rehearsal.evidence_file
+        intended = table(("CHECK", "EXPECTED", "IT WILL"), [(r.title, r.expected, r.does) for r in results], width=200)
+        if check:
+            print_json({"plan": rehearsal.plan, "results": results}) if as_json else print_text(intended)
+            return 0
+        opening = f"Rehearsing {rehearsal.path if plan else 'the local plan'}, in a temporary home.\n\n{intended}\n"
+        try:
+            found = rehearsal.perform(lambda: inform(opening), inform if as_json else print_text)
+        except KeyboardInterrupt:
+            inform(f"\nInterrupted. The marks of the calls so far are in {file}")
+            raise
+    good = sum(result.status == "as_expected" for result in results)
+    line = f"\n{good} of {len(results)} results are as expected. Evidence: {file}"
+    print_json(found.report()) if as_json else print_text(line)
+    return 0 if found.ok else 1
 
 
 COMMANDS = (rehearse,)

@@ -1,0 +1,45 @@
+"""The `console` command."""
+
+from functools import partial
+
+import click
+
+from deadreckon.cli import options
+from deadreckon.cli.terminal import inform, print_json, print_text
+
+
+@click.command()
+@click.option("--listen", default="127.0.0.1:7878", show_default=True, metavar="[HOST:]PORT", help="0: any free port.")
+@click.option("--allow-host", "hosts", multiple=True, metavar="NAME", help="A host name by which browsers reach it.")
+@options.actor
+@options.as_json
+def console(listen: str, hosts: tuple[str, ...], actor: str | None, as_json: bool) -> None:
+    """Serve a web page with tasks, live timelines, file changes, reports and the inbox, until interrupted.
+
+    Open the link that it prints. Whoever has that link reads and decides as you.
+
+    \b
+    Examples:
+      deadreckon console
+      deadreckon console --listen 9000 --by dana
+    """
+    from deadreckon.cli import session
+    from deadreckon.concurrency.signals import until_signalled
+    from deadreckon.console import site
+    from deadreckon.host import web_server
+
+    def announce(link: site.Link) -> None:
+        if not link.is_loopback:
+            inform("Other machines can reach this address, and nothing is encrypted. Put a TLS proxy in front of it.")
+        inform("The console runs until Ctrl-C. Whoever has this link reads and decides as you:")
+        print_json(link) if as_json else print_text(link.url)
+
+    with web_server.listen(listen) as listener:
+        session.with_client(
+            lambda client: until_signalled(partial(site.serve, client, listener, hosts, announce), type(None)),
+            actor=actor,
+            outage=float("inf"),
+        )
+
+
+COMMANDS = (console,)
