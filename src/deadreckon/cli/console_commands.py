@@ -4,8 +4,8 @@ from functools import partial
 
 import click
 
-from deadreckon.cli import options
-from deadreckon.cli.terminal import inform, print_json, print_text
+from deadreckon.cli import options, session
+from deadreckon.cli.terminal import inform, print_result
 
 
 @click.command()
@@ -23,7 +23,6 @@ def console(listen: str, hosts: tuple[str, ...], actor: str | None, as_json: boo
       deadreckon console
       deadreckon console --listen 9000 --by dana
     """
-    from deadreckon.cli import session
     from deadreckon.concurrency.signals import until_signalled
     from deadreckon.console import site
     from deadreckon.host import web_server
@@ -32,7 +31,7 @@ def console(listen: str, hosts: tuple[str, ...], actor: str | None, as_json: boo
         if not link.is_loopback:
             inform("Other machines can reach this address, and nothing is encrypted. Put a TLS proxy in front of it.")
         inform("The console runs until Ctrl-C. Whoever has this link reads and decides as you:")
-        print_json(link) if as_json else print_text(link.url)
+        print_result(link, link.url, as_json)
 
     with web_server.listen(listen) as listener:
         session.with_client(

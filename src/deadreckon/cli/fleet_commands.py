@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from deadreckon.cli import options
-from deadreckon.cli.terminal import inform, print_json, print_text, table
+from deadreckon.cli import options, session
+from deadreckon.cli.terminal import inform, print_result, table
 from deadreckon.schemas.wording import counted
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def init(folder: str, nodes: str, as_json: bool) -> None:
 
     made = provisioning.init(absolute(folder), nodes)
     said = "now holds a new fleet" if made.created else "holds this fleet already"
-    print_json(made) if as_json else print_text(f"{made.folder} {said}. The first token is in admin/token.")
+    print_result(made, f"{made.folder} {said}. The first token is in admin/token.", as_json)
 
 
 @fleet.command()
@@ -52,7 +52,7 @@ def bucket(as_json: bool) -> None:
     from deadreckon.fleet import provisioning
 
     name = provisioning.make_bucket(settings.load())
-    print_json({"bucket": name}) if as_json else print_text(f"The bucket {name} is there, and keeps versions.")
+    print_result({"bucket": name}, f"The bucket {name} is there, and keeps versions.", as_json)
 
 
 @fleet.command()
@@ -64,13 +64,12 @@ def status(as_json: bool) -> None:
     Example:
       deadreckon fleet status --json
     """
-    from deadreckon.cli import session
     from deadreckon.runtime import discovery
 
     services = session.with_client(lambda client: discovery.census(client.context.bus))
     columns = ("service", "id", "version", "health", "pool", "load", "sandbox", "tools")
     rows = [[service.get(column) for column in columns] for service in services]
-    print_json(services) if as_json else print_text(table([column.upper() for column in columns], rows))
+    print_result(services, table([column.upper() for column in columns], rows), as_json)
 
 
 def _print_tokens(tokens: "list[Token]", as_json: bool) -> None:
@@ -78,7 +77,7 @@ def _print_tokens(tokens: "list[Token]", as_json: bool) -> None:
 
     now = time.time()
     rows = [(t.id, t.actor, ",".join(t.roles), f"{t.created:%Y-%m-%d}", lapsed(t, now) or "valid") for t in tokens]
-    print_json(tokens) if as_json else print_text(table(("ID", "ACTOR", "ROLES", "CREATED", "STATE"), rows))
+    print_result(tokens, table(("ID", "ACTOR", "ROLES", "CREATED", "STATE"), rows), as_json)
 
 
 @click.group()
@@ -98,11 +97,10 @@ def create_token(actor: str, roles: tuple[str, ...], expires_in: float | None, a
     Example:
       deadreckon token create ada --role submit --role approve > ada.token
     """
-    from deadreckon.cli import session
     from deadreckon.fleet import administration
 
     made, secret = session.with_client(administration.create_token, actor, roles, expires_in)
-    print_json({"id": made.id, "actor": actor, "roles": roles, "token": secret}) if as_json else print_text(secret)
+    print_result({"id": made.id, "actor": actor, "roles": roles, "token": secret}, secret, as_json)
 
 
 @token.command("list")
@@ -114,7 +112,6 @@ def list_tokens(as_json: bool) -> None:
     Example:
       deadreckon token list
     """
-    from deadreckon.cli import session
     from deadreckon.fleet import administration
 
     _print_tokens(session.with_client(administration.list_tokens), as_json)
@@ -130,7 +127,6 @@ def revoke_token(which: str, as_json: bool) -> None:
     Example:
       deadreckon token revoke ada
     """
-    from deadreckon.cli import session
     from deadreckon.fleet import administration
 
     _print_tokens(session.with_client(administration.revoke_tokens, which), as_json)
@@ -159,7 +155,7 @@ def create_backup(file: str, as_json: bool) -> None:
     made = anyio.run(backups.create, settings.load(), settings.absolute(file))
     events, tasks = counted(made.events, "event"), counted(made.tasks, "task")
     line = f"{file} holds {events} of {tasks}, and the keys. Guard it as you would them."
-    print_json(made) if as_json else print_text(line)
+    print_result(made, line, as_json)
 
 
 @backup.command("restore")
@@ -183,7 +179,7 @@ def restore_backup(file: str, as_json: bool) -> None:
         f"{len(done.held)} of them were live, and are held. See: deadreckon inbox",
         "Revoke again the tokens, and erase again the tasks, that were revoked or erased after that time.",
     ]
-    print_json(done) if as_json else print_text("\n".join(lines))
+    print_result(done, "\n".join(lines), as_json)
 
 
 @click.command()
@@ -199,12 +195,11 @@ def erase(task_id: str, note: str, despite_unknowns: bool, actor: str | None, as
     Example:
       deadreckon erase fix-1 --note "a tool printed a customer's password"
     """
-    from deadreckon.cli import session
     from deadreckon.fleet import administration
 
     erased = session.with_client(administration.erase, task_id, note, despite_unknowns, inform, actor=actor)
     what = f"{counted(erased.events, 'event')} and {erased.objects} stored objects"
-    print_json(erased) if as_json else print_text(f"{task_id}: erased {what}; a tombstone remains")
+    print_result(erased, f"{task_id}: erased {what}; a tombstone remains", as_json)
 
 
 COMMANDS = (fleet, token, backup, erase)

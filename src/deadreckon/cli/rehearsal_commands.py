@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from deadreckon.cli import options
-from deadreckon.cli.terminal import inform, print_json, print_text, reserve_stdout, table
+from deadreckon.cli.terminal import inform, print_result, print_text, reserve_stdout, table
 
 
 @click.command()
@@ -44,14 +44,14 @@ def rehearse(
         copy = runner.copy_template(template)
         typed = shlex.quote(str(Path(template, copy.name).expanduser()))
         line = f"Wrote {', '.join(runner.TEMPLATE)}. To run it: deadreckon rehearse {typed}"
-        print_json({"plan": str(copy), "files": runner.TEMPLATE}) if as_json else print_text(line)
+        print_result({"plan": str(copy), "files": runner.TEMPLATE}, line, as_json)
         return 0
     reserve_stdout()
     with runner.loaded(plan, only, evidence) as rehearsal:
         results, file = rehearsal.results, rehearsal.evidence_file
         intended = table(("CHECK", "EXPECTED", "IT WILL"), [(r.title, r.expected, r.does) for r in results], width=200)
         if check:
-            print_json({"plan": rehearsal.plan, "results": results}) if as_json else print_text(intended)
+            print_result({"plan": rehearsal.plan, "results": results}, intended, as_json)
             return 0
         opening = f"Rehearsing {rehearsal.path if plan else 'the local plan'}, in a temporary home.\n\n{intended}\n"
         try:
@@ -61,7 +61,7 @@ def rehearse(
             raise
     good = sum(result.status == "as_expected" for result in results)
     line = f"\n{good} of {len(results)} results are as expected. Evidence: {file}"
-    print_json(found.report()) if as_json else print_text(line)
+    print_result(found.report(), line, as_json)
     return 0 if found.ok else 1
 
 

@@ -7,6 +7,7 @@ import anyio
 import msgspec
 from starlette.requests import Request
 
+from deadreckon.client import decisions
 from deadreckon.client.control import ControlClient
 from deadreckon.console import charts, details, paging, questions
 from deadreckon.console.board import Board, Row
@@ -86,7 +87,7 @@ class Api:
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
             raise UsageError(f"this is no valid {name}: {error}") from error
         await self._client.task(task_id)  # an attempt whose worker is dead must be unknown before it can be resolved
-        reply = await self._client.command(commands.COMMANDS[name], task_id, **fields)
+        reply = await decisions.decide(self._client, name, task_id, **fields)
         self.board.unread.add(task_id)
         async with self._log.open(task_id) as live:
             return {"changed": reply.changed, "resume": details.resume_command(live.state, self._now())}

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from deadreckon.client import queries
 from deadreckon.client.control import ControlClient
 from deadreckon.errors import UsageError
 
@@ -15,7 +16,7 @@ async def figures(client: ControlClient, span: str) -> dict[str, Any]:
     step, bars = _SPANS[span]
     since = (int(client.context.machine.now()) // step + 1 - bars) * step
     recent = f"WHERE epoch(time) >= {since}"
-    queries = {
+    statements = {
         "outcomes": f"SELECT floor((epoch(time) - {since}) / {step})::INT AS bar, outcome, count(*) AS count "
         f"FROM recoveries {recent} GROUP BY ALL",
         "totals": "SELECT count(*) AS count, count(*) FILTER (outcome = 'recovered') AS recovered, "
@@ -26,7 +27,6 @@ async def figures(client: ControlClient, span: str) -> dict[str, Any]:
         f"FROM recovery_phases {recent} AND failure IS NOT NULL ORDER BY time DESC LIMIT 20",
     }
     found: dict[str, Any] = {"since": since, "step": step, "bars": bars}
-    for name, query in queries.items():
-        columns, rows = await client.sql(query)
-        found[name] = [dict(zip(columns, row, strict=True)) for row in rows]
+    for name, query in statements.items():
+        found[name] = queries.as_dicts(*await queries.rows(client, query))
     return found
