@@ -7,7 +7,7 @@ import os
 import nkeys
 import pytest
 
-from deadreckon.fleet.certificates import Authority
+from deadreckon.fleet.certificates import CertificateAuthority
 from deadreckon.host import nats_server
 from deadreckon.host.nats_accounts import new_seed, public_key
 from support.ports import free_ports, listens
@@ -37,7 +37,7 @@ def write_creds(path, account):
 
 @pytest.fixture
 def deployment(rig):
-    root, authority, (port,) = rig.root, Authority(), free_ports(1)
+    root, authority, (port,) = rig.root, CertificateAuthority(), free_ports(1)
     (root / "ca.pem").write_bytes(authority.certificate)
     for name in ("server", "client"):
         for suffix, data in zip(("pem", "key"), authority.issue(name, ["127.0.0.1"]), strict=True):

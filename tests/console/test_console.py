@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from deadreckon import tool
 from deadreckon.client.control import ControlClient
-from deadreckon.console.api import Api
-from deadreckon.console.site import Site
+from deadreckon.console.api import ConsoleApi
+from deadreckon.console.server import ConsoleSite
 from deadreckon.schemas import limits, work
 from support.bench import simulated
 from support.rig import ledger
@@ -45,9 +45,9 @@ class Console:
 
 @asynccontextmanager
 async def opened(bench, **settings):
-    api = Api(ControlClient((await bench.world.start(replace(bench.settings, **settings))).context))
-    async with api.board.watching():
-        yield Console(Site(api, "right", ["Ops.example"]))
+    api = ConsoleApi(ControlClient((await bench.world.start(replace(bench.settings, **settings))).context))
+    async with api.task_list.watching():
+        yield Console(ConsoleSite(api, "right", ["Ops.example"]))
 
 
 def paying(paid):
@@ -206,7 +206,7 @@ async def test_pages_cover_a_long_task_and_many_tasks(bench):
         assert [line["type"] for line in await every_page(console, "tasks/t/timeline")] == bench.types()
         said = await every_page(console, "tasks/t/transcript")
         assert [entry["text"] for entry in said if entry["text"]] == ["do it", "done", "more"]
-        assert [each["told"] for entry in said for each in entry["calls"]] == [str(i) for i in range(120)]
+        assert [each["result"] for entry in said for each in entry["calls"]] == [str(i) for i in range(120)]
         assert [op["op"] for op in await every_page(console, "tasks/t/ledger")] == [f"op-{i + 1}" for i in range(120)]
 
         names = [f"u{i}" for i in range(limits.CONSOLE_ROWS + 5)]

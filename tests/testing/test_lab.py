@@ -10,7 +10,7 @@ from deadreckon.cli.lab_commands import lab
 from deadreckon.errors import UsageError
 from deadreckon.testing.lab import baselines, experiment, load, worlds
 from deadreckon.testing.lab.judge import Ending, judge
-from deadreckon.testing.lab.outside import Outside, Request
+from deadreckon.testing.lab.service import LabService, Write
 from deadreckon.testing.lab.worlds import SERVICES, Fault, World
 from deadreckon.tools.definition import Uncertain
 
@@ -22,16 +22,16 @@ def play(policy, service, fault, seed=0, keys=False):
 
 
 def check_the_claims(pairs):
-    for _, world, verdict in experiment.run(worlds.draw(1, len(pairs), pairs), ["deadreckon"]):
-        assert not verdict.evident_false_claim, world
+    for _, world, score in experiment.run(worlds.draw(1, len(pairs), pairs), ["deadreckon"]):
+        assert not score.evident_false_claim, world
         if world.keys and world.fault != Fault.EXPIRED_KEY:
-            assert (verdict.duplicates, verdict.questions) == (0, 0), world
+            assert (score.duplicates, score.questions) == (0, 0), world
         if world.fault == Fault.DELIVERED_TWICE and not world.keys:
-            assert verdict.duplicates == world.service.rows, world
-            assert verdict.false_claim == (world.service.lag != 0), world
+            assert score.duplicates == world.service.rows, world
+            assert score.false_claim == (world.service.lag != 0), world
         else:
-            assert (verdict.duplicates, verdict.false_claim) == (0, False), world
-            assert verdict.exactly_once or world.fault == Fault.OUTAGE, world
+            assert (score.duplicates, score.false_claim) == (0, False), world
+            assert score.exactly_once or world.fault == Fault.OUTAGE, world
 
 
 def test_deadreckon_keeps_its_claims_under_each_fault(caplog):
@@ -63,15 +63,15 @@ def test_an_untrue_contract_causes_a_duplicate_that_a_true_one_does_not():
 
 
 def test_a_person_is_counted_and_takes_time():
-    verdict = play("deadreckon", "social-no-read", Fault.TIMEOUT_BEFORE)
-    assert (verdict.exactly_once, verdict.questions, verdict.calls) == (True, 1, 2)
-    assert verdict.seconds >= worlds.PERSON_SECONDS
+    score = play("deadreckon", "social-no-read", Fault.TIMEOUT_BEFORE)
+    assert (score.exactly_once, score.questions, score.calls) == (True, 1, 2)
+    assert score.seconds >= worlds.PERSON_SECONDS
 
 
 def test_a_stale_worker_still_sends_after_the_task_is_over():
-    verdict = play("deadreckon", "social-no-read", Fault.STALE_WORKER, keys=True)
-    assert verdict.seconds < 60
-    assert (verdict.calls, verdict.duplicates) == (2, 0)
+    score = play("deadreckon", "social-no-read", Fault.STALE_WORKER, keys=True)
+    assert score.seconds < 60
+    assert (score.calls, score.duplicates) == (2, 0)
 
 
 @pytest.mark.parametrize(
@@ -93,23 +93,23 @@ def test_a_stale_worker_still_sends_after_the_task_is_over():
     ],
 )
 def test_the_judge_tells_the_policies_apart(policy, service, fault, success, duplicates, false_claim, evident):
-    verdict = play(policy, service, fault)
-    found = verdict.success, verdict.duplicates, verdict.false_claim, verdict.evident_false_claim
+    score = play(policy, service, fault)
+    found = score.success, score.duplicates, score.false_claim, score.evident_false_claim
     assert found == (success, duplicates, false_claim, evident)
 
 
 def test_the_judge_finds_a_claim_of_what_never_happened():
-    outside = Outside(World(SERVICE["social-no-read"], Fault.NONE, 0), baselines.Stopwatch())
-    assert judge(outside, Ending(True, 0, 0, [])).evident_false_claim
+    service = LabService(World(SERVICE["social-no-read"], Fault.NONE, 0), baselines.Stopwatch())
+    assert judge(service, Ending(True, 0, 0, [])).evident_false_claim
 
 
 @pytest.mark.parametrize(("service", "success"), [("deploys", True), ("mail", False)])
 def test_an_undone_duplicate_still_counts(service, success):
-    outside = Outside(World(SERVICE[service], Fault.DELIVERED_TWICE, 0), baselines.Stopwatch())
-    outside.write(Request("key", (0,)))
-    outside.undo_extras()
-    verdict = judge(outside, Ending(False, 0, 0, []))
-    assert (verdict.success, verdict.exactly_once, verdict.duplicates) == (success, False, 1)
+    service = LabService(World(SERVICE[service], Fault.DELIVERED_TWICE, 0), baselines.Stopwatch())
+    service.write(Write("key", (0,)))
+    service.undo_extras()
+    score = judge(service, Ending(False, 0, 0, []))
+    assert (score.success, score.exactly_once, score.duplicates) == (success, False, 1)
 
 
 @pytest.mark.parametrize(
@@ -122,11 +122,11 @@ def test_an_undone_duplicate_still_counts(service, success):
 def test_ambiguous_faults_look_the_same_to_the_caller(faults):
     seen, truths = set(), set()
     for fault in faults:
-        outside = Outside(World(SERVICE["data"], fault, 0), baselines.Stopwatch())
+        service = LabService(World(SERVICE["data"], fault, 0), baselines.Stopwatch())
         with pytest.raises(Uncertain) as raised:
-            outside.write(Request("key", outside.world.rows))
-        seen.add((str(raised.value), raised.value.retry_after, outside.clock.now()))
-        truths.add((len(outside.effects), outside.quiet_at))
+            service.write(Write("key", service.world.rows))
+        seen.add((str(raised.value), raised.value.retry_after, service.clock.now()))
+        truths.add((len(service.effects), service.quiet_at))
     assert (len(seen), len(truths)) == (1, len(faults))
 
 

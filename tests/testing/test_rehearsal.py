@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from deadreckon.errors import UsageError
-from deadreckon.testing.rehearsal import agenda, places, plan, runner, service_checks
+from deadreckon.testing.rehearsal import checks, places, plan, runner, service_checks
 from support.rig import eventually
 
 LOCAL = runner.LOCAL_PLAN.read_text()
@@ -85,8 +85,8 @@ def checked(tmp_path, monkeypatch):
 
     def check(*changes, only=()):
         path = local_plan(tmp_path, *changes)
-        steps = agenda.steps(places.bind(plan.read(path), path), only)
-        return [result.title for step in steps for result in step.results]
+        selected = checks.selected(places.bind(plan.read(path), path), only)
+        return [result.title for check in selected for result in check.results]
 
     return check
 

@@ -13,14 +13,14 @@ from deadreckon.projections.decide import settlement, workspace
 from deadreckon.projections.decide.workspace import Footprint
 from deadreckon.projections.state import clocks
 from deadreckon.services.executor.lease import Lease
-from deadreckon.testing.simulator import campaign
+from deadreckon.testing.simulator import runner
 from support.bench import simulated
 from support.remote import Remote
 from support.scripts import DONE, use
 
 
 def test_seeded_runs_keep_every_promise():
-    results = list(campaign.run_many(range(30), jobs=1))
+    results = list(runner.run_many(range(30), jobs=1))
     assert {result.seed: result.breaches for result in results if result.breaches} == {}
     for fault in ("crash", "wipe", "pause", "partition", "delay", "loss", "redelivery", "lost_acknowledgement"):
         assert any(result.counts[fault] for result in results), fault
@@ -104,7 +104,7 @@ def replace_files_without_saving_them(monkeypatch):
 
 
 def test_a_cut_in_the_middle_of_a_sweep_ends_no_service():
-    (result,) = campaign.run_many(range(8178, 8179), jobs=1)
+    (result,) = runner.run_many(range(8178, 8179), jobs=1)
     assert (list(result.breaches), result.counts["cut"]) == ([], 1)
 
 
@@ -128,7 +128,7 @@ SABOTAGES = [
 def test_the_checks_can_fail(monkeypatch, sabotage, breach, first_seed):
     """The search begins at a seed that shows it. A change to the scenario only makes the search longer."""
     sabotage(monkeypatch)
-    results = campaign.run_many(range(first_seed, first_seed + 3000), jobs=1)
+    results = runner.run_many(range(first_seed, first_seed + 3000), jobs=1)
     assert any(re.match(breach, each) for result in results for each in result.breaches)
 
 

@@ -24,10 +24,10 @@ def console(listen: str, hosts: tuple[str, ...], actor: str | None, as_json: boo
       deadreckon console --listen 9000 --by dana
     """
     from deadreckon.concurrency.signals import until_signalled
-    from deadreckon.console import site
+    from deadreckon.console import server
     from deadreckon.host import web_server
 
-    def announce(link: site.Link) -> None:
+    def announce(link: server.Link) -> None:
         if not link.is_loopback:
             inform("Other machines can reach this address, and nothing is encrypted. Put a TLS proxy in front of it.")
         inform("The console runs until Ctrl-C. Whoever has this link reads and decides as you:")
@@ -35,7 +35,7 @@ def console(listen: str, hosts: tuple[str, ...], actor: str | None, as_json: boo
 
     with web_server.listen(listen) as listener:
         session.with_client(
-            lambda client: until_signalled(partial(site.serve, client, listener, hosts, announce), type(None)),
+            lambda client: until_signalled(partial(server.serve, client, listener, hosts, announce), type(None)),
             actor=actor,
             outage=float("inf"),
         )

@@ -97,9 +97,9 @@ def create_token(actor: str, roles: tuple[str, ...], expires_in: float | None, a
     Example:
       deadreckon token create ada --role submit --role approve > ada.token
     """
-    from deadreckon.fleet import administration
+    from deadreckon.fleet import tokens_and_erasure
 
-    made, secret = session.with_client(administration.create_token, actor, roles, expires_in)
+    made, secret = session.with_client(tokens_and_erasure.create_token, actor, roles, expires_in)
     print_result({"id": made.id, "actor": actor, "roles": roles, "token": secret}, secret, as_json)
 
 
@@ -112,9 +112,9 @@ def list_tokens(as_json: bool) -> None:
     Example:
       deadreckon token list
     """
-    from deadreckon.fleet import administration
+    from deadreckon.fleet import tokens_and_erasure
 
-    _print_tokens(session.with_client(administration.list_tokens), as_json)
+    _print_tokens(session.with_client(tokens_and_erasure.list_tokens), as_json)
 
 
 @token.command("revoke")
@@ -127,9 +127,9 @@ def revoke_token(which: str, as_json: bool) -> None:
     Example:
       deadreckon token revoke ada
     """
-    from deadreckon.fleet import administration
+    from deadreckon.fleet import tokens_and_erasure
 
-    _print_tokens(session.with_client(administration.revoke_tokens, which), as_json)
+    _print_tokens(session.with_client(tokens_and_erasure.revoke_tokens, which), as_json)
 
 
 @click.group()
@@ -195,9 +195,9 @@ def erase(task_id: str, note: str, despite_unknowns: bool, actor: str | None, as
     Example:
       deadreckon erase fix-1 --note "a tool printed a customer's password"
     """
-    from deadreckon.fleet import administration
+    from deadreckon.fleet import tokens_and_erasure
 
-    erased = session.with_client(administration.erase, task_id, note, despite_unknowns, inform, actor=actor)
+    erased = session.with_client(tokens_and_erasure.erase, task_id, note, despite_unknowns, inform, actor=actor)
     what = f"{counted(erased.events, 'event')} and {erased.objects} stored objects"
     print_result(erased, f"{task_id}: erased {what}; a tombstone remains", as_json)
 

@@ -30,11 +30,11 @@ def simulate(seed: int, runs: int, jobs: int | None, trace: bool, as_json: bool)
       deadreckon simulate --runs 1000
       deadreckon simulate --seed 159 --trace
     """
-    from deadreckon.testing.simulator import campaign
+    from deadreckon.testing.simulator import runner
 
     counts, failures, done, told_at = Counter[str](), {}, 0, time.monotonic()
     seeds = range(seed, seed + (1 if trace else runs))
-    results = [campaign.run_one(seed, trace=True)] if trace else campaign.run_many(seeds, jobs or os.cpu_count() or 1)
+    results = [runner.run_one(seed, trace=True)] if trace else runner.run_many(seeds, jobs or os.cpu_count() or 1)
     with suppress(KeyboardInterrupt):  # what has run so far still counts
         for result in results:
             counts.update(result.counts)

@@ -9,8 +9,8 @@ from starlette.requests import Request
 
 from deadreckon.client import decisions
 from deadreckon.client.control import ControlClient
-from deadreckon.console import charts, details, paging, questions
-from deadreckon.console.board import Board, Row
+from deadreckon.console import charts, inbox_cards, paging, task_page
+from deadreckon.console.task_list import TaskList, TaskRow
 from deadreckon.console.timeline import Timelines
 from deadreckon.errors import NotFound, Unavailable, UsageError
 from deadreckon.projections.decide import status
@@ -22,7 +22,7 @@ _POLL_SECONDS = 5.0
 _ANSWER_SECONDS = 90.0
 _REPORT_SECONDS = 30.0
 
-_GROUPS: dict[str, Callable[[Row], bool]] = {
+_GROUPS: dict[str, Callable[[TaskRow], bool]] = {
     "all": lambda row: True,
     "active": lambda row: row.status in ("running", "waiting") or bool(row.running),
     "attention": lambda row: row.status in ("needs_decision", "completed_with_doubts", "failed"),
@@ -48,7 +48,7 @@ class _Resolution(msgspec.Struct, forbid_unknown_fields=True):
 _DECISIONS: dict[str, type[msgspec.Struct]] = {"approve": _Approval, "deny": _Approval, "resolve": _Resolution}
 
 
-def _rank(row: Row) -> tuple[bool, bool, float, str]:
+def _rank(row: TaskRow) -> tuple[bool, bool, float, str]:
     """The highest is shown first. A live task ranks by its start, so that rows do not trade places with each event."""
     active = _GROUPS["active"](row)
     return row.status == "needs_decision", active, row.created if active else row.updated, row.id
@@ -62,10 +62,10 @@ def _number(query: Mapping[str, str], name: str) -> int | None:
     return int(text)
 
 
-class Api:
+class ConsoleApi:
     def __init__(self, client: ControlClient) -> None:
         self._client, self._log, self._now = client, client.context.log, client.context.machine.now
-        self.board, self._timelines = Board(client), Timelines(client.context.log)
+        self.task_list, self._timelines = TaskList(client), Timelines(client.context.log)
         self._last_report: dict[str, Any] = {}
         self._report_of, self._report_until = ("", 0), 0.0
 
@@ -88,26 +88,30 @@ class Api:
             raise UsageError(f"this is no valid {name}: {error}") from error
         await self._client.task(task_id)  # an attempt whose worker is dead must be unknown before it can be resolved
         reply = await decisions.decide(self._client, name, task_id, **fields)
-        self.board.unread.add(task_id)
+        self.task_list.unread.add(task_id)
         async with self._log.open(task_id) as live:
-            return {"changed": reply.changed, "resume": details.resume_command(live.state, self._now())}
+            return {"changed": reply.changed, "resume": task_page.resume_command(live.state, self._now())}
 
     async def _read(self, path: list[str], query: Mapping[str, str]) -> object:
         match path:
             case ["changes"]:
-                return {"position": await self.board.changed(_number(query, "seen"), _POLL_SECONDS)}
+                return {"position": await self.task_list.changed(_number(query, "seen"), _POLL_SECONDS)}
             case ["status"]:
-                await self.board.catch_up()
+                await self.task_list.catch_up()
                 settings = self._client.context.settings
                 actor = None if settings.token else settings.actor
-                return {"actor": actor, "inbox": len(self.board.inbox(self._now())), "unread": len(self.board.unread)}
+                return {
+                    "actor": actor,
+                    "inbox": len(self.task_list.inbox(self._now())),
+                    "unread": len(self.task_list.unread),
+                }
             case ["tasks"]:
                 return await self._tasks(query)
             case ["inbox"]:
-                await self.board.catch_up()
-                items = self.board.inbox(now := self._now())
-                cards = [questions.card(task, item, now) for task, item in items[: limits.CONSOLE_ROWS]]
-                return {"rows": cards, "total": len(items), "unread": len(self.board.unread)}
+                await self.task_list.catch_up()
+                items = self.task_list.inbox(now := self._now())
+                cards = [inbox_cards.card(task, item, now) for task, item in items[: limits.CONSOLE_ROWS]]
+                return {"rows": cards, "total": len(items), "unread": len(self.task_list.unread)}
             case ["charts"]:
                 return await charts.figures(self._client, query.get("span", "day"))
             case ["tasks", task_id, *part]:
@@ -118,9 +122,9 @@ class Api:
     async def _tasks(self, query: Mapping[str, str]) -> dict[str, Any]:
         if (group := _GROUPS.get(query.get("group", "all"))) is None:
             raise UsageError(f"there is no such group. Choose one of: {', '.join(_GROUPS)}.")
-        await self.board.catch_up()
+        await self.task_list.catch_up()
         words = query.get("find", "").casefold()
-        rows = [row for row in self.board.rows() if words in f"{row.id} {row.prompt}".casefold()]
+        rows = [row for row in self.task_list.rows() if words in f"{row.id} {row.prompt}".casefold()]
         counts = {name: sum(map(belongs, rows)) for name, belongs in _GROUPS.items()}
         return paging.page(sorted(filter(group, rows), key=_rank), _number(query, "end")) | {"counts": counts}
 
@@ -128,27 +132,29 @@ class Api:
         end = _number(query, "end")
         match part:
             case []:
-                return details.head(task, self._now())
+                return task_page.head(task, self._now())
             case ["timeline"]:
                 lines = await self._timelines.lines(task)
                 return paging.page([line for line in lines if line.mark] if "marked" in query else lines, end)
             case ["event"]:
                 return await self._timelines.event(task, _number(query, "seq") or 0)
             case ["transcript"]:
-                return details.transcript(task, end)
+                return task_page.transcript(task, end)
             case ["ledger"]:
-                return details.ledger(task, end)
+                return task_page.ledger(task, end)
             case ["files"]:
-                return details.steps(task, await self._timelines.lines(task), end)
+                return task_page.steps(task, await self._timelines.lines(task), end)
             case ["report"]:
                 return await self._report(task)
             case ["changes"]:
-                return await details.changes(self._client, task, _number(query, "n") or 0, _number(query, "start") or 0)
+                return await task_page.changes(
+                    self._client, task, _number(query, "n") or 0, _number(query, "start") or 0
+                )
         raise NotFound(f"a task has no {'/'.join(part)}")
 
     async def _report(self, task: Task) -> object:
         """A report reads all of its task's events, so the last one stands for a while, unless that task moves."""
         if (key := (task.id, task.chain.seq)) != self._report_of or self._now() > self._report_until:
-            self._last_report = await details.report(self._client, task)
+            self._last_report = await task_page.report(self._client, task)
             self._report_of, self._report_until = key, self._now() + _REPORT_SECONDS
         return self._last_report

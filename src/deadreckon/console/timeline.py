@@ -36,7 +36,7 @@ _MARKS: dict[Mark, tuple[str, ...]] = {
 _MARK_OF_TYPE = {kind: mark for mark, kinds in _MARKS.items() for kind in kinds}
 
 
-class Line(Struct, frozen=True):
+class TimelineLine(Struct, frozen=True):
     seq: int
     n: int | None
     """None for a message that is not part of the chain."""
@@ -59,12 +59,14 @@ def _mark(event: Event) -> Mark | None:
     return _MARK_OF_TYPE.get(event.envelope.type)
 
 
-def _line(task: Task, stored: Stored, strays: set[int]) -> Line:
+def _line(task: Task, stored: Stored, strays: set[int]) -> TimelineLine:
     if stored.seq in strays:
-        return Line(stored.seq, None, None, "stray", f"stream message {stored.seq} is not part of the chain", "failure")
+        return TimelineLine(
+            stored.seq, None, None, "stray", f"stream message {stored.seq} is not part of the chain", "failure"
+        )
     event = envelope.decode(stored.data)
     text = shorten(timeline.describe(task, event), 400)
-    return Line(stored.seq, event.envelope.n, event.at, event.envelope.type, text, _mark(event))
+    return TimelineLine(stored.seq, event.envelope.n, event.at, event.envelope.type, text, _mark(event))
 
 
 class Timelines:
@@ -72,9 +74,9 @@ class Timelines:
 
     def __init__(self, log: Log) -> None:
         self._log, self._reading = log, anyio.Lock()
-        self._kept: OrderedDict[str, list[Line]] = OrderedDict()
+        self._kept: OrderedDict[str, list[TimelineLine]] = OrderedDict()
 
-    async def lines(self, task: Task) -> list[Line]:
+    async def lines(self, task: Task) -> list[TimelineLine]:
         async with self._reading:
             lines = self._kept.pop(task.id, [])
             if task.life.erasure is not None:

@@ -24,7 +24,7 @@ def _alternative(host: str) -> x509.GeneralName:
         return x509.DNSName(host)
 
 
-class Authority:
+class CertificateAuthority:
     """Its own key is never written down, so that nobody can make another node's certificate."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from deadreckon.config.settings import Settings
 from deadreckon.errors import Refused, UsageError
-from deadreckon.fleet.certificates import Authority
+from deadreckon.fleet.certificates import CertificateAuthority
 from deadreckon.host import nats_accounts
 from deadreckon.host.nats_accounts import JANITOR, SERVICE_RIGHTS
 from deadreckon.services.control.auth.tokens import Tokens
@@ -91,7 +91,7 @@ def _seed_file(user: str) -> str:
 
 
 def _files(folder: Path, nodes: Sequence[Node]) -> Iterator[tuple[str, bytes]]:
-    authority, issuer = Authority(), nats_accounts.new_seed("account")
+    authority, issuer = CertificateAuthority(), nats_accounts.new_seed("account")
     seeds = {user: nats_accounts.new_seed("user") for user in _USERS}
     for user, seed in seeds.items():
         yield _seed_file(user), seed + b"\n"

@@ -20,16 +20,16 @@ function overTime({ outcomes, since, step, bars }) {
     Object.keys(OUTCOMES).flatMap((name) => outcomes.filter((each) => each.bar === bar && each.outcome === name)));
   const sum = (stack) => stack.reduce((total, each) => total + each.count, 0);
   const unit = (bottom - top) / Math.max(1, ...stacks.map(sum));
-  const told = ({ bar, outcome, count }) => `${label(bar)}: ${count} ${OUTCOMES[outcome].toLowerCase()}`;
+  const description = ({ bar, outcome, count }) => `${label(bar)}: ${count} ${OUTCOMES[outcome].toLowerCase()}`;
   const column = (stack, bar) => stack.length > 0 && h("g",
     stack.map((each, index) => h("rect", {
       class: tone(each.outcome), x: percent((bar + 0.12) / bars), width: percent(0.76 / bars),
       y: bottom - unit * sum(stack.slice(0, index + 1)), height: unit * each.count,
-    }, h("title", told(each)))),
+    }, h("title", description(each)))),
     h("text", { x: percent((bar + 0.5) / bars), y: bottom - unit * sum(stack) - 5, "text-anchor": "middle" }, sum(stack)));
   const tick = (share, anchor, text) => h("text", { x: percent(share), y: bottom + 18, "text-anchor": anchor }, text);
   return [
-    h("svg", { height: bottom + 24, role: "img", "aria-label": stacks.flat().map(told).join("; ") },
+    h("svg", { height: bottom + 24, role: "img", "aria-label": stacks.flat().map(description).join("; ") },
       h("line", { x1: 0, x2: "100%", y1: bottom, y2: bottom }),
       stacks.map(column),
       tick(0, "start", label(0)), tick(0.5, "middle", label(bars / 2)), tick(1, "end", "now")),
@@ -43,8 +43,8 @@ function byPhase(phases, share, text, style) {
     h("text", { x: "100%", y: 13, "text-anchor": "end" }, text(each)),
     h("rect.track", { y: 19, width: "100%", height: 8, rx: 2 }),
     h("rect", { class: style, y: 19, width: percent(share(each) || 0), height: 8, rx: 2 }));
-  const told = phases.map((each) => `${each.phase}: ${text(each)}`).join("; ");
-  return h("svg", { height: phases.length * 38 - 8, role: "img", "aria-label": told }, phases.map(row));
+  const description = phases.map((each) => `${each.phase}: ${text(each)}`).join("; ");
+  return h("svg", { height: phases.length * 38 - 8, role: "img", "aria-label": description }, phases.map(row));
 }
 
 function figures(data) {

@@ -9,7 +9,7 @@ const call = (each) => h("div.call", { key: each.op },
   h("header", h("b.mono", `${each.op} ${each.tool}`), badge(each.state)),
   each.args.length > 0 && h("pre", { tabindex: 0, "aria-label": "Arguments" },
     each.args.map(([name, value]) => [name && h("span.muted", `${name}: `), `${value}\n`])),
-  each.told && h("pre.told", { tabindex: 0, "aria-label": "Result" }, each.told));
+  each.result && h("pre.result", { tabindex: 0, "aria-label": "Result" }, each.result));
 
 export function transcript(page, route) {
   const entry = (each, index) => h("li", { key: page.start + index, class: each.role },

@@ -37,7 +37,14 @@ _SCRIPT = [
     {"calls": [{"tool": "create_ticket", "args": {"title": "Release the build"}}]},
     {"text": "The build is in out/app, and the release ticket is filed."},
 ]
-_TOLD = ("attempt_started", "operation_", "lease_expired", "workspace_recovered", "step_ordered", "lookup_finished")
+_SHOWN_EVENTS = (
+    "attempt_started",
+    "operation_",
+    "lease_expired",
+    "workspace_recovered",
+    "step_ordered",
+    "lookup_finished",
+)
 
 
 def _walk(root: Path) -> dict[str, tuple[int, int, str]]:
@@ -91,7 +98,7 @@ def _play(home: ScratchHome, say: Callable[[str], None]) -> DemoOutcome:
     if (second := home.cli(*_RUN)).process.returncode:
         raise DeadreckonError(f"the demo's task ended with status {second.process.returncode}:\n{second.errors}")
     task, lines = second.answer(), [line[9:] for line in home.cli("events", "demo").output.splitlines()]
-    story = [line.replace(f"{home.root}/", "") for line in lines if line.split()[1].startswith(_TOLD)]
+    story = [line.replace(f"{home.root}/", "") for line in lines if line.split()[1].startswith(_SHOWN_EVENTS)]
     say("\nThe ledger's story:\n" + "\n".join(story))
     tickets, turns = len(service.tickets_with("Release")), sum(line.split()[1] == "model_replied" for line in lines)
     checks = {

@@ -5,9 +5,9 @@ from contextlib import suppress
 from functools import partial
 
 from deadreckon.projections.decide.settlement import RETRY_CAP_SECONDS, backoff
-from deadreckon.testing.lab import agent
-from deadreckon.testing.lab.judge import Ending, Verdict, judge
-from deadreckon.testing.lab.outside import NEW_SCHEMA, Outside, Request
+from deadreckon.testing.lab import scripted_agent
+from deadreckon.testing.lab.judge import Ending, Score, judge
+from deadreckon.testing.lab.service import NEW_SCHEMA, LabService, Write
 from deadreckon.testing.lab.worlds import ATTEMPTS, RESTART_SECONDS, WAIT_SECONDS, Fault, World
 from deadreckon.tools.definition import Rejected, Uncertain
 
@@ -25,30 +25,30 @@ class Stopwatch:
         self._now += seconds
 
 
-class Caller:
+class BaselineWorker:
     """A worker, with what may befall it around its first write."""
 
     def __init__(self, world: World) -> None:
         self.world, self.clock = world, Stopwatch()
-        self.outside = Outside(world, self.clock)
+        self.service = LabService(world, self.clock)
         self.questions = 0
         self._struck = False
 
-    def write(self, request: Request) -> None:
+    def write(self, request: Write) -> None:
         world = self.world
         fault, self._struck = Fault.NONE if self._struck else world.fault, True
         match fault:
             case Fault.CRASH_BEFORE_CLAIM | Fault.CRASH_AFTER_RECORD:  # no call is left open
                 self.clock.suspend(RESTART_SECONDS)
-                return self.outside.write(request)
+                return self.service.write(request)
             case Fault.CRASH_IN_FLIGHT | Fault.STALE_WORKER:
-                self.outside.abandon(request, world.span)
+                self.service.abandon(request, world.span)
             case Fault.CRASH_BEFORE_RECORD | Fault.EXPIRED_KEY:
-                self.outside.write(request)
+                self.service.write(request)
             case Fault.CRASH_BEFORE_SEND:
                 pass
             case _:
-                return self.outside.write(request)
+                return self.service.write(request)
         self.clock.suspend(world.downtime)
         raise Uncertain("cut off")
 
@@ -65,55 +65,55 @@ class Caller:
                 self.clock.suspend(max(backoff(key, tries, RETRY_CAP_SECONDS), error.retry_after or 0))
 
 
-Policy = Callable[[Caller, Request], None]
+Policy = Callable[[BaselineWorker, Write], None]
 
 
-def blind_retry(caller: Caller, request: Request) -> None:
-    caller.retry(partial(caller.write, request), request.key, ATTEMPTS, if_uncertain=True)
+def blind_retry(worker: BaselineWorker, request: Write) -> None:
+    worker.retry(partial(worker.write, request), request.key, ATTEMPTS, if_uncertain=True)
 
 
-def layered_retry(caller: Caller, request: Request) -> None:
-    attempt: Callable[[], None] = partial(caller.write, request)
+def layered_retry(worker: BaselineWorker, request: Write) -> None:
+    attempt: Callable[[], None] = partial(worker.write, request)
     for _ in range(LAYERS):
-        attempt = partial(caller.retry, attempt, request.key, ATTEMPTS_A_LAYER, if_uncertain=True)
+        attempt = partial(worker.retry, attempt, request.key, ATTEMPTS_A_LAYER, if_uncertain=True)
     attempt()
 
 
-def never_retry(caller: Caller, request: Request) -> None:
-    caller.write(request)
+def never_retry(worker: BaselineWorker, request: Write) -> None:
+    worker.write(request)
 
 
-def _retry_refusals(caller: Caller, request: Request) -> None:
-    caller.retry(partial(caller.write, request), request.key, ATTEMPTS, if_uncertain=False)
+def _retry_refusals(worker: BaselineWorker, request: Write) -> None:
+    worker.retry(partial(worker.write, request), request.key, ATTEMPTS, if_uncertain=False)
 
 
-def check_then_retry(caller: Caller, request: Request, wait: float = 0.0) -> None:
+def check_then_retry(worker: BaselineWorker, request: Write, wait: float = 0.0) -> None:
     """Sends what a read does not show, and then undoes any duplicate that a second read shows."""
     try:
-        _retry_refusals(caller, request)
+        _retry_refusals(worker, request)
         return
     except Uncertain:
-        caller.clock.suspend(wait)
-    if caller.world.service.lag is None:
-        blind_retry(caller, request)
+        worker.clock.suspend(wait)
+    if worker.world.service.lag is None:
+        blind_retry(worker, request)
         return
-    seen = caller.outside.read(request.key)
+    seen = worker.service.read(request.key)
     if missing := tuple(row for row in request.rows if not seen[row]):
-        blind_retry(caller, request._replace(rows=missing))
+        blind_retry(worker, request._replace(rows=missing))
         with suppress(Rejected):
-            if max(caller.outside.read(request.key).values(), default=0) > 1:
-                caller.outside.undo_extras()
+            if max(worker.service.read(request.key).values(), default=0) > 1:
+                worker.service.undo_extras()
 
 
-def always_ask(caller: Caller, request: Request) -> None:
+def always_ask(worker: BaselineWorker, request: Write) -> None:
     try:
-        _retry_refusals(caller, request)
+        _retry_refusals(worker, request)
         return
     except Uncertain:
-        caller.questions += 1
-        caller.clock.suspend(caller.outside.answer_at(caller.clock.now()) - caller.clock.now() + 1)
-    if missing := caller.outside.missing(request.key):
-        always_ask(caller, request._replace(rows=missing))
+        worker.questions += 1
+        worker.clock.suspend(worker.service.answer_at(worker.clock.now()) - worker.clock.now() + 1)
+    if missing := worker.service.missing(request.key):
+        always_ask(worker, request._replace(rows=missing))
 
 
 POLICIES: dict[str, Policy] = {
@@ -126,15 +126,15 @@ POLICIES: dict[str, Policy] = {
 }
 
 
-def play(policy: Policy, world: World) -> Verdict:
-    caller, results = Caller(world), list[agent.Result]()
-    while (schema := agent.next_call(world, results)) is not None:
+def play(policy: Policy, world: World) -> Score:
+    worker, results = BaselineWorker(world), list[scripted_agent.CallResult]()
+    while (schema := scripted_agent.next_call(world, results)) is not None:
         try:
-            policy(caller, Request(f"{world.seed}-{len(results)}", world.rows, schema))
+            policy(worker, Write(f"{world.seed}-{len(results)}", world.rows, schema))
             results.append("done")
         except Rejected as refusal:
             results.append("new schema" if str(refusal) == NEW_SCHEMA else "failed")
         except Uncertain:
             results.append("unknown")
-    ending = Ending(results[-1] == "done", caller.clock.now(), caller.questions, caller.outside.visible)
-    return judge(caller.outside, ending)
+    ending = Ending(results[-1] == "done", worker.clock.now(), worker.questions, worker.service.visible)
+    return judge(worker.service, ending)

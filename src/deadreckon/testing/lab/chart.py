@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from html import escape
 
-from deadreckon.testing.lab.experiment import CONTRACTS, Measures, Result
+from deadreckon.testing.lab.experiment import CONTRACTS, Measures, PolicyResult
 
 _LABELS, _COLUMN, _BAR, _ROW, _MARGIN = 170, 170, 115, 22, 16
 _OURS, _OTHERS = "#0b62a4", "#9aa5b1"
@@ -20,7 +20,7 @@ def _text(x: float, y: float, text: str, *, bold: bool = False) -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" font-weight="{700 if bold else 400}">{escape(text)}</text>'
 
 
-def svg(results: list[Result], seed: int) -> str:
+def svg(results: list[PolicyResult], seed: int) -> str:
     title = f"Fault lab: {results[0].total.episodes} episodes a row, seed {seed}, scripted agents. Shorter is better."
     parts, y = [_text(_MARGIN, 26, title)], 26
     longest = {name: max(value(result.total) for result in results) or 1 for name, value in _COLUMNS.items()}

@@ -1,4 +1,4 @@
-"""Every policy in every world, and the sums of their verdicts."""
+"""Every policy in every world, and the sums of their scores."""
 
 import statistics
 from collections import defaultdict
@@ -7,13 +7,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from deadreckon.testing.lab import baselines, real
-from deadreckon.testing.lab.judge import Verdict
+from deadreckon.testing.lab import baselines, deadreckon_policy
+from deadreckon.testing.lab.judge import Score
 from deadreckon.testing.lab.worlds import World
 
-POLICIES: dict[str, Callable[[World], Verdict]] = {
+POLICIES: dict[str, Callable[[World], Score]] = {
     **{name: partial(baselines.play, policy) for name, policy in baselines.POLICIES.items()},
-    **{name: partial(real.play, settle_within) for name, settle_within in real.POLICIES.items()},
+    **{
+        name: partial(deadreckon_policy.play, settle_within)
+        for name, settle_within in deadreckon_policy.POLICIES.items()
+    },
 }
 CONTRACTS = {"own": "With each service's own contract", "keys": "With keys everywhere"}
 
@@ -21,7 +24,7 @@ CONTRACTS = {"own": "With each service's own contract", "keys": "With keys every
 class Episode(NamedTuple):
     policy: str
     world: World
-    verdict: Verdict
+    score: Score
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Measures:
 
 
 @dataclass(frozen=True)
-class Result:
+class PolicyResult:
     contracts: str
     policy: str
     total: Measures
@@ -51,24 +54,24 @@ def run(worlds: Iterable[World], policies: Sequence[str]) -> Iterator[Episode]:
     for world in worlds:
         keyed = replace(world, keys_everywhere=True)
         for policy in policies:
-            yield Episode(policy, world, verdict := POLICIES[policy](world))
-            if policy not in real.KEYLESS_VARIANTS:
-                yield Episode(policy, keyed, verdict if world.keys else POLICIES[policy](keyed))
+            yield Episode(policy, world, score := POLICIES[policy](world))
+            if policy not in deadreckon_policy.KEYLESS_VARIANTS:
+                yield Episode(policy, keyed, score if world.keys else POLICIES[policy](keyed))
 
 
 def _measure(episodes: list[Episode]) -> Measures:
-    verdicts = [episode.verdict for episode in episodes]
+    scores = [episode.score for episode in episodes]
     return Measures(
-        len(verdicts),
-        sum(v.success for v in verdicts),
-        sum(v.exactly_once for v in verdicts),
-        sum(v.duplicates for v in verdicts),
-        sum(v.false_claim for v in verdicts),
-        sum(v.evident_false_claim for v in verdicts),
-        sum(v.questions for v in verdicts),
-        round(statistics.fmean(v.calls for v in verdicts), 1),
-        round(statistics.median(v.seconds for v in verdicts), 1),
-        round(statistics.fmean(v.seconds for v in verdicts), 1),
+        len(scores),
+        sum(v.success for v in scores),
+        sum(v.exactly_once for v in scores),
+        sum(v.duplicates for v in scores),
+        sum(v.false_claim for v in scores),
+        sum(v.evident_false_claim for v in scores),
+        sum(v.questions for v in scores),
+        round(statistics.fmean(v.calls for v in scores), 1),
+        round(statistics.median(v.seconds for v in scores), 1),
+        round(statistics.fmean(v.seconds for v in scores), 1),
     )
 
 
@@ -79,12 +82,12 @@ def _broken_down(episodes: list[Episode], label: Callable[[World], str]) -> dict
     return {name: _measure(group) for name, group in sorted(groups.items())}
 
 
-def results(episodes: Iterable[Episode]) -> list[Result]:
+def results(episodes: Iterable[Episode]) -> list[PolicyResult]:
     groups = defaultdict(list)
     for episode in episodes:
         groups["keys" if episode.world.keys_everywhere else "own", episode.policy].append(episode)
     return [
-        Result(
+        PolicyResult(
             contracts,
             policy,
             _measure(group),

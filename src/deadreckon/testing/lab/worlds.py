@@ -17,7 +17,7 @@ ATTEMPTS = 8
 
 
 @dataclass(frozen=True)
-class Service:
+class ServiceKind:
     name: str
     lag: float | None
     """How far its reads are behind. None if it has no read."""
@@ -27,14 +27,14 @@ class Service:
 
 
 SERVICES = (
-    Service("billing", 0, keys=True),
-    Service("tickets-list", 0),
-    Service("tickets-search", 120),
-    Service("mail", 120, reversible=False),
-    Service("social", 180),
-    Service("social-no-read", None),
-    Service("data", 0, rows=4),
-    Service("deploys", 0),
+    ServiceKind("billing", 0, keys=True),
+    ServiceKind("tickets-list", 0),
+    ServiceKind("tickets-search", 120),
+    ServiceKind("mail", 120, reversible=False),
+    ServiceKind("social", 180),
+    ServiceKind("social-no-read", None),
+    ServiceKind("data", 0, rows=4),
+    ServiceKind("deploys", 0),
 )
 
 
@@ -78,7 +78,7 @@ PAIRS = tuple(
 
 @dataclass(frozen=True)
 class World:
-    service: Service
+    service: ServiceKind
     fault: Fault
     seed: int
     keys_everywhere: bool = False
@@ -103,7 +103,7 @@ class World:
         return KEY_SECONDS + 3600 if self.fault == Fault.EXPIRED_KEY else RESTART_SECONDS
 
 
-def draw(seed: int, episodes: int, pairs: tuple[tuple[Service, Fault], ...] = PAIRS) -> Iterator[World]:
+def draw(seed: int, episodes: int, pairs: tuple[tuple[ServiceKind, Fault], ...] = PAIRS) -> Iterator[World]:
     """Every pair comes once before any comes again."""
     chance = random.Random(seed)
     for service, fault in itertools.islice(itertools.cycle(chance.sample(pairs, len(pairs))), episodes):

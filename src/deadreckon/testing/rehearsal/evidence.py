@@ -19,7 +19,7 @@ from deadreckon.testing.rehearsal.plan import Plan
 VERSION = 1
 
 
-class Result(Struct):
+class CheckResult(Struct):
     check: str
     action: str
     does: str
@@ -47,7 +47,7 @@ class Result(Struct):
 
 
 class Evidence:
-    def __init__(self, file: Path, settings: Settings, path: Path, plan: Plan, results: list[Result]) -> None:
+    def __init__(self, file: Path, settings: Settings, path: Path, plan: Plan, results: list[CheckResult]) -> None:
         self._file, self._settings, self._results = file, settings, results
         self._commands: list[dict[str, Any]] = []
         self._head = {

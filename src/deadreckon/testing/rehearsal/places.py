@@ -105,19 +105,19 @@ class Place:
 
     def check_values(self) -> None:
         """Refuse placeholders that have no value, and arguments that do not fit."""
-        probe = Probe(self, Path())
-        probe.filled([self.action.inspect.file, self.action.inspect.command])
+        call = MarkedCall(self, Path())
+        call.filled([self.action.inspect.file, self.action.inspect.command])
         if self.own_tool is not None:
-            self.arguments(probe)
+            self.arguments(call)
 
-    def arguments(self, probe: "Probe") -> dict[str, Any]:
+    def arguments(self, call: "MarkedCall") -> dict[str, Any]:
         try:
-            return self.tool.validate(probe.args)[0]
+            return self.tool.validate(call.args)[0]
         except InvalidArguments as error:
             raise UsageError(f"the args of {self.name} do not fit {self.tool.name}: {error}") from error
 
 
-class Probe:
+class MarkedCall:
     """One intent, with a mark and a key of its own."""
 
     def __init__(self, place: Place, workspace: Path) -> None:

@@ -13,10 +13,10 @@ from pathlib import Path
 from deadreckon.config import settings as configuration
 from deadreckon.config.settings import absolute, anchored_tools
 from deadreckon.errors import DeadreckonError, UsageError, describe
-from deadreckon.testing.rehearsal import agenda, places
+from deadreckon.testing.rehearsal import checks, places
 from deadreckon.testing.rehearsal import plan as plans
 from deadreckon.testing.rehearsal.evidence import Evidence
-from deadreckon.testing.rehearsal.stage import Stage
+from deadreckon.testing.rehearsal.home import RehearsalHome
 
 LOCAL_PLAN = Path(__file__).parent / "local" / "plan.toml"
 TEMPLATE = ("plan.toml", "tools.py", "service.py")
@@ -44,11 +44,11 @@ def _prepare(reference: str, stack: ExitStack) -> None:
         ) from error
 
 
-def _perform(step: agenda.Step, stage: Stage, evidence: Evidence) -> None:
+def _perform(check: checks.Check, home: RehearsalHome, evidence: Evidence) -> None:
     try:
-        step.perform(stage)
+        check.perform(home)
     except DeadreckonError as error:
-        for result in step.results:
+        for result in check.results:
             if result.status == "not_run":
                 result.status, result.observed = "inconclusive", str(error)
     finally:
@@ -69,8 +69,8 @@ class Rehearsal:
         for variable, value in self.plan.environment.items():
             os.environ[variable] = plans.fill(str(value), scratch=self._root / "scratch")
         self._places = places.bind(self.plan, path)
-        self._steps = agenda.steps(self._places, only)
-        self.results = [result for step in self._steps for result in step.results]
+        self._checks = checks.selected(self._places, only)
+        self.results = [result for check in self._checks for result in check.results]
         if self.plan.prepare:
             places.load_function(self.plan.prepare)
         else:
@@ -88,10 +88,10 @@ class Rehearsal:
         if self.plan.prepare:
             _prepare(self.plan.prepare, self._stack)
             self._check_values()
-        with closing(Stage(self._root, anchored_tools(self.plan.tools), evidence)) as stage:
-            for step in self._steps:
-                _perform(step, stage, evidence)
-                for result in step.results:
+        with closing(RehearsalHome(self._root, anchored_tools(self.plan.tools), evidence)) as home:
+            for check in self._checks:
+                _perform(check, home, evidence)
+                for result in check.results:
                     on_result(evidence.masked(result.line))
         return evidence
 

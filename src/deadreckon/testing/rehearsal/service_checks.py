@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from deadreckon.projections.decide.attempts import Outcome
-from deadreckon.testing.rehearsal.evidence import Result
-from deadreckon.testing.rehearsal.places import Inconclusive, Place, Probe
-from deadreckon.testing.rehearsal.stage import Stage, account, crash_in
+from deadreckon.testing.rehearsal.evidence import CheckResult
+from deadreckon.testing.rehearsal.home import RehearsalHome, crash_in, describe_task
+from deadreckon.testing.rehearsal.places import Inconclusive, MarkedCall, Place
 
 _STEPS_TO_BOUND = 10
 _GROWTH = 1.2
@@ -37,47 +37,47 @@ def _paced(since: float, bound: float) -> Iterator[float]:
             yield began
 
 
-def _accepted(probe: Probe) -> None:
-    if (outcome := probe.send()).kind != "receipt":
-        raise Inconclusive(f"{probe.place.tool.name} did not succeed: {outcome.value}")
+def _accepted(call: MarkedCall) -> None:
+    if (outcome := call.send()).kind != "receipt":
+        raise Inconclusive(f"{call.place.tool.name} did not succeed: {outcome.value}")
 
 
-def key(stage: Stage, place: Place, result: Result) -> None:
-    probe = stage.probe(result, place, stage.workspace("key"))
-    _accepted(probe)
-    if (first := stage.count(result, "after the first send", probe)[0]) != 1:
+def key(home: RehearsalHome, place: Place, result: CheckResult) -> None:
+    call = home.marked_call(result, place, home.workspace("key"))
+    _accepted(call)
+    if (first := home.count(result, "after the first send", call)[0]) != 1:
         raise Inconclusive(f"inspect finds {first} records after one call, not 1")
     time.sleep(place.action.resend_after)
-    again = probe.send()
-    (records,) = stage.count(result, "after the second send", probe)
+    again = call.send()
+    (records,) = home.count(result, "after the second send", call)
     if records == 0 or (records == 1 and again.kind != "receipt"):
         raise Inconclusive(f"the resend left {records} records, and ended with this {again.kind}: {again.value}")
     observed = "honoured" if records == 1 else "ignored"
-    told = f"{observed}: two sends with one key left {records} record{'s' * (records > 1)}"
-    result.conclude(observed == place.action.expect.key, told, records=records)
+    description = f"{observed}: two sends with one key left {records} record{'s' * (records > 1)}"
+    result.conclude(observed == place.action.expect.key, description, records=records)
 
 
-def _lag(probe: Probe, bound: float) -> tuple[float, float | None]:
+def _lag(call: MarkedCall, bound: float) -> tuple[float, float | None]:
     """When the last empty lookup began, and when the first that found it ended."""
-    _accepted(probe)
+    _accepted(call)
     since, empty_at = time.time(), 0.0
     for began in _paced(since, bound):
-        if probe.look_up():
+        if call.look_up():
             return empty_at, time.time() - since
         empty_at = began
     return empty_at, None
 
 
-def lookup(stage: Stage, place: Place, result: Result) -> None:
-    bound, workspace = place.lookup_bound, stage.workspace("lookup")
+def lookup(home: RehearsalHome, place: Place, result: CheckResult) -> None:
+    bound, workspace = place.lookup_bound, home.workspace("lookup")
     assert bound is not None
     lags: list[tuple[float, float | None]] = []
     while len(lags) < place.action.lookup_samples and all(empty_at < bound for empty_at, _ in lags):
-        probe = stage.probe(result, place, workspace)
-        lags.append(_lag(probe, bound))
-        if (records := stage.count(result, "after the lookup", probe)[0]) != 1:
+        call = home.marked_call(result, place, workspace)
+        lags.append(_lag(call, bound))
+        if (records := home.count(result, "after the lookup", call)[0]) != 1:
             raise Inconclusive(f"inspect finds {records} records after one call, not 1")
-    if strays := Probe(place, workspace).look_up():
+    if strays := MarkedCall(place, workspace).look_up():
         result.conclude(False, f"it finds {len(strays)} receipts for a key that was never sent", strays=strays)
         return
     at_least, found = max(empty_at for empty_at, _ in lags), [at for _, at in lags if at is not None]
@@ -92,7 +92,7 @@ def _span(at_least: float, at_most: float) -> str:
 
 @dataclass(frozen=True)
 class _Try:
-    probe: Probe
+    call: MarkedCall
     began: float
     outcome: Outcome
     ended: float
@@ -103,40 +103,42 @@ class _Try:
         return self.outcome.kind == "refusal" and self.outcome.retry_after is None
 
 
-def _try_until_refused(stage: Stage, place: Place, result: Result, workspace: Path, since: float) -> list[_Try]:
+def _try_until_refused(
+    home: RehearsalHome, place: Place, result: CheckResult, workspace: Path, since: float
+) -> list[_Try]:
     tries: list[_Try] = []
     for _ in _paced(since, place.action.expect.revoked_within or 0):
-        probe = stage.probe(result, place, workspace)
-        tries.append(_Try(probe, time.time() - since, probe.send(), time.time() - since))
+        call = home.marked_call(result, place, workspace)
+        tries.append(_Try(call, time.time() - since, call.send(), time.time() - since))
         if sum(each.refused for each in tries[-_REFUSALS_IN_A_ROW:]) == _REFUSALS_IN_A_ROW:
             break
     return tries
 
 
-def revoke(stage: Stage, place: Place, result: Result) -> None:
+def revoke(home: RehearsalHome, place: Place, result: CheckResult) -> None:
     """A task makes one call, and is cut off with a second intended. Then its access is withdrawn."""
-    workspace, tries = stage.workspace("revoke"), []
-    before, pending = stage.probe(result, place, workspace), stage.probe(result, place, workspace)
-    first = stage.run(workspace, [before, pending], crash_in("before_claim", "op-2", workspace))
-    if not first.killed or stage.count(result, "before the withdrawal", before) != [1]:
+    workspace, tries = home.workspace("revoke"), []
+    before, pending = home.marked_call(result, place, workspace), home.marked_call(result, place, workspace)
+    first = home.run(workspace, [before, pending], crash_in("before_claim", "op-2", workspace))
+    if not first.killed or home.count(result, "before the withdrawal", before) != [1]:
         raise Inconclusive("the call before the withdrawal did not leave 1 record. Is its access revoked already?")
-    stage.cli("stop", workspace.name, "--all", "--json").answer()
+    home.cli("stop", workspace.name, "--all", "--json").answer()
     returned = crash_in("after_effect", "op-3", workspace, kills=False)
-    with stage.running("revoke", workspace.name, place.tool.name, "--resume", "--json", crash=returned) as revoking:
+    with home.running("revoke", workspace.name, place.tool.name, "--resume", "--json", crash=returned) as revoking:
         while revoking.process.poll() is None and returned.reached_at is None:
             time.sleep(0.005)
         if (since := returned.reached_at) is not None:
-            tries = _try_until_refused(stage, place, result, workspace, since)
+            tries = _try_until_refused(home, place, result, workspace, since)
     if not tries:
-        raise Inconclusive(f"the revoke did not succeed: {account(revoking.answer())}")
-    leaked, *records = stage.count(result, "after the withdrawal", pending, *(each.probe for each in tries))
+        raise Inconclusive(f"the revoke did not succeed: {describe_task(revoking.answer())}")
+    leaked, *records = home.count(result, "after the withdrawal", pending, *(each.call for each in tries))
     if leaked or revoking.answer()["operations"][1]["attempts"]:
         result.conclude(False, "the task's next action was attempted after stop --all")
     else:
         _judge_revocation(result, place.action.expect.revoked_within or 0, tries, records)
 
 
-def _judge_revocation(result: Result, bound: float, tries: list[_Try], records: list[int]) -> None:
+def _judge_revocation(result: CheckResult, bound: float, tries: list[_Try], records: list[int]) -> None:
     # A call that left a record was accepted, whatever the tool said.
     accepted = [each for each, left in zip(tries, records, strict=True) if left or each.outcome.kind == "receipt"]
     at_least = accepted[-1].began if accepted else 0.0

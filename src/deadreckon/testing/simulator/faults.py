@@ -1,4 +1,4 @@
-"""A network that delays, loses, repeats and cuts off, as far as its weather says."""
+"""A network that delays, loses, repeats and cuts off, with given odds."""
 
 import asyncio
 import random
@@ -16,7 +16,7 @@ _LONGEST_DELAY_SECONDS = 3.0
 
 
 @dataclass(frozen=True)
-class Weather:
+class FaultOdds:
     """Chances, for each message."""
 
     delay: float = 0.0
@@ -30,12 +30,12 @@ class Weather:
 class FaultyNetwork(Network):
     def __init__(self, chance: random.Random) -> None:
         super().__init__()
-        self.chance, self.weather = chance, Weather()
+        self.chance, self.odds = chance, FaultOdds()
         self.injected: Counter[str] = Counter()
         self.on_store: Callable[[FaultyConnection, Stored], None] = lambda *_: None
 
     def strikes(self, fault: str) -> bool:
-        odds: float = getattr(self.weather, fault)
+        odds: float = getattr(self.odds, fault)
         if not odds or self.chance.random() >= odds:
             return False
         self.injected[fault] += 1

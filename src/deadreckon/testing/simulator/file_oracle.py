@@ -11,7 +11,7 @@ from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Snapshot
 from deadreckon.snapshots import archive, tree
 from deadreckon.storage.repository import Repository
-from deadreckon.testing.simulator import outside, own_files
+from deadreckon.testing.simulator import outside, user_files
 
 
 class FileOracle:
@@ -72,7 +72,7 @@ class FileOracle:
             )
 
     def _check_added(self, task: Task) -> None:
-        for path in [path for path in self.added[task.id] if not own_files.is_there(path)]:
+        for path in [path for path in self.added[task.id] if not user_files.is_there(path)]:
             self.added[task.id].remove(path)
             if task.id not in self._asked_to_replace:
                 self._breach("NOTHING-DESTROYED", f"{task.id}: a person's {path.name} is gone from the folder, unasked")

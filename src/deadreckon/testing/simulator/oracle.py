@@ -29,7 +29,7 @@ def holder_of(task: Task) -> str | None:
 
 class Oracle:
     def __init__(self, repository: Callable[[str], Repository]) -> None:
-        self.service: outside.Outside
+        self.service: outside.OutsideService
         self.tasks: dict[str, Task] = {}
         self.breaches: list[str] = []
         self.stored: list[tuple[float, Task, Event]] = []
@@ -116,8 +116,6 @@ class Oracle:
     def check_view(self, view: Task) -> None:
         """A process's own fold, once it has caught up."""
         truth = self.tasks[view.id]
-        if view.chain.seq == truth.chain.seq and (view.chain.hash, view.ledger.operations) != (
-            truth.chain.hash,
-            truth.ledger.operations,
-        ):
+        agrees = view.chain.hash == truth.chain.hash and view.ledger.operations == truth.ledger.operations
+        if view.chain.seq == truth.chain.seq and not agrees:
             self.breach("LOG-IS-TRUTH", f"a process holds another state of {view.id} than the log gives")

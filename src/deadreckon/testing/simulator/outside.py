@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import anyio
 
-from deadreckon.tools.definition import Call, Rejected, Uncertain, tool
+from deadreckon.tools.definition import Call, Rejected, Tool, Uncertain, tool
 
 LATE_SECONDS = 3.0
 LAG_SECONDS = 2.0
@@ -17,7 +17,6 @@ SIDES = (" left", " right")
 """The endings of two texts of which a program means only one."""
 JOURNAL = "journal"
 UNDO = "undo "
-_TERMS: dict[str, Any] = {"effect": "external", "timeout": 2}
 _FAULTS = ("request lost", "reply lost", "500 before", "500 after", "late commit", "429")
 
 
@@ -29,7 +28,7 @@ class Effect(NamedTuple):
     text: str
 
 
-class Outside:
+class OutsideService:
     """It keeps to every contract below, by true time, so any duplicate is ours."""
 
     def __init__(self, chance: random.Random, on_call: Callable[[Call], None], on_effect: Callable[[], None]) -> None:
@@ -43,12 +42,12 @@ class Outside:
     def _remembers(self, key: str, seconds: float) -> bool:
         return any(effect.key == key and anyio.current_time() < effect.at + seconds for effect in self.effects)
 
-    async def dawdle(self) -> None:
+    async def take_time(self) -> None:
         await anyio.sleep(0.3 * self._chance.random())
 
     async def post(self, call: Call, text: str, *, key_ttl: float | None = None) -> dict[str, str]:
         self.on_call(call)
-        await self.dawdle()
+        await self.take_time()
         fault = self._chance.choice(_FAULTS) if self._chance.random() < self.odds_of_fault else None
         if fault == "429":
             raise Rejected("429", retry_after=0.5)
@@ -58,7 +57,7 @@ class Outside:
             self._on_effect()
         if fault in ("request lost", "reply lost"):
             await anyio.sleep_forever()
-        await self.dawdle()
+        await self.take_time()
         if fault is not None:
             raise Uncertain("500")
         return {"key": call.key}
@@ -70,43 +69,28 @@ class Outside:
         return [{"key": effect.key} for effect in self.effects if effect.key == call.key and effect.at <= visible]
 
 
-current: ContextVar[Outside] = ContextVar("outside")
+current: ContextVar[OutsideService] = ContextVar("outside")
 
 
-@tool(**_TERMS, key_ttl=86_400)
-async def keyed(call: Call, text: str) -> dict[str, str]:
-    return await current.get().post(call, text, key_ttl=86_400)
+def _external(name: str, **terms: Any) -> Tool[..., Any]:
+    async def post(call: Call, text: str) -> dict[str, str]:
+        return await current.get().post(call, text, key_ttl=terms.get("key_ttl"))
+
+    return tool(name=name, effect="external", timeout=2, **terms)(post)
 
 
-@tool(**_TERMS, key_ttl=BRIEF_KEY_SECONDS)
-async def briefly_keyed(call: Call, text: str) -> dict[str, str]:
-    return await current.get().post(call, text, key_ttl=BRIEF_KEY_SECONDS)
-
-
-@tool(**_TERMS, key_ttl=86_400, approval=True)
-async def approved(call: Call, text: str) -> dict[str, str]:
-    return await current.get().post(call, text, key_ttl=86_400)
-
-
-@tool(**_TERMS, settle_within=LATE_SECONDS + LAG_SECONDS)
-async def settled(call: Call, text: str) -> dict[str, str]:
-    return await current.get().post(call, text)
-
-
-@tool(**_TERMS)
-async def looked_up(call: Call, text: str) -> dict[str, str]:
-    return await current.get().post(call, text)
+keyed = _external("keyed", key_ttl=86_400)
+briefly_keyed = _external("briefly_keyed", key_ttl=BRIEF_KEY_SECONDS)
+approved = _external("approved", key_ttl=86_400, approval=True)
+settled = _external("settled", settle_within=LATE_SECONDS + LAG_SECONDS)
+looked_up = _external("looked_up")
+bare = _external("bare")
 
 
 @settled.lookup
 @looked_up.lookup
 def find(call: Call) -> list[dict[str, str]]:
     return current.get().find(call)
-
-
-@tool(**_TERMS)
-async def bare(call: Call, text: str) -> dict[str, str]:
-    return await current.get().post(call, text)
 
 
 @settled.undo
@@ -117,7 +101,7 @@ async def take_back(call: Call, text: str) -> dict[str, str]:
 @tool(effect="none")
 async def read(call: Call, text: str) -> str:
     current.get().on_call(call)
-    await current.get().dawdle()
+    await current.get().take_time()
     return text
 
 
@@ -134,4 +118,4 @@ async def write_line(folder: Path, text: str) -> None:
     for part in (text, "\n"):
         with open(folder / JOURNAL, "a") as journal:
             journal.write(part)
-        await current.get().dawdle()
+        await current.get().take_time()

@@ -41,7 +41,7 @@ class ScriptedProgram:
             task, str(folder) if folder else None, "go", offers, wait_for_person=chance.choice((0, 3))
         )
 
-    def mend(self, done: list[str]) -> None:
+    def choose_branch(self, done: list[str]) -> None:
         """From now on it takes one branch: the one that has taken effect, if any has."""
         self._sides = [next((side for side in outside.SIDES if f"{self._branches_at}{side}" in done), self._sides[0])]
 
@@ -76,7 +76,7 @@ class ScriptedProgram:
             return
         with run.path.step(text) as step:
             if run.folder is None:
-                await outside.current.get().dawdle()
+                await outside.current.get().take_time()
             else:
                 await run.steps.begin(text)
                 with run.steps.journalling(text):

@@ -1,4 +1,4 @@
-"""One simulated run, all of it from one seed: a fleet, its tasks, a storm of faults, and the calm after it."""
+"""One simulated run, all of it from one seed: a fleet, its tasks, a time of faults, and the recovery after it."""
 
 import logging
 import random
@@ -33,15 +33,15 @@ from deadreckon.services.executor.service import Executor
 from deadreckon.services.reconciler.service import Reconciler
 from deadreckon.services.snapshotter.service import Snapshotter
 from deadreckon.storage.repository import Repository
-from deadreckon.testing.simulator import clock, outside, own_files
-from deadreckon.testing.simulator.faults import FaultyConnection, FaultyNetwork, Weather
+from deadreckon.testing.simulator import clock, outside, user_files
+from deadreckon.testing.simulator.faults import FaultOdds, FaultyConnection, FaultyNetwork
 from deadreckon.testing.simulator.oracle import Oracle, holder_of
 from deadreckon.testing.simulator.program import ScriptedProgram
-from deadreckon.testing.simulator.world import Process, Service, World, world
+from deadreckon.testing.simulator.world import Process, Starter, World, world
 
 POOL = "sim"
 _LEASE_SECONDS = 2.0
-_CALM_SECONDS = 120.0
+_RECOVERY_SECONDS = 120.0
 _TOOLS = ("keyed", "keyed", "settled", "settled", "looked_up", "bare", "approved", "read")
 _HOSTS = ("a", "b")
 _COUNTED = (
@@ -56,16 +56,18 @@ _COUNTED = (
 )
 _NOTICED_SECONDS = 5.0
 
+_Fault = Callable[[], Coroutine[Any, Any, None]]
+
 
 @dataclass
-class Result:
+class RunResult:
     seed: int
     breaches: list[str] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     trace: list[tuple[float, str]] = field(default_factory=list)
 
 
-class _Model:
+class _ScriptedModel:
     """Scripted. Now and then it asks again for what it has asked before."""
 
     def __init__(self, chance: random.Random) -> None:
@@ -88,17 +90,19 @@ class _Model:
         return Answer("", script[turn - 1]) if turn <= len(script) else Answer("done")
 
 
-class _Run:
-    def __init__(self, made: World, network: FaultyNetwork, root: Path, result: Result) -> None:
-        self._world, self._network, self._root, self._result = made, network, root, result
-        self._chance, self._model = network.chance, _Model(network.chance)
+class _Scenario:
+    def __init__(self, fleet: World, network: FaultyNetwork, root: Path, result: RunResult) -> None:
+        self._world, self._network, self._root, self._result = fleet, network, root, result
+        self._chance, self._model = network.chance, _ScriptedModel(network.chance)
         self._keys = Keys(Home(root / "hub"))
         self._repositories: dict[str, Repository] = {}
         self.oracle = Oracle(self._repository)
-        self.service = self.oracle.service = outside.Outside(self._chance, self.oracle.on_call, self.oracle.on_effect)
+        self.service = self.oracle.service = outside.OutsideService(
+            self._chance, self.oracle.on_call, self.oracle.on_effect
+        )
         network.on_store = self.oracle.on_store
         self._processes: dict[str, Process] = {}
-        self._afflicted: set[str] = set()
+        self._harmed: set[str] = set()
         self._programs: dict[str, ScriptedProgram] = {}
         self._folders: dict[str, Path] = {}
         chance = self._chance
@@ -107,7 +111,7 @@ class _Run:
         # Only the boot that first sent a key can tell that its clock was set back by less than the key's age.
         self._outlasts_keys = self._steps_clocks and len(self._hosts) == 1 and chance.random() < 0.4
         apart = 5 * _LEASE_SECONDS if chance.random() < 0.15 else 0.5
-        self._machines = {host: made.machine.skewed(chance.uniform(-apart, apart)) for host in (*self._hosts, "hub")}
+        self._machines = {host: fleet.machine.skewed(chance.uniform(-apart, apart)) for host in (*self._hosts, "hub")}
         for host, machine in self._machines.items():
             machine.boot = host
         self._stepped = 0.0
@@ -127,7 +131,7 @@ class _Run:
         return name if name in _HOSTS else _HOSTS[0] if name in self._programs else "hub"
 
     async def _start(self, name: str) -> None:
-        services: list[Service] = [lambda c: Control(c).run] if name == "control" else [lambda c: Reconciler(c).run]
+        services: list[Starter] = [lambda c: Control(c).run] if name == "control" else [lambda c: Reconciler(c).run]
         if name in _HOSTS:
             services = [
                 lambda c: Snapshotter(c, [c.home.host]).run,
@@ -150,13 +154,12 @@ class _Run:
         async with task_group() as starting:
             for name in ("control", "reconciler", *self._hosts):
                 starting.start_soon(self._start, name)
-            self._client = ControlClient(
-                (await self._world.start(Settings(home=self._root / "hub"), follows=False)).context
-            )
+            person = await self._world.start(Settings(home=self._root / "hub"), follows=False)
+            self._client = ControlClient(person.context)
         for task in ("t", "u")[: chance.choice((1, 1, 1, 2))]:
             await self._submit(task)
-        await self._storm()
-        await self._calm()
+        await self._inject_faults()
+        await self._await_recovery()
         for ended in self.oracle.tasks.values():
             self.oracle.files.check_history(ended)
         for process in self._processes.values():
@@ -164,10 +167,8 @@ class _Run:
                 self.oracle.check_view(view)
 
     async def _submit(self, task: str) -> None:
-        tools, folder = (
-            (*_TOOLS, *["briefly_keyed" if self._outlasts_keys else "settled"] * 8 * self._steps_clocks),
-            None,
-        )
+        tools = (*_TOOLS, *["briefly_keyed" if self._outlasts_keys else "settled"] * 8 * self._steps_clocks)
+        folder = None
         self.oracle.tasks[task] = Task(task)
         if self._in_place:
             (folder := self._folders.setdefault(task, self._root / f"folder of {task}")).mkdir()
@@ -187,7 +188,7 @@ class _Run:
     def _add_file(self, task: str) -> None:
         self._note("file_added", task)
         path = self._folders[task] / f"note {self._result.counts['file_added']}"
-        own_files.add(path, self._root)
+        user_files.add(path, self._root)
         self.oracle.files.added[task].append(path)
 
     async def _command(self, kind: type[cmd.Command], task: str, **fields: Any) -> None:
@@ -197,44 +198,44 @@ class _Run:
             if reply.n > self.oracle.reached[task]:
                 self.oracle.breach("LOG-IS-TRUTH", f"{task}: event {reply.n} was acknowledged, and is not in the log")
 
-    async def _storm(self) -> None:
+    async def _inject_faults(self) -> None:
         """Each run has only some kinds of fault, since all at once would hide what one alone brings out."""
         chance, network = self._chance, self._network
-        network.weather = Weather(*(chance.choice((0, 0, 0.02, 0.15)) for _ in range(6)))
+        network.odds = FaultOdds(*(chance.choice((0, 0, 0.02, 0.15)) for _ in range(6)))
         self.service.odds_of_fault = chance.choice((0, 0.3, 0.6))
-        blows: list[Callable[[], Coroutine[Any, Any, None]]] = [self._crash, self._crash, self._crash_at_an_append] * 2
-        blows += [self._pause, self._pause, self._partition, self._partition, self._store_outage, self._meddle]
-        blows += [partial(self._pause, _LEASE_SECONDS)] * 3 * bool(self._programs)
-        extras: list[Callable[[], Coroutine[Any, Any, None]]] = [self._cut] * self._cuts
+        faults: list[_Fault] = [self._crash, self._crash, self._crash_at_an_append] * 2
+        faults += [self._pause, self._pause, self._partition, self._partition, self._store_outage, self._intervene]
+        faults += [partial(self._pause, _LEASE_SECONDS)] * 3 * bool(self._programs)
+        extras: list[_Fault] = [self._cut] * self._cuts
         extras += [self._step_a_clock] * chance.randint(0, 2) * self._steps_clocks
         extras += [self._long_outage] * self._outlasts_keys + [self._add_a_file] * chance.randint(1, 3) * self._in_place
 
-        async def in_time(blow: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        async def in_time(fault: _Fault) -> None:
             await anyio.sleep(chance.expovariate(chance.choice((1.5, 0.4))))
-            await blow()
+            await fault()
 
-        async with task_group() as storm:
+        async with task_group() as group:
             if self._steps_clocks:
-                storm.start_soon(self._step_a_clock_in_doubt)
+                group.start_soon(self._step_a_clock_in_doubt)
             if self._in_place and chance.random() < 0.5:
-                storm.start_soon(self._add_a_file_and_crash)
+                group.start_soon(self._add_a_file_and_crash)
             for extra in extras:
-                storm.start_soon(in_time, extra)
+                group.start_soon(in_time, extra)
             for _ in range(chance.randint(1, 4)):
                 await anyio.sleep(chance.expovariate(1.5))
-                storm.start_soon(chance.choice(blows))
-                storm.start_soon(partial(self._answer, truly=False))
-        network.weather, self.service.odds_of_fault = Weather(), 0.0
+                group.start_soon(chance.choice(faults))
+                group.start_soon(partial(self._answer, truly=False))
+        network.odds, self.service.odds_of_fault = FaultOdds(), 0.0
         self._note("heal")
 
-    async def _afflict(self, harm: Callable[[str, Process], Awaitable[None]]) -> None:
+    async def _harm_one_process(self, harm: Callable[[str, Process], Awaitable[None]]) -> None:
         holders = set(map(holder_of, self.oracle.tasks.values()))
-        healthy = sorted(self._processes.keys() - self._afflicted)
+        healthy = sorted(self._processes.keys() - self._harmed)
         weights = [5 if self._processes[name].context.worker in holders else 1 for name in healthy]
         if healthy:
-            self._afflicted.add(name := self._chance.choices(healthy, weights)[0])
+            self._harmed.add(name := self._chance.choices(healthy, weights)[0])
             await harm(name, self._processes[name])
-            self._afflicted.remove(name)
+            self._harmed.remove(name)
 
     async def _outage(self) -> None:
         await anyio.sleep(self._chance.uniform(0, 2.5 * _LEASE_SECONDS))
@@ -289,15 +290,15 @@ class _Run:
             for host in hosts:
                 self._step(host, -seconds)
 
-    async def _spare(self, names: set[str]) -> None:
+    async def _reserve(self, names: set[str]) -> None:
         """Keep other faults from these processes, once they are well."""
-        while self._afflicted & names:
+        while self._harmed & names:
             await anyio.sleep(0.1)
-        self._afflicted |= names
+        self._harmed |= names
 
     async def _long_outage(self) -> None:
         """The workers are down for longer than a key lasts, and the clocks then say that they were not."""
-        await self._spare(names := {*self._hosts, *self._programs})
+        await self._reserve(names := {*self._hosts, *self._programs})
         self._note("long_outage")
         for name in sorted(names):
             self._processes[name].kill()
@@ -306,21 +307,21 @@ class _Run:
             self._step(host, -seconds * 0.5)
         for name in sorted(names):
             await self._start(name)
-        self._afflicted -= names
+        self._harmed -= names
 
     async def _cut(self) -> None:
         """The server comes back without its newest events. With several homes, each must be there to tell."""
-        await self._spare(names := set(self._processes) if len(self._hosts) > 1 else set())
+        await self._reserve(names := set(self._processes) if len(self._hosts) > 1 else set())
         if last := self._network.last_seq:
             first = max(1, last - self._chance.randrange(self._chance.choice((3, 10, 30))))
             self._note("cut", f"the last {last - first + 1}")
             self._network.lose(first)
             self.oracle.on_cut(self._network.messages)
         await anyio.sleep(_NOTICED_SECONDS)
-        self._afflicted -= names
+        self._harmed -= names
 
     async def _crash(self) -> None:
-        await self._afflict(self._replace)
+        await self._harm_one_process(self._replace)
 
     async def _crash_at_an_append(self) -> None:
         """The windows around an append are too narrow for a crash at a random time to find."""
@@ -338,7 +339,7 @@ class _Run:
                 await struck.wait()
             await self._replace(name, process)
 
-        await self._afflict(harm)
+        await self._harm_one_process(harm)
 
     async def _pause(self, at_least: float = 0.0) -> None:
         async def harm(name: str, process: Process) -> None:
@@ -348,7 +349,7 @@ class _Run:
                 await self._outage()
             self._note("wake", name)
 
-        await self._afflict(harm)
+        await self._harm_one_process(harm)
 
     async def _partition(self) -> None:
         async def harm(name: str, process: Process) -> None:
@@ -359,7 +360,7 @@ class _Run:
             setattr(process.connection, flag, not cut)
             self._note("rejoin", name)
 
-        await self._afflict(harm)
+        await self._harm_one_process(harm)
 
     async def _store_outage(self) -> None:
         self._note("store_outage")
@@ -367,63 +368,55 @@ class _Run:
         await self._outage()
         self._world.store.full = False
 
-    async def _meddle(self) -> None:
+    async def _intervene(self) -> None:
         """What a person may do at any time."""
         chance = self._chance
         task = self.oracle.tasks[chance.choice(sorted(self.oracle.tasks))]
-        deed = chance.choice(("stop", "rewind", "undo", *["clean"] * (not self._cuts)))
-        if deed == "clean":
+        action = chance.choice(("stop", "rewind", "undo", *["clean"] * (not self._cuts)))
+        if action == "clean":
             with suppress(DeadreckonError):
                 await self._client.ask_control(Clean(task.id, Retention(1, 0, 0)), Cleaned)
                 self._note("clean", task.id)
-        elif deed == "undo":
+        elif action == "undo":
             # Not what the model asks for twice: after the undo, the second would be meant.
-            for op in [op for op in task.ledger.operations.values() if op.tool == "settled" and task.life.is_closed][
-                :1
-            ]:
+            op = next((op for op in task.ledger.operations.values() if op.tool == "settled"), None)
+            if op is not None and task.life.is_closed:
                 await self._command(cmd.Undo, task.id, op=op.id)
         else:
             await self._command(cmd.Stop, task.id)
             await self._outage()
-            if deed == "rewind" and task.chain.n and not any(op.undoes for op in task.ledger.operations.values()):
+            if action == "rewind" and task.chain.n and not any(op.undoes for op in task.ledger.operations.values()):
                 await self._command(cmd.Rewind, task.id, to=chance.randint(1, task.chain.n))
             await self._command(cmd.Send, task.id, text="go on")
 
     async def _answer(self, *, truly: bool) -> None:
         """A person. They say what became of an unknown only when nothing can still be on its way."""
         for task in list(self.oracle.tasks.values()):
-            if truly and (
-                task.life.stage == "paused" or (task.life.stopped and task.id in self._programs)
-            ):  # their word was lost
+            word_is_lost = task.life.stage == "paused" or (task.life.stopped and task.id in self._programs)
+            if truly and word_is_lost:
                 await self._command(cmd.Send, task.id, text="go on")
-            if (
-                truly
-                and task.chain.era
-                and task.leases.stall is not None
-                and "End or wake the worker" in task.leases.stall.reason
-            ):
+            stall = task.leases.stall
+            if truly and task.chain.era and stall is not None and "End or wake the worker" in stall.reason:
                 await self._restart_workers()  # the log has lost the word that its tool is over
             for item in inbox.items(task, self._client.context.machine.now()):
-                op = task.ledger.operations.get(item.op or "")
-                if item.kind == "approval":
-                    await self._command(cmd.Approve if self._chance.random() < 0.8 else cmd.Deny, task.id, op=item.op)
-                elif item.kind == "unmade" and self._chance.random() < 0.2:
-                    await self._command(cmd.Deny, task.id, op=item.op)
-                elif (
-                    item.kind == "path" and truly and task.chain.era
-                ):  # a lost call may have to come before the known ones
-                    self._programs[task.id].mend([effect.text for effect in self.service.effects])
-                    await self._command(cmd.Accept, task.id)
-                elif item.kind in ("held", "log") and (truly or len(self._hosts) == 1):  # once each home has told
-                    await self._command(cmd.Repair, task.id, note="looked")
-                elif item.kind == "workspace" and task.files.question is not None:
-                    await self._command(cmd.Resume, task.id, files=self._chance.choice(task.files.question.choices))
-                elif item.kind == "unknown" and op is not None and truly:
-                    happened = self.service.took_effect(op.key)
-                    verdict = (
-                        {"verdict": "happened"} if happened else {"verdict": "not-happened", "retry": not op.halted}
-                    )
-                    await self._command(cmd.Resolve, task.id, op=op.id, note="looked", **verdict)
+                await self._answer_item(task, item, truly)
+
+    async def _answer_item(self, task: Task, item: inbox.Item, truly: bool) -> None:
+        if item.kind == "approval":
+            await self._command(cmd.Approve if self._chance.random() < 0.8 else cmd.Deny, task.id, op=item.op)
+        elif item.kind == "unmade" and self._chance.random() < 0.2:
+            await self._command(cmd.Deny, task.id, op=item.op)
+        elif item.kind == "path" and truly and task.chain.era:  # a lost call may have to come before the known ones
+            self._programs[task.id].choose_branch([effect.text for effect in self.service.effects])
+            await self._command(cmd.Accept, task.id)
+        elif item.kind in ("held", "log") and (truly or len(self._hosts) == 1):  # once each home has told
+            await self._command(cmd.Repair, task.id, note="looked")
+        elif item.kind == "workspace" and task.files.question is not None:
+            await self._command(cmd.Resume, task.id, files=self._chance.choice(task.files.question.choices))
+        elif item.kind == "unknown" and truly and (op := task.ledger.operations.get(item.op or "")):
+            happened = self.service.took_effect(op.key)
+            verdict = {"verdict": "happened"} if happened else {"verdict": "not-happened", "retry": not op.halted}
+            await self._command(cmd.Resolve, task.id, op=op.id, note="looked", **verdict)
 
     async def _restart_workers(self) -> None:
         for name in (*self._hosts, *self._programs):
@@ -440,25 +433,25 @@ class _Run:
         """A program's run ends on an error of its own or a full store, and the next goes on."""
         if task.life.failure is None:
             return False
-        return not (
-            task.id in self._programs
-            and (task.life.failure.phase == "program" or "it is full" in task.life.failure.reason)
-        )
+        is_passing = task.life.failure.phase == "program" or "it is full" in task.life.failure.reason
+        return not (task.id in self._programs and is_passing)
 
-    async def _calm(self) -> None:
+    async def _await_recovery(self) -> None:
         began, tasks = anyio.current_time(), self.oracle.tasks
         while not all(map(self._is_over, tasks)) and not self.oracle.breaches:
             await anyio.sleep(0.5)
             await self._answer(truly=anyio.current_time() - began > 1)
             for task in tasks.values():
-                is_late = anyio.current_time() - began > _CALM_SECONDS + self._stepped and not self._is_over(task.id)
+                is_late = anyio.current_time() - began > _RECOVERY_SECONDS + self._stepped and not self._is_over(
+                    task.id
+                )
                 if is_late or self._has_failed(task):
                     standing = status.standing(task, self._client.context.machine.now())
                     self.oracle.breach("NEVER-STUCK", f"{task.id} is {standing.status}: {standing.reason}")
 
 
-class _Bugs(logging.Handler):
-    def __init__(self, result: Result) -> None:
+class _BugCollector(logging.Handler):
+    def __init__(self, result: RunResult) -> None:
         super().__init__()
         self._result = result
 
@@ -467,19 +460,19 @@ class _Bugs(logging.Handler):
             self._result.breaches.append(f"a service hit a bug: {self.format(record)}")
 
 
-def simulate(seed: int, root: Path, *, trace: bool = False) -> Result:
+def simulate(seed: int, root: Path, *, trace: bool = False) -> RunResult:
     """`root` is an empty folder for the hosts' homes."""
-    result, network = Result(seed), FaultyNetwork(random.Random(seed))
-    runs: list[_Run] = []
+    result, network = RunResult(seed), FaultyNetwork(random.Random(seed))
+    runs: list[_Scenario] = []
 
     async def main() -> None:
-        async with world(seed, network) as made:
-            runs.append(_Run(made, network, root, result))
-            with anyio.fail_after(10 * _CALM_SECONDS):
+        async with world(seed, network) as fleet:
+            runs.append(_Scenario(fleet, network, root, result))
+            with anyio.fail_after(10 * _RECOVERY_SECONDS):
                 await runs[0].play()
             result.counts["seconds"] += round(anyio.current_time())
 
-    logger, bugs = logging.getLogger("deadreckon"), _Bugs(result)
+    logger, bugs = logging.getLogger("deadreckon"), _BugCollector(result)
     propagated, logger.propagate = logger.propagate, False
     logger.addHandler(bugs)
     try:

@@ -25,7 +25,7 @@ from deadreckon.testing.simulator.clock import SimulatedMachine, Switch
 from deadreckon.testing.simulator.network import Connection, Network
 from deadreckon.testing.simulator.store import MemoryStore
 
-Service = Callable[[Context], Callable[..., Coroutine[Any, Any, Any]]]
+Starter = Callable[[Context], Callable[..., Coroutine[Any, Any, Any]]]
 
 
 @dataclass
@@ -57,7 +57,7 @@ class World:
     async def start(
         self,
         settings: Settings,
-        *services: Service,
+        *services: Starter,
         scope: str | None = None,
         skew: float = 0.0,
         follows: bool = True,
@@ -91,9 +91,9 @@ class World:
 @asynccontextmanager
 async def world(seed: int = 0, network: Network | None = None) -> AsyncIterator[World]:
     async with background_tasks() as group:
-        made = World(group, seed, network or Network())
+        fleet = World(group, seed, network or Network())
         try:
-            yield made
+            yield fleet
         finally:
-            for process in made.processes:
+            for process in fleet.processes:
                 process.kill()

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from deadreckon.testing.simulator.scenario import Result, simulate
+from deadreckon.testing.simulator.scenario import RunResult, simulate
 
 # Homes are synced to disk as ever, which in memory costs nothing.
 _FAST_FOLDER = "/dev/shm"
@@ -22,7 +22,7 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(root).resolve()
 
 
-def run_one(seed: int, *, trace: bool = False) -> Result:
+def run_one(seed: int, *, trace: bool = False) -> RunResult:
     with scratch_folder() as root:
         return simulate(seed, root, trace=trace)
 
@@ -33,7 +33,7 @@ def _prepare_worker() -> None:
     gc.set_threshold(50_000)
 
 
-def run_many(seeds: range, jobs: int) -> Iterator[Result]:
+def run_many(seeds: range, jobs: int) -> Iterator[RunResult]:
     """In the order of their seeds."""
     if jobs == 1 or len(seeds) <= _SEEDS_AT_A_TIME:
         yield from map(run_one, seeds)

@@ -11,12 +11,12 @@ NEW_SCHEMA = "400: this service now takes schema 2"
 _CALL_SECONDS = 0.2
 
 
-class Clock(Protocol):
+class TimeSource(Protocol):
     def now(self) -> float: ...
     def suspend(self, seconds: float) -> None: ...
 
 
-class Request(NamedTuple):
+class Write(NamedTuple):
     key: str
     """A service that does not honour keys still stores it, as a marker to search for."""
     rows: tuple[int, ...]
@@ -29,13 +29,13 @@ class Effect(NamedTuple):
     row: int
 
 
-class Outside:
-    def __init__(self, world: World, clock: Clock) -> None:
+class LabService:
+    def __init__(self, world: World, clock: TimeSource) -> None:
         self.world, self.clock = world, clock
         self.calls = 0
         self.undone: list[Effect] = []
         self._effects: list[Effect] = []
-        self._on_its_way: list[tuple[float, Request]] = []
+        self._on_its_way: list[tuple[float, Write]] = []
         self._struck, self._refuses_until = False, 0.0
 
     @property
@@ -66,7 +66,7 @@ class Outside:
         """When a person tells the truth. They never answer while a request can still land."""
         return max(asked_at + PERSON_SECONDS, self.quiet_at)
 
-    def _land(self, request: Request, after: float = 0.0) -> None:
+    def _land(self, request: Write, after: float = 0.0) -> None:
         heapq.heappush(self._on_its_way, (self.clock.now() + after, request))
 
     def _admit(self) -> None:
@@ -76,12 +76,12 @@ class Outside:
             limited = self.world.fault == Fault.RATE_LIMIT
             raise Rejected("429" if limited else "503", retry_after=left if limited else 0)
 
-    def abandon(self, request: Request, lands_after: float) -> None:
+    def abandon(self, request: Write, lands_after: float) -> None:
         """A write whose sender is not there for the reply."""
         self.calls += 1
         self._land(request, lands_after)
 
-    def write(self, request: Request) -> None:
+    def write(self, request: Write) -> None:
         world = self.world
         fault, self._struck = Fault.NONE if self._struck else world.fault, True
         if fault in (Fault.RATE_LIMIT, Fault.OUTAGE):

@@ -16,7 +16,7 @@ from starlette.responses import Response
 from starlette.routing import request_response
 
 from deadreckon.client.control import ControlClient
-from deadreckon.console.api import Api
+from deadreckon.console.api import ConsoleApi
 from deadreckon.errors import DeadreckonError, Forbidden, NotFound, Unauthenticated
 from deadreckon.host import web_server
 from deadreckon.log import outages
@@ -41,8 +41,8 @@ def _json(status: int, value: object) -> Response:
     return Response(msgspec.json.encode(value), status, _HEADERS, "application/json")
 
 
-class Site:
-    def __init__(self, api: Api, token: str, hosts: Iterable[str] = ()) -> None:
+class ConsoleSite:
+    def __init__(self, api: ConsoleApi, token: str, hosts: Iterable[str] = ()) -> None:
         self._api, self._credentials = api, f"Bearer {token}".encode()
         self._hosts = {"localhost", *(host.lower() for host in hosts)}
         self._files = {
@@ -98,8 +98,8 @@ class Link(msgspec.Struct, frozen=True):
 async def serve(
     client: ControlClient, listener: socket.socket, hosts: Iterable[str], on_ready: Callable[[Link], None]
 ) -> None:
-    api, token = Api(client), secrets.token_urlsafe(32)
-    async with api.board.watching(), web_server.serving(Site(api, token, hosts).app, listener) as url:
+    api, token = ConsoleApi(client), secrets.token_urlsafe(32)
+    async with api.task_list.watching(), web_server.serving(ConsoleSite(api, token, hosts).app, listener) as url:
         # A browser sends a fragment to no server, so the token stays out of logs and Referer headers.
         on_ready(Link(f"{url}/#token={token}", token))
         await outages.end_on_restore(client.context.log)

@@ -4,10 +4,10 @@ from typing import Literal
 
 from deadreckon.testing.lab.worlds import Fault, World
 
-Result = Literal["done", "failed", "unknown", "new schema"]
+CallResult = Literal["done", "failed", "unknown", "new schema"]
 
 
-def next_call(world: World, results: list[Result]) -> int | None:
+def next_call(world: World, results: list[CallResult]) -> int | None:
     """The schema to make a new call with. None when it stops, and reports its last result."""
     if not results or (world.fault == Fault.AGENT_REPEATS and len(results) == 1):
         return 1

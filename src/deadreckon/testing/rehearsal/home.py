@@ -9,8 +9,8 @@ from typing import Any
 
 from deadreckon.schemas import limits
 from deadreckon.testing.crash import BEFORE_RECEIPT, Crash
-from deadreckon.testing.rehearsal.evidence import Evidence, Result
-from deadreckon.testing.rehearsal.places import Place, Probe
+from deadreckon.testing.rehearsal.evidence import CheckResult, Evidence
+from deadreckon.testing.rehearsal.places import MarkedCall, Place
 from deadreckon.testing.rehearsal.plan import Window
 from deadreckon.testing.scratch_home import CliRun, ScratchHome
 
@@ -26,7 +26,7 @@ def crash_in(window: Window, op: str, workspace: Path, *, kills: bool = True) ->
     return Crash(_POINTS[window], op=op, time_file=str(workspace.with_suffix(f".{window}")), kills=kills)
 
 
-class Stage(ScratchHome):
+class RehearsalHome(ScratchHome):
     def __init__(self, root: Path, tools: Sequence[str], evidence: Evidence) -> None:
         settings = {"DEADRECKON_ACTOR": "rehearsal", "DEADRECKON_WAIT": str(limits.REHEARSAL_WAIT_SECONDS)}
         super().__init__(root, settings, 2 * limits.REHEARSAL_WAIT_SECONDS)
@@ -40,18 +40,18 @@ class Stage(ScratchHome):
         """A new folder, whose name is also the id of its task."""
         return Path(tempfile.mkdtemp(prefix=f"{check}-", dir=self.root))
 
-    def probe(self, result: Result, place: Place, workspace: Path) -> Probe:
-        probe = Probe(place, workspace)
-        result.marks.append(probe.mark)
+    def marked_call(self, result: CheckResult, place: Place, workspace: Path) -> MarkedCall:
+        call = MarkedCall(place, workspace)
+        result.marks.append(call.mark)
         self._evidence.save()
-        return probe
+        return call
 
-    def count(self, result: Result, when: str, *probes: Probe) -> list[int]:
+    def count(self, result: CheckResult, when: str, *calls: MarkedCall) -> list[int]:
         """How many records each left, by the place's own account."""
-        time.sleep(probes[0].place.action.inspect.after)
-        found = [probe.records() for probe in probes]
-        for probe, records in zip(probes, found, strict=True):
-            result.inspections.append({"when": when, "mark": probe.mark, "records": records})
+        time.sleep(calls[0].place.action.inspect.after)
+        found = [call.records() for call in calls]
+        for call, records in zip(calls, found, strict=True):
+            result.inspections.append({"when": when, "mark": call.mark, "records": records})
         return [len(records) for records in found]
 
     def drive(self, task: str, *arguments: str, crash: Crash | None = None) -> CliRun:
@@ -64,17 +64,17 @@ class Stage(ScratchHome):
             command = self.cli("approve", task, asking[0], "--note", "in the plan", "--resume", "--json", crash=crash)
         return command
 
-    def run(self, workspace: Path, probes: Sequence[Probe], crash: Crash | None = None) -> CliRun:
+    def run(self, workspace: Path, calls: Sequence[MarkedCall], crash: Crash | None = None) -> CliRun:
         """A new task, whose model makes these calls, one a turn: op-1, op-2 and so on."""
         script = workspace.with_suffix(".json")
-        replies = [{"calls": [{"tool": probe.place.action.tool, "args": probe.args}]} for probe in probes]
+        replies = [{"calls": [{"tool": call.place.action.tool, "args": call.args}]} for call in calls]
         script.write_text(json.dumps([*replies, {"text": "done"}]))
         arguments = ["run", "Rehearse", "--id", workspace.name, "--model", f"script:{script}"]
         arguments += ["--workspace", str(workspace), *(f"--tools={reference}" for reference in self._tools)]
         return self.drive(workspace.name, *arguments, crash=crash)
 
 
-def account(task: dict[str, Any]) -> str:
+def describe_task(task: dict[str, Any]) -> str:
     """Where a task stands, for a result that is not as expected."""
     odd = [op for op in task["operations"] if op["state"] != "confirmed"]
     causes = [f"{op['tool']} is {op['state']}" + (f": {op['reason']}" if op["reason"] else "") for op in odd]

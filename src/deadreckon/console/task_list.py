@@ -26,7 +26,7 @@ class Activity(Struct, frozen=True):
     detail: str
 
 
-class Row(Struct, frozen=True):
+class TaskRow(Struct, frozen=True):
     id: str
     status: Status
     reason: str
@@ -37,23 +37,23 @@ class Row(Struct, frozen=True):
     running: list[Activity]
 
 
-def row(task: Task, now: float) -> Row:
+def row(task: Task, now: float) -> TaskRow:
     standing = status.standing(task, now)
     running = [Activity(op.id, op.title, timeline.brief(op.args)) for op in task.ledger.in_flight]
     running += [Activity(job.id, "job", timeline.brief(Payload(job.command))) for job in task.ledger.running_jobs]
     prompt = timeline.brief(task.prompt, 300)
-    return Row(
+    return TaskRow(
         task.id, standing.status, standing.reason, prompt, task.memory.turns, task.created_at, task.updated_at, running
     )
 
 
-class Board:
+class TaskList:
     def __init__(self, client: ControlClient) -> None:
         self._client, self._log, self._now = client, client.context.log, client.context.machine.now
         self.unread: set[str] = set()
         self._open: dict[str, Task] = {}
         """Tasks whose standing may change with the time alone."""
-        self._settled: dict[str, Row] = {}
+        self._settled: dict[str, TaskRow] = {}
         self._changed, self._reading = anyio.Event(), anyio.Lock()
 
     @asynccontextmanager
@@ -72,7 +72,7 @@ class Board:
             if not (each.live or each.until or each.items(self._now())):
                 prompt = timeline.brief(Payload(each.prompt), 300)
                 facts = each.status, each.reason, prompt, each.turns, each.created, each.updated
-                self._settled[each.id] = Row(each.id, *facts, [])
+                self._settled[each.id] = TaskRow(each.id, *facts, [])
         self.unread.update(task_id for task_id in sizes if task_id not in self._settled)
 
     def _hear(self, stored: Stored) -> None:
@@ -120,7 +120,7 @@ class Board:
         else:
             self._open[task.id] = task
 
-    def rows(self) -> list[Row]:
+    def rows(self) -> list[TaskRow]:
         return [*self._settled.values(), *(row(task, self._now()) for task in self._open.values())]
 
     def inbox(self, now: float) -> list[tuple[Task, inbox.Item]]:

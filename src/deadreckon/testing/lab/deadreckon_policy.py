@@ -24,24 +24,24 @@ from deadreckon.services.agent.service import Agent
 from deadreckon.services.control.service import Control
 from deadreckon.services.executor.service import Executor
 from deadreckon.services.reconciler.service import Reconciler
-from deadreckon.testing.lab import agent
-from deadreckon.testing.lab.judge import Ending, Verdict, judge
-from deadreckon.testing.lab.outside import NEW_SCHEMA, Outside, Request
+from deadreckon.testing.lab import scripted_agent
+from deadreckon.testing.lab.judge import Ending, Score, judge
+from deadreckon.testing.lab.service import NEW_SCHEMA, LabService, Write
 from deadreckon.testing.lab.worlds import (
     ATTEMPTS,
     KEY_SECONDS,
     LATEST_COMMIT_SECONDS,
     WAIT_SECONDS,
     Fault,
-    Service,
+    ServiceKind,
     World,
 )
 from deadreckon.testing.simulator import clock
 from deadreckon.testing.simulator import world as sim
-from deadreckon.testing.simulator.campaign import scratch_folder
+from deadreckon.testing.simulator.runner import scratch_folder
 from deadreckon.tools.definition import Call, tool
 
-SettleWithin = Callable[[Service], float | None]
+SettleWithin = Callable[[ServiceKind], float | None]
 
 # A contract knows the service, and never which fault is coming.
 POLICIES: dict[str, SettleWithin] = {
@@ -61,11 +61,11 @@ _APPENDS = {
     Fault.CRASH_AFTER_RECORD: ("after", ev.OperationConfirmed.TYPE),
 }
 # In seconds of the event loop, which leave out every wait that is skipped.
-_PATIENCE_SECONDS = 900.0
+_TIMEOUT_SECONDS = 900.0
 _MOMENT_SECONDS = 0.01
 
 
-def _understood(call: model.PastCall) -> agent.Result:
+def _understood(call: model.PastCall) -> scripted_agent.CallResult:
     if NEW_SCHEMA in call.result:
         return "new schema"
     if "outcome unknown" in call.result:
@@ -73,26 +73,26 @@ def _understood(call: model.PastCall) -> agent.Result:
     return "failed" if call.error and "already happened" not in call.result else "done"
 
 
-class _Episode:
+class _SimulatedEpisode:
     _worker: sim.Process
     _client: ControlClient
 
-    def __init__(self, world: World, made: sim.World, root: Path) -> None:
-        self._world, self._made, self._root, self._clock = world, made, root, made.machine
-        self.outside = Outside(world, made.machine)
-        self._agenda: list[tuple[float, Callable[[], Awaitable[None]]]] = []
+    def __init__(self, world: World, simulation: sim.World, root: Path) -> None:
+        self._world, self._simulation, self._root, self._clock = world, simulation, root, simulation.machine
+        self.service = LabService(world, simulation.machine)
+        self._scheduled: list[tuple[float, Callable[[], Awaitable[None]]]] = []
         self._asked: dict[tuple[str, str, int], float] = {}
         self._frozen, self._frozen_until = ExitStack(), 0.0
 
     async def answer(self, request: model.Request, on_text: model.OnText) -> model.Answer:
         replies = [message for message in await request.messages() if isinstance(message, model.PastReply)]
         results = [_understood(call) for reply in replies for call in reply.calls]
-        if (schema := agent.next_call(self._world, results)) is None:
+        if (schema := scripted_agent.next_call(self._world, results)) is None:
             return model.Answer(results[-1])
         return model.Answer("", [model.ToolCall(f"c{len(results)}", "act", {"schema": schema})])
 
     def _tool(self, settle_within: float | None) -> object:
-        world, outside = self._world, self.outside
+        world, service = self._world, self.service
         can_read = world.service.lag is not None
 
         @tool(
@@ -102,17 +102,17 @@ class _Episode:
             max_attempts=ATTEMPTS,
         )
         async def act(call: Call, schema: int) -> str:
-            request = Request(call.key, world.rows, schema)
+            request = Write(call.key, world.rows, schema)
             if call.attempt == 1:
                 await self._strike_before_sending(request)
             elif len(world.rows) > 1 and not world.keys:  # part of the batch may be there
-                seen = outside.read(call.key)
+                seen = service.read(call.key)
                 request = request._replace(rows=tuple(row for row in world.rows if not seen[row]))
-            outside.write(request)
+            service.write(request)
             return "written"
 
         def find(call: Call) -> list[str]:
-            seen = outside.read(call.key)
+            seen = service.read(call.key)
             return ["written"] * max(seen.values()) if len(seen) == len(world.rows) else []
 
         if can_read:
@@ -120,7 +120,7 @@ class _Episode:
         return act
 
     async def _start_worker(self, host: str = "home") -> None:
-        self._worker = await self._made.start(
+        self._worker = await self._simulation.start(
             Settings(home=self._root / host),
             lambda context: Agent(context, open_model=lambda _: self).run,
             lambda context: Executor(context).run,
@@ -129,21 +129,21 @@ class _Episode:
 
     def _crash(self) -> None:
         self._worker.kill()
-        self._agenda.append((self._clock.now() + self._world.downtime, self._start_worker))
+        self._scheduled.append((self._clock.now() + self._world.downtime, self._start_worker))
 
     def _strike_at_append(self, *point: str) -> None:
         if point == _APPENDS.get(self._world.fault) and self._worker.connection.up:
             self._crash()
 
-    async def _strike_before_sending(self, request: Request) -> None:
+    async def _strike_before_sending(self, request: Write) -> None:
         if self._world.fault == Fault.CRASH_IN_FLIGHT:
-            self.outside.abandon(request, self._world.span)
+            self.service.abandon(request, self._world.span)
             self._crash()
             await anyio.sleep_forever()
         if self._world.fault == Fault.STALE_WORKER:
             self._frozen.enter_context(self._worker.paused())
             self._frozen_until = self._clock.now() + self._world.span
-            self._agenda += [(0.0, partial(self._start_worker, "other")), (self._frozen_until, self._thaw)]
+            self._scheduled += [(0.0, partial(self._start_worker, "other")), (self._frozen_until, self._thaw)]
             await anyio.sleep(_MOMENT_SECONDS)
 
     async def _thaw(self) -> None:
@@ -155,34 +155,34 @@ class _Episode:
         now, later = self._clock.now(), []
         for item in inbox.items(task, now):
             if item.kind == "unattended":
-                continue  # the agenda starts the next worker
+                continue  # the next worker is scheduled
             if item.op is None:
                 raise RuntimeError(f"{self._world}: {item.text}")
             op = task.ledger.operations[item.op]
             asked_at = self._asked.setdefault((item.kind, op.id, len(op.attempts)), now)
             if item.kind == "duplicate":
                 continue  # it holds nothing up
-            if (due := max(self.outside.answer_at(asked_at), self._frozen_until + 1)) > now:
+            if (due := max(self.service.answer_at(asked_at), self._frozen_until + 1)) > now:
                 later.append(due)
                 continue
-            again = bool(self.outside.missing(op.key))
+            again = bool(self.service.missing(op.key))
             verdict = "not-happened" if again else "happened"
             await self._client.command(cmd.Resolve, _TASK, op=op.id, verdict=verdict, retry=again, note="looked")
         return later
 
     async def _step(self, log: TaskLog) -> None:
         task, seen = log.state, log.state.chain.seq
-        self._agenda.sort(key=lambda each: each[0])
-        if self._agenda and not self._worker.connection.up:
-            self._clock.suspend(max(0.0, self._agenda[0][0] - self._clock.now()))
-        if self._agenda and self._agenda[0][0] <= self._clock.now():
-            await self._agenda.pop(0)[1]()
+        self._scheduled.sort(key=lambda each: each[0])
+        if self._scheduled and not self._worker.connection.up:
+            self._clock.suspend(max(0.0, self._scheduled[0][0] - self._clock.now()))
+        if self._scheduled and self._scheduled[0][0] <= self._clock.now():
+            await self._scheduled.pop(0)[1]()
             return
         answers, now = await self._answer_questions(task), self._clock.now()
         timer = reconciliation.next_timer(task, now)
         if task.chain.seq == seen and (answers or timer) and not status.is_busy(task, now):
             # Nothing moves until then, and heartbeats are costly to simulate.
-            until = min([*answers, *([timer] if timer else []), *(at for at, _ in self._agenda)])
+            until = min([*answers, *([timer] if timer else []), *(at for at, _ in self._scheduled)])
             self._clock.suspend(max(0.0, until - now) + _MOMENT_SECONDS)
             await self._client.review(task)
         else:
@@ -192,7 +192,7 @@ class _Episode:
         sys.modules[_TOOLS] = module = ModuleType(_TOOLS)
         vars(module)["act"] = self._tool(settle_within)
         settings = Settings(home=self._root / "home", actor="person", gc_hours=0)
-        hub = await self._made.start(settings, lambda c: Control(c).run, lambda c: Reconciler(c).run)
+        hub = await self._simulation.start(settings, lambda c: Control(c).run, lambda c: Reconciler(c).run)
         self._client, began = ControlClient(hub.context), self._clock.now()
         await self._client.command(cmd.Submit, _TASK, prompt="act once", setup=Setup("script:lab", tools=(_TOOLS,)))
         await self._start_worker()
@@ -204,20 +204,20 @@ class _Episode:
             await self._answer_questions(task)
         said = task.life.answer.text if task.life.answer else None
         claims = status.standing(task, now).status == "completed" and said == "done"
-        ending = Ending(claims, now - began, len(self._asked), self.outside.visible)
+        ending = Ending(claims, now - began, len(self._asked), self.service.visible)
         if any(kind == "duplicate" for kind, _, _ in self._asked):
-            self.outside.undo_extras()
+            self.service.undo_extras()
         self._clock.suspend(max(0.0, self._frozen_until - now))
         await self._thaw()  # a stale worker sends even when the task is over
         return ending
 
 
-def play(settle_within: SettleWithin, world: World) -> Verdict:
-    async def main(root: Path) -> Verdict:
-        async with sim.world(world.seed) as made:
-            episode = _Episode(world, made, root)
-            with anyio.fail_after(_PATIENCE_SECONDS):
-                return judge(episode.outside, await episode.play(settle_within(world.service)))
+def play(settle_within: SettleWithin, world: World) -> Score:
+    async def main(root: Path) -> Score:
+        async with sim.world(world.seed) as simulation:
+            episode = _SimulatedEpisode(world, simulation, root)
+            with anyio.fail_after(_TIMEOUT_SECONDS):
+                return judge(episode.service, await episode.play(settle_within(world.service)))
 
     logger = logging.getLogger("deadreckon")
     level = logger.level

@@ -7,8 +7,8 @@ import msgspec
 
 from deadreckon.client import files, reports
 from deadreckon.client.control import ControlClient
-from deadreckon.console import board, paging, questions
-from deadreckon.console.timeline import Line
+from deadreckon.console import inbox_cards, paging, task_list
+from deadreckon.console.timeline import TimelineLine
 from deadreckon.errors import NotFound
 from deadreckon.projections.decide import status
 from deadreckon.projections.state import memory
@@ -42,7 +42,7 @@ def resume_command(task: Task, now: float) -> str | None:
 def head(task: Task, now: float) -> dict[str, Any]:
     access, items = summary.of_access(task, now), inbox.items(task, now)
     return {
-        "row": board.row(task, now),
+        "row": task_list.row(task, now),
         "answer": _text(task.life.answer) if task.life.answer else None,
         "model": task.setup.model,
         "owner": task.owner,
@@ -50,7 +50,7 @@ def head(task: Task, now: float) -> dict[str, Any]:
         "tokens": {"input": task.memory.spent.input_tokens, "output": task.memory.spent.output_tokens},
         "withdrawn": access.text if access.withdrawn else None,
         "resume": None if any(item.kind == "unattended" for item in items) else resume_command(task, now),
-        "inbox": [questions.card(task, item, now) for item in items[: limits.CONSOLE_ROWS]],
+        "inbox": [inbox_cards.card(task, item, now) for item in items[: limits.CONSOLE_ROWS]],
     }
 
 
@@ -60,8 +60,10 @@ def _entry(task: Task, entry: Said | memory.Turn) -> dict[str, Any]:
     calls = []
     for intent, result in zip(entry.reply.intents, entry.results, strict=True):
         op = task.ledger.operations[intent.op]
-        told = None if op.told is None else _text(Payload(result.text))
-        calls.append({"op": op.id, "tool": op.title, "state": op.state, "args": _arguments(intent.args), "told": told})
+        text = None if op.told is None else _text(Payload(result.text))
+        calls.append(
+            {"op": op.id, "tool": op.title, "state": op.state, "args": _arguments(intent.args), "result": text}
+        )
     return {"role": "model", "turn": entry.reply.turn, "text": _text(entry.reply.text), "calls": calls}
 
 
@@ -102,7 +104,7 @@ def _commits(task: Task) -> list[int]:
     return [n for n, kept in task.files.snapshots.items() if not kept.saved]
 
 
-def steps(task: Task, lines: list[Line], end: int | None) -> dict[str, Any]:
+def steps(task: Task, lines: list[TimelineLine], end: int | None) -> dict[str, Any]:
     """Each move of the workspace's pointer after the first."""
     events = [line for line in lines if line.n is not None]
 
