@@ -19,7 +19,7 @@ from deadreckon.mcp.variables import refuse_forms
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.mcp import MCP_RESOURCE, McpCall, McpLookup, McpServer, McpTool
 from deadreckon.schemas.values import shorten
-from deadreckon.tools.definition import Call, InvalidArguments, Rejected, Uncertain
+from deadreckon.tools.definition import Call, InvalidArguments, Rejected, Signature, Uncertain
 from deadreckon.tools.dynamic import DynamicTool
 
 CallTool = Callable[[str, dict[str, Any], dict[str, Any] | None], Awaitable[types.CallToolResult]]
@@ -94,6 +94,23 @@ def _check_placeholders(where: str, companion: McpCall, offered: Sequence[str]) 
         raise ToolError(f"{where}: this lookup would find the same for every call. Give it one of {choices}.")
 
 
+def _check_settings(where: str, server: McpServer, stated: McpTool, taken: dict[str, Any]) -> None:
+    if stated.key_argument is not None and stated.key_argument not in taken:
+        raise ToolError(f"{where}: it has no argument {stated.key_argument}. It has: {', '.join(taken) or 'none'}.")
+    if stated.lookup is not None and server.tools.get(stated.lookup.tool, McpTool()).approval:
+        raise ToolError(
+            f"{where}: its lookup would call {stated.lookup.tool} without the approval which that tool needs. "
+            "Look up with another tool, or drop that approval."
+        )
+    refuse_forms(f"{where} key_meta", stated.key_meta or "")
+    if REPEAT_ARGUMENT in taken:
+        raise ToolError(f"{where}: the argument name {REPEAT_ARGUMENT} is reserved. Leave the tool out with `only`.")
+    if stated.lookup is not None:
+        _check_placeholders(where, stated.lookup, ("key", "arguments"))
+    if stated.undo is not None:
+        _check_placeholders(where, stated.undo, ("key", "arguments", "receipt"))
+
+
 class _ServerTool(DynamicTool):
     def validate(self, arguments: object) -> tuple[dict[str, Any], bytes]:
         """Checked here, since a server's own complaint would not prove that nothing happened."""
@@ -122,17 +139,7 @@ def make_tool(
     stated, where = server.tools.get(described.name, McpTool()), f"[mcp.{server_name}.tools.{described.name}]"
     terms: dict[str, Any] = {"resource": MCP_RESOURCE + server_name}
     terms |= _hinted(described, server, stated) | stated.terms
-    taken = described.input_schema.get("properties") or {}
-    if stated.key_argument is not None and stated.key_argument not in taken:
-        raise ToolError(f"{where}: it has no argument {stated.key_argument}. It has: {', '.join(taken) or 'none'}.")
-    if stated.lookup is not None and server.tools.get(stated.lookup.tool, McpTool()).approval:
-        raise ToolError(
-            f"{where}: its lookup would call {stated.lookup.tool} without the approval which that tool needs. "
-            "Look up with another tool, or drop that approval."
-        )
-    refuse_forms(f"{where} key_meta", stated.key_meta or "")
-    if REPEAT_ARGUMENT in taken:
-        raise ToolError(f"{where}: the argument name {REPEAT_ARGUMENT} is reserved. Leave the tool out with `only`.")
+    _check_settings(where, server, stated, described.input_schema.get("properties") or {})
 
     def receipt(result: types.CallToolResult, *, harmless: bool) -> Any:
         if result.is_error:
@@ -159,7 +166,6 @@ def make_tool(
         **terms,
     )
     if (lookup := stated.lookup) is not None:
-        _check_placeholders(where, lookup, ("key", "arguments"))
 
         async def look_up(call: Call, arguments: dict[str, Any]) -> Any:
             result = await call_tool(lookup.tool, _arguments(lookup, {"key": call.key, "arguments": arguments}), None)
@@ -173,9 +179,8 @@ def make_tool(
             except (LookupError, TypeError, ValueError):
                 raise Uncertain(f"the result of {lookup.tool} has no field {lookup.receipts}") from None
 
-        tool.raw_lookup(look_up)
+        tool.lookup_signature = tool.companion(look_up, "lookup", Signature)
     if (undo := stated.undo) is not None:
-        _check_placeholders(where, undo, ("key", "arguments", "receipt"))
 
         async def take_back(call: Call, arguments: dict[str, Any]) -> Any:
             earlier = results.data_in(arguments.get("receipt"), verbatim)
@@ -184,7 +189,7 @@ def make_tool(
             result = await send(call_tool, undo.tool, its, call, sent)
             return receipt(result, harmless=its.error_means == "not-happened")
 
-        tool.raw_undo(take_back)
+        tool.undo_signature = tool.companion(take_back, "undo", Signature)
     return tool
 
 

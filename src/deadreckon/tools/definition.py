@@ -54,18 +54,18 @@ class Call:
     """In an undo, the key of the operation that is being undone."""
 
 
-class _Outcome(Exception):
+class _Verdict(Exception):
     def __init__(self, reason: object = "", *, retry_after: float | None = None) -> None:
         super().__init__(reason)
         usable = isinstance(retry_after, int | float) and math.isfinite(retry_after)
         self.retry_after = max(0.0, float(retry_after or 0)) if usable else None
 
 
-class Rejected(_Outcome):
+class Rejected(_Verdict):
     """Nothing happened. With `retry_after` (seconds) the operation is tried again, within its budget."""
 
 
-class Uncertain(_Outcome):
+class Uncertain(_Verdict):
     """It may have happened. Any exception says so; this one can also carry a service's Retry-After."""
 
 
@@ -74,12 +74,23 @@ class InvalidArguments(ValueError):
 
 
 class Signature:
-    """A function's parameters, apart from the one that takes the `Call`."""
+    """How to call a function that takes the `Call`, and all the arguments as one dict."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self.call_parameter: str | None = None
         self.parameters: dict[str, inspect.Parameter] = {}
+        self.takes_any = True
+
+    def bind(self, call: Call, arguments: dict[str, Any]) -> Callable[[], Any]:
+        return lambda: self.function(call, arguments)
+
+
+class _NamedSignature(Signature):
+    """Of a function that names its parameters. The one that takes the `Call` is not among them."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self.call_parameter: str | None = None
         self.takes_any = False
         name = getattr(function, "__name__", repr(function))
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -106,27 +117,25 @@ class Signature:
             taken[self.call_parameter] = call
         return lambda: self.function(**taken)
 
-    def required(self) -> set[str]:
-        return {name for name, parameter in self.parameters.items() if parameter.default is parameter.empty}
-
 
 class Tool(Generic[P, R]):
-    """What `@tool` makes of a function. Calling it calls the function, with no ledger."""
+    """A contract, and a function whose arguments are JSON. Calling it calls the function, with no ledger."""
 
-    def __init__(self, function: Callable[P, R], name: str, description: str, contract: Contract, reach: Reach) -> None:
-        self.function = function
-        self.name = name
+    _signature_of: type[Signature] = Signature
+
+    def __init__(self, name: str, function: Callable[P, R], description: str, terms: dict[str, Any]) -> None:
+        if not TOOL_NAME.fullmatch(name):
+            raise ToolError(f"{name!r} cannot name a tool. Pass name= with 1 to 64 of A-Z, a-z, 0-9, _ and -.")
+        if unknown := sorted(terms.keys() - _OPTIONS):
+            raise ToolError(f"{name}: @tool has no option {unknown[0]}. It has: {', '.join(sorted(_OPTIONS))}.")
+        stated = {term: value for term, value in terms.items() if value is not None}
+        self._reach, self._contract = _checked_reach(name, stated), _checked_contract(name, stated)
+        self.name, self.function, self.signature = name, function, self._signature_of(function)
         self.__doc__ = self.description = description
-        self.signature = Signature(function)
         self.lookup_signature: Signature | None = None
         self.undo_signature: Signature | None = None
         self.revoke_signature: Signature | None = None
-        self._contract, self._reach = contract, reach
-        if self.signature.takes_any:
-            raise ToolError(f"{name}: a model cannot be told what **keywords takes. Name each parameter.")
-        if REPEAT_ARGUMENT in self.signature.parameters:
-            raise ToolError(f"{name}: the parameter name {REPEAT_ARGUMENT} is reserved. Rename it.")
-        self._arguments, self._schema = shape_of(name, function, tuple(self.signature.parameters.values()))
+        self._schema: dict[str, Any] = {"type": "object", "properties": {}}
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         return self.function(*args, **kwargs)
@@ -136,17 +145,17 @@ class Tool(Generic[P, R]):
 
     def lookup(self, function: F) -> F:
         """Register the function that lists every receipt visible for `call.key`, and raises if it cannot tell."""
-        self.lookup_signature = self._companion(function, "lookup", set(self.signature.parameters))
+        self.lookup_signature = self.companion(function, "lookup")
         return function
 
     def undo(self, function: F) -> F:
         """Register the function that takes a `receipt` and compensates for it."""
-        self.undo_signature = self._companion(function, "undo", {"receipt", *self.signature.parameters})
+        self.undo_signature = self.companion(function, "undo")
         return function
 
     def revoke(self, function: F) -> F:
         """Register the function that withdraws this tool's access at the receiving service. Only a person runs it."""
-        self.revoke_signature = self._companion(function, "revoke", set())
+        self.revoke_signature = self.companion(function, "revoke")
         return function
 
     def declare(self, **terms: str | bool) -> Self:
@@ -156,13 +165,16 @@ class Tool(Generic[P, R]):
         self._reach = _checked_reach(self.name, msgspec.structs.asdict(self._reach) | terms)
         return self
 
-    def _companion(self, function: Callable[..., Any], role: str, offered: set[str]) -> Signature:
+    def companion(self, function: Callable[..., Any], role: str, kind: type[Signature] = _NamedSignature) -> Signature:
+        """The signature of a lookup, an undo or a revoke, once it is known to fit this tool."""
         if self._contract.effect != "external" and role != "revoke":
             raise ToolError(
                 f"{self.name}: only an external tool has a {role}, and its effect is {self._contract.effect!r}"
             )
-        signature = Signature(function)
-        if unknown := signature.required() - offered:
+        signature, own = kind(function), self.signature.parameters
+        offered = {"lookup": {*own}, "undo": {"receipt", *own}, "revoke": set()}[role]
+        required = {name for name, each in signature.parameters.items() if each.default is each.empty}
+        if (unknown := required - offered) and not self.signature.takes_any:
             raise ToolError(f"{self.name}: its {role} asks for {sorted(unknown)}, but can only get {sorted(offered)}")
         return signature
 
@@ -193,6 +205,44 @@ class Tool(Generic[P, R]):
 
     def validate(self, arguments: object) -> tuple[dict[str, Any], bytes]:
         """The arguments as the function wants them, and a form that is equal for calls that mean the same."""
+        if not isinstance(arguments, dict):
+            raise InvalidArguments("they must be a JSON object")
+        return arguments, canonical_json(arguments)
+
+    def defaults(self, stated: dict[str, Any], received: dict[str, Any]) -> list[Default]:
+        """What the function gets beyond the arguments that were stated. It fills them in itself, as its schema says."""
+        properties = self._schema["properties"].items()
+        defaults = {name: each["default"] for name, each in properties if isinstance(each, dict) and "default" in each}
+        return [found for name, value in defaults.items() if name not in stated for found in recordable([name], value)]
+
+    def restated(self, stated: dict[str, Any], defaults: list[Default]) -> tuple[dict[str, Any], list[str]]:
+        """Arguments that give what these did under earlier defaults, and the parameters that have gone since."""
+        return restated(stated, defaults, self.defaults(stated, self.validate(stated)[0]))
+
+    def in_effect(self, received: dict[str, Any]) -> bytes:
+        """A form that is equal for calls from which the function gets the same."""
+        return canonical_json({path[0]: value for path, value in self.defaults(received, received)} | received)
+
+    @cached_property
+    def shape(self) -> str:
+        """A digest of its parameters and their defaults."""
+        return hashlib.sha256(canonical_json(self._schema)).hexdigest()[:8]
+
+
+class _TypedTool(Tool[P, R]):
+    """What `@tool` makes: the function's annotations give the schema, and turn JSON into the values that it wants."""
+
+    _signature_of = _NamedSignature
+
+    def __init__(self, name: str, function: Callable[P, R], description: str, terms: dict[str, Any]) -> None:
+        super().__init__(name, function, description, terms)
+        if self.signature.takes_any:
+            raise ToolError(f"{name}: a model cannot be told what **keywords takes. Name each parameter.")
+        if REPEAT_ARGUMENT in self.signature.parameters:
+            raise ToolError(f"{name}: the parameter name {REPEAT_ARGUMENT} is reserved. Rename it.")
+        self._arguments, self._schema = shape_of(name, function, tuple(self.signature.parameters.values()))
+
+    def validate(self, arguments: object) -> tuple[dict[str, Any], bytes]:
         try:
             parsed = converted(arguments, self._arguments)
         except msgspec.ValidationError as error:
@@ -209,18 +259,8 @@ class Tool(Generic[P, R]):
             found += left_out(stated[name], value, [name]) if name in stated else recordable([name], value)
         return found
 
-    def restated(self, stated: dict[str, Any], defaults: list[Default]) -> tuple[dict[str, Any], list[str]]:
-        """Arguments that give what these did under earlier defaults, and the parameters that have gone since."""
-        return restated(stated, defaults, self.defaults(stated, self.validate(stated)[0]))
-
     def in_effect(self, received: dict[str, Any]) -> bytes:
-        """A form that is equal for calls from which the function gets the same."""
         return canonical_json(received)
-
-    @cached_property
-    def shape(self) -> str:
-        """A digest of its parameters and their defaults."""
-        return hashlib.sha256(canonical_json(self._schema)).hexdigest()[:8]
 
 
 def _checked_reach(name: str, terms: dict[str, Any]) -> Reach:
@@ -250,6 +290,7 @@ def _checked_contract(name: str, terms: dict[str, Any]) -> Contract:
 
 
 _RECOVERY_TERMS = frozenset({"effect", "key_ttl", "settle_within", "max_pause", "on_unknown"})
+_OPTIONS = {*Contract.__struct_fields__, *Reach.__struct_fields__} - {"lookup", "undo", "declared", "revoke"}
 
 
 @overload
@@ -292,14 +333,6 @@ def tool(
         if not callable(target):
             raise ToolError(f"@tool takes its options by name, as in @tool(effect={target!r})")
         tool_name = name or getattr(target, "__name__", f"a {type(target).__name__}")
-        if not TOOL_NAME.fullmatch(tool_name):
-            raise ToolError(f"{tool_name!r} cannot name a tool. Pass name= with 1 to 64 of A-Z, a-z, 0-9, _ and -.")
-        options = {*Contract.__struct_fields__, *Reach.__struct_fields__} - {"lookup", "undo", "declared", "revoke"}
-        if unknown := sorted(terms.keys() - options):
-            raise ToolError(f"{tool_name}: @tool has no option {unknown[0]}. It has: {', '.join(sorted(options))}.")
-        stated = {term: value for term, value in terms.items() if value is not None}
-        reach = _checked_reach(tool_name, stated)
-        contract = _checked_contract(tool_name, stated)
-        return Tool(target, tool_name, description or inspect.getdoc(target) or "", contract, reach)
+        return _TypedTool(tool_name, target, description or inspect.getdoc(target) or "", terms)
 
     return decorate if function is None else decorate(function)
