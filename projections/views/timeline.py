@@ -1,5 +1,7 @@
 """Each event in a line of plain words."""
 
+from collections.abc import Sequence
+
 from deadreckon.projections.decide import circles
 from deadreckon.projections.state import losses, memory
 from deadreckon.projections.state.task import Task
@@ -21,20 +23,52 @@ def describe(task: Task, event: Event) -> str:
 
 def _sentence(task: Task, event: Event) -> str:
     body, actor = event.body, event.envelope.actor
+    if body is None:
+        return "from a later release"
     if isinstance(body, ev.OperationEvent) and body.op in task.ledger.operations:
         op = task.ledger.operations[body.op]
         return f"{op.id} {op.title}  {_operation(body, op.args, actor)}"
+    return _request(body, event) or _program(body) or _model(body) or _life(body) or _files(body, event)
+
+
+def _noted(words: str, note: str | None) -> str:
+    return f"{words}: {note}" if note else words
+
+
+def _first(paths: Sequence[str]) -> str:
+    return ", ".join(paths[:5]) + (", …" if paths[5:] else "")
+
+
+def _request(body: ev.Body, event: Event) -> str:
+    actor = event.envelope.actor
     match body:
         case ev.TaskSubmitted(origin=ev.Origin() as origin):
             return f"{actor} forked {origin.task} at event {origin.at}: {brief(body.prompt)}"
-        case ev.HistoryInherited():
-            return (
-                counted(len(body.operations), "operation")
-                if body.operations
-                else f"{counted(len(body.memory), 'entry', 'entries')} of memory"
-            )
-        case ev.TaskForked():
-            return f"with its parent's ledger as of event {body.parent_n}" + (f": {body.note}" if body.note else "")
+        case ev.TaskSubmitted(prompt=text) | ev.MessageSent(text=text):
+            return f"{actor}: {brief(text)}"
+        case ev.ChangeAccepted():
+            return _noted(f"by {actor}", body.note)
+        case ev.TaskRewound():
+            return _noted(f"{actor} took memory and files back to event {body.to}", body.note)
+        case ev.TaskResumed():
+            return f"by {actor}" + (f", who chose to {body.files} the files" if body.files else "")
+        case ev.StopRequested():
+            return f"{actor} stopped {body.job or ('everything' if body.scope == 'all' else 'the exchange')}"
+        case ev.SnapshotPinned():
+            return f"{actor} {'pinned' if body.pinned else 'unpinned'} the snapshot of event {body.at}"
+        case ev.TaskErased():
+            return f"{actor} erased {counted(event.envelope.n - 1, 'event')}: {body.note}"
+        case ev.RevokeRequested():
+            return f"{actor} asked to withdraw the access of {body.tool}, as {body.op}"
+        case ev.UndoRequested():
+            return f"{actor} asked to undo {body.undoes}, as {body.op}"
+        case ev.ChainRepaired() | ev.HoldReleased():
+            return f"{actor}: {body.note}"
+    return ""
+
+
+def _program(body: ev.Body) -> str:
+    match body:
         case ev.CallIntended():
             return f"{body.op} {body.tool}, named {brief(Payload(body.name))}"
         case ev.StepRecorded():
@@ -43,75 +77,15 @@ def _sentence(task: Task, event: Event) -> str:
             return brief(Payload(body.name))
         case ev.StepFailed():
             return f"{brief(Payload(body.name), 60)}: {brief(Payload(body.reason))}"
-        case ev.PathLeft():
-            return body.reason
         case ev.PathClosed():
             return "the block ended, and " + ("left the task open" if body.left_open else "a call is still to be made")
-        case ev.ClockStepped():
-            return "the time of day was changed"
-        case ev.LooseningWithheld():
-            return f"{body.of}: {'; '.join(body.details[:5]) or 'no longer looser'}"
-        case ev.ChangeAccepted():
-            return f"by {actor}" + (f": {body.note}" if body.note else "")
         case ev.ProgramFinished():
             return brief(body.answer)
-        case ev.TaskRewound():
-            return f"{actor} took memory and files back to event {body.to}" + (f": {body.note}" if body.note else "")
-        case ev.TaskSubmitted():
-            return f"{actor}: {brief(body.prompt)}"
-        case ev.MessageSent():
-            return f"{actor}: {brief(body.text)}"
-        case ev.TaskResumed():
-            return f"by {actor}" + (f", who chose to {body.files} the files" if body.files else "")
-        case ev.StopRequested():
-            return f"{actor} stopped {body.job or ('everything' if body.scope == 'all' else 'the exchange')}"
-        case ev.ShadowCompared():
-            verdict = (
-                f"the snapshot failed: {body.error}" if body.error else f"the snapshot lacks {body.lost_by_snapshot}"
-            )
-            return f"{verdict}; Git lost {counted(body.lost_by_git, 'file')}: {', '.join(body.lost_by_git_paths[:5])}"
-        case ev.SnapshotPinned():
-            return f"{actor} {'pinned' if body.pinned else 'unpinned'} the snapshot of event {body.at}"
-        case ev.CleanupStarted():
-            return f"{len(body.expired)} snapshots expire, and {len(body.packs) + len(body.blobs)} objects are to go"
-        case ev.CleanupFinished():
-            return "; ".join((f"freed {body.freed_bytes} bytes", *body.damage))
-        case ev.PhasesRecorded():
-            return ", ".join(f"{each.phase} {each.failure or 'ok'}" for each in body.phases)
-        case ev.TaskFailed() | ev.TaskStalled() | ev.CheckpointFailed() | ev.WorkspaceQuestioned():
-            return body.reason
-        case ev.ExchangeClosed():
-            return body.status
-        case ev.TaskHeld() if body.reached is not None:
-            return losses.reason(body)
-        case ev.TaskHeld():
-            return f"restored from a backup of {body.since:%Y-%m-%d %H:%M:%S} UTC"
-        case ev.TaskErased():
-            return f"{actor} erased {counted(event.envelope.n - 1, 'event')}: {body.note}"
-        case ev.RevokeRequested():
-            return f"{actor} asked to withdraw the access of {body.tool}, as {body.op}"
-        case ev.ChainRepaired() | ev.HoldReleased():
-            return f"{actor}: {body.note}"
-        case ev.LeaseAcquired():
-            return f"lease {body.epoch}, worker {body.worker}"
-        case ev.LeaseReleased() | ev.LeaseRegained():
-            return f"lease {body.epoch}"
-        case ev.LeaseExpired():
-            return f"lease {body.epoch}: {body.reason}"
-        case ev.WorkerEnded():
-            return f"worker {body.worker} and what it started are dead"
-        case ev.WorkspaceSaved():
-            return f"the replaced files are saved: deadreckon restore {task.id} --at {event.envelope.n} --to DIR"
-        case ev.WorkspaceRecovered():
-            changed = f": {', '.join(body.changed[:5])}{', …' if body.changed[5:] else ''}" if body.changed else ""
-            missing = f"; not brought back: {', '.join(body.left_out[:5])}" if body.left_out else ""
-            missing += ", …" if body.left_out[5:] else ""
-            entries = counted(body.snapshot.entries, "entry", "entries")
-            return f"{body.action.replace('_', ' ')} {body.path} ({entries}){changed}{missing}"
-        case ev.ToolsLoaded():
-            return ", ".join(body.contracts)
-        case ev.RecoveryFinished():
-            return f"in {body.seconds:.2f} s"
+    return ""
+
+
+def _model(body: ev.Body) -> str:
+    match body:
         case ev.ModelReplied():
             calls = ", ".join(f"{intent.op} {intent.tool}" for intent in body.intents)
             return f"turn {body.turn}{' was cut off' if body.cut_short else ''}: {calls or brief(body.text)}"
@@ -123,14 +97,67 @@ def _sentence(task: Task, event: Event) -> str:
             return circles.describe(body)
         case ev.MemoryCompacted():
             return f"earlier turns were summarized ({body.cause})"
-        case ev.UndoRequested():
-            return f"{actor} asked to undo {body.undoes}, as {body.op}"
+        case ev.ExchangeClosed():
+            return body.status
+        case ev.HistoryInherited() if body.operations:
+            return counted(len(body.operations), "operation")
+        case ev.HistoryInherited():
+            return f"{counted(len(body.memory), 'entry', 'entries')} of memory"
+        case ev.ToolsLoaded():
+            return ", ".join(body.contracts)
         case ev.JobStarted():
             return f"{body.job}: {brief(Payload(body.command))}"
         case ev.JobEnded():
             return f"{body.job} {memory.job_ending(body)}"
-        case None:
-            return "from a later release"
+    return ""
+
+
+def _life(body: ev.Body) -> str:
+    match body:
+        case ev.TaskForked():
+            return _noted(f"with its parent's ledger as of event {body.parent_n}", body.note)
+        case ev.ClockStepped():
+            return "the time of day was changed"
+        case ev.LooseningWithheld():
+            return f"{body.of}: {'; '.join(body.details[:5]) or 'no longer looser'}"
+        case ev.TaskFailed() | ev.TaskStalled() | ev.PathLeft() | ev.CheckpointFailed() | ev.WorkspaceQuestioned():
+            return body.reason
+        case ev.TaskHeld() if body.reached is not None:
+            return losses.reason(body)
+        case ev.TaskHeld():
+            return f"restored from a backup of {body.since:%Y-%m-%d %H:%M:%S} UTC"
+        case ev.LeaseAcquired():
+            return f"lease {body.epoch}, worker {body.worker}"
+        case ev.LeaseReleased() | ev.LeaseRegained():
+            return f"lease {body.epoch}"
+        case ev.LeaseExpired():
+            return f"lease {body.epoch}: {body.reason}"
+        case ev.WorkerEnded():
+            return f"worker {body.worker} and what it started are dead"
+        case ev.PhasesRecorded():
+            return ", ".join(f"{each.phase} {each.failure or 'ok'}" for each in body.phases)
+        case ev.RecoveryFinished():
+            return f"in {body.seconds:.2f} s"
+    return ""
+
+
+def _files(body: ev.Body, event: Event) -> str:
+    match body:
+        case ev.ShadowCompared():
+            verdict = f"failed: {body.error}" if body.error else f"lacks {body.lost_by_snapshot}"
+            lost = f"{counted(body.lost_by_git, 'file')}: {', '.join(body.lost_by_git_paths[:5])}"
+            return f"the snapshot {verdict}; Git lost {lost}"
+        case ev.CleanupStarted():
+            return f"{len(body.expired)} snapshots expire, and {len(body.packs) + len(body.blobs)} objects are to go"
+        case ev.CleanupFinished():
+            return "; ".join((f"freed {body.freed_bytes} bytes", *body.damage))
+        case ev.WorkspaceSaved():
+            at = f"{event.envelope.task} --at {event.envelope.n}"
+            return f"the replaced files are saved: deadreckon restore {at} --to DIR"
+        case ev.WorkspaceRecovered():
+            entries = counted(body.snapshot.entries, "entry", "entries")
+            missing = f"; not brought back: {_first(body.left_out)}" if body.left_out else ""
+            return _noted(f"{body.action.replace('_', ' ')} {body.path} ({entries})", _first(body.changed)) + missing
     return ""
 
 
@@ -155,5 +182,5 @@ def _operation(body: ev.OperationEvent, args: Payload, actor: str) -> str:
         case ev.UndoneByHand():
             return f"says {actor}: {body.note}"
         case ev.ApprovalGranted() | ev.ApprovalDenied():
-            return f"by {actor}" + (f": {body.note}" if body.note else "")
+            return _noted(f"by {actor}", body.note)
     return "stays unknown, and the task goes on"

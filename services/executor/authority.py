@@ -76,10 +76,11 @@ async def _withhold(lease: Lease, of: Literal["policy", "contracts"], stated: ob
         )
 
 
-def _notes(lease: Lease, config: Path | None) -> list[Path]:
+def _notes(lease: Lease, config: Path | None, also: Path | None = None) -> list[Path]:
     """For each folder whose settings the task may use: it names the last task that loosened a policy there."""
     home, source = lease.context.home, lease.state.setup.source
-    folders = [lease.folder, config and config.parent, Path(source) if source and os.path.isabs(source) else None]
+    origin = Path(source) if source and os.path.isabs(source) else None
+    folders = dict.fromkeys([lease.folder, config and config.parent, origin, also])
     return [home.path / "loosened" / home.folder_key(folder) for folder in folders if folder]
 
 
@@ -87,10 +88,10 @@ async def _policy_left_behind(lease: Lease, config: Path | None) -> Policy | Non
     """So that a new task does not begin with what an earlier one loosened."""
     if lease.state.ledger.operations:
         return None
-    notes = _notes(lease, config)
-    with suppress(OSError):  # the settings file of the current directory may have been deleted
-        notes += [] if lease.in_pool else _notes(lease, Path.cwd() / settings.FILE_NAME)
-    for note in filter(Path.is_file, notes):
+    here = None
+    with suppress(OSError):  # the current directory may have been deleted
+        here = None if lease.in_pool else Path.cwd()
+    for note in filter(Path.is_file, _notes(lease, config, here)):
         async with lease.context.log.open(note.read_text(), must_exist=False) as earlier:
             if "policy" in earlier.state.authority.withheld:
                 return earlier.state.authority.policy

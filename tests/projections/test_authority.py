@@ -156,7 +156,7 @@ async def test_a_resume_over_nats_changes_only_what_it_states(bench):
 
     await bench.command("resume", setup=Setup("script:other"), changes={"strict": False})
 
-    setup = (await bench.until(lambda task: task.n == 2)).setup
+    setup = (await bench.until(lambda task: task.chain.n == 2)).setup
     assert (setup.model, setup.max_turns, setup.sandbox, setup.strict) == ("script:other", 3, Sandbox(), False)
 
 

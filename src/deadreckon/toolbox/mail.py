@@ -24,6 +24,25 @@ def _refusal(code: int, text: bytes | str) -> Rejected:
     return Rejected(f"the mail server refused it: {code} {words}", retry_after=0 if 400 <= code < 500 else None)
 
 
+def _compose(
+    call: Call, sender: str, allow_recipients: Sequence[str], to: list[str], subject: str, body: str
+) -> EmailMessage:
+    message = EmailMessage(SMTP.clone(cte_type="7bit"))
+    try:
+        addresses = [Address(addr_spec=recipient) for recipient in to]
+        message["From"], message["To"], message["Subject"] = sender, addresses, subject
+    except (ValueError, LookupError, MessageError) as error:
+        raise Rejected(f"a recipient or the subject is not valid: {error}") from error
+    allowed = [any(fnmatchcase(r.lower(), pattern.lower()) for pattern in allow_recipients) for r in to]
+    if not to or not all(allowed) or [address.addr_spec for address in addresses] != to or not "".join(to).isascii():
+        raise Rejected(f"name one or more plain addresses that match: {', '.join(allow_recipients)}")
+    message["Date"] = formatdate()
+    message["Message-ID"] = f"<{call.key}@{parseaddr(sender)[1].rpartition('@')[2]}>"
+    message[_KEY_HEADER] = call.key  # for a person to search by; Amazon SES replaces the Message-ID
+    message.set_content(body)
+    return message
+
+
 def send_mail(
     host: str,
     sender: str,
@@ -39,27 +58,6 @@ def send_mail(
     if isinstance(allow_recipients, str) or security not in ("starttls", "tls", "none"):
         raise ToolError(f'{name}: allow_recipients must be a list, and security "starttls", "tls" or "none"')
     sender_address = parseaddr(sender)[1]
-
-    def compose(call: Call, to: list[str], subject: str, body: str) -> EmailMessage:
-        message = EmailMessage(SMTP.clone(cte_type="7bit"))
-        try:
-            addresses = [Address(addr_spec=recipient) for recipient in to]
-            message["From"], message["To"], message["Subject"] = sender, addresses, subject
-        except (ValueError, LookupError, MessageError) as error:
-            raise Rejected(f"a recipient or the subject is not valid: {error}") from error
-        allowed = [any(fnmatchcase(r.lower(), pattern.lower()) for pattern in allow_recipients) for r in to]
-        if (
-            not to
-            or not all(allowed)
-            or [address.addr_spec for address in addresses] != to
-            or not "".join(to).isascii()
-        ):
-            raise Rejected(f"name one or more plain addresses that match: {', '.join(allow_recipients)}")
-        message["Date"] = formatdate()
-        message["Message-ID"] = f"<{call.key}@{sender_address.rpartition('@')[2]}>"
-        message[_KEY_HEADER] = call.key  # for a person to search by; Amazon SES replaces the Message-ID
-        message.set_content(body)
-        return message
 
     def connect() -> smtplib.SMTP:
         if security == "tls":
@@ -79,7 +77,7 @@ def send_mail(
 
     @tool(effect="external", approval=approval, name=name, description="Send a plain-text mail. It cannot be undone.")
     def send(call: Call, to: list[str], subject: str, body: str) -> dict[str, str]:
-        message, sending = compose(call, to, subject, body), False
+        message, sending = _compose(call, sender, allow_recipients, to, subject, body), False
         try:
             with closing(connect()) as server:
                 greet(server, to)

@@ -11,7 +11,9 @@ _TIMEOUT_SECONDS = 120
 _LARGEST_PUT_BYTES = 5 * 1024**3
 
 
-def _source(call: Call, path: str) -> Path:
+def _source(call: Call, path: str, to: str) -> Path:
+    if any(part in ("", ".", "..") for part in to.split("/")):
+        raise Rejected("`to` must be a plain name, such as reports/today.csv")
     root = call.workspace.resolve() if call.workspace else None
     source = (root / path).resolve() if root and "\0" not in path else None
     if root is None or source is None or not source.is_relative_to(root) or not source.is_file():
@@ -23,6 +25,10 @@ def _source(call: Call, path: str) -> Path:
 
 def _is_ours(found: dict[str, Any], key: str | None) -> bool:
     return bool({field.lower(): value for field, value in found["Metadata"].items()}.get(_METADATA, "") == key)
+
+
+def _verdict(status: int, reason: str) -> Exception:
+    return Rejected(reason, retry_after=0 if status == 429 else None) if is_refusal(status) else Uncertain(reason)
 
 
 def s3_put(
@@ -59,10 +65,8 @@ def s3_put(
 
     @tool(effect="external", key_ttl=key_ttl, timeout=3600, approval=approval, name=name, description=description)
     def put(call: Call, path: str, to: str) -> dict[str, str]:
-        if any(part in ("", ".", "..") for part in to.split("/")):
-            raise Rejected("`to` must be a plain name, such as reports/today.csv")
         try:
-            with open(_source(call, path), "rb") as body:
+            with open(_source(call, path, to), "rb") as body:
                 metadata = {_METADATA: call.key}
                 done = client.put_object(Bucket=bucket, Key=prefix + to, Body=body, IfNoneMatch="*", Metadata=metadata)
         except (exceptions.EndpointConnectionError, exceptions.ConnectTimeoutError) as error:
@@ -70,15 +74,12 @@ def s3_put(
         except (exceptions.NoCredentialsError, exceptions.ParamValidationError) as error:
             raise Rejected(str(error)) from error
         except exceptions.ClientError as error:
-            if status_of(error) == 412:  # the object in the way may be our own first attempt
-                if (found := head(to)) is None:
-                    raise Uncertain(f"{prefix + to} was in the way, and cannot be seen now") from error
-                if _is_ours(found, call.key):
-                    return receipt(to, found)
+            if status_of(error) != 412:
+                raise _verdict(status_of(error), str(error)) from error
+            if (done := head(to)) is None:
+                raise Uncertain(f"{prefix + to} was in the way, and cannot be seen now") from error
+            if not _is_ours(done, call.key):  # the object in the way may be our own first attempt
                 raise Rejected(f"{prefix + to} exists already. Choose another name.") from error
-            if is_refusal(status_of(error)):
-                raise Rejected(str(error), retry_after=0 if status_of(error) == 429 else None) from error
-            raise Uncertain(str(error)) from error
         return receipt(to, done)
 
     @put.lookup
