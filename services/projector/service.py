@@ -1,6 +1,5 @@
 """Follows the stream into the projection, and answers queries over it."""
 
-import gc
 import logging
 from collections import OrderedDict
 from collections.abc import AsyncIterator
@@ -11,10 +10,11 @@ from anyio.abc import TaskStatus
 
 from deadreckon.bus.ports import Message, Stored
 from deadreckon.bus.service import Endpoint, Metric, Service
+from deadreckon.concurrency import collector
 from deadreckon.concurrency.groups import task_group
 from deadreckon.host import traces
 from deadreckon.log import catalog
-from deadreckon.log.saved_folds import SavedFolds, without_collector
+from deadreckon.log.saved_folds import SavedFolds
 from deadreckon.projections.state import chain
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import listing, tables
@@ -153,7 +153,7 @@ class Projector(Service):
             self._entries = None
             raise
         finally:
-            gc.unfreeze()
+            collector.freeze(False)
         segments.publish()
         if events or renewed or not self._catalog.exists():
             listed = catalog.Catalog(segments.manifest.seq, segments.manifest.digest, [*(self._entries or {}).values()])
@@ -234,13 +234,13 @@ class Projector(Service):
 
 def _fold_into_rows(states: dict[str, Task], messages: list[Stored]) -> tables.Batch:
     batch = tables.Batch()
-    with without_collector():
+    with collector.paused():
         for stored in messages:
             if (task := states.get(stored.task)) and (event := chain.accept(task, stored.seq, stored.data)):
                 batch.add(task, event)
         batch.finish(states)
         if len(messages) >= _EVENTS_PER_COMMIT:
-            gc.freeze()  # until we have caught up
+            collector.freeze(True)  # until we have caught up
     return batch
 
 

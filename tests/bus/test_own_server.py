@@ -73,8 +73,9 @@ def deployment(rig):
 
 
 def test_a_task_runs_with_a_creds_file_and_a_client_certificate(rig, service, deployment):
-    task = rig.cli(*rig.task([use("keyed", text="pay"), DONE], workspace=False)).json
-    assert (ledger(task), service.texts()) == ([("keyed", "confirmed", 1)], ["pay"])
+    done = rig.cli(*rig.task([use("keyed", text="pay"), DONE], workspace=False))
+    assert (ledger(done.json), service.texts()) == ([("keyed", "confirmed", 1)], ["pay"])
+    assert "eof_received" not in done.err
 
     stranger = write_creds(rig.root / "stranger.creds", new_seed("account"))
     assert stranger in rig.cli("list", env={"DEADRECKON_NATS_CREDENTIALS": stranger}, status=1).err

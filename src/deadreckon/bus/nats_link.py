@@ -20,8 +20,6 @@ from nats.protocol.command import hpub_cmd, pub_cmd
 from deadreckon.bus.ports import Message
 
 logger = logging.getLogger(__name__)
-# nats-py starts TLS in a way that draws this warning at every close.
-logging.getLogger("asyncio").addFilter(lambda record: "from eof_received()" not in str(record.msg))
 
 FAILURES = nats.errors.Error, OSError
 """What a link raises when it is down."""
@@ -68,6 +66,9 @@ class Link(Client):
 
         callbacks: dict[str, Any] = {"error_cb": on_error, "closed_cb": on_closed, "disconnected_cb": on_closed}
         await self.connect([url], **(_OPTIONS | callbacks | dict(options)))
+        # nats-py starts TLS without telling asyncio's reader, which would then log a warning at every close.
+        if (writer := getattr(self._transport, "_io_writer", None)) and writer.get_extra_info("ssl_object"):
+            writer._protocol._over_ssl = True
 
     async def listen(self, subject: str, queue: str, receiver: Receiver) -> Subscription:
         """The receiver is called as each message is read, and must neither wait nor raise."""

@@ -1,7 +1,6 @@
 """The event loop that our services run on."""
 
 import asyncio
-import gc
 import os
 from collections.abc import Awaitable, Callable
 from typing import TypeVar, TypeVarTuple
@@ -9,11 +8,12 @@ from typing import TypeVar, TypeVarTuple
 import anyio
 import uvloop
 
+from deadreckon.concurrency import collector
+
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
 
 _STDERR = 2
-_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
@@ -26,7 +26,5 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
 
 def run(main: Callable[[*Arguments], Awaitable[T]], *arguments: *Arguments) -> T:
     """For a process that is ours."""
-    # What the imports made stays for good, and a turn leaves hardly any cycles to collect.
-    gc.freeze()
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    collector.take_over()
     return anyio.run(main, *arguments, backend_options={"loop_factory": new_event_loop})

@@ -3,18 +3,17 @@
 LOG-IS-TRUTH: whoever loads one checks that the stream has the very event that it ends with, and as many before it.
 """
 
-import gc
 import io
 import os
 import pickle
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 
 from msgspec import Struct
 
+from deadreckon.concurrency import collector
 from deadreckon.host.home import Home
 from deadreckon.projections.state.task import Task
 from deadreckon.storage import cache_files, files
@@ -33,18 +32,6 @@ class _Unpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"{module}.{name} is no part of a task")
 
 
-@contextmanager
-def without_collector() -> Iterator[None]:
-    """For making many objects that all live on. Looking through them again and again takes longer than that."""
-    if was_on := gc.isenabled():
-        gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
-
-
 class SavedFolds:
     def __init__(self, home: Home) -> None:
         self._home = home
@@ -55,14 +42,14 @@ class SavedFolds:
     def load(self, task_id: str) -> Task | None:
         if (body := cache_files.read(self._home.saved_fold(task_id))) is None:
             return None
-        with suppress(Exception), without_collector():
+        with suppress(Exception), collector.paused():
             task = _Unpickler(io.BytesIO(body)).load()
             return task if isinstance(task, Task) and task.id == task_id else None
         return None
 
     def save(self, task: Task) -> None:
         """Only the projector does, since it alone sees each erasure after its own last write."""
-        with without_collector():
+        with collector.paused():
             body = pickle.dumps(task, pickle.HIGHEST_PROTOCOL)
         path = self._home.saved_fold(task.id)
         files.make_folder(path.parent)

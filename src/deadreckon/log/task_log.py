@@ -13,13 +13,14 @@ import anyio
 import msgspec
 
 from deadreckon.bus.ports import Bus, Conflict, LogRefused, Machine, Stored, Stream
+from deadreckon.concurrency import collector
 from deadreckon.concurrency.backoff import Backoff
 from deadreckon.concurrency.groups import background_tasks
 from deadreckon.concurrency.waiting import Latch
 from deadreckon.errors import Damaged, NotFound, Refused, Unavailable, UsageError
 from deadreckon.log.marks import Mark, mark_of
 from deadreckon.log.masking import Mask
-from deadreckon.log.saved_folds import SavedFolds, without_collector
+from deadreckon.log.saved_folds import SavedFolds
 from deadreckon.log.witness import Witness
 from deadreckon.projections.state import chain, clocks
 from deadreckon.projections.state.objections import objection
@@ -354,7 +355,7 @@ class TaskLog:
         self._replay_seconds += anyio.current_time() - started
 
     def _fold_all(self, messages: list[Stored]) -> None:
-        with without_collector():
+        with collector.paused():
             for stored in messages:
                 self._fold(stored.seq, stored.data)
 
