@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 from langchain_core.messages import BaseMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph._internal._config import ensure_config
-from langgraph._internal._constants import CONFIG_KEY_TASK_ID, INTERRUPT
+from langgraph._internal._constants import CONFIG_KEY_TASK_ID
 from langgraph._internal._serde import build_serde_allowlist
 from langgraph.channels import UntrackedValue
 from langgraph.graph.state import CompiledStateGraph
@@ -22,6 +22,7 @@ from deadreckon.client.program.task import BlockingTask, Task
 from deadreckon.errors import Refused, UsageError
 
 NAME = "invocation"
+INTERRUPT = "__interrupt__"
 
 Graph = TypeVar("Graph", bound=CompiledStateGraph[Any, Any, Any, Any])
 

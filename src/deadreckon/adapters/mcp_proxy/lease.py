@@ -16,10 +16,6 @@ _POLL_SECONDS = 0.05
 _log = logging.getLogger(__name__)
 
 
-class _Unfinished(BaseException):
-    """Leaves the task neither finished nor failed: a proxy cannot know either, and a finished task ignores a stop."""
-
-
 class _Tenure:
     def __init__(self, task: Task) -> None:
         self.task, self.users, self.used_at = task, 0, anyio.current_time()
@@ -49,17 +45,18 @@ class SharedTask:
         tenure = None
         try:
             async with self.client.task(self.id, description=self._description, on_demand=True) as task:
+                task.leave_open()  # a proxy cannot know that the agent is done, and a finished task ignores a stop
                 task_status.started(tenure := _Tenure(task))
                 try:
                     await tenure.last()
-                except DeadreckonError as error:
+                except DeadreckonError as error:  # out of the block, it would fail the task
                     _log.warning("%s", error)
                 tenure.over = True
-                raise _Unfinished
-        except _Unfinished:
-            pass
         except (DeadreckonError, NeedsDecision) as error:
-            task_status.started(error)
+            if tenure is None:
+                task_status.started(error)
+            else:
+                _log.warning("%s", error)
         finally:
             if tenure is not None:
                 tenure.left.set()

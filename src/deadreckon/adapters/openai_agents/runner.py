@@ -11,9 +11,8 @@ from weakref import ref
 
 import agents
 import msgspec
-from agents import Agent, Handoff, RunResult, RunResultStreaming, RunState
+from agents import Agent, Handoff, RunConfig, RunResult, RunResultStreaming, RunState
 from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_runner
-from agents.run_internal.model_provider_lifecycle import _normalize_run_config_for_runner
 from agents.sandbox import SandboxAgent
 
 from deadreckon.adapters.ledgered import Contracts, ledger_name
@@ -121,8 +120,9 @@ def _prepared(
             "Pass session=TaskSession(task)."
         )
     survey.match_graph(parent.matching, agent)
-    config, owned = _normalize_run_config_for_runner(options.get("run_config"))
-    provider = RecordedProvider(config.model_provider, owned=owned)
+    given = options.get("run_config") or {}
+    config = RunConfig(**given) if isinstance(given, dict) else given
+    provider = RecordedProvider(config.model_provider, owned=isinstance(given, dict) and "model_provider" not in given)
     config = replace(config, model=recorded(config.model), model_provider=provider)
     scope = parent.child(parent.numbered(ledger_name(agent.name)))
     items = agents.ItemHelpers.input_to_new_input_list(input)

@@ -8,7 +8,7 @@ from agents import Agent, FunctionTool, Handoff
 from agents._run_state_agent_identity import _iter_agent_graph
 
 from deadreckon.adapters.matching import HAS_ITS_OWN, Matching
-from deadreckon.adapters.openai_agents.tools import Ours
+from deadreckon.adapters.openai_agents.tools import Ours, is_agent
 from deadreckon.errors import UsageError
 
 
@@ -16,7 +16,7 @@ def match_tools(matching: Matching, tools: Iterable[agents.Tool]) -> None:
     for tool in tools:
         if not isinstance(tool, FunctionTool):
             matching.cannot_bind(tool.name, "does not run on the ledger. Offer it as a function tool")
-        elif tool._is_agent_tool:
+        elif is_agent(tool):
             matching.cannot_bind(tool.qualified_name, "is an agent. Give contracts to that agent's own tools")
         elif isinstance(tool.on_invoke_tool, Ours):
             matching.cannot_bind(tool.qualified_name, HAS_ITS_OWN)

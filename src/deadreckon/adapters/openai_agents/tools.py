@@ -9,7 +9,6 @@ from typing import Any
 import agents
 from agents import FunctionTool, ModelBehaviorError
 from agents import tool as sdk
-from agents.mcp._compat import result_is_error
 from agents.tool_context import ToolContext
 
 from deadreckon.adapters import ledgered
@@ -46,6 +45,11 @@ def as_function_tool(tool: Tool[..., Any]) -> FunctionTool:
     return FunctionTool(tool.name, definition.description, definition.parameters, Ours(tool), strict_json_schema=False)
 
 
+def is_agent(tool: FunctionTool) -> bool:
+    origin = sdk.get_function_tool_origin(tool)
+    return origin is not None and origin.type == agents.ToolOriginType.AGENT_AS_TOOL
+
+
 def on_the_ledger(scope: Scope, tool: agents.Tool) -> agents.Tool:
     if isinstance(tool, _HOSTED) or (isinstance(tool, agents.ShellTool) and tool.executor is None):
         scope.matching.check()  # it may run in this very turn
@@ -58,7 +62,7 @@ def on_the_ledger(scope: Scope, tool: agents.Tool) -> agents.Tool:
             f'Drop that, and pass contracts={{"{tool.qualified_name}": {{"approval": True}}}} to durable.'
         )
     inner, outer = _raising(tool), _raising(tool)
-    if tool._is_agent_tool:
+    if is_agent(tool):
         outer.on_invoke_tool = _nested(scope, inner)
         return outer
     if tool._mcp_server_ref is not None:
@@ -151,7 +155,7 @@ def _raise_error_results(server: Any) -> None:
 
     async def raising(*args: Any, **kwargs: Any) -> Any:
         result = await call_tool(*args, **kwargs)
-        if inside_tool.get() is not None and result_is_error(result):
+        if inside_tool.get() is not None and result.model_dump(by_alias=True).get("isError"):
             raise Uncertain(" ".join(item.text for item in result.content if item.type == "text"))
         return result
 

@@ -30,10 +30,10 @@ from deadreckon.adapters import ledgered
 from deadreckon.adapters.matching import HAS_ITS_OWN, Matching
 from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.pydantic_ai.backend import Backend
-from deadreckon.adapters.pydantic_ai.journal import Journal, is_recording
-from deadreckon.adapters.pydantic_ai.toolset import LedgeredToolset, is_ledgered
+from deadreckon.adapters.pydantic_ai.journal import Journal
+from deadreckon.adapters.pydantic_ai.toolset import LedgeredToolset
 from deadreckon.adapters.versions import VERSION, checked_version
-from deadreckon.client.program.task_base import checked_tool
+from deadreckon.client.program.task_base import checked_tool, enclosing
 from deadreckon.errors import UsageError
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.envelope import digest
@@ -96,26 +96,32 @@ class Durability(BaseDurabilityCapability[Any]):
 
     @property
     def in_durable_context(self) -> bool:
-        return is_recording()
+        """What runs inside a tool, another agent included, is part of that tool's operation."""
+        return enclosing.get() is not None and not self.in_durable_unit
+
+    def _is_ledgered(self, definition: ToolDefinition) -> bool:
+        """A tool of the kind "external" is run by the program, after the run has ended."""
+        return self.in_durable_context and definition.durable is not False and definition.kind != "external"
 
     def get_durable_operation_backend(self) -> Backend:
         return Backend(self.name)
 
     def get_default_run_id(self) -> str | None:
-        return Journal().next_run_id(self.name) if is_recording() else None
+        return Journal().next_run_id(self.name) if self.in_durable_context else None
 
     def get_default_conversation_id(self, run_id: str) -> str | None:
-        return conversation_id_from_run_id(run_id) if is_recording() else None
+        return conversation_id_from_run_id(run_id) if self.in_durable_context else None
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any] | None:
         if self._handed_over:  # not by get_toolset, which is asked before this capability is bound and copied
             toolset = CombinedToolset([toolset, self._toolset])
-        if not is_recording():
+        if not self.in_durable_context:
             return toolset
-        return LedgeredToolset(toolset, Matching(self._contracts), self._handed_over, self._tool_run_context_scope)
+        matching = Matching(self._contracts)
+        return LedgeredToolset(toolset, matching, self._handed_over, self._is_ledgered, self._tool_run_context_scope)
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
-        if is_recording():
+        if self.in_durable_context:
             journal, asked = Journal(), digest(to_json(escaped(ctx.prompt), bytes_mode="base64"))
             # A run's first record gives the format of all the others.
             name, start = journal.take(f"{journal.place(ctx)}prompt"), {"version": VERSION, "prompt": asked}
@@ -136,7 +142,7 @@ class Durability(BaseDurabilityCapability[Any]):
     ) -> RawToolArgs:
         with suppress(ValueError, TypeError):  # validation tells the model what is wrong with its JSON
             parsed = from_json(args) if isinstance(args, str) else args
-            if is_ledgered(tool_def) and isinstance(parsed, dict) and REPEAT_ARGUMENT in parsed:
+            if self._is_ledgered(tool_def) and isinstance(parsed, dict) and REPEAT_ARGUMENT in parsed:
                 own = ledgered.split_repeat(parsed)[0]
                 return to_json(own).decode() if isinstance(args, str) else own
         return args

@@ -11,7 +11,7 @@ from pydantic_ai import (
     RunContext,
     WrapperToolset,
 )
-from pydantic_ai.toolsets._dynamic import DynamicToolset
+from pydantic_ai.toolsets import DynamicToolset
 
 
 class Declared:

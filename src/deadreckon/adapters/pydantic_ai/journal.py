@@ -6,7 +6,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from pydantic_ai import RunContext
-from pydantic_ai._run_context import in_durable_unit
 
 from deadreckon.adapters.odd_text import escaped
 from deadreckon.client.program.task import Task
@@ -19,11 +18,6 @@ delegating_call: ContextVar[str] = ContextVar("delegating_call", default="")
 """The place of the unrecorded tool that is running. The runs that it starts are counted apart from all others."""
 
 _counts: WeakKeyDictionary[Task, Counter[str]] = WeakKeyDictionary()
-
-
-def is_recording() -> bool:
-    """What runs inside a tool, another agent included, is part of that tool's operation."""
-    return enclosing.get() is not None and not in_durable_unit()
 
 
 class Journal:

@@ -29,7 +29,7 @@ from deadreckon.adapters.framework_tool import UNFIT
 from deadreckon.adapters.matching import Matching
 from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.pydantic_ai.declared import Declared
-from deadreckon.adapters.pydantic_ai.journal import Journal, delegating_call, is_recording
+from deadreckon.adapters.pydantic_ai.journal import Journal, delegating_call
 from deadreckon.errors import describe
 from deadreckon.tools.arguments import fields_of
 from deadreckon.tools.definition import Rejected, Tool, Uncertain
@@ -100,6 +100,7 @@ def _kept_defaults(
 class LedgeredToolset(WrapperToolset[Any]):
     matching: Matching
     handed_over: Mapping[str, Tool[..., Any]]
+    is_ledgered: Callable[[ToolDefinition], bool]
     guard: Callable[[RunContext[Any]], AbstractContextManager[RunContext[Any]]]
     """Refuses, inside a tool, what a later run could not repeat."""
 
@@ -110,7 +111,7 @@ class LedgeredToolset(WrapperToolset[Any]):
 
     async def _match(self, ctx: RunContext[Any], tools: Mapping[str, ToolsetTool[Any]]) -> None:
         for name, tool in tools.items():
-            if not is_ledgered(tool.tool_def):
+            if not self.is_ledgered(tool.tool_def):
                 self.matching.cannot_bind(name, "is off the ledger, being deferred to the program or durable=False")
         self.matching.found(*tools)
         if not self.matching.unmatched:
@@ -131,7 +132,7 @@ class LedgeredToolset(WrapperToolset[Any]):
         return handled
 
     def _with_repeat(self, definition: ToolDefinition) -> ToolDefinition:
-        if not is_ledgered(definition):
+        if not self.is_ledgered(definition):
             return definition
         name = definition.name
         ours = self.handed_over.get(name) or ledgered.tool_for(name, dict, self.matching.contracts)
@@ -142,7 +143,7 @@ class LedgeredToolset(WrapperToolset[Any]):
         self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
     ) -> Any:
         self.matching.before_call(name)
-        if not is_ledgered(tool.tool_def):
+        if not self.is_ledgered(tool.tool_def):
             token = delegating_call.set(Journal().place(ctx))
             try:
                 return await super().call_tool(name, tool_args, ctx, tool)
@@ -184,8 +185,3 @@ class LedgeredToolset(WrapperToolset[Any]):
         result = JSON_CODEC.load(CallToolResult, payload)
         await apply_unit_side_effects(ctx, tool_call_side_effects(result), run_here=run_here)
         return unwrap_tool_call_result(result)
-
-
-def is_ledgered(definition: ToolDefinition) -> bool:
-    """A tool of the kind "external" is run by the program, after the run has ended."""
-    return is_recording() and definition.durable is not False and definition.kind != "external"
