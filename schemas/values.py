@@ -1,5 +1,6 @@
 """Values that events and commands share."""
 
+import math
 from datetime import UTC, datetime
 from typing import Annotated, Any, Literal
 
@@ -224,3 +225,21 @@ def shorten(text: str, limit: int = limits.NOTE_CHARS) -> str:
     """Valid Unicode of at most `limit` characters."""
     text = text[: limit + 1].encode(errors="backslashreplace").decode()
     return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+def problem_with(value: object) -> str | None:
+    """Why a value parsed from JSON could not be stored and read back the same, or None."""
+    pending = [(value, 0)]
+    while pending:
+        item, depth = pending.pop()
+        if depth > limits.NESTING_LEVELS:
+            return f"they nest deeper than {limits.NESTING_LEVELS} levels"
+        if isinstance(item, dict):
+            pending += [(part, depth + 1) for pair in item.items() for part in pair]
+        elif isinstance(item, list):
+            pending += [(part, depth + 1) for part in item]
+        elif isinstance(item, float) and not math.isfinite(item):
+            return f"{item} is not a JSON number"
+        elif isinstance(item, str) and not item.isascii() and item.encode(errors="replace").decode() != item:
+            return "they hold text that is not valid Unicode"
+    return None

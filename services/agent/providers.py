@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from deadreckon.config.settings import split_model, without_login
 from deadreckon.errors import ModelError
+from deadreckon.schemas.addresses import split_model, without_login
 from deadreckon.schemas.values import Api, Setup
 from deadreckon.services.agent import prices
 from deadreckon.services.agent.apis import tool_schemas

@@ -12,10 +12,10 @@ from deadreckon.runtime.context import Context
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
-from deadreckon.schemas.values import shorten
+from deadreckon.schemas.values import problem_with, shorten
 from deadreckon.services.agent.model import ToolCall
 from deadreckon.services.agent.turn import Accepted
-from deadreckon.storage.jsonable import jsonable, problem_with
+from deadreckon.storage.jsonable import jsonable
 
 _ARGUMENTS_BYTES_PER_REPLY = 128 * limits.KIB
 

@@ -6,7 +6,6 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deadreckon.config.settings import split_model
 from deadreckon.errors import NotFound, Refused
 from deadreckon.log.task_log import check_id, no_task
 from deadreckon.projections.decide import status
@@ -17,6 +16,7 @@ from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import summary
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import events as ev
+from deadreckon.schemas.addresses import split_model
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.values import RequestForm
 from deadreckon.services.agent import apis, compaction, forms, prompt

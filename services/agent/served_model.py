@@ -12,8 +12,8 @@ import httpx2
 import msgspec
 from msgspec.structs import replace
 
-from deadreckon.config.settings import without_login
 from deadreckon.errors import ModelError, describe
+from deadreckon.schemas.addresses import without_login
 from deadreckon.services.agent import apis, failures
 from deadreckon.services.agent.apis.common import Body, Reader, StreamError
 from deadreckon.services.agent.model import Answer, OnText, Request, Transient

@@ -9,20 +9,20 @@ from msgspec.structs import replace
 
 from deadreckon.errors import Refused
 from deadreckon.log.task_log import TaskLog
+from deadreckon.projections.decide import commands
 from deadreckon.projections.state import forking, rewinding
 from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Setup, Snapshot
 from deadreckon.schemas.work import Fork
-from deadreckon.services.control import decisions
 from deadreckon.snapshots import copying
 from deadreckon.storage import payloads
 from deadreckon.storage.repository import Repository
 
 
 def _setup(parent: Task, request: Fork) -> Setup:
-    setup = decisions.checked(replace(parent.setup, model=request.model)) if request.model else parent.setup
+    setup = commands.checked(replace(parent.setup, model=request.model)) if request.model else parent.setup
     if setup.own_loop != parent.setup.own_loop:
         raise Refused(f"a fork of {parent.id} cannot change between our loop and a program's")
     if not setup.has_workspace:
@@ -37,10 +37,10 @@ def _setup(parent: Task, request: Fork) -> Setup:
                 f"{request.workspace} lies in the workspace of {parent.id}, whose restores would replace it. "
                 f"Name a folder outside {setup.workspace}."
             )
-        return decisions.checked(replace(setup, workspace=request.workspace, source=None))
+        return commands.checked(replace(setup, workspace=request.workspace, source=None))
     # A source is read only by a task that has no snapshot.
     source = f"fork:{parent.id}" if parent.files.snapshot else setup.source or setup.workspace
-    return decisions.checked(replace(setup, workspace=None, source=source))
+    return commands.checked(replace(setup, workspace=None, source=source))
 
 
 def _copy(bodies: list[ev.Body], snapshot: Snapshot | None, source: Repository, target: Repository) -> Snapshot | None:
@@ -60,7 +60,7 @@ async def fork(
         raise Refused(f"there is a task {state.id} already, with another workspace. Choose another id.")
     if state.exists and state.life.stage != "forking":
         return
-    decisions.require_whole_record(parent, request.at)
+    commands.require_whole_record(parent, request.at)
     submitted = ev.TaskSubmitted(parent.prompt, parent.prompt_hash, _setup(parent, request), origin)
     parts, forked = forking.bequest(parent, request.at)
     files_at = rewinding.files_position(parent, request.at)

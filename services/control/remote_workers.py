@@ -19,12 +19,12 @@ from deadreckon.schemas import commands as cmd
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits, subjects
 from deadreckon.schemas.envelope import Event, digest
-from deadreckon.schemas.values import Payload, Policy
+from deadreckon.schemas.values import Payload, Policy, problem_with
 from deadreckon.services.control import instructions
 from deadreckon.services.control.auth.admission import Sender
 from deadreckon.services.control.instructions import Carry, Tell
 from deadreckon.storage import payloads
-from deadreckon.storage.jsonable import jsonable, problem_with
+from deadreckon.storage.jsonable import jsonable
 from deadreckon.storage.repository import Repository
 from deadreckon.tools.arguments import canonical_json
 

@@ -1,6 +1,7 @@
 """Answers commands and requests for access, and keeps the janitor."""
 
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 
 import anyio
@@ -13,13 +14,15 @@ from deadreckon.bus.roster import Roster, affinity
 from deadreckon.bus.service import Endpoint, Metric, Service
 from deadreckon.concurrency.groups import task_group
 from deadreckon.errors import Denied, Overloaded, Refused, Unavailable, UsageError
-from deadreckon.projections.decide import status
+from deadreckon.log.task_log import TaskLog
+from deadreckon.projections.decide import commands, status
 from deadreckon.projections.state.task import Task
+from deadreckon.projections.views.listing import needs_review
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import limits, subjects, work
+from deadreckon.schemas.addresses import recordable
 from deadreckon.schemas.commands import COMMANDS, Acquire, Claim, Command, Leased, Repair, Reply, Submit
 from deadreckon.schemas.events import Body, HoldReleased
-from deadreckon.services.control import decisions
 from deadreckon.services.control.administration import Administration
 from deadreckon.services.control.auth.admission import Admission, Sender
 from deadreckon.services.control.auth.connections import ConnectionAuth
@@ -28,9 +31,9 @@ from deadreckon.services.control.remote_workers import WorkerCommand
 from deadreckon.services.control.store import credentials, janitor
 from deadreckon.services.control.store.access import StoreAccess
 from deadreckon.snapshots import cloning
-from deadreckon.snapshots.git_state import recordable
 
 _DEADLINE_SECONDS = 8.0
+_REVIEW_SECONDS = 2.0
 _REFUSALS = ("unauthenticated", "forbidden", "denied", "overloaded")
 
 
@@ -156,32 +159,40 @@ class Control(Service):
                 repository = partial(self._store.repository, command.task)
                 reply = await WorkerCommand(context, task, caller, repository).answer(command)
                 if isinstance(command, Claim) and reply.next and reply.next.do == "perform" and not reply.changed:
-                    await task.witness.note_claim(
-                        reply.next.op or ""
-                    )  # the control that claimed may have died before that
+                    # The control that claimed may have died before it noted that.
+                    await task.witness.note_claim(reply.next.op or "")
                 return reply
             if isinstance(command, Submit) and not task.state.exists:
                 self._check_backlog(command.setup.pool)
                 await context.machine.in_thread(partial(self._store.keys.create, command.task))
             if task.state.files.snapshot is None and task.state.life.erasure is None:  # it has yet to clone its source
-                await self._keep_login(command.task, decisions.source_in(task.state, command))
-            credential_seconds = credentials.LIFETIME_SECONDS if self._store.issuer else None
+                await self._keep_login(command.task, commands.source_in(task.state, command))
+            try:
+                return await self._record(caller, command, task)
+            except Refused:
+                if isinstance(command, Submit) or not needs_review(task.state):
+                    raise
+            # The refusal may rest on a worker that is dead: its lease, or its attempt that is not yet unknown.
+            with anyio.move_on_after(_REVIEW_SECONDS), suppress(Unavailable):
+                await context.calls.call("reconciler", subjects.SHARED, work.Review(command.task), type(None))
+            await task.refresh()
+            return await self._record(caller, command, task)
 
-            def decide(state: Task) -> Body | None:
-                if isinstance(command, Submit):  # another may have taken the id just now
-                    caller.require_free_or_own(state)
-                now, key = context.machine.now(), context.new_key()
-                if isinstance(command, Repair) and state.readable and state.chain.hold and state.chain.hold.reached:
-                    return (
-                        None
-                        if command.request_id in state.chain.requests and not was_broken
-                        else HoldReleased(command.note)
-                    )
-                return decisions.decide(state, command, caller.actor, now, key, credential_seconds)
+    async def _record(self, caller: Sender, command: Command, task: TaskLog) -> Reply:
+        context, credential_seconds = self._context, credentials.LIFETIME_SECONDS if self._store.issuer else None
+        was_broken = isinstance(command, Repair) and bool(task.state.chain.strays)
 
-            was_broken = isinstance(command, Repair) and bool(task.state.chain.strays)
-            event = await task.append(caller.actor, decide, command.request_id)
-            if was_broken:  # only now does it show what else is gone
-                await task.append(caller.actor, decide, command.request_id)
-            standing = status.standing(task.state, context.machine.now())
-            return Reply(ok=True, n=task.state.chain.n, changed=event is not None, status=standing.status)
+        def decide(state: Task) -> Body | None:
+            if isinstance(command, Submit):  # another may have taken the id just now
+                caller.require_free_or_own(state)
+            given = commands.Circumstances(caller.actor, context.machine.now(), context.new_key(), credential_seconds)
+            if isinstance(command, Repair) and state.readable and state.chain.hold and state.chain.hold.reached:
+                is_repeat = command.request_id in state.chain.requests and not was_broken
+                return None if is_repeat else HoldReleased(command.note)
+            return commands.decide(state, command, given)
+
+        event = await task.append(caller.actor, decide, command.request_id)
+        if was_broken:  # only now does it show what else is gone
+            await task.append(caller.actor, decide, command.request_id)
+        standing = status.standing(task.state, context.machine.now())
+        return Reply(ok=True, n=task.state.chain.n, changed=event is not None, status=standing.status)

@@ -11,13 +11,13 @@ import pytest
 
 from deadreckon.client.control import ControlClient
 from deadreckon.errors import NotFound, Refused, Unavailable
+from deadreckon.projections.decide.commands import Circumstances, decide
 from deadreckon.projections.state import memory, rewinding
 from deadreckon.projections.state.task import Job, Lease, Task
 from deadreckon.projections.views.timeline import describe
 from deadreckon.schemas.commands import Rewind
 from deadreckon.schemas.work import Erase, Erased, Fork
 from deadreckon.services.agent.service import Agent
-from deadreckon.services.control.decisions import decide
 from deadreckon.services.executor.service import Executor
 from deadreckon.services.snapshotter.service import Snapshotter
 from support.bench import simulate, simulated
@@ -353,7 +353,7 @@ def test_a_refused_rewind_names_the_stop_that_frees_the_task():
     task.ledger.jobs["job-1"] = Job("job-1", "op-1", "host", "make")
     rewinding.keep_moment(task)
     with pytest.raises(Refused, match="deadreckon stop t --all"):
-        decide(task, Rewind(task="t", request_id="r", to=1), "ada", 0.0, "key", None)
+        decide(task, Rewind(task="t", request_id="r", to=1), Circumstances("ada", 0.0, "key"))
 
 
 @pytest.mark.slow

@@ -13,8 +13,7 @@ from deadreckon.client.program.task_base import checked_tool
 from deadreckon.errors import CallFailed, OutcomeUnknown, UsageError
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.envelope import digest
-from deadreckon.schemas.values import Payload, shorten
-from deadreckon.storage.jsonable import problem_with
+from deadreckon.schemas.values import Payload, problem_with, shorten
 from deadreckon.tools.definition import TOOL_NAME, Call, InvalidArguments, Tool
 
 Contracts = Mapping[str, Tool[..., Any] | Mapping[str, Any]]

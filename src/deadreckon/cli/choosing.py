@@ -9,9 +9,9 @@ from deadreckon.host import markers
 from deadreckon.projections.decide import status
 from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
+from deadreckon.schemas.addresses import recordable
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.values import Setup
-from deadreckon.snapshots.git_state import recordable
 from deadreckon.storage import locations
 
 

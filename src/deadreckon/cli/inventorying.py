@@ -10,12 +10,13 @@ from deadreckon.cli.terminal import reserve_stdout
 from deadreckon.client import reports
 from deadreckon.client.control import ControlClient
 from deadreckon.config import settings as configuration
-from deadreckon.config.settings import Settings, command_environment, without_login
+from deadreckon.config.settings import Settings, command_environment
 from deadreckon.errors import Refused
 from deadreckon.host import accounts, sandbox
 from deadreckon.host.home import host_of
 from deadreckon.projections.views import inventory
 from deadreckon.projections.views.inventory import Account, Equipment, Inventory, Surroundings
+from deadreckon.schemas.addresses import without_login
 from deadreckon.schemas.values import OWN_LOOP, Sandbox
 from deadreckon.services.agent import providers
 from deadreckon.services.executor.loading import BUILT_IN, load_tools

@@ -108,8 +108,6 @@ def check_new(setup: Setup) -> None:
     """Refuse what cannot work before a task exists. A task that exists may need its files back first."""
     if not setup.model:
         raise UsageError("name a model: --model openai:NAME, anthropic:NAME or script:FILE")
-    if setup.sandbox is not None and setup.snapshots not in (None, "enabled"):
-        raise UsageError("the sandbox needs snapshots enabled: the other modes run Git on what the agent has written")
     if setup.pool is not None:
         return
     if setup.sandbox is not None and setup.has_workspace:

@@ -24,10 +24,10 @@ from deadreckon.runtime import survey
 from deadreckon.runtime.connection import connect
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import envelope, limits, subjects
+from deadreckon.schemas.addresses import recordable
 from deadreckon.schemas.commands import Command, Reply
 from deadreckon.schemas.events import TaskSubmitted
 from deadreckon.schemas.work import ControlRequest, Query, Review, Rows
-from deadreckon.snapshots.git_state import recordable
 
 T = TypeVar("T")
 

@@ -74,7 +74,6 @@ async def submit(engine: Engine, task_id: str, prompt: str, chosen: dict[str, An
         raise UsageError(f"{task_id} was started with another prompt. Choose another id, or send it a message.")
     if not setup.model:
         raise UsageError('name a model: client.submit(..., model="openai:NAME"), anthropic:NAME or script:FILE')
-    configuration.split_model(setup.model)
     if setup.pool is None:
         engine.check_can_host('Hand it over: client.submit(..., pool="NAME")')
         providers.check(setup)

@@ -2,7 +2,6 @@
 
 import getpass
 import os
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -120,25 +119,9 @@ def absolute(path: str | Path, base: Path | None = None) -> Path:
     return Path(os.path.realpath(expanded if expanded.is_absolute() else (base or current_directory()) / expanded))
 
 
-def split_model(spec: str) -> tuple[str, str]:
-    provider, _, name = spec.partition(":")
-    if provider not in ("openai", "openai-responses", "openai-chat", "anthropic", "script") or not name:
-        raise UsageError(
-            f"{spec!r} is not a model. Write openai:NAME, anthropic:NAME or script:FILE; to choose OpenAI's API "
-            "yourself, openai-responses:NAME or openai-chat:NAME. "
-            "For Ollama, vLLM or llama.cpp, write openai:NAME and set OPENAI_BASE_URL."
-        )
-    return provider, name
-
-
 def anchored_model(spec: str, base: Path | None = None) -> str:
     provider, _, name = spec.partition(":")
     return f"script:{absolute(name, base)}" if provider == "script" and name else spec
-
-
-def without_login(url: str) -> str:
-    """The address with no user, password or query, which may hold a token."""
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", url)
 
 
 def is_file_reference(tools: str) -> bool:

@@ -49,7 +49,7 @@ _EVERY_SERVICE = Rights(
 )
 SERVICE_RIGHTS = {
     "control": Rights(
-        (*_APPEND, *_work("projector"), *_OVERSEE, f"{subjects.AUTH_REPLY_PREFIX}>", _OWN_FEEDS),
+        (*_APPEND, *_work("projector", "reconciler"), *_OVERSEE, f"{subjects.AUTH_REPLY_PREFIX}>", _OWN_FEEDS),
         (
             _COMMANDS,
             *_work("control", *subjects.GRANTS),

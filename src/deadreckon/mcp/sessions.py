@@ -13,9 +13,9 @@ import anyio
 import msgspec
 from mcp import Client, ClientSession, MCPError, types
 
-from deadreckon.config.settings import without_login
 from deadreckon.errors import DeadreckonError, ToolError, describe, first_error
 from deadreckon.mcp import contracts, transports
+from deadreckon.schemas.addresses import without_login
 from deadreckon.schemas.mcp import McpServer
 from deadreckon.tools.definition import Rejected, Uncertain
 from deadreckon.tools.dynamic import DynamicTool

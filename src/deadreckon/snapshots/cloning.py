@@ -8,7 +8,7 @@ from pathlib import Path
 
 from deadreckon.config.settings import command_environment
 from deadreckon.errors import Damaged, WorkspaceError
-from deadreckon.snapshots.git_state import recordable
+from deadreckon.schemas.addresses import recordable
 from deadreckon.storage.repository import Repository
 
 

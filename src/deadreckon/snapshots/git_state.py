@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 import shutil
 import subprocess
 import tempfile
@@ -11,9 +10,10 @@ from pathlib import Path
 
 import msgspec
 
-from deadreckon.config.settings import command_environment, without_login
+from deadreckon.config.settings import command_environment
 from deadreckon.errors import WorkspaceError
 from deadreckon.schemas import limits
+from deadreckon.schemas.addresses import recordable
 from deadreckon.schemas.values import Attachment, Blob, GitState, Snapshot, shorten
 from deadreckon.snapshots.exclusions import Exclusions
 from deadreckon.storage.repository import Repository
@@ -58,15 +58,6 @@ class _Git:
 
     def has(self, commit: str) -> bool:
         return self.run("cat-file", "-e", f"{commit}^{{commit}}") is not None
-
-
-def recordable(url: str) -> str:
-    """A Git address with no token in it. SSH needs its user's name, which is no secret."""
-    if re.match(r"(?i)[a-z+]*ssh[a-z+]*://", url):
-        return re.sub(r"(://[^/:@]*):[^/]*@", r"\1@", url)
-    if "://" not in url or url.lower().startswith("file:"):
-        return url
-    return without_login(re.sub(r"(?<=://)[^/:@\[]*:(?!\d*/)[^@]*@", "", url))  # a password may hold a slash
 
 
 def settings_text(folder: Path) -> str:

@@ -62,21 +62,3 @@ def _plain(value: Any) -> object:
         return msgspec.to_builtins(value, enc_hook=repr)
     except Exception:
         return f"<{type(value).__name__} that cannot be shown>"
-
-
-def problem_with(value: object) -> str | None:
-    """Why a value parsed from JSON could not be stored and read back the same, or None."""
-    pending = [(value, 0)]
-    while pending:
-        item, depth = pending.pop()
-        if depth > limits.NESTING_LEVELS:
-            return f"they nest deeper than {limits.NESTING_LEVELS} levels"
-        if isinstance(item, dict):
-            pending += [(part, depth + 1) for pair in item.items() for part in pair]
-        elif isinstance(item, list):
-            pending += [(part, depth + 1) for part in item]
-        elif isinstance(item, float) and not math.isfinite(item):
-            return f"{item} is not a JSON number"
-        elif isinstance(item, str) and not item.isascii() and item.encode(errors="replace").decode() != item:
-            return "they hold text that is not valid Unicode"
-    return None

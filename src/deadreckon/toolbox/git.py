@@ -12,8 +12,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from deadreckon.config.settings import command_environment, without_login
+from deadreckon.config.settings import command_environment
 from deadreckon.errors import ToolError
+from deadreckon.schemas.addresses import without_login
 from deadreckon.tools.definition import Call, Rejected, Tool, Uncertain, tool
 
 _COMMIT = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")

@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 from deadreckon.errors import UsageError
-from deadreckon.storage.jsonable import jsonable, problem_with
+from deadreckon.schemas.values import problem_with
+from deadreckon.storage.jsonable import jsonable
 from deadreckon.tools.arguments import arrives_whole, holds_secret, plain
 from deadreckon.tools.definition import InvalidArguments, Tool
 

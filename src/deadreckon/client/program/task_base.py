@@ -25,9 +25,8 @@ from deadreckon.errors import CallFailed, DeadreckonError, NeedsDecision, UsageE
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.envelope import digest
-from deadreckon.schemas.values import Usage, shorten
+from deadreckon.schemas.values import Usage, problem_with, shorten
 from deadreckon.services.executor.program import Offer
-from deadreckon.storage.jsonable import problem_with
 from deadreckon.tools.arguments import canonical_json
 from deadreckon.tools.definition import Tool
 from deadreckon.tools.dynamic import DynamicTool

@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 from deadreckon.config.files import as_struct, as_table, read_toml
 from deadreckon.errors import UsageError
 from deadreckon.schemas import limits
-from deadreckon.storage.jsonable import problem_with
+from deadreckon.schemas.values import problem_with
 
 VERSION = 1
 MARK = "{mark}"

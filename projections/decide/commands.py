@@ -1,10 +1,10 @@
 """The event that a command becomes. Pure: time and new keys are passed in."""
 
 from datetime import UTC, datetime
+from typing import NamedTuple
 
 import msgspec
 
-from deadreckon.config.settings import split_model
 from deadreckon.errors import NotFound, Refused, UsageError
 from deadreckon.projections.decide import authority, setup_changes, status
 from deadreckon.projections.state import rewinding
@@ -13,58 +13,56 @@ from deadreckon.projections.state.task import Task
 from deadreckon.schemas import commands as cmd
 from deadreckon.schemas import envelope, limits
 from deadreckon.schemas import events as ev
-from deadreckon.schemas.values import Payload, Setup
-from deadreckon.snapshots.git_state import recordable
-from deadreckon.storage import payloads
-from deadreckon.storage.jsonable import problem_with
+from deadreckon.schemas.addresses import recordable, split_model
+from deadreckon.schemas.values import Payload, Setup, problem_with
 
 
-def decide(
-    task: Task, command: cmd.Command, actor: str, now: float, new_key: str, credential_seconds: float | None
-) -> ev.Body | None:
+class Circumstances(NamedTuple):
+    """What a decision needs besides the task and the command."""
+
+    actor: str
+    now: float
+    new_key: str
+    credential_seconds: float | None = None
+    """How long the store's credentials last, if they expire."""
+
+
+def decide(task: Task, command: cmd.Command, given: Circumstances) -> ev.Body | None:
     """None means that the task is already as the command wants it."""
     if command.request_id in task.chain.requests:
         return None
     if task.life.erasure is not None:
         raise Refused(f"{task.id} was erased. Its id cannot be used again.")
     if task.life.stage == "forking" and not isinstance(command, cmd.Submit | cmd.Repair):
-        raise Refused(f"{task.id}: {status.standing(task, now).reason}")
+        raise Refused(f"{task.id}: {status.standing(task, given.now).reason}")
+    if isinstance(command, cmd.Accept | cmd.Release | cmd.Resolve | cmd.Approve | cmd.Deny | cmd.UndoByHand):
+        _require_approver(task, given.actor)
+    if isinstance(command, cmd.Resolve | cmd.Approve | cmd.Deny | cmd.Undo | cmd.UndoByHand):
+        return _about_operation(task, _operation(task, command.op), command, given)
+    return _about_task(task, command, given)
+
+
+def _about_task(task: Task, command: cmd.Command, given: Circumstances) -> ev.Body | None:
     match command:
         case cmd.Submit():
-            if task.exists:
-                raise Refused(f"there is a task {task.id} already. Choose another id, or: deadreckon resume {task.id}")
-            return ev.TaskSubmitted(
-                Payload(command.prompt), envelope.digest(command.prompt.encode()), checked(command.setup)
-            )
+            return _submit(task, command)
         case cmd.Resume():
             return _resume(task, command)
         case cmd.Accept():
-            _require_approver(task, actor)
             if not task.authority.withheld and task.program.left is None:
                 raise Refused(f"{task.id} has no change to accept. See: deadreckon show {task.id}")
             return ev.ChangeAccepted(command.note)
         case cmd.Send():
             return ev.MessageSent(Payload(command.text))
         case cmd.Stop():
-            return _stop(task, command, credential_seconds)
-        case cmd.Resolve():
-            return _resolve(task, _operation(task, command.op), command, actor)
-        case cmd.Approve():
-            return _approve(task, _operation(task, command.op), command, actor, now)
-        case cmd.Deny():
-            return _deny(task, _operation(task, command.op), command, actor)
-        case cmd.Undo():
-            return _undo(task, _operation(task, command.op), command, actor, new_key)
-        case cmd.UndoByHand():
-            return _undo_by_hand(task, _operation(task, command.op), command, actor)
+            return _stop(task, command, given.credential_seconds)
         case cmd.Pin():
             return _pin(task, command)
         case cmd.Revoke():
-            return _revoke(task, command, new_key)
+            return _revoke(task, command, given.new_key)
         case cmd.Rewind():
             return _rewind(task, command)
         case cmd.Release():
-            _require_approver(task, actor)
             if task.chain.hold is None:
                 raise Refused(f"{task.id} is not held; there is nothing to release")
             return ev.HoldReleased(command.note)
@@ -73,6 +71,29 @@ def decide(
                 raise Refused(f"the log of {task.id} is whole; there is nothing to repair")
             return ev.ChainRepaired(command.note)
     raise AssertionError(command)
+
+
+def _about_operation(task: Task, op: Operation, command: cmd.Command, given: Circumstances) -> ev.Body | None:
+    match command:
+        case cmd.Resolve():
+            return _resolve(task, op, command)
+        case cmd.Approve():
+            return _approve(task, op, command, given.now)
+        case cmd.Deny():
+            return _deny(task, op, command)
+        case cmd.Undo():
+            return _undo(task, op, command, given.actor, given.new_key)
+        case cmd.UndoByHand():
+            return _undo_by_hand(task, op, command)
+    raise AssertionError(command)
+
+
+def _submit(task: Task, command: cmd.Submit) -> ev.TaskSubmitted:
+    if task.exists:
+        raise Refused(f"there is a task {task.id} already. Choose another id, or: deadreckon resume {task.id}")
+    if command.setup.sandbox is not None and command.setup.snapshots not in (None, "enabled"):
+        raise UsageError("the sandbox needs snapshots enabled: the other modes run Git on what the agent has written")
+    return ev.TaskSubmitted(Payload(command.prompt), envelope.digest(command.prompt.encode()), checked(command.setup))
 
 
 def checked(setup: Setup) -> Setup:
@@ -144,16 +165,19 @@ def _stop(task: Task, command: cmd.Stop, credential_seconds: float | None) -> ev
     return ev.StopRequested(command.scope, command.job, command.note, seconds) if needed else None
 
 
-def _resolve(task: Task, op: Operation, command: cmd.Resolve, actor: str) -> ev.OperationResolved:
-    _require_approver(task, actor)
+def _fits_an_event(value: object) -> bool:
+    return not problem_with(value) and len(msgspec.json.encode(value)) <= limits.INLINE_BYTES
+
+
+def _resolve(task: Task, op: Operation, command: cmd.Resolve) -> ev.OperationResolved:
     if command.retry and command.verdict != "not-happened":
         raise UsageError("--retry goes with --as not-happened: only what did not happen is tried again")
     adds_to_record = (op.state == "failed" and op.external) or op.duplicates > op.duplicates_seen
     if op.state != "unknown" and not (adds_to_record and command.verdict == "happened"):
         because = f" ({op.reason})" if op.reason else ""
         raise Refused(f"{task.id}: {op.id} is {op.state}{because}, so there is nothing to resolve")
-    receipt = None if command.receipt is None else payloads.inline(command.receipt)
-    if command.receipt is not None and (command.verdict != "happened" or not receipt or problem_with(command.receipt)):
+    receipt = None if command.receipt is None else Payload(command.receipt)
+    if receipt is not None and (command.verdict != "happened" or not _fits_an_event(command.receipt)):
         raise UsageError(f"a receipt goes with --as happened, and is JSON of at most {limits.INLINE_BYTES} bytes")
     if op.receipt is not None and command.verdict != "happened":
         raise Refused(f"{task.id}: {op.id} has a receipt, so it happened: {op.receipt.text[:200]}")
@@ -169,8 +193,7 @@ def _awaits_answer(task: Task, op: Operation, now: float) -> bool:
     return may_run and (op.request is not None or authority.lacks_approval(task, op, now) is not None)
 
 
-def _approve(task: Task, op: Operation, command: cmd.Approve, actor: str, now: float) -> ev.ApprovalGranted | None:
-    _require_approver(task, actor)
+def _approve(task: Task, op: Operation, command: cmd.Approve, now: float) -> ev.ApprovalGranted | None:
     if not _awaits_answer(task, op, now):
         if op.approval is not None and op.state != "cancelled":
             return None
@@ -181,8 +204,7 @@ def _approve(task: Task, op: Operation, command: cmd.Approve, actor: str, now: f
     return ev.ApprovalGranted(op.id, task.authority.revision, datetime.fromtimestamp(expires, UTC), command.note)
 
 
-def _deny(task: Task, op: Operation, command: cmd.Deny, actor: str) -> ev.ApprovalDenied | None:
-    _require_approver(task, actor)
+def _deny(task: Task, op: Operation, command: cmd.Deny) -> ev.ApprovalDenied | None:
     if op.state == "cancelled":
         return None
     if op.state != "intended" and op.request is None:
@@ -245,8 +267,9 @@ def _undo(task: Task, op: Operation, command: cmd.Undo, actor: str, key: str) ->
     return ev.UndoRequested(task.ledger.op_id(), key, op.id, command.note)
 
 
-def _undo_by_hand(task: Task, op: Operation, command: cmd.UndoByHand, actor: str) -> ev.UndoneByHand | None:
-    _require_approver(task, actor)
+def _undo_by_hand(task: Task, op: Operation, command: cmd.UndoByHand) -> ev.UndoneByHand | None:
+    if not command.note.strip():
+        raise UsageError("an undo by hand rests on your word alone. Say what you did, with --note.")
     _require_undoable(task, op, " --by-hand")
     if not op.external:
         raise Refused(f"{task.id}: {op.id} changed nothing outside. To take files back: deadreckon rewind")
