@@ -90,3 +90,10 @@ def test_an_address_that_cannot_be_had_is_refused():
     for address in ("", "localhost", "70000", "127.0.0.1:-1"):
         with pytest.raises(UsageError, match="Write PORT, or HOST:PORT"):
             web_server.listen(address)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", ["--help", "list"])
+def test_everyday_commands_do_not_import_it(rig, command):
+    imports = rig.cli(command, env={"PYTHONPROFILEIMPORTTIME": "1"}).err
+    assert "click.core" in imports and "starlette" not in imports and "uvicorn" not in imports
