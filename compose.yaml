@@ -1,4 +1,4 @@
-# A whole fleet on one host. See docs/operating.md. It needs Docker Engine 26 or later.
+# A whole fleet on one host. See docs/guides/fleet.md. It needs Docker Engine 26 or later.
 #
 #   sudo install -m 644 executor.apparmor /etc/apparmor.d/deadreckon   # these two on a host with AppArmor
 #   sudo apparmor_parser -r /etc/apparmor.d/deadreckon

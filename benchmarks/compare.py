@@ -1,4 +1,4 @@
-"""deadreckon beside DBOS, LangGraph and Temporal's dev server, in turn, on the same work. See docs/benchmarks.md.
+"""deadreckon beside DBOS, LangGraph and Temporal's dev server. See docs/how-it-works/benchmarks.md.
 
 uv run --group bench python benchmarks/compare.py [--only turn,many] [--engines own-loop,dbos] [--quick]
 """

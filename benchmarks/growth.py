@@ -1,4 +1,4 @@
-"""Whether a long task slows down, and how soon it goes on after kill -9. See docs/benchmarks.md.
+"""Whether a long task slows down, and how soon it goes on after kill -9. See docs/how-it-works/benchmarks.md.
 
 uv run python benchmarks/growth.py [--turns 10000] [--repeats 5] [--engines agent,own-loop]
 """

@@ -1,4 +1,4 @@
-"""What many parked and finished tasks cost, beside an empty home. Linux only. See docs/benchmarks.md.
+"""What many parked and finished tasks cost, beside an empty home. Linux only. See docs/how-it-works/benchmarks.md.
 
 uv run python benchmarks/parked.py [--tasks 10000] [--repeats 5] [--keep FOLDER]
 """

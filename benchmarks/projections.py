@@ -1,4 +1,4 @@
-"""How fast the projection is rebuilt from NATS, and answers. See docs/sql.md.
+"""How fast the projection is rebuilt from NATS, and answers. See docs/how-it-works/benchmarks.md.
 
 uv run python benchmarks/projections.py [--events 1000000] [--repeats 3]
 """

@@ -1,4 +1,4 @@
-"""Snapshots beside restic and a shadow Git repository, on one tree, in one run. See docs/benchmarks.md.
+"""Snapshots beside restic and a shadow Git repository, on one tree, in one run. See docs/how-it-works/benchmarks.md.
 
 uv run python benchmarks/snapshots.py TREE [--copies 10] [--s3] [--repeats 3] [--only old-age|large-file]
 """

@@ -1,4 +1,4 @@
-"""How soon a standby has a task after kill -9 of its worker. See docs/benchmarks.md.
+"""How soon a standby has a task after kill -9 of its worker. See docs/how-it-works/benchmarks.md.
 
 uv run python benchmarks/takeover.py [--repeats 5]
 """

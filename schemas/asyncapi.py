@@ -75,7 +75,11 @@ def document() -> Json:
     server = {"host": "{address}", "protocol": "nats", "variables": {"address": {"default": "127.0.0.1:4222"}}}
     return {
         "asyncapi": "3.0.0",
-        "info": {"title": "deadreckon", "version": str(FORMAT_VERSION), "description": "See docs/protocol.md."},
+        "info": {
+            "title": "deadreckon",
+            "version": str(FORMAT_VERSION),
+            "description": "See docs/reference/protocol.md.",
+        },
         "defaultContentType": "application/json",
         "servers": {"nats": server},
         "channels": channels,

@@ -1,4 +1,4 @@
-"""The audit bundle: a text file of lines, each a word and its content. docs/audit.md describes it for other readers."""
+"""The audit bundle: a text file of lines, each a word and its content. See docs/reference/audit-format.md."""
 
 import base64
 import re

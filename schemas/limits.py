@@ -1,4 +1,4 @@
-"""Every bound on size or number, in one place. docs/reference.md lists them for users."""
+"""Every bound on size or number, in one place. docs/reference/limits.md lists them for users."""
 
 KIB = 1024
 MIB = 1024 * KIB

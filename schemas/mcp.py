@@ -1,4 +1,4 @@
-"""The tables [mcp.NAME] of deadreckon.toml. docs/mcp.md explains each setting."""
+"""The tables [mcp.NAME] of deadreckon.toml. docs/guides/mcp.md explains each setting."""
 
 from typing import Annotated, Any, Literal
 

@@ -1,4 +1,4 @@
-// A client for docs/protocol.md, on NATS's official client alone.
+// A client for docs/reference/protocol.md, on NATS's official client alone.
 import { randomUUID } from "node:crypto";
 import { setTimeout as sleep } from "node:timers/promises";
 import { connect, createInbox } from "@nats-io/transport-node";

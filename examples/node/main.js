@@ -1,5 +1,5 @@
 // Has deadreckon's agent write an announcement, and posts it to a service once, however often this is run or killed.
-// Usage: node main.js ID MODEL, with DEADRECKON_NATS_URL, DEADRECKON_TOKEN and SERVICE_URL set. See docs/protocol.md.
+// Usage: node main.js ID MODEL, with DEADRECKON_NATS_URL, DEADRECKON_TOKEN and SERVICE_URL set. See docs/reference/protocol.md.
 import { Client, Rejected } from "./deadreckon.js";
 
 const [id, model] = process.argv.slice(2);

@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.conformance, pytest.mark.timeout(300)]
 
 SUITE = "@modelcontextprotocol/conformance@0.1.13"  # later ones need Node 22
 SCENARIOS = 32
-PAGE = ROOT / "docs" / "mcp.md"
+PAGE = ROOT / "docs/how-it-works/evidence.md"
 ERRORS_ARE_REFUSALS = '[mcp.show.tools.test_error_handling]\nerror_means = "not-happened"\n'
 
 
@@ -64,6 +64,6 @@ def test_the_proxy_differs_only_as_the_docs_say(suite, upstream, rig):
 
     assert differences("declared", ERRORS_ARE_REFUSALS) == set()
     assert sum(op["state"] == "confirmed" for op in rig.show("declared")["operations"]) >= 12
-    section = PAGE.read_text().partition("### Conformance")[2].partition("\n#")[0]
+    section = PAGE.read_text().partition("these scenarios differ")[2].partition("\n#")[0]
     listed = {name for row in re.findall(r"^\| (`.*?) \|", section, re.M) for name in re.findall(r"`(.+?)`", row)}
     assert differences("undeclared", "") == listed

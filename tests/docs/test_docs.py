@@ -1,7 +1,7 @@
 """The README's examples run, and what the docs link to or name exists."""
 
 import re
-import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -11,12 +11,11 @@ from markdown_it import MarkdownIt
 
 from deadreckon.cli.main import cli
 from deadreckon.config import settings
-from support.docs import ROOT, blocks
+from support.docs import MANUAL, ROOT, blocks, code_in
 from support.rig import ledger
 from support.scripts import DONE, write
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-KILLED = 128 + signal.SIGKILL
+PAGES = [*MANUAL, ROOT / "tests/README.md"]
 
 
 def anchors(tokens):
@@ -30,14 +29,22 @@ def links(tokens):
 
 
 def test_every_link_and_anchor_leads_somewhere():
-    parsed = {page: MarkdownIt().parse(page.read_text()) for page in PAGES}
+    parsed = {page: MarkdownIt().parse(page.read_text()) for page in [*PAGES, ROOT / "CHANGELOG.md"]}
     for page, tokens in parsed.items():
         for link in (link for link in links(tokens) if "://" not in link):
             path, _, anchor = link.partition("#")
             target = (page.parent / path).resolve() if path else page
             assert target.exists(), f"{page.name}: {link}"
             assert not anchor or anchor in anchors(parsed[target]), f"{page.name}: {link}"
-    assert {f"docs/{page.name}" for page in PAGES[1:]} <= set(links(parsed[PAGES[0]]))
+    index = ROOT / "docs/README.md"
+    assert {index, *(index.parent / link for link in links(parsed[index]))} == set(ROOT.glob("docs/**/*.md"))
+
+
+def test_the_pages_that_the_code_cites_exist():
+    search = ["git", "grep", "-IohE", r"\bdocs/[a-z/-]+\.md", "--", ".", ":!tests"]
+    cited = set(subprocess.check_output(search, cwd=ROOT, text=True).split())
+
+    assert cited and [page for page in cited if not (ROOT / page).exists()] == []
 
 
 def flags(command):
@@ -52,7 +59,7 @@ def test_the_commands_flags_and_tests_that_the_docs_name_exist():
     for page in PAGES:
         text = page.read_text()
         for name, rest in re.findall(
-            r"(?:`|^|uv run )deadreckon (?!repository 1)([a-z-]+)\b([^`#|\n]*)", code_in(text), re.M
+            r"(?:`|^|^\$ |uv run )deadreckon (?!repository 1)([a-z-]+)\b([^`#|\n]*)", code_in(text), re.M
         ):
             command = cli.get_command(context, name)
             assert command, f"{page.name}: {name}"
@@ -61,12 +68,8 @@ def test_the_commands_flags_and_tests_that_the_docs_name_exist():
             assert any(ROOT.glob(f"tests/**/{name}.py")), f"{page.name}: {name}"
 
 
-def code_in(text):
-    return "\n".join(re.findall(r"^```sh\n.*?^```|`[^`\n]+`", text, re.M | re.S))
-
-
 def test_the_reference_names_every_command_and_setting():
-    page = (ROOT / "docs/reference.md").read_text()
+    page = "".join((ROOT / f"docs/reference/{name}.md").read_text() for name in ("commands", "settings"))
     named = set(re.findall(r"`\[?([\w-]+)", page))
     context = click.Context(cli)
     shown = [name for name in cli.list_commands(context) if not cli.get_command(context, name).hidden]
@@ -79,31 +82,18 @@ def shell(rig, commands, status=0):
 
 
 @pytest.mark.slow
-def test_the_readmes_task_and_own_loop(rig):
-    tools, loop = blocks("README.md", "python")
-    for name, text in {"tools.py": tools, "loop.py": loop, "script.json": blocks("README.md", "json")[0]}.items():
-        (rig.root / name).write_text(text)
-    crash, wipe, resume, inbox, *rest = blocks("README.md", "sh")[1].splitlines()
+def test_the_readmes_own_loop(rig):
+    (rig.root / "loop.py").write_text(blocks("README.md", "python")[0])
 
-    shell(rig, crash, KILLED)
-    shell(rig, wipe)
-    recovery = shell(rig, resume, 3).err
-    assert "restored" in recovery and "found by lookup" in recovery and "not brought back" not in recovery
-    assert "op-3 send_mail" in shell(rig, inbox).out
-    printed = shell(rig, "\n".join(rest)).out
-    assert "The build is red." in printed and "Verified: red-1" in printed
-    assert re.search(r"op-2 +create_ticket +confirmed +1\nop-3 +send_mail +confirmed +1", printed)
+    first, second = (shell(rig, "python loop.py").out for _ in range(2))
 
-    shell(rig, "CRASH=1 python loop.py", KILLED)
-    receipt = shell(rig, "python loop.py").out
-    first, second = (rig.root / "tickets.txt").read_text().splitlines()
-    assert first.endswith("Build is red") and second == receipt.strip()
+    assert "Nightly is red" in first and second == first
 
 
 @pytest.mark.slow
 def test_the_readmes_real_model(rig, model):
     model.script = [write("count.py", "print(1)"), DONE]
-    commands = blocks("README.md", "sh")[2]
+    commands = blocks("README.md", "sh")[1]
     # To us the stand-in is a gateway, and not OpenAI itself.
     assert "--model openai-responses:NAME" in shell(rig, commands, status=1).err
     shell(rig, commands.replace("--model openai:", "--model openai-responses:"))

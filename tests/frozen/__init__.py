@@ -1,1 +1,1 @@
-"""What each release wrote and promised, and the scripts that record it. See docs/compatibility.md."""
+"""What each release wrote and promised, and the scripts that record it. See tests/README.md."""

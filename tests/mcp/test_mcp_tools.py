@@ -324,7 +324,7 @@ async def test_a_server_on_the_official_sdk(load, tmp_path):
 
 
 def test_the_settings_in_the_docs_are_valid(read):
-    page = (SUPPORT.parents[1] / "docs" / "mcp.md").read_text()
+    page = (SUPPORT.parents[1] / "docs/guides/mcp.md").read_text()
     servers = read(page.split("```toml\n")[1].split("```")[0])
     assert servers["tracker"].tools["create_ticket"].lookup.tool == "search_tickets"
 

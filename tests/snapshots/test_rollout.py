@@ -208,7 +208,7 @@ async def test_the_documented_table_of_what_git_loses(bench, pytestconfig, situa
         assert await bench.restart(files="git") == "completed"
 
     outcome = "Kept" if files(bench) == before else "Lost, once a person accepts it" if asked else "Lost"
-    page = (pytestconfig.rootpath / "docs/snapshots.md").read_text()
+    page = (pytestconfig.rootpath / "docs/guides/snapshots.md").read_text()
     row = next(line for line in page.splitlines() if line.startswith(f"| {situation} |"))
     assert row.strip("| ").split(" | ")[1 if mode == "disabled" else 2] == outcome
 

@@ -1,4 +1,4 @@
-"""Kills real processes at random while tasks flow, and then judges what became of the tasks. See docs/evidence.md."""
+"""Kills real processes at random while tasks flow, and judges the outcome. See docs/how-it-works/evidence.md."""
 
 import json
 import shutil

@@ -1,1 +1,1 @@
-"""The snapshot format, and the engine that writes and restores it. See docs/snapshot-format.md."""
+"""The snapshot format, and the engine that writes and restores it. See docs/reference/snapshot-format.md."""

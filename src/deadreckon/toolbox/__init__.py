@@ -1,4 +1,4 @@
-"""Ready-made tools with true contracts. Each function here makes one; see docs/toolbox.md."""
+"""Ready-made tools with true contracts. Each function here makes one; see docs/reference/toolbox.md."""
 
 from deadreckon.toolbox.git import git_push
 from deadreckon.toolbox.github import github_comment, github_issue

@@ -326,7 +326,7 @@ def tool(
 ) -> Any:
     """Make a function, sync or async, a tool. Its signature is its schema and its docstring its description.
 
-    With no arguments the tool is taken to act outside, with no way to recover. See docs/contracts.md.
+    With no arguments the tool is taken to act outside, with no way to recover. See docs/guides/contracts.md.
     """
 
     def decorate(target: Callable[..., Any]) -> Tool[..., Any]:

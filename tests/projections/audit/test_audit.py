@@ -382,7 +382,7 @@ def test_export_from_real_processes_and_verify_by_the_manual_alone(rig):
     assert "neither a key" in rig.cli("audit", "verify", "t.audit", "--key", "absent.pub", status=2).err
     assert "cannot be read as an audit bundle" in rig.cli("audit", "verify", tools, status=1).err
 
-    manual = (ROOT / "docs/audit.md").read_text()
+    manual = (ROOT / "docs/reference/audit-format.md").read_text()
     program = [sys.executable, "-c", re.search("```python\n(.*?)```", manual, re.DOTALL)[1]]
     (rig.root / "forged.audit").write_bytes((rig.root / "t.audit").read_bytes().replace(b"do it", b"undo it"))
     assert rig.launch([*program, "t.audit", key]).wait().out == "as signed\n"

@@ -201,7 +201,7 @@ ERRORS += (
     ids=["commands", "events", "errors", "notices"],
 )
 def test_the_docs_name_everything_on_the_wire(pytestconfig, names):
-    named = re.findall(r"`(\w+)`", (pytestconfig.rootpath / "docs/protocol.md").read_text())
+    named = re.findall(r"`(\w+)`", (pytestconfig.rootpath / "docs/reference/protocol.md").read_text())
     assert set(names) - set(named) == set()
 
 

@@ -21,7 +21,7 @@ from support.rig import crash_at, eventually
 from support.scripts import DONE, call, turn, use, write
 from support.trees import wipe
 
-# Answers each line of SQL with a line of JSON. Its first statement is the one of docs/sql.md.
+# Answers each line of SQL with a line of JSON. Its first statement is the one of docs/guides/sql.md.
 NOTEBOOK = """
 import duckdb, json, sys
 for query in sys.stdin:

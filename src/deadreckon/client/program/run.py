@@ -116,7 +116,7 @@ class Run:
 
 @asynccontextmanager
 async def running(engine: Engine, entry: RunOptions) -> AsyncIterator[Run]:
-    engine.check_can_host("Set DEADRECKON_NATS_CREDENTIALS, or claim operations over NATS as docs/protocol.md shows.")
+    engine.check_can_host("Set DEADRECKON_NATS_CREDENTIALS, or claim over NATS: docs/reference/protocol.md.")
     await register(engine, entry)
     async with engine.following(entry.task_id, as_worker=True) as (context, task), background_tasks() as workers:
         await workers.start(answer_heartbeats, context, context.worker)

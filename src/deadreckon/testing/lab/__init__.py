@@ -1,1 +1,1 @@
-"""The fault lab: retry policies and deadreckon in matched worlds. docs/lab.md has the method."""
+"""The fault lab: retry policies and deadreckon in matched worlds. docs/how-it-works/lab.md has the method."""
