@@ -1,4 +1,4 @@
-"""The public surface, one fact a line. `python tests/frozen/surface.py` adds what is new to surface.txt.
+"""What the manual shows, one fact a line. `python tests/frozen/surface.py` adds what is new to surface.txt.
 
 A line that ends in a list of what something `requires` may come to require less. Any other must stay as it is.
 """
@@ -39,6 +39,12 @@ from deadreckon.services.executor.loading import BUILT_IN
 from deadreckon.services.projector import segments, shipped
 
 PINNED = Path(__file__).with_name("surface.txt")
+ROOT = Path(__file__).parents[2]
+MANUAL = tuple(ROOT.glob("docs/**/*.md"))
+PYTHON_PAGES = tuple(page for page in MANUAL if page.stem in ("python", "contracts", "adapters", "toolbox", "reports"))
+SHOWN_IN = {"adapter": PYTHON_PAGES, "python": PYTHON_PAGES, "output": MANUAL, "sql": MANUAL}
+# A program gets these objects without naming their classes.
+_HANDED_OUT = re.compile("(Blocking)?(Client|Task|TaskHandle)|Event|Tool")
 UPDATE = "uv run python tests/frozen/surface.py"
 _PROTOCOLS = ("__call__", "__enter__", "__exit__", "__aenter__", "__aexit__", "__iter__", "__aiter__", "__await__")
 _REQUIRES = " requires: "
@@ -256,8 +262,24 @@ def current(sections):
     return {f"{section} {line}" for section in sections for line in SECTIONS[section]()}
 
 
+@cache
+def words_in(pages):
+    spans = (re.findall(r"^```\w+\n.*?^```|`[^`\n]+`", page.read_text(), re.M | re.S) for page in pages)
+    return {*_PROTOCOLS, *(word for code in spans for span in code for word in re.findall(r"\w+", span))}
+
+
+def is_shown(line):
+    """Whether the manual has every name in the line. `--help` and `schema` show commands and the wire in full."""
+    section, _, fact = line.partition(" ")
+    if section not in SHOWN_IN:
+        return True
+    path, keyword = re.match(r"(?:view |query )?([\w.-]+)(?:\((\w+)\) (?!.*at \d))?", fact).groups()
+    names = re.split("[.-]", path)[section == "output" :] + ([keyword] if keyword else [])
+    return all(name in words_in(SHOWN_IN[section]) or _HANDED_OUT.fullmatch(name) for name in names)
+
+
 def compare(sections, path=PINNED):
-    """The pinned lines that no longer hold, and the lines that are not pinned yet."""
+    """The pinned lines that no longer hold, and the lines that the manual shows and that are not pinned yet."""
     pinned = {line for line in path.read_text().splitlines() if line.partition(" ")[0] in sections}
     now = current(sections)
     needs = {
@@ -268,7 +290,7 @@ def compare(sections, path=PINNED):
         what, _, names = line.partition(_REQUIRES)
         return what in needs and needs[what] <= set(names.split())
 
-    return sorted(line for line in pinned - now if not requires_less(line)), sorted(now - pinned)
+    return sorted(line for line in pinned - now if not requires_less(line)), sorted(filter(is_shown, now - pinned))
 
 
 def breach(lost):

@@ -72,11 +72,12 @@ def test_a_breaking_change_is_named_and_cannot_be_pinned(monkeypatch, pinned, ch
 
 
 def test_an_addition_asks_only_for_an_update(monkeypatch, pinned):
-    monkeypatch.setattr(deadreckon.BlockingClient, "get", lambda self, task_id, *, fresh=False: None)
+    monkeypatch.setattr(deadreckon.BlockingClient, "get", lambda self, task_id, *, note=False, unshown=1: None)
 
-    with pytest.raises(AssertionError, match=rf"(?s){surface.UPDATE}.*get\(fresh\) by name = False"):
+    with pytest.raises(AssertionError, match=rf"(?s){surface.UPDATE}.*get\(note\) by name = False"):
         surface.check(["python"], pinned)
     surface.update(["python"], pinned)
 
     surface.check(["python"], pinned)
     assert set(pinned.read_text().splitlines()) > set(surface.PINNED.read_text().splitlines())
+    assert "unshown" not in pinned.read_text()
