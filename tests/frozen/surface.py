@@ -108,8 +108,7 @@ def _class(name, kind):
         yield from (f"{name} is a {base.__name__}" for base in public)
         yield f"{name} is {'' if issubclass(kind, Exception) else 'not '}caught by except Exception"
         yield from [f"{name}.code = {kind.code!r}"] if hasattr(kind, "code") else []
-    # The client makes the objects of its own classes.
-    if not kind.__module__.startswith("deadreckon.client") and any("__init__" in vars(base) for base in ours):
+    if not _HANDED_OUT.fullmatch(kind.__name__) and any("__init__" in vars(base) for base in ours):
         yield from _function(name, kind.__init__, skip=1)
     fields = [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
     for member in {*fields, *(each for base in ours for each in (*vars(base), *_attributes(base)))}:
