@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from deadreckon.client.connection import BlockingClient, Client, connect
+    from deadreckon.client.events import Event
     from deadreckon.client.handle import BlockingTaskHandle, TaskHandle
     from deadreckon.client.program.task import BlockingTask, Task
-    from deadreckon.client.submitted import Event
     from deadreckon.errors import (
         ApprovalNeeded,
         CallFailed,
@@ -48,7 +48,7 @@ __all__ = [
     "tool",
 ]
 # Cheapest first, so that a file of tools imports little.
-_MODULES = ("errors", "tools.definition", "tools.dynamic", "client.connection", "client.submitted")
+_MODULES = ("errors", "tools.definition", "tools.dynamic", "client.connection", "client.events")
 
 
 def __getattr__(name: str) -> object:

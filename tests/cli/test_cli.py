@@ -1,9 +1,13 @@
+import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
+import click
 import pytest
 
+import deadreckon.cli
 from deadreckon.cli.main import cli
 from support.rig import eventually, ledger
 from support.scripts import DONE, shell, use, write
@@ -26,10 +30,23 @@ def test_every_command_shows_an_example_and_takes_json():
             assert "--json" in [flag for parameter in command.params for flag in parameter.opts]
 
 
+def test_help_lists_each_command_once_and_the_everyday_ones_first():
+    sections = cli.get_help(click.Context(cli)).partition("\nEveryday:\n")[2]
+    listed = re.findall(r"^  (\S+)", sections, re.MULTILINE)
+
+    assert listed[:4] == ["run", "resume", "list", "show"]
+    assert sorted(listed) == sorted(name for name, command in cli.commands.items() if not command.hidden)
+
+
+def test_the_cli_stays_small_since_it_only_parses_and_prints():
+    files = Path(deadreckon.cli.__file__).parent.rglob("*.py")
+    assert sum(len(file.read_text().splitlines()) for file in files) < 2500, "move a use case to client/"
+
+
 def test_neither_help_nor_a_scripted_run_imports_the_heavy_libraries():
     check = "import sys, deadreckon.cli.{}; print([name for name in {!r} if name in sys.modules])"
     heavy = ["openai", "anthropic", "duckdb", "boto3"]
-    for module, names in (("main", [*heavy, "nats", "msgspec"]), ("running", heavy)):
+    for module, names in (("main", [*heavy, "nats", "msgspec"]), ("foreground", heavy)):
         assert subprocess.check_output([sys.executable, "-c", check.format(module, names)], text=True) == "[]\n"
 
 

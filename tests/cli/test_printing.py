@@ -7,9 +7,9 @@ import json
 import pytest
 
 from deadreckon import Rejected, tool
-from deadreckon.cli import setups, sql_commands, views
+from deadreckon.cli import sql_commands, views
 from deadreckon.cli.terminal import json_line
-from deadreckon.client import files, queries
+from deadreckon.client import files, queries, setups
 from deadreckon.client.control import ControlClient
 from deadreckon.errors import Refused, UsageError
 from deadreckon.fleet import backup_file, provisioning

@@ -5,7 +5,8 @@ import os
 import pytest
 
 from deadreckon import tool, toolbox
-from deadreckon.cli import documents, inventory_views, inventorying
+from deadreckon.cli import documents, inventory_views, options
+from deadreckon.client import inventories
 from deadreckon.errors import ToolError, UsageError
 
 FLAGS = {"tools": (), "model": None, "sandbox": None, "sandbox_network": None, "sandbox_shared": ()}
@@ -37,15 +38,14 @@ def here(tmp_path, monkeypatch):
     for name in (".aws/credentials", ".ssh/id_rsa.pub", ".kube/config", ".cargo/credentials.toml", ".cargo/bin/cargo"):
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_text("file-value")
-    monkeypatch.setattr(os, "environ", {"HOME": str(home), "PATH": "/usr/bin"})
-    monkeypatch.setattr(inventorying, "reserve_stdout", lambda: None)
-    monkeypatch.setattr(inventorying.configuration.load, "__defaults__", (os.environ,))
+    monkeypatch.setattr(os, "environ", {"HOME": str(home), "PATH": "/usr/bin", "AWS_EC2_METADATA_DISABLED": "true"})
+    monkeypatch.setattr(inventories.configuration.load, "__defaults__", (os.environ,))
     monkeypatch.chdir(tmp_path)
 
     def connections(settings="", environment=(), **flags):
         (tmp_path / "deadreckon.toml").write_text(settings)
         os.environ.update(environment)
-        return {each.name: each for each in inventorying.of_settings(FLAGS | flags).connections}
+        return {each.name: each for each in inventories.of_settings(options.settings(FLAGS | flags)).connections}
 
     return connections
 
@@ -98,7 +98,9 @@ def test_the_logs_address_is_shown_whole_and_with_no_login(here, url):
 def test_the_table_that_it_suggests_can_be_pasted(here, tmp_path):
     flags = {"sandbox_shared": (str(tmp_path / 'a "b" \\c'),)}
     here(**flags)
-    text = documents.render(inventory_views.of_inventory(inventorying.of_settings(FLAGS | flags)), "text")
+    text = documents.render(
+        inventory_views.of_inventory(inventories.of_settings(options.settings(FLAGS | flags))), "text"
+    )
     table = text[text.index("[connections.") :].splitlines()[0]
     assert here(f'{table}\nrevoked_by = "ops"', **flags)[flags["sandbox_shared"][0]].revoked_by == "ops"
 

@@ -10,9 +10,9 @@ import pytest
 from markdown_it import MarkdownIt
 
 from deadreckon import Call, Rejected, tool, toolbox
-from deadreckon.cli import documents, going_back, inventorying, report_views
+from deadreckon.cli import documents, report_views
 from deadreckon.cli.documents import Bullet, Document, Line, Section
-from deadreckon.client import reports
+from deadreckon.client import history, inventories, reports
 from deadreckon.client.control import ControlClient
 from deadreckon.errors import Denied, NotFound, Refused
 from deadreckon.log.masking import Mask
@@ -134,7 +134,7 @@ async def test_report_and_inventory_agree_with_the_services_after_a_reset(bench,
         await files_back(bench)
 
     report = await report_of(bench)
-    inventory = await inventorying.of_task(ControlClient(bench.user.context), "t")
+    inventory = await inventories.of_task(ControlClient(bench.user.context), "t")
 
     returned = differences(before, contents(bench.workspace))
     assert len(returned) == (0 if reset == "stop" else 2)
@@ -256,7 +256,7 @@ async def test_one_undo_does_not_clear_a_duplicate(bench):
     assert (remote.effects.count("pay"), len(remote.undone)) == (2, 1)
     assert (change.duplicates, change.remains, change.route, change.commands) == (1, True, "compensate", [])
     assert [need.kind for need in report.needs] == ["duplicate"]
-    assert [each.op for each in going_back._standing(bench.task, 1)] == ["op-1"]
+    assert [each.op for each in history.still_standing(bench.task, 1)] == ["op-1"]
 
     await bench.command("undo_by_hand", op="op-1", note="refunded the other")
     report = await report_of(bench)
@@ -367,7 +367,7 @@ async def test_a_rewind_asks_only_about_what_came_after_its_point_and_a_tool_tha
     bench.deploy(remote.tool(name="other"))
     await files_back(bench)
     listed = {
-        each.name: each for each in (await inventorying.of_task(ControlClient(bench.user.context), "t")).connections
+        each.name: each for each in (await inventories.of_task(ControlClient(bench.user.context), "t")).connections
     }
     assert (listed["send"].resource, len(listed["send"].used), listed["other"].used) == ("payments", 2, {})
     assert [(each.resource, each.commands) for each in (await report_of(bench)).changes] == [("payments", [])] * 2
@@ -389,7 +389,7 @@ async def test_what_a_sandboxed_command_wrote_to_a_shared_folder_is_listed(bench
         await bench.run(script, workspace=True, sandbox=Sandbox(shared=shared))
 
     (change,) = (await report_of(bench)).changes
-    reached = (await inventorying.of_task(ControlClient(bench.user.context), "t")).connections[0]
+    reached = (await inventories.of_task(ControlClient(bench.user.context), "t")).connections[0]
 
     assert (outside.changed(), change.remains, reached.used) == ({"write_shared_file"}, True, {"op-1": "confirmed"})
     expected = (None, None, "commands") if pooled else (shared[0], "restore_separately", "shared_folder")

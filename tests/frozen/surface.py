@@ -21,9 +21,9 @@ import msgspec
 from msgspec import inspect as types
 
 from deadreckon import errors
-from deadreckon.cli import running
+from deadreckon.cli import foreground
 from deadreckon.cli.main import cli
-from deadreckon.client.submitted import Event
+from deadreckon.client.events import Event
 from deadreckon.config import settings
 from deadreckon.projections.audit.verification import Verdict
 from deadreckon.projections.views.inventory import Inventory
@@ -162,8 +162,8 @@ def command(node=cli, name="deadreckon"):
 
 
 def exit_status():
-    yield from (f"{status} = {number}" for status, number in running.EXIT_STATUS.items())
-    yield f"not finished = {running.NOT_FINISHED}"
+    yield from (f"{status} = {number}" for status, number in foreground.EXIT_STATUS.items())
+    yield f"not finished = {foreground.NOT_FINISHED}"
     for case, words in (("usage", ["--no-such-flag"]), ("error", ["audit", "verify", __file__])):
         yield f"{case} = {subprocess.run([sys.executable, '-m', 'deadreckon', *words], capture_output=True).returncode}"
 

@@ -5,7 +5,8 @@ import pytest
 from msgspec.structs import replace
 
 from deadreckon import tool
-from deadreckon.cli import choosing, read_commands
+from deadreckon.cli import read_commands
+from deadreckon.client import runs
 from deadreckon.client.control import ControlClient
 from deadreckon.console.board import Board
 from deadreckon.log import catalog
@@ -151,10 +152,10 @@ async def test_run_and_the_board_read_only_the_tasks_that_concern_them(bench, sh
     stream = client.context.log.stream
     whole, stream.read = stream.read, lambda task, *rest: read.append(task) or whole(task, *rest)
 
-    unfinished, _ = await choosing.by_prompt(client, "a private matter", Setup(""))
+    unfinished, _ = await runs.by_prompt(client, "a private matter", Setup(""))
 
     assert (unfinished.id, set(read)) == ("later", {None, "done", "later"})
-    assert await choosing.by_prompt(client, "something new", Setup("")) == (None, None)
+    assert await runs.by_prompt(client, "something new", Setup("")) == (None, None)
     async with (board := Board(client)).watching():
         assert board.unread == {"asks", "sleeps", "later"}
         await board.catch_up()

@@ -331,5 +331,5 @@ def test_the_settings_in_the_docs_are_valid(read):
 
 @slow
 def test_without_the_sdk_a_server_says_what_to_install():
-    program = "import sys; sys.modules['mcp'] = None; import deadreckon.cli.running, deadreckon.mcp"
+    program = "import sys; sys.modules['mcp'] = None; import deadreckon.cli.foreground, deadreckon.mcp"
     assert "deadreckon[mcp]" in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr

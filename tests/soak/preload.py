@@ -9,9 +9,9 @@ import botocore.session
 _SERVICES = ("agent", "control", "executor", "reconciler", "snapshotter")
 _MODULES = (
     "cli.main",
-    "cli.serving",
-    "cli.setups",
-    "cli.hosting",
+    "fleet.serving",
+    "client.setups",
+    "fleet.service_host",
     "storage.s3",
     *(f"services.{n}.service" for n in _SERVICES),
 )

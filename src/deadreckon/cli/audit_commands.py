@@ -5,35 +5,27 @@ from typing import TYPE_CHECKING
 import click
 
 from deadreckon import client
-from deadreckon.cli import options, session
+from deadreckon.cli import options
+from deadreckon.cli.command import Control, cli
 from deadreckon.cli.terminal import inform, print_result, table
 from deadreckon.schemas import limits
 from deadreckon.schemas.wording import one_line
 
 if TYPE_CHECKING:
-    from deadreckon.client.control import ControlClient
     from deadreckon.projections.audit.verification import Verdict
 
 
-@click.group()
+@cli.group()
 def audit() -> None:
-    """Write a task's record to one signed file, and check such a file anywhere.
-
-    \b
-    Example:
-      deadreckon audit export fix-1 -o fix-1.audit
-    """
+    """Write a task's record to one signed file, and check such a file anywhere."""
 
 
 @audit.command()
 @options.task_id
 @click.option("--output", "-o", required=True, metavar="FILE", help="A new file.")
-@options.as_json
-@session.connected
-async def export(control: "ControlClient", task_id: str, output: str, as_json: bool) -> None:
+async def export(control: Control, task_id: str, output: str, as_json: bool) -> None:
     """Write a task's events and large values, signed by control. The file is not encrypted.
 
-    \b
     Example:
       deadreckon audit export fix-1 -o fix-1.audit
     """
@@ -55,11 +47,9 @@ async def export(control: "ControlClient", task_id: str, output: str, as_json: b
 @click.option(
     "--key", "keys", multiple=True, metavar="KEY_OR_FILE", help="What `audit key` printed. Repeatable: any may match."
 )
-@options.as_json
 def verify(file: str, keys: tuple[str, ...], as_json: bool) -> int:
     """Check a bundle's signatures, chain and promises, with no server and no home. Exits with 1 if one fails.
 
-    \b
     Examples:
       deadreckon audit verify fix-1.audit --key deployment.pub
       zcat fix-1.audit.gz | deadreckon audit verify -
@@ -101,17 +91,11 @@ def _describe(verdict: "Verdict") -> str:
 
 
 @audit.command()
-@options.as_json
-@session.connected
-async def key(control: "ControlClient", as_json: bool) -> None:
+async def key(control: Control, as_json: bool) -> None:
     """Print the public key that this deployment's bundles verify against.
 
-    \b
     Example:
       deadreckon audit key > deployment.pub
     """
     public = await client.audit.public_key(control)
     print_result({"key": public}, public, as_json)
-
-
-COMMANDS = (audit,)

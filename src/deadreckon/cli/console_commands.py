@@ -4,21 +4,20 @@ from functools import partial
 
 import click
 
-from deadreckon.cli import options, session
+from deadreckon.cli import options
+from deadreckon.cli.command import cli, with_client
 from deadreckon.cli.terminal import inform, print_result
 
 
-@click.command()
+@cli.command()
 @click.option("--listen", default="127.0.0.1:7878", show_default=True, metavar="[HOST:]PORT", help="0: any free port.")
 @click.option("--allow-host", "hosts", multiple=True, metavar="NAME", help="A host name by which browsers reach it.")
 @options.actor
-@options.as_json
 def console(listen: str, hosts: tuple[str, ...], actor: str | None, as_json: bool) -> None:
     """Serve a web page with tasks, live timelines, file changes, reports and the inbox, until interrupted.
 
     Open the link that it prints. Whoever has that link reads and decides as you.
 
-    \b
     Examples:
       deadreckon console
       deadreckon console --listen 9000 --by dana
@@ -34,11 +33,8 @@ def console(listen: str, hosts: tuple[str, ...], actor: str | None, as_json: boo
         print_result(link, link.url, as_json)
 
     with web_server.listen(listen) as listener:
-        session.with_client(
+        with_client(
             lambda client: until_signalled(partial(server.serve, client, listener, hosts, announce), type(None)),
             actor=actor,
             outage=float("inf"),
         )
-
-
-COMMANDS = (console,)

@@ -1,17 +1,15 @@
 """Commands by which a person steers a task. Each is recorded with who gave it."""
 
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from deadreckon import client
-from deadreckon.cli import options, session
+from deadreckon.cli import options
+from deadreckon.cli.command import Control, cli, with_client
 from deadreckon.cli.terminal import inform, print_result
 from deadreckon.schemas.wording import escaped_line
-
-if TYPE_CHECKING:
-    from deadreckon.client.control import ControlClient
 
 _evidence = click.option("--note", required=True, metavar="TEXT", help="What you checked, for the record.")
 
@@ -19,7 +17,7 @@ _evidence = click.option("--note", required=True, metavar="TEXT", help="What you
 def _send(name: str, task_id: str, actor: str | None, then_resume: bool, as_json: bool, **fields: Any) -> int:
     from deadreckon.cli import views
 
-    async def record(control: "ControlClient") -> None:
+    async def record(control: Control) -> None:
         reply = await client.decisions.decide(control, name, task_id, **fields)
         effect = "is recorded" if reply.changed else "changes nothing"
         line = f"{task_id}: {name.replace('_', ' ')} {effect}; the task is {reply.status}"
@@ -30,22 +28,21 @@ def _send(name: str, task_id: str, actor: str | None, then_resume: bool, as_json
         if client.decisions.waits_for_worker(task := await control.task(task_id), control.context.machine.now()):
             inform(views.how_to_go_on(task))
 
-    session.with_client(record, actor=actor)
+    with_client(record, actor=actor)
     if not then_resume:
         return 0
-    from deadreckon.cli import running, setups
+    from deadreckon.cli import foreground
 
-    return running.resume(task_id, setups.Flags(as_json=as_json))
+    return foreground.resume(task_id, as_json)
 
 
-@click.command()
+@cli.command()
 @options.task_id
 @click.argument("text")
 @options.of_a_decision
 def send(**fields: Any) -> int:
     """Steer a running task, or continue a finished one.
 
-    \b
     Examples:
       deadreckon send fix-1 "Leave the lock file alone"
       deadreckon send fix-1 "Now add a test" --resume
@@ -53,7 +50,7 @@ def send(**fields: Any) -> int:
     return _send("send", **fields)
 
 
-@click.command()
+@cli.command()
 @options.task_id
 @options.op_id
 @click.option("--as", "verdict", required=True, type=click.Choice(["happened", "not-happened", "unknown"], False))
@@ -68,7 +65,6 @@ def resolve(receipt: str | None, **fields: Any) -> int:
 
     `not-happened` fails it. `unknown` lets the task go on with the doubt on record.
 
-    \b
     Examples:
       deadreckon resolve fix-1 op-2 --as happened --note "ticket 41 exists"
       deadreckon resolve fix-1 op-2 --as not-happened --retry --note "nothing in the sent folder"
@@ -80,7 +76,7 @@ def resolve(receipt: str | None, **fields: Any) -> int:
     return _send("resolve", receipt=parsed, **fields)
 
 
-@click.command()
+@cli.command()
 @options.task_id
 @options.op_id
 @click.option("--expires-in", type=float, metavar="SECONDS", help="Sooner than the policy's approval_ttl.")
@@ -89,14 +85,13 @@ def resolve(receipt: str | None, **fields: Any) -> int:
 def approve(**fields: Any) -> int:
     """Allow an operation, with exactly the arguments that `inbox` shows.
 
-    \b
     Example:
       deadreckon approve pay-7 op-3 --note "matches the invoice" --resume
     """
     return _send("approve", **fields)
 
 
-@click.command()
+@cli.command()
 @options.task_id
 @options.op_id
 @options.why
@@ -104,14 +99,13 @@ def approve(**fields: Any) -> int:
 def deny(**fields: Any) -> int:
     """Refuse an operation that has not run. The model is told, with your note.
 
-    \b
     Example:
       deadreckon deny pay-7 op-3 --note "wrong account"
     """
     return _send("deny", **fields)
 
 
-@click.command()
+@cli.command()
 @options.task_id
 @options.op_id
 @click.option("--by-hand", is_flag=True, help="Run nothing: record that you reversed it yourself. Needs --note.")
@@ -120,7 +114,6 @@ def deny(**fields: Any) -> int:
 def undo(by_hand: bool, **fields: Any) -> int:
     """Run the undo of a confirmed operation, as a new operation in the ledger.
 
-    \b
     Examples:
       deadreckon undo fix-1 op-2 --note "filed in the wrong project" --resume
       deadreckon undo fix-1 op-2 --by-hand --note "closed ticket 41"
@@ -130,49 +123,46 @@ def undo(by_hand: bool, **fields: Any) -> int:
     return _send("undo_by_hand" if by_hand else "undo", **fields)
 
 
-@click.command()
+@cli.command()
 @options.task_id
 @_evidence
 @options.of_a_decision
 def repair(**fields: Any) -> int:
     """Let a task go on whose log is broken or has lost events. Outside actions that were open become unknown.
 
-    \b
     Example:
       deadreckon repair fix-1 --note "a script published to the event subject by mistake"
     """
     return _send("repair", **fields)
 
 
-@click.command()
+@cli.command()
 @options.task_id
 @_evidence
 @options.of_a_decision
 def release(**fields: Any) -> int:
     """Let a task go on that is held since the restore of a backup. The model gets your note.
 
-    \b
     Example:
       deadreckon release fix-1 --note "ticket 41 was filed after the backup; nothing else"
     """
     return _send("release", **fields)
 
 
-@click.command()
+@cli.command()
 @options.task_id
 @options.why
 @options.of_a_decision
 def accept(**fields: Any) -> int:
     """Accept the change that a task's inbox shows: a looser policy or contract, or a program's new path.
 
-    \b
     Example:
       deadreckon accept fix-1 --note "I changed the policy myself" --resume
     """
     return _send("accept", **fields)
 
 
-@click.command()
+@cli.command()
 @options.task_id
 @click.argument("tool")
 @options.why
@@ -180,27 +170,21 @@ def accept(**fields: Any) -> int:
 def revoke(**fields: Any) -> int:
     """Run a tool's revoke, which withdraws its access at the service, as an operation in the ledger.
 
-    \b
     Example:
       deadreckon revoke fix-1 create_ticket --resume
     """
     return _send("revoke", **fields)
 
 
-@click.command()
+@cli.command()
 @options.task_id
 @click.option("--job", metavar="JOB", help="Stop this job and nothing else.")
 @click.option("--all", "everything", is_flag=True, help="Stop every job too, and withdraw the task's access.")
 @options.why
 @options.actor
-@options.as_json
-@session.connected
-async def stop(
-    control: "ControlClient", task_id: str, job: str | None, everything: bool, note: str, as_json: bool
-) -> int:
+async def stop(control: Control, task_id: str, job: str | None, everything: bool, note: str, as_json: bool) -> int:
     """End the current exchange. Jobs keep running, unless you say --job or --all.
 
-    \b
     Examples:
       deadreckon stop fix-1
       deadreckon stop fix-1 --job job-2
@@ -228,20 +212,16 @@ async def stop(
     return 0 if has_ended else 4
 
 
-@click.command()
+@cli.command()
 @options.task_id
-@click.option("--at", type=click.IntRange(min=1), metavar="N", help="The snapshot as of event N.  [default: the last]")
+@click.option("--at", type=options.position, metavar="N", help="The snapshot as of event N.  [default: the last]")
 @click.option("--remove", is_flag=True, help="Unpin it.")
 @options.why
 @options.of_a_decision
 def pin(remove: bool, **fields: Any) -> int:
     """Keep a snapshot, whatever the retention rules say.
 
-    \b
     Example:
       deadreckon pin fix-1 --at 12 --note "the build that we shipped"
     """
     return _send("pin", pinned=not remove, **fields)
-
-
-COMMANDS = (pin, send, resolve, approve, deny, accept, undo, revoke, repair, release, stop)

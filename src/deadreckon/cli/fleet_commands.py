@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from deadreckon.cli import options, session
+from deadreckon.cli import options
+from deadreckon.cli.command import cli, with_client
 from deadreckon.cli.terminal import inform, print_result, table
 from deadreckon.schemas.wording import counted
 
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 ROLES = ("submit", "approve", "audit", "administer")
 
 
-@click.group()
+@cli.group()
 def fleet() -> None:
     """Set up a cluster, and see who serves it."""
 
@@ -23,11 +24,9 @@ def fleet() -> None:
 @fleet.command()
 @click.argument("folder", metavar="DIR")
 @click.option("--nodes", required=True, metavar="HOST[:PORT],...", help="The NATS nodes: 1, 3 or 5.")
-@options.as_json
 def init(folder: str, nodes: str, as_json: bool) -> None:
     """Write the certificates, logins and server settings of a new fleet, one folder for each part of it.
 
-    \b
     Example:
       deadreckon fleet init /etc/deadreckon --nodes nats-1.internal,nats-2.internal,nats-3.internal
     """
@@ -40,11 +39,9 @@ def init(folder: str, nodes: str, as_json: bool) -> None:
 
 
 @fleet.command()
-@options.as_json
 def bucket(as_json: bool) -> None:
     """Make the store's bucket if it is missing, and turn on its versioning.
 
-    \b
     Example:
       DEADRECKON_STORE=s3://agents deadreckon fleet bucket
     """
@@ -56,17 +53,15 @@ def bucket(as_json: bool) -> None:
 
 
 @fleet.command()
-@options.as_json
 def status(as_json: bool) -> None:
     """List the services that answer, with their health and load.
 
-    \b
     Example:
       deadreckon fleet status --json
     """
     from deadreckon.runtime import discovery
 
-    services = session.with_client(lambda client: discovery.census(client.context.bus))
+    services = with_client(lambda client: discovery.census(client.context.bus))
     columns = ("service", "id", "version", "health", "pool", "load", "sandbox", "tools")
     rows = [[service.get(column) for column in columns] for service in services]
     print_result(services, table([column.upper() for column in columns], rows), as_json)
@@ -80,7 +75,7 @@ def _print_tokens(tokens: "list[Token]", as_json: bool) -> None:
     print_result(tokens, table(("ID", "ACTOR", "ROLES", "CREATED", "STATE"), rows), as_json)
 
 
-@click.group()
+@cli.group()
 def token() -> None:
     """Give actors tokens and roles, and take them away."""
 
@@ -89,61 +84,53 @@ def token() -> None:
 @click.argument("actor")
 @click.option("--role", "roles", required=True, multiple=True, type=click.Choice(ROLES, False), help="Repeatable.")
 @click.option("--expires-in", type=click.FloatRange(1, 3e8), metavar="SECONDS", help="[default: never]")
-@options.as_json
 def create_token(actor: str, roles: tuple[str, ...], expires_in: float | None, as_json: bool) -> None:
     """Print a new token. It is not kept, so it cannot be shown again.
 
-    \b
     Example:
       deadreckon token create ada --role submit --role approve > ada.token
     """
     from deadreckon.fleet import tokens_and_erasure
 
-    made, secret = session.with_client(tokens_and_erasure.create_token, actor, roles, expires_in)
+    made, secret = with_client(tokens_and_erasure.create_token, actor, roles, expires_in)
     print_result({"id": made.id, "actor": actor, "roles": roles, "token": secret}, secret, as_json)
 
 
 @token.command("list")
-@options.as_json
 def list_tokens(as_json: bool) -> None:
     """List the tokens, the revoked ones too.
 
-    \b
     Example:
       deadreckon token list
     """
     from deadreckon.fleet import tokens_and_erasure
 
-    _print_tokens(session.with_client(tokens_and_erasure.list_tokens), as_json)
+    _print_tokens(with_client(tokens_and_erasure.list_tokens), as_json)
 
 
 @token.command("revoke")
 @click.argument("which", metavar="ID_OR_ACTOR")
-@options.as_json
 def revoke_token(which: str, as_json: bool) -> None:
     """Revoke a token, or all of an actor's, and close their connections.
 
-    \b
     Example:
       deadreckon token revoke ada
     """
     from deadreckon.fleet import tokens_and_erasure
 
-    _print_tokens(session.with_client(tokens_and_erasure.revoke_tokens, which), as_json)
+    _print_tokens(with_client(tokens_and_erasure.revoke_tokens, which), as_json)
 
 
-@click.group()
+@cli.group()
 def backup() -> None:
     """Back up the log and the keys, and restore them."""
 
 
 @backup.command("create")
 @click.argument("file")
-@options.as_json
 def create_backup(file: str, as_json: bool) -> None:
     """Write the log and the keys to a new file, while tasks run. The store is not in it.
 
-    \b
     Example:
       deadreckon backup create monday.backup
     """
@@ -160,11 +147,9 @@ def create_backup(file: str, as_json: bool) -> None:
 
 @backup.command("restore")
 @click.argument("file")
-@options.as_json
 def restore_backup(file: str, as_json: bool) -> None:
     """Restore a backup to a server that has no events. Tasks that were live come back held.
 
-    \b
     Example:
       DEADRECKON_HOME=~/.deadreckon-restored deadreckon backup restore monday.backup
     """
@@ -182,24 +167,19 @@ def restore_backup(file: str, as_json: bool) -> None:
     print_result(done, "\n".join(lines), as_json)
 
 
-@click.command()
+@cli.command()
 @options.task_id
 @click.option("--note", default="no reason given", metavar="TEXT", help="Why. It stays, in the tombstone.")
 @click.option("--despite-unknowns", is_flag=True, help="Even if an outside action is still unknown.")
 @options.actor
-@options.as_json
 def erase(task_id: str, note: str, despite_unknowns: bool, actor: str | None, as_json: bool) -> None:
     """Remove a task's events, snapshots, key and rows for good, and leave a tombstone.
 
-    \b
     Example:
       deadreckon erase fix-1 --note "a tool printed a customer's password"
     """
     from deadreckon.fleet import tokens_and_erasure
 
-    erased = session.with_client(tokens_and_erasure.erase, task_id, note, despite_unknowns, inform, actor=actor)
+    erased = with_client(tokens_and_erasure.erase, task_id, note, despite_unknowns, inform, actor=actor)
     what = f"{counted(erased.events, 'event')} and {erased.objects} stored objects"
     print_result(erased, f"{task_id}: erased {what}; a tombstone remains", as_json)
-
-
-COMMANDS = (fleet, token, backup, erase)

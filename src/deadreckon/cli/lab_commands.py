@@ -1,6 +1,5 @@
 """The `lab` command."""
 
-import time
 from collections.abc import Collection
 from dataclasses import asdict, astuple
 from pathlib import Path
@@ -8,14 +7,14 @@ from typing import TYPE_CHECKING
 
 import click
 
-from deadreckon.cli import options
-from deadreckon.cli.terminal import inform, print_json, print_text, table
+from deadreckon.cli.command import cli
+from deadreckon.cli.terminal import print_json, print_text, progress_bar, table
 from deadreckon.errors import UsageError
 
 if TYPE_CHECKING:
-    from deadreckon.testing.lab.experiment import Measures
+    from deadreckon.testing.lab.experiment import Measures, PolicyResult
+    from deadreckon.testing.lab.load import Load
 
-_PROGRESS_SECONDS = 10.0
 _MOST_EPISODES = 100_000
 _HEADER = ("EPISODES", "SUCCESS", "ONCE", "DUPLICATES", "FALSE", "EVIDENT", "QUESTIONS", "CALLS", "MEDIAN S", "MEAN S")
 _LEGEND = """\
@@ -34,7 +33,23 @@ def _print_measures(title: str, label: str, rows: "dict[str, Measures]") -> None
     print_text(f"{title}\n{table((label, *_HEADER), [(name, *astuple(each)) for name, each in rows.items()])}\n")
 
 
-@click.command()
+def _print_tables(results: "list[PolicyResult]", loads: "list[Load]", *, of_each_policy: bool) -> None:
+    from deadreckon.testing.lab import experiment, load
+
+    for contracts, title in experiment.CONTRACTS.items():
+        if totals := {r.policy: r.total for r in results if r.contracts == contracts}:
+            _print_measures(title, "POLICY", totals)
+    for result in results:
+        if result.contracts == "own" and (of_each_policy or result.policy == "deadreckon"):
+            title = f"{result.policy}, {experiment.CONTRACTS['own'].lower()}"
+            _print_measures(title, "FAULT", result.by_fault)
+            _print_measures(title, "SERVICE", result.by_service)
+    print_text(f"{_LEGEND}\n\nLoad: {load.CALLERS} callers meet an outage of {load.OUTAGE_SECONDS:g} s")
+    rows = [(e.retries, "yes" if e.jitter else "no", e.calls, e.peak, e.served, e.seconds) for e in loads]
+    print_text(table(("RETRIES", "JITTER", "CALLS", "PEAK A SECOND", "SERVED", "LAST CALL S"), rows))
+
+
+@cli.command()
 @click.option("--seed", default=0, type=click.IntRange(0), metavar="N", help="Decides every world.  [default: 0]")
 @click.option(
     "--episodes",
@@ -46,7 +61,6 @@ def _print_measures(title: str, label: str, rows: "dict[str, Measures]") -> None
 @click.option("--service", multiple=True, metavar="NAME", help="Only this service. Repeatable.")
 @click.option("--fault", multiple=True, metavar="NAME", help="Only this fault. Repeatable.")
 @click.option("--chart", type=click.Path(dir_okay=False, path_type=Path), metavar="FILE", help="Write an SVG chart.")
-@options.as_json
 def lab(
     seed: int,
     episodes: int | None,
@@ -58,7 +72,6 @@ def lab(
 ) -> None:
     """Compare retry policies with deadreckon under the same faults, by simulated services' own record.
 
-    \b
     Examples:
       deadreckon lab --chart lab.svg
       deadreckon lab --fault late-up-to-2h --service mail --episodes 20
@@ -74,30 +87,16 @@ def lab(
         raise UsageError("only a batch can be cut in half. Add --service data, or another --fault.")
     if chart is not None and not chart.parent.is_dir():
         raise UsageError(f"there is no folder {chart.parent} for the chart. Make it, or give --chart another path.")
-    episodes, played, told_at = episodes or len(pairs), list[experiment.Episode](), time.monotonic()
-    for done, world in enumerate(worlds.draw(seed, episodes, pairs), 1):
-        played += experiment.run([world], policies)
-        if time.monotonic() - told_at > _PROGRESS_SECONDS:
-            told_at = time.monotonic()
-            inform(f"{done} of {episodes} worlds")
+    episodes, played = episodes or len(pairs), list[experiment.Episode]()
+    with progress_bar("worlds") as advance:
+        for done, world in enumerate(worlds.draw(seed, episodes, pairs), 1):
+            played += experiment.run([world], policies)
+            advance(done, episodes)
     results, loads = experiment.results(played), load.measure(seed)
     if as_json:
         found = {"results": list(map(asdict, results)), "load": list(map(asdict, loads))}
         print_json({"version": 1, "seed": seed, "episodes": episodes, "agents": "scripted", **found})
     else:
-        for contracts, title in experiment.CONTRACTS.items():
-            if totals := {r.policy: r.total for r in results if r.contracts == contracts}:
-                _print_measures(title, "POLICY", totals)
-        for result in results:
-            if result.contracts == "own" and (policy or result.policy == "deadreckon"):
-                title = f"{result.policy}, {experiment.CONTRACTS['own'].lower()}"
-                _print_measures(title, "FAULT", result.by_fault)
-                _print_measures(title, "SERVICE", result.by_service)
-        print_text(f"{_LEGEND}\n\nLoad: {load.CALLERS} callers meet an outage of {load.OUTAGE_SECONDS:g} s")
-        rows = [(e.retries, "yes" if e.jitter else "no", e.calls, e.peak, e.served, e.seconds) for e in loads]
-        print_text(table(("RETRIES", "JITTER", "CALLS", "PEAK A SECOND", "SERVED", "LAST CALL S"), rows))
+        _print_tables(results, loads, of_each_policy=bool(policy))
     if chart is not None:
         chart.write_text(svg(results, seed), encoding="utf-8")
-
-
-COMMANDS = (lab,)

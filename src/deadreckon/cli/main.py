@@ -4,70 +4,20 @@ import errno
 import os
 import sys
 import threading
+from importlib import import_module
+from pathlib import Path
 from typing import NoReturn
 
 import click
 
-from deadreckon.cli import (
-    audit_commands,
-    console_commands,
-    decide_commands,
-    fleet_commands,
-    history_commands,
-    lab_commands,
-    mcp_commands,
-    read_commands,
-    rehearsal_commands,
-    report_commands,
-    run_commands,
-    serve_commands,
-    simulate_commands,
-    sql_commands,
-    store_commands,
-)
+from deadreckon.cli.command import cli
 from deadreckon.cli.terminal import print_json
 from deadreckon.errors import DeadreckonError, UsageError
 from deadreckon.host import WORK_THREAD
 from deadreckon.schemas.wording import clean
 
-
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(package_name="deadreckon")
-def cli() -> None:
-    """Run an AI agent whose memory, workspace and ledger of outside actions survive any crash.
-
-    \b
-    Examples:
-      deadreckon demo
-      deadreckon run "Fix the failing test" --model openai:gpt-6.2-sol --workspace .
-      deadreckon inbox
-
-    \b
-    Exit status: 0 completed; 1 failed, stopped or an error; 2 usage;
-    3 needs a decision, or completed with doubts; 4 not finished yet.
-    """
-
-
-for module in (
-    run_commands,
-    read_commands,
-    report_commands,
-    decide_commands,
-    history_commands,
-    lab_commands,
-    mcp_commands,
-    store_commands,
-    serve_commands,
-    sql_commands,
-    audit_commands,
-    fleet_commands,
-    console_commands,
-    rehearsal_commands,
-    simulate_commands,
-):
-    for command in module.COMMANDS:
-        command.short_help = command.get_short_help_str(limit=200)  # the whole first sentence, which click would cut
-        cli.add_command(command)
+for _file in Path(__file__).parent.glob("*_commands.py"):
+    import_module(f"deadreckon.cli.{_file.stem}")  # which adds its commands to `cli`
 
 
 def _print_as_json(code: str, message: str) -> None:

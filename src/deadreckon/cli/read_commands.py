@@ -3,26 +3,20 @@
 import json
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from deadreckon import client
-from deadreckon.cli import options, session
+from deadreckon.cli import options
+from deadreckon.cli.command import Control, cli
 from deadreckon.cli.terminal import inform, print_bytes, print_json, print_result, print_text, results, table
 from deadreckon.schemas.wording import duration
 
-if TYPE_CHECKING:
-    from deadreckon.client.control import ControlClient
 
-
-@click.command("list")
-@options.as_json
-@session.connected
-async def list_tasks(control: "ControlClient", as_json: bool) -> None:
+@cli.command("list")
+async def list_tasks(control: Control, as_json: bool) -> None:
     """List the tasks, newest first.
 
-    \b
     Example:
       deadreckon list --json
     """
@@ -39,14 +33,11 @@ async def list_tasks(control: "ControlClient", as_json: bool) -> None:
         inform("There are no tasks yet. Start one with: deadreckon run PROMPT --model MODEL")
 
 
-@click.command()
+@cli.command()
 @options.task_id
-@options.as_json
-@session.connected
-async def show(control: "ControlClient", task_id: str, as_json: bool) -> None:
+async def show(control: Control, task_id: str, as_json: bool) -> None:
     """Show a task: its status, its ledger, and what it waits for.
 
-    \b
     Example:
       deadreckon show fix-1
     """
@@ -62,15 +53,13 @@ async def show(control: "ControlClient", task_id: str, as_json: bool) -> None:
         print_text(f"\nGo on with: deadreckon resume {task.id}")
 
 
-@click.command()
+@cli.command()
 @options.task_id
 @click.option("--follow", "-f", is_flag=True, help="Keep printing new events until the task ends.")
 @click.option("--json", "as_json", is_flag=True, help="Print each event as it is stored, one a line.")
-@session.connected
-async def events(control: "ControlClient", task_id: str, follow: bool, as_json: bool) -> None:
+async def events(control: Control, task_id: str, follow: bool, as_json: bool) -> None:
     """Print a task's events.
 
-    \b
     Example:
       deadreckon events fix-1 --follow
     """
@@ -79,15 +68,12 @@ async def events(control: "ControlClient", task_id: str, follow: bool, as_json: 
     await client.tasks.events(control, task_id, partial(views.print_event, as_json=as_json), follow=follow)
 
 
-@click.command()
+@cli.command()
 @options.task_id
-@click.option("--at", type=click.IntRange(min=1), metavar="N", help="A position, as `events` shows.  [default: last]")
-@options.as_json
-@session.connected
-async def replay(control: "ControlClient", task_id: str, at: int | None, as_json: bool) -> None:
+@click.option("--at", type=options.position, metavar="N", help="A position, as `events` shows.  [default: last]")
+async def replay(control: Control, task_id: str, at: int | None, as_json: bool) -> None:
     """Show a task as it stood at an event, with exactly what the model was sent. Calls no model and no tool.
 
-    \b
     Examples:
       deadreckon replay fix-1 --at 12
       deadreckon replay fix-1 --at 12 --json | jq .request
@@ -105,13 +91,10 @@ async def replay(control: "ControlClient", task_id: str, at: int | None, as_json
         )
 
 
-@click.command()
-@options.as_json
-@session.connected
-async def inbox(control: "ControlClient", as_json: bool) -> None:
+@cli.command()
+async def inbox(control: Control, as_json: bool) -> None:
     """List what needs a person, with the evidence and the command to type.
 
-    \b
     Example:
       deadreckon inbox
     """
@@ -121,15 +104,12 @@ async def inbox(control: "ControlClient", as_json: bool) -> None:
     print_result(items, "\n\n".join(map(views.inbox_item, items)) or "Nothing needs a person.", as_json)
 
 
-@click.command()
+@cli.command()
 @options.task_id
 @options.op_id
-@options.as_json
-@session.connected
-async def result(control: "ControlClient", task_id: str, op: str, as_json: bool) -> None:
+async def result(control: Control, task_id: str, op: str, as_json: bool) -> None:
     """Print an operation's whole result, byte for byte.
 
-    \b
     Example:
       deadreckon result fix-1 op-3 > build.log
     """
@@ -139,13 +119,11 @@ async def result(control: "ControlClient", task_id: str, op: str, as_json: bool)
     return print_text(data.decode(errors="backslashreplace")) if results().isatty() else print_bytes(data)
 
 
-@click.command()
+@cli.command()
 @click.option("--write", "folder", type=click.Path(file_okay=False, path_type=Path), help="Write one file for each.")
-@options.as_json
 def schema(folder: Path | None, as_json: bool) -> None:
     """Print the JSON Schema of events, commands and notices.
 
-    \b
     Example:
       deadreckon schema --write schemas/json
     """
@@ -157,6 +135,3 @@ def schema(folder: Path | None, as_json: bool) -> None:
     for name, document in documents().items():
         (folder / name).write_text(json.dumps(document, indent=1) + "\n")
     return print_json(sorted(documents())) if as_json else None
-
-
-COMMANDS = (list_tasks, show, events, replay, inbox, result, schema)

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import click
 
-from deadreckon.cli import options
+from deadreckon.cli.command import cli
 from deadreckon.cli.terminal import inform, print_result, print_text, reserve_stdout, table
 
 
-@click.command()
+@cli.command()
 @click.argument("plan", required=False)
 @click.option(
     "--only",
@@ -20,7 +20,6 @@ from deadreckon.cli.terminal import inform, print_result, print_text, reserve_st
 @click.option("--check", is_flag=True, help="Check the plan and say what it would do. Call nothing.")
 @click.option("--evidence", metavar="DIR", help="Where the evidence goes.  [default: rehearsals/TIME in the home]")
 @click.option("--init", "template", metavar="DIR", help="Copy the local plan here, as a start for your own.")
-@options.as_json
 def rehearse(
     plan: str | None, only: tuple[str, ...], check: bool, evidence: str | None, template: str | None, as_json: bool
 ) -> int:
@@ -29,7 +28,6 @@ def rehearse(
     Every call is real, so use disposable accounts. With no PLAN it runs one that needs nothing but this machine.
     It exits with 1 if a result differs, or cannot be had.
 
-    \b
     Examples:
       deadreckon rehearse
       deadreckon rehearse --init rehearsal
@@ -63,6 +61,3 @@ def rehearse(
     line = f"\n{good} of {len(results)} results are as expected. Evidence: {file}"
     print_result(found.report(), line, as_json)
     return 0 if found.ok else 1
-
-
-COMMANDS = (rehearse,)

@@ -1,15 +1,14 @@
 """Commands that say what a reset leaves behind."""
 
-from typing import TYPE_CHECKING, Any, Literal
+import os
+from typing import Any, Literal
 
 import click
 
 from deadreckon import client
-from deadreckon.cli import options, session
-from deadreckon.cli.terminal import inform
-
-if TYPE_CHECKING:
-    pass
+from deadreckon.cli import options
+from deadreckon.cli.command import cli, with_client
+from deadreckon.cli.terminal import inform, reserve_stdout
 
 _markdown = click.option("--markdown", is_flag=True, help="Print Markdown.")
 
@@ -20,56 +19,52 @@ def _form(markdown: bool, as_json: bool) -> Literal["text", "markdown", "json"]:
     return "json" if as_json else "markdown" if markdown else "text"
 
 
-@click.command()
+@cli.command()
 @options.task_id
 @_markdown
-@options.as_json
 def report(task_id: str, markdown: bool, as_json: bool) -> None:
     """Say which files returned, which remote changes remain, which access was withdrawn, and what needs a person.
 
-    \b
     Examples:
       deadreckon report fix-1
       deadreckon report fix-1 --markdown > incident.md
     """
     from deadreckon.cli import documents, report_views
 
-    form, built = _form(markdown, as_json), session.with_client(client.reports.report, task_id)
+    form, built = _form(markdown, as_json), with_client(client.reports.report, task_id)
     documents.show(built, report_views.of_report(built), form)
 
 
-@click.command()
+@cli.command()
 @click.argument("task_id", metavar="[ID]", required=False)
 @options.tools
 @click.option("--model", metavar="MODEL", help="As for `run`.")
 @options.sandbox
 @click.option("--check", is_flag=True, help="Exit with 1 if anything is undeclared.")
 @_markdown
-@options.as_json
 def inventory(task_id: str | None, check: bool, markdown: bool, as_json: bool, **flags: Any) -> int:
     """List every connection that leaves the recovery boundary: of a task, or else of the settings here.
 
-    \b
     Examples:
       deadreckon inventory --tools tools.py --sandbox --check
       deadreckon inventory fix-1
     """
-    from deadreckon.cli import documents, inventory_views, inventorying
+    from deadreckon.cli import documents, inventory_views
 
     form = _form(markdown, as_json)
     if task_id is None:
-        found = inventorying.of_settings(flags)
+        settings = options.settings(flags)
+        reserve_stdout()
+        os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # or boto3 would ask for credentials as a tool is made
+        found = client.inventories.of_settings(settings)
     elif any(value not in (None, ()) for value in flags.values()):
         raise click.UsageError(
             "a task's tools, model and sandbox are those that it recorded. Drop the ID or the flags."
         )
     else:
-        found = session.with_client(inventorying.of_task, task_id)
+        found = with_client(client.inventories.of_task, task_id)
     documents.show(found, inventory_views.of_inventory(found), form)
     if check and found.undeclared:
         inform(f"Not fully declared: {', '.join(each.name for each in found.connections if each.undeclared)}")
         return 1
     return 0
-
-
-COMMANDS = (report, inventory)

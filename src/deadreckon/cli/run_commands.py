@@ -5,100 +5,94 @@ from typing import Any
 import click
 
 from deadreckon.cli import options
-from deadreckon.cli.options import F
+from deadreckon.cli.command import cli
 from deadreckon.cli.terminal import inform, print_json, print_text
 
-
-def _running_options(command: F) -> F:
-    for option in (
-        options.as_json,
-        click.option(
-            "--files",
-            type=click.Choice(["keep", "restore", "snapshot", "git"]),
-            help="If the workspace differs from the last commit: keep it, or save it aside and restore the commit. "
-            "If the commit is lost: fall back to the newest whole snapshot, or to Git.",
-        ),
-        click.option("--strict", is_flag=True, default=None, help="Wait for a person after a cut-off command, too."),
-        click.option(
-            "--max-cost", type=float, metavar="USD", help="Fail once this is spent, over all restarts. inf lifts it."
-        ),
-        click.option("--max-tokens", type=int, metavar="N", help="Fail once N tokens are used, over all restarts."),
-        click.option("--max-turns", type=int, metavar="N", help="Fail after N model turns, over all restarts."),
-        options.wait,
-        click.option("--pool", metavar="NAME", help="Hand the task to that pool's workers."),
-        click.option("--detach", is_flag=True, help="Go on in the background."),
-        click.option(
-            "--snapshots", type=click.Choice(["enabled", "shadow", "disabled"]), help="This task's rollout mode."
-        ),
-        click.option("--exclude", multiple=True, metavar="GLOB", help="Leave this out of snapshots too. Repeatable."),
-        options.sandbox,
-        options.tools,
-        click.option("--workspace", metavar="DIR", help="Work in this folder, in place."),
-        click.option(
-            "--model",
-            metavar="MODEL",
-            help="openai:NAME, openai-responses:NAME, openai-chat:NAME, anthropic:NAME, or script:FILE, which needs "
-            "no key and plays a JSON list such as "
-            """[{"calls": [{"tool": "shell", "args": {"command": "ls"}}]}, {"text": "done"}].""",
-        ),
-    ):
-        command = option(command)
-    return command
+_running_options = options.together(
+    click.option(
+        "--model",
+        metavar="MODEL",
+        help="openai:NAME, openai-responses:NAME, openai-chat:NAME, anthropic:NAME, or script:FILE, which needs "
+        "no key and plays a JSON list such as "
+        """[{"calls": [{"tool": "shell", "args": {"command": "ls"}}]}, {"text": "done"}].""",
+    ),
+    click.option("--workspace", metavar="DIR", help="Work in this folder, in place."),
+    options.tools,
+    options.sandbox,
+    click.option("--exclude", multiple=True, metavar="GLOB", help="Leave this out of snapshots too. Repeatable."),
+    click.option("--snapshots", type=click.Choice(["enabled", "shadow", "disabled"]), help="This task's rollout mode."),
+    click.option("--detach", is_flag=True, help="Go on in the background."),
+    click.option("--pool", metavar="NAME", help="Hand the task to that pool's workers."),
+    click.option(
+        "--wait",
+        type=float,
+        metavar="SECONDS",
+        help="How long to wait for a scheduled verdict or a worker.  [default: 120]",
+    ),
+    click.option("--max-turns", type=int, metavar="N", help="Fail after N model turns, over all restarts."),
+    click.option("--max-tokens", type=int, metavar="N", help="Fail once N tokens are used, over all restarts."),
+    click.option(
+        "--max-cost", type=float, metavar="USD", help="Fail once this is spent, over all restarts. inf lifts it."
+    ),
+    click.option("--strict", is_flag=True, default=None, help="Wait for a person after a cut-off command, too."),
+    click.option(
+        "--files",
+        type=click.Choice(["keep", "restore", "snapshot", "git"]),
+        help="If the workspace differs from the last commit: keep it, or save it aside and restore the commit. "
+        "If the commit is lost: fall back to the newest whole snapshot, or to Git.",
+    ),
+)
 
 
-@click.command()
+@cli.command()
 @click.argument("prompt")
 @click.option("--id", "task_id", metavar="ID", help="Name the task. If it exists, attach to it.")
 @click.option("--from", "source", metavar="DIR_OR_GIT_URL", help="Work on a copy or a clone of this.")
 @click.option("--new", is_flag=True, help="Start a new task even if an unfinished one has this prompt.")
 @_running_options
-def run(prompt: str, task_id: str | None, source: str | None, new: bool, **flags: Any) -> int:
+def run(prompt: str, task_id: str | None, new: bool, **flags: Any) -> int:
     """Run a task, or go on with it: the same command again resumes.
 
-    \b
     Examples:
       deadreckon run "Fix the failing test" --model openai:gpt-6.2-sol --workspace .
       deadreckon run "Triage the logs" --id triage-1 --model anthropic:claude-sonnet-5-5 --tools tools.py
       deadreckon run "Bump the dependencies" --model openai:gpt-6.2-sol --from ../app --detach
     """
-    from deadreckon.cli import running, setups
+    from deadreckon.cli import foreground
 
-    return running.run(prompt, task_id, source, new, setups.Flags(**flags))
+    return foreground.run(prompt, task_id, new, **flags)
 
 
-@click.command()
+@cli.command()
 @options.task_id
 @_running_options
 def resume(task_id: str, **flags: Any) -> int:
     """Go on with a task, with the model, tools and workspace that it recorded.
 
-    \b
     Examples:
       deadreckon resume fix-1
       deadreckon resume fix-1 --max-turns 200
     """
-    from deadreckon.cli import running, setups
+    from deadreckon.cli import foreground
 
-    return running.resume(task_id, setups.Flags(**flags))
+    return foreground.resume(task_id, **flags)
 
 
-@click.command(hidden=True)
+@cli.command(hidden=True)
 @options.task_id
 def supervise(task_id: str) -> int:
     """What --detach leaves behind."""
-    from deadreckon.cli import running
+    from deadreckon.cli import foreground
 
-    return running.supervise(task_id)
+    return foreground.supervise(task_id)
 
 
-@click.command()
-@options.as_json
+@cli.command()
 def demo(as_json: bool) -> int:
     """Kill an agent just after it filed a ticket, delete its files, and watch it recover.
 
     It needs git, and no API key. It works in a temporary folder, and leaves nothing behind.
 
-    \b
     Example:
       deadreckon demo
     """
@@ -108,6 +102,3 @@ def demo(as_json: bool) -> int:
     if as_json:
         print_json(outcome)
     return 0 if outcome.ok else 1
-
-
-COMMANDS = (run, resume, supervise, demo)

@@ -1,44 +1,46 @@
-"""Commands that run services."""
+"""Commands that run services, and the MCP proxy."""
 
 from typing import Any
 
 import click
 
 from deadreckon.cli import options
-from deadreckon.cli.options import F
+from deadreckon.cli.command import cli
+from deadreckon.cli.terminal import inform, print_json, reserve_stdout
 
 SERVICES = ("nats", "control", "agent", "executor", "snapshotter", "reconciler", "projector")
 
 
-def _serving_options(command: F) -> F:
-    for option in (
-        options.as_json,
-        click.option("--listen", metavar="[HOST:]PORT", help="Serve /healthz and /metrics here."),
-        options.sandbox,
-        click.option("--concurrency", type=int, metavar="N", help="Tasks that it holds at once.  [default: 32]"),
-        click.option("--pool", default="default", show_default=True, metavar="NAME", help="Serve this pool's tasks."),
-        options.tools,
-    ):
-        command = option(command)
-    return command
+_serving_options = options.together(
+    options.tools,
+    click.option("--pool", default="default", show_default=True, metavar="NAME", help="Serve this pool's tasks."),
+    click.option("--concurrency", type=int, metavar="N", help="Tasks that it holds at once.  [default: 32]"),
+    options.sandbox,
+    click.option("--listen", metavar="[HOST:]PORT", help="Serve /healthz and /metrics here."),
+)
 
 
-@click.command()
+def _serve(names: tuple[str, ...], pool: str, as_json: bool, **flags: Any) -> None:
+    from deadreckon.fleet import serving
+
+    settings = options.settings(flags)
+    reserve_stdout()
+    serving.serve(settings, names, pool, inform, lambda served: print_json(served) if as_json else None)
+
+
+@cli.command()
 @_serving_options
 def up(**flags: Any) -> None:
     """Run NATS and all six services, until interrupted.
 
-    \b
     Example:
       deadreckon up --tools tools.py &
       deadreckon run "Triage the logs" --model openai:gpt-6.2-sol --pool default
     """
-    from deadreckon.cli import serving
-
-    serving.serve(SERVICES, **flags)
+    _serve(SERVICES, **flags)
 
 
-@click.command()
+@cli.command()
 @click.argument("names", nargs=-1, required=True, metavar="NAME...", type=click.Choice(SERVICES, False))
 @_serving_options
 def serve(names: tuple[str, ...], **flags: Any) -> None:
@@ -47,23 +49,65 @@ def serve(names: tuple[str, ...], **flags: Any) -> None:
     An executor needs a snapshotter with the same DEADRECKON_HOME, and an agent in the same pool.
     SIGTERM drains: what is in flight finishes, and the tasks move to other workers.
 
-    \b
     Examples:
       deadreckon serve nats control reconciler projector
       deadreckon serve agent executor snapshotter --pool billing --tools billing.py
     """
-    from deadreckon.cli import serving
-
-    serving.serve(tuple(dict.fromkeys(names)), **flags)
+    _serve(tuple(dict.fromkeys(names)), **flags)
 
 
-@click.command(hidden=True)
+@cli.command(hidden=True)
 @click.argument("roles", nargs=-1)
 def background(roles: tuple[str, ...]) -> None:
     """What other commands start when their home lacks it. Each ROLE=FD passes that role's lock."""
-    from deadreckon.cli import serving
+    from deadreckon.fleet import serving
 
     serving.background({role: int(descriptor) for role, _, descriptor in (each.partition("=") for each in roles)})
 
 
-COMMANDS = (up, serve, background)
+@cli.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[-- COMMAND...]")
+@click.option("--server", "names", multiple=True, metavar="NAME", help="Only this [mcp.NAME]. Repeatable.")
+@click.option("--url", help="A streamable HTTP server, in place of those in deadreckon.toml.")
+@click.option("--trust", is_flag=True, help="Believe the hints of the server in COMMAND or --url.")
+@click.option(
+    "--id", "task_id", metavar="ID", help="The task that keeps the ledger.  [default: the same for the same servers]"
+)
+@click.option(
+    "--http", "port", type=click.IntRange(0, 65_535), metavar="PORT", help="Serve on loopback; 0 is any port."
+)
+@click.option("--json", "as_json", is_flag=True, help="With --http, print the URL and the task's id as JSON.")
+def mcp(
+    command: tuple[str, ...],
+    names: tuple[str, ...],
+    url: str | None,
+    trust: bool,
+    task_id: str | None,
+    port: int | None,
+    as_json: bool,
+) -> None:
+    """Be an MCP server that passes calls on to yours, and keeps a ledger of them.
+
+    Give an agent this command in place of its server's. It speaks over stdio, unless --http is given.
+
+    Examples:
+      deadreckon mcp -- python mail_server.py
+      deadreckon mcp --url http://127.0.0.1:8000/mcp --id support
+      deadreckon mcp --server tickets --http 8765
+    """
+    if sum(map(bool, (command, names, url))) > 1:
+        raise click.UsageError(
+            "give only one of --server, --url and a command. Put several servers in deadreckon.toml."
+        )
+    if trust and not (command or url):
+        raise click.UsageError("--trust goes with --url or a command. In deadreckon.toml, write trust = true.")
+    if as_json and port is None:
+        raise click.UsageError("over stdio, stdout carries the protocol. Drop --json, or add --http PORT.")
+    from deadreckon.adapters.mcp_proxy import launch
+
+    def announce(task_id: str, where: str) -> None:
+        inform(f"deadreckon: serving MCP on {where}. The ledger: deadreckon show {task_id}")
+        if as_json:
+            print_json({"url": where, "task": task_id})
+
+    launch.serve(command, names, url, trust, task_id, port, announce)

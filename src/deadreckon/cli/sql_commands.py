@@ -2,23 +2,19 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from deadreckon import client
-from deadreckon.cli import options, session
+from deadreckon.cli.command import Control, cli, with_client
 from deadreckon.cli.terminal import inform, json_line, print_bytes, print_json, print_result, print_text, results, table
 from deadreckon.errors import UsageError
 from deadreckon.schemas.wording import counted
 
-if TYPE_CHECKING:
-    from deadreckon.client.control import ControlClient
-
 FORMATS = ("table", "json", "csv", "parquet")
 
 
-@click.command()
+@cli.command()
 @click.argument("query", required=False)
 @click.option("--list", "listing", is_flag=True, help="List the shipped queries; with a name, print its SQL.")
 @click.option("--task", metavar="ID", help="Let every view hold this task alone.")
@@ -26,13 +22,11 @@ FORMATS = ("table", "json", "csv", "parquet")
     "--format", "form", type=click.Choice(FORMATS, case_sensitive=False), help="[default: by FILE's ending, or table]"
 )
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), help="Write the result here.")
-@options.as_json
 def sql(
     query: str | None, listing: bool, task: str | None, form: str | None, output: Path | None, as_json: bool
 ) -> None:
     """Run one SELECT over the views, or a shipped query by its name. With - the query is read from stdin.
 
-    \b
     Examples:
       deadreckon sql "SELECT task, op, tool FROM operations WHERE state = 'unknown'"
       deadreckon sql "SHOW TABLES"
@@ -60,10 +54,10 @@ def sql(
     if form == "parquet" and output is None and results().isatty():
         raise UsageError("Parquet is not for a terminal. Add -o FILE.")
     query = decoded(sys.stdin.buffer.read(), "the query") if query == "-" else query
-    return _deliver(session.with_client(_answer, query, task, form), form, output, as_json)
+    return _deliver(with_client(_answer, query, task, form), form, output, as_json)
 
 
-async def _answer(control: "ControlClient", query: str, task: str | None, form: str) -> bytes:
+async def _answer(control: Control, query: str, task: str | None, form: str) -> bytes:
     from deadreckon.schemas.values import Payload
 
     if form == "parquet":
@@ -90,18 +84,15 @@ def _deliver(data: bytes, form: str, output: Path | None, as_json: bool) -> None
         print_bytes(data)
 
 
-@click.group()
+@cli.group()
 def projections() -> None:
     """The files that `sql` reads."""
 
 
 @projections.command()
-@options.as_json
-@session.connected
-async def rebuild(control: "ControlClient", as_json: bool) -> None:
+async def rebuild(control: Control, as_json: bool) -> None:
     """Make the projection again from the stream. Tasks run on meanwhile; queries wait.
 
-    \b
     Example:
       deadreckon projections rebuild
     """
@@ -111,17 +102,11 @@ async def rebuild(control: "ControlClient", as_json: bool) -> None:
 
 
 @projections.command()
-@options.as_json
-@session.connected
-async def path(control: "ControlClient", as_json: bool) -> None:
+async def path(control: Control, as_json: bool) -> None:
     """Bring the projection up to date, and print the path of the script that gives your own DuckDB its views.
 
-    \b
     Example:
       duckdb -init "$(deadreckon projections path)"
     """
     script = str(await client.queries.views_script(control))
     print_result({"path": script}, script, as_json)
-
-
-COMMANDS = (sql, projections)

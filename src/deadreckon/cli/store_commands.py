@@ -1,30 +1,21 @@
 """Commands about snapshots and the store."""
 
-from typing import TYPE_CHECKING
-
 import click
 
 from deadreckon import client
-from deadreckon.cli import options, session
+from deadreckon.cli import options
+from deadreckon.cli.command import Control, cli
 from deadreckon.cli.terminal import inform, print_json, print_result, print_text, progress_bar, table
 from deadreckon.schemas.wording import counted, escaped_line
 
-if TYPE_CHECKING:
-    from deadreckon.client.control import ControlClient
 
-_position = click.IntRange(min=1)
-
-
-@click.command()
+@cli.command()
 @options.task_id
 @click.option("--to", "target", required=True, metavar="DIR", help="A new or empty folder, or a .tar or .tar.gz file.")
-@click.option("--at", type=_position, metavar="N", help="The files as of event N.  [default: the last]")
-@options.as_json
-@session.connected
-async def restore(control: "ControlClient", task_id: str, target: str, at: int | None, as_json: bool) -> None:
+@click.option("--at", type=options.position, metavar="N", help="The files as of event N.  [default: the last]")
+async def restore(control: Control, task_id: str, target: str, at: int | None, as_json: bool) -> None:
     """Write a task's files to a folder or a tar file.
 
-    \b
     Examples:
       deadreckon restore fix-1 --to /tmp/fix-1
       deadreckon restore fix-1 --at 12 --to before.tar.gz
@@ -39,19 +30,14 @@ async def restore(control: "ControlClient", task_id: str, target: str, at: int |
     print_result(value, f"{task_id}: restored {what} to {restored.to}", as_json)
 
 
-@click.command()
+@cli.command()
 @options.task_id
-@click.argument("start", metavar="[N]", type=_position, required=False)
-@click.argument("end", metavar="[M]", type=_position, required=False)
+@click.argument("start", metavar="[N]", type=options.position, required=False)
+@click.argument("end", metavar="[M]", type=options.position, required=False)
 @click.option("--patch", "-p", is_flag=True, help="Also show how text files changed.")
-@options.as_json
-@session.connected
-async def diff(
-    control: "ControlClient", task_id: str, start: int | None, end: int | None, patch: bool, as_json: bool
-) -> None:
+async def diff(control: Control, task_id: str, start: int | None, end: int | None, patch: bool, as_json: bool) -> None:
     """List the paths that differ between events N and M: by default, the first snapshot that is kept and the last.
 
-    \b
     Examples:
       deadreckon diff fix-1
       deadreckon diff fix-1 8 11 --patch
@@ -67,36 +53,23 @@ async def diff(
     return None if changes else inform("No file differs.")
 
 
-@click.command()
+@cli.command()
 @click.argument("task_ids", metavar="[ID]...", nargs=-1)
 @click.option("--dry-run", is_flag=True, help="Say what would go, and change nothing.")
 @click.option("--scrub", is_flag=True, help="Also read and verify everything that is kept.")
 @click.option("--keep-last", type=int, metavar="N", help="Keep each task's last N snapshots.  [default: 100]")
 @click.option("--keep-days", type=float, metavar="DAYS", help="And all that are younger.  [default: 30]")
 @click.option("--grace", "grace_seconds", type=float, metavar="SECONDS", help="Spare younger objects.  [default: 3600]")
-@options.as_json
-@session.connected
 async def gc(
-    control: "ControlClient",
-    task_ids: tuple[str, ...],
-    dry_run: bool,
-    scrub: bool,
-    as_json: bool,
-    **rules: float | None,
+    control: Control, task_ids: tuple[str, ...], dry_run: bool, scrub: bool, as_json: bool, **rules: float | None
 ) -> int:
     """Have the janitor expire old snapshots and free their space. It is safe while tasks run.
 
-    \b
     Examples:
       deadreckon gc --dry-run
       deadreckon gc fix-1 --keep-last 5 --keep-days 0 --scrub
     """
-
-    def announce(task_id: str) -> None:
-        if scrub:
-            inform(f"{task_id}: verifying")
-
-    results = await client.administration.gc(control, task_ids, rules, dry_run=dry_run, scrub=scrub, on_task=announce)
+    results = await client.administration.gc(control, task_ids, rules, dry_run=dry_run, scrub=scrub)
     if as_json:
         print_json({"dry_run": dry_run, "freed_bytes": sum(each.freed_bytes for each in results), "tasks": results})
     else:
@@ -112,12 +85,10 @@ async def gc(
     return 1 if any(result.damage for result in results) else 0
 
 
-@click.command()
-@options.as_json
+@cli.command()
 def doctor(as_json: bool) -> int:
     """Check the server, the stream, the store, the services and the sandbox. Exits with 1 if one is broken.
 
-    \b
     Example:
       DEADRECKON_STORE=s3://bucket/agents deadreckon doctor
     """
@@ -131,13 +102,10 @@ def doctor(as_json: bool) -> int:
     return 1 if any(finding.result == "broken" for finding in findings) else 0
 
 
-@click.command("rotate-key")
-@options.as_json
-@session.connected
-async def rotate_key(control: "ControlClient", as_json: bool) -> None:
+@cli.command("rotate-key")
+async def rotate_key(control: Control, as_json: bool) -> None:
     """Replace the master key, and wrap every task's key with the new one. Back up keys/ afterwards.
 
-    \b
     Example:
       deadreckon rotate-key
     """
@@ -146,6 +114,3 @@ async def rotate_key(control: "ControlClient", as_json: bool) -> None:
         f"The master key is replaced, and the keys of {counted(count, 'task')} are wrapped anew. Back up keys/ again."
     )
     print_result({"rewrapped": count}, line, as_json)
-
-
-COMMANDS = (restore, diff, gc, doctor, rotate_key)

@@ -75,9 +75,13 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], width: int = 
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[float, float], None]]:
     """Gives a function to call with how much is done, and of how much. It draws only on a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
     from rich.console import Console
     from rich.progress import Progress
 
-    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as bars:
+    # With no thread of its own, since `simulate` forks.
+    with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as bars:
         bar = bars.add_task(title, total=None)
-        yield lambda done, total: bars.update(bar, completed=done, total=total or None)
+        yield lambda done, total: bars.update(bar, completed=done, total=total or None, refresh=True)

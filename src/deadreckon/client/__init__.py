@@ -5,9 +5,35 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from deadreckon.client import administration, audit, control, decisions, files, queries, reports, tasks
+    from deadreckon.client import (
+        administration,
+        audit,
+        control,
+        decisions,
+        files,
+        history,
+        inventories,
+        queries,
+        reports,
+        runs,
+        setups,
+        tasks,
+    )
 
-__all__ = ["administration", "audit", "control", "decisions", "files", "queries", "reports", "tasks"]
+__all__ = [
+    "administration",
+    "audit",
+    "control",
+    "decisions",
+    "files",
+    "history",
+    "inventories",
+    "queries",
+    "reports",
+    "runs",
+    "setups",
+    "tasks",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -1,7 +1,7 @@
 """Looks after a deployment: clean-up, the master key, and the doctor's checks."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import anyio
@@ -37,9 +37,8 @@ async def gc(
     *,
     dry_run: bool,
     scrub: bool,
-    on_task: Callable[[str], None] = lambda task_id: None,
 ) -> list[Cleaned]:
-    """Of every task, if none is named. `rules` replace those of the settings. `on_task` hears of each first."""
+    """Of every task, if none is named. `rules` replace those of the settings."""
     context = client.context
     stated = {name: value for name, value in rules.items() if value is not None}
     try:
@@ -48,7 +47,8 @@ async def gc(
         raise UsageError(f"the rules for what to keep are not valid: {error}") from error
     results = []
     for task_id in [*map(check_id, task_ids)] or sorted(await client.ids()):
-        on_task(task_id)
+        if scrub:
+            client.notify(f"{task_id}: verifying")
         try:
             results.append(
                 await client.ask_control(Clean(task_id, retention, context.named_store, dry_run, scrub), Cleaned)

@@ -7,9 +7,9 @@ import threading
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, contextmanager
-from functools import cache
+from functools import cache, wraps
 from os import getpid
-from typing import Any, Generic, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import anyio
 
@@ -20,6 +20,7 @@ from deadreckon.errors import UsageError
 
 T = TypeVar("T")
 R = TypeVar("R")
+P = ParamSpec("P")
 
 _IDLE_TASKS = 4
 
@@ -145,6 +146,23 @@ def blocked_on(future: Future[T]) -> T:
         return future.result()
     finally:
         future.cancel()  # after Ctrl-C
+
+
+class Blocking(Generic[T]):
+    """The twin of an async object, for a program with no event loop."""
+
+    def __init__(self, held: Held[Any], twin: T) -> None:
+        self._held, self._twin = held, twin
+
+
+def blocking(method: Callable[Concatenate[T, P], Awaitable[R]]) -> Callable[Concatenate[Any, P], R]:
+    """The twin's method, run on our loop."""
+
+    @wraps(method)
+    def call(self: Blocking[T], /, *arguments: P.args, **options: P.kwargs) -> R:
+        return blocked_on(self._held.run(lambda _: method(self._twin, *arguments, **options)))
+
+    return call
 
 
 class InProgram:

@@ -1,27 +1,33 @@
 """`deadreckon.connect()`, and the client that it gives."""
 
 import os
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
+import secrets
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn, TypedDict, Unpack, get_args
+from typing import Any, NoReturn, TypedDict, TypeVar, Unpack, get_args
 
-from deadreckon.client import engine, submitted
-from deadreckon.client.bridge import Held, blocked_on, to_the_end
+from deadreckon.client import engine, queries, runs, setups, tasks
+from deadreckon.client.bridge import Blocking, Held, blocked_on, blocking, to_the_end
+from deadreckon.client.control import ControlClient
 from deadreckon.client.engine import Engine
-from deadreckon.client.handle import BlockingTaskHandle, TaskHandle
+from deadreckon.client.handle import BlockingTaskHandle, PathLike, TaskHandle
+from deadreckon.client.inventories import of_settings
 from deadreckon.client.program.entering import RunOptions
 from deadreckon.client.program.task import BlockingTask, Task
 from deadreckon.concurrency.waiting import awaited
 from deadreckon.config import settings as configuration
 from deadreckon.config import task_setup
-from deadreckon.config.settings import Settings, absolute
+from deadreckon.config.settings import Settings
 from deadreckon.errors import UsageError
 from deadreckon.log.task_log import check_id
+from deadreckon.projections.views.inbox import Item
+from deadreckon.projections.views.inventory import Inventory
+from deadreckon.projections.views.summary import Overview
 from deadreckon.schemas.values import FilesChoice
 from deadreckon.tools.definition import Tool
 
-PathLike = str | os.PathLike[str]
+T = TypeVar("T")
 
 
 class SubmitOptions(TypedDict, total=False):
@@ -57,38 +63,43 @@ def _refuse_unknown(options: Iterable[str], known: Iterable[str], function: str)
         raise UsageError(f"{function} has no option {unknown[0]}. It has: {', '.join(known)}.")
 
 
-class _Client:
+def _path(given: PathLike | None) -> str | None:
+    return None if given is None else os.fspath(given)
+
+
+class Client:
     def __init__(self, held: Held[Engine], settings: Settings) -> None:
         self._engine, self.settings = held, settings
 
-    def _folder(self, workspace: PathLike | None, *, is_here: bool = True) -> str | None:
-        folder = None if workspace is None else absolute(os.fspath(workspace))
-        if folder is not None and is_here:
-            if folder.is_relative_to(self.settings.home) or folder.is_file() or not folder.parent.is_dir():
-                raise UsageError(f"the workspace {folder} must be a folder outside DEADRECKON_HOME, or new in one")
-            folder.mkdir(exist_ok=True)
-        return None if folder is None else str(folder)
+    async def _use(self, use_case: Callable[[ControlClient], Awaitable[T]]) -> T:
+        return await awaited(self._engine.run(lambda ours: use_case(ours.client)))
 
-    def _submit(self, prompt: str, options: SubmitOptions) -> tuple[str, Future[None]]:
+    async def submit(self, prompt: str, **options: Unpack[SubmitOptions]) -> TaskHandle:
+        """Have our agent run a task, or go on with the one that has this id. With no pool, this process works on it."""
         _refuse_unknown(options, SubmitOptions.__annotations__, "submit")
-        task_id, pool = check_id(options.get("id") or submitted.new_id()), options.get("pool")
-        if pool is not None and options.get("tools"):
-            raise UsageError("a pool's workers bring their own tools. Pass --tools to `up` or `serve executor`.")
-        chosen: dict[str, Any] = {
-            name: value for name, value in options.items() if name in (*task_setup.LIMITS, "strict")
-        }
+        task_id = check_id(options.get("id") or f"t-{secrets.token_hex(4)}")
+        chosen = {name: value for name, value in options.items() if name in (*task_setup.LIMITS, "strict")}
         if model := options.get("model"):
             chosen["model"] = configuration.anchored_model(model)
-        if (workspace := self._folder(options.get("workspace"), is_here=pool is None)) is not None:
-            chosen["workspace"] = workspace
-        if source := os.fspath(options.get("source") or ""):
-            chosen["source"] = str(absolute(source)) if ":" not in source or os.path.isdir(source) else source
-        if pool is not None:
-            chosen |= {"pool": pool, "tools": ()}
-        elif "tools" in options:
-            references = submitted.references(task_id, options["tools"])
+        if "tools" in options:
+            references = setups.tool_references(task_id, options["tools"])
             chosen |= {"tools": references, "directory": str(configuration.current_directory())}
-        return task_id, self._engine.run(lambda ours: submitted.submit(ours, task_id, prompt, chosen))
+        places = _path(options.get("workspace")), _path(options.get("source")) or None, options.get("pool")
+        chosen |= setups.placement(self.settings, *places, names_tools=bool(options.get("tools")))
+
+        async def start(ours: Engine) -> None:
+            await ours.host(await runs.start(ours.client, prompt, chosen, task_id))
+
+        await awaited(self._engine.run(start))
+        return TaskHandle(self._engine, task_id, hosts=True)
+
+    def get(self, task_id: str) -> TaskHandle:
+        """To steer and watch a task without working on it."""
+        return TaskHandle(self._engine, check_id(task_id), hosts=False)
+
+    def task(self, task_id: str, **options: Unpack[TaskOptions]) -> Task:
+        """A task whose loop is yours. Enter it with `async with`."""
+        return Task(self._engine, self._entry(task_id, options), options.get("tools", ()))
 
     def _entry(self, task_id: str, options: TaskOptions) -> RunOptions:
         _refuse_unknown(options, TaskOptions.__annotations__, "task")
@@ -100,61 +111,54 @@ class _Client:
             raise UsageError(f"wait_for_person is a number of seconds, or math.inf, not {patience!r}")
         if isinstance(options.get("tools"), Tool):
             raise UsageError("tools is a list, even of one: tools=[my_tool]")
-        folder, on_demand = self._folder(options.get("workspace")), options.get("on_demand", False)
+        folder, on_demand = _path(options.get("workspace")), options.get("on_demand", False)
+        if folder is not None:
+            folder = str(setups.workspace_folder(folder, self.settings.home))
+            setups.make_workspace(Path(folder))
         return RunOptions(check_id(task_id), folder, description, (), files, patience, on_demand)
 
-    def _sql(self, query: str) -> Future[list[dict[str, Any]]]:
-        async def rows(ours: Engine) -> list[dict[str, Any]]:
-            columns, found = await ours.client.sql(query)
-            return [dict(zip(columns, row, strict=True)) for row in found]
-
-        return self._engine.run(rows)
-
-    def _ids(self) -> Future[list[str]]:
-        return self._engine.run(lambda ours: ours.client.ids())
-
-
-class Client(_Client):
-    async def submit(self, prompt: str, **options: Unpack[SubmitOptions]) -> TaskHandle:
-        """Have our agent run a task, or go on with the one that has this id. With no pool, this process works on it."""
-        task_id, done = self._submit(prompt, options)
-        await awaited(done)
-        return TaskHandle(self._engine, task_id, awaited, hosts=True)
-
-    def get(self, task_id: str) -> TaskHandle:
-        """To steer and watch a task without working on it."""
-        return TaskHandle(self._engine, check_id(task_id), awaited, hosts=False)
-
-    def task(self, task_id: str, **options: Unpack[TaskOptions]) -> Task:
-        """A task whose loop is yours. Enter it with `async with`."""
-        return Task(self._engine, self._entry(task_id, options), options.get("tools", ()))
-
     async def ids(self) -> list[str]:
-        return await awaited(self._ids())
+        return await self._use(ControlClient.ids)
+
+    async def tasks(self) -> list[Overview]:
+        """Every task in brief, newest first."""
+        return [brief.overview() for brief in await self._use(tasks.listing)]
+
+    async def inbox(self) -> list[Item]:
+        """What needs a person, oldest first."""
+        return await self._use(tasks.inbox)
+
+    async def inventory(self) -> Inventory:
+        """Every connection that would leave the recovery boundary with these settings."""
+        return await self._use(lambda ours: ours.context.machine.in_thread(partial(of_settings, self.settings)))
 
     async def sql(self, query: str) -> list[dict[str, Any]]:
-        return await awaited(self._sql(query))
+        """One SELECT, or the name of a shipped query."""
+        return queries.as_dicts(*await self._use(partial(queries.rows, query=query)))
 
 
-class BlockingClient(_Client):
+class BlockingClient(Blocking[Client]):
     """`Client`, for a program with no event loop."""
 
+    ids = blocking(Client.ids)
+    tasks = blocking(Client.tasks)
+    inbox = blocking(Client.inbox)
+    inventory = blocking(Client.inventory)
+    sql = blocking(Client.sql)
+    _submit = blocking(Client.submit)
+
+    @property
+    def settings(self) -> Settings:
+        return self._twin.settings
+
     def submit(self, prompt: str, **options: Unpack[SubmitOptions]) -> BlockingTaskHandle:
-        task_id, done = self._submit(prompt, options)
-        blocked_on(done)
-        return BlockingTaskHandle(self._engine, task_id, blocked_on, hosts=True)
+        return BlockingTaskHandle(self._held, self._submit(prompt, **options))
 
     def get(self, task_id: str) -> BlockingTaskHandle:
-        return BlockingTaskHandle(self._engine, check_id(task_id), blocked_on, hosts=False)
+        return BlockingTaskHandle(self._held, self._twin.get(task_id))
 
     def task(self, task_id: str, **options: Unpack[TaskOptions]) -> BlockingTask:
-        return BlockingTask(self._engine, self._entry(task_id, options), options.get("tools", ()))
-
-    def ids(self) -> list[str]:
-        return blocked_on(self._ids())
-
-    def sql(self, query: str) -> list[dict[str, Any]]:
-        return blocked_on(self._sql(query))
+        return BlockingTask(self._held, self._twin._entry(task_id, options), options.get("tools", ()))
 
 
 class Connection:
@@ -181,7 +185,7 @@ class Connection:
     def __enter__(self) -> BlockingClient:
         with self._open().entering():
             blocked_on(self._held.entered)
-        return BlockingClient(self._held, self._settings)
+        return BlockingClient(self._held, Client(self._held, self._settings))
 
     def __exit__(self, *_: object) -> None:
         self._held.leave().result()

@@ -1,6 +1,7 @@
 """What a user's side does over NATS: send commands, read tasks, and query."""
 
-from collections.abc import AsyncIterator
+import logging
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
@@ -29,7 +30,11 @@ from deadreckon.schemas.commands import Command, Reply
 from deadreckon.schemas.events import TaskSubmitted
 from deadreckon.schemas.work import ControlRequest, Query, Review, Rows
 
+logger = logging.getLogger(__name__)
+
 T = TypeVar("T")
+Notify = Callable[[str], None]
+"""Hears remarks that are meant for a person, and are no part of a result."""
 
 # Long enough for the background services to start on a busy machine.
 _PATIENCE_SECONDS = 20.0
@@ -37,8 +42,8 @@ _FREE_TEXT = ("prompt", "text", "note", "receipt")
 
 
 class ControlClient:
-    def __init__(self, context: Context) -> None:
-        self.context = context
+    def __init__(self, context: Context, notify: Notify = logger.info) -> None:
+        self.context, self.notify = context, notify
         self._calls = rpc.RpcClient(context.bus, context.machine, _PATIENCE_SECONDS)
         token = context.settings.token
         self._identity: dict[str, Any] = {"token": token} if token else {"actor": context.settings.actor}
@@ -136,12 +141,17 @@ class ControlClient:
         return await self.ask_control(Query(query, task and check_id(task), parquet), Rows)
 
 
+def outage_for(settings: Settings) -> float:
+    """How long a process that hosts workers bears with a server that is away."""
+    return max(settings.wait, outages.OUTAGE_SECONDS)
+
+
 @asynccontextmanager
 async def connected(
-    settings: Settings, outage: float | None = None, worker: str | None = None
+    settings: Settings, outage: float | None = None, worker: str | None = None, notify: Notify = logger.info
 ) -> AsyncIterator[ControlClient]:
     """Starts in the background what the home lacks."""
     async with connect(settings, SHARED_SERVICES, worker=worker) as context, background_tasks() as group:
         group.start_soon(outages.give_up_on_outage, context.log, settings.home, outage or outages.OUTAGE_SECONDS)
         await survey.begin(context, group)
-        yield ControlClient(context)
+        yield ControlClient(context, notify)

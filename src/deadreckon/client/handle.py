@@ -1,80 +1,158 @@
 """A task as a program steers and watches it."""
 
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from deadreckon.client import submitted
-from deadreckon.client.bridge import Held, blocked_on
+from deadreckon.client import audit, files, history, inventories, reports, runs, tasks
+from deadreckon.client.bridge import Blocking, Held, blocked_on, blocking
+from deadreckon.client.control import ControlClient
 from deadreckon.client.engine import Engine
-from deadreckon.client.submitted import Cursor, Event
+from deadreckon.client.events import Cursor, Event
 from deadreckon.concurrency.waiting import awaited
+from deadreckon.errors import DeadreckonError, Unavailable
+from deadreckon.projections.audit import verification
+from deadreckon.projections.views.inventory import Inventory
+from deadreckon.projections.views.report.assembly import Report
 from deadreckon.projections.views.summary import Summary
 from deadreckon.schemas import commands as cmd
 from deadreckon.schemas.values import Verdict
 
-Done = TypeVar("Done")
+T = TypeVar("T")
+P = ParamSpec("P")
+PathLike = str | os.PathLike[str]
 
 _LAST = 2**53
 
 
-class _Handle(Generic[Done]):
-    def __init__(self, engine: Held[Engine], task_id: str, finish: Callable[[Future[None]], Done], hosts: bool) -> None:
+async def _bring_files_back(engine: Engine, task_id: str) -> None:
+    async with engine.workers(task_id) as workers:
+        await workers.until_rest(engine.client.notify)
+        are_back = not workers.task.state.leases.recovery_wanted
+    if not are_back:
+        raise Unavailable(f"{task_id} has gone back, but its files may not be back yet. See: deadreckon show {task_id}")
+
+
+class TaskHandle:
+    def __init__(self, engine: Held[Engine], task_id: str, *, hosts: bool) -> None:
         self.id = task_id
-        self._engine, self._finish, self._hosts = engine, finish, hosts
+        self._engine, self._hosts = engine, hosts
 
-    def _command(self, kind: type[cmd.Command], **fields: Any) -> Done:
+    async def _use(
+        self, use_case: Callable[Concatenate[ControlClient, str, P], Awaitable[T]], *given: P.args, **named: P.kwargs
+    ) -> T:
+        return await awaited(self._engine.run(lambda engine: use_case(engine.client, self.id, *given, **named)))
+
+    async def _host(self) -> None:
+        if self._hosts:
+            await awaited(self._engine.run(lambda engine: engine.host(self.id)))
+
+    def _command(self, kind: type[cmd.Command], **fields: Any) -> Awaitable[None]:
+        """It is sent at once, whenever it is awaited."""
+
         async def send(engine: Engine) -> None:
-            await submitted.command(engine, kind, self.id, fields)
+            await engine.client.command(kind, self.id, **fields)
             if self._hosts:
-                await submitted.host(engine, self.id)
+                await engine.host(self.id)
 
-        return self._finish(self._engine.run(send))
+        return awaited(self._engine.run(send))
 
-    def send(self, text: str) -> Done:
+    def send(self, text: str) -> Awaitable[None]:
         """Steer it, or continue it if it has finished."""
         return self._command(cmd.Send, text=text)
 
-    def approve(self, op: str, note: str = "") -> Done:
+    def approve(self, op: str, note: str = "") -> Awaitable[None]:
         return self._command(cmd.Approve, op=op, note=note)
 
-    def deny(self, op: str, note: str = "") -> Done:
+    def deny(self, op: str, note: str = "") -> Awaitable[None]:
         return self._command(cmd.Deny, op=op, note=note)
 
-    def accept(self, note: str = "") -> Done:
+    def accept(self, note: str = "") -> Awaitable[None]:
         """Accept a looser policy or contract, or a program's new path."""
         return self._command(cmd.Accept, note=note)
 
-    def resolve(self, op: str, verdict: Verdict, note: str, *, retry: bool = False, receipt: Any = None) -> Done:
+    def resolve(
+        self, op: str, verdict: Verdict, note: str, *, retry: bool = False, receipt: Any = None
+    ) -> Awaitable[None]:
         return self._command(cmd.Resolve, op=op, verdict=verdict, note=note, retry=retry, receipt=receipt)
 
-    def undo(self, op: str, note: str = "", *, by_hand: bool = False) -> Done:
+    def undo(self, op: str, note: str = "", *, by_hand: bool = False) -> Awaitable[None]:
         """With `by_hand` nothing runs, and the note records how you reversed it yourself."""
         return self._command(cmd.UndoByHand if by_hand else cmd.Undo, op=op, note=note)
 
-    def stop(self, note: str = "", *, everything: bool = False) -> Done:
+    def stop(self, note: str = "", *, everything: bool = False) -> Awaitable[None]:
         return self._command(cmd.Stop, scope="all" if everything else "exchange", note=note)
 
-    def _show(self) -> Future[Summary]:
-        return self._engine.run(lambda engine: submitted.show(engine, self.id))
+    async def resume(self) -> None:
+        """Have it go on, as after a rewind or a fork. With no pool, this process works on it."""
+        await self._use(runs.resume, {})
+        self._hosts = True
+        await self._host()
+
+    async def rewind(self, to: int, note: str = "") -> list[history.OutsideAction]:
+        """Take its memory and files back to this event. Returns what it did outside since, which still stands."""
+        await awaited(self._engine.run(lambda engine: engine.let_go(self.id)))
+        try:
+            standing = await self._use(history.rewind, to, note)
+        except DeadreckonError:
+            await self._host()
+            raise
+        await awaited(self._engine.run(lambda engine: _bring_files_back(engine, self.id)))
+        return standing
+
+    async def fork(
+        self,
+        *,
+        id: str,
+        at: int | None = None,
+        workspace: PathLike | None = None,
+        model: str | None = None,
+        note: str = "",
+    ) -> "TaskHandle":
+        """A new task with this one's memory and files at an event, and its ledger as it is now."""
+        await self._use(history.fork, id, at, None if workspace is None else os.fspath(workspace), model, note)
+        await awaited(self._engine.run(lambda engine: _bring_files_back(engine, id)))
+        return TaskHandle(self._engine, id, hosts=self._hosts)
+
+    async def restore(self, to: PathLike, at: int | None = None) -> files.Restored:
+        """Write its files, as of an event, to a new or empty folder, or to a .tar or .tar.gz file."""
+        return await self._use(files.restore, os.fspath(to), at)
+
+    async def diff(
+        self, start: int | None = None, end: int | None = None, *, patch: bool = False
+    ) -> list[files.FileChange]:
+        """The paths that differ between two events: by default, the first snapshot that is kept and the last."""
+        task = await self._use(ControlClient.task)
+        return (await self._use(lambda client, _: files.diff(client, task, start, end, patch)))[0]
+
+    async def report(self) -> Report:
+        """Which files returned, which remote changes remain, which access was withdrawn, and what needs a person."""
+        return await self._use(reports.report)
+
+    async def inventory(self) -> Inventory:
+        """Every connection of its that leaves the recovery boundary."""
+        return await self._use(inventories.of_task)
+
+    async def export_audit(self, to: PathLike) -> verification.Verdict:
+        """Write its record to a new, signed file. Returns what a check of that file says."""
+        return await self._use(audit.export, os.fspath(to))
+
+    async def show(self) -> Summary:
+        """What `deadreckon show --json` prints."""
+        return await self._use(tasks.show)
 
     def _cursor(self) -> Future[Held[Cursor]]:
         @asynccontextmanager
         async def reading(engine: Engine) -> AsyncIterator[Cursor]:
             async with engine.following(self.id) as (_, live):
-                yield Cursor(engine, live)
+                yield Cursor(engine.context, live)
 
         async def start(engine: Engine) -> Held[Cursor]:
             return Held(lambda: reading(engine), f"the events of {self.id} are no longer being read")
 
         return self._engine.run(start)
-
-
-class TaskHandle(_Handle[Awaitable[None]]):
-    async def show(self) -> Summary:
-        """What `deadreckon show --json` prints."""
-        return await awaited(self._show())
 
     async def events(self, after: int = 0) -> AsyncIterator[Event]:
         """Those past this position, as they come, until the task ends or needs a person."""
@@ -94,20 +172,47 @@ class TaskHandle(_Handle[Awaitable[None]]):
         return await self.show()
 
 
-class BlockingTaskHandle(_Handle[None]):
-    def show(self) -> Summary:
-        return blocked_on(self._show())
+class BlockingTaskHandle(Blocking[TaskHandle]):
+    """`TaskHandle`, for a program with no event loop."""
+
+    send = blocking(TaskHandle.send)
+    approve = blocking(TaskHandle.approve)
+    deny = blocking(TaskHandle.deny)
+    accept = blocking(TaskHandle.accept)
+    resolve = blocking(TaskHandle.resolve)
+    undo = blocking(TaskHandle.undo)
+    stop = blocking(TaskHandle.stop)
+    resume = blocking(TaskHandle.resume)
+    rewind = blocking(TaskHandle.rewind)
+    restore = blocking(TaskHandle.restore)
+    diff = blocking(TaskHandle.diff)
+    report = blocking(TaskHandle.report)
+    inventory = blocking(TaskHandle.inventory)
+    export_audit = blocking(TaskHandle.export_audit)
+    show = blocking(TaskHandle.show)
+    wait = blocking(TaskHandle.wait)
+    _fork = blocking(TaskHandle.fork)
+
+    @property
+    def id(self) -> str:
+        return self._twin.id
+
+    def fork(
+        self,
+        *,
+        id: str,
+        at: int | None = None,
+        workspace: PathLike | None = None,
+        model: str | None = None,
+        note: str = "",
+    ) -> "BlockingTaskHandle":
+        return BlockingTaskHandle(self._held, self._fork(id=id, at=at, workspace=workspace, model=model, note=note))
 
     def events(self, after: int = 0) -> Iterator[Event]:
-        cursor = blocked_on(self._cursor())
+        cursor = blocked_on(self._twin._cursor())
         try:
             blocked_on(cursor.entered)
             while events := blocked_on(cursor.run(lambda reader: reader.more(after))):
                 yield from events
         finally:
             cursor.leave()
-
-    def wait(self) -> Summary:
-        for _ in self.events(_LAST):
-            pass
-        return self.show()

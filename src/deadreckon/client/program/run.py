@@ -13,6 +13,7 @@ from deadreckon.client.program.entering import RunOptions, acquire, register
 from deadreckon.client.program.finishing_order import FinishingOrder
 from deadreckon.client.program.steps import Steps
 from deadreckon.client.program.tenure import Tenure
+from deadreckon.client.workers import check_can_host
 from deadreckon.concurrency.groups import background_tasks
 from deadreckon.errors import LeaseLost, Stopped
 from deadreckon.projections.decide import advance
@@ -116,7 +117,7 @@ class Run:
 
 @asynccontextmanager
 async def running(engine: Engine, entry: RunOptions) -> AsyncIterator[Run]:
-    engine.check_can_host("Set DEADRECKON_NATS_CREDENTIALS, or claim over NATS: docs/reference/protocol.md.")
+    check_can_host(engine.settings, "Set DEADRECKON_NATS_CREDENTIALS, or claim over NATS: docs/reference/protocol.md.")
     await register(engine, entry)
     async with engine.following(entry.task_id, as_worker=True) as (context, task), background_tasks() as workers:
         await workers.start(answer_heartbeats, context, context.worker)

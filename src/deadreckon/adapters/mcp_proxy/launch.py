@@ -1,14 +1,14 @@
-"""`deadreckon mcp`: which servers, which task, and which transport."""
+"""Starts the proxy: which servers, which task, and which transport."""
 
 import logging
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import anyio
 
 from deadreckon.adapters.mcp_proxy import proxy, stdio
-from deadreckon.cli import terminal
 from deadreckon.client.connection import Connection
 from deadreckon.concurrency.signals import until_signalled
 from deadreckon.config import settings as configuration
@@ -57,8 +57,9 @@ def serve(
     trust: bool,
     given_id: str | None,
     port: int | None,
-    as_json: bool,
+    on_ready: Callable[[str, str], None],
 ) -> None:
+    """`on_ready` gets the task's id, and where the proxy serves."""
     settings = configuration.load()
     if command or url:
         mark = _mark(*command, url)
@@ -68,19 +69,14 @@ def serve(
     task_id = check_id(f"mcp-{mark}" if given_id is None else given_id)
     log_output.for_a_command(logging.WARNING)
 
-    def announce(where: str) -> None:
-        terminal.inform(f"deadreckon: serving MCP on {where}. The ledger: deadreckon show {task_id}")
-        if as_json:
-            terminal.print_json({"url": where, "task": task_id})
-
     async def work() -> None:
         async with Connection(settings) as client, proxy.running(client, task_id, servers) as running:
             if port is None:
-                announce("stdio")
+                on_ready(task_id, "stdio")
                 await stdio.serve_stdio(running.serve)
             else:
                 from deadreckon.adapters.mcp_proxy import http
 
-                await http.serve_http(running.serve, port, announce)
+                await http.serve_http(running.serve, port, partial(on_ready, task_id))
 
     anyio.run(until_signalled, work, lambda: None)

@@ -1,12 +1,9 @@
-"""What `inventory` does."""
+"""Lists the connections that leave the recovery boundary, of a task or of the settings."""
 
 import os
 from pathlib import Path
-from typing import Any
 
 from deadreckon.bus.nats_bus import redacted
-from deadreckon.cli import setups
-from deadreckon.cli.terminal import reserve_stdout
 from deadreckon.client import reports
 from deadreckon.client.control import ControlClient
 from deadreckon.config import settings as configuration
@@ -53,12 +50,9 @@ def _surroundings(settings: Settings, model: str | None, found: list[Account]) -
     )
 
 
-def of_settings(flags: dict[str, Any]) -> Inventory:
+def of_settings(settings: Settings) -> Inventory:
     """It starts no server and writes no home."""
-    settings = configuration.load(**setups.with_implied(flags))
     here = _surroundings(settings, settings.model, _accounts(settings, settings.sandbox_terms, None))
-    reserve_stdout()
-    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # or boto3 would ask for credentials as a tool is made
     tools = load_tools(configuration.anchored_tools(settings.tools), str(configuration.current_directory()))
     if settings.mcp:
         from deadreckon.mcp.contracts import stated_tools

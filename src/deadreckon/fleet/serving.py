@@ -1,4 +1,4 @@
-"""What `up`, `serve` and the background process do."""
+"""Starts services in this process: those that a user names, or those that a home lacks."""
 
 import logging
 import os
@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import anyio
 
-from deadreckon.cli import terminal
 from deadreckon.config import settings as configuration
 from deadreckon.config.settings import Settings
 from deadreckon.errors import UsageError
@@ -20,7 +19,7 @@ from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
 
 if TYPE_CHECKING:
-    from deadreckon.cli.hosting import Host
+    from deadreckon.fleet.service_host import Host
 
 logger = logging.getLogger(__name__)
 
@@ -38,24 +37,31 @@ def _host(
         # The server starts before the slow import below, since whoever started us is waiting for it.
         holds_nats = "nats" in locks and locks["nats"].descriptor is not None
         server = stack.enter_context(nats_server.running(Home(settings.home), locks["nats"])) if holds_nats else None
-        from deadreckon.cli.hosting import Host
+        from deadreckon.fleet.service_host import Host
 
         Host(settings, names, locks, **terms).run(server, then)
 
 
-def serve(names: Sequence[str], pool: str, as_json: bool, **flags: object) -> None:
-    from deadreckon.cli import setups
+def serve(
+    settings: Settings,
+    names: Sequence[str],
+    pool: str,
+    notify: Callable[[str], None],
+    on_ready: Callable[[object], None],
+) -> None:
+    """`on_ready` gets what is served and where, as JSON."""
+    from deadreckon.client.setups import hint_at_contracts
     from deadreckon.log.task_log import check_id
+    from deadreckon.services.executor import loading, mcp_tools
 
-    settings = configuration.load(**setups.with_implied(flags))
     home = Home(settings.home)
     check_id(pool)
     if settings.is_outside_client:
         raise UsageError("a token cannot host a service. Give it its own login, in DEADRECKON_NATS_CREDENTIALS.")
-    terminal.reserve_stdout()
     references = configuration.anchored_tools(settings.tools)
     if "executor" in names:
-        setups.check_pool_tools(references, settings)
+        tools = loading.load_tools(references, str(configuration.current_directory()))
+        hint_at_contracts(mcp_tools.tried(tools, settings.mcp), notify)
         if settings.sandbox:
             sandbox.find()
     if settings.nats_url:
@@ -66,15 +72,13 @@ def serve(names: Sequence[str], pool: str, as_json: bool, **flags: object) -> No
         if not lock.acquire():
             time.sleep(0.05)  # a passing look at a lock holds it for a moment
         if lock.descriptor is None and not lock.acquire() and name in ("nats", "projector"):
-            terminal.inform(f"This home's {name} is running already; sharing that one.")
+            notify(f"This home's {name} is running already; sharing that one.")
 
     async def announce(host: "Host") -> None:
         from deadreckon.bus.nats_bus import redacted
 
         address = redacted(settings.nats_url or nats_server.url(home) or "")
-        if as_json:
-            where = {"nats": address, "worker": host.worker, "monitor": host.monitor}
-            terminal.print_json({"serving": names, "pool": pool, **where})
+        on_ready({"serving": names, "pool": pool, "nats": address, "worker": host.worker, "monitor": host.monitor})
         if "executor" in names:
             logger.info(sandbox.notice(settings.sandbox_terms))
         if host.monitor is not None:

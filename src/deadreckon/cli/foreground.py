@@ -1,0 +1,147 @@
+"""Keeps a task in the foreground: shows it while this process hosts its workers, and reports how it ended."""
+
+import logging
+import math
+import sys
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from msgspec.structs import asdict, replace
+
+from deadreckon.cli import options, terminal, views
+from deadreckon.cli.progress import Progress
+from deadreckon.cli.terminal import inform
+from deadreckon.client import runs, setups, workers
+from deadreckon.client.control import ControlClient, connected, outage_for
+from deadreckon.client.history import OutsideAction
+from deadreckon.concurrency import loops
+from deadreckon.concurrency.signals import until_signalled
+from deadreckon.config import task_setup
+from deadreckon.config.settings import Settings
+from deadreckon.host import log_output
+from deadreckon.log.task_log import check_id
+from deadreckon.projections.state import memory
+from deadreckon.projections.state.task import Task
+
+EXIT_STATUS = {"completed": 0, "failed": 1, "stopped": 1, "needs_decision": 3, "completed_with_doubts": 3}
+NOT_FINISHED = 4
+
+
+def _parsed(
+    workspace: str | None = None, source: str | None = None, pool: str | None = None, **flags: Any
+) -> tuple[Settings, dict[str, Any]]:
+    """The settings, and the parts of a setup that the flags alone state."""
+    chosen = {name: value for name in ("snapshots", "strict") if (value := flags.pop(name, None))}
+    settings, flags = options.settings(flags), options.with_implied(flags)
+    chosen |= task_setup.stated(settings, [name for name in task_setup.RECORDED if flags.get(name) not in (None, ())])
+    return settings, chosen | setups.placement(settings, workspace, source, pool, names_tools=bool(flags.get("tools")))
+
+
+def run(prompt: str, task_id: str | None, new: bool, as_json: bool, detach: bool, files: Any, **flags: Any) -> int:
+    settings, chosen = _parsed(**flags)
+    begin = partial(runs.start, prompt=prompt, chosen=chosen, task_id=task_id, new=new, files=files)
+    return _execute(settings, begin, task_id, as_json, detach)
+
+
+def resume(task_id: str, as_json: bool, detach: bool = False, files: Any = None, **flags: Any) -> int:
+    # Flags alone: a deadreckon.toml where the user happens to stand must not reshape the task.
+    settings, chosen = _parsed(**flags)
+    return _execute(
+        settings, partial(runs.resume, task_id=task_id, changes=chosen, files=files), task_id, as_json, detach
+    )
+
+
+def supervise(task_id: str) -> int:
+    return _execute(replace(options.settings({}), wait=math.inf), None, task_id, False, False)
+
+
+def _execute(
+    settings: Settings,
+    begin: Callable[[ControlClient], Awaitable[str | None]] | None,
+    task_id: str | None,
+    as_json: bool,
+    detach: bool,
+) -> int:
+    if task_id is not None:
+        check_id(task_id)
+    terminal.reserve_stdout()
+    log_output.for_a_command(logging.INFO)
+    hosted: workers.Workers | None = None
+
+    async def work() -> int:
+        nonlocal task_id, hosted
+        async with connected(settings, outage_for(settings), notify=inform) as client:
+            task_id = (await begin(client) if begin else None) or task_id
+            assert task_id is not None
+            if detach:
+                return await _detach(client, await client.task(task_id), as_json)
+            # The lease ends only after the report, so that a run that dies now is attached to and not repeated.
+            async with workers.of_this_process(client, task_id) as hosted:
+                streamed_turn, task = await Progress(hosted).show(), hosted.task.state
+                return await _report(client, task, as_json, seen=streamed_turn == task.memory.turns)
+
+    async def let_calls_finish() -> None:
+        if hosted is not None:
+            await hosted.drain(lambda text: inform(f"\n{text} Ctrl-C again ends it now."))
+
+    def interrupted() -> int:
+        ours = hosted.task.state.ledger.open.values() if hosted and hosted.executor else ()
+        cut_off = [op for op in ours if op.external and op.told is None]
+        doubt = f" The outcome of {memory.named(cut_off)} is unknown for now." if cut_off else ""
+        again = f"deadreckon resume {task_id}" if task_id else "the same command"
+        inform(f"\nInterrupted.{doubt} To go on: {again}")
+        if as_json:
+            terminal.print_json({"id": task_id, "status": "waiting", "answer": None, "interrupted": True})
+        return NOT_FINISHED
+
+    return loops.run(until_signalled, work, interrupted, let_calls_finish)
+
+
+async def _detach(client: ControlClient, task: Task, as_json: bool) -> int:
+    workers.detach(client, task)
+    inform(f"{task.id}: goes on in the background. Watch it with: deadreckon events {task.id} --follow")
+    terminal.print_json(await client.summary(task)) if as_json else terminal.print_text(task.id)
+    return 0
+
+
+async def _report(client: ControlClient, task: Task, as_json: bool, *, seen: bool) -> int:
+    summary = await client.summary(task)
+    if as_json:
+        terminal.print_json(summary)
+    elif summary.answer and not (seen and terminal.results().isatty() and sys.stderr.isatty()):
+        terminal.print_text(summary.answer)
+    needs = [item for item in summary.inbox if item.kind not in ("failure", "unattended")]
+    inform(f"{task.id}: {summary.status}" if needs and task.life.failure is None else views.headline(summary))
+    for item in needs:
+        inform(views.inbox_item(item))
+    for job in task.ledger.running_jobs:
+        inform(f"{job.id} is still running. To end it: deadreckon stop {task.id} --job {job.id}")
+    if task.setup.own_loop and summary.status in ("failed", "waiting", "running"):
+        inform(f"Nothing is lost. To go on, {views.run_again(task)}")
+    elif summary.status == "stopped":
+        inform(f"To continue it: deadreckon send {task.id} TEXT --resume")
+    elif summary.status in ("failed", "waiting", "running") and "deadreckon resume" not in (summary.reason or ""):
+        inform(f"Nothing is lost. To go on: deadreckon resume {task.id}")
+    if task.chain.foreign or (task.leases.stall is not None and task.leases.stall.phase == "store"):
+        return 1
+    return EXIT_STATUS.get(summary.status, NOT_FINISHED)
+
+
+async def bring_files_back(client: ControlClient, task_id: str, standing: list[OutsideAction], as_json: bool) -> int:
+    """After a rewind or a fork."""
+    async with workers.of_this_process(client, task_id) as hosted:
+        await Progress(hosted).show()
+        summary = await client.summary(task := hosted.task.state)
+    if as_json:
+        terminal.print_json(asdict(summary) | {"still_standing": standing})
+    for item in summary.inbox:
+        inform(views.inbox_item(item))
+    if task.leases.recovery_wanted:
+        inform(f"{views.headline(summary)}\nIts files may not be back yet. To go on: deadreckon resume {task.id}")
+        return EXIT_STATUS.get(summary.status) or NOT_FINISHED
+    if task.files.path is not None:
+        inform(f"Its files are in {task.files.path}.")
+    resume = "" if task.life.answer else f"deadreckon resume {task.id}, or "
+    inform(f"To go on: {resume}deadreckon send {task.id} TEXT --resume")
+    return 0

@@ -1,0 +1,89 @@
+"""Shows a task as it runs."""
+
+import msgspec
+from anyio.abc import TaskStatus
+
+from deadreckon.cli import views
+from deadreckon.cli.terminal import inform
+from deadreckon.client.workers import Workers
+from deadreckon.concurrency.groups import background_tasks
+from deadreckon.schemas import events as ev
+from deadreckon.schemas import subjects
+from deadreckon.schemas.envelope import Event
+from deadreckon.schemas.signals import Live
+
+_QUIET = (
+    ev.LeaseAcquired,
+    ev.LeaseReleased,
+    ev.ToolsLoaded,
+    ev.PolicyLoaded,
+    ev.RecoveryFinished,
+    ev.PhasesRecorded,
+    ev.TaskResumed,
+    ev.WorkerEnded,
+    # These end the run, and are printed as its result.
+    ev.ExchangeClosed,
+    ev.TaskFailed,
+    ev.WorkspaceQuestioned,
+    ev.ModelReplied,
+    # The agent says these live.
+    ev.ModelUnavailable,
+    ev.ReplyDiscarded,
+)
+
+
+class Progress:
+    def __init__(self, workers: Workers) -> None:
+        self._workers, self._task = workers, workers.task
+        self._snapshot, self._mid_line, self._streamed_turn = self._task.state.files.snapshot, False, 0
+
+    def _end_line(self) -> None:
+        if self._mid_line:
+            inform("")
+        self._mid_line = False
+
+    def _say(self, line: str) -> None:
+        self._end_line()
+        inform(line)
+
+    def _on_event(self, event: Event) -> None:
+        if not isinstance(event.body, _QUIET):
+            self._say(views.event_line(self._task.state, event))
+        snapshot, before = getattr(event.body, "snapshot", None), self._snapshot
+        if snapshot is None or snapshot.git_only or isinstance(event.body, ev.WorkspaceSaved):
+            return
+        for line in sorted(set(snapshot.skipped) - set(before.skipped if before else ())):
+            self._say(f"     not in the snapshot: {line}")
+        if before is not None and snapshot.entries < before.entries // 2:
+            command = f"deadreckon restore {self._task.state.id} --at {event.envelope.n - 1} --to DIR"
+            self._say(f"     {before.entries} entries shrank to {snapshot.entries}. To get them back: {command}")
+        self._snapshot = snapshot
+
+    async def _show_live(self, *, task_status: TaskStatus[None]) -> None:
+        async with self._workers.context.bus.subscribe(subjects.live(self._task.state.id)) as messages:
+            task_status.started()
+            async for message in messages:
+                try:
+                    live = msgspec.json.decode(message.data, type=Live)
+                except msgspec.DecodeError:
+                    continue
+                if live.kind != "text":
+                    self._say(f"     {live.text}")
+                    continue
+                if live.turn != self._streamed_turn:
+                    self._end_line()
+                inform(live.text, end="")
+                self._mid_line, self._streamed_turn = not live.text.endswith("\n"), live.turn
+
+    async def show(self) -> int:
+        """Starts the workers, and returns once the task rests. Gives the last turn whose text was shown as it came."""
+        self._task.on_event.append(self._on_event)
+        try:
+            async with background_tasks() as group:
+                await group.start(self._show_live)
+                await self._workers.start()
+                await self._workers.until_rest(lambda text: self._say(f"     {text}"))
+        finally:
+            self._task.on_event.remove(self._on_event)
+            self._end_line()
+        return self._streamed_turn
