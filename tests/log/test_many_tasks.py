@@ -8,7 +8,7 @@ from deadreckon import tool
 from deadreckon.cli import read_commands
 from deadreckon.client import runs
 from deadreckon.client.control import ControlClient
-from deadreckon.console.board import Board
+from deadreckon.console.task_list import TaskList
 from deadreckon.log import catalog
 from deadreckon.projections.views import inbox, summary
 from deadreckon.schemas import work
@@ -156,7 +156,7 @@ async def test_run_and_the_board_read_only_the_tasks_that_concern_them(bench, sh
 
     assert (unfinished.id, set(read)) == ("later", {None, "done", "later"})
     assert await runs.by_prompt(client, "something new", Setup("")) == (None, None)
-    async with (board := Board(client)).watching():
+    async with (board := TaskList(client)).watching():
         assert board.unread == {"asks", "sleeps", "later"}
         await board.catch_up()
         assert {row.id: row.status for row in board.rows()}["done"] == "completed"
