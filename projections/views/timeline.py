@@ -157,7 +157,9 @@ def _files(body: ev.Body, event: Event) -> str:
         case ev.WorkspaceRecovered():
             entries = counted(body.snapshot.entries, "entry", "entries")
             missing = f"; not brought back: {_first(body.left_out)}" if body.left_out else ""
-            return _noted(f"{body.action.replace('_', ' ')} {body.path} ({entries})", _first(body.changed)) + missing
+            undoing = ", undoing" if body.changed and body.action == "restored" else ""
+            done = f"{body.action.replace('_', ' ')} {body.path} ({entries}){undoing}"
+            return _noted(done, _first(body.changed)) + missing
     return ""
 
 

@@ -43,7 +43,7 @@ def test_the_tutorial_prints_what_it_shows(rig, request):
     for name, content in SAVED.findall(text):
         (rig.root / name).write_text(content)
     path = f"{Path(sys.executable).parent}:{rig.env['PATH']}"
-    environment = rig.env | {"PATH": path, "DEADRECKON_ACTOR": "you", "TERM": "dumb", "NO_COLOR": "1"}
+    environment = rig.env | {"PATH": path, "DEADRECKON_ACTOR": "operator", "TERM": "dumb", "NO_COLOR": "1"}
 
     printed = STEP.sub(lambda step: f"$ {step[1]}\n{in_a_terminal(step[1], rig.root, environment)}", text)
     printed = printed.replace(str(rig.root), "~/try").replace(f"on {os.uname().nodename} ", "on laptop ")
