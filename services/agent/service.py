@@ -21,9 +21,9 @@ from deadreckon.schemas import limits
 from deadreckon.schemas.signals import Live
 from deadreckon.schemas.values import shorten
 from deadreckon.schemas.work import TakeTurn
-from deadreckon.services.agent import forms, outages, providers, recording
+from deadreckon.services.agent import forms, providers
 from deadreckon.services.agent.model import Answer, Model, Request
-from deadreckon.services.agent.turn import Accepted, Turn
+from deadreckon.services.agent.turn import Accepted, Turn, failure_event, store_reply
 
 ACTOR = "agent"
 _LIVE_CHARS = 16_000
@@ -92,7 +92,7 @@ class Agent(Service):
         except (Unavailable, StoreError):
             raise
         except DeadreckonError as error:
-            await record(outages.event_for(state, error, began, now()))
+            await record(failure_event(state, error, began, now()))
         if isinstance(outcome, Accepted):
             await self._record_reply(task, due, outcome)
         elif outcome is not None:
@@ -111,7 +111,7 @@ class Agent(Service):
     ) -> Callable[[Task], ev.ModelReplied] | None:
         """None if it is to be tried again: the answer is paid for, so it waits for a store that is out of order."""
         try:
-            return await recording.prepare(self._context, task.state, accepted)
+            return await store_reply(self._context, task.state, accepted)
         except (StoreError, Unavailable) as error:
             if task.state.leases.current is None:  # the next holder asks again
                 raise

@@ -9,10 +9,11 @@ import msgspec
 from anyio.abc import TaskGroup, TaskStatus
 
 from deadreckon.bus.ports import Stored
-from deadreckon.bus.roster import BEAT_SECONDS, Roster
+from deadreckon.bus.roster import BEAT_SECONDS, Roster, affinity
 from deadreckon.bus.service import Metric, Service
 from deadreckon.concurrency.groups import background_tasks, task_group
 from deadreckon.host import traces
+from deadreckon.host.home import host_of
 from deadreckon.log.task_log import TaskLog
 from deadreckon.projections.decide import advance, reconciliation
 from deadreckon.projections.state.task import Task
@@ -21,15 +22,35 @@ from deadreckon.runtime.context import Context
 from deadreckon.runtime.supervision import Supervisor
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.work import Presence
-from deadreckon.services.executor import placement
 from deadreckon.services.executor.eviction import Evictor
 from deadreckon.services.executor.lease import ACTOR, Lease, answer_heartbeats, releasing
-from deadreckon.services.executor.loading import load_tools
+from deadreckon.services.executor.loading import BUILT_IN, load_tools
 from deadreckon.services.executor.mcp_tools import McpTools
 from deadreckon.services.executor.session import LONGEST_SLEEP_SECONDS, Session
 
 _HEAD_START_SECONDS = 0.15
 _WRITTEN_WITH_NO_LEASE = {kind.TYPE for kind in (ev.LeaseReleased, ev.EvidenceRecorded, ev.JobEnded, ev.WorkerEnded)}
+
+
+def place_in_line(task: Task, me: str, executors: Sequence[Presence]) -> int | None:
+    """Which of a pool's executors tries first. The others follow at intervals, and the log picks one.
+
+    None if another executor has more of the tools that the task uses.
+    """
+    awaited = {op.tool for op in task.ledger.open.values() if op.tool in task.authority.contracts} - BUILT_IN
+    known = task.authority.contracts.keys() - BUILT_IN
+
+    def fitness(executor: Presence) -> tuple[bool, bool]:
+        return awaited <= set(executor.tools), known <= set(executor.tools)
+
+    def order(worker: str) -> tuple[bool, bool, bool, bytes]:
+        warm = task.setup.has_workspace and host_of(worker) == host_of(task.leases.last_worker)
+        return worker == lost, not warm, worker != task.leases.last_worker, affinity(task.id, worker)
+
+    lost = None if task.leases.released else task.leases.last_worker
+    best = max(map(fitness, executors), default=None)
+    line = [each.worker for each in executors if fitness(each) == best and (each.worker == me or not each.full)]
+    return sorted(line, key=order).index(me) if me in line else None
 
 
 class _Heading(msgspec.Struct):
@@ -161,7 +182,7 @@ class Executor(Service):
             self._slots.release_on_behalf_of(task)
 
     async def _our_turn(self, task: TaskLog) -> bool:
-        place = placement.place_in_line(task.state, self._context.worker, self._roster.members("executor", self._pool))
+        place = place_in_line(task.state, self._context.worker, self._roster.members("executor", self._pool))
         if place != 0:
             epoch = task.state.leases.epoch
             with anyio.move_on_after(BEAT_SECONDS if place is None else place * _HEAD_START_SECONDS):

@@ -8,7 +8,7 @@ import pytest
 
 from deadreckon import Call, UsageError, tool
 from deadreckon.adapters import ledgered
-from deadreckon.adapters.versions import VERSION, checked_version
+from deadreckon.adapters.ledgered import VERSION, checked_version
 from deadreckon.errors import Refused
 
 

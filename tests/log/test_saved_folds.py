@@ -15,7 +15,7 @@ from deadreckon.log.saved_folds import SavedFolds
 from deadreckon.log.task_log import Log
 from deadreckon.projections.state import chain
 from deadreckon.projections.state.task import Task
-from deadreckon.services.projector.fold_saver import NEW_EVENTS
+from deadreckon.services.projector.service import NEW_EVENTS
 from deadreckon.storage import cache_files
 from support.bench import simulated
 from support.rig import eventually

@@ -7,19 +7,59 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from deadreckon.adapters.framework_tool import FrameworkTool
 from deadreckon.client.program.task import BlockingTask, Task
 from deadreckon.client.program.task_base import checked_tool
-from deadreckon.errors import CallFailed, OutcomeUnknown, UsageError
+from deadreckon.errors import CallFailed, OutcomeUnknown, Refused, UsageError
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.values import Payload, problem_with, shorten
-from deadreckon.tools.definition import TOOL_NAME, Call, InvalidArguments, Tool
+from deadreckon.tools.defaults import Default, left_out, recordable, restated
+from deadreckon.tools.definition import TOOL_NAME, Call, InvalidArguments, Rejected, Tool
+from deadreckon.tools.dynamic import DynamicTool
 
 Contracts = Mapping[str, Tool[..., Any] | Mapping[str, Any]]
 """By the name that the model calls: a `@tool` whose contract, lookup and undo to borrow, or the options of `@tool`."""
 
 _current: ContextVar[Call] = ContextVar("current_call")
+UNFIT = "the defaults of its first attempt no longer fit the tool"
+VERSION = 1
+"""The format of what the adapters record in a task."""
+
+
+def checked_version(name: str, record: dict[str, Any]) -> dict[str, Any]:
+    if record["version"] != VERSION:
+        raise Refused(f"{name!r} has format {record['version']}, and this release reads {VERSION}. Upgrade deadreckon.")
+    return record
+
+
+class FrameworkTool(DynamicTool):
+    """Its defaults are known from the framework's validation: a schema lacks those that a factory makes."""
+
+    validated: Any = None
+    """This call's arguments as the framework made them: a model, or a dict by parameter."""
+
+    def _left_out(self, stated: dict[str, Any], validated: Any) -> list[Default]:
+        if not isinstance(validated, dict):
+            return list(left_out(stated, validated, []))
+        found = [each for each in super().defaults(stated, stated) if each[0][0] not in validated]
+        for name in filter(validated.__contains__, self._schema["properties"]):
+            value = validated[name]
+            found += left_out(stated[name], value, [name]) if name in stated else recordable([name], value)
+        return found
+
+    def defaults(self, stated: dict[str, Any], received: dict[str, Any]) -> list[Default]:
+        return self._left_out(stated, {} if self.validated is None else self.validated)
+
+    def pinned(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """A framework that has a model of the arguments builds it anew for each attempt. These give it the same."""
+        if not hasattr(self.validated, "model_validate"):
+            return arguments
+        try:
+            now = self._left_out(arguments, self.validated.model_validate(arguments))
+        except ValueError as error:
+            raise Rejected(f"{UNFIT}: {error}") from error
+        pinned: dict[str, Any] = restated(arguments, self.defaults(arguments, arguments), now)[0]
+        return pinned
 
 
 def current_call() -> Call:
@@ -149,3 +189,42 @@ def perform_blocking(task: BlockingTask, name: str, tool: Tool[..., Any], argume
         validated(tool, own)
         outcome.value = task.perform(name, tool, own, guard_repeats=True, repeat_of=repeat_of)
     return outcome
+
+
+HAS_ITS_OWN = "is a @deadreckon.tool, and has its own. State the terms in its decorator"
+
+
+class Matching:
+    """The names in `contracts=`, and the ledgered tools that have been found so far.
+
+    A contract that binds no tool is an error, since the tool that it was meant for would run without it.
+    """
+
+    def __init__(self, contracts: Contracts | None, outer: "Matching | None" = None, remedy: str = "") -> None:
+        self.contracts: Contracts = {**(outer.contracts if outer else {}), **(contracts or {})}
+        self._own, self._remedy = set(contracts or ()), remedy
+        self._found: set[str] = outer._found if outer else set()
+        self.need_approval = {name for name in self.contracts if tool_for(name, dict, self.contracts).contract.approval}
+
+    def found(self, *names: str) -> None:
+        self._found.update(names)
+
+    @property
+    def unmatched(self) -> set[str]:
+        return self.contracts.keys() - self._found
+
+    def cannot_bind(self, name: str, why: str) -> None:
+        if name in self.contracts:
+            raise UsageError(f"contracts= names {name}, but that contract would be ignored: {name} {why}.")
+
+    def before_call(self, name: str) -> None:
+        if name not in self.contracts:
+            self.check()
+
+    def check(self, *, only_own: bool = False) -> None:
+        if strays := self.unmatched & self._own if only_own else self.unmatched:
+            raise UsageError(
+                f"contracts= names {', '.join(sorted(strays))}, but there is no such tool on the ledger. "
+                f"There is: {shorten(', '.join(sorted(self._found)), 600) or 'none'}. "
+                f"Use the name that the model calls, or drop the contract.{self._remedy}"
+            )

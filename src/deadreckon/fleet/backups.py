@@ -24,7 +24,7 @@ from deadreckon.log.task_log import Log
 from deadreckon.runtime import survey
 from deadreckon.runtime.connection import connect
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.copied_home import hold_if_live
+from deadreckon.runtime.survey import hold_if_live
 from deadreckon.schemas import envelope, subjects
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.subjects import RESTORE_MARK

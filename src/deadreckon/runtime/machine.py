@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from deadreckon.concurrency.waiting import awaited, on_loop
-from deadreckon.host import WORK_THREAD, processes, steady_clock
+from deadreckon.host import WORK_THREAD, processes, system
 from deadreckon.schemas.values import Clock
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ class RealMachine:
         return time.time()
 
     def clock(self) -> Clock:
-        return steady_clock.read(self.now)
+        return system.steady_clock(self.now)
 
     def random_bytes(self, count: int) -> bytes:
         return os.urandom(count)

@@ -1,6 +1,7 @@
-"""Compares every task with its marks, so that one which nobody opens is held too, and one that vanished is listed."""
+"""Holds the tasks whose log may lack events, even those that nobody opens: after a loss, and in a copied home."""
 
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import partial
 
 import anyio
@@ -8,27 +9,67 @@ from anyio.abc import TaskGroup
 
 from deadreckon.bus.ports import Stored
 from deadreckon.errors import Damaged
+from deadreckon.host import copies
 from deadreckon.log import outages
 from deadreckon.log.marks import Mark, Marks, mark_of
 from deadreckon.log.task_log import Log
-from deadreckon.runtime import copied_home
+from deadreckon.projections.decide import status
+from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
-from deadreckon.schemas import envelope
+from deadreckon.schemas import envelope, subjects
+from deadreckon.schemas import events as ev
 from deadreckon.schemas.events import TaskErased, TaskSubmitted
 
 _TASKS_A_PAGE = 250
+_ACTOR = "janitor"
+
+
+def hold_if_live(task: Task, now: float, since: datetime | None = None) -> ev.TaskHeld | None:
+    """For a task whose log is a copy, from a backup or with its home."""
+    if not task.exists or not task.readable or task.chain.hold is not None:
+        return None
+    at_rest = status.standing(task, now).status in ("completed", "completed_with_doubts", "stopped")
+    if at_rest and not (status.is_busy(task, now) or task.leases.current or task.ledger.running_jobs):
+        return None
+    # Folders on the workers remember the lost leases, and no task has taken one a second since 1970.
+    return ev.TaskHeld(
+        since or datetime.fromtimestamp(task.updated_at, UTC), epoch=max(int(now), task.leases.epoch + 1)
+    )
+
+
+async def hold_live_tasks(context: Context) -> None:
+    """The original of a copied home may have gone on with them since.
+
+    Once, before any work. On someone else's server there is one log, and the copy is just another host.
+    """
+    home, log = context.home, context.log
+    if context.settings.nats_url or (copied := copies.read(home)) is None or copied.tasks_held:
+        return
+    with home.lock("holding") as lock:
+        while not lock.acquire():
+            await anyio.sleep(0.02)
+        if (copied := copies.read(home)) is None or copied.tasks_held:
+            return
+        for task_id in filter(subjects.is_name, await log.until_answered(log.stream.tasks)):
+            key = home.task_key(task_id)
+            if key.name in copied.key_files or task_id in copied.key_files or not key.exists():  # else it is new
+                async with log.open(task_id, must_exist=False) as task:
+                    await task.append(_ACTOR, partial(hold_if_live, now=context.machine.now()))
+        copies.note_tasks_held(home, copied)
 
 
 async def begin(context: Context, group: TaskGroup) -> None:
     """Before a process believes the stream."""
     await outages.refuse_half_restored(context.log)
     await survey(context.log, adopt=(context.home.keys / "master.key").exists())
-    await copied_home.hold_live_tasks(context)
+    await hold_live_tasks(context)
     group.start_soon(after_each_reconnection, context.log)
 
 
 async def survey(log: Log, *, adopt: bool = False, thorough: bool = False) -> None:
-    """Two requests, unless the stream has changed in a way that appending does not explain.
+    """Compares every task with its marks, so that one which vanished is listed too.
+
+    Two requests, unless the stream has changed in a way that appending does not explain.
 
     With `adopt`, tasks that have no marks get them. That is for control's home, which an erasure always reaches.
     """

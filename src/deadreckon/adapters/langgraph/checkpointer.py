@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import builtins
+import re
 from collections.abc import AsyncIterator, Collection, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -22,14 +23,45 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from deadreckon.adapters.langgraph import stand_ins
 from deadreckon.adapters.langgraph.journal import Entry, Place, journal_of
 from deadreckon.adapters.langgraph.parts import Packer, unpack
+from deadreckon.adapters.odd_text import with_leaves
 from deadreckon.client.program.task import BlockingTask, Task
 from deadreckon.errors import UsageError
 
 _REPLACEMENT = b"?"
 """What LangGraph's serializer writes for a lone surrogate."""
+_MARK = "\ufdd0\ufdef"
+"""Noncharacters, which Unicode sets aside for a program's own use."""
+_ODD = re.compile(f"[\ud800-\udfff]|{_MARK[0]}(?={_MARK[1]})")
+_CHARACTER = re.compile(f"{_MARK}u([0-9a-f]{{4}})")
+_INTEGER = re.compile(f"{_MARK}i(-?[0-9a-f]+)")
+
+
+def is_marked(data: bytes) -> bool:
+    return _MARK.encode() in data
+
+
+def marked(value: Any) -> Any:
+    """MessagePack has no lone surrogates and no integers past 64 bits, so these are stored as marked text."""
+
+    def mark(leaf: str | int) -> str | int:
+        if isinstance(leaf, str):
+            return _ODD.sub(lambda odd: f"{_MARK}u{ord(odd[0]):04x}", leaf)
+        return leaf if -(2**63) <= leaf < 2**64 else f"{_MARK}i{leaf:x}"
+
+    return with_leaves(value, mark)
+
+
+def unmarked(value: Any) -> Any:
+    def restore(leaf: str | int) -> str | int:
+        if not isinstance(leaf, str):
+            return leaf
+        if integer := _INTEGER.fullmatch(leaf):
+            return int(integer[1], 16)
+        return _CHARACTER.sub(lambda code: chr(int(code[1], 16)), leaf)
+
+    return with_leaves(value, restore)
 
 
 def _address(config: RunnableConfig) -> tuple[str, str]:
@@ -51,16 +83,16 @@ class Checkpointer(BaseCheckpointSaver[int]):
         """Inside a list, every value is MessagePack. Only one that may have lost something is walked through."""
         with suppress(TypeError):
             data = self.serde.dumps_typed([value])[1]
-            if _REPLACEMENT not in data and not stand_ins.is_marked(data):
+            if _REPLACEMENT not in data and not is_marked(data):
                 return data
-        return self.serde.dumps_typed([stand_ins.marked(value)])[1]
+        return self.serde.dumps_typed([marked(value)])[1]
 
     def pack(self, value: Any, packer: Packer) -> Any:
         return packer.pack(self.encode(value)[1:])  # without that list's one byte
 
     def unpack(self, packed: Any) -> Any:
         value = self.serde.loads_typed(("msgpack", data := unpack(packed, self.journal.parts)))
-        return stand_ins.unmarked(value) if stand_ins.is_marked(data) else value
+        return unmarked(value) if is_marked(data) else value
 
     def packer(self) -> Packer:
         return Packer(self.journal.load().parts)

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary, proxy
 from langgraph._internal._constants import NULL_TASK_ID, RESUME
 from langgraph.checkpoint.base import WRITES_IDX_MAP
 
-from deadreckon.adapters.versions import VERSION, checked_version
+from deadreckon.adapters.ledgered import VERSION, checked_version
 from deadreckon.client.bridge import blocked_on
 from deadreckon.client.program.steps import StepKind
 from deadreckon.client.program.task import BlockingTask, Task

@@ -20,8 +20,16 @@ from pydantic import BaseModel
 
 from deadreckon.adapters.langgraph.parts import Packer
 from deadreckon.adapters.langgraph.scope import fingerprint, locate
-from deadreckon.adapters.ledgered import CallResult, Contracts, perform, perform_blocking, schema_for, tool_for
-from deadreckon.adapters.matching import HAS_ITS_OWN, Matching
+from deadreckon.adapters.ledgered import (
+    HAS_ITS_OWN,
+    CallResult,
+    Contracts,
+    Matching,
+    perform,
+    perform_blocking,
+    schema_for,
+    tool_for,
+)
 from deadreckon.client.program.task import BlockingTask
 from deadreckon.client.program.task_base import checked_tool
 from deadreckon.errors import UsageError

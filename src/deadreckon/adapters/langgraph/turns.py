@@ -11,8 +11,8 @@ from langchain_core.runnables import ensure_config
 
 from deadreckon.adapters.langgraph.parts import Packer
 from deadreckon.adapters.langgraph.scope import Scope, fingerprint, locate
+from deadreckon.adapters.ledgered import VERSION, checked_version
 from deadreckon.adapters.odd_text import escaped
-from deadreckon.adapters.versions import VERSION, checked_version
 from deadreckon.errors import UsageError
 
 Model = TypeVar("Model", bound=BaseChatModel)

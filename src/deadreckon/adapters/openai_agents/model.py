@@ -15,9 +15,9 @@ from openai.types.responses import (
     ResponseTextDeltaEvent,
 )
 
+from deadreckon.adapters.ledgered import VERSION, checked_version
 from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.openai_agents.scope import Scope, current_scope
-from deadreckon.adapters.versions import VERSION, checked_version
 
 Turn = dict[str, Any]
 

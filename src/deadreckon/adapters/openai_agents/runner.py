@@ -15,13 +15,17 @@ from agents import Agent, Handoff, RunConfig, RunResult, RunResultStreaming, Run
 from agents.run import AgentRunner, get_default_agent_runner, set_default_agent_runner
 from agents.sandbox import SandboxAgent
 
-from deadreckon.adapters.ledgered import Contracts, ledger_name
-from deadreckon.adapters.matching import Matching
-from deadreckon.adapters.openai_agents import survey
+from deadreckon.adapters.ledgered import Contracts, Matching, ledger_name
 from deadreckon.adapters.openai_agents.model import RecordedProvider, recorded
 from deadreckon.adapters.openai_agents.scope import Scope, checked_task, current_scope, enclosing_scope
 from deadreckon.adapters.openai_agents.session import TaskSession
-from deadreckon.adapters.openai_agents.tools import on_the_ledger
+from deadreckon.adapters.openai_agents.tools import (
+    match_graph,
+    match_servers,
+    match_tools,
+    on_the_ledger,
+    refuse_unapproved,
+)
 from deadreckon.client.program.task import Task
 from deadreckon.errors import DeadreckonError, UsageError
 from deadreckon.schemas.envelope import digest
@@ -62,12 +66,12 @@ class _Ledgered:
         if (scope := enclosing_scope()) is None:
             return tools
         if current_scope() is None:
-            survey.refuse_unapproved(scope.matching, tools)
+            refuse_unapproved(scope.matching, tools)
             return tools
-        survey.match_tools(scope.matching, tools)
+        match_tools(scope.matching, tools)
         if scope.matching.unmatched:  # a handoff may have chosen an agent that it did not declare
-            survey.match_graph(scope.matching, cast(Any, self))
-            await survey.match_servers(scope.matching, cast(Any, self), run_context)
+            match_graph(scope.matching, cast(Any, self))
+            await match_servers(scope.matching, cast(Any, self), run_context)
         return [on_the_ledger(scope, tool) for tool in tools]
 
 
@@ -119,7 +123,7 @@ def _prepared(
             f"a {type(session).__name__} would get each message again when the program runs again. "
             "Pass session=TaskSession(task)."
         )
-    survey.match_graph(parent.matching, agent)
+    match_graph(parent.matching, agent)
     given = options.get("run_config") or {}
     config = RunConfig(**given) if isinstance(given, dict) else given
     provider = RecordedProvider(config.model_provider, owned=isinstance(given, dict) and "model_provider" not in given)

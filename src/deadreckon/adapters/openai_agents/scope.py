@@ -8,8 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from deadreckon.adapters.matching import Matching
-from deadreckon.adapters.versions import VERSION, checked_version
+from deadreckon.adapters.ledgered import VERSION, Matching, checked_version
 from deadreckon.client.bridge import inside_tool
 from deadreckon.client.program.task import Task
 from deadreckon.errors import UsageError

@@ -7,10 +7,9 @@ from typing import Any
 from agents import SessionABC, SessionSettings, TResponseInputItem
 from agents.memory.session_settings import resolve_session_limit
 
-from deadreckon.adapters.ledgered import ledger_name
+from deadreckon.adapters.ledgered import VERSION, checked_version, ledger_name
 from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.openai_agents.scope import checked_task, current_scope
-from deadreckon.adapters.versions import VERSION, checked_version
 from deadreckon.client.program.task import Task
 
 

@@ -1,17 +1,19 @@
-"""The SDK's tools, on the ledger."""
+"""The SDK's tools on the ledger, and a block's contracts held against every tool that a run could reach."""
 
 import copy
 import inspect
 import json
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
 import agents
-from agents import FunctionTool, ModelBehaviorError
+from agents import Agent, FunctionTool, Handoff, ModelBehaviorError
 from agents import tool as sdk
+from agents._run_state_agent_identity import _iter_agent_graph
 from agents.tool_context import ToolContext
 
 from deadreckon.adapters import ledgered
+from deadreckon.adapters.ledgered import HAS_ITS_OWN, Matching
 from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.openai_agents.scope import Scope
 from deadreckon.client.bridge import inside_tool
@@ -161,3 +163,43 @@ def _raise_error_results(server: Any) -> None:
 
     if getattr(call_tool, "__code__", None) is not raising.__code__:
         server.call_tool = raising
+
+
+def match_tools(matching: Matching, tools: Iterable[agents.Tool]) -> None:
+    for tool in tools:
+        if not isinstance(tool, FunctionTool):
+            matching.cannot_bind(tool.name, "does not run on the ledger. Offer it as a function tool")
+        elif is_agent(tool):
+            matching.cannot_bind(tool.qualified_name, "is an agent. Give contracts to that agent's own tools")
+        elif isinstance(tool.on_invoke_tool, Ours):
+            matching.cannot_bind(tool.qualified_name, HAS_ITS_OWN)
+        else:
+            matching.found(tool.qualified_name)
+
+
+def match_graph(matching: Matching, root: Agent[Any]) -> None:
+    """Through handoffs and agents as tools. A tool that is not enabled now counts too."""
+    for agent in _iter_agent_graph(root):
+        match_tools(matching, agent.tools)
+        for target in agent.handoffs:
+            name = target.tool_name if isinstance(target, Handoff) else Handoff.default_tool_name(target)
+            matching.cannot_bind(name, "is a handoff. Give contracts to the next agent's own tools")
+
+
+async def match_servers(matching: Matching, root: Agent[Any], context: Any) -> None:
+    """The MCP tools of the agents that may come later."""
+    for agent in _iter_agent_graph(root):
+        if matching.unmatched and agent is not root:
+            match_tools(matching, await agent.get_mcp_tools(context))
+
+
+def refuse_unapproved(matching: Matching, tools: Iterable[agents.Tool]) -> None:
+    """For an agent that runs inside a tool, where no contract applies."""
+    for tool in tools:
+        name = tool.qualified_name if isinstance(tool, FunctionTool) else tool.name
+        if name in matching.need_approval:
+            raise UsageError(
+                f"{name} needs approval, but its agent runs inside a tool, where nothing is recorded or approved. "
+                "Offer that agent with agent.as_tool(...), or hand off to it."
+            )
+        matching.before_call(name)

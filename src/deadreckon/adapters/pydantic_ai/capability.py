@@ -27,12 +27,11 @@ from pydantic_ai.models import Model
 from pydantic_core import from_json, to_json
 
 from deadreckon.adapters import ledgered
-from deadreckon.adapters.matching import HAS_ITS_OWN, Matching
+from deadreckon.adapters.ledgered import HAS_ITS_OWN, VERSION, Matching, checked_version
 from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.pydantic_ai.backend import Backend
 from deadreckon.adapters.pydantic_ai.journal import Journal
 from deadreckon.adapters.pydantic_ai.toolset import LedgeredToolset
-from deadreckon.adapters.versions import VERSION, checked_version
 from deadreckon.client.program.task_base import checked_tool, enclosing
 from deadreckon.errors import UsageError
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT

@@ -12,7 +12,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
-from pydantic_ai import ModelRetry, RunContext, ToolDefinition, WrapperToolset
+from pydantic_ai import (
+    AbstractToolset,
+    CombinedToolset,
+    FunctionToolset,
+    ModelRetry,
+    PrefixedToolset,
+    RenamedToolset,
+    RunContext,
+    ToolDefinition,
+    WrapperToolset,
+)
 from pydantic_ai._enqueue import unit_bodies_run_here
 from pydantic_ai.durable_exec import JSON_CODEC, CallToolResult, durable_unit_scope
 from pydantic_ai.durable_exec._toolset import (
@@ -22,13 +32,11 @@ from pydantic_ai.durable_exec._toolset import (
     unwrap_tool_call_result,
 )
 from pydantic_ai.exceptions import RunCancelled, ToolFailed
-from pydantic_ai.toolsets import ToolsetTool
+from pydantic_ai.toolsets import DynamicToolset, ToolsetTool
 
 from deadreckon.adapters import ledgered
-from deadreckon.adapters.framework_tool import UNFIT
-from deadreckon.adapters.matching import Matching
+from deadreckon.adapters.ledgered import UNFIT, Matching
 from deadreckon.adapters.odd_text import escaped
-from deadreckon.adapters.pydantic_ai.declared import Declared
 from deadreckon.adapters.pydantic_ai.journal import Journal, delegating_call
 from deadreckon.errors import describe
 from deadreckon.tools.arguments import fields_of
@@ -37,6 +45,34 @@ from deadreckon.tools.definition import Rejected, Tool, Uncertain
 _ENVELOPE = "pydantic_ai_v1"
 """The one key of a receipt that holds more than a return value."""
 _DID_NOT_RUN = frozenset({"approval_required", "model_retry", "tool_failed", "validation_error"})
+
+
+class Declared:
+    """The tools that an agent has, whether or not it offers them at this step."""
+
+    def __init__(self, ctx: RunContext[Any]) -> None:
+        self._ctx = ctx
+        self.may_grow = False
+        """Whether a function makes a toolset anew at each step."""
+
+    async def names(self, toolset: AbstractToolset[Any]) -> set[str]:
+        """As the model would call them."""
+        match toolset:
+            case CombinedToolset():
+                return {name for each in toolset.toolsets for name in await self.names(each)}
+            case PrefixedToolset():
+                return {f"{toolset.prefix}_{name}" for name in await self.names(toolset.wrapped)}
+            case RenamedToolset():
+                renamed = {old: new for new, old in toolset.name_map.items()}
+                return {renamed.get(name, name) for name in await self.names(toolset.wrapped)}
+            case WrapperToolset():
+                return await self.names(toolset.wrapped)
+            case FunctionToolset():
+                return set(toolset.tools)
+            case DynamicToolset():
+                self.may_grow |= toolset.per_run_step
+                return set() if toolset._toolset is None else await self.names(toolset._toolset)
+        return set(await toolset.get_tools(self._ctx))
 
 
 def _hides_an_error(signal: BaseException) -> bool:
