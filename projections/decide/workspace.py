@@ -142,9 +142,8 @@ def _of_another_folder(task: Task, found: Found, snapshot: Snapshot, owned: bool
         return Plan("ask", "the workspace is not the folder that the task last worked in, and its files differ")
     if found.marked_epoch < task.files.snapshot_epoch:
         return Plan("restored")
-    if (
-        found.marked_epoch < task.files.workspace_epoch
-    ):  # a later lease went on elsewhere, and did not see these changes
+    # A later lease went on elsewhere, and did not see these changes.
+    if found.marked_epoch < task.files.workspace_epoch:
         if owned:
             return Plan("restored")
         if (op := _cut_off_under(task, found.marked_epoch)) is not None:

@@ -60,11 +60,8 @@ def _about_rest(task: Task, body: ev.Body) -> str | None:
         case ev.HistoryInherited() | ev.TaskForked():
             return forking.objection(task, body)
         case ev.TaskRewound():
-            return (
-                "a worker has it"
-                if task.leases.current or task.ledger.in_flight
-                else rewinding.objection(task, body.to)
-            )
+            is_held = task.leases.current or task.ledger.in_flight
+            return "a worker has it" if is_held else rewinding.objection(task, body.to)
         case ev.SnapshotPinned() if body.at not in task.files.snapshots:
             return f"event {body.at} has no snapshot"
         case ev.UndoRequested() if body.op in task.ledger.operations or body.undoes not in task.ledger.operations:

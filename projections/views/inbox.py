@@ -1,5 +1,7 @@
 """What needs a person, with the evidence and the command to type."""
 
+from collections.abc import Iterable
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct
@@ -12,23 +14,13 @@ from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import timeline
 from deadreckon.schemas.values import Payload
 
+OperationKind = Literal["unknown", "approval", "duplicate", "unmade"]
+Kind = Literal[OperationKind, "workspace", "log", "held", "failure", "circles", "unattended", "path", "change"]
+
 
 class Item(Struct, frozen=True, kw_only=True):
     task: str
-    kind: Literal[
-        "unknown",
-        "approval",
-        "duplicate",
-        "workspace",
-        "log",
-        "held",
-        "failure",
-        "circles",
-        "unattended",
-        "unmade",
-        "path",
-        "change",
-    ]
+    kind: Kind
     op: str | None = None
     tool: str | None = None
     args: object = None
@@ -54,8 +46,13 @@ def has_more_than_status(task: Task, now: float) -> bool:
     return bool(task.authority.withheld) or status.is_unattended(task, now) or any(about_calls)
 
 
-def _age(task: Task, now: float) -> float:
-    return round(max(0.0, now - task.updated_at), 1)
+def _item(
+    task: Task, now: float, kind: Kind, text: str, evidence: Iterable[str], *commands: str, hint: str | None = None
+) -> Item:
+    age = round(max(0.0, now - task.updated_at), 1)
+    return Item(
+        task=task.id, kind=kind, age_seconds=age, text=text, evidence=[*evidence], commands=[*commands], hint=hint
+    )
 
 
 def commands_to_go_on(task: Task) -> list[str]:
@@ -75,99 +72,49 @@ def _about_loosening(task: Task, now: float) -> Item | None:
     if not task.authority.withheld:
         return None
     changed = " and ".join(task.authority.withheld)
-    return Item(
-        task=task.id,
-        kind="change",
-        age_seconds=_age(task, now),
-        text=f"a change to its {changed} allows more than before, and the task could have made it",
-        evidence=[line for each in task.authority.withheld.values() for line in each.details],
-        commands=[f'deadreckon accept {task.id} --note "..."'],
-        hint="Until then only what tightens is in force. If you did not make the change, put the file back.",
-    )
+    text = f"a change to its {changed} allows more than before, and the task could have made it"
+    evidence = [line for each in task.authority.withheld.values() for line in each.details]
+    hint = "Until then only what tightens is in force. If you did not make the change, put the file back."
+    return _item(task, now, "change", text, evidence, f'deadreckon accept {task.id} --note "..."', hint=hint)
 
 
 def _about_task(task: Task, now: float) -> Item | None:
-    age = _age(task, now)
+    item, resume, stop = partial(_item, task, now), f"deadreckon resume {task.id}", f"deadreckon stop {task.id}"
     if task.chain.strays:
-        return Item(
-            task=task.id,
-            kind="log",
-            age_seconds=age,
-            text="the log is broken, and the break may hide an outside action",
-            evidence=[f"stream message {stray.seq}: {stray.reason}" for stray in task.chain.strays[:5]],
-            commands=[f'deadreckon repair {task.id} --note "..."'],
-        )
+        text = "the log is broken, and the break may hide an outside action"
+        evidence = [f"stream message {stray.seq}: {stray.reason}" for stray in task.chain.strays[:5]]
+        return item("log", text, evidence, f'deadreckon repair {task.id} --note "..."')
     if task.chain.hold is not None:
-        return Item(
-            task=task.id,
-            kind="held",
-            age_seconds=age,
-            text=status.standing(task, now).reason,
-            evidence=losses.evidence(task)
-            or [f"its tools that act outside: {', '.join(_outside_tools(task)) or 'none'}"],
-            commands=[losses.command(task.id, task.chain.hold), f"deadreckon stop {task.id}"],
-            hint="Check those services first. The model will take its lost turns again, and it gets your note.",
-        )
-    if task.files.question is not None:
-        return Item(
-            task=task.id,
-            kind="workspace",
-            age_seconds=age,
-            text=task.files.question.reason,
-            evidence=list(task.files.question.details),
-            commands=[f"deadreckon resume {task.id} --files {'|'.join(task.files.question.choices)}"],
-            hint="Whatever is replaced is saved first, and the command that brings it back is printed.",
-        )
+        outside = [name for name, contract in task.authority.contracts.items() if contract.effect == "external"]
+        evidence = losses.evidence(task) or [f"its tools that act outside: {', '.join(outside) or 'none'}"]
+        advice = "Check those services first. The model will take its lost turns again, and it gets your note."
+        release = losses.command(task.id, task.chain.hold)
+        return item("held", status.standing(task, now).reason, evidence, release, stop, hint=advice)
+    if (question := task.files.question) is not None:
+        advice = "Whatever is replaced is saved first, and the command that brings it back is printed."
+        choose = f"{resume} --files {'|'.join(question.choices)}"
+        return item("workspace", question.reason, question.details, choose, hint=advice)
     if task.life.failure is not None:
-        reason, commands = task.life.failure.reason, commands_to_go_on(task)
-        return Item(task=task.id, kind="failure", age_seconds=age, text=reason, evidence=[], commands=commands)
+        return item("failure", task.life.failure.reason, [], *commands_to_go_on(task))
     if task.program.left is not None and not task.life.stopped:
-        return Item(
-            task=task.id,
-            kind="path",
-            age_seconds=age,
-            text=task.program.left.reason,
-            evidence=[],
-            commands=[f'deadreckon accept {task.id} --note "..."', *commands_to_go_on(task)],
-            hint="Accept only a change of code that was meant. Otherwise make it take the same path, and run it again.",
-        )
+        advice = "Accept only a change of code that was meant. Otherwise make it take the same path, and run it again."
+        accept = f'deadreckon accept {task.id} --note "..."'
+        return item("path", task.program.left.reason, [], accept, *commands_to_go_on(task), hint=advice)
     if task.memory.asking.needs_person and not task.life.stopped:
-        return Item(
-            task=task.id,
-            kind="circles",
-            age_seconds=age,
-            text=status.standing(task, now).reason,
-            evidence=[f"{op.id} gave: {timeline.brief(Payload(op.told), 300)}" for op in task.ledger.batch[:5]],
-            commands=[
-                f"deadreckon send {task.id} TEXT --resume",
-                f"deadreckon resume {task.id}",
-                f"deadreckon stop {task.id}",
-            ],
-            hint="Tell it how to go on, or remove the cause and resume it.",
-        )
+        evidence = [f"{op.id} gave: {timeline.brief(Payload(op.told), 300)}" for op in task.ledger.batch[:5]]
+        advice = "Tell it how to go on, or remove the cause and resume it."
+        send = f"deadreckon send {task.id} TEXT --resume"
+        return item("circles", status.standing(task, now).reason, evidence, send, resume, stop, hint=advice)
     if status.is_unattended(task, now):
         text = f"it will not go on by itself: {status.standing(task, now).reason or 'an undo or a revoke is to be run'}"
-        ending = [f"deadreckon stop {task.id}"] if task.readable and not task.life.stopped else []
-        commands = [*commands_to_go_on(task), *ending]
+        ending = [stop] if task.readable and not task.life.stopped else []
         hint = "To go on, run the program again." if task.setup.own_loop and not task.program.command else None
-        return Item(
-            task=task.id, kind="unattended", age_seconds=age, text=text, evidence=[], commands=commands, hint=hint
-        )
+        return item("unattended", text, [], *commands_to_go_on(task), *ending, hint=hint)
     return None
 
 
-def _outside_tools(task: Task) -> list[str]:
-    return [name for name, contract in task.authority.contracts.items() if contract.effect == "external"]
-
-
 def _about_operation(task: Task, op: Operation, now: float) -> Item | None:
-    def item(
-        kind: Literal["unknown", "approval", "duplicate", "unmade"],
-        since: float,
-        text: str,
-        *commands: str,
-        hint: str | None = None,
-    ) -> Item:
+    def item(kind: OperationKind, since: float, text: str, *commands: str, hint: str | None = None) -> Item:
         return Item(
             task=task.id,
             kind=kind,

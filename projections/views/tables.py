@@ -124,16 +124,8 @@ class Batch:
             snapshot = kept.snapshot
             added = 0 if isinstance(body, ev.TaskRewound) else snapshot.added_bytes
             sizes = {"entries": snapshot.entries, "bytes": snapshot.size, "added_bytes": added}
-            rows["snapshots"].append(
-                {
-                    **place,
-                    **sizes,
-                    "snapshot": snapshot.id,
-                    "op": op,
-                    "cause": header.type,
-                    "git_only": snapshot.git_only,
-                }
-            )
+            about = {"snapshot": snapshot.id, "op": op, "cause": header.type, "git_only": snapshot.git_only}
+            rows["snapshots"].append(place | sizes | about)
         for blob, size in _BLOB.findall(event.data):
             rows["blobs"].append({"task": task.id, "id": blob.decode(), "size": int(size)})
 
@@ -241,12 +233,13 @@ def _task_row(task: Task) -> Row:
     } | (_after_rewinds(task) if task.memory.rewound_n else {})
 
 
+def _place(task: Task, op: Operation) -> Row:
+    return {"task": task.id, "seq": task.chain.seq, "op": op.id, "tool": op.tool}
+
+
 def _operation_row(task: Task, op: Operation) -> Row:
     return {
-        "task": task.id,
-        "seq": task.chain.seq,
-        "op": op.id,
-        "tool": op.tool,
+        **_place(task, op),
         "state": op.state,
         "effect": op.attempts[-1].contract.effect if op.attempts else None,
         "key": op.key,
@@ -272,10 +265,7 @@ def _attempt_rows(task: Task, op: Operation) -> list[Row]:
     """An inherited operation's attempts stand under its owner."""
     return [
         {
-            "task": task.id,
-            "seq": task.chain.seq,
-            "op": op.id,
-            "tool": op.tool,
+            **_place(task, op),
             "outcome": attempt.outcome,
             "reason": attempt.reason or None,
             "worker": attempt.worker,
@@ -292,10 +282,7 @@ def _attempt_rows(task: Task, op: Operation) -> list[Row]:
 def _evidence_rows(task: Task, op: Operation) -> list[Row]:
     return [
         {
-            "task": task.id,
-            "seq": task.chain.seq,
-            "op": op.id,
-            "tool": op.tool,
+            **_place(task, op),
             "number": number,
             "kind": evidence.kind,
             "actor": evidence.actor,

@@ -74,10 +74,8 @@ class Agent(Service):
             if await task.append(ACTOR, lambda state: body if due(state) else None):
                 await self._announce_retry(state, body)
 
-        if (
-            state.memory.outage is not None
-            and now() < state.memory.outage.until.timestamp() - limits.CLOCK_SKEW_SECONDS
-        ):
+        outage = state.memory.outage
+        if outage is not None and now() < outage.until.timestamp() - limits.CLOCK_SKEW_SECONDS:
             return  # asked twice, or by a clock that is ahead
         if (instead := advance(state, wants.Wants(wants.Turn()), now()).append) is not None:
             await record(instead)
@@ -100,9 +98,8 @@ class Agent(Service):
 
     async def _record_reply(self, task: TaskLog, due: Callable[[Task], bool], accepted: Accepted) -> None:
         while due(task.state):
-            generation = (
-                task.state.files.generation
-            )  # a clean-up that begins meanwhile may take what we store for an orphan
+            # A clean-up that begins meanwhile may take what we store for an orphan.
+            generation = task.state.files.generation
             if (reply := await self._store(task, due, accepted)) is not None:
                 await task.append(ACTOR, lambda s: reply(s) if due(s) and s.files.generation == generation else None)  # noqa: B023
 

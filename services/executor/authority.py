@@ -109,16 +109,11 @@ async def load_policy(lease: Lease) -> None:
             # A file that the task never named can add a policy, but its silence removes none.
             stated = settings.read_file(path).get("policy", Policy() if recorded or lease.in_pool else None)
     left_behind = await _policy_left_behind(lease, path)
-    if (
-        (stated or Policy()) == state.authority.policy
-        and left_behind is None
-        and "policy" not in state.authority.withheld
-    ):
+    in_doubt = left_behind is not None or "policy" in state.authority.withheld
+    if (stated or Policy()) == state.authority.policy and not in_doubt:
         return
     policy, details = stated or state.authority.policy, []
-    suspect = (
-        left_behind is not None or "policy" in state.authority.withheld or (path and _could_have_changed(lease, path))
-    )
+    suspect = in_doubt or (path and _could_have_changed(lease, path))
     if suspect and state.authority.accepted.get("policy") != _digest(stated):
         policy = tightening.policy(left_behind or state.authority.policy, stated or Policy(), state.authority.contracts)
         details = tightening.differences(policy, stated or Policy(), f"{path or 'the settings file is gone'}: ")
@@ -162,11 +157,8 @@ async def record_tools(lease: Lease, tools: Toolset, references: Iterable[str]) 
     described = msgspec.json.decode(msgspec.json.encode([tool.definition for tool in tools.tools.values()]))
     recorded = await lease.unpack(state.authority.definitions) if state.authority.definitions else None
     reach = {name: tool.reach for name, tool in tools.tools.items() if tool.reach != Reach()}
-    if (contracts, context.log.mask.value(described), reach) != (
-        state.authority.contracts,
-        recorded,
-        state.authority.reach,
-    ):
+    is_same = (contracts, reach) == (state.authority.contracts, state.authority.reach)
+    if not is_same or context.log.mask.value(described) != recorded:
         definitions = await lease.pack(described, _DEFINITIONS_BYTES)
         shapes = {name: tool.shape for name, tool in tools.tools.items()}
         await lease.append(ev.ToolsLoaded(contracts, definitions, reach, shapes))

@@ -59,28 +59,17 @@ class Evictor:
     async def _evict(self, folder: Path) -> None:
         context = self._context
         async with context.log.open(disk_names.task_of(folder.name)) as task:
-            state, seen = task.state, task.state.chain.seq
-            if (
-                not state.readable
-                or state.chain.hold
-                or state.files.snapshot is None
-                or process_cleanup.local_jobs(context, state)
-            ):
+            state, files, seen = task.state, task.state.files, task.state.chain.seq
+            if not state.readable or state.chain.hold or files.snapshot is None:
+                return
+            if process_cleanup.local_jobs(context, state):
                 return
             if self._is_current(state, folder):
                 # NOTHING-DESTROYED: what a job, a cut-off command or a person wrote is in no snapshot.
-                whole = not (
-                    state.leases.current
-                    or state.files.uncommitted
-                    or state.files.snapshot.git_only
-                    or state.files.question
-                )
-                whole = (
-                    whole and not state.files.going_back
-                )  # a rewind moves the last commit and leaves the folder behind
-                if not whole or await context.machine.in_thread(
-                    partial(_changed_since, folder, state.files.committed_at)
-                ):
+                # And a rewind moves the last commit, but leaves the folder behind.
+                unsaved = files.uncommitted or files.snapshot.git_only or files.question or files.going_back
+                changed = partial(_changed_since, folder, files.committed_at)
+                if state.leases.current or unsaved or await context.machine.in_thread(changed):
                     return
             if state.chain.seq == seen and not folder_claim.is_claimed(context.home, folder):
                 with folder_claim.claim(context.home, folder, state.id):

@@ -1,8 +1,9 @@
 """Attempts and lookups: claim, invoke, commit."""
 
+import asyncio
 import copy
 import logging
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -10,7 +11,6 @@ from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
-from anyio.streams.memory import MemoryObjectSendStream
 from msgspec import structs
 
 from deadreckon.concurrency.backoff import Backoff
@@ -242,7 +242,7 @@ class Operations:
         with ExitStack() as stack:
             if claim.contract.effect == "workspace":
                 journal = stack.enter_context(
-                    leaving_footprint(lease, op.id, complete=self._toolset.is_file_tool(op.tool))
+                    leaving_footprint(lease, op.id, complete=op.tool in self._toolset.file_tools)
                 )
                 invocation = invocation._replace(function=journal.following(invocation.function))
             outcome = await self._invoke(op, claim, invocation)
@@ -261,14 +261,11 @@ class Operations:
             bears_on_lookup = outcome.kind == "error" and outcome.over and claim.contract.settle_within is not None
             return replace(outcome, over=False) if bears_on_lookup and machine.has_children_since(began) else outcome
         # While its thread runs it may write, so nothing else may begin.
-        sink, late = anyio.create_memory_object_stream[Outcome](1)
-        with sink, late:
-            outcome = await invoke(machine, invocation, timeout, self._stragglers, partial(_hand_over, sink))
-            if not outcome.over:
-                await self._lease.stall(
-                    "tools", TimeoutError(f"{op.id} ({op.tool}) is past its timeout, and still runs")
-                )
-            return outcome if outcome.over else await late.receive()
+        late = asyncio.Queue[Outcome]()
+        outcome = await invoke(machine, invocation, timeout, self._stragglers, late.put)
+        if not outcome.over:
+            await self._lease.stall("tools", TimeoutError(f"{op.id} ({op.tool}) is past its timeout, and still runs"))
+        return outcome if outcome.over else await late.get()
 
     async def look_up(self, op: Operation) -> None:
         machine = self._context.machine
@@ -303,8 +300,3 @@ class Operations:
             return await self._lease.pack(value)
         except DeadreckonError:
             return self._context.excerpt(value)
-
-
-async def _hand_over(sink: MemoryObjectSendStream[Outcome], outcome: Outcome) -> None:
-    with suppress(anyio.BrokenResourceError, anyio.ClosedResourceError):
-        await sink.send(outcome)

@@ -27,12 +27,9 @@ class Toolset:
     built_in: frozenset[str]
     file_tools: frozenset[str] = frozenset()
 
-    def is_file_tool(self, name: str) -> bool:
-        return name in self.file_tools
-
     def refuse_masks(self, called: Tool[..., Any], arguments: bytes, mask: Mask) -> None:
         """Only our file tools can put a secret back. Any other tool would write the mask over it."""
-        may_write = self.files is not None and called.contract.effect != "none" and not self.is_file_tool(called.name)
+        may_write = self.files is not None and called.contract.effect != "none" and called.name not in self.file_tools
         if may_write and (label := mask.label_in(arguments)):
             raise InvalidArguments(
                 f"{label} only stands for a secret, and {called.name} would get those very words, which could replace "
@@ -84,10 +81,8 @@ async def assemble(lease: Lease, users_tools: dict[str, Tool[..., Any]], referen
         store_folder = await _store_folder(lease)
         context.log.mask.learn_logins(git_state.settings_text(folder))  # a command may print its remotes
         jail = _jail(lease, folder, store_folder, references)
-        private, guarded = (
-            markers.private_paths(folder, context.home.path, store_folder),
-            (*_obeyed(lease, references), folder / FILE_NAME),
-        )
+        private = markers.private_paths(folder, context.home.path, store_folder)
+        guarded = (*_obeyed(lease, references), folder / FILE_NAME)
         files = Files(folder, private, jail, context.log.mask, guarded)
         commands = Commands(lease, folder, ("AWS_",) if store_folder is None else (), jail)
         built_in = [*commands.tools(), *files.tools(), *built_in]

@@ -15,6 +15,7 @@ from deadreckon.concurrency import collector
 from deadreckon.concurrency.groups import task_group
 from deadreckon.host import traces
 from deadreckon.log import catalog
+from deadreckon.log.marks import mark_of
 from deadreckon.log.saved_folds import SavedFolds
 from deadreckon.projections.state import chain
 from deadreckon.projections.state.task import Task
@@ -160,13 +161,8 @@ class Projector(Service):
         self._known = self._entries = None
 
     async def _is_current_stream(self) -> bool:
-        log, manifest = self._context.log, self._segments.manifest
-        while not (page := await log.until_answered(lambda: log.stream.read(None, manifest.seq - 1, 1))):
-            last = await log.until_answered(lambda: log.stream.last(None))
-            if last is None or last.seq < manifest.seq:
-                return False
-            await anyio.sleep(0.05)  # a replica that lags has answered
-        return envelope.digest(page[0].data) == manifest.digest
+        manifest = self._segments.manifest
+        return await self._context.log.has(None, mark_of(0, 0, manifest.seq, manifest.digest))
 
     async def _catch_up(self) -> int:
         """Returns how many events it projected."""

@@ -60,11 +60,8 @@ def _undos(task: Task) -> dict[str, Operation]:
 def _outside(provenance: Provenance, op: Operation, undo: Operation | None) -> Change | None:
     if op.state in ("confirmed", "unknown", "attempted"):
         change = _command(provenance, op) if op.tool in routes.COMMAND_TOOLS else _action(provenance, op, undo)
-        return (
-            _after_hand_undo(provenance, op, change)
-            if op.id in provenance.hand_undos or op.undone_by == BY_HAND
-            else change
-        )
+        by_hand = op.id in provenance.hand_undos or op.undone_by == BY_HAND
+        return _after_hand_undo(provenance, op, change) if by_hand else change
     if op.state == "failed" and op.resolved_by is not None:
         return _change(provenance, op, "ruled_out", f"It did not happen, by a person's word: {op.reason}.")
     return None

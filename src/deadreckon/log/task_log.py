@@ -342,11 +342,8 @@ class TaskLog:
     async def _catch_up(self) -> None:
         started = anyio.current_time()
         state = self.state
-        if (
-            not state.exists
-            and (found := await self._log.saved_fold(state.id))
-            and found[0].chain.seq > state.chain.seq
-        ):
+        found = None if state.exists else await self._log.saved_fold(state.id)
+        if found and found[0].chain.seq > state.chain.seq:
             state.become(found[0])
             self._wake()
             self._fold_all(found[1])

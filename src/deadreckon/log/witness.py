@@ -11,7 +11,7 @@ from deadreckon.projections.state import chain, losses
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import envelope
 from deadreckon.schemas.envelope import Event
-from deadreckon.schemas.events import ChainRepaired, TaskHeld, TaskSubmitted
+from deadreckon.schemas.events import ChainRepaired, LostAttempt, TaskHeld, TaskSubmitted
 
 if TYPE_CHECKING:
     from deadreckon.log.task_log import Log
@@ -24,6 +24,10 @@ class Witness:
         self._kept: Event | None = None
         self._name_is_synced = False
 
+    def _position(self, attempt: LostAttempt | None = None) -> Mark:
+        at = self._state.chain
+        return mark_of(at.era, at.n, at.seq, at.hash, attempt)
+
     def recall(self) -> None:
         """Before the log is read: a mark that is newer than the state would look like a loss."""
         if self._marks is not None:
@@ -34,10 +38,7 @@ class Witness:
         log, state = self._log, self._state
         if state.chain.strays:
             return False
-        mark, messages = (
-            mark_of(state.chain.era, state.chain.n, state.chain.seq, state.chain.hash),
-            state.chain.messages,
-        )
+        mark, messages = self._position(), state.chain.messages
         if not await log.has(state.id, mark):
             return False
         async for page in log.history(state.id, mark.seq):  # or these could make up for earlier ones that are lost
@@ -85,37 +86,26 @@ class Witness:
 
     def note(self, own: Event | None = None) -> None:
         """Mark how far the state has come. `own` is its last event, if we have just appended that."""
-        state, marks = self._state, self._marks
+        state, marks, hold = self._state, self._marks, self._state.chain.hold
         if marks is None or not state.chain.n:
             return
         with suppress(OSError):  # only a claim waits for room
             if state.life.erasure is not None:
                 marks.erase(state.id, state.life.erasure.data)
-            elif (
-                state.chain.hold is None or state.chain.hold.reached is None
-            ):  # a backup may yet bring back what is lost
-                marks.add(state.id, mark_of(state.chain.era, state.chain.n, state.chain.seq, state.chain.hash))
+            elif hold is None or hold.reached is None:  # a backup may yet bring back what is lost
+                marks.add(state.id, self._position())
             if own is not None:
-                marks.set_newest(mark_of(0, 0, state.chain.seq, state.chain.hash))
+                marks.set_newest(self._position())
                 if isinstance(own.body, TaskSubmitted):
                     marks.keep(state.id, own.data)
 
     async def note_claim(self, op_id: str) -> None:
         """Before a tool that changes anything is invoked. A loss of its claim is then noticed after a power cut too."""
         log, state, marks = self._log, self._state, self._marks
-        if (
-            marks is None
-            or (op := state.ledger.operations.get(op_id)) is None
-            or op.attempts[-1].contract.effect == "none"
-        ):
+        op = state.ledger.operations.get(op_id)
+        if marks is None or op is None or op.attempts[-1].contract.effect == "none":
             return
-        mark = mark_of(
-            state.chain.era,
-            state.chain.n,
-            state.chain.seq,
-            state.chain.hash,
-            losses.attempt_of(op) if op.external else None,
-        )
+        mark = self._position(losses.attempt_of(op) if op.external else None)
 
         async def write() -> None:
             try:
