@@ -95,7 +95,9 @@ def _work(task: Task, run: Run | None, now: float) -> Ready:
             return Ready(perform=(op,))
         if reconciliation.may_go_on(task, op, now):
             return Ready(ev.DoubtCarried(op.id))
-    undos = [op for op in ledger.active.values() if op.by_person and op.told is None and calls.can_run(task, op, run)]
+    undos = [
+        op for op in ledger.active.values() if op.by_person and op.result_text is None and calls.can_run(task, op, run)
+    ]
     if undos and (ready := _next_call(task, undos, now)).has_work:
         return ready
     if task.life.stage == "working":
@@ -112,7 +114,7 @@ def _go_on(task: Task, run: Run | None, now: float) -> Ready:
     if task.setup.own_loop:
         made = [op for op in task.ledger.active.values() if op.state == "intended" and calls.can_run(task, op, run)]
         return _next_call(task, made, now) if made else NOTHING
-    if pending := [op for op in task.ledger.batch if op.told is None]:
+    if pending := [op for op in task.ledger.batch if op.result_text is None]:
         return _next_call(task, pending, now)
     if task.memory.asking.needs_person:
         return NOTHING

@@ -21,7 +21,7 @@ _COMMAND_FAILED = re.compile(r"\n\[(exit status -?[1-9]|timed out after)")
 
 
 def _failed(op: Operation) -> bool:
-    command_failed = op.tool == "shell" and _COMMAND_FAILED.search((op.told or "")[-400:]) is not None
+    command_failed = op.tool == "shell" and _COMMAND_FAILED.search((op.result_text or "")[-400:]) is not None
     return op.state != "confirmed" or command_failed
 
 
@@ -49,7 +49,7 @@ def _result(op: Operation) -> object:
 def _repeats(task: Task, op: Operation, earlier: Operation) -> bool:
     if op.tool != earlier.tool or _gist(op.args) != _gist(earlier.args):
         return False
-    changed_files, same_result = op.told_n in task.files.snapshots, _result(op) == _result(earlier)
+    changed_files, same_result = op.result_n in task.files.snapshots, _result(op) == _result(earlier)
     if _failed(op):  # the words of a failure often hold a time or an id, so new ones alone are no progress
         return _failed(earlier) and (same_result or not changed_files)
     return same_result and not changed_files and not _waited(op)

@@ -92,7 +92,7 @@ def standing(task: Task, now: float) -> Standing:
 def _blocked(task: Task, now: float) -> Standing | None:
     def is_pending(op: Operation) -> bool:
         # After a stop our agent is told of the doubt and goes on. A program makes the same call, and cannot.
-        return op.told is None or op.retry_allowed or (task.setup.own_loop and not op.doubt_accepted)
+        return op.result_text is None or op.retry_allowed or (task.setup.own_loop and not op.doubt_accepted)
 
     pending = [op for op in task.ledger.active.values() if is_pending(op)]
     if pending and not task.ledger.in_flight:

@@ -94,8 +94,8 @@ def _handed_down(parent: Task, op: Operation, retold: str | None) -> ev.Inherite
         fingerprint=op.fingerprint,
         aliases=op.aliases,
         defaults=op.defaults,
-        told=Payload(retold or op.told or "outcome unknown"),
-        told_error=op.told_error and retold is None,
+        told=Payload(retold or op.result_text or "outcome unknown"),
+        told_error=op.result_is_error and retold is None,
         undoes=op.undoes,
         undone_by=op.undone_by,
         revokes=op.revokes,
@@ -132,9 +132,9 @@ def inherited(given: ev.InheritedOperation, n: int) -> Operation:
         images=given.images,
         halted=True,
         doubt_accepted=given.doubt_accepted,
-        told=given.told.text,
-        told_error=given.told_error,
-        told_n=n,
+        result_text=given.told.text,
+        result_is_error=given.told_error,
+        result_n=n,
     )
 
 

@@ -100,7 +100,7 @@ def _result(task: Task, intent: ev.Intent) -> Result:
     if intent.op in task.memory.retold:
         return Result(intent.call_id, task.memory.retold[intent.op], error=False)
     op = task.ledger.operations[intent.op]
-    return Result(intent.call_id, op.told or "outcome unknown", op.told_error, op.images)
+    return Result(intent.call_id, op.result_text or "outcome unknown", op.result_is_error, op.images)
 
 
 def conversation(task: Task) -> list[Said | Turn]:

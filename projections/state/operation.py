@@ -141,10 +141,10 @@ class Operation(Struct, gc=False):
     doubt_accepted: bool = False
     duplicates_seen: int = 0
     """How many duplicates a person has taken note of."""
-    told: str | None = None
+    result_text: str | None = None
     """The result that the model gets. It never changes; later news comes as a note."""
-    told_error: bool = False
-    told_n: int = 0
+    result_is_error: bool = False
+    result_n: int = 0
 
     @property
     def by_person(self) -> bool:

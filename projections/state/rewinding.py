@@ -57,7 +57,7 @@ def recall(task: Task, n: int) -> Moment:
     entries, retold = moment.memory[: moment.length], moment.retold
     if entries and isinstance(reply := entries[-1], ev.ModelReplied):
         calls = [task.ledger.operations[intent.op] for intent in reply.intents]
-        late = [op for op in calls if op.id not in retold and not 0 < op.told_n <= n]
+        late = [op for op in calls if op.id not in retold and not 0 < op.result_n <= n]
         if late and len(late) == len(calls):
             entries.pop()
         else:

@@ -101,7 +101,7 @@ def _about_task(task: Task, now: float) -> Item | None:
         accept = f'deadreckon accept {task.id} --note "..."'
         return item("path", task.program.left.reason, [], accept, *commands_to_go_on(task), hint=advice)
     if task.memory.asking.needs_person and not task.life.stopped:
-        evidence = [f"{op.id} gave: {timeline.brief(Payload(op.told), 300)}" for op in task.ledger.batch[:5]]
+        evidence = [f"{op.id} gave: {timeline.brief(Payload(op.result_text), 300)}" for op in task.ledger.batch[:5]]
         advice = "Tell it how to go on, or remove the cause and resume it."
         send = f"deadreckon send {task.id} TEXT --resume"
         return item("circles", status.standing(task, now).reason, evidence, send, resume, stop, hint=advice)

@@ -113,8 +113,8 @@ class Batch:
             rows["messages"] += [{**place, "part": part, **said} for part, said in enumerate(_messages(task, body))]
         for part, op_id in enumerate(touched_operations(task, event), 1):
             self._touched[task.id, op_id] = None
-            if (called := task.ledger.operations[op_id]).told_n == header.n and called.turn is not None:
-                result = {"part": part, "role": "tool", "turn": called.turn, "op": op_id, "text": called.told}
+            if (called := task.ledger.operations[op_id]).result_n == header.n and called.turn is not None:
+                result = {"part": part, "role": "tool", "turn": called.turn, "op": op_id, "text": called.result_text}
                 rows["messages"].append(place | result)
         if isinstance(body, (ev.ModelReplied, ev.ReplyDiscarded, ev.MemoryCompacted)) or (
             isinstance(body, ev.StepRecorded) and body.kind == "turn"

@@ -16,7 +16,7 @@ _CLOSED_MODELS |= {"o3": "openai", "o4": "openai", "grok": "x-ai"}
 
 
 @dataclass(frozen=True)
-class Listing:
+class PriceListing:
     provider: "Provider"
     model: "ModelInfo"
 
@@ -43,14 +43,14 @@ class Listing:
 
 
 @cache
-def find(name: str, url: str) -> Listing | None:
+def find(name: str, url: str) -> PriceListing | None:
     """The first call imports for a third of a second."""
     from genai_prices.data_snapshot import get_snapshot
 
     with suppress(LookupError):
-        return Listing(*get_snapshot().find_provider_model(name, None, None, url))
+        return PriceListing(*get_snapshot().find_provider_model(name, None, None, url))
     bare = name.rpartition("/")[2].lower()
     if maker := next((maker for start, maker in _CLOSED_MODELS.items() if bare.startswith(start)), None):
         with suppress(LookupError):
-            return Listing(*get_snapshot().find_provider_model(bare, None, maker, None))
+            return PriceListing(*get_snapshot().find_provider_model(bare, None, maker, None))
     return None

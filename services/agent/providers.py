@@ -22,7 +22,7 @@ _APIS: dict[str, Api] = {"anthropic": "messages", "openai-responses": "responses
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class ModelEndpoint:
     """Where a model is asked, by this process's environment."""
 
     api: Api
@@ -33,11 +33,11 @@ class Endpoint:
     key_variable: str
 
     @property
-    def listing(self) -> prices.Listing | None:
+    def listing(self) -> prices.PriceListing | None:
         return prices.find(self.name, self.url)
 
 
-def endpoint(spec: str) -> Endpoint | None:
+def endpoint(spec: str) -> ModelEndpoint | None:
     """None for a script."""
     provider, name = split_model(spec)
     if (maker := provider.partition("-")[0]) not in _HOME_URLS:
@@ -52,7 +52,7 @@ def endpoint(spec: str) -> Endpoint | None:
         raise ModelError(f"{variable} is {without_login(url)!r}, which is no address: {error}") from error
     is_makers = f".{parts.hostname}".endswith(f".{urlsplit(_HOME_URLS[maker]).hostname}")
     api = _APIS.get(provider) or ("responses" if is_makers else "chat")
-    return Endpoint(api, name, url, is_makers, f"{maker.upper()}_API_KEY")
+    return ModelEndpoint(api, name, url, is_makers, f"{maker.upper()}_API_KEY")
 
 
 def check(setup: Setup) -> None:

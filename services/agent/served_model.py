@@ -17,7 +17,7 @@ from deadreckon.schemas.addresses import without_login
 from deadreckon.services.agent import apis, failures
 from deadreckon.services.agent.apis.common import Body, Reader, StreamError
 from deadreckon.services.agent.model import Answer, OnText, Request, Transient
-from deadreckon.services.agent.providers import Endpoint
+from deadreckon.services.agent.providers import ModelEndpoint
 
 _TIMEOUT = httpx2.Timeout(600.0, connect=20.0)
 _OUTPUT_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
@@ -25,7 +25,7 @@ _PROXY_VARIABLES = "HTTPS_PROXY, HTTP_PROXY and ALL_PROXY"
 
 
 class ServedModel:
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: ModelEndpoint) -> None:
         self._endpoint, self._listing = endpoint, endpoint.listing
         self._sdk = importlib.import_module("anthropic" if endpoint.api == "messages" else "openai")
         terms = {"base_url": endpoint.url, "max_retries": 0, "timeout": _TIMEOUT}

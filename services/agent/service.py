@@ -23,7 +23,7 @@ from deadreckon.schemas.values import shorten
 from deadreckon.schemas.work import TakeTurn
 from deadreckon.services.agent import forms, providers
 from deadreckon.services.agent.model import Answer, Model, Request
-from deadreckon.services.agent.turn import Accepted, Turn, failure_event, store_reply
+from deadreckon.services.agent.turn import Accepted, TurnAttempt, failure_event, store_reply
 
 ACTOR = "agent"
 _LIVE_CHARS = 16_000
@@ -31,7 +31,7 @@ _LIVE_CHARS = 16_000
 
 def is_due(task: Task, turn: int, rewound_n: int | None = None) -> bool:
     """`rewound_n` is the last rewind that the asker knew of."""
-    answered = all(op.told is not None for op in task.ledger.batch)
+    answered = all(op.result_text is not None for op in task.ledger.batch)
     same_turn = task.memory.turns + 1 == turn and rewound_n in (None, task.memory.rewound_n)
     working = task.life.stage == "working" and not task.memory.asking.needs_person
     return task.readable and not task.setup.own_loop and same_turn and answered and working
@@ -86,7 +86,7 @@ class Agent(Service):
                 model = await self._model(state.setup.model)
                 providers.check_price(state.setup)
                 began, ask = now(), partial(self._ask, state, model)
-                outcome = await Turn(self._context, state, forms.current(state), ask, record).take()
+                outcome = await TurnAttempt(self._context, state, forms.current(state), ask, record).take()
         except (Unavailable, StoreError):
             raise
         except DeadreckonError as error:

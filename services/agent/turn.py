@@ -40,7 +40,7 @@ Discard = Callable[[ev.ReplyDiscarded], Awaitable[None]]
 TurnEnd = Accepted | ev.ReplyDiscarded | ev.MemoryCompacted
 
 
-class Turn:
+class TurnAttempt:
     def __init__(self, context: Context, task: Task, form: RequestForm | None, ask: Ask, discard: Discard) -> None:
         self._context, self._task, self._form, self._ask, self._discard = context, task, form, ask, discard
         self._model = task.setup.model

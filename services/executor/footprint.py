@@ -51,9 +51,9 @@ _ACT_ON_THE_NAME = ("os.rename", "os.link", "os.symlink", "os.remove", "os.rmdir
 _NEW_PROCESS = ("subprocess.Popen", "os.system", "os.fork", "os.forkpty", "os.posix_spawn", "os.spawn")
 _HEARD = frozenset((*_CHANGES, *_NEW_PROCESS, "socket.connect", "time.sleep", "os.kill"))
 
-_current: ContextVar["Journal | None"] = ContextVar("journal", default=None)
+_current: ContextVar["FootprintJournal | None"] = ContextVar("journal", default=None)
 _journalling: ContextVar[bool] = ContextVar("journalling", default=False)
-_open_journals: list["Journal"] = []
+_open_journals: list["FootprintJournal"] = []
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -66,7 +66,7 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
                 journal.hear(event, arguments if changes else None)
 
 
-def _may_have_started(thread: threading.Thread) -> list["Journal"]:
+def _may_have_started(thread: threading.Thread) -> list["FootprintJournal"]:
     """A thread inherits no context. One that is younger than the only work in a folder is that work's."""
     journals = [] if thread.name == WORK_THREAD else _open_journals[:]
     roots = [journal.root for journal in journals]
@@ -93,7 +93,7 @@ def _open_for_writing() -> set[int]:
     return inodes
 
 
-class Journal:
+class FootprintJournal:
     """Lines of JSON. The file's time stops with the process. If it cannot be written, a recovery asks a person."""
 
     def __init__(self, path: Path, folder: Path, scanned_ns: int, complete: bool) -> None:
@@ -211,10 +211,10 @@ def step_name(step: str) -> str:
 
 
 @contextmanager
-def leaving_footprint(lease: Lease, name: str, *, complete: bool = False) -> Iterator[Journal]:
+def leaving_footprint(lease: Lease, name: str, *, complete: bool = False) -> Iterator[FootprintJournal]:
     """`complete` says that the work is our own code, which changes nothing that the journal does not hear of."""
     _listen()
-    journal = Journal(_path(lease, name), lease.folder or Path(os.devnull), lease.scanned_ns, complete)
+    journal = FootprintJournal(_path(lease, name), lease.folder or Path(os.devnull), lease.scanned_ns, complete)
     threading.Thread(target=journal.beat, name="deadreckon-footprint", daemon=True).start()
     _open_journals.append(journal)
     try:

@@ -1,4 +1,4 @@
-"""Brings a task back under a new lease: leftovers, then the workspace, then the tools, which may live in it."""
+"""Brings a task back under a new lease: processes, then the workspace, then the tools, which may live in it."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -82,7 +82,7 @@ async def _recover_files(lease: Lease, records: list[ev.PhaseRecord]) -> None:
         if lease.folder is not None:
             await lease.ask_snapshotter(Authorize(lease.place), type(None))
     with phase("worker"):
-        await _end_leftovers(lease)
+        await _clean_up_processes(lease)
     cut_off = list(lease.state.files.uncommitted)
     with phase("workspace"):
         if lease.folder is not None:
@@ -91,7 +91,7 @@ async def _recover_files(lease: Lease, records: list[ev.PhaseRecord]) -> None:
         clear_spool(lease.spool / op.id)
 
 
-async def _end_leftovers(lease: Lease) -> None:
+async def _clean_up_processes(lease: Lease) -> None:
     context, state = lease.context, lease.state
     await process_cleanup.reap_dead_workers(context, lease.task, ACTOR)
     await process_cleanup.tend_jobs(context, lease.task, ACTOR)

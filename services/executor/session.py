@@ -20,7 +20,7 @@ from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Snapshot, shorten
 from deadreckon.services.executor import folders
 from deadreckon.services.executor.authority import load_policy
-from deadreckon.services.executor.builtin.files import Files
+from deadreckon.services.executor.builtin.files import FileTools
 from deadreckon.services.executor.lease import ACTOR, Fenced, Lease
 from deadreckon.services.executor.mcp_tools import McpTools
 from deadreckon.services.executor.operations import Operations
@@ -49,7 +49,7 @@ class Session:
         self._context, self._state, self._mcp = lease.context, lease.state, mcp
         self._operations: Operations | None = None
         self._folder_locks = ExitStack()
-        self._files: Files | None = None
+        self._files: FileTools | None = None
         self._identity: str | None = None
         self._reconciling_since: float | None = None
 

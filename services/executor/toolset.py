@@ -13,7 +13,7 @@ from deadreckon.host.sandbox import Jail
 from deadreckon.log.masking import Mask
 from deadreckon.schemas.contracts import MAX_SLEEP_SECONDS, SLEEP_TOOL
 from deadreckon.services.executor.builtin.commands import Commands
-from deadreckon.services.executor.builtin.files import Files, Offset, page
+from deadreckon.services.executor.builtin.files import FileTools, Offset, page
 from deadreckon.services.executor.lease import Lease
 from deadreckon.snapshots import git_state
 from deadreckon.storage import locations
@@ -23,7 +23,7 @@ from deadreckon.tools.definition import InvalidArguments, Rejected, Tool, tool
 @dataclass(frozen=True)
 class Toolset:
     tools: dict[str, Tool[..., Any]]
-    files: Files | None
+    files: FileTools | None
     built_in: frozenset[str]
     file_tools: frozenset[str] = frozenset()
 
@@ -83,7 +83,7 @@ async def assemble(lease: Lease, users_tools: dict[str, Tool[..., Any]], referen
         jail = _jail(lease, folder, store_folder, references)
         private = markers.private_paths(folder, context.home.path, store_folder)
         guarded = (*_obeyed(lease, references), folder / FILE_NAME)
-        files = Files(folder, private, jail, context.log.mask, guarded)
+        files = FileTools(folder, private, jail, context.log.mask, guarded)
         commands = Commands(lease, folder, ("AWS_",) if store_folder is None else (), jail)
         built_in = [*commands.tools(), *files.tools(), *built_in]
     ours = {} if lease.state.setup.own_loop else {each.name: each for each in built_in}

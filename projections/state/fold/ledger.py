@@ -108,15 +108,15 @@ def index(task: Task, op: Operation) -> None:
 
 def _tell(task: Task, op: Operation, state_before: operation.State, duplicates_before: int) -> None:
     settled = op.id not in task.ledger.open
-    if op.told is None:
+    if op.result_text is None:
         if settled or (op.state == "unknown" and (op.doubt_accepted or op.halted)):
-            op.told, op.told_error = memory.result_text(op), op.state in ("failed", "cancelled")
-            op.told_n = task.chain.n
-            task.memory.context_tokens += memory.result_tokens(op.told, op.images)
+            op.result_text, op.result_is_error = memory.result_text(op), op.state in ("failed", "cancelled")
+            op.result_n = task.chain.n
+            task.memory.context_tokens += memory.result_tokens(op.result_text, op.images)
             if op.undoes is not None:
-                task.note(f"{op.actor} asked to undo {op.undoes} ({op.tool}). The undo is {op.state}: {op.told}")
+                task.note(f"{op.actor} asked to undo {op.undoes} ({op.tool}). The undo is {op.state}: {op.result_text}")
             elif op.revokes:
-                task.note(f"{op.actor} asked to withdraw the access of {op.tool}. That is {op.state}: {op.told}")
+                task.note(f"{op.actor} asked to withdraw the access of {op.tool}. That is {op.state}: {op.result_text}")
     elif settled and op.state != state_before:
         task.note(f"{op.id} ({op.tool}) is now known to be {op.state}: {memory.result_text(op)}")
     if op.duplicates > duplicates_before:

@@ -9,12 +9,12 @@ from msgspec import Struct
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views.provenance import Provenance, Return, Rewind
 
-Outcome = Literal["returned", "reverted", "removed"]
+PathFate = Literal["returned", "reverted", "removed"]
 
 
 class Path(Struct, frozen=True):
     path: str
-    outcome: Outcome
+    outcome: PathFate
 
 
 class Compared(Struct, frozen=True):
@@ -46,7 +46,7 @@ _RETURN_TEXTS = {
     "fell_back": "set back to event {} by a person's choice, since the last commit could not be read",
 }
 # The log says how the folder had moved from its commit, and the return did the opposite.
-_OPPOSITES: dict[str, Outcome] = {"added": "removed", "removed": "returned", "changed": "reverted"}
+_OPPOSITES: dict[str, PathFate] = {"added": "removed", "removed": "returned", "changed": "reverted"}
 
 
 def _sampled(changed: Sequence[str]) -> Compared:

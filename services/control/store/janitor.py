@@ -51,7 +51,7 @@ class Cleanup:
         self._context, self._task, self._repository, self._request = context, task, repository, request
         self._now = context.machine.now()
         self._old = self._now - request.retention.grace_seconds
-        self._marks = upkeep.Marks(repository)
+        self._marks = upkeep.Reachable(repository)
 
     async def _do(self, function: Callable[..., T], *arguments: object) -> T:
         return await self._context.machine.in_thread(partial(function, *arguments))

@@ -49,7 +49,7 @@ def _refusing(path: str) -> Iterator[None]:
         raise Rejected(f"{path}: {error.strerror}") from error
 
 
-class Files:
+class FileTools:
     def __init__(
         self,
         root: Path,

@@ -159,7 +159,7 @@ class CallResult:
 
 
 @contextmanager
-def _told() -> Iterator[CallResult]:
+def _as_call_result() -> Iterator[CallResult]:
     outcome = CallResult()
     try:
         yield outcome
@@ -177,7 +177,7 @@ def _told() -> Iterator[CallResult]:
 async def perform(task: Task, name: str, tool: Tool[..., Any], arguments: Mapping[str, Any]) -> CallResult:
     """One call that a model chose, under the repeat guard. `arguments` may hold `repeat_of`."""
     own, repeat_of = split_repeat(arguments)
-    with _told() as outcome:
+    with _as_call_result() as outcome:
         validated(tool, own)
         outcome.value = await task.perform(name, tool, own, guard_repeats=True, repeat_of=repeat_of)
     return outcome
@@ -185,7 +185,7 @@ async def perform(task: Task, name: str, tool: Tool[..., Any], arguments: Mappin
 
 def perform_blocking(task: BlockingTask, name: str, tool: Tool[..., Any], arguments: Mapping[str, Any]) -> CallResult:
     own, repeat_of = split_repeat(arguments)
-    with _told() as outcome:
+    with _as_call_result() as outcome:
         validated(tool, own)
         outcome.value = task.perform(name, tool, own, guard_repeats=True, repeat_of=repeat_of)
     return outcome

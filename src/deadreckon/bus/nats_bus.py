@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 import anyio
 
 from deadreckon.bus.logins import Login
-from deadreckon.bus.nats_link import FAILURES, Link, Receiver
+from deadreckon.bus.nats_link import FAILURES, NatsLink, Receiver
 from deadreckon.bus.ports import Message, NoAnswer, NoResponders
 from deadreckon.concurrency.backoff import Backoff
 from deadreckon.concurrency.waiting import Latch, Mailbox
@@ -50,7 +50,7 @@ class _Listener:
     receiver: Receiver
     subscription: Any = None
 
-    async def attach(self, link: Link) -> None:
+    async def attach(self, link: NatsLink) -> None:
         self.subscription = await link.listen(self.subject, self.queue, self.receiver)
 
 
@@ -77,7 +77,7 @@ class _Request(Latch):
 class NatsBus:
     def __init__(self, locate: Callable[[], Awaitable[str]], login: Login | None = None) -> None:
         self._locate, self._login = locate, login or Login()
-        self._link: Link | None = None
+        self._link: NatsLink | None = None
         self._listeners: list[_Listener] = []
         self._requests: dict[str, _Request] = {}
         """By the subject that their replies come to."""
@@ -109,7 +109,7 @@ class NatsBus:
         raise Unavailable(f"cannot reach the NATS server at {self._address}: {cause}. {remedy}")
 
     async def _try(self, url: str) -> Exception | None:
-        link = Link(self._forbid)
+        link = NatsLink(self._forbid)
         try:
             with anyio.fail_after(10):
                 await link.open(url, self._login.options)
@@ -159,7 +159,7 @@ class NatsBus:
     def down(self) -> Unavailable:
         return Unavailable(f"the connection to the NATS server at {self._address} is down{self._cause}")
 
-    def check(self, size: int = 0) -> Link:
+    def check(self, size: int = 0) -> NatsLink:
         """Raises unless a message of this size can be sent now."""
         if self._link is None or not self._link.is_connected:
             raise self.down()

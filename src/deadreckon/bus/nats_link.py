@@ -45,7 +45,7 @@ def _headers(raw: bytes) -> Mapping[str, str]:
     return headers | dict(zip(("Status", "Description"), status, strict=False)) if status else headers
 
 
-class Link(Client):
+class NatsLink(Client):
     def __init__(self, on_forbidden: Callable[[str], None]) -> None:
         super().__init__()
         self.lost = anyio.Event()

@@ -87,7 +87,7 @@ def _execute(
 
     def interrupted() -> int:
         ours = hosted.task.state.ledger.open.values() if hosted and hosted.executor else ()
-        cut_off = [op for op in ours if op.external and op.told is None]
+        cut_off = [op for op in ours if op.external and op.result_text is None]
         doubt = f" The outcome of {memory.named(cut_off)} is unknown for now." if cut_off else ""
         again = f"deadreckon resume {task_id}" if task_id else "the same command"
         inform(f"\nInterrupted.{doubt} To go on: {again}")

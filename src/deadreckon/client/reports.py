@@ -10,14 +10,14 @@ from deadreckon.errors import Damaged, DeadreckonError, NotFound
 from deadreckon.projections.views.provenance import Provenance, Return
 from deadreckon.projections.views.report import assembly
 from deadreckon.projections.views.report.assembly import Report
-from deadreckon.projections.views.report.files import Compared, Outcome, Path
+from deadreckon.projections.views.report.files import Compared, Path, PathFate
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import Payload
 from deadreckon.snapshots import tree
 from deadreckon.storage.jsonable import as_text
 from deadreckon.storage.repository import Repository
 
-_OUTCOMES: dict[str, Outcome] = {"added": "returned", "changed": "reverted", "removed": "removed"}
+_OUTCOMES: dict[str, PathFate] = {"added": "returned", "changed": "reverted", "removed": "removed"}
 
 
 async def follow(client: ControlClient, task_id: str) -> Provenance:

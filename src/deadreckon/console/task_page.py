@@ -60,7 +60,7 @@ def _entry(task: Task, entry: Said | memory.Turn) -> dict[str, Any]:
     calls = []
     for intent, result in zip(entry.reply.intents, entry.results, strict=True):
         op = task.ledger.operations[intent.op]
-        text = None if op.told is None else _text(Payload(result.text))
+        text = None if op.result_text is None else _text(Payload(result.text))
         calls.append(
             {"op": op.id, "tool": op.title, "state": op.state, "args": _arguments(intent.args), "result": text}
         )

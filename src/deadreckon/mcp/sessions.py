@@ -39,7 +39,7 @@ def _last_words(stderr: TextIO) -> str:
     return f" It printed: {' '.join(tail.decode(errors='replace').split())}" if tail.strip() else ""
 
 
-class _Link:
+class _ServerSession:
     """One session, and for stdio one process. Once retired, it takes no new call."""
 
     def __init__(self, name: str, server: McpServer) -> None:
@@ -119,14 +119,14 @@ class Sessions:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
-        self._current: dict[bytes, _Link] = {}
-        self._links: list[_Link] = []
+        self._current: dict[bytes, _ServerSession] = {}
+        self._links: list[_ServerSession] = []
         self._closed = False
 
     async def _there(self, work: Coroutine[Any, Any, T]) -> T:
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
 
-    async def _link(self, name: str, server: McpServer) -> _Link:
+    async def _link(self, name: str, server: McpServer) -> _ServerSession:
         """A session is tried before it is used: a call that is sent to a dead server would be unknown for nothing."""
         key = msgspec.json.encode([name, server])
         if (link := self._current.get(key)) is not None and not link.retired:
@@ -136,7 +136,7 @@ class Sessions:
         if self._closed:
             raise ToolError("the worker is ending")
         if (link := self._current.get(key)) is None or link.retired:
-            link = self._current[key] = _Link(name, server)
+            link = self._current[key] = _ServerSession(name, server)
             self._links = [link, *(each for each in self._links if not each.held.done())]
         await link.opened()
         return link

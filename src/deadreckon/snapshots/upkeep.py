@@ -14,7 +14,7 @@ _FEW_SMALL_PACKS = PACKS_PER_MERGE // 4
 
 
 @dataclass
-class Marks:
+class Reachable:
     """The objects that some snapshots reach."""
 
     repository: Repository
@@ -46,7 +46,7 @@ def newest_intact(repository: Repository, snapshot_ids: Iterable[str]) -> str | 
     verified: set[bytes] = set()
     bad: set[bytes] = set()
     for snapshot_id in snapshot_ids:
-        marks, reading = Marks(repository), None
+        marks, reading = Reachable(repository), None
         try:
             marks.add([snapshot_id])
             if marks.objects & bad:

@@ -4,7 +4,7 @@ import os
 import pytest
 
 from deadreckon import Rejected
-from deadreckon.services.executor.builtin.files import Files
+from deadreckon.services.executor.builtin.files import FileTools
 from support.rig import ledger
 from support.scripts import DONE, shell, use
 
@@ -16,7 +16,7 @@ def files(tmp_path):
     (tmp_path / "in" / "out").symlink_to(tmp_path)
     (tmp_path / "in" / "dangling").symlink_to(tmp_path / "new")
     os.mkfifo(tmp_path / "in" / "fifo")
-    return {tool.name: tool for tool in Files(tmp_path / "in", frozenset({b"home"})).tools()}
+    return {tool.name: tool for tool in FileTools(tmp_path / "in", frozenset({b"home"})).tools()}
 
 
 @pytest.mark.parametrize("path", ["../secret", "out/secret", "dangling", "ABSOLUTE", "home/key", "fifo", ".", "a\0b"])

@@ -7,7 +7,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from deadreckon import Rejected
-from deadreckon.services.executor.builtin.files import Files
+from deadreckon.services.executor.builtin.files import FileTools
 from deadreckon.services.executor.builtin.text_edits import edited, rewritten
 from deadreckon.storage.jsonable import as_text
 from support.bench import simulated
@@ -24,7 +24,7 @@ def file(tmp_path):
 
 @pytest.fixture
 def tools(file):
-    return {tool.name: tool for tool in Files(file.parent, frozenset({b"home"})).tools()}
+    return {tool.name: tool for tool in FileTools(file.parent, frozenset({b"home"})).tools()}
 
 
 @pytest.mark.parametrize("written", ["\n", "\r\n"])

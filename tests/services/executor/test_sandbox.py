@@ -7,7 +7,7 @@ import socket
 import psutil
 import pytest
 
-from deadreckon.services.executor.builtin.files import Files
+from deadreckon.services.executor.builtin.files import FileTools
 from deadreckon.tools.definition import Rejected
 from support.programs import program
 from support.rig import eventually, ledger
@@ -147,7 +147,7 @@ def test_file_tools_follow_no_link_that_appears_after_the_check(tmp_path, monkey
     (outside := tmp_path / "outside").mkdir()
     (outside / "key").write_text("secret")
     (root / "swapped").symlink_to(outside)
-    files = Files(root, frozenset())
+    files = FileTools(root, frozenset())
     monkeypatch.setattr(files, "_resolve", lambda path: root / path)
     read_file, write_file, _ = files.tools()
 

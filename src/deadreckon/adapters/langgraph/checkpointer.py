@@ -23,7 +23,7 @@ from langgraph.checkpoint.base import (
 )
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
-from deadreckon.adapters.langgraph.journal import Entry, Place, journal_of
+from deadreckon.adapters.langgraph.journal import JournalRecord, Place, journal_of
 from deadreckon.adapters.langgraph.parts import Packer, unpack
 from deadreckon.adapters.odd_text import with_leaves
 from deadreckon.client.program.task import BlockingTask, Task
@@ -131,7 +131,7 @@ class Checkpointer(BaseCheckpointSaver[int]):
         where = {"ns": ns, "id": get_checkpoint_id(config), "task": task_id, "path": task_path}
         self.journal.append("writes", thread, **where, writes=packed, parts=packer.new)
 
-    def _tuple(self, thread: str, entry: Entry) -> CheckpointTuple:
+    def _tuple(self, thread: str, entry: JournalRecord) -> CheckpointTuple:
         with self.journal.lock:
             writes = sorted(self.journal.threads[thread].writes[entry["ns"], entry["id"]].values())
         checkpoint = self.unpack(entry["checkpoint"])
@@ -151,7 +151,7 @@ class Checkpointer(BaseCheckpointSaver[int]):
             entry = checkpoints.get(get_checkpoint_id(config) or max(checkpoints, default=""))
         return self._tuple(thread, entry) if entry else None
 
-    def _entries(self) -> builtins.list[tuple[str, Entry]]:
+    def _entries(self) -> builtins.list[tuple[str, JournalRecord]]:
         with self.journal.load().lock:
             return [
                 (name, entry)
@@ -170,7 +170,7 @@ class Checkpointer(BaseCheckpointSaver[int]):
     ) -> Iterator[CheckpointTuple]:
         given, below = (config or {}).get("configurable", {}), get_checkpoint_id(before) if before else None
 
-        def wanted(thread: str, entry: Entry) -> bool:
+        def wanted(thread: str, entry: JournalRecord) -> bool:
             place = {"thread_id": thread, "checkpoint_ns": entry["ns"], "checkpoint_id": entry["id"]}
             if any(given.get(key) is not None and str(given[key]) != value for key, value in place.items()):
                 return False
@@ -188,7 +188,7 @@ class Checkpointer(BaseCheckpointSaver[int]):
     def copy_thread(self, source_thread_id: str, target_thread_id: str) -> None:
         self.journal.append("copy", str(target_thread_id), source=str(source_thread_id))
 
-    def _drop(self, found: Sequence[tuple[str, Entry]]) -> None:
+    def _drop(self, found: Sequence[tuple[str, JournalRecord]]) -> None:
         places: dict[str, builtins.list[Place]] = {}
         for thread, entry in found:
             places.setdefault(thread, []).append((entry["ns"], entry["id"]))
@@ -211,7 +211,7 @@ class Checkpointer(BaseCheckpointSaver[int]):
                 ]
             self._drop([(thread, entry) for entry in older])
 
-    def _older(self, checkpoints: dict[str, Entry]) -> builtins.list[Entry]:
+    def _older(self, checkpoints: dict[str, JournalRecord]) -> builtins.list[JournalRecord]:
         """All but the latest, and the ancestors from whose writes its delta channels are rebuilt."""
         older = dict(checkpoints)
         entry = older.pop(max(older, default=""), None)

@@ -19,7 +19,7 @@ from deadreckon.errors import UsageError
 
 PREFIX = "langgraph/"
 
-Entry = dict[str, Any]
+JournalRecord = dict[str, Any]
 Place = tuple[str, str]
 """A namespace and a checkpoint's id."""
 
@@ -33,26 +33,26 @@ class Write(NamedTuple):
 
 
 @dataclass
-class Invocation:
+class GraphCall:
     """One call of `invoke`, `stream` or `update_state`, over all the runs of the program."""
 
     checkpointed: bool = False
     wrote: bool = False
     superseded: bool = False
-    end: Entry | None = None
+    end: JournalRecord | None = None
 
 
 @dataclass
 class Thread:
-    checkpoints: defaultdict[str, dict[str, Entry]] = field(default_factory=lambda: defaultdict(dict))
+    checkpoints: defaultdict[str, dict[str, JournalRecord]] = field(default_factory=lambda: defaultdict(dict))
     writes: defaultdict[Place, dict[tuple[str, int], Write]] = field(default_factory=lambda: defaultdict(dict))
-    invocations: dict[str, Invocation] = field(default_factory=dict)
-    current: Invocation = field(default_factory=Invocation)
+    invocations: dict[str, GraphCall] = field(default_factory=dict)
+    current: GraphCall = field(default_factory=GraphCall)
     answer_at: Place | None = None
     made: Counter[str] = field(default_factory=Counter)
     """How often this run of the program has got through an invocation with a given input."""
 
-    def apply(self, entry: Entry) -> None:
+    def apply(self, entry: JournalRecord) -> None:
         match entry["op"]:
             case "checkpoint":
                 self.checkpoints[entry["ns"]][entry["id"]] = entry
@@ -70,15 +70,15 @@ class Thread:
                 if entry["has_input"]:
                     for earlier in self.invocations.values():
                         earlier.superseded = True
-                self.current = self.invocations[entry["name"]] = Invocation()
+                self.current = self.invocations[entry["name"]] = GraphCall()
             case "end":
-                self.invocations.setdefault(entry["name"], Invocation()).end = entry
+                self.invocations.setdefault(entry["name"], GraphCall()).end = entry
             case "drop":
                 for ns, checkpoint_id in entry["places"]:
                     self.checkpoints[ns].pop(checkpoint_id, None)
                     self.writes.pop((ns, checkpoint_id), None)
 
-    def _note_answer(self, entry: Entry) -> None:
+    def _note_answer(self, entry: JournalRecord) -> None:
         """An answer that a node has taken is withdrawn, or after a crash the next interrupt() would take it too."""
         if entry["task"] == NULL_TASK_ID:
             self.answer_at = entry["ns"], entry["id"]
@@ -117,7 +117,7 @@ class Journal:
     def recall_turn(self, name: str) -> Any:
         return blocked_on(self.task._start_recall(name, "turn"))[1]
 
-    def _apply(self, entry: Entry) -> None:
+    def _apply(self, entry: JournalRecord) -> None:
         checked_version(f"{self.task.id}'s LangGraph state", entry)
         self.parts |= entry.pop("parts", {})
         match entry["op"]:

@@ -57,7 +57,7 @@ async def offer_for_unsettled(task: Task, entries: Collection[ServedTool]) -> bo
     return any(tool.lookup_signature or tool.contract.key_ttl for tool in unknown)
 
 
-class ToolCall:
+class ProxiedCall:
     def __init__(self, shared: SharedTask, entry: ServedTool, params: Json, awaited: set[str]) -> None:
         self._shared, self._entry, self._awaited = shared, entry, awaited
         self._arguments, self._repeat_of = split_repeat(params.get("arguments") or {})

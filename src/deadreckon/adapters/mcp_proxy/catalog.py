@@ -52,7 +52,7 @@ class ServedTool:
         return shown
 
 
-class Catalog:
+class ToolCatalog:
     def __init__(self, servers: Mapping[str, McpServer]) -> None:
         self._servers = servers
         self._entries: dict[str, ServedTool] | None = None

@@ -16,7 +16,7 @@ _POLL_SECONDS = 0.05
 _log = logging.getLogger(__name__)
 
 
-class _Tenure:
+class _OpenBlock:
     def __init__(self, task: Task) -> None:
         self.task, self.users, self.used_at = task, 0, anyio.current_time()
         self.over, self.left = False, anyio.Event()
@@ -38,32 +38,32 @@ class SharedTask:
     def __init__(self, client: Client, task_id: str, description: str, group: TaskGroup) -> None:
         self.id, self.client = task_id, client
         self._description, self._group = description, group
-        self._tenure: _Tenure | None = None
+        self._block: _OpenBlock | None = None
         self._entering = anyio.Lock()
 
-    async def _keep(self, *, task_status: TaskStatus[_Tenure | BaseException]) -> None:
-        tenure = None
+    async def _keep(self, *, task_status: TaskStatus[_OpenBlock | BaseException]) -> None:
+        block = None
         try:
             async with self.client.task(self.id, description=self._description, on_demand=True) as task:
                 task.leave_open()  # a proxy cannot know that the agent is done, and a finished task ignores a stop
-                task_status.started(tenure := _Tenure(task))
+                task_status.started(block := _OpenBlock(task))
                 try:
-                    await tenure.last()
+                    await block.last()
                 except DeadreckonError as error:  # out of the block, it would fail the task
                     _log.warning("%s", error)
-                tenure.over = True
+                block.over = True
         except (DeadreckonError, NeedsDecision) as error:
-            if tenure is None:
+            if block is None:
                 task_status.started(error)
             else:
                 _log.warning("%s", error)
         finally:
-            if tenure is not None:
-                tenure.left.set()
+            if block is not None:
+                block.left.set()
 
-    async def _enter(self) -> _Tenure:
+    async def _enter(self) -> _OpenBlock:
         began = anyio.current_time()
-        while not isinstance(entered := await self._group.start(self._keep), _Tenure):
+        while not isinstance(entered := await self._group.start(self._keep), _OpenBlock):
             if not isinstance(entered, TaskBusy) or anyio.current_time() > began + self.client.settings.wait:
                 raise entered
         return entered
@@ -71,17 +71,17 @@ class SharedTask:
     @asynccontextmanager
     async def held(self) -> AsyncIterator[Task]:
         async with self._entering:
-            if self._tenure is None or self._tenure.over:
-                if self._tenure is not None:
-                    await self._tenure.left.wait()
-                self._tenure = await self._enter()
-            tenure = self._tenure
-            tenure.users += 1
+            if self._block is None or self._block.over:
+                if self._block is not None:
+                    await self._block.left.wait()
+                self._block = await self._enter()
+            block = self._block
+            block.users += 1
         try:
-            yield tenure.task
+            yield block.task
         except DeadreckonError:
-            tenure.over = True  # such as a lost lease: the next call starts afresh
+            block.over = True  # such as a lost lease: the next call starts afresh
             raise
         finally:
-            tenure.users -= 1
-            tenure.used_at = anyio.current_time()
+            block.users -= 1
+            block.used_at = anyio.current_time()

@@ -12,8 +12,8 @@ from mcp.shared.exceptions import MCPError
 from mcp.types import INTERNAL_ERROR, INVALID_PARAMS
 
 from deadreckon.adapters.mcp_proxy import ledger_tool
-from deadreckon.adapters.mcp_proxy.calls import ToolCall, not_run, offer_for_unsettled
-from deadreckon.adapters.mcp_proxy.catalog import Catalog
+from deadreckon.adapters.mcp_proxy.calls import ProxiedCall, not_run, offer_for_unsettled
+from deadreckon.adapters.mcp_proxy.catalog import ToolCatalog
 from deadreckon.adapters.mcp_proxy.lease import SharedTask
 from deadreckon.adapters.mcp_proxy.link import Asking, Json
 from deadreckon.adapters.mcp_proxy.relay import Relay
@@ -38,7 +38,7 @@ class Proxy:
     async def serve(self, read: Any, write: Any) -> None:
         """One agent, until it closes these streams."""
         ways = {name: (partial(transport, name, each), each.start_timeout) for name, each in self._servers.items()}
-        relay, catalog = Relay(ways, self._group, read, write), Catalog(self._servers)
+        relay, catalog = Relay(ways, self._group, read, write), ToolCatalog(self._servers)
         relay.handlers = {
             "tools/list": partial(self._list, relay, catalog),
             "tools/call": partial(self._call, relay, catalog),
@@ -47,7 +47,7 @@ class Proxy:
         relay.on_ready = lambda: self._group.start_soon(self._reconcile, relay, catalog)
         await relay.run()
 
-    async def _reconcile(self, relay: Relay, catalog: Catalog) -> None:
+    async def _reconcile(self, relay: Relay, catalog: ToolCatalog) -> None:
         """What the last proxy left is settled even if the agent never asks for it again."""
         if self._reconciled:
             return
@@ -65,12 +65,12 @@ class Proxy:
         except (DeadreckonError, NeedsDecision, MCPError) as error:
             _log.warning("%s is not reconciled yet: %s", self._shared.id, error)
 
-    async def _list(self, relay: Relay, catalog: Catalog, _: Asking, __: Json) -> Json:
+    async def _list(self, relay: Relay, catalog: ToolCatalog, _: Asking, __: Json) -> Json:
         catalog.forget()
         entries = await catalog.entries(relay.links)
         return {"tools": [*(entry.shown(name) for name, entry in entries.items()), ledger_tool.DESCRIPTION]}
 
-    async def _call(self, relay: Relay, catalog: Catalog, asking: Asking, params: Json) -> Json:
+    async def _call(self, relay: Relay, catalog: ToolCatalog, asking: Asking, params: Json) -> Json:
         name, objects = params.get("name"), [params.get(field) for field in ("arguments", "_meta")]
         if not isinstance(name, str) or not all(isinstance(each, dict | None) for each in objects):
             raise MCPError(INVALID_PARAMS, "tools/call takes a name, and its arguments and _meta as objects")
@@ -88,7 +88,7 @@ class Proxy:
             if name not in (entries := await catalog.entries(relay.links)):
                 raise MCPError(INVALID_PARAMS, f"Unknown tool: {name}")
         entry = entries[name]
-        call = ToolCall(self._shared, entry, params, self._awaited)
+        call = ProxiedCall(self._shared, entry, params, self._awaited)
         return await call.run(entries.values(), relay.attending(entry.link, asking, params))
 
 

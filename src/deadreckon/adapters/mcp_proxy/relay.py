@@ -48,10 +48,10 @@ def greeting(links: Sequence[Link], identity: Json) -> Json:
     capabilities.pop("tasks", None)  # a call that returns before its work is done would be confirmed too early
     if len(links) == 1:
         return greetings[0] | {"capabilities": capabilities}
-    told = [f"{link.name}: {text}" for link in links if (text := link.greeting.get("instructions"))]
+    instructions = [f"{link.name}: {text}" for link in links if (text := link.greeting.get("instructions"))]
     version = min(each["protocolVersion"] for each in greetings)
     answer = {"protocolVersion": version, "capabilities": capabilities, "serverInfo": identity}
-    return answer | ({"instructions": "\n\n".join(told)} if told else {})
+    return answer | ({"instructions": "\n\n".join(instructions)} if instructions else {})
 
 
 async def route(links: Sequence[Link], method: str, params: Json, forward: Forward) -> Json:

@@ -17,7 +17,7 @@ from pydantic_ai.durable_exec import (
 )
 
 from deadreckon.adapters.odd_text import escaped
-from deadreckon.adapters.pydantic_ai.journal import Journal
+from deadreckon.adapters.pydantic_ai.run_names import RunNames
 
 _MISSING = object()
 
@@ -35,20 +35,20 @@ class _Recorded:
     unit: str
 
     async def __call__(self, params: Any, *, config: object | None = None) -> Any:
-        journal, identity = Journal(), self.operation.operation_id
-        place = journal.place(params.run_context)
+        run_names, identity = RunNames(), self.operation.operation_id
+        place = run_names.place(params.run_context)
         if isinstance(identity, ModelRequestId):
-            payload = await self._turn(journal, f"{place}turn", params)
+            payload = await self._turn(run_names, f"{place}turn", params)
             if not identity.streaming:  # it may have been recorded by a run that streamed
                 payload = payload.get("response", payload)
         elif isinstance(identity, CapabilityOperationId):
-            payload = await journal.task.step(journal.take(place + self.unit), self._execute, params)
+            payload = await run_names.task.step(run_names.take(place + self.unit), self._execute, params)
         else:
             if isinstance(params, EventStreamHandlerParams):  # those of parallel calls come in any order
                 place += f"{params.event.event_kind}/{getattr(params.event, 'tool_call_id', '')}/"
-            name = journal.take(place + self.unit)
-            if (payload := await journal.task.recall(name, _MISSING)) is _MISSING:
-                payload = await journal.task.record(name, await self._execute(params))
+            name = run_names.take(place + self.unit)
+            if (payload := await run_names.task.recall(name, _MISSING)) is _MISSING:
+                payload = await run_names.task.record(name, await self._execute(params))
         return self.operation.result_codec.load(payload)
 
     async def _execute(self, params: object) -> Any:
@@ -58,20 +58,20 @@ class _Recorded:
                 _keep_arguments(response)
             return self.operation.result_codec.dump(escaped(result))
 
-    async def _turn(self, journal: Journal, stem: str, params: Any) -> Any:
-        name = journal.take(stem)
-        if (payload := await journal.task.recall(name, kind="turn")) is not None:
+    async def _turn(self, run_names: RunNames, stem: str, params: Any) -> Any:
+        name = run_names.take(stem)
+        if (payload := await run_names.task.recall(name, kind="turn")) is not None:
             return payload
         asked = {key: escaped(getattr(params, key)) for key in ("messages", "model_request_parameters")}
         try:
             payload = await self._execute(replace(params, **asked))
         except BaseException:
             # A fallback's answer takes this name, so that a later run does not ask the first model again.
-            journal.give_back(stem)
+            run_names.give_back(stem)
             raise
         usage = payload.get("response", payload)["usage"]
         tokens = usage.get("input_tokens", 0), usage.get("output_tokens", 0)
-        return await journal.task.record(name, payload, kind="turn", tokens=tokens)
+        return await run_names.task.record(name, payload, kind="turn", tokens=tokens)
 
 
 class Backend(DurableOperationBackend[None]):

@@ -30,7 +30,7 @@ from deadreckon.adapters import ledgered
 from deadreckon.adapters.ledgered import HAS_ITS_OWN, VERSION, Matching, checked_version
 from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.pydantic_ai.backend import Backend
-from deadreckon.adapters.pydantic_ai.journal import Journal
+from deadreckon.adapters.pydantic_ai.run_names import RunNames
 from deadreckon.adapters.pydantic_ai.toolset import LedgeredToolset
 from deadreckon.client.program.task_base import checked_tool, enclosing
 from deadreckon.errors import UsageError
@@ -106,7 +106,7 @@ class Durability(BaseDurabilityCapability[Any]):
         return Backend(self.name)
 
     def get_default_run_id(self) -> str | None:
-        return Journal().next_run_id(self.name) if self.in_durable_context else None
+        return RunNames().next_run_id(self.name) if self.in_durable_context else None
 
     def get_default_conversation_id(self, run_id: str) -> str | None:
         return conversation_id_from_run_id(run_id) if self.in_durable_context else None
@@ -121,10 +121,10 @@ class Durability(BaseDurabilityCapability[Any]):
 
     async def wrap_run(self, ctx: RunContext[Any], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
         if self.in_durable_context:
-            journal, asked = Journal(), digest(to_json(escaped(ctx.prompt), bytes_mode="base64"))
+            run_names, asked = RunNames(), digest(to_json(escaped(ctx.prompt), bytes_mode="base64"))
             # A run's first record gives the format of all the others.
-            name, start = journal.take(f"{journal.place(ctx)}prompt"), {"version": VERSION, "prompt": asked}
-            if checked_version(name, await journal.task.record(name, start)) != start:
+            name, start = run_names.take(f"{run_names.place(ctx)}prompt"), {"version": VERSION, "prompt": asked}
+            if checked_version(name, await run_names.task.record(name, start)) != start:
                 raise UsageError(
                     f"the run {ctx.run_id} was recorded with another prompt. Get a prompt that changes from "
                     "task.step(...), and give a fixed run_id= to runs that do not always start in the same order."

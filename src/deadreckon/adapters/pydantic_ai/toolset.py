@@ -37,7 +37,7 @@ from pydantic_ai.toolsets import DynamicToolset, ToolsetTool
 from deadreckon.adapters import ledgered
 from deadreckon.adapters.ledgered import UNFIT, Matching
 from deadreckon.adapters.odd_text import escaped
-from deadreckon.adapters.pydantic_ai.journal import Journal, delegating_call
+from deadreckon.adapters.pydantic_ai.run_names import RunNames, delegating_call
 from deadreckon.errors import describe
 from deadreckon.tools.arguments import fields_of
 from deadreckon.tools.definition import Rejected, Tool, Uncertain
@@ -180,14 +180,14 @@ class LedgeredToolset(WrapperToolset[Any]):
     ) -> Any:
         self.matching.before_call(name)
         if not self.is_ledgered(tool.tool_def):
-            token = delegating_call.set(Journal().place(ctx))
+            token = delegating_call.set(RunNames().place(ctx))
             try:
                 return await super().call_tool(name, tool_args, ctx, tool)
             finally:
                 delegating_call.reset(token)
 
-        journal = Journal()
-        task, call_name = journal.task, journal.take(journal.place(ctx) + name)
+        run_names = RunNames()
+        task, call_name = run_names.task, run_names.take(run_names.place(ctx) + name)
         signal_name = f"{call_name}/signal"
 
         async def attempt(given: dict[str, Any]) -> Any:

@@ -20,7 +20,7 @@ delegating_call: ContextVar[str] = ContextVar("delegating_call", default="")
 _counts: WeakKeyDictionary[Task, Counter[str]] = WeakKeyDictionary()
 
 
-class Journal:
+class RunNames:
     """Counts within one place, so that the order in which parallel calls reach us does not matter."""
 
     def __init__(self) -> None:

@@ -30,5 +30,5 @@ async def test_no_outside_action_is_claimed_beside_another_attempt(bench, in_fli
         return advance(task, Wants(wanted), machine.now()).append
 
     assert claim() is None
-    task.ledger.batch[0].told = task.ledger.active.pop("op-1").state = "confirmed"
+    task.ledger.batch[0].result_text = task.ledger.active.pop("op-1").state = "confirmed"
     assert isinstance(claim(), ev.AttemptStarted), "it was only the other attempt that stood in its way"
