@@ -73,7 +73,7 @@ def recorded_servers(setup: Setup) -> Servers:
 
 def _paths_of(name: str, server: McpServer) -> Iterator[Path]:
     """Whatever in a server's command line and environment could name a file."""
-    from deadreckon.mcp.transports import expanded
+    from deadreckon.mcp.variables import expanded
 
     if server.command is None:
         return

@@ -13,7 +13,7 @@ from deadreckon.errors import CallFailed, OutcomeUnknown, Refused, UsageError
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.values import Payload, problem_with, shorten
-from deadreckon.tools.defaults import Default, left_out, recordable, restated
+from deadreckon.tools.defaults import Default, added, left_out, restated
 from deadreckon.tools.definition import TOOL_NAME, Call, InvalidArguments, Rejected, Tool
 from deadreckon.tools.dynamic import DynamicTool
 
@@ -42,10 +42,8 @@ class FrameworkTool(DynamicTool):
         if not isinstance(validated, dict):
             return list(left_out(stated, validated, []))
         found = [each for each in super().defaults(stated, stated) if each[0][0] not in validated]
-        for name in filter(validated.__contains__, self._schema["properties"]):
-            value = validated[name]
-            found += left_out(stated[name], value, [name]) if name in stated else recordable([name], value)
-        return found
+        known = {name: validated[name] for name in self._schema["properties"] if name in validated}
+        return found + added(stated, known)
 
     def defaults(self, stated: dict[str, Any], received: dict[str, Any]) -> list[Default]:
         return self._left_out(stated, {} if self.validated is None else self.validated)

@@ -23,7 +23,8 @@ def with_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
         return getattr(value, "_make", type(value))(items)
-    if isinstance(value, type) or not (is_dataclass(value) or hasattr(value, "model_dump") or _is_send(value)):
+    is_send = type(value).__name__ == "Send"  # LangGraph's, which is a record in all but its declaration
+    if isinstance(value, type) or not (is_dataclass(value) or hasattr(value, "model_dump") or is_send):
         return value
     names = [*(getattr(value, "__dict__", None) or getattr(value, "__slots__", ())), "__pydantic_extra__"]
     fields = [getattr(value, name, None) for name in names]
@@ -34,11 +35,6 @@ def with_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
         if new is not old:
             object.__setattr__(value, name, new)
     return value
-
-
-def _is_send(value: object) -> bool:
-    """LangGraph's, which is a record in all but its declaration."""
-    return type(value).__name__ == "Send"
 
 
 def escaped(value: T) -> T:

@@ -1,6 +1,5 @@
 """Makes tools of a server's tool descriptions and the user's settings, however the session is held."""
 
-import hashlib
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -10,6 +9,7 @@ from jsonschema import Draft202012Validator, SchemaError
 from jsonschema.exceptions import best_match
 from jsonschema.validators import validator_for
 from mcp import types
+from mcp.types import CallToolResult
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
@@ -17,12 +17,13 @@ from deadreckon.errors import ToolError
 from deadreckon.mcp import results
 from deadreckon.mcp.variables import refuse_forms
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
+from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.mcp import MCP_RESOURCE, McpCall, McpLookup, McpServer, McpTool
 from deadreckon.schemas.values import shorten
 from deadreckon.tools.definition import Call, InvalidArguments, Rejected, Signature, Uncertain
 from deadreckon.tools.dynamic import DynamicTool
 
-CallTool = Callable[[str, dict[str, Any], dict[str, Any] | None], Awaitable[types.CallToolResult]]
+CallTool = Callable[[str, dict[str, Any], dict[str, Any] | None], Awaitable[CallToolResult]]
 """Sends one tools/call, once: the server's name for the tool, the arguments, and _meta.
 
 It raises Rejected only if nothing was sent. Any other exception leaves the outcome unknown.
@@ -36,7 +37,7 @@ def tool_name(server_name: str, server: McpServer, name: str) -> str:
     """The name in the ledger and for the model. It depends on no other tool, so it is the same on every run."""
     full = (f"{server_name}_" if server.prefix is None else server.prefix) + name
     plain = re.sub(r"[^A-Za-z0-9_-]", "_", full)
-    return plain if len(plain) <= 64 else f"{plain[:55]}_{hashlib.sha256(full.encode()).hexdigest()[:8]}"
+    return plain if len(plain) <= 64 else f"{plain[:55]}_{digest(full.encode())[:8]}"
 
 
 def _hinted(described: types.Tool, server: McpServer, stated: McpTool) -> dict[str, Any]:
@@ -141,16 +142,14 @@ def make_tool(
     terms |= _hinted(described, server, stated) | stated.terms
     _check_settings(where, server, stated, described.input_schema.get("properties") or {})
 
-    def receipt(result: types.CallToolResult, *, harmless: bool) -> Any:
+    def receipt(result: CallToolResult, *, harmless: bool) -> Any:
         if result.is_error:
             raise (Rejected if harmless else Uncertain)(results.text_of(result) or "the server reported an error")
         if verbatim:
             return result.model_dump(by_alias=True, mode="json", exclude_none=True)
         return results.receipt_of(result)
 
-    async def send(
-        by: CallTool, name: str, its: McpTool, call: Call, arguments: dict[str, Any]
-    ) -> types.CallToolResult:
+    async def send(by: CallTool, name: str, its: McpTool, call: Call, arguments: dict[str, Any]) -> CallToolResult:
         keyed = arguments | ({its.key_argument: call.key} if its.key_argument else {})
         return await by(name, keyed, {its.key_meta: call.key} if its.key_meta else None)
 
@@ -215,7 +214,7 @@ def make_tools(
 def stated_tools(server_name: str, server: McpServer) -> dict[str, DynamicTool]:
     """What the settings alone say, for an inventory. They cannot be called. PREFIX* stands for the tools not named."""
 
-    async def unconnected(*_: object) -> types.CallToolResult:
+    async def unconnected(*_: object) -> CallToolResult:
         raise Rejected("the server was not started")
 
     def made(name: str) -> DynamicTool:

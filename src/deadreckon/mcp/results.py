@@ -48,15 +48,13 @@ def data_of(result: types.CallToolResult) -> Any:
 
 
 def _image_in(block: types.ContentBlock) -> bytes | None:
-    match block:
-        case types.ImageContent(data=encoded):
-            pass
-        case types.EmbeddedResource(resource=types.BlobResourceContents(blob=encoded, mime_type=str(kind))) if (
-            kind.startswith("image/")
-        ):
-            pass
-        case _:
-            return None
+    resource = block.resource if isinstance(block, types.EmbeddedResource) else None
+    if isinstance(block, types.ImageContent):
+        encoded = block.data
+    elif isinstance(resource, types.BlobResourceContents) and (resource.mime_type or "").startswith("image/"):
+        encoded = resource.blob
+    else:
+        return None
     try:
         return b64decode(encoded + "==")  # some servers leave the padding out
     except ValueError:

@@ -88,12 +88,13 @@ class _ServerSession:
             return not self.retired
         return False
 
-    async def call(self, name: str, arguments: dict[str, Any], meta: dict[str, Any] | None) -> types.CallToolResult:
+    async def call(self, name: str, arguments: dict[str, Any], meta: Any) -> types.CallToolResult:
         if self.retired or self._session is None:
             raise Rejected(f"nothing was sent: {self._failure}", retry_after=0)
         self._calls += 1
         try:
-            return await transports.call_once(self._session, name, arguments, meta)
+            # Not Client.call_tool, which sends the call again after some answers.
+            return await self._session.call_tool(name, arguments, meta=meta)
         finally:
             self._calls -= 1
             if self.retired:

@@ -15,17 +15,11 @@ from mcp.client.streamable_http import streamable_http_client
 from deadreckon.errors import ToolError
 from deadreckon.host import processes
 from deadreckon.mcp import surrogates
-from deadreckon.mcp.variables import expanded as expanded
-from deadreckon.mcp.variables import refuse_forms
+from deadreckon.mcp.variables import expanded, refuse_forms
 from deadreckon.schemas import limits
 from deadreckon.schemas.mcp import McpServer
 
 MOST_PAGES = 1000
-
-
-def new_tag() -> str:
-    """Finds one server's processes, and falls under our own tag, by which they are found after our death."""
-    return "/".join(filter(None, (os.environ.get(processes.OWNER_VARIABLE), f"mcp-{secrets.token_hex(8)}")))
 
 
 async def _refuse_resumption(request: httpx2.Request) -> None:
@@ -34,9 +28,7 @@ async def _refuse_resumption(request: httpx2.Request) -> None:
 
 
 @asynccontextmanager
-async def transport(
-    name: str, server: McpServer, *, stderr: TextIO | None = None, tag: str | None = None
-) -> AsyncIterator[Any]:
+async def transport(name: str, server: McpServer, *, stderr: TextIO | None = None) -> AsyncIterator[Any]:
     """The streams for an SDK Client or ClientSession. On leaving, a stdio server is ended with all that it started."""
     for key in (*server.env, *server.headers):
         refuse_forms(f"[mcp.{name}], in the name of a variable or a header", key)
@@ -57,7 +49,8 @@ async def transport(
         ):
             yield streams
         return
-    tag = tag or new_tag()
+    # It finds this server's processes, and falls under our own tag, by which they are found after our death.
+    tag = "/".join(filter(None, (os.environ.get(processes.OWNER_VARIABLE), f"mcp-{secrets.token_hex(8)}")))
     parameters = StdioServerParameters(
         command=os.path.expanduser(expanded(name, server.command)),
         args=[expanded(name, each) for each in server.args],
@@ -83,10 +76,3 @@ async def list_tools(session: ClientSession) -> list[types.Tool]:
         if not (cursor := page.next_cursor):
             return tools
     raise ToolError(f"its list of tools does not end within {MOST_PAGES} pages")
-
-
-async def call_once(
-    session: ClientSession, name: str, arguments: dict[str, Any], meta: Any = None
-) -> types.CallToolResult:
-    """Not Client.call_tool, which sends the call again after some answers."""
-    return await session.call_tool(name, arguments, meta=meta)

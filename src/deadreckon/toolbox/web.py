@@ -4,9 +4,8 @@ import json
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx2
 
@@ -35,8 +34,7 @@ def _retry_after(headers: Mapping[str, str]) -> float | None:
     return None
 
 
-@dataclass(frozen=True)
-class Answer:
+class Answer(NamedTuple):
     status: int
     body: Any
     next_page: str | None
@@ -48,10 +46,9 @@ class Web:
         self.allow_hosts, self.timeout = allow_hosts, timeout
         self.headers = {header: value.strip() for header, value in headers.items()}
         # At the request it would leave the outcome unknown, in words that quote the value.
-        if broken := [
-            header for header, value in self.headers.items() if not (value.isascii() and value.isprintable())
-        ]:
-            raise ToolError(f"the header {broken[0]} must be one line of ASCII")
+        for header, value in self.headers.items():
+            if not (value.isascii() and value.isprintable()):
+                raise ToolError(f"the header {header} must be one line of ASCII")
 
     def check(self, url: str) -> httpx2.URL:
         try:

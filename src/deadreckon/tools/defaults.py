@@ -49,6 +49,14 @@ def left_out(stated: Any, received: Any, path: list[str | int]) -> Iterator[Defa
             yield from left_out(each, value, [*path, index])
 
 
+def added(stated: dict[str, Any], received: dict[str, Any]) -> list[Default]:
+    """What the values of a function's parameters have beyond the arguments that were stated."""
+    found: list[Default] = []
+    for name, value in received.items():
+        found += left_out(stated[name], value, [name]) if name in stated else recordable([name], value)
+    return found
+
+
 def restated(stated: Any, then: list[Default], now: list[Default]) -> tuple[Any, list[str]]:
     """The arguments with each default that has changed put back, and the names of those that the tool has lost."""
     today, arguments, lost = {tuple(path): canonical_json(value) for path, value in now}, copy.deepcopy(stated), []

@@ -1,6 +1,5 @@
 """`@tool`: a function that a model may call, with a contract for the day that its outcome is lost."""
 
-import hashlib
 import inspect
 import math
 import re
@@ -24,8 +23,9 @@ from deadreckon.schemas.contracts import (
     Route,
     ToolDefinition,
 )
+from deadreckon.schemas.envelope import digest
 from deadreckon.tools.arguments import canonical_json, converted, shape_of
-from deadreckon.tools.defaults import Default, left_out, recordable, restated
+from deadreckon.tools.defaults import Default, added, recordable, restated
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -167,10 +167,8 @@ class Tool(Generic[P, R]):
 
     def companion(self, function: Callable[..., Any], role: str, kind: type[Signature] = _NamedSignature) -> Signature:
         """The signature of a lookup, an undo or a revoke, once it is known to fit this tool."""
-        if self._contract.effect != "external" and role != "revoke":
-            raise ToolError(
-                f"{self.name}: only an external tool has a {role}, and its effect is {self._contract.effect!r}"
-            )
+        if (effect := self._contract.effect) != "external" and role != "revoke":
+            raise ToolError(f"{self.name}: only an external tool has a {role}, and its effect is {effect!r}")
         signature, own = kind(function), self.signature.parameters
         offered = {"lookup": {*own}, "undo": {"receipt", *own}, "revoke": set()}[role]
         required = {name for name, each in signature.parameters.items() if each.default is each.empty}
@@ -181,16 +179,14 @@ class Tool(Generic[P, R]):
     @property
     def contract(self) -> Contract:
         """The whole contract, which is known only once the lookup and the undo have been registered."""
-        has_lookup = self.lookup_signature is not None
+        has_lookup, has_undo = self.lookup_signature is not None, self.undo_signature is not None
         if self._contract.settle_within is not None and not has_lookup:
             raise ToolError(
                 f"{self.name}: settle_within says when an empty lookup can be believed, but there is no lookup. "
                 f"Add @{self.name}.lookup, or drop settle_within."
             )
-        declared = self._contract.declared or has_lookup or self.undo_signature is not None
-        return msgspec.structs.replace(
-            self._contract, lookup=has_lookup, undo=self.undo_signature is not None, declared=declared
-        )
+        declared = self._contract.declared or has_lookup or has_undo
+        return msgspec.structs.replace(self._contract, lookup=has_lookup, undo=has_undo, declared=declared)
 
     @property
     def reach(self) -> Reach:
@@ -226,7 +222,7 @@ class Tool(Generic[P, R]):
     @cached_property
     def shape(self) -> str:
         """A digest of its parameters and their defaults."""
-        return hashlib.sha256(canonical_json(self._schema)).hexdigest()[:8]
+        return digest(canonical_json(self._schema))[:8]
 
 
 class _TypedTool(Tool[P, R]):
@@ -253,11 +249,7 @@ class _TypedTool(Tool[P, R]):
         return values, canonical_json(stated)
 
     def defaults(self, stated: dict[str, Any], received: dict[str, Any]) -> list[Default]:
-        """What `validate` added to the arguments that were stated."""
-        found: list[Default] = []
-        for name, value in received.items():
-            found += left_out(stated[name], value, [name]) if name in stated else recordable([name], value)
-        return found
+        return added(stated, received)
 
     def in_effect(self, received: dict[str, Any]) -> bytes:
         return canonical_json(received)

@@ -38,30 +38,19 @@ _CHARACTER = re.compile(f"{_MARK}u([0-9a-f]{{4}})")
 _INTEGER = re.compile(f"{_MARK}i(-?[0-9a-f]+)")
 
 
-def is_marked(data: bytes) -> bool:
-    return _MARK.encode() in data
-
-
-def marked(value: Any) -> Any:
+def _marked(leaf: str | int) -> str | int:
     """MessagePack has no lone surrogates and no integers past 64 bits, so these are stored as marked text."""
-
-    def mark(leaf: str | int) -> str | int:
-        if isinstance(leaf, str):
-            return _ODD.sub(lambda odd: f"{_MARK}u{ord(odd[0]):04x}", leaf)
-        return leaf if -(2**63) <= leaf < 2**64 else f"{_MARK}i{leaf:x}"
-
-    return with_leaves(value, mark)
+    if isinstance(leaf, str):
+        return _ODD.sub(lambda odd: f"{_MARK}u{ord(odd[0]):04x}", leaf)
+    return leaf if -(2**63) <= leaf < 2**64 else f"{_MARK}i{leaf:x}"
 
 
-def unmarked(value: Any) -> Any:
-    def restore(leaf: str | int) -> str | int:
-        if not isinstance(leaf, str):
-            return leaf
-        if integer := _INTEGER.fullmatch(leaf):
-            return int(integer[1], 16)
-        return _CHARACTER.sub(lambda code: chr(int(code[1], 16)), leaf)
-
-    return with_leaves(value, restore)
+def _unmarked(leaf: str | int) -> str | int:
+    if not isinstance(leaf, str):
+        return leaf
+    if integer := _INTEGER.fullmatch(leaf):
+        return int(integer[1], 16)
+    return _CHARACTER.sub(lambda code: chr(int(code[1], 16)), leaf)
 
 
 def _address(config: RunnableConfig) -> tuple[str, str]:
@@ -83,16 +72,16 @@ class Checkpointer(BaseCheckpointSaver[int]):
         """Inside a list, every value is MessagePack. Only one that may have lost something is walked through."""
         with suppress(TypeError):
             data = self.serde.dumps_typed([value])[1]
-            if _REPLACEMENT not in data and not is_marked(data):
+            if _REPLACEMENT not in data and _MARK.encode() not in data:
                 return data
-        return self.serde.dumps_typed([marked(value)])[1]
+        return self.serde.dumps_typed([with_leaves(value, _marked)])[1]
 
     def pack(self, value: Any, packer: Packer) -> Any:
         return packer.pack(self.encode(value)[1:])  # without that list's one byte
 
     def unpack(self, packed: Any) -> Any:
         value = self.serde.loads_typed(("msgpack", data := unpack(packed, self.journal.parts)))
-        return unmarked(value) if is_marked(data) else value
+        return with_leaves(value, _unmarked) if _MARK.encode() in data else value
 
     def packer(self) -> Packer:
         return Packer(self.journal.load().parts)
@@ -105,15 +94,14 @@ class Checkpointer(BaseCheckpointSaver[int]):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         (thread, ns), packer = _address(config), self.packer()
+        head = {key: self.pack(value, Packer()) for key, value in checkpoint.items() if key != "channel_values"}
         self.journal.append(
             "checkpoint",
             thread,
             ns=ns,
             id=checkpoint["id"],
             parent=get_checkpoint_id(config),
-            checkpoint={
-                key: self.pack(value, Packer()) for key, value in checkpoint.items() if key != "channel_values"
-            },
+            checkpoint=head,
             values=[[channel, self.pack(value, packer)] for channel, value in checkpoint["channel_values"].items()],
             metadata=self.pack(get_checkpoint_metadata(config, metadata), Packer()),
             parts=packer.new,
@@ -206,9 +194,8 @@ class Checkpointer(BaseCheckpointSaver[int]):
                 self.delete_thread(thread)
                 continue
             with self.journal.load().lock:
-                older = [
-                    entry for each in self.journal.threads[thread].checkpoints.values() for entry in self._older(each)
-                ]
+                namespaces = self.journal.threads[thread].checkpoints.values()
+                older = [entry for checkpoints in namespaces for entry in self._older(checkpoints)]
             self._drop([(thread, entry) for entry in older])
 
     def _older(self, checkpoints: dict[str, JournalRecord]) -> builtins.list[JournalRecord]:
@@ -237,15 +224,8 @@ class Checkpointer(BaseCheckpointSaver[int]):
     async def aget_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
         return await asyncio.to_thread(self.get_tuple, config)
 
-    async def alist(
-        self,
-        config: RunnableConfig | None,
-        *,
-        filter: dict[str, Any] | None = None,
-        before: RunnableConfig | None = None,
-        limit: int | None = None,
-    ) -> AsyncIterator[CheckpointTuple]:
-        listed = self.list(config, filter=filter, before=before, limit=limit)
+    async def alist(self, config: RunnableConfig | None, **options: Any) -> AsyncIterator[CheckpointTuple]:
+        listed = self.list(config, **options)
         while found := await asyncio.to_thread(next, listed, None):
             yield found
 

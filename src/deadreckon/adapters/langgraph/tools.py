@@ -28,12 +28,12 @@ from deadreckon.adapters.ledgered import (
     perform,
     perform_blocking,
     schema_for,
+    split_repeat,
     tool_for,
 )
 from deadreckon.client.program.task import BlockingTask
 from deadreckon.client.program.task_base import checked_tool
 from deadreckon.errors import UsageError
-from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.storage.jsonable import jsonable
 from deadreckon.tools.definition import Rejected, Tool, Uncertain
 
@@ -68,16 +68,15 @@ class _Use:
         scope, node = locate(self._config, f"the ledgered tool {tool.name}")
         self._scope, self._saver, self.task = scope, scope.saver, scope.saver.task
         is_call = isinstance(given, dict) and given.get("type") == "tool_call"
-        self._call_id: str | None
-        self._call_id, arguments = (given["id"], given["args"]) if is_call else (None, given)
+        self._call_id: str | None = given["id"] if is_call else None
+        arguments = given["args"] if is_call else given
         if not isinstance(arguments, dict):
             arguments = dict(zip(tool.args, [arguments], strict=False))
         self._injected = {key: value for key, value in arguments.items() if key in tool.injected}
         self.arguments = {key: value for key, value in arguments.items() if key not in tool.injected}
         # A model's call has an id. One that the node's own code makes is known by its arguments.
-        self._name = scope.call_name(
-            f"call/{fingerprint(node, tool.name, self._call_id or self.arguments)}", self._config
-        )
+        stem = f"call/{fingerprint(node, tool.name, self._call_id or self.arguments)}"
+        self._name = scope.call_name(stem, self._config)
         self._pause: GraphInterrupt | None = None
         self._answers_taken = 0
         self._pad = self._config["configurable"][CONFIG_KEY_SCRATCHPAD]
@@ -92,9 +91,7 @@ class _Use:
         validated = None
         if isinstance(native.args_schema, type) and issubclass(native.args_schema, BaseModel):
             # Raised here, a mistake of the model's is ToolNode's to report, and not an unknown outcome.
-            validated = native.tool_call_schema.model_validate(
-                {key: value for key, value in self.arguments.items() if key != REPEAT_ARGUMENT}
-            )
+            validated = native.tool_call_schema.model_validate(split_repeat(self.arguments)[0])
 
         def run(arguments: dict[str, Any]) -> Any:
             with self._pausing() as config:
@@ -150,10 +147,8 @@ class _Use:
                 self._pad.interrupt_counter()
             return self._saver.unpack(outcome.value[_RICH])
         if self._call_id is not None:
-            status = "error" if outcome.failed else "success"
-            return ToolMessage(
-                _as_content(outcome.value), tool_call_id=self._call_id, name=self._tool.name, status=status
-            )
+            content, status = _as_content(outcome.value), "error" if outcome.failed else "success"
+            return ToolMessage(content, tool_call_id=self._call_id, name=self._tool.name, status=status)
         if not outcome.confirmed:  # code would take the text for a result
             raise ToolException(outcome.text)
         return outcome.value
@@ -168,11 +163,9 @@ class LedgeredTool(BaseTool):
     """ToolNode reads what to inject from its annotations, and from the input schema."""
 
     def get_input_schema(self, config: RunnableConfig | None = None) -> Any:
-        return (
-            self.inner.get_input_schema(config)
-            if isinstance(self.inner, BaseTool)
-            else super().get_input_schema(config)
-        )
+        if isinstance(self.inner, BaseTool):
+            return self.inner.get_input_schema(config)
+        return super().get_input_schema(config)
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         use = _Use(self, input, config)
@@ -204,14 +197,12 @@ def _wrapped(given: BaseTool | Tool[..., Any] | Callable[..., Any], matching: Ma
         return given
     if isinstance(given, Tool):
         matching.cannot_bind(given.name, HAS_ITS_OWN)
-        definition = checked_tool(given).definition
-        return LedgeredTool(
-            name=given.name, description=definition.description, args_schema=definition.parameters, inner=given
-        )
+        shown = checked_tool(given).definition
+        return LedgeredTool(name=given.name, description=shown.description, args_schema=shown.parameters, inner=given)
     native = given if isinstance(given, BaseTool) else langchain_tool(given)
     matching.found(native.name)
     schema = convert_to_openai_function(native)["parameters"]
-    function = getattr(native, "func", None) or getattr(native, "coroutine", None)
+    injected = frozenset(_get_all_injected_args(native).all_injected_keys | {"runtime"})
     return LedgeredTool(
         name=native.name,
         description=native.description,
@@ -223,10 +214,8 @@ def _wrapped(given: BaseTool | Tool[..., Any] | Callable[..., Any], matching: Ma
         inner=native.model_copy(update={"handle_tool_error": False, "handle_validation_error": False}),
         contracts=matching.contracts,
         parameters=schema,
-        injected=frozenset(_get_all_injected_args(native).all_injected_keys | {"runtime"}).difference(
-            schema.get("properties", ())
-        ),
-        func=function,
+        injected=injected.difference(schema.get("properties", ())),
+        func=getattr(native, "func", None) or getattr(native, "coroutine", None),
     )
 
 

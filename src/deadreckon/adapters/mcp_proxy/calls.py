@@ -10,7 +10,7 @@ import msgspec
 from mcp import types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
-from deadreckon.adapters.ledgered import split_repeat, validated
+from deadreckon.adapters.ledgered import CallResult, split_repeat, validated
 from deadreckon.adapters.mcp_proxy import catalog
 from deadreckon.adapters.mcp_proxy.catalog import ServedTool
 from deadreckon.adapters.mcp_proxy.lease import SharedTask
@@ -28,7 +28,6 @@ from deadreckon.errors import (
 from deadreckon.mcp import results
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.envelope import digest
-from deadreckon.schemas.values import Payload
 from deadreckon.tools.definition import InvalidArguments, Rejected
 
 _DOUBT = "outcome unknown. It may or may not have taken effect. Do not repeat it, and do not report it as done."
@@ -43,9 +42,7 @@ def not_run(why: str) -> Json:
 
 
 def _from_receipt(receipt: Any) -> Json:
-    if results.is_result(receipt):
-        return dict(receipt)
-    return {"content": [_text(receipt if isinstance(receipt, str) else Payload(receipt).text)]}
+    return dict(receipt) if results.is_result(receipt) else {"content": [_text(CallResult(receipt).text)]}
 
 
 async def offer_for_unsettled(task: Task, entries: Collection[ServedTool]) -> bool:

@@ -1,6 +1,5 @@
 """The servers' tools, as one agent is shown them."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,7 +11,6 @@ from deadreckon.adapters.mcp_proxy import ledger_tool
 from deadreckon.adapters.mcp_proxy.link import Json, Link, Unreachable
 from deadreckon.errors import ToolError
 from deadreckon.mcp.contracts import CallTool, make_tool, make_tools
-from deadreckon.schemas.mcp import McpServer
 from deadreckon.tools.definition import Rejected
 from deadreckon.tools.dynamic import DynamicTool
 
@@ -32,7 +30,6 @@ async def call_tool(link: Link, name: str, arguments: Json, meta: Json | None) -
 @dataclass(frozen=True)
 class ServedTool:
     link: Link
-    server: McpServer
     described: types.Tool
     raw: Json
     tool: DynamicTool
@@ -40,7 +37,7 @@ class ServedTool:
     def through(self, attempt: CallTool) -> DynamicTool:
         """The tool, with its attempts sent by that function."""
         link = self.link
-        return make_tool(link.name, self.server, self.described, partial(call_tool, link), attempt, verbatim=True)
+        return make_tool(link.name, link.server, self.described, partial(call_tool, link), attempt, verbatim=True)
 
     def shown(self, name: str) -> Json:
         shown = self.raw | {"name": name, "inputSchema": self.tool.definition.parameters}
@@ -52,37 +49,23 @@ class ServedTool:
         return shown
 
 
-class ToolCatalog:
-    def __init__(self, servers: Mapping[str, McpServer]) -> None:
-        self._servers = servers
-        self._entries: dict[str, ServedTool] | None = None
-
-    def forget(self) -> None:
-        self._entries = None
-
-    async def entries(self, links: list[Link]) -> dict[str, ServedTool]:
-        """By the names that the agent calls."""
-        if (entries := self._entries) is None:
-            try:
-                entries = self._entries = await self._read(links)
-            except (ToolError, ValidationError) as error:
-                raise MCPError(types.INTERNAL_ERROR, f"deadreckon cannot offer the tools: {error}") from error
-        return entries
-
-    async def _read(self, links: list[Link]) -> dict[str, ServedTool]:
-        entries: dict[str, ServedTool] = {}
-        recorded_as: set[str] = set()
+async def served_tools(links: list[Link]) -> dict[str, ServedTool]:
+    """By the names that the agent calls."""
+    entries: dict[str, ServedTool] = {}
+    recorded_as: set[str] = set()
+    try:
         for link in links:
-            server = self._servers[link.name]
             raws = await link.listed("tools/list", "tools") if link.offers("tools") else []
             listed = [types.Tool.model_validate(raw) for raw in raws]
-            tools = make_tools(link.name, server, listed, partial(call_tool, link), verbatim=True)
+            tools = make_tools(link.name, link.server, listed, partial(call_tool, link), verbatim=True)
             for raw, described in zip(raws, listed, strict=True):
                 if (tool := tools.get(described.name)) is None:
                     continue
-                name = described.name if len(links) == 1 and server.prefix is None else tool.name
+                name = described.name if len(links) == 1 and link.server.prefix is None else tool.name
                 if tool.name in recorded_as or name == ledger_tool.NAME:
                     raise ToolError(f"two tools are named {tool.name}. Set `prefix` or `only` in [mcp.{link.name}].")
                 recorded_as.add(tool.name)
-                entries[name] = ServedTool(link, server, described, raw, tool)
-        return entries
+                entries[name] = ServedTool(link, described, raw, tool)
+    except (ToolError, ValidationError) as error:
+        raise MCPError(types.INTERNAL_ERROR, f"deadreckon cannot offer the tools: {error}") from error
+    return entries

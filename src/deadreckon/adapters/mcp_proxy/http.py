@@ -42,17 +42,14 @@ class _Sessions:
         self._serve, self._group = serve, group
         self._open: dict[str | None, StreamableHTTPServerTransport] = {}
         hosts = [f"{host}:{port}" for host in ("127.0.0.1", "localhost")]
-        origins = [f"http://{host}" for host in hosts]
-        self._guard = TransportSecurityMiddleware(
-            TransportSecuritySettings(allowed_hosts=hosts, allowed_origins=origins)
-        )
+        allowed = TransportSecuritySettings(allowed_hosts=hosts, allowed_origins=[f"http://{host}" for host in hosts])
+        self._guard = TransportSecurityMiddleware(allowed)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope)
         session = request.headers.get(MCP_SESSION_ID_HEADER)
-        if (
-            refusal := await self._guard.validate_request(request) or self._refusal(scope["path"], session)
-        ) is not None:
+        refusal = await self._guard.validate_request(request) or self._refusal(scope["path"], session)
+        if refusal is not None:
             await refusal(scope, receive, send)
         elif session is None:
             await self._begin(scope, receive, send)
@@ -100,8 +97,7 @@ async def serve_http(serve: Serve, port: int, announce: Callable[[str], None]) -
     with web_server.listen(str(port)) as listener:
         async with background_tasks() as group:
             sessions = _Sessions(serve, listener.getsockname()[1], group)
-            async with web_server.serving(
-                RequestBodyLimitMiddleware(sessions, limits.MCP_REQUEST_BYTES), listener
-            ) as url:
+            limited = RequestBodyLimitMiddleware(sessions, limits.MCP_REQUEST_BYTES)
+            async with web_server.serving(limited, listener) as url:
                 announce(url + PATH)
                 await anyio.sleep_forever()

@@ -1,14 +1,17 @@
 """Starts the proxy: which servers, which task, and which transport."""
 
+import io
 import logging
 import os
 import shutil
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 
 import anyio
+from mcp.server.stdio import stdio_server
 
-from deadreckon.adapters.mcp_proxy import proxy, stdio
+from deadreckon.adapters.mcp_proxy import proxy
 from deadreckon.client.connection import Connection
 from deadreckon.concurrency.signals import until_signalled
 from deadreckon.config import settings as configuration
@@ -16,9 +19,18 @@ from deadreckon.config.settings import Settings
 from deadreckon.errors import UsageError
 from deadreckon.host import log_output
 from deadreckon.log.task_log import check_id
+from deadreckon.mcp.surrogates import readable_request
 from deadreckon.mcp.variables import literal
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.mcp import McpServer
+
+
+class _Interruptible(anyio.AsyncFile[str]):
+    """With the SDK's own reader, a signal would have to wait for the agent's next line."""
+
+    async def readline(self) -> str:
+        line = await anyio.to_thread.run_sync(self.wrapped.readline, abandon_on_cancel=True)
+        return readable_request(line.encode()).decode()
 
 
 def _mark(*identity: object) -> str:
@@ -39,9 +51,8 @@ def _given(command: Sequence[str], url: str | None, trust: bool) -> McpServer:
 
 def _configured(settings: Settings, names: Sequence[str]) -> dict[str, McpServer]:
     if missing := [name for name in names if name not in settings.mcp]:
-        raise UsageError(
-            f"there is no [mcp.{missing[0]}] in the settings. There is: {', '.join(settings.mcp) or 'none'}."
-        )
+        known = ", ".join(settings.mcp) or "none"
+        raise UsageError(f"there is no [mcp.{missing[0]}] in the settings. There is: {known}.")
     if not settings.mcp:
         raise UsageError(
             "no server to stand in front of. Give one after --, or by --url, or as [mcp.NAME] in deadreckon.toml. "
@@ -73,7 +84,9 @@ def serve(
         async with Connection(settings) as client, proxy.running(client, task_id, servers) as running:
             if port is None:
                 on_ready(task_id, "stdio")
-                await stdio.serve_stdio(running.serve)
+                wire = io.TextIOWrapper(os.fdopen(os.dup(sys.stdin.fileno()), "rb"), encoding="utf-8", errors="replace")
+                async with stdio_server(_Interruptible(wire)) as streams:
+                    await running.serve(*streams)
             else:
                 from deadreckon.adapters.mcp_proxy import http
 

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import suppress
 from typing import Any
 
 import anyio
@@ -15,15 +15,14 @@ from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS
 
 from deadreckon.concurrency.groups import background_tasks
 from deadreckon.errors import describe, first_error
-from deadreckon.mcp.transports import MOST_PAGES
+from deadreckon.mcp.transports import MOST_PAGES, transport
+from deadreckon.schemas.mcp import McpServer
 
 Json = dict[str, Any]
 Params = Mapping[str, Any] | None
 Serve = Callable[[Any, Any], Awaitable[None]]
 """Runs one agent's session on its two streams."""
 Asking = DispatchContext[Any]
-Transport = tuple[Callable[[], AbstractAsyncContextManager[Any]], float]
-"""What opens the streams, and the seconds that the handshake may take."""
 
 _PROBE_SECONDS = 5
 _log = logging.getLogger(__name__)
@@ -37,12 +36,12 @@ class Link:
     """It connects when it is needed, and again after a loss. It never sends a request twice."""
 
     def __init__(
-        self, name: str, transport: Transport, hello: Json, group: TaskGroup, on_request: OnRequest, on_notify: OnNotify
+        self, name: str, server: McpServer, hello: Json, group: TaskGroup, on_request: OnRequest, on_notify: OnNotify
     ) -> None:
-        self.name = name
+        self.name, self.server = name, server
         self.greeting: Json = {}
         """The server's answer to `initialize`."""
-        (self._open, self._patience), self._hello, self._group = transport, hello, group
+        self._hello, self._group = hello, group
         self._handlers = on_request, on_notify
         self._connection: tuple[JSONRPCDispatcher[Any], anyio.CancelScope] | None = None
         self._connecting = anyio.Lock()
@@ -58,7 +57,7 @@ class Link:
     async def _keep(self, *, task_status: TaskStatus[JSONRPCDispatcher[Any] | Unreachable]) -> None:
         started, problem = False, "it closed the connection"
         try:
-            async with self._open() as (read, write), background_tasks() as group:
+            async with transport(self.name, self.server) as (read, write), background_tasks() as group:
                 peer: JSONRPCDispatcher[Any] = JSONRPCDispatcher(read, write)
                 ended = anyio.CancelScope()
 
@@ -67,7 +66,7 @@ class Link:
                     self._drop(peer)
 
                 await group.start(run)
-                options: CallOptions = {"timeout": self._patience, "cancel_on_abandon": False}
+                options: CallOptions = {"timeout": self.server.start_timeout, "cancel_on_abandon": False}
                 greeting = await peer.send_raw_request("initialize", self._hello, options)
                 if (version := greeting.get("protocolVersion")) not in HANDSHAKE_PROTOCOL_VERSIONS:
                     raise ValueError(f"its protocol version {version!r} is not supported")

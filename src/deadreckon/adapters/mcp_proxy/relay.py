@@ -16,8 +16,10 @@ from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher, progress_token_from
 from mcp.types import INVALID_PARAMS, INVALID_REQUEST, METHOD_NOT_FOUND
 from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION
 
-from deadreckon.adapters.mcp_proxy.link import Asking, Json, Link, Params, Transport, Unreachable
+from deadreckon.adapters.mcp_proxy.catalog import ServedTool, served_tools
+from deadreckon.adapters.mcp_proxy.link import Asking, Json, Link, Params, Unreachable
 from deadreckon.concurrency.groups import task_group
+from deadreckon.schemas.mcp import McpServer
 
 # The dispatchers act on a cancellation themselves, and each link sends its own `initialized`.
 _NOT_PASSED_ON = ("notifications/cancelled", "notifications/initialized")
@@ -41,7 +43,7 @@ def _merged(values: Sequence[Any]) -> Any:
     return {key: _merged([value[key] for value in values if key in value]) for key in keys}
 
 
-def greeting(links: Sequence[Link], identity: Json) -> Json:
+def _greeting(links: Sequence[Link]) -> Json:
     """Our answer to `initialize`."""
     greetings = [link.greeting for link in links]
     capabilities = _merged([{"tools": {}}, *(each.get("capabilities", {}) for each in greetings)])
@@ -49,8 +51,9 @@ def greeting(links: Sequence[Link], identity: Json) -> Json:
     if len(links) == 1:
         return greetings[0] | {"capabilities": capabilities}
     instructions = [f"{link.name}: {text}" for link in links if (text := link.greeting.get("instructions"))]
-    version = min(each["protocolVersion"] for each in greetings)
-    answer = {"protocolVersion": version, "capabilities": capabilities, "serverInfo": identity}
+    protocol = min(each["protocolVersion"] for each in greetings)
+    identity = {"name": "deadreckon", "version": version("deadreckon")}
+    answer = {"protocolVersion": protocol, "capabilities": capabilities, "serverInfo": identity}
     return answer | ({"instructions": "\n\n".join(instructions)} if instructions else {})
 
 
@@ -106,13 +109,13 @@ async def _by_resource(links: Sequence[Link], uri: str, params: Json, forward: F
 
 
 class Relay:
-    def __init__(self, transports: Mapping[str, Transport], group: TaskGroup, read: Any, write: Any) -> None:
+    def __init__(self, servers: Mapping[str, McpServer], group: TaskGroup, read: Any, write: Any) -> None:
         self.links: list[Link] = []
         self.handlers: dict[str, Callable[[Asking, Json], Awaitable[Json]]] = {}
         """For the methods that do not just pass through."""
         self.on_ready: Callable[[], object] = lambda: None
-        self.on_tools_changed: Callable[[], None] = lambda: None
-        self._transports, self._group = transports, group
+        self._tools: dict[str, ServedTool] | None = None
+        self._servers, self._group = servers, group
         self._agent: JSONRPCDispatcher[Any] = JSONRPCDispatcher(read, write, inline_methods=frozenset({"initialize"}))
         self._waiting: list[tuple[str, object, Asking]] = []
         """The agent's requests that are with a server: that server, the progress token, the request."""
@@ -125,6 +128,12 @@ class Relay:
             for link in self.links:
                 link.release()
 
+    async def tools(self, *, anew: bool = False) -> dict[str, ServedTool]:
+        if anew or self._tools is None:
+            self._tools = None  # also if the listing fails
+            self._tools = await served_tools(self.links)
+        return self._tools
+
     async def _initialize(self, hello: Json) -> Json:
         if self.links:
             raise MCPError(INVALID_REQUEST, "this session is initialized already")
@@ -134,8 +143,8 @@ class Relay:
         if hello.get("protocolVersion") not in HANDSHAKE_PROTOCOL_VERSIONS:
             hello["protocolVersion"] = LATEST_HANDSHAKE_VERSION
         links = [
-            Link(name, way, hello, self._group, partial(self._from_server, name), partial(self._told_by_server, name))
-            for name, way in self._transports.items()
+            Link(name, each, hello, self._group, partial(self._from_server, name), partial(self._told_by_server, name))
+            for name, each in self._servers.items()
         ]
         problems: list[Unreachable] = []
 
@@ -154,7 +163,7 @@ class Relay:
                 link.release()
             self.links = []
             raise problems[0]
-        return greeting(links, {"name": "deadreckon", "version": version("deadreckon")})
+        return _greeting(links)
 
     async def _from_agent(self, asking: Asking, method: str, given: Params) -> Json:
         params = dict(given or {})
@@ -206,7 +215,7 @@ class Relay:
 
     async def _told_by_server(self, server: str, _: Asking, method: str, params: Params) -> None:
         if method == "notifications/tools/list_changed":
-            self.on_tools_changed()
+            self._tools = None
         if method not in _NOT_PASSED_ON:
             if (channel := self._channel(server, (params or {}).get("progressToken"))) is self._agent:
                 await self._ready.wait()

@@ -8,12 +8,7 @@ from typing import Any, cast
 from agents import Model, ModelProvider, ModelResponse, ModelSettings
 from agents.items import TResponseOutputItem, TResponseStreamEvent
 from agents.usage import deserialize_usage, serialize_usage
-from openai.types.responses import (
-    Response,
-    ResponseCompletedEvent,
-    ResponseOutputItemDoneEvent,
-    ResponseTextDeltaEvent,
-)
+from openai.types.responses import Response, ResponseCompletedEvent, ResponseOutputItemDoneEvent, ResponseTextDeltaEvent
 
 from deadreckon.adapters.ledgered import VERSION, checked_version
 from deadreckon.adapters.odd_text import escaped
@@ -73,14 +68,8 @@ def _replayed(response: Response) -> Iterator[TResponseStreamEvent]:
         where: dict[str, Any] = {"output_index": index, "sequence_number": 0}
         for position, part in enumerate(item.content if item.type == "message" else ()):
             if part.type == "output_text":
-                yield ResponseTextDeltaEvent.construct(
-                    type="response.output_text.delta",
-                    delta=part.text,
-                    item_id=item.id,
-                    content_index=position,
-                    logprobs=[],
-                    **where,
-                )
+                place: dict[str, Any] = where | {"item_id": item.id, "content_index": position, "logprobs": []}
+                yield ResponseTextDeltaEvent.construct(type="response.output_text.delta", delta=part.text, **place)
         yield ResponseOutputItemDoneEvent.construct(type="response.output_item.done", item=item, **where)
     yield ResponseCompletedEvent.construct(type="response.completed", response=response, sequence_number=0)
 

@@ -19,13 +19,7 @@ from deadreckon.adapters.ledgered import Contracts, Matching, ledger_name
 from deadreckon.adapters.openai_agents.model import RecordedProvider, recorded
 from deadreckon.adapters.openai_agents.scope import Scope, checked_task, current_scope, enclosing_scope
 from deadreckon.adapters.openai_agents.session import TaskSession
-from deadreckon.adapters.openai_agents.tools import (
-    match_graph,
-    match_servers,
-    match_tools,
-    on_the_ledger,
-    refuse_unapproved,
-)
+from deadreckon.adapters.openai_agents.tools import match_agent, match_graph, on_the_ledger, refuse_unapproved
 from deadreckon.client.program.task import Task
 from deadreckon.errors import DeadreckonError, UsageError
 from deadreckon.schemas.envelope import digest
@@ -46,7 +40,7 @@ def durable(task: Task, *, contracts: Contracts | None = None, name: str = "agen
     """
     if not isinstance(runner := get_default_agent_runner(), _Runner):
         set_default_agent_runner(_Runner(runner))
-    outer = enclosing_scope()
+    outer = enclosing_scope.get()
     matching = Matching(contracts, outer.matching if outer and outer.task is task else None, _SEVERAL_AGENTS)
     try:
         with Scope(checked_task(task), matching, f"run/{ledger_name(name)}").entered():
@@ -63,15 +57,12 @@ class _Ledgered:
 
     async def get_all_tools(self, run_context: Any) -> list[agents.Tool]:
         tools: list[agents.Tool] = await cast(Any, super()).get_all_tools(run_context)
-        if (scope := enclosing_scope()) is None:
+        if (scope := enclosing_scope.get()) is None:
             return tools
         if current_scope() is None:
             refuse_unapproved(scope.matching, tools)
             return tools
-        match_tools(scope.matching, tools)
-        if scope.matching.unmatched:  # a handoff may have chosen an agent that it did not declare
-            match_graph(scope.matching, cast(Any, self))
-            await match_servers(scope.matching, cast(Any, self), run_context)
+        await match_agent(scope.matching, cast(Any, self), tools, run_context)
         return [on_the_ledger(scope, tool) for tool in tools]
 
 
@@ -140,7 +131,7 @@ def _prepared(
 
 def _unrecorded(agent: Agent[Any]) -> Agent[Any]:
     """Inside a tool, the copy records nothing, but holds its tools against the block's contracts."""
-    scope = enclosing_scope()
+    scope = enclosing_scope.get()
     return _copy_of(agent, {}) if scope is not None and scope.matching.contracts else agent
 
 

@@ -13,7 +13,7 @@ from deadreckon.client.bridge import inside_tool
 from deadreckon.client.program.task import Task
 from deadreckon.errors import UsageError
 
-_current: ContextVar["Scope | None"] = ContextVar("scope", default=None)
+enclosing_scope: ContextVar["Scope | None"] = ContextVar("scope", default=None)
 _counts: WeakKeyDictionary[Task, Counter[str]] = WeakKeyDictionary()
 
 
@@ -54,20 +54,16 @@ class Scope:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        token = _current.set(self)
+        token = enclosing_scope.set(self)
         try:
             yield
         finally:
-            _current.reset(token)
-
-
-def enclosing_scope() -> Scope | None:
-    return _current.get()
+            enclosing_scope.reset(token)
 
 
 def current_scope() -> Scope | None:
     """None inside a ledgered tool too: its receipt stands for all that it does, and a later run skips it."""
-    scope = _current.get()
+    scope = enclosing_scope.get()
     return None if scope is None or inside_tool.get() is scope.task else scope
 
 

@@ -69,18 +69,17 @@ def on_the_ledger(scope: Scope, tool: agents.Tool) -> agents.Tool:
         return outer
     if tool._mcp_server_ref is not None:
         _raise_error_results(tool._mcp_server_ref())
-    contracts = dict(scope.matching.contracts)
-    if tool.timeout_seconds and isinstance(terms := contracts.get(tool.qualified_name, {}), Mapping):
-        contracts[tool.qualified_name] = {"timeout": tool.timeout_seconds, **terms}
+    name, schema, contracts = tool.qualified_name, tool.params_json_schema, dict(scope.matching.contracts)
+    if tool.timeout_seconds and isinstance(terms := contracts.get(name, {}), Mapping):
+        contracts[name] = {"timeout": tool.timeout_seconds, **terms}
 
     def ours(context: Any, validated: object = None) -> Tool[..., Any]:
         if isinstance(inner.on_invoke_tool, Ours):
             return inner.on_invoke_tool.tool
-        name, schema = tool.qualified_name, tool.params_json_schema
         return ledgered.tool_for(name, lambda given: _invoke(inner, context, given), contracts, schema, validated)
 
     async def invoke(context: ToolContext[Any], text: str) -> Any:
-        scope.matching.before_call(tool.qualified_name)
+        scope.matching.before_call(name)
         try:
             arguments, validated = _checked_arguments(inner, scope.as_sent.get(context.tool_call_id, text))
         except ModelBehaviorError as error:
@@ -89,9 +88,7 @@ def on_the_ledger(scope: Scope, tool: agents.Tool) -> agents.Tool:
         return outcome.value if outcome.confirmed else _instead_of_a_result(context, outcome.text)
 
     if not isinstance(inner.on_invoke_tool, Ours):
-        outer.params_json_schema = ledgered.schema_for(
-            ours(None), tool.params_json_schema, strict=tool.strict_json_schema
-        )
+        outer.params_json_schema = ledgered.schema_for(ours(None), schema, strict=tool.strict_json_schema)
     outer.on_invoke_tool = invoke
     return outer
 
@@ -165,7 +162,7 @@ def _raise_error_results(server: Any) -> None:
         server.call_tool = raising
 
 
-def match_tools(matching: Matching, tools: Iterable[agents.Tool]) -> None:
+def _match_tools(matching: Matching, tools: Iterable[agents.Tool]) -> None:
     for tool in tools:
         if not isinstance(tool, FunctionTool):
             matching.cannot_bind(tool.name, "does not run on the ledger. Offer it as a function tool")
@@ -180,17 +177,20 @@ def match_tools(matching: Matching, tools: Iterable[agents.Tool]) -> None:
 def match_graph(matching: Matching, root: Agent[Any]) -> None:
     """Through handoffs and agents as tools. A tool that is not enabled now counts too."""
     for agent in _iter_agent_graph(root):
-        match_tools(matching, agent.tools)
+        _match_tools(matching, agent.tools)
         for target in agent.handoffs:
             name = target.tool_name if isinstance(target, Handoff) else Handoff.default_tool_name(target)
             matching.cannot_bind(name, "is a handoff. Give contracts to the next agent's own tools")
 
 
-async def match_servers(matching: Matching, root: Agent[Any], context: Any) -> None:
-    """The MCP tools of the agents that may come later."""
-    for agent in _iter_agent_graph(root):
-        if matching.unmatched and agent is not root:
-            match_tools(matching, await agent.get_mcp_tools(context))
+async def match_agent(matching: Matching, root: Agent[Any], tools: Iterable[agents.Tool], context: Any) -> None:
+    """The tools of this turn, and if need be those of the agents that may come later, with their MCP servers'."""
+    _match_tools(matching, tools)
+    if matching.unmatched:  # a handoff may have chosen an agent that it did not declare
+        match_graph(matching, root)
+        for agent in _iter_agent_graph(root):
+            if matching.unmatched and agent is not root:
+                _match_tools(matching, await agent.get_mcp_tools(context))
 
 
 def refuse_unapproved(matching: Matching, tools: Iterable[agents.Tool]) -> None:

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
@@ -118,15 +119,11 @@ def _kept_defaults(
     tool: ToolsetTool[Any], ctx: RunContext[Any], sent: dict[str, Any], given: dict[str, Any]
 ) -> dict[str, Any]:
     """What the ledger gives beyond what the model sent, as the function takes it. The rest stays as hooks left it."""
-    if given == ledgered.split_repeat(sent)[0]:
+    if given == (own := ledgered.split_repeat(sent)[0]):
         return {}
+    validate = partial(tool.args_validator.validate_json, context=ctx.validation_context)
     try:
-        now, first = (
-            tool.args_validator.validate_json(
-                json.dumps(ledgered.split_repeat(each)[0]), context=ctx.validation_context
-            )
-            for each in (sent, given)
-        )
+        now, first = validate(json.dumps(own)), validate(json.dumps(ledgered.split_repeat(given)[0]))
     except ValidationError as error:
         raise Rejected(f"{UNFIT}: {error}") from error
     return {name: value for name, value in first.items() if name not in now or repr(now[name]) != repr(value)}
@@ -205,10 +202,8 @@ class LedgeredToolset(WrapperToolset[Any]):
         schema = schema | {"properties": ledgered.split_repeat(schema.get("properties", {}))[0]}
         # As the model sent them: validation may fill in defaults that differ from run to run.
         arguments = ctx._tool_call.args_as_dict() if ctx._tool_call else tool_args
-        validated = _by_parameter(schema, tool_args)
-        ours = self.handed_over.get(name) or ledgered.tool_for(
-            name, attempt, self.matching.contracts, schema, validated
-        )
+        validated, contracts = _by_parameter(schema, tool_args), self.matching.contracts
+        ours = self.handed_over.get(name) or ledgered.tool_for(name, attempt, contracts, schema, validated)
         with unit_bodies_run_here() as run_here:
             outcome = await ledgered.perform(task, call_name, ours, arguments)
         if outcome.failed:

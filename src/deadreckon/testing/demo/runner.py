@@ -24,15 +24,9 @@ _RUN = (
     *("run", "Build the app and file a release ticket", "--id", "demo", "--model", "script:script.json"),
     *("--workspace", "app", "--tools", "deadreckon.testing.demo.tools", "--json"),
 )
+_BUILD = "mkdir -p out; head -c 65536 /dev/urandom >out/app\n"
 _SCRIPT = [
-    {
-        "calls": [
-            {
-                "tool": "write_file",
-                "args": {"path": "build.sh", "content": "mkdir -p out; head -c 65536 /dev/urandom >out/app\n"},
-            }
-        ]
-    },
+    {"calls": [{"tool": "write_file", "args": {"path": "build.sh", "content": _BUILD}}]},
     {"calls": [{"tool": "shell", "args": {"command": "sh build.sh && git add . && git commit -qm 'Add a build'"}}]},
     {"calls": [{"tool": "create_ticket", "args": {"title": "Release the build"}}]},
     {"text": "The build is in out/app, and the release ticket is filed."},

@@ -5,10 +5,9 @@ from contextlib import suppress
 from functools import partial
 
 from deadreckon.projections.decide.settlement import RETRY_CAP_SECONDS, backoff
-from deadreckon.testing.lab import scripted_agent
 from deadreckon.testing.lab.judge import Ending, Score, judge
 from deadreckon.testing.lab.service import NEW_SCHEMA, LabService, Write
-from deadreckon.testing.lab.worlds import ATTEMPTS, RESTART_SECONDS, WAIT_SECONDS, Fault, World
+from deadreckon.testing.lab.worlds import ATTEMPTS, RESTART_SECONDS, WAIT_SECONDS, CallResult, Fault, World
 from deadreckon.tools.definition import Rejected, Uncertain
 
 LAYERS, ATTEMPTS_A_LAYER = 3, 5
@@ -79,10 +78,6 @@ def layered_retry(worker: BaselineWorker, request: Write) -> None:
     attempt()
 
 
-def never_retry(worker: BaselineWorker, request: Write) -> None:
-    worker.write(request)
-
-
 def _retry_refusals(worker: BaselineWorker, request: Write) -> None:
     worker.retry(partial(worker.write, request), request.key, ATTEMPTS, if_uncertain=False)
 
@@ -119,7 +114,7 @@ def always_ask(worker: BaselineWorker, request: Write) -> None:
 POLICIES: dict[str, Policy] = {
     "blind-retry": blind_retry,
     "layered-retry": layered_retry,
-    "never-retry": never_retry,
+    "never-retry": BaselineWorker.write,
     "check-then-retry": check_then_retry,
     "wait-then-retry": partial(check_then_retry, wait=WAIT_SECONDS),
     "always-ask": always_ask,
@@ -127,8 +122,8 @@ POLICIES: dict[str, Policy] = {
 
 
 def play(policy: Policy, world: World) -> Score:
-    worker, results = BaselineWorker(world), list[scripted_agent.CallResult]()
-    while (schema := scripted_agent.next_call(world, results)) is not None:
+    worker, results = BaselineWorker(world), list[CallResult]()
+    while (schema := world.next_call(results)) is not None:
         try:
             policy(worker, Write(f"{world.seed}-{len(results)}", world.rows, schema))
             results.append("done")

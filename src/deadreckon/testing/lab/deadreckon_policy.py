@@ -24,18 +24,10 @@ from deadreckon.services.agent.service import Agent
 from deadreckon.services.control.service import Control
 from deadreckon.services.executor.service import Executor
 from deadreckon.services.reconciler.service import Reconciler
-from deadreckon.testing.lab import scripted_agent
+from deadreckon.testing.lab import worlds
 from deadreckon.testing.lab.judge import Ending, Score, judge
 from deadreckon.testing.lab.service import NEW_SCHEMA, LabService, Write
-from deadreckon.testing.lab.worlds import (
-    ATTEMPTS,
-    KEY_SECONDS,
-    LATEST_COMMIT_SECONDS,
-    WAIT_SECONDS,
-    Fault,
-    ServiceKind,
-    World,
-)
+from deadreckon.testing.lab.worlds import Fault, ServiceKind, World
 from deadreckon.testing.simulator import clock
 from deadreckon.testing.simulator import world as sim
 from deadreckon.testing.simulator.runner import scratch_folder
@@ -45,9 +37,9 @@ SettleWithin = Callable[[ServiceKind], float | None]
 
 # A contract knows the service, and never which fault is coming.
 POLICIES: dict[str, SettleWithin] = {
-    "deadreckon": lambda service: LATEST_COMMIT_SECONDS + (service.lag or 0),
+    "deadreckon": lambda service: worlds.LATEST_COMMIT_SECONDS + (service.lag or 0),
     "deadreckon-no-bound": lambda _: None,
-    "deadreckon-untrue": lambda _: WAIT_SECONDS,
+    "deadreckon-untrue": lambda _: worlds.WAIT_SECONDS,
 }
 # With keys everywhere these have nothing to add to the first.
 KEYLESS_VARIANTS = frozenset(POLICIES) - {"deadreckon"}
@@ -65,7 +57,7 @@ _TIMEOUT_SECONDS = 900.0
 _MOMENT_SECONDS = 0.01
 
 
-def _understood(call: model.PastCall) -> scripted_agent.CallResult:
+def _understood(call: model.PastCall) -> worlds.CallResult:
     if NEW_SCHEMA in call.result:
         return "new schema"
     if "outcome unknown" in call.result:
@@ -87,7 +79,7 @@ class _SimulatedEpisode:
     async def answer(self, request: model.Request, on_text: model.OnText) -> model.Answer:
         replies = [message for message in await request.messages() if isinstance(message, model.PastReply)]
         results = [_understood(call) for reply in replies for call in reply.calls]
-        if (schema := scripted_agent.next_call(self._world, results)) is None:
+        if (schema := self._world.next_call(results)) is None:
             return model.Answer(results[-1])
         return model.Answer("", [model.ToolCall(f"c{len(results)}", "act", {"schema": schema})])
 
@@ -97,9 +89,9 @@ class _SimulatedEpisode:
 
         @tool(
             effect="external",
-            key_ttl=KEY_SECONDS if world.keys else None,
+            key_ttl=worlds.KEY_SECONDS if world.keys else None,
             settle_within=settle_within if can_read else None,
-            max_attempts=ATTEMPTS,
+            max_attempts=worlds.ATTEMPTS,
         )
         async def act(call: Call, schema: int) -> str:
             request = Write(call.key, world.rows, schema)

@@ -13,10 +13,7 @@ from deadreckon.testing.lab.worlds import World
 
 POLICIES: dict[str, Callable[[World], Score]] = {
     **{name: partial(baselines.play, policy) for name, policy in baselines.POLICIES.items()},
-    **{
-        name: partial(deadreckon_policy.play, settle_within)
-        for name, settle_within in deadreckon_policy.POLICIES.items()
-    },
+    **{name: partial(deadreckon_policy.play, bound) for name, bound in deadreckon_policy.POLICIES.items()},
 }
 CONTRACTS = {"own": "With each service's own contract", "keys": "With keys everywhere"}
 

@@ -6,6 +6,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Literal
 
 TIMEOUT_SECONDS = 30.0
 LATEST_COMMIT_SECONDS = 7200.0
@@ -14,6 +15,8 @@ RESTART_SECONDS = 10.0
 PERSON_SECONDS = 900.0
 WAIT_SECONDS = 300.0
 ATTEMPTS = 8
+
+CallResult = Literal["done", "failed", "unknown", "new schema"]
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,15 @@ class World:
     def downtime(self) -> float:
         """How long a crashed worker is away."""
         return KEY_SECONDS + 3600 if self.fault == Fault.EXPIRED_KEY else RESTART_SECONDS
+
+    def next_call(self, results: list[CallResult]) -> int | None:
+        """The scripted agent, which is the same above every policy. No language model takes part.
+
+        It gives the schema to make a new call with, or None when it stops and reports its last result.
+        """
+        if not results or (self.fault == Fault.AGENT_REPEATS and len(results) == 1):
+            return 1
+        return 2 if results[-1] == "new schema" else None
 
 
 def draw(seed: int, episodes: int, pairs: tuple[tuple[ServiceKind, Fault], ...] = PAIRS) -> Iterator[World]:

@@ -7,15 +7,8 @@ from functools import partial
 from deadreckon.errors import UsageError
 from deadreckon.testing.rehearsal import recovery_checks, service_checks
 from deadreckon.testing.rehearsal.evidence import CheckResult
-from deadreckon.testing.rehearsal.home import RehearsalHome
+from deadreckon.testing.rehearsal.home import CRASH_WINDOWS, RehearsalHome
 from deadreckon.testing.rehearsal.places import Place
-
-_KILLS = {
-    "before_claim": "before the claim",
-    "after_claim": "between the claim and the effect",
-    "after_effect": "between the effect and its record",
-    "after_result": "after the result is recorded",
-}
 
 
 @dataclass(frozen=True)
@@ -38,7 +31,7 @@ def _harmless_checks(place: Place) -> Iterator[Check]:
         expected = f"found within {place.lookup_bound:g} s"
         yield _alone(service_checks.lookup, place, CheckResult("lookup", place.name, does, expected))
     for window, recovery in expect.recoveries.items():
-        does = f"call {action.tool}, kill -9 the worker {_KILLS[window]}, and resume"
+        does = f"call {action.tool}, kill -9 the worker {CRASH_WINDOWS[window].when}, and resume"
         result = CheckResult("crash", place.name, does, recovery, window)
         yield _alone(partial(recovery_checks.crash, window=window), place, result)
 
@@ -48,9 +41,8 @@ def _revocations(places: list[Place]) -> Iterator[Check]:
         if bound := place.action.expect.revoked_within:
             most = len(service_checks.schedule(bound))
             does = f"call {place.action.tool}, stop --all, REVOKE ITS ACCESS, and call until refused ({most} at most)"
-            yield _alone(
-                service_checks.revoke, place, CheckResult("revoke", place.name, does, f"refused within {bound:g} s")
-            )
+            result = CheckResult("revoke", place.name, does, f"refused within {bound:g} s")
+            yield _alone(service_checks.revoke, place, result)
 
 
 def selected(places: list[Place], only: Sequence[str]) -> list[Check]:

@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from deadreckon.schemas import limits
 from deadreckon.testing.crash import BEFORE_RECEIPT, Crash
@@ -14,16 +14,24 @@ from deadreckon.testing.rehearsal.places import MarkedCall, Place
 from deadreckon.testing.rehearsal.plan import Window
 from deadreckon.testing.scratch_home import CliRun, ScratchHome
 
-_POINTS: dict[Window, tuple[str, ...]] = {
-    "before_claim": ("before:attempt_started",),
-    "after_claim": ("after:attempt_started",),
-    "after_effect": BEFORE_RECEIPT,
-    "after_result": ("after:operation_confirmed",),
+
+class CrashWindow(NamedTuple):
+    points: tuple[str, ...]
+    when: str
+    records: int
+    """How many the call has left by then."""
+
+
+CRASH_WINDOWS: dict[Window, CrashWindow] = {
+    "before_claim": CrashWindow(("before:attempt_started",), "before the claim", 0),
+    "after_claim": CrashWindow(("after:attempt_started",), "between the claim and the effect", 0),
+    "after_effect": CrashWindow(BEFORE_RECEIPT, "between the effect and its record", 1),
+    "after_result": CrashWindow(("after:operation_confirmed",), "after the result is recorded", 1),
 }
 
 
 def crash_in(window: Window, op: str, workspace: Path, *, kills: bool = True) -> Crash:
-    return Crash(_POINTS[window], op=op, time_file=str(workspace.with_suffix(f".{window}")), kills=kills)
+    return Crash(CRASH_WINDOWS[window].points, op=op, time_file=str(workspace.with_suffix(f".{window}")), kills=kills)
 
 
 class RehearsalHome(ScratchHome):

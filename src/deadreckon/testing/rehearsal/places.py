@@ -169,9 +169,8 @@ def bind(plan: Plan, path: Path) -> list[Place]:
     for name, action in plan.actions.items():
         try:
             if action.tool not in tools and action.tool not in BUILT_IN:
-                raise UsageError(
-                    f"there is no tool {action.tool!r}. There are: {', '.join([*tools, *sorted(BUILT_IN)])}."
-                )
+                known = ", ".join([*tools, *sorted(BUILT_IN)])
+                raise UsageError(f"there is no tool {action.tool!r}. There are: {known}.")
             inspector = None if action.inspect.function is None else load_function(action.inspect.function)
             places.append(Place(name, action, tools.get(action.tool), inspector))
             places[-1].check()

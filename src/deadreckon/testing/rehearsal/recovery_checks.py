@@ -4,11 +4,9 @@ import json
 
 from deadreckon.schemas import events as ev
 from deadreckon.testing.rehearsal.evidence import CheckResult
-from deadreckon.testing.rehearsal.home import RehearsalHome, crash_in, describe_task
+from deadreckon.testing.rehearsal.home import CRASH_WINDOWS, RehearsalHome, crash_in, describe_task
 from deadreckon.testing.rehearsal.places import Inconclusive, Place
 from deadreckon.testing.rehearsal.plan import Window
-
-_RECORDS_AT_KILL: dict[Window, int] = {"before_claim": 0, "after_claim": 0, "after_effect": 1, "after_result": 1}
 
 
 def reset(home: RehearsalHome, cases: list[tuple[Place, CheckResult]]) -> None:
@@ -42,19 +40,13 @@ def crash(home: RehearsalHome, place: Place, result: CheckResult, window: Window
     task = home.drive(workspace.name, "resume", workspace.name).answer()
     (records,) = home.count(result, "after the recovery", call)
     op = task["operations"][0]
-    if at_kill != _RECORDS_AT_KILL[window]:
-        observed = f"{at_kill} records at the kill, where this window has {_RECORDS_AT_KILL[window]}"
+    if at_kill != (due := CRASH_WINDOWS[window].records):
+        observed = f"{at_kill} records at the kill, where this window has {due}"
     elif (task["status"], op["state"], records) == ("completed", "confirmed", 1):
         observed = "once"
     elif op["state"] == "unknown" and records == at_kill and task["inbox"]:
         observed = "asks"
     else:
         observed = f"{records} records; {describe_task(task)}"
-    result.conclude(
-        observed == place.action.expect.recoveries[window],
-        observed,
-        records_at_kill=at_kill,
-        records=records,
-        attempts=op["attempts"],
-        state=op["state"],
-    )
+    measured = {"records_at_kill": at_kill, "records": records, "attempts": op["attempts"], "state": op["state"]}
+    result.conclude(observed == place.action.expect.recoveries[window], observed, **measured)

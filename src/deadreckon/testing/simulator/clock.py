@@ -43,7 +43,7 @@ class Switch:
         loop = asyncio.get_running_loop()
         assert isinstance(loop, _VirtualLoop)
         parked, self.parked = self.parked or [], None
-        loop.resume(parked)
+        loop._ready.extend(parked)
 
     @contextmanager
     def off(self) -> Iterator[None]:
@@ -83,9 +83,6 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
         """Before each round. A cancellation wakes tasks in the order of their addresses, which no seed decides."""
         if len(self._ready) > 1:
             self._ready = deque(sorted(self._ready, key=lambda handle: handle._context.get(_task_number, 0)))  # type: ignore[attr-defined]
-
-    def resume(self, handles: list[asyncio.Handle]) -> None:
-        self._ready.extend(handles)
 
 
 def run(main: Callable[..., Awaitable[T]], *arguments: Any) -> T:

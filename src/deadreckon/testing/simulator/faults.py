@@ -107,6 +107,5 @@ class FaultyConnection(Connection):
 
     async def read(self, task: str | None, after: int, limit: int = 4096) -> list[Stored]:
         page = await super().read(task, after, limit)
-        return (
-            page[: self._network.chance.randrange(len(page))] if page and self._network.strikes("stale_read") else page
-        )
+        is_stale = page and self._network.strikes("stale_read")
+        return page[: self._network.chance.randrange(len(page))] if is_stale else page

@@ -1,5 +1,6 @@
 """The oracle's checks of files: the journal that tools and steps write, and what a person has added."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
@@ -9,15 +10,17 @@ from deadreckon.projections.decide import retention
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Snapshot
+from deadreckon.services.executor.footprint import SLACK_NS
 from deadreckon.snapshots import archive, tree
+from deadreckon.snapshots.cache import TICK_NS
 from deadreckon.storage.repository import Repository
-from deadreckon.testing.simulator import outside, user_files
+from deadreckon.testing.simulator import outside
 
 
 class FileOracle:
     def __init__(self, repository: Callable[[str], Repository], breach: Callable[[str, str], None]) -> None:
         self._repository, self._breach = repository, breach
-        self.added: dict[str, list[Path]] = defaultdict(list)
+        self._added: dict[str, list[Path]] = defaultdict(list)
         """By the person, and not taken out on their word."""
         self._journals: dict[str, dict[int, str]] = defaultdict(lambda: {0: ""})
         """What each task's journal must hold, from each position on."""
@@ -25,6 +28,21 @@ class FileOracle:
         """What else a recovery may find in it and keep: on a person's word, or from a part of the log that is lost."""
         self._asked_to_replace: set[str] = set()
         self._saved: dict[str, list[Snapshot]] = defaultdict(list)
+
+    def add(self, task: str, path: Path, root: Path) -> None:
+        """A person adds a file, which holds its own name. `root` has the homes.
+
+        File times are real. So each file is written clearly before or after whatever a recovery compares it with,
+        and the seed alone decides what that recovery does.
+        """
+        beats = [each.stat().st_mtime_ns for each in root.rglob("*.footprint")]
+        time.sleep(max(0, max(beats, default=0) + SLACK_NS + TICK_NS - time.time_ns()) / 1e9)
+        path.write_text(path.name)
+        written_ns, probe = path.stat().st_ctime_ns, root / "file clock"
+        probe.touch()
+        while probe.stat().st_ctime_ns <= written_ns:
+            probe.touch()
+        self._added[task].append(path)
 
     def _journal_at(self, task: Task, n: int) -> str:
         return next(text for at, text in reversed(self._journals[task.id].items()) if at <= n)
@@ -67,13 +85,12 @@ class FileOracle:
             expected = held
         self._journals[task.id][task.chain.n] = expected
         if held != expected:
-            self._breach(
-                "ONE-COMMIT", f"{task.id}: at event {task.chain.n} the files hold {held!r}, and the log {expected!r}"
-            )
+            text = f"{task.id}: at event {task.chain.n} the files hold {held!r}, and the log {expected!r}"
+            self._breach("ONE-COMMIT", text)
 
     def _check_added(self, task: Task) -> None:
-        for path in [path for path in self.added[task.id] if not user_files.is_there(path)]:
-            self.added[task.id].remove(path)
+        for path in [path for path in self._added[task.id] if not path.is_file() or path.read_text() != path.name]:
+            self._added[task.id].remove(path)
             if task.id not in self._asked_to_replace:
                 self._breach("NOTHING-DESTROYED", f"{task.id}: a person's {path.name} is gone from the folder, unasked")
             elif not any(self._read(task, each, path.name) == path.name for each in self._saved[task.id]):

@@ -86,6 +86,8 @@ class Network:
 class Connection:
     """One process's bus and stream."""
 
+    shows_all = True
+
     def __init__(self, network: Network) -> None:
         self._network = network
         self.up = True
@@ -100,10 +102,6 @@ class Connection:
     @property
     def reconnections(self) -> int:
         return self._network.restarts
-
-    @property
-    def shows_all(self) -> bool:
-        return True
 
     def _check(self) -> None:
         if not self.up:

@@ -1,5 +1,6 @@
 """Holds a simulated run to the promises, after each stored event, each call of a tool and each effect."""
 
+import random
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
@@ -28,8 +29,8 @@ def holder_of(task: Task) -> str | None:
 
 
 class Oracle:
-    def __init__(self, repository: Callable[[str], Repository]) -> None:
-        self.service: outside.OutsideService
+    def __init__(self, repository: Callable[[str], Repository], chance: random.Random) -> None:
+        self.service = outside.OutsideService(chance, self.on_call, self.on_effect)
         self.tasks: dict[str, Task] = {}
         self.breaches: list[str] = []
         self.stored: list[tuple[float, Task, Event]] = []

@@ -37,9 +37,8 @@ class ScriptedProgram:
         actions = [text for text, kind in self._lines if kind not in (_STEP, "append", "read")]
         self._branches_at = chance.choice(actions) if actions and chance.random() < 0.6 else None
         offers = [Offer(getattr(outside, kind)) for kind in sorted({kind for _, kind in self._lines} - {_STEP})]
-        self._entry = RunOptions(
-            task, str(folder) if folder else None, "go", offers, wait_for_person=chance.choice((0, 3))
-        )
+        workspace = str(folder) if folder else None
+        self._entry = RunOptions(task, workspace, "go", offers, wait_for_person=chance.choice((0, 3)))
 
     def choose_branch(self, done: list[str]) -> None:
         """From now on it takes one branch: the one that has taken effect, if any has."""

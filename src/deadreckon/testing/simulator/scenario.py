@@ -33,7 +33,7 @@ from deadreckon.services.executor.service import Executor
 from deadreckon.services.reconciler.service import Reconciler
 from deadreckon.services.snapshotter.service import Snapshotter
 from deadreckon.storage.repository import Repository
-from deadreckon.testing.simulator import clock, outside, user_files
+from deadreckon.testing.simulator import clock, outside
 from deadreckon.testing.simulator.faults import FaultOdds, FaultyConnection, FaultyNetwork
 from deadreckon.testing.simulator.oracle import Oracle, holder_of
 from deadreckon.testing.simulator.program import ScriptedProgram
@@ -96,10 +96,8 @@ class _Scenario:
         self._chance, self._model = network.chance, _ScriptedModel(network.chance)
         self._keys = Keys(Home(root / "hub"))
         self._repositories: dict[str, Repository] = {}
-        self.oracle = Oracle(self._repository)
-        self.service = self.oracle.service = outside.OutsideService(
-            self._chance, self.oracle.on_call, self.oracle.on_effect
-        )
+        self.oracle = Oracle(self._repository, self._chance)
+        self.service = self.oracle.service
         network.on_store = self.oracle.on_store
         self._processes: dict[str, Process] = {}
         self._harmed: set[str] = set()
@@ -188,8 +186,7 @@ class _Scenario:
     def _add_file(self, task: str) -> None:
         self._note("file_added", task)
         path = self._folders[task] / f"note {self._result.counts['file_added']}"
-        user_files.add(path, self._root)
-        self.oracle.files.added[task].append(path)
+        self.oracle.files.add(task, path, self._root)
 
     async def _command(self, kind: type[cmd.Command], task: str, **fields: Any) -> None:
         with suppress(DeadreckonError):
@@ -203,9 +200,12 @@ class _Scenario:
         chance, network = self._chance, self._network
         network.odds = FaultOdds(*(chance.choice((0, 0, 0.02, 0.15)) for _ in range(6)))
         self.service.odds_of_fault = chance.choice((0, 0.3, 0.6))
-        faults: list[_Fault] = [self._crash, self._crash, self._crash_at_an_append] * 2
-        faults += [self._pause, self._pause, self._partition, self._partition, self._store_outage, self._intervene]
-        faults += [partial(self._pause, _LEASE_SECONDS)] * 3 * bool(self._programs)
+        harms = self._replace, self._crash_at_an_append, self._pause, self._partition
+        crash, crash_at_an_append, pause, partition = (partial(self._harm_one_process, harm) for harm in harms)
+        faults: list[_Fault] = [crash, crash, crash_at_an_append] * 2
+        faults += [pause, pause, partition, partition, self._store_outage, self._intervene]
+        long_pause = partial(self._harm_one_process, partial(self._pause, at_least=_LEASE_SECONDS))
+        faults += [long_pause] * 3 * bool(self._programs)
         extras: list[_Fault] = [self._cut] * self._cuts
         extras += [self._step_a_clock] * chance.randint(0, 2) * self._steps_clocks
         extras += [self._long_outage] * self._outlasts_keys + [self._add_a_file] * chance.randint(1, 3) * self._in_place
@@ -267,7 +267,7 @@ class _Scenario:
             lambda t: t.program.steps_under_way or any(op.tool == "append" for op in t.ledger.in_flight)
         )
         await self._add_a_file()
-        await self._crash()
+        await self._harm_one_process(self._replace)
 
     async def _step_a_clock_in_doubt(self) -> None:
         await self._wait_for(lambda task: any(op.state == "unknown" for op in task.ledger.open.values()))
@@ -320,47 +320,34 @@ class _Scenario:
         await anyio.sleep(_NOTICED_SECONDS)
         self._harmed -= names
 
-    async def _crash(self) -> None:
-        await self._harm_one_process(self._replace)
-
-    async def _crash_at_an_append(self) -> None:
+    async def _crash_at_an_append(self, name: str, process: Process) -> None:
         """The windows around an append are too narrow for a crash at a random time to find."""
+        points, struck = iter(range(self._chance.randrange(6), -1, -1)), anyio.Event()
 
-        async def harm(name: str, process: Process) -> None:
-            points, struck = iter(range(self._chance.randrange(6), -1, -1)), anyio.Event()
+        def strike(*_: object) -> None:
+            if next(points, None) == 0:
+                process.kill()
+                struck.set()
 
-            def strike(*_: object) -> None:
-                if next(points, None) == 0:
-                    process.kill()
-                    struck.set()
+        process.connection.on_append.append(strike)
+        with anyio.move_on_after(1.5):
+            await struck.wait()
+        await self._replace(name, process)
 
-            process.connection.on_append.append(strike)
-            with anyio.move_on_after(1.5):
-                await struck.wait()
-            await self._replace(name, process)
-
-        await self._harm_one_process(harm)
-
-    async def _pause(self, at_least: float = 0.0) -> None:
-        async def harm(name: str, process: Process) -> None:
-            self._note("pause", name)
-            with process.paused():
-                await anyio.sleep(at_least)
-                await self._outage()
-            self._note("wake", name)
-
-        await self._harm_one_process(harm)
-
-    async def _partition(self) -> None:
-        async def harm(name: str, process: Process) -> None:
-            flag, cut = self._chance.choice((("up", False), ("deaf", True)))
-            self._note("partition", f"{name}{', unnoticed' if cut else ''}")
-            setattr(process.connection, flag, cut)
+    async def _pause(self, name: str, process: Process, at_least: float = 0.0) -> None:
+        self._note("pause", name)
+        with process.paused():
+            await anyio.sleep(at_least)
             await self._outage()
-            setattr(process.connection, flag, not cut)
-            self._note("rejoin", name)
+        self._note("wake", name)
 
-        await self._harm_one_process(harm)
+    async def _partition(self, name: str, process: Process) -> None:
+        flag, cut = self._chance.choice((("up", False), ("deaf", True)))
+        self._note("partition", f"{name}{', unnoticed' if cut else ''}")
+        setattr(process.connection, flag, cut)
+        await self._outage()
+        setattr(process.connection, flag, not cut)
+        self._note("rejoin", name)
 
     async def _store_outage(self) -> None:
         self._note("store_outage")
@@ -441,11 +428,9 @@ class _Scenario:
         while not all(map(self._is_over, tasks)) and not self.oracle.breaches:
             await anyio.sleep(0.5)
             await self._answer(truly=anyio.current_time() - began > 1)
+            is_late = anyio.current_time() - began > _RECOVERY_SECONDS + self._stepped
             for task in tasks.values():
-                is_late = anyio.current_time() - began > _RECOVERY_SECONDS + self._stepped and not self._is_over(
-                    task.id
-                )
-                if is_late or self._has_failed(task):
+                if (is_late and not self._is_over(task.id)) or self._has_failed(task):
                     standing = status.standing(task, self._client.context.machine.now())
                     self.oracle.breach("NEVER-STUCK", f"{task.id} is {standing.status}: {standing.reason}")
 

@@ -23,9 +23,8 @@ class MemoryStore:
         return self.objects[name][start:][:length] if name in self.objects else None
 
     def listing(self, prefix: str) -> dict[str, Listed]:
-        return {
-            name: Listed(len(data), 0) for name, data in self.objects.items() if name.rpartition("/")[0] + "/" == prefix
-        }
+        names = (name for name in self.objects if name.rpartition("/")[0] + "/" == prefix)
+        return {name: Listed(len(self.objects[name]), 0) for name in names}
 
     def delete(self, name: str) -> None:
         self.objects.pop(name, None)
