@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from deadreckon.client.connection import BlockingClient, Client, connect
-    from deadreckon.client.events import Event
-    from deadreckon.client.handle import BlockingTaskHandle, TaskHandle
+    from deadreckon.client.handle import BlockingTaskHandle, Event, TaskHandle
     from deadreckon.client.program.task import BlockingTask, Task
     from deadreckon.errors import (
         ApprovalNeeded,
@@ -48,7 +47,7 @@ __all__ = [
     "tool",
 ]
 # Cheapest first, so that a file of tools imports little.
-_MODULES = ("errors", "tools.definition", "tools.dynamic", "client.connection", "client.events")
+_MODULES = ("errors", "tools.definition", "tools.dynamic", "client.connection", "client.handle")
 
 
 def __getattr__(name: str) -> object:

@@ -281,12 +281,13 @@ async def test_a_folder_that_goes_is_an_error_and_no_failure_of_the_task(client,
 
 
 async def test_an_entry_that_is_cancelled_at_the_last_moment_gives_the_lease_back(client, task_id, monkeypatch):
-    async def cancel(_):
-        entry.get_loop().call_soon_threadsafe(entry.cancel)
+    async def then_cancel(entered):
+        await asyncio.wrap_future(entered)
+        entry.cancel()
         await asyncio.Event().wait()
 
     with monkeypatch.context() as patch:
-        patch.setattr("deadreckon.client.program.task.folder_of", cancel)
+        patch.setattr("deadreckon.client.program.task.awaited", then_cancel)
         entry = asyncio.create_task(client.task(task_id).__aenter__())
         await asyncio.wait([entry])
     assert entry.cancelled()

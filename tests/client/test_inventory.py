@@ -5,7 +5,7 @@ import os
 import pytest
 
 from deadreckon import tool, toolbox
-from deadreckon.cli import documents, inventory_views, options
+from deadreckon.cli import documents, options, report_views
 from deadreckon.client import inventories
 from deadreckon.errors import ToolError, UsageError
 
@@ -39,7 +39,7 @@ def here(tmp_path, monkeypatch):
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_text("file-value")
     monkeypatch.setattr(os, "environ", {"HOME": str(home), "PATH": "/usr/bin", "AWS_EC2_METADATA_DISABLED": "true"})
-    monkeypatch.setattr(inventories.configuration.load, "__defaults__", (os.environ,))
+    monkeypatch.setattr("deadreckon.config.settings.load.__defaults__", (os.environ,))
     monkeypatch.chdir(tmp_path)
 
     def connections(settings="", environment=(), **flags):
@@ -98,9 +98,7 @@ def test_the_logs_address_is_shown_whole_and_with_no_login(here, url):
 def test_the_table_that_it_suggests_can_be_pasted(here, tmp_path):
     flags = {"sandbox_shared": (str(tmp_path / 'a "b" \\c'),)}
     here(**flags)
-    text = documents.render(
-        inventory_views.of_inventory(inventories.of_settings(options.settings(FLAGS | flags))), "text"
-    )
+    text = documents.render(report_views.of_inventory(inventories.of_settings(options.settings(FLAGS | flags))), "text")
     table = text[text.index("[connections.") :].splitlines()[0]
     assert here(f'{table}\nrevoked_by = "ops"', **flags)[flags["sandbox_shared"][0]].revoked_by == "ops"
 

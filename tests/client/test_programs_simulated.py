@@ -15,6 +15,7 @@ from deadreckon.concurrency.groups import background_tasks
 from deadreckon.errors import NeedsDecision, PathLeft, Unavailable
 from deadreckon.runtime import survey
 from deadreckon.schemas import events as ev
+from deadreckon.services.executor.footprint import step_footprint
 from deadreckon.services.executor.program import Offer
 from support.bench import simulated
 from support.remote import Remote
@@ -73,7 +74,7 @@ async def test_a_block_that_ends_within_a_step_does_not_commit_what_the_step_wro
     (journal := bench.workspace / "journal").write_text("old")
     async with a_run(bench, folder=bench.workspace) as run:
         await run.steps.begin("write")
-        with run.steps.journalling("write"), open(journal, "a") as file:
+        with step_footprint(run.lease, "write"), open(journal, "a") as file:
             file.write(" and half")
         await run.end(Unavailable("the step could not be recorded"), "")
     async with a_run(bench, folder=bench.workspace):
@@ -86,7 +87,7 @@ async def test_a_lease_that_has_lapsed_is_taken_back_to_store_a_value(bench):
         async with bench.user.context.log.open("t") as task:
             await task.append("reconciler", lambda state: ev.LeaseExpired(state.leases.epoch, "it was silent"))
         with anyio.fail_after(60):
-            assert (await run._lease.pack("x" * 100_000)).blob is not None
+            assert (await run.lease.pack("x" * 100_000)).blob is not None
 
 
 @simulated

@@ -23,7 +23,7 @@ from msgspec import inspect as types
 from deadreckon import errors
 from deadreckon.cli import foreground
 from deadreckon.cli.main import cli
-from deadreckon.client.events import Event
+from deadreckon.client.handle import Event
 from deadreckon.config import settings
 from deadreckon.projections.audit.verification import Verdict
 from deadreckon.projections.views.inventory import Inventory

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 from click.testing import CliRunner
 
-from deadreckon.cli.lab_commands import lab
+from deadreckon.cli.testing_commands import lab
 from deadreckon.errors import UsageError
 from deadreckon.testing.lab import baselines, experiment, load, worlds
 from deadreckon.testing.lab.judge import Ending, judge

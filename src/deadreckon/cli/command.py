@@ -69,9 +69,8 @@ class _Command(click.Command):
         if inspect.iscoroutinefunction(self.callback):
             self.callback = _connected(self.callback)
         if not self.hidden and all(each.name != "as_json" for each in self.params):
-            self.params.append(
-                click.Option(["--json", "as_json"], is_flag=True, help="Print one JSON value on stdout.")
-            )
+            as_json = click.Option(["--json", "as_json"], is_flag=True, help="Print one JSON value on stdout.")
+            self.params.append(as_json)
 
 
 class _Group(click.Group):
@@ -83,11 +82,10 @@ class _Root(_Group):
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, names in _SECTIONS.items():
+            # The whole first sentence, which click would cut.
+            rows = [(f"{name:<11}", self.commands[name].get_short_help_str(200)) for name in names.split()]
             with formatter.section(title):
-                # The whole first sentence, which click would cut.
-                formatter.write_dl(
-                    [(f"{name:<11}", self.commands[name].get_short_help_str(200)) for name in names.split()]
-                )
+                formatter.write_dl(rows)
 
 
 @click.group(cls=_Root, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

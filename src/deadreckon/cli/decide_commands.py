@@ -16,9 +16,10 @@ _evidence = click.option("--note", required=True, metavar="TEXT", help="What you
 
 def _send(name: str, task_id: str, actor: str | None, then_resume: bool, as_json: bool, **fields: Any) -> int:
     from deadreckon.cli import views
+    from deadreckon.schemas.commands import COMMANDS
 
     async def record(control: Control) -> None:
-        reply = await client.decisions.decide(control, name, task_id, **fields)
+        reply = await control.command(COMMANDS[name], task_id, **fields)
         effect = "is recorded" if reply.changed else "changes nothing"
         line = f"{task_id}: {name.replace('_', ' ')} {effect}; the task is {reply.status}"
         if then_resume:
@@ -80,8 +81,7 @@ def resolve(receipt: str | None, **fields: Any) -> int:
 @options.task_id
 @options.op_id
 @click.option("--expires-in", type=float, metavar="SECONDS", help="Sooner than the policy's approval_ttl.")
-@options.why
-@options.of_a_decision
+@options.of_a_noted_decision
 def approve(**fields: Any) -> int:
     """Allow an operation, with exactly the arguments that `inbox` shows.
 
@@ -94,8 +94,7 @@ def approve(**fields: Any) -> int:
 @cli.command()
 @options.task_id
 @options.op_id
-@options.why
-@options.of_a_decision
+@options.of_a_noted_decision
 def deny(**fields: Any) -> int:
     """Refuse an operation that has not run. The model is told, with your note.
 
@@ -109,8 +108,7 @@ def deny(**fields: Any) -> int:
 @options.task_id
 @options.op_id
 @click.option("--by-hand", is_flag=True, help="Run nothing: record that you reversed it yourself. Needs --note.")
-@options.why
-@options.of_a_decision
+@options.of_a_noted_decision
 def undo(by_hand: bool, **fields: Any) -> int:
     """Run the undo of a confirmed operation, as a new operation in the ledger.
 
@@ -151,8 +149,7 @@ def release(**fields: Any) -> int:
 
 @cli.command()
 @options.task_id
-@options.why
-@options.of_a_decision
+@options.of_a_noted_decision
 def accept(**fields: Any) -> int:
     """Accept the change that a task's inbox shows: a looser policy or contract, or a program's new path.
 
@@ -165,8 +162,7 @@ def accept(**fields: Any) -> int:
 @cli.command()
 @options.task_id
 @click.argument("tool")
-@options.why
-@options.of_a_decision
+@options.of_a_noted_decision
 def revoke(**fields: Any) -> int:
     """Run a tool's revoke, which withdraws its access at the service, as an operation in the ledger.
 
@@ -200,9 +196,8 @@ async def stop(control: Control, task_id: str, job: str | None, everything: bool
         now_is = "is still under way, and cannot be called back" if op.state == "attempted" else f"is now {op.state}"
         lines.append(f"was in flight: {op.id} {op.tool}, which {now_is}")
     lines += [f"ended: {job.id} ({job.command})" for job in stopping.ended]
-    lines += [f"still running: {job.id} ({job.command})" for job in stopping.still_running] or [
-        "still running: no jobs"
-    ]
+    running = [f"{job.id} ({job.command})" for job in stopping.still_running]
+    lines += [f"still running: {each}" for each in running or ["no jobs"]]
     if stopping.access.withdrawn:
         lines.append(f"access withdrawn: {stopping.access.text}")
         lines += [f"to withdraw a tool's access at its service: {command}" for command in stopping.access.revoke]
@@ -216,8 +211,7 @@ async def stop(control: Control, task_id: str, job: str | None, everything: bool
 @options.task_id
 @click.option("--at", type=options.position, metavar="N", help="The snapshot as of event N.  [default: the last]")
 @click.option("--remove", is_flag=True, help="Unpin it.")
-@options.why
-@options.of_a_decision
+@options.of_a_noted_decision
 def pin(remove: bool, **fields: Any) -> int:
     """Keep a snapshot, whatever the retention rules say.
 

@@ -38,10 +38,6 @@ class Document(NamedTuple):
     sections: Sequence[Section]
 
 
-def caveats(texts: Sequence[str]) -> list[Section]:
-    return [Section("What this does not cover", [Bullet(text) for text in texts])] if texts else []
-
-
 def _evidence(events: Sequence[int], most: int = 12) -> str:
     more = f" and {len(events) - most} more" if len(events) > most else ""
     return f" (event{'s' if events[1:] else ''} {', '.join(map(str, events[:most]))}{more})" if events else ""

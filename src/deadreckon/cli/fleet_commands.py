@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 
 import click
 
+from deadreckon import client
 from deadreckon.cli import options
-from deadreckon.cli.command import cli, with_client
-from deadreckon.cli.terminal import inform, print_result, table
+from deadreckon.cli.command import Control, cli, with_client
+from deadreckon.cli.terminal import print_result, table
 from deadreckon.schemas.wording import counted
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ def status(as_json: bool) -> None:
     """
     from deadreckon.runtime import discovery
 
-    services = with_client(lambda client: discovery.census(client.context.bus))
+    services = with_client(lambda control: discovery.census(control.context.bus))
     columns = ("service", "id", "version", "health", "pool", "load", "sandbox", "tools")
     rows = [[service.get(column) for column in columns] for service in services]
     print_result(services, table([column.upper() for column in columns], rows), as_json)
@@ -90,9 +91,7 @@ def create_token(actor: str, roles: tuple[str, ...], expires_in: float | None, a
     Example:
       deadreckon token create ada --role submit --role approve > ada.token
     """
-    from deadreckon.fleet import tokens_and_erasure
-
-    made, secret = with_client(tokens_and_erasure.create_token, actor, roles, expires_in)
+    made, secret = with_client(client.administration.create_token, actor, roles, expires_in)
     print_result({"id": made.id, "actor": actor, "roles": roles, "token": secret}, secret, as_json)
 
 
@@ -103,9 +102,7 @@ def list_tokens(as_json: bool) -> None:
     Example:
       deadreckon token list
     """
-    from deadreckon.fleet import tokens_and_erasure
-
-    _print_tokens(with_client(tokens_and_erasure.list_tokens), as_json)
+    _print_tokens(with_client(client.administration.list_tokens), as_json)
 
 
 @token.command("revoke")
@@ -116,9 +113,7 @@ def revoke_token(which: str, as_json: bool) -> None:
     Example:
       deadreckon token revoke ada
     """
-    from deadreckon.fleet import tokens_and_erasure
-
-    _print_tokens(with_client(tokens_and_erasure.revoke_tokens, which), as_json)
+    _print_tokens(with_client(client.administration.revoke_tokens, which), as_json)
 
 
 @cli.group()
@@ -172,14 +167,12 @@ def restore_backup(file: str, as_json: bool) -> None:
 @click.option("--note", default="no reason given", metavar="TEXT", help="Why. It stays, in the tombstone.")
 @click.option("--despite-unknowns", is_flag=True, help="Even if an outside action is still unknown.")
 @options.actor
-def erase(task_id: str, note: str, despite_unknowns: bool, actor: str | None, as_json: bool) -> None:
+async def erase(control: Control, task_id: str, note: str, despite_unknowns: bool, as_json: bool) -> None:
     """Remove a task's events, snapshots, key and rows for good, and leave a tombstone.
 
     Example:
       deadreckon erase fix-1 --note "a tool printed a customer's password"
     """
-    from deadreckon.fleet import tokens_and_erasure
-
-    erased = with_client(tokens_and_erasure.erase, task_id, note, despite_unknowns, inform, actor=actor)
+    erased = await client.administration.erase(control, task_id, note, despite_unknowns)
     what = f"{counted(erased.events, 'event')} and {erased.objects} stored objects"
     print_result(erased, f"{task_id}: erased {what}; a tombstone remains", as_json)

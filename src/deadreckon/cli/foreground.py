@@ -16,7 +16,6 @@ from deadreckon.client import runs, setups, workers
 from deadreckon.client.control import ControlClient, connected, outage_for
 from deadreckon.client.history import OutsideAction
 from deadreckon.concurrency import loops
-from deadreckon.concurrency.signals import until_signalled
 from deadreckon.config import task_setup
 from deadreckon.config.settings import Settings
 from deadreckon.host import log_output
@@ -47,9 +46,8 @@ def run(prompt: str, task_id: str | None, new: bool, as_json: bool, detach: bool
 def resume(task_id: str, as_json: bool, detach: bool = False, files: Any = None, **flags: Any) -> int:
     # Flags alone: a deadreckon.toml where the user happens to stand must not reshape the task.
     settings, chosen = _parsed(**flags)
-    return _execute(
-        settings, partial(runs.resume, task_id=task_id, changes=chosen, files=files), task_id, as_json, detach
-    )
+    begin = partial(runs.resume, task_id=task_id, changes=chosen, files=files)
+    return _execute(settings, begin, task_id, as_json, detach)
 
 
 def supervise(task_id: str) -> int:
@@ -95,7 +93,7 @@ def _execute(
             terminal.print_json({"id": task_id, "status": "waiting", "answer": None, "interrupted": True})
         return NOT_FINISHED
 
-    return loops.run(until_signalled, work, interrupted, let_calls_finish)
+    return loops.run(loops.until_signalled, work, interrupted, let_calls_finish)
 
 
 async def _detach(client: ControlClient, task: Task, as_json: bool) -> int:

@@ -13,13 +13,12 @@ from deadreckon.cli.terminal import inform, print_text, reserve_stdout
 if TYPE_CHECKING:
     from deadreckon.client.history import OutsideAction
 
+_Went = tuple[str, "list[OutsideAction]"]
+"""A headline, and what stands outside since."""
+
 
 def _go_back(
-    step: Callable[[Control], Awaitable[tuple[str, "list[OutsideAction]"]]],
-    task_id: str,
-    actor: str | None,
-    then_resume: bool,
-    as_json: bool,
+    step: Callable[[Control], Awaitable[_Went]], task_id: str, actor: str | None, then_resume: bool, as_json: bool
 ) -> int:
     from deadreckon.cli import foreground
 
@@ -42,8 +41,7 @@ def _go_back(
 @click.option(
     "--to", "at", required=True, type=options.position, metavar="N", help="The position, as `events` shows it."
 )
-@options.why
-@options.of_a_decision
+@options.of_a_noted_decision
 def rewind(task_id: str, at: int, note: str, **how: Any) -> int:
     """Take a task's memory and files back to an earlier event. What it did outside stands.
 
@@ -53,7 +51,7 @@ def rewind(task_id: str, at: int, note: str, **how: Any) -> int:
       deadreckon rewind fix-1 --to 12
     """
 
-    async def step(control: Control) -> tuple[str, "list[OutsideAction]"]:
+    async def step(control: Control) -> _Went:
         return f"rewound to event {at}", await client.history.rewind(control, task_id, at, note)
 
     return _go_back(step, task_id, **how)
@@ -67,8 +65,7 @@ def rewind(task_id: str, at: int, note: str, **how: Any) -> int:
 @click.option("--id", "new_id", required=True, metavar="NEW", help="The fork's id.")
 @click.option("--workspace", metavar="DIR", help="Put its files in this new or empty folder, and work there.")
 @click.option("--model", metavar="MODEL", help="Give it this model, of any provider.  [default: the parent's]")
-@options.why
-@options.of_a_decision
+@options.of_a_noted_decision
 def fork(
     task_id: str, at: int | None, new_id: str, workspace: str | None, model: str | None, note: str, **how: Any
 ) -> int:
@@ -80,7 +77,7 @@ def fork(
       deadreckon fork fix-1 --at 12 --id fix-2
     """
 
-    async def step(control: Control) -> tuple[str, "list[OutsideAction]"]:
+    async def step(control: Control) -> _Went:
         position, standing = await client.history.fork(control, task_id, new_id, at, workspace, model, note)
         return f"forked from {task_id} at event {position}", standing
 

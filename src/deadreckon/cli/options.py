@@ -27,6 +27,7 @@ def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
 
 
 of_a_decision = together(actor, then_resume)
+of_a_noted_decision = together(why, of_a_decision)
 sandbox = together(
     click.option("--sandbox/--no-sandbox", default=None, help="Confine commands to the workspace, by bubblewrap."),
     click.option("--allow-network", "sandbox_network", is_flag=True, default=None, help="Give the sandbox one."),

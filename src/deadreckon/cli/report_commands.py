@@ -49,7 +49,7 @@ def inventory(task_id: str | None, check: bool, markdown: bool, as_json: bool, *
       deadreckon inventory --tools tools.py --sandbox --check
       deadreckon inventory fix-1
     """
-    from deadreckon.cli import documents, inventory_views
+    from deadreckon.cli import documents, report_views
 
     form = _form(markdown, as_json)
     if task_id is None:
@@ -63,7 +63,7 @@ def inventory(task_id: str | None, check: bool, markdown: bool, as_json: bool, *
         )
     else:
         found = with_client(client.inventories.of_task, task_id)
-    documents.show(found, inventory_views.of_inventory(found), form)
+    documents.show(found, report_views.of_inventory(found), form)
     if check and found.undeclared:
         inform(f"Not fully declared: {', '.join(each.name for each in found.connections if each.undeclared)}")
         return 1

@@ -1,9 +1,12 @@
-"""A report as an outline for people."""
+"""A report and an inventory, each as an outline for people."""
 
+import json
+from collections import Counter
 from collections.abc import Iterator
 
-from deadreckon.cli.documents import Bullet, Document, Line, Section, caveats
+from deadreckon.cli.documents import Bullet, Document, Line, Section
 from deadreckon.projections.views import routes
+from deadreckon.projections.views.inventory import Connection, Inventory, Kind
 from deadreckon.projections.views.report.assembly import Report
 from deadreckon.projections.views.report.changes import Change
 from deadreckon.projections.views.report.files import Reset
@@ -11,6 +14,16 @@ from deadreckon.schemas import limits
 
 _STANDINGS = {"stands": "REMAINS", "unknown": "UNKNOWN", "exposed": "EXPOSED", "ruled_out": "ruled out"}
 _ACCESS = {"withdrawn": "withdrawn", "ending": "ENDING", "unknown": "UNKNOWN", "open": "NOT WITHDRAWN"}
+_GROUPS: dict[str, tuple[Kind, ...]] = {
+    "Tools": ("tool",),
+    "What commands can reach": ("commands", "network", "shared_folder"),
+    "Secrets and signed-in accounts": ("secret", "account"),
+    "What deadreckon itself uses": ("model", "store", "log"),
+}
+
+
+def _caveats(texts: list[str]) -> list[Section]:
+    return [Section("What this does not cover", [Bullet(text) for text in texts])] if texts else []
 
 
 def _commands(commands: list[str]) -> list[Line]:
@@ -57,18 +70,55 @@ def of_report(report: Report) -> Document:
         for each in report.access
     ]
     needs = [Bullet(n.text, [*map(Line, n.evidence), *_commands(n.commands)], n.events) for n in report.needs]
+    as_of = f"As of event {report.as_of}, {report.time:%Y-%m-%d %H:%M:%S} UTC."
     return Document(
         f"Report on {report.task}: {report.status}",
-        [
-            *([report.reason] if report.reason else []),
-            *([f"Prompt: {report.prompt}"] if report.prompt else []),
-            f"As of event {report.as_of}, {report.time:%Y-%m-%d %H:%M:%S} UTC.",
-        ],
+        [line for line in (report.reason, report.prompt and f"Prompt: {report.prompt}", as_of) if line],
         [
             Section("Which files returned?", list(map(_reset, report.files)), "No restore or rewind is on record."),
             Section("Which remote changes remain?", list(_changes(report.changes)), "No outside action is on record."),
             Section("Which access was withdrawn?", access, "None is on record."),
             Section("What still needs a person?", needs, "Nothing."),
-            *caveats(report.caveats),
+            *_caveats(report.caveats),
         ],
+    )
+
+
+def _connection(each: Connection) -> Bullet:
+    def said(option: str, value: str | None) -> str | None:
+        return "UNDECLARED" if option in each.undeclared else value
+
+    reversible = None if each.reversible is None else "yes" if each.reversible else "NO"
+    states = Counter((each.used or {}).values())
+    facts = {
+        "permits": each.permits,
+        "effect": said("effect", None),
+        "revoked by": said("revoked_by", each.revoked_by),
+        "activity log": said("activity_log", each.activity_log),
+        "reversible": said("reversible", reversible),
+        "route": each.route and routes.NAMES[each.route],
+        "used": None if each.used is None else ", ".join(f"{n} {state}" for state, n in states.items()) or "never",
+    }
+    lines = [Line(f"{label}: {value}") for label, value in facts.items() if value]
+    title = f"{each.name}: {each.resource or 'UNDECLARED resource'}" if each.name != each.resource else each.name
+    return Bullet(title, [*lines, *map(Line, each.notes)], each.events)
+
+
+def _gap(each: Connection) -> Bullet:
+    in_file = Line("Give them in deadreckon.toml, under", f"[connections.{json.dumps(each.name, ensure_ascii=False)}]")
+    remedy = Line("Give them to", "@tool or .declare()") if each.kind == "tool" else in_file
+    return Bullet(f"{each.name} lacks {', '.join(each.undeclared)}", [remedy])
+
+
+def of_inventory(inventory: Inventory) -> Document:
+    connections = inventory.connections
+    gaps = [_gap(each) for each in connections if each.undeclared]
+    groups = [
+        Section(title, [_connection(each) for each in connections if each.kind in kinds], "None.")
+        for title, kinds in _GROUPS.items()
+    ]
+    return Document(
+        f"Inventory of {inventory.task or 'the settings here'}",
+        [f"{len(connections)} connections leave the recovery boundary. Not fully declared: {inventory.undeclared}."],
+        [*groups, Section("Undeclared", gaps, "Nothing."), *_caveats(inventory.caveats)],
     )

@@ -1,12 +1,13 @@
-"""Commands that run services, and the MCP proxy."""
+"""Commands that run services, the MCP proxy and the console."""
 
+from functools import partial
 from typing import Any
 
 import click
 
 from deadreckon.cli import options
-from deadreckon.cli.command import cli
-from deadreckon.cli.terminal import inform, print_json, reserve_stdout
+from deadreckon.cli.command import Control, cli, with_client
+from deadreckon.cli.terminal import inform, print_json, print_result, reserve_stdout
 
 SERVICES = ("nats", "control", "agent", "executor", "snapshotter", "reconciler", "projector")
 
@@ -111,3 +112,33 @@ def mcp(
             print_json({"url": where, "task": task_id})
 
     launch.serve(command, names, url, trust, task_id, port, announce)
+
+
+@cli.command()
+@click.option("--listen", default="127.0.0.1:7878", show_default=True, metavar="[HOST:]PORT", help="0: any free port.")
+@click.option("--allow-host", "hosts", multiple=True, metavar="NAME", help="A host name by which browsers reach it.")
+@options.actor
+def console(listen: str, hosts: tuple[str, ...], actor: str | None, as_json: bool) -> None:
+    """Serve a web page with tasks, live timelines, file changes, reports and the inbox, until interrupted.
+
+    Open the link that it prints. Whoever has that link reads and decides as you.
+
+    Examples:
+      deadreckon console
+      deadreckon console --listen 9000 --by dana
+    """
+    from deadreckon.concurrency.loops import until_signalled
+    from deadreckon.console import server
+    from deadreckon.host import web_server
+
+    def announce(link: server.Link) -> None:
+        if not link.is_loopback:
+            inform("Other machines can reach this address, and nothing is encrypted. Put a TLS proxy in front of it.")
+        inform("The console runs until Ctrl-C. Whoever has this link reads and decides as you:")
+        print_result(link, link.url, as_json)
+
+    async def work(control: Control) -> None:
+        await until_signalled(partial(server.serve, control, listener, hosts, announce), type(None))
+
+    with web_server.listen(listen) as listener:
+        with_client(work, actor=actor, outage=float("inf"))

@@ -39,9 +39,8 @@ def sql(
         found = client.queries.shipped_queries(query)
         if query is not None:
             return print_result(found[0], f"-- {found[0].answers}\n{found[0].sql}", as_json)
-        return print_result(
-            found, table(("NAME", "ANSWERS"), [(each.name, each.answers) for each in found], 100), as_json
-        )
+        rows = [(each.name, each.answers) for each in found]
+        return print_result(found, table(("NAME", "ANSWERS"), rows, 100), as_json)
     if query is None:
         raise click.UsageError("give a SELECT, or the name of a query from: deadreckon sql --list")
     if form is None and output is not None:

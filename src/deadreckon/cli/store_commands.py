@@ -110,7 +110,6 @@ async def rotate_key(control: Control, as_json: bool) -> None:
       deadreckon rotate-key
     """
     count = await client.administration.rotate_key(control)
-    line = (
-        f"The master key is replaced, and the keys of {counted(count, 'task')} are wrapped anew. Back up keys/ again."
-    )
+    tasks = counted(count, "task")
+    line = f"The master key is replaced, and the keys of {tasks} are wrapped anew. Back up keys/ again."
     print_result({"rewrapped": count}, line, as_json)

@@ -58,19 +58,13 @@ def _outcome(op: OperationSummary) -> str:
     return "; ".join([*marks, op.reason or (Payload(op.receipt).text if op.state == "confirmed" else "")])
 
 
+def _ledger_row(op: OperationSummary) -> tuple[object, ...]:
+    tool = f"undo {op.undoes}" if op.undoes else f"revoke {op.tool}" if op.revokes else op.tool
+    return op.id, tool, op.state, op.attempts, Payload(op.args).text, _outcome(op)
+
+
 def ledger(operations: list[OperationSummary]) -> str:
-    rows = [
-        (
-            op.id,
-            f"undo {op.undoes}" if op.undoes else f"revoke {op.tool}" if op.revokes else op.tool,
-            op.state,
-            op.attempts,
-            Payload(op.args).text,
-            _outcome(op),
-        )
-        for op in operations
-    ]
-    return table(("OP", "TOOL", "STATE", "ATTEMPTS", "ARGUMENTS", "RESULT"), rows, 48)
+    return table(("OP", "TOOL", "STATE", "ATTEMPTS", "ARGUMENTS", "RESULT"), [*map(_ledger_row, operations)], 48)
 
 
 def _tokens(summary: Summary) -> str:
@@ -89,9 +83,8 @@ def details(summary: Summary) -> str:
     if summary.workspace is not None:
         lines.append(f"workspace  {summary.workspace}")
     if (snapshot := summary.snapshot) is not None:
-        lines.append(
-            f"snapshot   {snapshot.id[:12]}, {counted(snapshot.entries, 'entry', 'entries')}, {snapshot.size} bytes"
-        )
+        entries = counted(snapshot.entries, "entry", "entries")
+        lines.append(f"snapshot   {snapshot.id[:12]}, {entries}, {snapshot.size} bytes")
         lines += [f"skipped    {escaped_line(path)}" for path in snapshot.skipped]
         lines += [f"unstable   {escaped_line(path)}" for path in snapshot.unstable]
     lines += [f"access     withdrawn: {summary.access.text}"] if summary.access.withdrawn else []

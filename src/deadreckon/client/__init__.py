@@ -1,11 +1,12 @@
 """Every use case, once. The CLI, the console and Python programs all call it, and it prints nothing."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from deadreckon.client import (
+    from deadreckon.client import (  # noqa: F401
         administration,
         audit,
         control,
@@ -20,24 +21,9 @@ if TYPE_CHECKING:
         tasks,
     )
 
-__all__ = [
-    "administration",
-    "audit",
-    "control",
-    "decisions",
-    "files",
-    "history",
-    "inventories",
-    "queries",
-    "reports",
-    "runs",
-    "setups",
-    "tasks",
-]
-
 
 def __getattr__(name: str) -> ModuleType:
     """A module is imported when it is first used, so that `deadreckon --help` imports none."""
-    if name not in __all__:
+    if find_spec(f"{__name__}.{name}") is None:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return import_module(f"{__name__}.{name}")

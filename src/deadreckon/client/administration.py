@@ -1,4 +1,4 @@
-"""Looks after a deployment: clean-up, the master key, and the doctor's checks."""
+"""Looks after a deployment: clean-up, the master key, tokens, erasure, and the doctor's checks."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -7,36 +7,23 @@ from contextlib import suppress
 import anyio
 import msgspec
 
+from deadreckon import errors
 from deadreckon.bus.ports import Bus
 from deadreckon.client.control import ControlClient, connected
 from deadreckon.config.settings import Settings
-from deadreckon.errors import (
-    Damaged,
-    DeadreckonError,
-    Forbidden,
-    NotFound,
-    Refused,
-    StoreError,
-    UsageError,
-    WorkspaceError,
-)
 from deadreckon.host import sandbox
 from deadreckon.host.background import SHARED_SERVICES
 from deadreckon.log.task_log import check_id
 from deadreckon.runtime import discovery
-from deadreckon.schemas.values import Retention
-from deadreckon.schemas.work import Clean, Cleaned, Finding, Probe, RotateKey
+from deadreckon.schemas import work
+from deadreckon.schemas.values import ActorRole, Retention
+from deadreckon.schemas.work import Cleaned, Finding
 
 _START_SECONDS = 10.0
 
 
 async def gc(
-    client: ControlClient,
-    task_ids: Sequence[str],
-    rules: Mapping[str, float | None],
-    *,
-    dry_run: bool,
-    scrub: bool,
+    client: ControlClient, task_ids: Sequence[str], rules: Mapping[str, float | None], *, dry_run: bool, scrub: bool
 ) -> list[Cleaned]:
     """Of every task, if none is named. `rules` replace those of the settings."""
     context = client.context
@@ -44,29 +31,58 @@ async def gc(
     try:
         retention = msgspec.convert(msgspec.structs.asdict(context.settings.retention) | stated, Retention)
     except msgspec.ValidationError as error:
-        raise UsageError(f"the rules for what to keep are not valid: {error}") from error
+        raise errors.UsageError(f"the rules for what to keep are not valid: {error}") from error
     results = []
     for task_id in [*map(check_id, task_ids)] or sorted(await client.ids()):
         if scrub:
             client.notify(f"{task_id}: verifying")
+        request = work.Clean(task_id, retention, context.named_store, dry_run, scrub)
         try:
-            results.append(
-                await client.ask_control(Clean(task_id, retention, context.named_store, dry_run, scrub), Cleaned)
-            )
-        except (Damaged, NotFound, Refused, StoreError) as error:
+            results.append(await client.ask_control(request, Cleaned))
+        except (errors.Damaged, errors.NotFound, errors.Refused, errors.StoreError) as error:
             results.append(Cleaned(task_id, damage=(f"not cleaned: {error}",)))
     return results
 
 
 async def rotate_key(client: ControlClient) -> int:
     """How many tasks' keys were wrapped anew."""
-    return await client.ask_control(RotateKey(), int)
+    return await client.ask_control(work.RotateKey(), int)
+
+
+async def create_token(
+    client: ControlClient, actor: str, roles: tuple[ActorRole, ...], expires_in: float | None
+) -> tuple[work.Token, str]:
+    """With its secret, which is not kept."""
+    return await client.ask_control(work.CreateToken(actor, roles, expires_in), tuple[work.Token, str])
+
+
+async def list_tokens(client: ControlClient) -> list[work.Token]:
+    return await client.ask_control(work.ListTokens(), list[work.Token])
+
+
+async def revoke_tokens(client: ControlClient, id_or_actor: str) -> list[work.Token]:
+    return await client.ask_control(work.RevokeTokens(id_or_actor), list[work.Token])
+
+
+async def erase(client: ControlClient, task_id: str, note: str, despite_unknowns: bool) -> work.Erased:
+    """A person is told of each place that may still hold something of the task."""
+    context, workspace = client.context, (await client.task(task_id)).setup.workspace
+    request = work.Erase(task_id, context.log.mask.value(note), despite_unknowns, context.named_store)
+    erased = await client.ask_control(request, work.Erased)
+    try:
+        await client.sql("SELECT 1")  # a projector catches up before it answers
+    except errors.Unavailable:
+        client.notify("No projector answers. Each removes the task's rows when it next runs.")
+    if workspace is not None:
+        client.notify(f"The folder {workspace} is yours, and is left as it is.")
+    client.notify("Backups and exports that were made earlier still hold the task.")
+    return erased
 
 
 def _sandbox_here(settings: Settings) -> Finding:
     try:
         sandbox.find()
-    except WorkspaceError as error:
+    except errors.WorkspaceError as error:
         problem = str(error) if settings.sandbox else f"it is off. It could not be turned on, either: {error}"
         return Finding("sandbox", "broken" if settings.sandbox else "not enforced", problem)
     return Finding("sandbox", "ok" if settings.sandbox else "not enforced", sandbox.notice(settings.sandbox_terms))
@@ -107,11 +123,11 @@ async def doctor(settings: Settings) -> list[Finding]:
     findings = [] if settings.is_outside_client else [_sandbox_here(settings)]
     try:
         async with connected(settings) as client:
-            findings += await client.ask_control(Probe(client.context.named_store), list[Finding])
-            with suppress(Forbidden):  # a service's own login may not ask
+            findings += await client.ask_control(work.Probe(client.context.named_store), list[Finding])
+            with suppress(errors.Forbidden):  # a service's own login may not ask
                 findings += _about_services(await _services(client.context.bus))
-    except (UsageError, Forbidden):
+    except (errors.UsageError, errors.Forbidden):
         raise
-    except DeadreckonError as error:  # such as an old server, or a stream that could lose events
+    except errors.DeadreckonError as error:  # such as an old server, or a stream that could lose events
         findings.append(Finding("log", "broken", str(error)))
     return findings

@@ -48,8 +48,7 @@ class Held(Generic[T]):
     def __init__(self, manager: Callable[[], AbstractAsyncContextManager[T]], closed: str) -> None:
         self._process = getpid()
         self._loop, self._closed = _loop(self._process), closed
-        self.value: T | None = None
-        """Set while it is held. Other threads may only look at it."""
+        self._value: T | None = None
         self._jobs = Mailbox[_Job | None]()
         self._idle: list[Mailbox[_Job]] = []
         """Of the tasks that wait for another job, which is quicker than starting one."""
@@ -63,13 +62,13 @@ class Held(Generic[T]):
     async def _hold(self, manager: Callable[[], AbstractAsyncContextManager[T]]) -> None:
         try:
             async with manager() as value, background_tasks() as group:
-                self.value = value
+                self._value = value
                 _settle(self.entered)
                 while not self.entered.cancelled() and (job := await anext(self._jobs)):
                     group.start_soon(self._serve, value, job)
         except BaseException as error:
             self._ending = error
-        self.value, self._ending = None, self._ending or UsageError(self._closed)
+        self._value, self._ending = None, self._ending or UsageError(self._closed)
         for future in (self.entered, *self._pending):
             _settle(future, error=self._ending)
         _settle(self._left)
@@ -106,6 +105,14 @@ class Held(Generic[T]):
 
         self._loop.call_soon_threadsafe(enqueue)
         return future
+
+    @property
+    def value(self) -> T:
+        """Other threads may only look at it."""
+        if self._value is None or self.is_inherited:
+            blocked_on(self.run(lambda _: anyio.sleep(0)))  # which says why not
+        assert self._value is not None
+        return self._value
 
     @property
     def is_inherited(self) -> bool:
@@ -168,14 +175,9 @@ def blocking(method: Callable[Concatenate[T, P], Awaitable[R]]) -> Callable[Conc
 class InProgram:
     """Runs a tool's functions as the program would have: with its context variables, and on its loop."""
 
-    def __init__(self, task: object) -> None:
-        self._context, self._task = contextvars.copy_context(), task
-        self._loop: asyncio.AbstractEventLoop | None = None
+    def __init__(self, task: object, loop: asyncio.AbstractEventLoop | None = None) -> None:
+        self._context, self._task, self._loop = contextvars.copy_context(), task, loop
         self.error: BaseException | None = None
-
-    def on_this_loop(self) -> "InProgram":
-        self._loop = asyncio.get_running_loop()
-        return self
 
     def __call__(self, function: Callable[[], Any]) -> Any:
         try:

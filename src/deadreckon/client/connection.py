@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypedDict, TypeVar, Unpack, get_args
 
-from deadreckon.client import engine, queries, runs, setups, tasks
+from deadreckon.client import queries, runs, setups, tasks
 from deadreckon.client.bridge import Blocking, Held, blocked_on, blocking, to_the_end
 from deadreckon.client.control import ControlClient
-from deadreckon.client.engine import Engine
+from deadreckon.client.engine import Engine, started
 from deadreckon.client.handle import BlockingTaskHandle, PathLike, TaskHandle
 from deadreckon.client.inventories import of_settings
 from deadreckon.client.program.entering import RunOptions
@@ -171,7 +171,7 @@ class Connection:
 
     def _open(self) -> Held[Engine]:
         closed = "this client is closed. Use it inside the block of deadreckon.connect()."
-        self._held = Held(lambda: engine.started(self._settings), closed)
+        self._held = Held(lambda: started(self._settings), closed)
         return self._held
 
     async def __aenter__(self) -> Client:

@@ -71,9 +71,7 @@ class ControlClient:
         deadline, backoff, maybe_done = anyio.current_time() + _PATIENCE_SECONDS, Backoff(0.005, 0.25, 1.5), False
         while True:
             try:
-                reply = msgspec.json.decode(
-                    await context.bus.request(subjects.command(kind.NAME), data, 10), type=Reply
-                )
+                answer = await context.bus.request(subjects.command(kind.NAME), data, 10)
             except Unavailable as error:
                 maybe_done = maybe_done or isinstance(error, NoAnswer)
                 if anyio.current_time() > deadline:
@@ -83,6 +81,7 @@ class ControlClient:
                     ) from error
                 await backoff.sleep()
                 continue
+            reply = msgspec.json.decode(answer, type=Reply)
             if (error_reply := reply.error) is None:
                 return reply
             if error_reply.retry_after is None or anyio.current_time() + error_reply.retry_after > deadline:

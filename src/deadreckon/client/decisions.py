@@ -1,6 +1,4 @@
-"""A person's decisions about a task: approve, deny, resolve, undo, stop and the rest."""
-
-from typing import Any
+"""What follows a person's decision: whether the task then waits for a worker, and what a stop has ended."""
 
 import anyio
 from msgspec import Struct
@@ -9,7 +7,7 @@ from deadreckon.client.control import ControlClient
 from deadreckon.projections.decide import status
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import summary
-from deadreckon.schemas.commands import COMMANDS, Reply, Stop
+from deadreckon.schemas.commands import Stop
 from deadreckon.schemas.values import Status, StopScope
 
 _STOP_SECONDS = 10.0
@@ -24,11 +22,6 @@ class Stopping(Struct, frozen=True):
     ended: list[summary.JobSummary]
     still_running: list[summary.JobSummary]
     access: summary.Access
-
-
-async def decide(client: ControlClient, name: str, task_id: str, **fields: Any) -> Reply:
-    """`name` and `fields` are those of a command in schemas/commands.py."""
-    return await client.command(COMMANDS[name], task_id, **fields)
 
 
 def waits_for_worker(task: Task, now: float) -> bool:

@@ -123,9 +123,8 @@ async def restore(
         notes.append(f"These files were made at {original}. Any that still hold that path work only there.")
     if original is not None and not _is_archive(target):
         trusted = task.setup.sandbox is None and task.setup.pool is None
-        detached = await client.context.machine.in_thread(
-            partial(detaching.detach, target, Path(original), trusted=trusted)
-        )
+        detach = partial(detaching.detach, target, Path(original), trusted=trusted)
+        detached = await client.context.machine.in_thread(detach)
     paths = tree.sample([tree.shown(os.fsencode(path)) for path in detached])
     notes += [f"changed so that it does not lead back there: {path}" for path in paths]
     return Restored(task_id, shown(target), snapshot, dropped, notes)
@@ -169,9 +168,8 @@ def _describe(repository: Repository, difference: Difference, with_patch: bool) 
     path, old, new = difference
     entry, name = new or old, as_text(path or b".")
     patch = _patch(repository, difference, escaped_line(name)) if with_patch else UNSET
-    return FileChange(
-        name, difference.kind, entry.kind if entry else None, _aspects(old, new) if old and new else [], patch
-    )
+    aspects = _aspects(old, new) if old and new else []
+    return FileChange(name, difference.kind, entry.kind if entry else None, aspects, patch)
 
 
 async def diff(

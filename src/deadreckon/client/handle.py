@@ -2,21 +2,29 @@
 
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from concurrent.futures import Future
 from contextlib import asynccontextmanager
+from datetime import datetime
 from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import msgspec
+from msgspec import Struct
 
 from deadreckon.client import audit, files, history, inventories, reports, runs, tasks
 from deadreckon.client.bridge import Blocking, Held, blocked_on, blocking
 from deadreckon.client.control import ControlClient
 from deadreckon.client.engine import Engine
-from deadreckon.client.events import Cursor, Event
+from deadreckon.client.workers import HANDOVER_SECONDS, POLL_SECONDS, is_at_rest
 from deadreckon.concurrency.waiting import awaited
 from deadreckon.errors import DeadreckonError, Unavailable
+from deadreckon.log.task_log import TaskLog
 from deadreckon.projections.audit import verification
+from deadreckon.projections.decide import status
+from deadreckon.projections.state import chain
+from deadreckon.projections.state.task import Task
 from deadreckon.projections.views.inventory import Inventory
 from deadreckon.projections.views.report.assembly import Report
 from deadreckon.projections.views.summary import Summary
+from deadreckon.runtime.context import Context
 from deadreckon.schemas import commands as cmd
 from deadreckon.schemas.values import Verdict
 
@@ -25,6 +33,41 @@ P = ParamSpec("P")
 PathLike = str | os.PathLike[str]
 
 _LAST = 2**53
+
+
+class Event(Struct, frozen=True):
+    task: str
+    n: int
+    type: str
+    time: datetime
+    actor: str
+    body: Any
+
+
+class Cursor:
+    """Reads a task's events in order, with no gaps."""
+
+    def __init__(self, context: Context, live: TaskLog) -> None:
+        self._context, self._live, self._replayed = context, live, Task(live.state.id)
+
+    async def more(self, after: int) -> list[Event]:
+        """Empty once the task has ended or needs a person, or has had no worker for the setting `wait`."""
+        context, replayed, live = self._context, self._replayed, self._live
+        while True:
+            events = []
+            async for page in context.log.history(replayed.id, replayed.chain.seq):
+                accepted = (chain.accept(replayed, stored.seq, stored.data) for stored in page)
+                heads = [event.envelope for event in accepted if event is not None and event.envelope.n > after]
+                events += [Event(e.task, e.n, e.type, e.time, e.actor, msgspec.json.decode(e.body)) for e in heads]
+                if events:
+                    return events
+            while live.state.chain.seq <= replayed.chain.seq:
+                now = context.machine.now()
+                unserved = replayed.leases.current is None and status.is_busy(replayed, now)
+                patience = max(HANDOVER_SECONDS, context.settings.wait)
+                if is_at_rest(replayed, now) or (unserved and now - replayed.updated_at > patience):
+                    return []
+                await live.changed(replayed.chain.seq, POLL_SECONDS)
 
 
 async def _bring_files_back(engine: Engine, task_id: str) -> None:
@@ -143,20 +186,19 @@ class TaskHandle:
         """What `deadreckon show --json` prints."""
         return await self._use(tasks.show)
 
-    def _cursor(self) -> Future[Held[Cursor]]:
+    def _cursor(self) -> Held[Cursor]:
+        engine = self._engine.value
+
         @asynccontextmanager
-        async def reading(engine: Engine) -> AsyncIterator[Cursor]:
+        async def reading() -> AsyncIterator[Cursor]:
             async with engine.following(self.id) as (_, live):
                 yield Cursor(engine.context, live)
 
-        async def start(engine: Engine) -> Held[Cursor]:
-            return Held(lambda: reading(engine), f"the events of {self.id} are no longer being read")
-
-        return self._engine.run(start)
+        return Held(reading, f"the events of {self.id} are no longer being read")
 
     async def events(self, after: int = 0) -> AsyncIterator[Event]:
         """Those past this position, as they come, until the task ends or needs a person."""
-        cursor = await awaited(self._cursor())
+        cursor = self._cursor()
         try:
             await awaited(cursor.entered)
             while events := await awaited(cursor.run(lambda reader: reader.more(after))):
@@ -209,7 +251,7 @@ class BlockingTaskHandle(Blocking[TaskHandle]):
         return BlockingTaskHandle(self._held, self._fork(id=id, at=at, workspace=workspace, model=model, note=note))
 
     def events(self, after: int = 0) -> Iterator[Event]:
-        cursor = blocked_on(self._twin._cursor())
+        cursor = self._twin._cursor()
         try:
             blocked_on(cursor.entered)
             while events := blocked_on(cursor.run(lambda reader: reader.more(after))):

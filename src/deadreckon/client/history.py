@@ -73,11 +73,8 @@ async def fork(
         folder = str(setups.workspace_folder(workspace, context.home.path))
         if os.path.exists(folder) and os.listdir(folder) and new_id not in await client.ids():
             raise Refused(f"{folder} is not empty. Name a new or empty folder for the fork.")
-    at, note, model = (
-        parent.chain.n if at is None else at,
-        context.log.mask.value(note),
-        model and anchored_model(model),
-    )
+    at = parent.chain.n if at is None else at
+    note, model = context.log.mask.value(note), model and anchored_model(model)
     await client.ask_control(Fork(task_id, at, check_id(new_id), folder, note, context.named_store, model), type(None))
     parent = await client.task(task_id)
     if parent.leases.current is not None or any(op.state == "intended" for op in parent.ledger.open.values()):

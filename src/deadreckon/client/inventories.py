@@ -6,8 +6,7 @@ from pathlib import Path
 from deadreckon.bus.nats_bus import redacted
 from deadreckon.client import reports
 from deadreckon.client.control import ControlClient
-from deadreckon.config import settings as configuration
-from deadreckon.config.settings import Settings, command_environment
+from deadreckon.config.settings import Settings, absolute, anchored_tools, command_environment, current_directory
 from deadreckon.errors import Refused
 from deadreckon.host import accounts, sandbox
 from deadreckon.host.home import host_of
@@ -30,7 +29,7 @@ def _accounts(settings: Settings, terms: Sandbox | None, workspace: str | None) 
         shown = [*jail.readable(), *map(Path, filter(None, (*terms.shared, workspace)))]
 
     def can_read(path: Path) -> bool:
-        real = configuration.absolute(path)
+        real = absolute(path)
         return any(real.is_relative_to(each.resolve()) for each in shown) and not any(map(real.is_relative_to, hidden))
 
     names = [name for name, value in environment.items() if value]
@@ -53,7 +52,7 @@ def _surroundings(settings: Settings, model: str | None, found: list[Account]) -
 def of_settings(settings: Settings) -> Inventory:
     """It starts no server and writes no home."""
     here = _surroundings(settings, settings.model, _accounts(settings, settings.sandbox_terms, None))
-    tools = load_tools(configuration.anchored_tools(settings.tools), str(configuration.current_directory()))
+    tools = load_tools(anchored_tools(settings.tools), str(current_directory()))
     if settings.mcp:
         from deadreckon.mcp.contracts import stated_tools
 
@@ -82,9 +81,8 @@ async def of_task(client: ControlClient, task_id: str) -> Inventory:
     caveats.append("The log does not record secrets' names, accounts or addresses. Those are from this machine, now.")
     if task.authority.definitions is None:
         caveats.append("No worker has loaded its tools yet, so none is listed.")
-    if task.setup.pool is not None or (
-        task.leases.last_worker and host_of(task.leases.last_worker) != context.home.host
-    ):
+    worker = task.leases.last_worker
+    if task.setup.pool is not None or (worker and host_of(worker) != context.home.host):
         caveats.append("Its worker has settings of its own. For its accounts and sandbox, run `inventory` there.")
     elif task.setup.has_workspace:
         found = _accounts(context.settings, provenance.sandbox, task.files.path)

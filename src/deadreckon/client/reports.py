@@ -54,9 +54,8 @@ async def search_large_values(client: ControlClient, provenance: Provenance) -> 
             continue
         budget -= blob.size
         try:
-            provenance.search(
-                sighting, as_text(await client.context.unpack_bytes(provenance.task.id, Payload(blob=blob), "read"))
-            )
+            whole = await client.context.unpack_bytes(provenance.task.id, Payload(blob=blob), "read")
+            provenance.search(sighting, as_text(whole))
         except DeadreckonError as error:
             missed.append(sighting.op)
             budget, cause = budget if isinstance(error, Damaged) else 0, str(error)

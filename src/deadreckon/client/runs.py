@@ -33,22 +33,16 @@ def _files_are_lost(context: Context, task: Task) -> bool:
         return False
     store = None if locations.is_s3(context.store_location) else Path(context.store_location)
     vacant = markers.is_vacant(folder, markers.private_paths(folder, context.home.path, store))
-    return (vacant and (task.files.snapshot.entries > 0 or task.files.snapshot.git_only or not folder.exists())) or (
-        marker is not None and marker.restoring
-    )
+    had_something = task.files.snapshot.entries > 0 or task.files.snapshot.git_only or not folder.exists()
+    return (vacant and had_something) or (marker is not None and marker.restoring)
 
 
 def _is_unfinished(context: Context, task: Task) -> bool:
     standing = status.standing(task, context.machine.now()).status
-    if standing == "stopped":
-        return False
+    if standing == "failed" or standing not in status.FINISHED:
+        return True
     # A run that died before it printed its result, or whose files are gone, has not delivered.
-    return (
-        standing == "failed"
-        or standing not in status.FINISHED
-        or not task.leases.released
-        or _files_are_lost(context, task)
-    )
+    return standing != "stopped" and (not task.leases.released or _files_are_lost(context, task))
 
 
 async def _by_id(client: ControlClient, task_id: str, prompt: str, *, new: bool) -> Task | None:

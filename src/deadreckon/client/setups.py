@@ -8,8 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from deadreckon.client.control import Notify
-from deadreckon.config import settings as configuration
-from deadreckon.config.settings import Settings, absolute
+from deadreckon.config.settings import Settings, absolute, anchored_tools
 from deadreckon.errors import UsageError
 from deadreckon.host import sandbox
 from deadreckon.log.task_log import check_id
@@ -40,7 +39,7 @@ def placement(
 
 def tool_references(task_id: str, tools: Sequence[Tool[..., Any] | str | Path]) -> tuple[str, ...]:
     """Tools that are passed as objects go in a module that exists only in this process."""
-    named = configuration.anchored_tools(str(each) for each in tools if not isinstance(each, Tool))
+    named = anchored_tools(str(each) for each in tools if not isinstance(each, Tool))
     if not (objects := [each for each in tools if isinstance(each, Tool)]):
         return named
     name = f"passed_to_submit_by_the_program_of_{task_id}"

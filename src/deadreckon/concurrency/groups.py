@@ -1,7 +1,7 @@
 """Task groups whose errors arrive as themselves, and not wrapped in a group."""
 
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import anyio
 from anyio.abc import TaskGroup
@@ -9,21 +9,15 @@ from anyio.abc import TaskGroup
 from deadreckon.errors import first_error
 
 
-@contextmanager
-def _ungrouped() -> Iterator[None]:
-    try:
-        yield
-    except BaseExceptionGroup as group:
-        error = first_error(group)
-        raise error from error.__cause__
-
-
 @asynccontextmanager
 async def task_group() -> AsyncIterator[TaskGroup]:
     """A task group that raises its first error as it is."""
-    with _ungrouped():
+    try:
         async with anyio.create_task_group() as group:
             yield group
+    except BaseExceptionGroup as errors:
+        error = first_error(errors)
+        raise error from error.__cause__
 
 
 @asynccontextmanager

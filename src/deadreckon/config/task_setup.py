@@ -4,8 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from deadreckon.config import settings as configuration
-from deadreckon.config.settings import Settings
+from deadreckon.config.settings import Settings, anchored_model, anchored_tools, current_directory, current_options
 from deadreckon.errors import UsageError
 from deadreckon.projections.decide.setup_changes import merged
 from deadreckon.schemas.values import DEFAULT_EXCLUDES, Setup
@@ -18,27 +17,22 @@ RECORDED = (*OF_ANY_TASK, "model", "tools", "compact_at", "outage_seconds", "com
 
 def stated(settings: Settings, names: Collection[str] = RECORDED, task: Setup | None = None) -> dict[str, Any]:
     """Those of these settings that are set. `task` is the setup that they are to change, if there is one."""
-    given = {
-        *settings.given,
-        *(["config"] if settings.config else []),
-        *([] if settings.default_excludes else ["exclude"]),
-    }
-    changes = {name: _value(settings, name) for name in names if name in given}
+    implied = {"config": settings.config is not None, "exclude": not settings.default_excludes}
+    changes = {name: _value(settings, name) for name in names if name in settings.given or implied.get(name)}
     if "sandbox" in changes and not settings.sandbox and "sandbox" not in settings.overridden:
         del changes["sandbox"]  # a settings file may be the agent's own work
     if task is not None and _is_in_reach(settings.config, task):
-        changes = {
-            name: each for name, each in changes.items() if name in settings.overridden or _is_safe(task, name, each)
-        }
-    return changes | ({"directory": str(configuration.current_directory())} if "tools" in changes else {})
+        overridden = settings.overridden
+        changes = {name: each for name, each in changes.items() if name in overridden or _is_safe(task, name, each)}
+    return changes | ({"directory": str(current_directory())} if "tools" in changes else {})
 
 
 def _value(settings: Settings, name: str) -> Any:
     match name:
         case "model":
-            return configuration.anchored_model(settings.model or "")
+            return anchored_model(settings.model or "")
         case "tools":
-            return configuration.anchored_tools(settings.tools)
+            return anchored_tools(settings.tools)
         case "exclude":
             return (*(DEFAULT_EXCLUDES if settings.default_excludes else ()), *settings.exclude)
         case "config":
@@ -67,7 +61,7 @@ def changed(task: Setup, changes: dict[str, Any], settings: Settings) -> tuple[S
     try:
         setup = merged(task, changes)
         if not setup.own_loop:
-            setup = merged(setup, configuration.current_options(setup, settings))
+            setup = merged(setup, current_options(setup, settings))
     except ValueError as error:
         raise UsageError(f"the task's options are not valid: {error}") from None
     names = (name for name in Setup.__struct_fields__ if getattr(setup, name) != getattr(task, name))

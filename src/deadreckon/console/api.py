@@ -7,9 +7,8 @@ import anyio
 import msgspec
 from starlette.requests import Request
 
-from deadreckon.client import decisions
 from deadreckon.client.control import ControlClient
-from deadreckon.console import charts, inbox_cards, paging, task_page
+from deadreckon.console import charts, paging, task_page
 from deadreckon.console.task_list import TaskList, TaskRow
 from deadreckon.console.timeline import Timelines
 from deadreckon.errors import NotFound, Unavailable, UsageError
@@ -87,7 +86,7 @@ class ConsoleApi:
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
             raise UsageError(f"this is no valid {name}: {error}") from error
         await self._client.task(task_id)  # an attempt whose worker is dead must be unknown before it can be resolved
-        reply = await decisions.decide(self._client, name, task_id, **fields)
+        reply = await self._client.command(commands.COMMANDS[name], task_id, **fields)
         self.task_list.unread.add(task_id)
         async with self._log.open(task_id) as live:
             return {"changed": reply.changed, "resume": task_page.resume_command(live.state, self._now())}
@@ -100,17 +99,14 @@ class ConsoleApi:
                 await self.task_list.catch_up()
                 settings = self._client.context.settings
                 actor = None if settings.token else settings.actor
-                return {
-                    "actor": actor,
-                    "inbox": len(self.task_list.inbox(self._now())),
-                    "unread": len(self.task_list.unread),
-                }
+                waiting = self.task_list.inbox(self._now())
+                return {"actor": actor, "inbox": len(waiting), "unread": len(self.task_list.unread)}
             case ["tasks"]:
                 return await self._tasks(query)
             case ["inbox"]:
                 await self.task_list.catch_up()
                 items = self.task_list.inbox(now := self._now())
-                cards = [inbox_cards.card(task, item, now) for task, item in items[: limits.CONSOLE_ROWS]]
+                cards = [task_page.inbox_card(task, item, now) for task, item in items[: limits.CONSOLE_ROWS]]
                 return {"rows": cards, "total": len(items), "unread": len(self.task_list.unread)}
             case ["charts"]:
                 return await charts.figures(self._client, query.get("span", "day"))
@@ -147,9 +143,8 @@ class ConsoleApi:
             case ["report"]:
                 return await self._report(task)
             case ["changes"]:
-                return await task_page.changes(
-                    self._client, task, _number(query, "n") or 0, _number(query, "start") or 0
-                )
+                n, start = _number(query, "n") or 0, _number(query, "start") or 0
+                return await task_page.changes(self._client, task, n, start)
         raise NotFound(f"a task has no {'/'.join(part)}")
 
     async def _report(self, task: Task) -> object:

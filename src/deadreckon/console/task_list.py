@@ -41,10 +41,8 @@ def row(task: Task, now: float) -> TaskRow:
     standing = status.standing(task, now)
     running = [Activity(op.id, op.title, timeline.brief(op.args)) for op in task.ledger.in_flight]
     running += [Activity(job.id, "job", timeline.brief(Payload(job.command))) for job in task.ledger.running_jobs]
-    prompt = timeline.brief(task.prompt, 300)
-    return TaskRow(
-        task.id, standing.status, standing.reason, prompt, task.memory.turns, task.created_at, task.updated_at, running
-    )
+    prompt, times = timeline.brief(task.prompt, 300), (task.created_at, task.updated_at)
+    return TaskRow(task.id, standing.status, standing.reason, prompt, task.memory.turns, *times, running)
 
 
 class TaskList:

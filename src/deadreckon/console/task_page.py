@@ -7,7 +7,7 @@ import msgspec
 
 from deadreckon.client import files, reports
 from deadreckon.client.control import ControlClient
-from deadreckon.console import inbox_cards, paging, task_list
+from deadreckon.console import paging, task_list
 from deadreckon.console.timeline import TimelineLine
 from deadreckon.errors import NotFound
 from deadreckon.projections.decide import status
@@ -39,6 +39,26 @@ def resume_command(task: Task, now: float) -> str | None:
     return next(iter(inbox.commands_to_go_on(task)), None) if unattended else None
 
 
+def inbox_card(task: Task, item: inbox.Item, now: float) -> dict[str, Any]:
+    shown = msgspec.structs.asdict(item) | {"args": None, "owner": task.id}
+    if item.op is None:
+        return shown
+    op = task.ledger.operations[item.op]
+    if item.kind == "approval" and op.request is not None:
+        text = op.request.reason
+    elif item.kind == "unmade":
+        text = "the program has not made it"
+    elif item.kind == "unknown":
+        text = status.question_about(task, op, now) or op.reason
+    else:
+        text = f"it took effect {op.duplicates + 1} times. Remove the extra at the service, then take it off this list"
+    # Uncut, since an approval covers all of them.
+    args = msgspec.json.format(msgspec.json.encode(op.args.value)).decode()
+    if op.args.blob is not None:
+        args = f"[an excerpt of {op.args.blob.size} bytes]\n{op.args.text}"
+    return shown | {"tool": op.title, "text": text, "args": args, "owner": op.owner or task.id}
+
+
 def head(task: Task, now: float) -> dict[str, Any]:
     access, items = summary.of_access(task, now), inbox.items(task, now)
     return {
@@ -50,7 +70,7 @@ def head(task: Task, now: float) -> dict[str, Any]:
         "tokens": {"input": task.memory.spent.input_tokens, "output": task.memory.spent.output_tokens},
         "withdrawn": access.text if access.withdrawn else None,
         "resume": None if any(item.kind == "unattended" for item in items) else resume_command(task, now),
-        "inbox": [inbox_cards.card(task, item, now) for item in items[: limits.CONSOLE_ROWS]],
+        "inbox": [inbox_card(task, item, now) for item in items[: limits.CONSOLE_ROWS]],
     }
 
 
@@ -61,9 +81,8 @@ def _entry(task: Task, entry: Said | memory.Turn) -> dict[str, Any]:
     for intent, result in zip(entry.reply.intents, entry.results, strict=True):
         op = task.ledger.operations[intent.op]
         text = None if op.result_text is None else _text(Payload(result.text))
-        calls.append(
-            {"op": op.id, "tool": op.title, "state": op.state, "args": _arguments(intent.args), "result": text}
-        )
+        args = _arguments(intent.args)
+        calls.append({"op": op.id, "tool": op.title, "state": op.state, "args": args, "result": text})
     return {"role": "model", "turn": entry.reply.turn, "text": _text(entry.reply.text), "calls": calls}
 
 

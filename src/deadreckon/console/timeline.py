@@ -61,9 +61,8 @@ def _mark(event: Event) -> Mark | None:
 
 def _line(task: Task, stored: Stored, strays: set[int]) -> TimelineLine:
     if stored.seq in strays:
-        return TimelineLine(
-            stored.seq, None, None, "stray", f"stream message {stored.seq} is not part of the chain", "failure"
-        )
+        text = f"stream message {stored.seq} is not part of the chain"
+        return TimelineLine(stored.seq, None, None, "stray", text, "failure")
     event = envelope.decode(stored.data)
     text = shorten(timeline.describe(task, event), 400)
     return TimelineLine(stored.seq, event.envelope.n, event.at, event.envelope.type, text, _mark(event))

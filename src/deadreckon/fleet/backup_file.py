@@ -3,7 +3,7 @@
 import gzip
 import hashlib
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
@@ -42,25 +42,20 @@ class End(Struct, frozen=True, tag="end"):
 Record = Header | Message | Key | End
 
 
-class Writer:
-    def __init__(self, output: gzip.GzipFile) -> None:
-        self._output, self._hash = output, hashlib.sha256()
-        output.write(_MAGIC)
-
-    def add(self, record: Record) -> None:
-        data = msgspec.msgpack.encode(record)
-        self._hash.update(data)
-        self._output.write(len(data).to_bytes(4, "big") + data)
-
-    def end(self) -> None:
-        self.add(End(self._hash.hexdigest()))
-
-
 @contextmanager
-def writing(path: Path) -> Iterator[Writer]:
+def writing(path: Path) -> Iterator[Callable[[Record], None]]:
+    """Gives a function that adds a record."""
+    digest = hashlib.sha256()
     with new_file(path, "the last good backup") as file, gzip.GzipFile("", "wb", 3, file) as output:
-        yield (writer := Writer(output))
-        writer.end()
+
+        def add(record: Record) -> None:
+            data = msgspec.msgpack.encode(record)
+            digest.update(data)
+            output.write(len(data).to_bytes(4, "big") + data)
+
+        output.write(_MAGIC)
+        yield add
+        add(End(digest.hexdigest()))
 
 
 def records(path: Path) -> Iterator[Record]:

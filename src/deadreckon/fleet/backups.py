@@ -24,7 +24,6 @@ from deadreckon.log.task_log import Log
 from deadreckon.runtime import survey
 from deadreckon.runtime.connection import connect
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.survey import hold_if_live
 from deadreckon.schemas import envelope, subjects
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.subjects import RESTORE_MARK
@@ -66,11 +65,11 @@ async def create(settings: Settings, path: Path) -> BackupMade:
         await outages.refuse_half_restored(context.log)
         await survey.survey(context.log)  # or the backup would hide a loss
         taken, keys, tasks, events = datetime.fromtimestamp(context.machine.now(), UTC), context.home.keys, set(), 0
-        with backup_file.writing(path) as backup:
-            backup.add(Header(backup_file.VERSION, taken))
+        with backup_file.writing(path) as add:
+            add(Header(backup_file.VERSION, taken))
             async for page in context.log.history(None):
                 for stored in (stored for stored in page if subjects.is_name(stored.task)):
-                    backup.add(Message(stored.task, stored.data))
+                    add(Message(stored.task, stored.data))
                     tasks.add(stored.task)
                     events += 1
             if tasks and not (keys / "master.key").exists():
@@ -79,7 +78,7 @@ async def create(settings: Settings, path: Path) -> BackupMade:
                 no_rotation.acquire(shared=True, wait=True)
                 for name in sorted(str(each.relative_to(keys)) for each in keys.rglob("*")):
                     if _KEPT_KEYS.fullmatch(name):
-                        backup.add(Key(name, (keys / name).read_bytes()))
+                        add(Key(name, (keys / name).read_bytes()))
     return BackupMade(shown(path), taken, len(tasks), events)
 
 
@@ -168,5 +167,5 @@ async def _copy_messages(log: Log, path: Path) -> set[str]:
 
 async def _hold(context: Context, task_id: str, taken: datetime) -> bool:
     async with context.log.open(task_id, must_exist=False) as task:
-        await task.append(JANITOR, lambda state: hold_if_live(state, context.machine.now(), taken))
+        await task.append(JANITOR, lambda state: survey.hold_if_live(state, context.machine.now(), taken))
         return task.state.chain.hold is not None

@@ -15,7 +15,6 @@ from deadreckon.bus.ports import Stream
 from deadreckon.bus.service import Service
 from deadreckon.concurrency import loops
 from deadreckon.concurrency.groups import background_tasks
-from deadreckon.concurrency.signals import until_signalled
 from deadreckon.config.settings import Settings
 from deadreckon.errors import Unavailable
 from deadreckon.host import log_output, processes
@@ -68,7 +67,7 @@ class Host:
     def run(self, server: "subprocess.Popen[bytes] | None", then: Callable[["Host"], Awaitable[None]]) -> None:
         """Until `then` returns or a signal comes."""
         log_output.for_services(self.settings.log_format, service=",".join(self.names))
-        loops.run(until_signalled, partial(self._work, server, then), lambda: None, self._drain)
+        loops.run(loops.until_signalled, partial(self._work, server, then), lambda: None, self._drain)
 
     async def _work(self, server: "subprocess.Popen[bytes] | None", then: Callable[["Host"], Awaitable[None]]) -> None:
         home = Home(self.settings.home)
@@ -101,15 +100,10 @@ class Host:
                     await then(self)
 
     async def _connect(self, stack: AsyncExitStack) -> dict[str, Context]:
+        connecting = partial(connect, self.settings, keeps_alive=self.keeps_alive, patience=_FIRST_CONTACT_SECONDS)
+
         async def connected(user: str | None) -> Context:
-            connection = connect(
-                self.settings,
-                keeps_alive=self.keeps_alive,
-                user=user,
-                worker=self.worker,
-                patience=_FIRST_CONTACT_SECONDS,
-            )
-            context = await stack.enter_async_context(connection)
+            context = await stack.enter_async_context(connecting(user=user, worker=self.worker))
             self.worker = context.worker
             if user != JANITOR:
                 await stack.enter_async_context(context.log.following())

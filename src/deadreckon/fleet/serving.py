@@ -19,6 +19,7 @@ from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
 
 if TYPE_CHECKING:
+    from deadreckon.client.control import Notify
     from deadreckon.fleet.service_host import Host
 
 logger = logging.getLogger(__name__)
@@ -43,11 +44,7 @@ def _host(
 
 
 def serve(
-    settings: Settings,
-    names: Sequence[str],
-    pool: str,
-    notify: Callable[[str], None],
-    on_ready: Callable[[object], None],
+    settings: Settings, names: Sequence[str], pool: str, notify: "Notify", on_ready: Callable[[object], None]
 ) -> None:
     """`on_ready` gets what is served and where, as JSON."""
     from deadreckon.client.setups import hint_at_contracts

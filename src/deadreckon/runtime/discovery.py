@@ -25,13 +25,9 @@ def _about(endpoint: Endpoint, *, with_stats: bool) -> dict[str, Any]:
     about: dict[str, Any] = {"name": endpoint.name, "subject": endpoint.subject, "queue_group": endpoint.queue}
     if not with_stats:
         return about | {"metadata": {}}
+    about["data"] = None
     nanoseconds = int(endpoint.seconds * 1e9)
-    about |= {
-        "data": None,
-        "num_requests": endpoint.requests,
-        "num_errors": endpoint.errors,
-        "last_error": endpoint.last_error,
-    }
+    about |= {"num_requests": endpoint.requests, "num_errors": endpoint.errors, "last_error": endpoint.last_error}
     return about | {"processing_time": nanoseconds, "average_processing_time": nanoseconds // max(1, endpoint.requests)}
 
 
@@ -50,11 +46,10 @@ async def answer_for(
             reply["metadata"] = {"host": context.home.host, "health": context.ailment() or "ok", **service.describe()}
             if verb != "PING":
                 reply["endpoints"] = [_about(each, with_stats=verb == "STATS") for each in service.endpoints]
-                reply |= (
-                    {"started": f"{started:%Y-%m-%dT%H:%M:%S.%fZ}"}
-                    if verb == "STATS"
-                    else {"description": f"deadreckon's {name}"}
-                )
+            if verb == "STATS":
+                reply["started"] = f"{started:%Y-%m-%dT%H:%M:%S.%fZ}"
+            elif verb == "INFO":
+                reply["description"] = f"deadreckon's {name}"
             await rpc.answer(context.bus, request, msgspec.json.encode(reply))
 
 

@@ -20,11 +20,8 @@ def job_owner(task: Task, job: Job) -> str:
 
 def local_jobs(context: Context, task: Task) -> list[Job]:
     """Running jobs on this host, apart from one that is only now being started."""
-    return [
-        job
-        for job in task.ledger.running_jobs
-        if job.host == context.home.host and task.ledger.operations[job.op].state != "attempted"
-    ]
+    here = [job for job in task.ledger.running_jobs if job.host == context.home.host]
+    return [job for job in here if task.ledger.operations[job.op].state != "attempted"]
 
 
 async def end_job(context: Context, task: TaskLog, job: Job, actor: str, ending: ev.JobEnded) -> None:

@@ -18,7 +18,6 @@ from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import envelope, subjects
 from deadreckon.schemas import events as ev
-from deadreckon.schemas.events import TaskErased, TaskSubmitted
 
 _TASKS_A_PAGE = 250
 _ACTOR = "janitor"
@@ -32,9 +31,8 @@ def hold_if_live(task: Task, now: float, since: datetime | None = None) -> ev.Ta
     if at_rest and not (status.is_busy(task, now) or task.leases.current or task.ledger.running_jobs):
         return None
     # Folders on the workers remember the lost leases, and no task has taken one a second since 1970.
-    return ev.TaskHeld(
-        since or datetime.fromtimestamp(task.updated_at, UTC), epoch=max(int(now), task.leases.epoch + 1)
-    )
+    epoch = max(int(now), task.leases.epoch + 1)
+    return ev.TaskHeld(since or datetime.fromtimestamp(task.updated_at, UTC), epoch=epoch)
 
 
 async def hold_live_tasks(context: Context) -> None:
@@ -108,7 +106,7 @@ async def _is_whole(
     except envelope.Unreadable:
         return False
     with suppress(OSError):
-        if isinstance(event.body, TaskErased):
+        if isinstance(event.body, ev.TaskErased):
             marks.erase(last.task, last.data)
             return True
         if adopt and marks.kept(last.task) is None:
@@ -121,7 +119,7 @@ async def _is_whole(
 async def _keep_first(log: Log, marks: Marks, task: str) -> None:
     for stored in await log.until_answered(partial(log.stream.read, task, 0, 1)):
         with suppress(envelope.Unreadable):
-            if isinstance(envelope.decode(stored.data).body, TaskSubmitted):
+            if isinstance(envelope.decode(stored.data).body, ev.TaskSubmitted):
                 marks.keep(task, stored.data)
 
 

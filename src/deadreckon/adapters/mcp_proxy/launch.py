@@ -13,7 +13,7 @@ from mcp.server.stdio import stdio_server
 
 from deadreckon.adapters.mcp_proxy import proxy
 from deadreckon.client.connection import Connection
-from deadreckon.concurrency.signals import until_signalled
+from deadreckon.concurrency.loops import until_signalled
 from deadreckon.config import settings as configuration
 from deadreckon.config.settings import Settings
 from deadreckon.errors import UsageError

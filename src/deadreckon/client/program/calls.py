@@ -14,6 +14,7 @@ from deadreckon.client.program.tenure import Tenure
 from deadreckon.errors import NotFound
 from deadreckon.projections.decide.wants import Answer, Call, Declare, Result
 from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.views.summary import OperationSummary, of_operation
 from deadreckon.schemas.values import Payload
 from deadreckon.services.executor.lease import Lease
 from deadreckon.services.executor.program import HostedRun, Offer
@@ -53,11 +54,11 @@ class Calls:
             self._program.by_tool[offer.tool.name] = offer
         self._program.nudge()
 
-    def unsettled(self) -> list[Operation]:
-        state = self._state
+    async def unsettled(self) -> list[OperationSummary]:
+        ledger = self._state.ledger
         if not self._tenure.has_task:
             raise self._tenure.lost()
-        return [op for op in (state.ledger.active | state.ledger.watched).values() if not op.doubt_accepted]
+        return [of_operation(op) for op in (ledger.active | ledger.watched).values() if not op.doubt_accepted]
 
     async def receipt(self, op_id: str) -> Any:
         if (op := self._state.ledger.operations.get(op_id)) is None or op.state != "confirmed":
@@ -107,12 +108,10 @@ class Calls:
             return await self._outcome(self._state.program.calls[name], make_room)
         finally:
             program.awaited.remove(name)
+            ledger = self._state.ledger
             if (op := self._state.program.calls.get(name)) is None or op.state == "intended":
                 program.nudge()  # it no longer keeps later calls waiting
-            elif not any(
-                op.id in ops
-                for ops in (self._state.ledger.open, self._state.ledger.watched, self._state.ledger.unverified)
-            ):
+            elif not any(op.id in ops for ops in (ledger.open, ledger.watched, ledger.unverified)):
                 program.by_call.pop(name, None)
 
     async def _means_the_same(self, op: Operation, intent: NamedCall) -> bool:

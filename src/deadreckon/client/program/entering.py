@@ -11,11 +11,10 @@ from typing import Any
 
 import anyio
 
-from deadreckon import errors
 from deadreckon.client.engine import Engine
 from deadreckon.client.program import outcomes
-from deadreckon.config import task_setup
-from deadreckon.errors import NotFound, Refused, UsageError
+from deadreckon.config.task_setup import OF_ANY_TASK, changed, stated
+from deadreckon.errors import NotFound, Refused, TaskBusy, UsageError
 from deadreckon.log.task_log import TaskLog
 from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
@@ -78,9 +77,7 @@ async def register(engine: Engine, entry: RunOptions) -> None:
     try:
         state = await client.task(task_id)
     except NotFound:
-        setup, _ = task_setup.changed(
-            Setup(OWN_LOOP), task_setup.stated(settings, task_setup.OF_ANY_TASK) | own, settings
-        )
+        setup, _ = changed(Setup(OWN_LOOP), stated(settings, OF_ANY_TASK) | own, settings)
         with suppress(Refused):  # another run made it just now
             await client.command(Submit, task_id, prompt=entry.description, setup=setup)
         return
@@ -92,12 +89,9 @@ async def register(engine: Engine, entry: RunOptions) -> None:
     if (entry.workspace is not None) != state.setup.has_workspace:
         how = f"Pass workspace={state.setup.workspace!r}" if state.setup.has_workspace else "Leave workspace= out"
         raise UsageError(f"{task_id} cannot gain or lose a workspace. {how}, or choose another id.")
-    _, changes = task_setup.changed(
-        state.setup, task_setup.stated(settings, task_setup.OF_ANY_TASK, state.setup) | own, settings
-    )
-    if state.leases.current is None and (
-        changes or entry.files or state.life.failure or state.files.question or state.ledger.unsettled
-    ):
+    _, changes = changed(state.setup, stated(settings, OF_ANY_TASK, state.setup) | own, settings)
+    is_held_up = state.life.failure or state.files.question or state.ledger.unsettled
+    if state.leases.current is None and (changes or entry.files or is_held_up):
         await client.command(Resume, task_id, changes=changes, files=entry.files, by_program=True)
 
 
@@ -108,17 +102,15 @@ async def acquire(engine: Engine, context: Context, task: TaskLog, entry: RunOpt
             await task.until(lambda state: state.leases.current is None)
             await register(engine, entry)
             await task.refresh()
-    command = None if entry.on_demand else _command()
-    acquired = ev.LeaseAcquired(
-        state.leases.epoch + 1, context.worker, True, command, not entry.on_demand, entry.on_demand
-    )
+    epoch, command = state.leases.epoch + 1, None if entry.on_demand else _command()
+    acquired = ev.LeaseAcquired(epoch, context.worker, True, command, not entry.on_demand, entry.on_demand)
 
     def decide(state: Task) -> ev.LeaseAcquired | None:
         _refuse_if_closed_to_runs(state, context)
-        return acquired if state.leases.current is None and state.leases.epoch < acquired.epoch else None
+        return acquired if state.leases.current is None and state.leases.epoch < epoch else None
 
     if not await task.append(ACTOR, decide):
-        raise errors.TaskBusy(
+        raise TaskBusy(
             f"another run has {state.id} (worker {state.leases.last_worker}). Let it end, or choose another id."
         )
-    return acquired.epoch
+    return epoch

@@ -1,16 +1,6 @@
 """The errors by which a task's own loop learns that a call has no receipt."""
 
-from deadreckon.errors import (
-    ApprovalNeeded,
-    CallFailed,
-    DeadreckonError,
-    NeedsDecision,
-    OutcomeUnknown,
-    PathLeft,
-    Refused,
-    Stopped,
-    UsageError,
-)
+from deadreckon import errors
 from deadreckon.projections.decide import status
 from deadreckon.projections.decide.wants import Answer
 from deadreckon.projections.state import memory
@@ -23,14 +13,15 @@ def _subject(op: Operation) -> str:
     return f"{op.name!r} ({op.id}, {op.tool})" if op.name else f"{op.id} ({op.title})"
 
 
-def error_for(answer: Answer) -> DeadreckonError:
-    return {"invalid": UsageError, "task stopped": Stopped}.get(answer.kind, DeadreckonError)(answer.reason)
+def error_for(answer: Answer) -> errors.DeadreckonError:
+    kinds = {"invalid": errors.UsageError, "task stopped": errors.Stopped}
+    return kinds.get(answer.kind, errors.DeadreckonError)(answer.reason)
 
 
-def failed(task: Task, op: Operation) -> CallFailed:
+def failed(task: Task, op: Operation) -> errors.CallFailed:
     what = "failed" if op.state == "failed" else "was not run"
     message = f"{task.id}: {_subject(op)} {what}: {op.reason}"
-    error = CallFailed(message, name=op.name or "", op=op.id, state=op.state, for_model=memory.result_text(op))
+    error = errors.CallFailed(message, name=op.name or "", op=op.id, state=op.state, for_model=memory.result_text(op))
     error.repeats = op.repeats
     return error
 
@@ -38,42 +29,42 @@ def failed(task: Task, op: Operation) -> CallFailed:
 def failed_calls(error: BaseException) -> list[str]:
     if isinstance(error, BaseExceptionGroup):
         return [name for each in error.exceptions for name in failed_calls(each)]
-    return [error.name] if isinstance(error, CallFailed) else []
+    return [error.name] if isinstance(error, errors.CallFailed) else []
 
 
-def blocked(task: Task, call: Operation, obstacle: Answer) -> NeedsDecision:
+def blocked(task: Task, call: Operation, obstacle: Answer) -> errors.NeedsDecision:
     op = obstacle.op or call
     opening = f"{task.id}: " + ("" if op is call else f"{_subject(call)} is held, since ") + _subject(op)
     if obstacle.kind == "approval":
         remedy = f"Run the program again after: deadreckon approve {task.id} {op.id}"
-        return ApprovalNeeded(f"{opening} waits: {obstacle.reason}. {remedy}", task=task.id, op=op.id)
+        return errors.ApprovalNeeded(f"{opening} waits: {obstacle.reason}. {remedy}", task=task.id, op=op.id)
     if obstacle.kind == "rival":
         remedy = f"Have the program make that call first, or: deadreckon deny {task.id} {op.id}"
-        return ApprovalNeeded(f"{opening} {obstacle.reason}. {remedy}", task=task.id, op=op.id)
+        return errors.ApprovalNeeded(f"{opening} {obstacle.reason}. {remedy}", task=task.id, op=op.id)
     resolve = f'deadreckon resolve {task.id} {op.id} --as happened|not-happened [--retry] --note "..."'
     remedy = {
         "verdict": "Run the program again later, or check the service and say",
         "tool": "Pass it to client.task(..., tools=[...]), or check the service and say",
     }.get(obstacle.kind, "Check the service, and run the program again after")
     message = f"{opening} may have happened ({op.reason}), and {obstacle.reason}. {remedy}:\n  {resolve}"
-    error = OutcomeUnknown(message, task=task.id, op=op.id)
+    error = errors.OutcomeUnknown(message, task=task.id, op=op.id)
     error.for_model = memory.result_text(op) if obstacle.kind == "accepted" else None
     return error
 
 
-def path_left(task: Task, reason: str) -> PathLeft:
-    return PathLeft(
+def path_left(task: Task, reason: str) -> errors.PathLeft:
+    return errors.PathLeft(
         f"{task.id}: {reason}. Branch only on recorded values, so that every run takes the same path. "
         f'If you changed the program on purpose: deadreckon accept {task.id} --note "..."',
         task=task.id,
     )
 
 
-def needs_person(task: Task, now: float) -> NeedsDecision | Refused:
+def needs_person(task: Task, now: float) -> errors.NeedsDecision | errors.Refused:
     """For a task that cannot be entered."""
     items = [item for item in inbox.items(task, now) if item.op is None and item.kind not in ("unattended", "change")]
     if not items:
-        return Refused(f"{task.id}: {status.standing(task, now).reason}. Choose another id.")
+        return errors.Refused(f"{task.id}: {status.standing(task, now).reason}. Choose another id.")
     choices = "|".join(task.files.question.choices) if task.files.question else None
     remedy = f'Pass files="{choices}" to client.task' if choices else f"Go on with: {items[0].commands[0]}"
-    return NeedsDecision(f"{task.id}: {items[0].text} ({'; '.join(items[0].evidence)}). {remedy}", task=task.id)
+    return errors.NeedsDecision(f"{task.id}: {items[0].text} ({'; '.join(items[0].evidence)}). {remedy}", task=task.id)

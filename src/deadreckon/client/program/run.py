@@ -15,7 +15,6 @@ from deadreckon.client.program.steps import Steps
 from deadreckon.client.program.tenure import Tenure
 from deadreckon.client.workers import check_can_host
 from deadreckon.concurrency.groups import background_tasks
-from deadreckon.errors import LeaseLost, Stopped
 from deadreckon.projections.decide import advance
 from deadreckon.projections.decide.wants import NOTHING, Ending
 from deadreckon.schemas import events as ev
@@ -32,27 +31,20 @@ _DRAIN_SECONDS = 10.0
 
 class Run:
     def __init__(self, lease: Lease, program: HostedRun, session: Session, entry: RunOptions) -> None:
-        self._lease, self._program, self._session, self._entry = lease, program, session, entry
+        self.lease, self._program, self._session, self._entry = lease, program, session, entry
         self._context, self.state = lease.context, lease.state
         self._began_with = len(self.state.program.calls), len(self.state.program.steps)
         self.tenure = tenure = Tenure(lease, session, entry)
         self.calls, self.steps = Calls(tenure, lease, program, entry), Steps(tenure, lease, program, session)
         self.path, self.order = tenure.path, FinishingOrder(self.state)
 
-    @property
-    def folder(self) -> str | None:
-        return str(self._lease.folder) if self._lease.folder else None
-
     async def begin(self) -> None:
         def recovered() -> bool:
             if self.state.files.question is not None:
                 raise outcomes.needs_person(self.state, self._context.machine.now())
             self.tenure.check()
-            return (
-                self.state.leases.current is not None
-                and self.state.leases.current.ready
-                and not self.state.leases.recovery_wanted
-            )
+            leases = self.state.leases
+            return leases.current is not None and leases.current.ready and not leases.recovery_wanted
 
         await self.tenure.until(recovered)
         await self.calls.offer(self._entry.tools)
@@ -64,15 +56,13 @@ class Run:
             await self.tenure.until(lambda: not state.ledger.in_flight or not self.tenure.serving)
         if error is None:
             await self._finish(answer, leave_open)
-        elif isinstance(error, Exception | SystemExit) and not isinstance(error, LeaseLost):
+        elif isinstance(error, Exception | SystemExit) and not isinstance(error, errors.LeaseLost):
             with suppress(errors.DeadreckonError, Fenced):
                 await self._fail(error)
         with anyio.move_on_after(self._context.settings.wait if error is None else _DRAIN_SECONDS):
             await self.tenure.until(self._is_done)
-        if (
-            error is None and not leave_open and not self.tenure.serving and not state.life.is_closed
-        ):  # the last files were not committed
-            self.tenure.check()
+        if error is None and not leave_open and not self.tenure.serving and not state.life.is_closed:
+            self.tenure.check()  # the last files were not committed
 
     async def _fail(self, error: BaseException) -> None:
         """Each failed call that ended the block gives up its name, so that the next run tries it anew."""
@@ -80,18 +70,16 @@ class Run:
         self.tenure.check()
         await self.tenure.ask(Ending(error=ev.TaskFailed("program", reason, calls[0] if calls else None)))
         for call in calls[1:] if self.state.life.failure else ():
-            await self._lease.append(ev.TaskFailed("program", reason, call))
+            await self.lease.append(ev.TaskFailed("program", reason, call))
 
     async def _finish(self, answer: object, leave_open: bool) -> None:
         state = self.state
         if state.program.left is not None:
             return
-        with suppress(Stopped):
+        with suppress(errors.Stopped):
             if (missed := self.path.missed_action()) is not None:
-                if self._began_with != (
-                    len(state.program.calls),
-                    len(state.program.steps),
-                ):  # else it only looked, or settled
+                ends_with = len(state.program.calls), len(state.program.steps)
+                if ends_with != self._began_with:  # else it only looked, or settled
                     await self.tenure.leave_path(f"this run ended without {missed!r}, which an earlier run recorded")
                 return
             self.tenure.check()
@@ -99,7 +87,7 @@ class Run:
             if leave_open:
                 await self._leave_open(Ending(has_blocked_call=blocked))
             else:
-                text = await self._lease.pack(answer if isinstance(answer, str) else Payload(jsonable(answer)).text)
+                text = await self.lease.pack(answer if isinstance(answer, str) else Payload(jsonable(answer)).text)
                 await self.tenure.ask(Ending(text, has_blocked_call=blocked))
 
     async def _leave_open(self, ending: Ending) -> None:
@@ -112,7 +100,7 @@ class Run:
     def _is_done(self) -> bool:
         if not self.tenure.serving or advance.cannot_recover(self.state) or not self.state.life.is_over:
             return True
-        return self.state.life.is_closed and self._lease.advance() == NOTHING
+        return self.state.life.is_closed and self.lease.advance() == NOTHING
 
 
 @asynccontextmanager

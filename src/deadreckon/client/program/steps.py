@@ -1,12 +1,10 @@
 """A run's steps, turns and recorded values. This runs on our loop, unless it says otherwise."""
 
-from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 from deadreckon import errors
 from deadreckon.client.program.path import Step
 from deadreckon.client.program.tenure import Tenure
-from deadreckon.errors import UsageError
 from deadreckon.projections.decide import budget, wants
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Snapshot, Usage
@@ -29,9 +27,8 @@ class Steps:
         if (step := self._state.program.steps.get(name)) is not None:
             return (True, step.value.value) if step.value.blob is None else None
         answer = self._lease.advance(wants.Step(name, kind == "turn")).answer
-        is_plain = (
-            answer is not None and answer.kind == "compute" and not (kind == "turn" and budget.is_limited(self._state))
-        )
+        is_limited = kind == "turn" and budget.is_limited(self._state)
+        is_plain = answer is not None and answer.kind == "compute" and not is_limited
         return (False, None) if is_plain and self._tenure.has_task else None
 
     async def recall(self, name: str, kind: StepKind | None = None) -> tuple[bool, Any]:
@@ -52,17 +49,13 @@ class Steps:
             raise self._tenure.lost() from None
         await self._tenure.append(lambda _: ev.StepStarted(name))
 
-    def journalling(self, name: str) -> AbstractContextManager[None]:
-        """For the thread or coroutine that runs a step."""
-        return footprint.step_footprint(self._lease, name)
-
     async def record(self, name: str, kind: StepKind, value: Any, usage: Usage, step: Step | None) -> Any:
         """The first value under a name stands, and is what comes back."""
         lease, with_files = self._lease, kind == "step"
         if (recalled := await self.recall(name, None if name in self._turns_cleared else kind))[0]:
             return recalled[1]
         if with_files and lease.folder is not None and self._context.log.mask.finds_in(value):
-            raise UsageError(
+            raise errors.UsageError(
                 f"the value of {name!r} holds a secret. It would come back masked, and could be written over the "
                 "secret. Read and write such a file within one step."
             )

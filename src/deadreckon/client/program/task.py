@@ -9,9 +9,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from deadreckon.client.bridge import InProgram, blocked_on, to_the_end
-from deadreckon.client.engine import Engine
 from deadreckon.client.program.path import Step
-from deadreckon.client.program.run import Run
 from deadreckon.client.program.steps import StepKind
 from deadreckon.client.program.task_base import (
     TaskBase,
@@ -20,11 +18,10 @@ from deadreckon.client.program.task_base import (
     checked_name,
     checked_tool,
     enclosing,
-    folder_of,
 )
 from deadreckon.concurrency.waiting import awaited
 from deadreckon.errors import UsageError
-from deadreckon.projections.views.summary import OperationSummary, of_operation
+from deadreckon.projections.views.summary import OperationSummary
 from deadreckon.schemas import events as ev
 from deadreckon.services.executor.program import Offer
 from deadreckon.tools.definition import Tool
@@ -32,23 +29,18 @@ from deadreckon.tools.definition import Tool
 _TURN_POLL_SECONDS = 0.05
 
 
-async def _engine(engine: Engine) -> Engine:
-    return engine
-
-
 class Task(TaskBase):
     """A run of your own loop. Whatever it gives back is JSON, the same in the first run as in later ones."""
 
     async def __aenter__(self) -> Self:
-        held = self._hold(await awaited(self._engine.run(_engine)), InProgram(self).on_this_loop())
+        held = self._hold(InProgram(self, asyncio.get_running_loop()))
         with held.entering():
             await awaited(held.entered)
-            self.workspace = await awaited(held.run(folder_of))
+            self.workspace = held.value.lease.folder
         self._enclose(self)
         return self
 
     async def __aexit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
-        assert self._held is not None
         enclosing.set(self._outer)
         try:
             await to_the_end(self._start_end(error))
@@ -56,7 +48,7 @@ class Task(TaskBase):
             if error is None:
                 raise
         finally:
-            await to_the_end(self._held.leave())
+            await to_the_end(self._entered.leave())
 
     def __enter__(self) -> None:
         raise UsageError("write `async with client.task(...)`, or get a blocking client by `with deadreckon.connect()`")
@@ -78,7 +70,7 @@ class Task(TaskBase):
         repeat_of: str | None = None,
     ) -> Any:
         """`call`, for one that a model chose: `guard_repeats` refuses an action that was done under another name."""
-        running, caller = self._running, InProgram(self).on_this_loop()
+        running, caller = self._running, InProgram(self, asyncio.get_running_loop())
         start = partial(self._start_call, name, tool, arguments, caller, guard_repeats, repeat_of)
         if (earlier := running.path.earlier_failure(checked_name(name))) is not None:
             if (op := running.state.program.calls.get(name)) is not None and op.attempts:
@@ -142,15 +134,11 @@ class Task(TaskBase):
 
     async def unsettled(self) -> list[OperationSummary]:
         """The operations that are intended, under way or in doubt, or that are watched for a late twin."""
-
-        async def summaries(running: Run) -> list[OperationSummary]:
-            return [of_operation(op) for op in running.calls.unsettled()]
-
-        return list(await awaited(self._run(summaries)))
+        return await awaited(self._run(lambda running: running.calls.unsettled()))
 
     async def offer(self, *tools: Tool[..., Any]) -> None:
         """As the option `tools`, for those that are known only now."""
-        offers = [Offer(checked_tool(tool), InProgram(self).on_this_loop()) for tool in tools]
+        offers = [Offer(checked_tool(tool), InProgram(self, asyncio.get_running_loop())) for tool in tools]
         await awaited(self._run(lambda running: running.calls.offer(offers)))
 
     async def receipt(self, op: str) -> Any:
@@ -162,17 +150,16 @@ class BlockingTask(TaskBase):
     """`Task`, for a program with no event loop."""
 
     def __enter__(self) -> Self:
-        held = self._hold(blocked_on(self._engine.run(_engine)), InProgram(self))
+        held = self._hold(InProgram(self))
         with held.entering():
             blocked_on(held.entered)
-            self.workspace = blocked_on(held.run(folder_of))
+            self.workspace = held.value.lease.folder
         twin = Task(self._engine, self._entry, ())
         twin._held, twin.workspace = held, self.workspace
         self._enclose(twin)
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
-        assert self._held is not None
         enclosing.set(self._outer)
         try:
             blocked_on(self._start_end(error))
@@ -180,7 +167,7 @@ class BlockingTask(TaskBase):
             if error is None:
                 raise
         finally:
-            self._held.leave().result()
+            self._entered.leave().result()
 
     def call(self, name: str, tool: Tool[..., Any], /, **arguments: Any) -> Any:
         return self.perform(name, tool, arguments)

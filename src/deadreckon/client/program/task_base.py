@@ -9,11 +9,11 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from deadreckon.client import bridge
-from deadreckon.client.bridge import Held, InProgram, blocked_on, settled
+from deadreckon.client.bridge import Held, InProgram, inside_tool, settled
 from deadreckon.client.engine import Engine
 from deadreckon.client.program import recording, run
 from deadreckon.client.program.calls import NamedCall
@@ -26,6 +26,7 @@ from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.values import Usage, problem_with, shorten
+from deadreckon.services.executor.footprint import step_footprint
 from deadreckon.services.executor.program import Offer
 from deadreckon.tools.arguments import canonical_json
 from deadreckon.tools.definition import Tool
@@ -34,7 +35,7 @@ from deadreckon.tools.dynamic import DynamicTool
 if TYPE_CHECKING:
     from deadreckon.client.program.task import Task
 
-
+T = TypeVar("T")
 Tokens = tuple[int, int]
 """Input and output."""
 
@@ -79,12 +80,15 @@ class TaskBase:
         self._stays_open = True
 
     @property
+    def _entered(self) -> Held[Run]:
+        if self._held is None:
+            raise UsageError(f"enter the task first: async with client.task({self.id!r}) as task: ...")
+        return self._held
+
+    @property
     def _running(self) -> Run:
         """For what any thread may look at."""
-        if self._held is None or self._held.value is None or self._held.is_inherited:
-            blocked_on(self._run(folder_of))  # which says why not
-        assert self._held is not None and self._held.value is not None
-        return self._held.value
+        return self._entered.value
 
     def _reach(self, name: str) -> None:
         self._running.path.reach(name, has_context=enclosing.get() is not None)
@@ -140,7 +144,7 @@ class TaskBase:
         return self._run(lambda running: running.steps.begin(name)) if with_files else settled(None)
 
     def _journalling(self, name: str, kind: StepKind) -> AbstractContextManager[None]:
-        return self._running.steps.journalling(name) if kind == "step" else nullcontext()
+        return step_footprint(self._running.lease, name) if kind == "step" else nullcontext()
 
     def _finish_step(self, step: Step, kind: StepKind, value: object, earlier: ev.StepFailed | None) -> Future[Any]:
         if earlier is not None:
@@ -153,21 +157,19 @@ class TaskBase:
         self._outer = enclosing.get()
         enclosing.set(task)
 
-    def _hold(self, engine: Engine, caller: InProgram) -> Held[Run]:
+    def _hold(self, caller: InProgram) -> Held[Run]:
         if self._held is not None:
             raise UsageError(f"this run of {self.id} has been entered before. Call client.task({self.id!r}) again.")
         entry = replace(self._entry, tools=[Offer(tool, caller) for tool in self._tools])
         closed = f"the block of client.task({self.id!r}) has ended. Make its calls inside the block."
-        self._held = Held(lambda: run.running(engine, entry), closed)
+        self._held = Held(partial(run.running, self._engine.value, entry), closed)
         return self._held
 
-    def _run(self, function: Callable[[Run], Awaitable[Any]]) -> Future[Any]:
-        if self._held is None:
-            raise UsageError(f"enter the task first: async with client.task({self.id!r}) as task: ...")
-        return self._held.run(function)
+    def _run(self, function: Callable[[Run], Awaitable[T]]) -> Future[T]:
+        return self._entered.run(function)
 
     def _refuse_inside_tool(self, what: str) -> None:
-        if isinstance(owner := bridge.inside_tool.get(), TaskBase) and owner._entry is self._entry:
+        if isinstance(owner := inside_tool.get(), TaskBase) and owner._entry is self._entry:
             raise UsageError(
                 f"a tool of {self.id} cannot make {what} on the same task, which waits for that tool. "
                 "Move it out of the tool, or give it a task of its own."
@@ -184,10 +186,8 @@ class TaskBase:
     ) -> Future[Any]:
         name, tool = checked_name(name), checked_tool(tool)
         self._refuse_inside_tool("a call")
-        arguments, terms = (
-            recording.arguments_for(tool, given, name),
-            (guarded, repeat_of, isinstance(tool, DynamicTool)),
-        )
+        arguments = recording.arguments_for(tool, given, name)
+        terms = guarded, repeat_of, isinstance(tool, DynamicTool)
         intent = NamedCall(name, Offer(tool, caller), arguments, digest(canonical_json(arguments))[:32], *terms)
         self._reach(name)
         if receipt := self._running.calls.receipt_at_hand(intent):
@@ -231,7 +231,7 @@ class TaskBase:
         while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
             error = error.exceptions[0]
         ending = None if isinstance(error, SystemExit) and not error.code else error
-        if self._held is not None and self._held.is_inherited:  # the parent ends the run
+        if self._entered.is_inherited:  # the parent ends the run
             return settled(None)
         return self._run(lambda running: running.end(ending, self.answer, leave_open=self._stays_open))
 
@@ -251,11 +251,6 @@ def _tokens_in(reply: object) -> Tokens:
     usage = reply.get("usage") if isinstance(reply, dict) else None
     if not isinstance(usage, dict):
         return 0, 0
-    counts = [
-        usage.get(f"{a}_tokens", usage.get(f"{b}_tokens")) for a, b in (("input", "prompt"), ("output", "completion"))
-    ]
-    return (counts[0], counts[1]) if all(isinstance(count, int) for count in counts) else (0, 0)  # type: ignore[return-value]
-
-
-async def folder_of(running: Run) -> Path | None:
-    return Path(running.folder) if running.folder else None
+    read = usage.get("input_tokens", usage.get("prompt_tokens"))
+    written = usage.get("output_tokens", usage.get("completion_tokens"))
+    return (read, written) if isinstance(read, int) and isinstance(written, int) else (0, 0)

@@ -9,7 +9,6 @@ from deadreckon import errors
 from deadreckon.client.program import outcomes
 from deadreckon.client.program.entering import RunOptions
 from deadreckon.client.program.path import PathProgress
-from deadreckon.errors import LeaseLost
 from deadreckon.log.task_log import Decide
 from deadreckon.projections.decide import calls
 from deadreckon.projections.decide.wants import Answer, Request
@@ -49,8 +48,10 @@ class Tenure:
         if (error := self.hindrance()) is not None:
             raise error
 
-    def lost(self) -> LeaseLost:
-        return LeaseLost(f"this run no longer has {self.state.id}: its lease or its folder is gone. Run it again.")
+    def lost(self) -> errors.LeaseLost:
+        return errors.LeaseLost(
+            f"this run no longer has {self.state.id}: its lease or its folder is gone. Run it again."
+        )
 
     async def append(self, decide: Decide) -> None:
         def checked(state: Task) -> ev.Body | None:

@@ -19,6 +19,7 @@ from deadreckon.errors import CallFailed, DeadreckonError, NeedsDecision
 from deadreckon.runtime.context import Context
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.values import Usage
+from deadreckon.services.executor.footprint import step_footprint
 from deadreckon.services.executor.program import Offer
 from deadreckon.testing.simulator import outside
 from deadreckon.tools.arguments import canonical_json
@@ -74,12 +75,12 @@ class ScriptedProgram:
         if (await run.steps.recall(text, "step"))[0]:
             return
         with run.path.step(text) as step:
-            if run.folder is None:
+            if run.lease.folder is None:
                 await outside.current.get().take_time()
             else:
                 await run.steps.begin(text)
-                with run.steps.journalling(text):
-                    await outside.write_line(Path(run.folder), text)
+                with step_footprint(run.lease, text):
+                    await outside.write_line(run.lease.folder, text)
             await run.steps.record(text, "step", text, Usage(), step)
 
 
