@@ -9,6 +9,10 @@ def counted(number: int, thing: str, things: str = "") -> str:
     return f"{number} {thing if number == 1 else things or thing + 's'}"
 
 
+def noted(words: str, note: str | None) -> str:
+    return f"{words}: {note}" if note else words
+
+
 def dollars(amount: float) -> str:
     return f"${amount:.2f}" if amount >= 1 else f"${amount:.4f}"
 

@@ -90,9 +90,8 @@ class Replay:
             if (event.envelope.n, event.envelope.prev) == (n + 1, digest):
                 n, digest = n + 1, envelope.digest(event.data)
                 self._checker.see(event)
-        problems = [
-            Problem(b.promise, b.n, f"event {b.n} breaks {b.promise}: {b.text}") for b in self._checker.breaches
-        ]
+        breaches = self._checker.breaches
+        problems = [Problem(b.promise, b.n, f"event {b.n} breaks {b.promise}: {b.text}") for b in breaches]
         broken = self.task.chain.n + 1
         if self._strays and all(problem.n != broken for problem in problems):
             text = f"the log was signed with a break where event {broken} belongs, and no repair: "

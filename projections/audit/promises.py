@@ -222,11 +222,3 @@ class Checker(Struct):
         self._withdraw_questions()
         for op in self._operations.values():
             op.excused = op.excused or not op.closed
-
-
-def check(events: Iterable[Event]) -> list[Breach]:
-    """Every breach in one task's chain."""
-    checker = Checker()
-    for event in events:
-        checker.see(event)
-    return checker.breaches

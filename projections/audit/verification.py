@@ -251,9 +251,8 @@ class _Reading:
                 return Problem("value", listed.n, f"the value {listed.id} of event {listed.n} was {how}")
         if len(self._listed) != self._header.values:
             n = next((n for blob_id, n in self._referred.items() if blob_id not in self._listed), None)
-            return Problem(
-                "value", n, "a value was dropped, or its signature altered" + (f": event {n}'s" if n else "")
-            )
+            whose = f": event {n}'s" if n else ""
+            return Problem("value", n, f"a value was dropped, or its signature altered{whose}")
         return None
 
     def judgement(self) -> tuple[list[Problem], list[str]]:

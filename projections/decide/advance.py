@@ -4,21 +4,9 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from deadreckon.projections.decide import authority, budget, calls, circles, gate, reconciliation
+from deadreckon.projections.decide import authority, budget, calls, circles, gate, reconciliation, wants
 from deadreckon.projections.decide.settlement import AskPerson, Confirm, Fail, LookUp, Resend, WaitUntil
-from deadreckon.projections.decide.wants import (
-    NOTHING,
-    Call,
-    Claim,
-    Declare,
-    Ending,
-    Ready,
-    Result,
-    Run,
-    Step,
-    Turn,
-    Wants,
-)
+from deadreckon.projections.decide.wants import NOTHING, Ready, Run, Wants
 from deadreckon.projections.state import forking
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
@@ -27,24 +15,24 @@ from deadreckon.schemas import limits
 from deadreckon.schemas.values import shorten
 
 
-def advance(task: Task, wants: Wants, now: float) -> Ready:
-    run = wants.run
-    match request := wants.request:
+def advance(task: Task, wanted: Wants, now: float) -> Ready:
+    run = wanted.run
+    match request := wanted.request:
         case None:
             return _work(task, run, now)
-        case Claim():
+        case wants.Claim():
             return Ready(gate.claim(task, request, now)) if _is_due(task, request.op, run, now) else NOTHING
-        case Turn():
+        case wants.Turn():
             return _turn(task)
-        case Declare():
+        case wants.Declare():
             return calls.declare(task, request)
-        case Call():
+        case wants.Call():
             return calls.record(task, request)
-        case Step():
+        case wants.Step():
             return calls.step(task, request)
-        case Ending():
+        case wants.Ending():
             return calls.end(task, request)
-        case Result(op=op):
+        case wants.Result(op=op):
             if (settled := calls.outcome(task, op)) is not None:
                 return Ready(answer=settled)
             work = _work(task, run, now)
@@ -95,9 +83,8 @@ def _work(task: Task, run: Run | None, now: float) -> Ready:
             return Ready(perform=(op,))
         if reconciliation.may_go_on(task, op, now):
             return Ready(ev.DoubtCarried(op.id))
-    undos = [
-        op for op in ledger.active.values() if op.by_person and op.result_text is None and calls.can_run(task, op, run)
-    ]
+    asked_for = (op for op in ledger.active.values() if op.by_person and op.result_text is None)
+    undos = [op for op in asked_for if calls.can_run(task, op, run)]
     if undos and (ready := _next_call(task, undos, now)).has_work:
         return ready
     if task.life.stage == "working":

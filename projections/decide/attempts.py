@@ -67,6 +67,5 @@ def result(
     if op.external or (contract.effect == "none" and outcome.timed_out and may_retry):
         return ev.OperationUnknown(op.id, outcome.value, outcome.over, outcome.retry_after, snapshot)
     left_files = snapshot is not None and state.files.snapshot is not None and snapshot.id != state.files.snapshot.id
-    return ev.OperationFailed(
-        op.id, outcome.value + (". Its changes to files so far remain." if left_files else ""), snapshot
-    )
+    remark = ". Its changes to files so far remain." if left_files else ""
+    return ev.OperationFailed(op.id, outcome.value + remark, snapshot)

@@ -34,13 +34,11 @@ def flag_to_raise(task: Task) -> str:
 
 def limit_reached(task: Task) -> str | None:
     if (limit := _limit(task)) is not None:
-        setting = limit[1].split()[0].strip("-").replace("-", "_")
-        way_on = (
-            f"raise the setting {setting}, and run its program again"
-            if task.setup.own_loop
-            else f"deadreckon resume {task.id}{limit[1]}"
-        )
-        return f"{limit[0]}. To go on: {way_on}"
+        cause, flag = limit
+        setting = flag.split()[0].strip("-").replace("-", "_")
+        if task.setup.own_loop:
+            return f"{cause}. To go on: raise the setting {setting}, and run its program again"
+        return f"{cause}. To go on: deadreckon resume {task.id}{flag}"
     if task.memory.asking.cut_short_turns >= _UNUSABLE_REPLIES:
         return f"the model's last {_UNUSABLE_REPLIES} replies were cut off. Raise its output limit in [model_options]."
     return None

@@ -112,11 +112,8 @@ def declare(task: Task, wanted: Declare) -> Ready:
         if (spare := _spare_tool(task, wanted.in_use)) is None:
             return _invalid(task, f"{tool} is past the limit of {limits.TOOLS_PER_TASK} tools in use in one task")
         del contracts[spare]
-    reach = {
-        name: each
-        for name, each in (known.reach | {tool: wanted.reach}).items()
-        if name in contracts and each != Reach()
-    }
+    stated = known.reach | {tool: wanted.reach}
+    reach = {name: each for name, each in stated.items() if name in contracts and each != Reach()}
     shapes = {name: each for name, each in (known.shapes | {tool: wanted.shape}).items() if name in contracts and each}
     return Ready(ev.ToolsLoaded(contracts, Payload([]), reach, shapes))
 
@@ -139,11 +136,8 @@ def end(task: Task, ending: Ending) -> Ready:
     if ending.error is not None:
         return Ready(ending.error)
     if (promised := _promised(task)) or ending.has_blocked_call:
-        reason = "the task goes on until it is made or denied"
-        return Ready(
-            ev.PathClosed() if task.program.path else None,
-            answer=Answer("promised", reason, next(iter(promised), None)),
-        )
+        answer = Answer("promised", "the task goes on until it is made or denied", next(iter(promised), None))
+        return Ready(ev.PathClosed() if task.program.path else None, answer=answer)
     if ending.answer is None:
         return NOTHING if task.program.left_open else Ready(ev.PathClosed(left_open=True))
     return Ready(ev.ProgramFinished(ending.answer))

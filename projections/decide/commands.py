@@ -1,6 +1,5 @@
 """The event that a command becomes. Pure: time and new keys are passed in."""
 
-from datetime import UTC, datetime
 from typing import NamedTuple
 
 import msgspec
@@ -14,7 +13,7 @@ from deadreckon.schemas import commands as cmd
 from deadreckon.schemas import envelope, limits
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.addresses import recordable, split_model
-from deadreckon.schemas.values import Payload, Setup, problem_with
+from deadreckon.schemas.values import Payload, Setup, as_time, problem_with
 
 
 class Circumstances(NamedTuple):
@@ -38,7 +37,9 @@ def decide(task: Task, command: cmd.Command, given: Circumstances) -> ev.Body | 
     if isinstance(command, cmd.Accept | cmd.Release | cmd.Resolve | cmd.Approve | cmd.Deny | cmd.UndoByHand):
         _require_approver(task, given.actor)
     if isinstance(command, cmd.Resolve | cmd.Approve | cmd.Deny | cmd.Undo | cmd.UndoByHand):
-        return _about_operation(task, _operation(task, command.op), command, given)
+        if command.op not in task.ledger.operations:
+            raise NotFound(f"{task.id} has no operation {command.op}. See them with: deadreckon show {task.id}")
+        return _about_operation(task, task.ledger.operations[command.op], command, given)
     return _about_task(task, command, given)
 
 
@@ -131,15 +132,8 @@ def _resume(task: Task, command: cmd.Resume) -> ev.TaskResumed:
     if setup.own_loop != task.setup.own_loop:
         raise UsageError(f"{task.id} cannot change between our loop and a program's. Start a new task.")
     ended_itself = setup.own_loop and task.life.failure is not None and task.life.failure.phase in ("program", "limit")
-    return ev.TaskResumed(
-        setup if setup != task.setup else None, command.files, ended_itself and not command.by_program
-    )
-
-
-def _operation(task: Task, op_id: str) -> Operation:
-    if op_id not in task.ledger.operations:
-        raise NotFound(f"{task.id} has no operation {op_id}. See them with: deadreckon show {task.id}")
-    return task.ledger.operations[op_id]
+    keeps_failure = ended_itself and not command.by_program
+    return ev.TaskResumed(setup if setup != task.setup else None, command.files, keeps_failure)
 
 
 def _require_approver(task: Task, actor: str) -> None:
@@ -157,10 +151,9 @@ def _stop(task: Task, command: cmd.Stop, credential_seconds: float | None) -> ev
         needed = task.ledger.jobs[command.job].ended is None
     else:
         at_rest = task.life.stopped or (task.life.answer is not None and task.life.is_closed)
-        needed = not at_rest or any(not op.halted for op in task.ledger.open.values())
-        needed = needed or (
-            command.scope == "all" and (bool(task.ledger.running_jobs) or task.leases.withdrawal is None)
-        )
+        has_more_to_end = bool(task.ledger.running_jobs) or task.leases.withdrawal is None
+        has_open_calls = any(not op.halted for op in task.ledger.open.values())
+        needed = not at_rest or has_open_calls or (command.scope == "all" and has_more_to_end)
     seconds = credential_seconds if command.scope == "all" else None
     return ev.StopRequested(command.scope, command.job, command.note, seconds) if needed else None
 
@@ -200,8 +193,9 @@ def _approve(task: Task, op: Operation, command: cmd.Approve, now: float) -> ev.
         raise Refused(f"{task.id}: {op.id} is {op.state} and waits for no approval")
     if forbidden := authority.lacks_permission(task, op):
         raise Refused(f"{task.id}: {forbidden}. Change the policy and resume the task, or deny {op.id}.")
-    expires = now + min(command.expires_in or task.authority.policy.approval_ttl, task.authority.policy.approval_ttl)
-    return ev.ApprovalGranted(op.id, task.authority.revision, datetime.fromtimestamp(expires, UTC), command.note)
+    ttl = task.authority.policy.approval_ttl
+    expires = as_time(now + min(command.expires_in or ttl, ttl))
+    return ev.ApprovalGranted(op.id, task.authority.revision, expires, command.note)
 
 
 def _deny(task: Task, op: Operation, command: cmd.Deny) -> ev.ApprovalDenied | None:
@@ -232,13 +226,9 @@ def _pin(task: Task, command: cmd.Pin) -> ev.SnapshotPinned | None:
     at = task.files.snapshot_position(command.at or task.chain.n)
     if at is None or (command.at or 0) > task.chain.n or task.files.snapshots[at].snapshot.git_only:
         raise NotFound(f"{task.id} has no snapshot as of event {command.at or task.chain.n}")
-    if task.files.snapshots[at].expired:
+    if (kept := task.files.snapshots[at]).expired:
         raise Refused(f"{task.id}: the snapshot of event {at} has expired")
-    return (
-        ev.SnapshotPinned(at, command.pinned, command.note)
-        if task.files.snapshots[at].pinned != command.pinned
-        else None
-    )
+    return ev.SnapshotPinned(at, command.pinned, command.note) if kept.pinned != command.pinned else None
 
 
 def _require_undoable(task: Task, op: Operation, flags: str = "") -> None:

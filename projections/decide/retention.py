@@ -23,8 +23,5 @@ def kept_ids(task: Task, without: tuple[int, ...] = (), *, commits_only: bool = 
     """The stored snapshots that have not expired, newest first."""
     dropped = set(without)
     live = (kept for n, kept in reversed(task.files.snapshots.items()) if not kept.expired and n not in dropped)
-    return list(
-        dict.fromkeys(
-            kept.snapshot.id for kept in live if not (kept.snapshot.git_only or (commits_only and kept.saved))
-        )
-    )
+    ids = (kept.snapshot.id for kept in live if not (kept.snapshot.git_only or (commits_only and kept.saved)))
+    return list(dict.fromkeys(ids))

@@ -179,14 +179,12 @@ def _visible_by(op: Operation, attempt: Attempt, contract: Contract, look: Looku
     """When an effect of this attempt must show, by this lookup's clock. None if nothing bounds that."""
     bounds = []
     if attempt.over_at is not None:
-        bounds.append(
-            _in_terms_of(look, attempt.over_at, attempt.over_clock, op.lookups[attempt.lookups_before_over :])
-        )
+        later = op.lookups[attempt.lookups_before_over :]
+        bounds.append(_in_terms_of(look, attempt.over_at, attempt.over_clock, later))
     if contract.max_pause is not None:
         since = [each for each in op.lookups if each.after_attempt >= attempt.number]
-        bounds.append(
-            _in_terms_of(look, attempt.started_at, attempt.clock, since) + contract.timeout + contract.max_pause
-        )
+        started_at = _in_terms_of(look, attempt.started_at, attempt.clock, since)
+        bounds.append(started_at + contract.timeout + contract.max_pause)
     return min(bounds) + contract.settle_within if bounds and contract.settle_within is not None else None
 
 

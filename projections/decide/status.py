@@ -12,13 +12,12 @@ from deadreckon.projections.state.task import Task
 from deadreckon.schemas.values import Status
 
 FINISHED: frozenset[Status] = frozenset({"completed", "completed_with_doubts", "failed", "stopped"})
+Awaited = Literal["person", "worker", "verdict", "timer", "recovery", "upgrade", "message", "program"]
 
 
 class Standing(Struct, frozen=True):
     status: Status
-    waits_for: Literal["person", "worker", "verdict", "timer", "recovery", "upgrade", "message", "program"] | None = (
-        None
-    )
+    waits_for: Awaited | None = None
     reason: str = ""
     until: float | None = None
 
@@ -42,10 +41,8 @@ def _of_record(task: Task) -> Standing | None:
     """If its log does not allow it to go on."""
     if (erasure := task.life.erasure) is not None:
         return Standing("stopped", reason=f"erased by {erasure.envelope.actor} on {erasure.envelope.time:%Y-%m-%d}")
-    if task.chain.foreign is not None:
-        return Standing(
-            "waiting", "upgrade", f"{task.chain.foreign} is from a later release; upgrade deadreckon to go on"
-        )
+    if (foreign := task.chain.foreign) is not None:
+        return Standing("waiting", "upgrade", f"{foreign} is from a later release; upgrade deadreckon to go on")
     if task.chain.strays:
         stray = task.chain.strays[0]
         return Standing("needs_decision", "person", f"the log is broken at stream message {stray.seq}: {stray.reason}")
@@ -75,12 +72,9 @@ def standing(task: Task, now: float) -> Standing:
     if (blocked := _blocked(task, now)) is not None:
         return blocked
     if task.setup.own_loop and not (task.leases.current and (task.leases.current.program or is_busy(task, now))):
-        why = (
-            "its program left it open"
-            if task.program.left_open
-            else "its loop is a program of its own, which has to be run again"
-        )
-        return Standing("waiting", "program", why)
+        if task.program.left_open:
+            return Standing("waiting", "program", "its program left it open")
+        return Standing("waiting", "program", "its loop is a program of its own, which has to be run again")
     if task.life.stage == "paused" and not is_busy(task, now):
         return Standing("waiting", "message", "it was taken back to an earlier point, and waits to be resumed")
     if task.leases.current is None:
@@ -107,9 +101,8 @@ def _blocked(task: Task, now: float) -> Standing | None:
     if ready.has_work or task.ledger.in_flight:
         return None
     if ready.wake_at is not None:
-        return Standing(
-            "waiting", "verdict" if pending and pending[0].attempts else "timer", ready.reason, ready.wake_at
-        )
+        is_retry = pending and pending[0].attempts
+        return Standing("waiting", "verdict" if is_retry else "timer", ready.reason, ready.wake_at)
     for op, step in reconciliation.steps(task, now):
         if isinstance(step, WaitUntil):
             return Standing("waiting", "verdict", f"{op.id} ({op.tool}): {step.reason}", step.verdict_at or step.at)
@@ -125,9 +118,8 @@ def is_blocked(task: Task) -> bool:
 
 def is_unattended(task: Task, now: float) -> bool:
     """Whether it has more to do, no question is open, and it will still not go on by itself."""
-    if task.leases.stall is not None and (
-        task.leases.stall.phase == "store" or task.leases.current is None or is_blocked(task)
-    ):
+    stall = task.leases.stall
+    if stall is not None and (stall.phase == "store" or task.leases.current is None or is_blocked(task)):
         return True
     if task.leases.current is not None or task.life.erasure is not None:
         return False
@@ -136,9 +128,7 @@ def is_unattended(task: Task, now: float) -> bool:
         return bool(task.ledger.active)
     if current.status == "waiting":
         return nobody_comes or current.waits_for in ("message", "upgrade")
-    unmade = (
-        op for op in task.ledger.active.values() if op.by_person and op.state == "intended" and op.request is None
-    )
+    unmade = (op.by_person and op.state == "intended" and op.request is None for op in task.ledger.active.values())
     return nobody_comes and current.status == "stopped" and any(unmade)
 
 
@@ -152,11 +142,5 @@ def is_busy(task: Task, now: float) -> bool:
 def may_have_halted(task: Task) -> bool:
     """A quick test, for a watcher that need not look closely at a task that just runs."""
     asks = task.files.question is not None or any(op.request is not None for op in task.ledger.active.values())
-    asks = asks or task.memory.asking.needs_person
-    return (
-        asks
-        or task.leases.current is None
-        or task.leases.stall is not None
-        or task.life.stage == "paused"
-        or not reconciliation.is_plain(task)
-    )
+    is_idle = task.leases.current is None or task.leases.stall is not None or task.life.stage == "paused"
+    return asks or task.memory.asking.needs_person or is_idle or not reconciliation.is_plain(task)

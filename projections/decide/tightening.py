@@ -48,9 +48,8 @@ def contracts(
     def tightened(before: Contract | None, after: Contract) -> Contract:
         if before is None:
             return replace(after, approval=True)
-        both = settlement.weaker(after, before)
         return replace(
-            both,
+            settlement.weaker(after, before),
             approval=after.approval or before.approval,
             repeatable=after.repeatable and before.repeatable,
             timeout=after.timeout,

@@ -121,11 +121,8 @@ def plan(task: Task, found: Found, footprint: Footprint | None, mode: Mode, *, c
         return Plan("rolled_back", only=own) if own and not git_decides(task.files.snapshot, mode) else Plan("kept")
     what = f"{cut_off.id} ({cut_off.tool})" if cut_off else f"the step {cut_off_step!r}"
     if git_decides(task.files.snapshot, mode):
-        return (
-            Plan("rolled_back")
-            if owned
-            else Plan("ask", f"{what} was cut off, and Git cannot roll back a folder in place")
-        )
+        question = Plan("ask", f"{what} was cut off, and Git cannot roll back a folder in place")
+        return Plan("rolled_back") if owned else question
     if "unclear" not in authors.values():
         return Plan("rolled_back", only=own)
     # In the worker's own folder a command's traces are taken for its own, and in a pool nobody else works there.

@@ -30,9 +30,8 @@ def accept(task: Task, seq: int, message: bytes | Event) -> Event | None:
     task.chain.strays.clear()
     task.chain.n, task.chain.hash = event.envelope.n, envelope.digest(event.data)
     if event.body is None:
-        task.chain.foreign = (
-            task.chain.foreign or f"event {task.chain.n} (type {event.envelope.type!r}, format {event.envelope.v})"
-        )
+        header = event.envelope
+        task.chain.foreign = task.chain.foreign or f"event {header.n} (type {header.type!r}, format {header.v})"
     elif task.chain.foreign is None or objection(task, event.body) is None:
         evolve.evolve(task, event)
     return event

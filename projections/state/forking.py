@@ -1,6 +1,7 @@
 """What a fork inherits: memory as it was at a position, and the ledger as it is now."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import msgspec
 
@@ -10,8 +11,12 @@ from deadreckon.projections.state.task import Said, Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import Payload, as_time
+from deadreckon.schemas.wording import noted
 
 _PART_BYTES = 256 * limits.KIB
+# The fields of an operation that a fork takes over as they are.
+_CALL = "key", "tool", "args", "actor", "fingerprint", "aliases", "defaults", "undoes", "revokes"
+_RESULT = "receipt", "undone_by", "doubt_accepted"
 
 
 def bequest(parent: Task, n: int) -> tuple[list[ev.Body], ev.TaskForked]:
@@ -25,16 +30,10 @@ def bequest(parent: Task, n: int) -> tuple[list[ev.Body], ev.TaskForked]:
         for op in parent.ledger.operations.values()
         if op.id in remembered or op.external
     ]
-    bodies: list[ev.Body] = [ev.PolicyLoaded(parent.authority.policy)]
-    if parent.authority.definitions is not None:
-        bodies.append(
-            ev.ToolsLoaded(
-                parent.authority.contracts,
-                parent.authority.definitions,
-                parent.authority.reach,
-                parent.authority.shapes,
-            )
-        )
+    known = parent.authority
+    bodies: list[ev.Body] = [ev.PolicyLoaded(known.policy)]
+    if known.definitions is not None:
+        bodies.append(ev.ToolsLoaded(known.contracts, known.definitions, known.reach, known.shapes))
     bodies += [ev.HistoryInherited(operations=tuple(operations[part])) for part in _parts(operations)]
     wire = [
         ev.Remembered(said=e.content, by_person=e.by_person) if isinstance(e, Said) else ev.Remembered(e)
@@ -65,6 +64,10 @@ def _parts(items: list[ev.InheritedOperation] | list[ev.Remembered]) -> Iterator
         yield slice(start, len(items))
 
 
+def _unchanged(op: Operation | ev.InheritedOperation) -> dict[str, Any]:
+    return {name: getattr(op, name) for name in (*_CALL, *_RESULT)}
+
+
 def _handed_down(parent: Task, op: Operation, retold: str | None) -> ev.InheritedOperation:
     owner, reason = op.owner or parent.id, op.reason
     state: ev.InheritedState
@@ -81,25 +84,14 @@ def _handed_down(parent: Task, op: Operation, retold: str | None) -> ev.Inherite
     return ev.InheritedOperation(
         op=op.id,
         owner=owner,
-        key=op.key,
-        tool=op.tool,
-        args=op.args,
-        actor=op.actor,
+        **_unchanged(op),
         intended=as_time(op.intended_at),
         changed=as_time(op.changed_at),
         state=state,
         attempts=tuple(attempts),
         reason=reason,
-        receipt=op.receipt,
-        fingerprint=op.fingerprint,
-        aliases=op.aliases,
-        defaults=op.defaults,
         told=Payload(retold or op.result_text or "outcome unknown"),
         told_error=op.result_is_error and retold is None,
-        undoes=op.undoes,
-        undone_by=op.undone_by,
-        revokes=op.revokes,
-        doubt_accepted=op.doubt_accepted,
         images=op.images if retold is None else (),
     )
 
@@ -110,28 +102,17 @@ def inherited(given: ev.InheritedOperation, n: int) -> Operation:
         for number, each in enumerate(given.attempts, 1)
     ]
     return Operation(
-        given.op,
-        given.key,
-        given.tool,
-        given.args,
-        given.actor,
-        given.intended.timestamp(),
+        id=given.op,
         owner=given.owner,
-        undoes=given.undoes,
-        undone_by=given.undone_by,
-        revokes=given.revokes,
+        **_unchanged(given),
+        intended_at=given.intended.timestamp(),
         state=given.state,
         changed_at=given.changed.timestamp(),
         changed_n=n,
         reason=given.reason,
-        fingerprint=given.fingerprint,
-        aliases=given.aliases,
-        defaults=given.defaults,
         attempts=attempts,
-        receipt=given.receipt,
         images=given.images,
         halted=True,
-        doubt_accepted=given.doubt_accepted,
         result_text=given.told.text,
         result_is_error=given.told_error,
         result_n=n,
@@ -161,7 +142,7 @@ def verdict_of_owner(op: Operation, owner: Task) -> ev.OperationEvent | None:
     theirs = owner.ledger.operations.get(op.id)
     if op.state != "unknown" or theirs is None or theirs.key != op.key:
         return None
-    evidence = f"settled in {owner.id}" + (f": {theirs.reason}" if theirs.reason else "")
+    evidence = noted(f"settled in {owner.id}", theirs.reason)
     if theirs.state == "confirmed":
         # A receipt that is stored by reference lies in the owner's store, so its excerpt must do.
         return ev.OperationConfirmed(op.id, Payload(theirs.receipt.value if theirs.receipt else None), None, evidence)

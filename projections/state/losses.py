@@ -1,7 +1,6 @@
 """The hold on a task whose log has lost events, and what people and the model are told of any hold."""
 
 from collections.abc import Iterable
-from datetime import UTC, datetime
 from itertools import count
 
 from msgspec.structs import replace
@@ -15,7 +14,7 @@ from deadreckon.projections.state.task import Task
 from deadreckon.schemas.contracts import Contract
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.events import HoldReleased, LostAttempt, OperationEvent, OperationResolved, TaskHeld
-from deadreckon.schemas.values import Payload
+from deadreckon.schemas.values import Payload, as_time
 
 _ATTEMPTS_A_HOLD = 200
 _ATTEMPTS_TOLD = 20
@@ -44,7 +43,7 @@ def hold(task: Task, era: int, reached: int, lost: list[LostAttempt], now: float
         lost = unclaimed + [replace(each, op=task.ledger.op_id(ahead)) for ahead, each in enumerate(gone, 1)]
     # Folders on the workers remember the lost leases, and each of those took an event.
     epoch = max(int(now), max(era, task.leases.epoch) + reached + 1)
-    since = task.chain.hold.since if task.chain.hold else datetime.fromtimestamp(task.updated_at, UTC)
+    since = task.chain.hold.since if task.chain.hold else as_time(task.updated_at)
     return TaskHeld(since, epoch, reached, tuple(lost))
 
 

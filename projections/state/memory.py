@@ -105,15 +105,11 @@ def _result(task: Task, intent: ev.Intent) -> Result:
 
 def conversation(task: Task) -> list[Said | Turn]:
     """What the next request holds. Between compactions it only grows, which keeps providers' caches valid."""
-    opening = [Said(1, task.prompt, by_person=True)]
-    if (compaction := task.memory.compaction) is None:
-        return [*opening, *entries(task, 0), *task.memory.unread]
-    return [
-        *opening,
-        Said(1, compaction.recap, by_person=False),
-        *entries(task, compaction.keep_from),
-        *task.memory.unread,
-    ]
+    opening, start = [Said(1, task.prompt, by_person=True)], 0
+    if (compaction := task.memory.compaction) is not None:
+        opening.append(Said(1, compaction.recap, by_person=False))
+        start = compaction.keep_from
+    return [*opening, *entries(task, start), *task.memory.unread]
 
 
 def conversation_later(task: Task) -> Callable[[], list[Said | Turn]]:
@@ -162,18 +158,14 @@ def entry_tokens(entry: Said | Turn) -> int:
 
 
 def changed_files_since(task: Task, n: int) -> list[Operation]:
-    return [
-        op
-        for op in task.ledger.operations.values()
-        if op.claimed_n > max(n, 0) and op.attempts[-1].contract.effect != "none"
-    ]
+    claimed = (op for op in task.ledger.operations.values() if op.claimed_n > max(n, 0))
+    return [op for op in claimed if op.attempts[-1].contract.effect != "none"]
 
 
 def named(ops: list[Operation]) -> str:
     more = len(ops) - limits.LISTED_PATHS
-    return ", ".join(f"{op.id} ({op.tool})" for op in ops[: limits.LISTED_PATHS]) + (
-        f" and {more} more" if more > 0 else ""
-    )
+    listed = ", ".join(f"{op.id} ({op.tool})" for op in ops[: limits.LISTED_PATHS])
+    return f"{listed} and {more} more" if more > 0 else listed
 
 
 def workspace_note(task: Task, body: ev.WorkspaceRecovered) -> str | None:

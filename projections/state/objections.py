@@ -27,12 +27,9 @@ def objection(task: Task, body: ev.Body) -> str | None:
             return operation.objection(op, body) if op else f"there is no {body.op}"
         case ev.ModelReplied() if body.seen < task.memory.rewound_n:
             return "it answers a request from before a rewind"
-        case ev.ModelReplied() if body.turn <= task.memory.turns or any(
-            i.op in task.ledger.operations for i in body.intents
-        ):
-            return f"turn {body.turn} is already answered"
         case ev.ModelReplied():
-            return None
+            has_known_call = any(intent.op in task.ledger.operations for intent in body.intents)
+            return f"turn {body.turn} is already answered" if body.turn <= task.memory.turns or has_known_call else None
     return _about_lease(task, body) or _about_rest(task, body)
 
 
@@ -50,12 +47,11 @@ def _about_lease(task: Task, body: ev.Body) -> str | None:
 
 
 def _about_rest(task: Task, body: ev.Body) -> str | None:
+    program = task.program
     match body:
         case ev.CallIntended() | ev.StepRecorded() | ev.ProgramFinished() if not task.setup.own_loop:
             return "the task has no loop of its own"
-        case ev.CallIntended() | ev.StepRecorded() if (
-            body.name in task.program.calls or body.name in task.program.steps
-        ):
+        case ev.CallIntended() | ev.StepRecorded() if body.name in program.calls or body.name in program.steps:
             return f"the name {body.name!r} is taken"
         case ev.HistoryInherited() | ev.TaskForked():
             return forking.objection(task, body)

@@ -8,19 +8,14 @@ from msgspec import Struct, field
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract
 from deadreckon.schemas.values import Clock, Image, Payload
+from deadreckon.schemas.wording import noted
 
 State = Literal["intended", "attempted", "confirmed", "failed", "unknown", "cancelled"]
 AttemptState = Literal["open", "succeeded", "refused", "lost", "absent"]
 Note = Callable[[str, str], None]
 
-_FINDINGS = (
-    ev.OperationConfirmed
-    | ev.OperationFailed
-    | ev.OperationUnknown
-    | ev.AttemptRefused
-    | ev.EvidenceRecorded
-    | ev.LookupFinished
-)
+RESULTS = ev.OperationConfirmed, ev.OperationFailed, ev.OperationUnknown, ev.AttemptRefused
+_FINDINGS = *RESULTS, ev.EvidenceRecorded, ev.LookupFinished
 
 BY_HAND = "hand"
 """In `undone_by`, in place of an operation's id."""
@@ -168,10 +163,8 @@ class Operation(Struct, gc=False):
     @property
     def in_doubt(self) -> bool:
         """Whether an attempt before the current one may have acted outside."""
-        return self.external and any(
-            attempt.outcome in ("lost", "succeeded")
-            for attempt in (self.attempts[:-1] if self.state == "attempted" else self.attempts)
-        )
+        earlier = self.attempts[:-1] if self.state == "attempted" else self.attempts
+        return self.external and any(attempt.outcome in ("lost", "succeeded") for attempt in earlier)
 
     @property
     def under_one_key(self) -> bool:
@@ -315,15 +308,11 @@ def _take_decision(op: Operation, body: ev.OperationEvent, at: float, actor: str
             op.defaults = op.defaults or body.defaults
         case ev.ApprovalGranted():
             op.request, op.approval = None, Approval(actor, body.revision, body.expires.timestamp(), at)
-            note("approval", _with_note(f"approved by {actor}", body.note))
+            note("approval", noted(f"approved by {actor}", body.note))
         case ev.ApprovalDenied():
             op.request, op.approval, op.halted, op.retry_allowed = None, None, True, False
-            op.reason = _with_note(f"denied by {actor}", body.note)
+            op.reason = noted(f"denied by {actor}", body.note)
             note("denial", op.reason)
-
-
-def _with_note(text: str, note: str) -> str:
-    return f"{text}: {note}" if note else text
 
 
 def _end_attempt(
@@ -365,7 +354,7 @@ def _learn_late(op: Operation, body: ev.EvidenceRecorded, at: float, clock: Cloc
 
 def _resolve(op: Operation, body: ev.OperationResolved, actor: str) -> None:
     op.resolved_by, op.order, op.request = actor, None, None
-    op.reason = _with_note(f"{actor} resolved it as {body.verdict}", body.note)
+    op.reason = noted(f"{actor} resolved it as {body.verdict}", body.note)
     op.retry_allowed, op.duplicates_seen = body.retry, op.duplicates
     if body.verdict == "happened":
         op.by_word_alone = op.receipt is None and body.receipt is None

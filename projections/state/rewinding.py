@@ -13,18 +13,17 @@ from deadreckon.schemas.wording import counted
 
 def keep_moment(task: Task) -> None:
     """Note where memory stands, if that has changed."""
-    last = task.memory.moments[-1] if task.memory.moments else None
+    held, answer = task.memory, task.life.answer
+    last = held.moments[-1] if held.moments else None
     if (
         last is None
-        or last.memory is not task.memory.entries
-        or (last.length, last.unread_length) != (len(task.memory.entries), len(task.memory.unread))
-        or last.compaction is not task.memory.compaction
-        or last.answer is not task.life.answer
+        or last.memory is not held.entries
+        or (last.length, last.unread_length) != (len(held.entries), len(held.unread))
+        or last.compaction is not held.compaction
+        or last.answer is not answer
     ):
-        lists = task.memory.entries, len(task.memory.entries), task.memory.unread, len(task.memory.unread)
-        task.memory.moments.append(
-            Moment(task.chain.n, *lists, task.memory.compaction, task.life.answer, task.memory.retold)
-        )
+        lists = held.entries, len(held.entries), held.unread, len(held.unread)
+        held.moments.append(Moment(task.chain.n, *lists, held.compaction, answer, held.retold))
 
 
 def objection(task: Task, n: int) -> str | None:
@@ -36,10 +35,9 @@ def objection(task: Task, n: int) -> str | None:
     if not task.memory.moments or n < task.memory.moments[0].n:
         earlier = f". For an earlier point, fork {task.origin.task}" if task.origin else ""
         return f"{task.id} has no memory of its own at event {n}{earlier}"
-    if (at := files_position(task, n)) is not None and task.files.snapshots[at].expired:
-        later = next(
-            (n for n, kept in task.files.snapshots.items() if n > at and not (kept.expired or kept.saved)), None
-        )
+    snapshots = task.files.snapshots
+    if (at := files_position(task, n)) is not None and snapshots[at].expired:
+        later = next((n for n, kept in snapshots.items() if n > at and not (kept.expired or kept.saved)), None)
         instead = f". The next that are kept are at event {later}" if later else ""
         return f"{task.id}: the files of event {n} have expired{instead}"
     return None
@@ -62,9 +60,8 @@ def recall(task: Task, n: int) -> Moment:
             entries.pop()
         else:
             retold = retold | {op.id: _in_place_of_result(op) for op in late}
-    return replace(
-        moment, memory=entries, length=len(entries), unread=moment.unread[: moment.unread_length], retold=retold
-    )
+    unread = moment.unread[: moment.unread_length]
+    return replace(moment, memory=entries, length=len(entries), unread=unread, retold=retold)
 
 
 def _in_place_of_result(op: Operation) -> str:
@@ -75,11 +72,8 @@ def _in_place_of_result(op: Operation) -> str:
 
 def outside_since(task: Task, n: int) -> list[Operation]:
     """Outside actions of which memory at this position has no news, or only old news."""
-    return [
-        op
-        for op in task.ledger.operations.values()
-        if op.external and op.undoes is None and (op.changed_n > n or op.state in ("attempted", "unknown"))
-    ]
+    outside = (op for op in task.ledger.operations.values() if op.external and op.undoes is None)
+    return [op for op in outside if op.changed_n > n or op.state in ("attempted", "unknown")]
 
 
 def can_undo(task: Task, op: Operation) -> bool:

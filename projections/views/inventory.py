@@ -95,8 +95,8 @@ def _connection(kind: Kind, name: str, reach: Reach, *notes: str, changes: bool 
     )
 
 
-def _tool(name: str, contract: Contract, reach: Reach, equipment: Equipment) -> Connection | None:
-    changes = contract.effect == "external"
+def _tool(name: str, contract: Contract, equipment: Equipment) -> Connection | None:
+    reach, changes = equipment.reach.get(name, Reach()), contract.effect == "external"
     if not changes and (reach.resource or (INSIDE if contract.effect == "workspace" else None)) == INSIDE:
         return None
     if reach.revoke:
@@ -117,9 +117,8 @@ def _tool(name: str, contract: Contract, reach: Reach, equipment: Equipment) -> 
 
 def _others(equipment: Equipment, here: Surroundings) -> Iterator[Connection]:
     def known(kind: Kind, name: str, facts: Reach, *notes: str) -> Connection:
-        said = {
-            option: value for option, value in asdict(here.declared.get(name, Reach())).items() if value is not None
-        }
+        declared = asdict(here.declared.get(name, Reach()))
+        said = {option: value for option, value in declared.items() if value is not None}
         return _connection(kind, name, replace(facts, **said), *notes)
 
     if equipment.commands_leave:
@@ -170,10 +169,7 @@ def _others(equipment: Equipment, here: Surroundings) -> Iterator[Connection]:
 
 
 def _connections(equipment: Equipment, here: Surroundings) -> list[Connection]:
-    tools = (
-        _tool(name, contract, equipment.reach.get(name, Reach()), equipment)
-        for name, contract in equipment.contracts.items()
-    )
+    tools = (_tool(name, contract, equipment) for name, contract in equipment.contracts.items())
     return [*sorted(filter(None, tools), key=lambda each: (each.resource or "", each.name)), *_others(equipment, here)]
 
 
@@ -195,12 +191,11 @@ def of_task(provenance: Provenance, here: Surroundings, built_in: frozenset[str]
         if op.attempts:
             attempted[op.tool].append(op)
     commands = [op for name in routes.COMMAND_TOOLS for op in attempted[name] if op.external and op.owner is None]
+    shell = task.authority.contracts.get("shell", Contract())
     equipment = Equipment(
         contracts={name: contract for name, contract in provenance.contracts.items() if name not in built_in},
         reach=provenance.reach,
-        commands_leave=task.setup.has_workspace
-        and not task.setup.own_loop
-        and task.authority.contracts.get("shell", Contract()).effect == "external",
+        commands_leave=task.setup.has_workspace and not task.setup.own_loop and shell.effect == "external",
         sandbox=provenance.sandbox,
         model=task.setup.model,
         policy=task.authority.policy,

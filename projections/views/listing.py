@@ -1,7 +1,5 @@
 """A task in brief: what `list`, `inbox` and `run` need of it, and for how long that holds with no new event."""
 
-from datetime import UTC, datetime
-
 import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import replace
@@ -11,7 +9,7 @@ from deadreckon.projections.state import forking
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import inbox
 from deadreckon.projections.views.summary import Overview
-from deadreckon.schemas.values import Status
+from deadreckon.schemas.values import Status, as_time
 
 HASH_CHARS = 12
 _ITEMS = msgspec.json.Decoder(list[tuple[float, inbox.Item]])
@@ -41,8 +39,7 @@ class TaskBrief(Struct, frozen=True, array_like=True, gc=False):
         return self.since <= now and (self.until is None or now < self.until)
 
     def overview(self) -> Overview:
-        updated = datetime.fromtimestamp(self.updated, UTC)
-        return Overview(self.id, self.status, self.reason or None, self.prompt, self.turns, updated)
+        return Overview(self.id, self.status, self.reason or None, self.prompt, self.turns, as_time(self.updated))
 
     def items(self, now: float) -> list[inbox.Item]:
         if len(self.asks) == len(b"[]"):
@@ -52,9 +49,8 @@ class TaskBrief(Struct, frozen=True, array_like=True, gc=False):
 
 def needs_review(task: Task) -> bool:
     """Whether something may have ended with no event to say so."""
-    return task.readable and bool(
-        task.leases.current or task.ledger.running_jobs or task.ledger.in_flight or forking.open_doubts(task)
-    )
+    under_way = task.leases.current or task.ledger.running_jobs or task.ledger.in_flight
+    return task.readable and bool(under_way or forking.open_doubts(task))
 
 
 def asked_at(task: Task, item: inbox.Item) -> float:

@@ -52,17 +52,11 @@ def _kind(task: Task, body: ev.Body) -> str | None:
     return _KINDS.get(type(body))
 
 
-def _kinds(task: Task, event: Event) -> Iterator[str]:
-    if event.body is not None and (kind := _kind(task, event.body)) is not None:
-        yield kind
-    if isinstance(event.body, _MAY_LEAVE_UNATTENDED) and status.is_unattended(task, event.at):
-        yield "unattended"
-
-
 def notices_for(task: Task, event: Event) -> Iterator[Notice]:
-    for kind in _kinds(task, event):
-        if kind == "unattended":
-            text = "; ".join([status.standing(task, event.at).reason, *inbox.commands_to_go_on(task)])
-        else:
-            text = timeline.describe(task, event)
-        yield Notice(1, kind, task.id, event.envelope.n, event.envelope.actor, text, getattr(event.body, "op", None))
+    def notice(kind: str, text: str) -> Notice:
+        return Notice(1, kind, task.id, event.envelope.n, event.envelope.actor, text, getattr(event.body, "op", None))
+
+    if event.body is not None and (kind := _kind(task, event.body)) is not None:
+        yield notice(kind, timeline.describe(task, event))
+    if isinstance(event.body, _MAY_LEAVE_UNATTENDED) and status.is_unattended(task, event.at):
+        yield notice("unattended", "; ".join([status.standing(task, event.at).reason, *inbox.commands_to_go_on(task)]))

@@ -4,6 +4,7 @@ from datetime import datetime
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from deadreckon.projections.decide import status
 from deadreckon.projections.state import memory
@@ -107,19 +108,15 @@ def of_operation(op: Operation) -> OperationSummary:
 
 def of_job(job: Job) -> JobSummary:
     if job.ended is None:
-        return JobSummary(
-            job.id, "running", job.command, None, "is being stopped" if job.stop_requested else "is running"
-        )
+        text = "is being stopped" if job.stop_requested else "is running"
+        return JobSummary(job.id, "running", job.command, None, text)
     return JobSummary(job.id, job.ended.how, job.command, job.ended.exit_code, memory.job_ending(job.ended))
 
 
 def of_access(task: Task, now: float) -> Access:
     done = {op.tool for op in task.ledger.operations.values() if op.revokes and op.state not in ("failed", "cancelled")}
-    offers = [
-        f"deadreckon revoke {task.id} {name}"
-        for name, r in task.authority.reach.items()
-        if r.revoke and name not in done
-    ]
+    revocable = (name for name, reach in task.authority.reach.items() if reach.revoke)
+    offers = [f"deadreckon revoke {task.id} {name}" for name in revocable if name not in done]
     if (withdrawal := task.leases.withdrawal) is None:
         return Access(False, "the task's worker may use its store", None, offers)
     text, ends = "control gives no new worker the task's key or credentials", None
@@ -136,16 +133,14 @@ def of_access(task: Task, now: float) -> Access:
 
 
 def overview(task: Task, now: float) -> Overview:
-    standing = status.standing(task, now)
-    return Overview(
-        task.id, standing.status, standing.reason or None, task.prompt.text, task.memory.turns, as_time(task.updated_at)
-    )
+    standing, updated = status.standing(task, now), as_time(task.updated_at)
+    return Overview(task.id, standing.status, standing.reason or None, task.prompt.text, task.memory.turns, updated)
 
 
 def summarize(task: Task, now: float, answer: str | None) -> Summary:
-    head = overview(task, now)
+    saves = (n for n, kept in task.files.snapshots.items() if kept.saved and not kept.expired)
     return Summary(
-        **{name: getattr(head, name) for name in Overview.__struct_fields__},
+        **asdict(overview(task, now)),
         answer=answer,
         model=task.setup.model,
         workspace=task.files.path or task.setup.workspace,
@@ -157,11 +152,7 @@ def summarize(task: Task, now: float, answer: str | None) -> Summary:
         revision=task.authority.revision,
         forked_from=task.origin,
         snapshot=task.files.snapshot,
-        saved=[
-            f"deadreckon restore {task.id} --at {n} --to DIR"
-            for n, kept in task.files.snapshots.items()
-            if kept.saved and not kept.expired
-        ],
+        saved=[f"deadreckon restore {task.id} --at {n} --to DIR" for n in saves],
         skipped_messages=task.chain.skipped,
         operations=[of_operation(op) for op in task.ledger.operations.values()],
         jobs=[of_job(job) for job in task.ledger.jobs.values()],

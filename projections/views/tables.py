@@ -143,18 +143,14 @@ class Batch:
 
 def touched_operations(task: Task, event: Event) -> Iterable[str]:
     """The operations whose rows this event may have changed."""
+    known = task.ledger.operations
     match event.body:
-        case ev.OperationEvent(op=op) | ev.UndoRequested(op=op) | ev.RevokeRequested(op=op) if (
-            op in task.ledger.operations
-        ):
-            undoes = task.ledger.operations[op].undoes
-            return [op, undoes] if undoes else [op]
-        case ev.CallIntended(op=op) if op in task.ledger.operations:
-            return [op]
+        case ev.OperationEvent(op=op) | ev.UndoRequested(op=op) | ev.RevokeRequested(op=op) | ev.CallIntended(op=op):
+            return filter(None, (op, known[op].undoes)) if op in known else []
         case ev.ModelReplied(intents=named) | ev.HistoryInherited(operations=named):
-            return [each.op for each in named if each.op in task.ledger.operations]
+            return [each.op for each in named if each.op in known]
         case ev.StopRequested() | ev.ChainRepaired() | ev.TaskHeld() | ev.TaskRewound() | ev.ProgramFinished():
-            return task.ledger.operations
+            return known
     return []
 
 
@@ -280,14 +276,8 @@ def _attempt_rows(task: Task, op: Operation) -> list[Row]:
 
 
 def _evidence_rows(task: Task, op: Operation) -> list[Row]:
+    place = _place(task, op)
     return [
-        {
-            **_place(task, op),
-            "number": number,
-            "kind": evidence.kind,
-            "actor": evidence.actor,
-            "text": evidence.text,
-            "time": evidence.at,
-        }
-        for number, evidence in enumerate(op.evidence, 1)
+        {**place, "number": number, "kind": each.kind, "actor": each.actor, "text": each.text, "time": each.at}
+        for number, each in enumerate(op.evidence, 1)
     ]

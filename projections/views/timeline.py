@@ -8,7 +8,7 @@ from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.values import Payload, shorten
-from deadreckon.schemas.wording import counted
+from deadreckon.schemas.wording import counted, noted
 
 
 def brief(payload: Payload, limit: int = 120) -> str:
@@ -31,10 +31,6 @@ def _sentence(task: Task, event: Event) -> str:
     return _request(body, event) or _program(body) or _model(body) or _life(body) or _files(body, event)
 
 
-def _noted(words: str, note: str | None) -> str:
-    return f"{words}: {note}" if note else words
-
-
 def _first(paths: Sequence[str]) -> str:
     return ", ".join(paths[:5]) + (", …" if paths[5:] else "")
 
@@ -47,9 +43,9 @@ def _request(body: ev.Body, event: Event) -> str:
         case ev.TaskSubmitted(prompt=text) | ev.MessageSent(text=text):
             return f"{actor}: {brief(text)}"
         case ev.ChangeAccepted():
-            return _noted(f"by {actor}", body.note)
+            return noted(f"by {actor}", body.note)
         case ev.TaskRewound():
-            return _noted(f"{actor} took memory and files back to event {body.to}", body.note)
+            return noted(f"{actor} took memory and files back to event {body.to}", body.note)
         case ev.TaskResumed():
             return f"by {actor}" + (f", who chose to {body.files} the files" if body.files else "")
         case ev.StopRequested():
@@ -115,7 +111,7 @@ def _model(body: ev.Body) -> str:
 def _life(body: ev.Body) -> str:
     match body:
         case ev.TaskForked():
-            return _noted(f"with its parent's ledger as of event {body.parent_n}", body.note)
+            return noted(f"with its parent's ledger as of event {body.parent_n}", body.note)
         case ev.ClockStepped():
             return "the time of day was changed"
         case ev.LooseningWithheld():
@@ -159,7 +155,7 @@ def _files(body: ev.Body, event: Event) -> str:
             missing = f"; not brought back: {_first(body.left_out)}" if body.left_out else ""
             undoing = ", undoing" if body.changed and body.action == "restored" else ""
             done = f"{body.action.replace('_', ' ')} {body.path} ({entries}){undoing}"
-            return _noted(done, _first(body.changed)) + missing
+            return noted(done, _first(body.changed)) + missing
     return ""
 
 
@@ -184,5 +180,5 @@ def _operation(body: ev.OperationEvent, args: Payload, actor: str) -> str:
         case ev.UndoneByHand():
             return f"says {actor}: {body.note}"
         case ev.ApprovalGranted() | ev.ApprovalDenied():
-            return _noted(f"by {actor}", body.note)
+            return noted(f"by {actor}", body.note)
     return "stays unknown, and the task goes on"

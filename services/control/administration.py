@@ -28,28 +28,21 @@ class Administration:
         self._janitors_stream, self._cleaning = janitors_stream, anyio.Lock()
 
     async def serve(self, caller: Sender, request: work.ControlRequest) -> object:
-        if isinstance(request, work.GrantAccess):
-            return await self._grant_reading(caller, request)
+        owner = None
+        if isinstance(request, work.GrantAccess | work.Fork):
+            async with self._context.log.open(request.task) as task:
+                owner = task.state.owner
+        caller.require(request, owner)
+        if isinstance(request, work.GrantAccess) and request.role != "read":
+            raise Denied(f"only a worker may have the role {request.role}")
+        self._store.check_store(getattr(request, "store", None))
         if isinstance(request, work.Fork):
             await self._fork(caller, request)
             return None
-        caller.require(request)
-        self._store.check_store(getattr(request, "store", None))
         return await self._administer(caller.actor, request)
-
-    async def _grant_reading(self, caller: Sender, request: work.GrantAccess) -> work.Access:
-        async with self._context.log.open(request.task) as task:
-            caller.require(request, task.state.owner)
-        if request.role != "read":
-            raise Denied(f"only a worker may have the role {request.role}")
-        self._store.check_store(request.store)
-        return await self._store.access(request)
 
     async def _fork(self, caller: Sender, request: work.Fork) -> None:
         log = self._context.log
-        async with log.open(request.task) as parent:
-            caller.require(request, parent.state.owner)
-        self._store.check_store(request.store)
 
         def repository(task: str) -> Repository:
             if task == request.new:
@@ -65,36 +58,31 @@ class Administration:
             await forks.fork(self._context, parent.state, child, request, caller.actor, repository)
 
     async def _administer(self, actor: str, request: work.ControlRequest) -> object:
-        context, machine, tokens = self._context, self._context.machine, self._tokens
+        context, machine, tokens, access = self._context, self._context.machine, self._tokens, self._store
         match request:
+            case work.GrantAccess():
+                return await access.access(request)
             case work.Query():
                 query = work.Query(request.sql, request.task, request.parquet)  # without the token
                 return await context.calls.call("projector", subjects.SHARED, query, work.Rows)
             case work.Attest():
-                return await audit_signing.attest(context, request.task, actor, partial(self._read_value, request.task))
+                return await audit_signing.attest(context, request.task, actor, access.repository)
             case work.ShowAuditKey():
-                return audit_signing.public_key(
-                    await machine.in_thread(partial(audit_signing.signing_key, context.home))
-                )
+                key = await machine.in_thread(partial(audit_signing.signing_key, context.home))
+                return audit_signing.public_key(key)
             case work.Reproject():
                 return await context.calls.call("projector", subjects.SHARED, work.Reproject(), work.Reprojected)
             case work.RotateKey():
-                return await machine.in_thread(self._store.keys.rotate)
+                return await machine.in_thread(access.keys.rotate)
             case work.Probe():
-                store = await machine.in_thread(
-                    lambda: checks.probe(self._store.store, self._store.location, self._store.issuer)
-                )
-                return [*await server_checks.check(context), *store]
+                findings = await machine.in_thread(lambda: checks.probe(access.store, access.location, access.issuer))
+                return [*await server_checks.check(context), *findings]
             case work.Clean():
                 return await self.clean(request)
             case work.Erase():
                 async with self._as_only_janitor(), context.log.open(request.task) as task:
-                    means = (
-                        self._janitors_stream,
-                        await machine.in_thread(lambda: self._store.store),
-                        self._store.keys,
-                    )
-                    return await erasure.erase(context, task, request, actor, *means)
+                    store = await machine.in_thread(lambda: access.store)
+                    return await erasure.erase(context, task, request, actor, self._janitors_stream, store, access.keys)
             case work.CreateToken():
                 return tokens.create(request.holder, request.roles, request.expires_in, actor, machine.now())
             case work.RevokeTokens():
@@ -104,9 +92,6 @@ class Administration:
             case work.ListTokens():
                 return tokens.all()
         raise AssertionError(request)
-
-    def _read_value(self, task: str, blob_id: str) -> bytes:
-        return self._store.repository(task).get_blob(blob_id)
 
     @asynccontextmanager
     async def _as_only_janitor(self) -> AsyncIterator[None]:

@@ -4,7 +4,6 @@ import os
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
 
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -15,9 +14,10 @@ from deadreckon.host.home import Home
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import bundle, envelope, limits
 from deadreckon.schemas.bundle import Attestation, Header, Listed, Signed
-from deadreckon.schemas.values import Value, shorten
+from deadreckon.schemas.values import Value, as_time, shorten
 from deadreckon.schemas.work import Attested
 from deadreckon.storage import files
+from deadreckon.storage.repository import Repository
 
 _SEED_BYTES = 32
 _LABEL_CHARS = 128
@@ -65,10 +65,10 @@ class Index:
         return bundle.FIRST_LINE + b"\n" + b"".join(map(bundle.signed_line, lines))
 
 
-async def attest(context: Context, task: str, actor: str, read_value: Callable[[str], bytes]) -> Attested:
+async def attest(context: Context, task: str, actor: str, repository: Callable[[str], Repository]) -> Attested:
     machine, index, last_seq = context.machine, Index(), 0
     # Taken first: the bundle holds everything that was acknowledged before this time.
-    exported = datetime.fromtimestamp(machine.now(), UTC)
+    exported = as_time(machine.now())
     async for page in context.log.history(task):
         index.add([stored.data for stored in page])
         last_seq = page[-1].seq
@@ -82,14 +82,13 @@ async def attest(context: Context, task: str, actor: str, read_value: Callable[[
 
     def listed(blob_id: str, n: int) -> Listed:
         with suppress(Damaged):
-            return Listed(blob_id, n, envelope.digest(read_value(blob_id)))
+            return Listed(blob_id, n, envelope.digest(repository(task).get_blob(blob_id)))
         return Listed(blob_id, n, None)
 
     def sign() -> Attested:
         key, values = signing_key(context.home), [listed(*each) for each in index.references.items()]
-        header = Header(
-            task, public_key(key), shorten(socket.gethostname(), _LABEL_CHARS), exported, actor, len(values)
-        )
+        signer = shorten(socket.gethostname(), _LABEL_CHARS)
+        header = Header(task, public_key(key), signer, exported, actor, len(values))
         return Attested(index.sign(key, header, values), last_seq, tuple(v.id for v in values if v.sha256 is not None))
 
     return await machine.in_thread(sign)

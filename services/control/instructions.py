@@ -40,12 +40,8 @@ def _is_of(worker: str, login: str) -> bool:
 
 
 def holds(task: Task, epoch: int, login: str) -> bool:
-    return (
-        task.leases.current is not None
-        and task.holds(epoch)
-        and task.readable
-        and _is_of(task.leases.current.worker, login)
-    )
+    lease = task.leases.current
+    return lease is not None and lease.epoch == epoch and task.readable and _is_of(lease.worker, login)
 
 
 def require_lease(task: Task, epoch: int, login: str) -> None:
@@ -178,17 +174,13 @@ def for_call(task: Task, op: Operation, command: cmd.Claim, now: float) -> ev.Bo
 
 
 def for_ending(task: Task, command: cmd.Finish, answer: Payload, now: float) -> ev.Body | Carry | Tell:
-    run, error = (
-        RemoteRun(task, command),
-        ev.TaskFailed("program", command.error, command.call) if command.error else None,
-    )
+    run = RemoteRun(task, command)
+    error = ev.TaskFailed("program", command.error, command.call) if command.error else None
     ended = Ready() if task.ledger.in_flight else run.advance(Ending(answer, error), now)
     if ended.append is not None:
         return ended.append
-    if ended.answer is not None:
-        return Tell(
-            cmd.Instruction("done", ended.answer.op.id if ended.answer.op else None, reason=ended.answer.reason)
-        )
+    if (left := ended.answer) is not None:
+        return Tell(cmd.Instruction("done", left.op.id if left.op else None, reason=left.reason))
     if (due := _due(task, command, run.advance(None, now), now)) is not None:
         return due
     if task.life.is_closed and reconciliation.decide(task, now) is None:

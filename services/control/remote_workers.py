@@ -96,12 +96,9 @@ class WorkerCommand:
         """Control's own, as in a pool: a token names no file of ours."""
         path = self._context.settings.config
         if path is not None and path.is_file():
-            policy = settings.read_file(path).get(
-                "policy", self._state.authority.policy if self._state.setup.config else Policy()
-            )
-            await self._fenced(
-                epoch, lambda state: None if state.authority.policy == policy else ev.PolicyLoaded(policy)
-            )
+            default = self._state.authority.policy if self._state.setup.config else Policy()
+            loaded = ev.PolicyLoaded(settings.read_file(path).get("policy", default))
+            await self._fenced(epoch, lambda state: None if state.authority.policy == loaded.policy else loaded)
 
     async def _acquire(self, command: cmd.Acquire) -> int:
         worker = subjects.outside_worker(self._caller.login, command.worker)
@@ -115,12 +112,8 @@ class WorkerCommand:
             await self._append(partial(only, ev.LeaseAcquired), command.request_id)
         epoch = self._state.leases.epoch
         await self._load_policy(epoch)
-        await self._fenced(
-            epoch,
-            lambda state: (
-                None if state.leases.current and state.leases.current.ready else ev.RecoveryFinished(epoch, 0.0)
-            ),
-        )
+        recovered = ev.RecoveryFinished(epoch, 0.0)
+        await self._fenced(epoch, lambda state: None if (lease := state.leases.current) and lease.ready else recovered)
         return epoch
 
     async def _follow(self, command: cmd.Claim | cmd.Finish, plan: Plan) -> cmd.Instruction:
@@ -137,9 +130,8 @@ class WorkerCommand:
             if isinstance(step, Carry):
                 await self._gate(command, step.op)
             elif isinstance(step, Tell):
-                return replace(
-                    step.instruction, args=await self._unpack(step.args), value=await self._unpack(step.value)
-                )
+                args, value = await self._unpack(step.args), await self._unpack(step.value)
+                return replace(step.instruction, args=args, value=value)
 
     async def _gate(self, command: cmd.Claim | cmd.Finish, op: Operation) -> None:
         await self._load_policy(command.epoch)
@@ -169,9 +161,8 @@ class WorkerCommand:
         call = wants.Call(name, declare, args, hashed, self._context.new_key(), command.guarded, command.repeat_of)
 
         def plan(state: Task) -> ev.Body | Carry | Tell:
-            return self._advance(call).append or instructions.for_call(
-                state, state.program.calls[name], command, self._now()
-            )
+            recording = self._advance(call).append
+            return recording or instructions.for_call(state, state.program.calls[name], command, self._now())
 
         return await self._follow(command, plan)
 
@@ -196,11 +187,8 @@ class WorkerCommand:
         instructions.require_lease(self._state, command.epoch, self._caller.login)
         kept = (command.receipts or [])[: limits.RECEIPTS_PER_LOOKUP]
         receipts = tuple([await self._pack(jsonable(each)) for each in kept])
-        await self._fenced(
-            command.epoch,
-            lambda state: instructions.looked_up(state, command, receipts, self._now()),
-            command.request_id,
-        )
+        decide = partial(instructions.looked_up, command=command, receipts=receipts)
+        await self._fenced(command.epoch, lambda state: decide(state, now=self._now()), command.request_id)
 
     async def _step(self, command: cmd.Recall | cmd.Record) -> cmd.Instruction:
         instructions.require_lease(self._state, command.epoch, self._caller.login)

@@ -10,7 +10,7 @@ from anyio.abc import TaskStatus
 
 from deadreckon.bus import rpc
 from deadreckon.bus.ports import Message, Stream
-from deadreckon.bus.roster import Roster, affinity
+from deadreckon.bus.roster import Roster
 from deadreckon.bus.service import Endpoint, Metric, Service
 from deadreckon.concurrency.groups import task_group
 from deadreckon.errors import Denied, Overloaded, Refused, Unavailable, UsageError
@@ -54,12 +54,12 @@ def _parse(message: Message) -> Command:
 class Control(Service):
     def __init__(self, context: Context, janitors_stream: Stream | None = None) -> None:
         self._context, self._store, tokens = context, StoreAccess(context), Tokens(context.home.keys)
-        self._admission, self._connections = Admission(context, tokens), ConnectionAuth(context, tokens, self._is_ours)
-        self._administration = Administration(
-            context, self._store, tokens, self._connections, janitors_stream or context.log.stream
-        )
         self._presence = work.Presence(context.worker, "control", keys=self._store.keys.folder_id())
         self._roster = Roster(context.bus, lambda: self._presence)
+        self._admission = Admission(context, tokens)
+        self._connections = ConnectionAuth(context, tokens, self._roster.is_ours)
+        stream = janitors_stream or context.log.stream
+        self._administration = Administration(context, self._store, tokens, self._connections, stream)
         self._refusals = Counter(dict.fromkeys(_REFUSALS, 0))
         self._commands = Endpoint("commands", subjects.command(subjects.EVERY), "control")
         shared = [subjects.SHARED]
@@ -88,10 +88,6 @@ class Control(Service):
     @property
     def endpoints(self) -> list[Endpoint]:
         return [self._commands, *(server.endpoint for server in self._servers)]
-
-    def _is_ours(self, task: str) -> bool:
-        workers = [each.worker for each in self._roster.members("control")]
-        return len(workers) < 2 or min(workers, key=partial(affinity, task)) == self._context.worker
 
     async def measure(self) -> list[Metric]:
         refusals = {**self._refusals, "connection": self._connections.turned_away}

@@ -52,9 +52,8 @@ def _define_views(connection: duckdb.DuckDBPyConnection, segments: Segments, tas
     try:
         connection.execute(segments.script(task))
     except duckdb.Error as error:
-        raise DeadreckonError(
-            f"the projection cannot be read ({error}). Run: deadreckon projections rebuild"
-        ) from error
+        remedy = "Run: deadreckon projections rebuild"
+        raise DeadreckonError(f"the projection cannot be read ({error}). {remedy}") from error
     connection.execute(f"SET allowed_directories = [{literal(segments.folder)}, {pattern(segments.folder)}]")
     connection.execute("SET enable_external_access = false; SET lock_configuration = true")
 

@@ -222,9 +222,8 @@ class Segments:
     @fault_points.around("segment")
     def _write(self, connection: "DuckDBPyConnection", name: str, select: str, size: int) -> Segment:
         path = self.folder / f"{name}-{secrets.token_hex(6)}.parquet"
-        connection.execute(
-            f"COPY ({select}) TO {literal(path)} (FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1)"
-        )
+        options = "FORMAT parquet, COMPRESSION zstd, COMPRESSION_LEVEL 1"
+        connection.execute(f"COPY ({select}) TO {literal(path)} ({options})")
         with open(path, "rb") as file:
             files.sync(file.fileno())
         return Segment(path.name, size)

@@ -53,17 +53,15 @@ class Liveness:
 
     def why_gone(self, task: Task) -> str | None:
         """Why the task's lease should end."""
-        if task.leases.current is None:
+        lease, epoch = task.leases.current, task.leases.epoch
+        if lease is None:
             return None
-        signs = self._workers.get(task.leases.current.worker, _Signs())
-        if (
-            signs.verdict in ("silent", "disconnected")
-            and signs.condemned.setdefault(task.id, task.leases.epoch) < task.leases.epoch
-        ):
+        signs = self._workers.get(lease.worker, _Signs())
+        if signs.verdict in ("silent", "disconnected") and signs.condemned.setdefault(task.id, epoch) < epoch:
             signs.clear()  # it has taken the task again, so it lives, whatever became of our pings
             signs.verdict = None
         verdict = signs.verdict
-        if verdict == "dead" or self._context.home.is_dead(task.leases.current.worker):
+        if verdict == "dead" or self._context.home.is_dead(lease.worker):
             return "its worker's process is dead"
         if verdict == "silent":
             return f"its worker was silent for {self._limit:g} s"

@@ -7,7 +7,7 @@ import anyio
 from anyio.abc import TaskStatus
 
 from deadreckon.bus.ports import Message
-from deadreckon.bus.roster import BEAT_SECONDS, Roster, affinity
+from deadreckon.bus.roster import BEAT_SECONDS, Roster
 from deadreckon.bus.service import Endpoint, Metric, Service
 from deadreckon.concurrency.groups import task_group
 from deadreckon.host import traces
@@ -43,7 +43,7 @@ class Reconciler(Service):
     def __init__(self, context: Context) -> None:
         self._context = context
         self._roster = Roster(context.bus, partial(Presence, context.worker, "reconciler"))
-        self._supervisor = Supervisor(context.log, self._attend, is_ours=self._is_ours)
+        self._supervisor = Supervisor(context.log, self._attend, is_ours=self._roster.is_ours)
         self._server = context.server("reconciler", [subjects.SHARED], Review, self._review)
         self._expired = 0
 
@@ -62,11 +62,6 @@ class Reconciler(Service):
     async def measure(self) -> list[Metric]:
         return [Metric("leases_expired", "counter", "Leases that this reconciler ended", self._expired)]
 
-    def _is_ours(self, task: str) -> bool:
-        """If two think so at once, the guard on the append still lets only one of them act."""
-        workers = [each.worker for each in self._roster.members("reconciler")]
-        return len(workers) == 1 or min(workers, key=partial(affinity, task)) == self._context.worker
-
     async def _review(self, request: Review, _: Message) -> None:
         async with self._context.log.open(request.task) as task:
             await self._check_processes(task)
@@ -74,7 +69,8 @@ class Reconciler(Service):
 
     async def _attend(self, task: TaskLog) -> float | None:
         context, state, poll_at = self._context, task.state, 0.0
-        while state.readable and self._is_ours(state.id):
+        # If two think that it is theirs, the guard on the append still lets only one of them act.
+        while state.readable and self._roster.is_ours(state.id):
             seen = state.chain.seq
             if state.leases.current is None or anyio.current_time() >= poll_at:
                 poll_at = anyio.current_time() + _POLL_SECONDS
@@ -86,13 +82,12 @@ class Reconciler(Service):
             wait = self._next_look(state, now)
             if state.chain.seq == seen and (wait is None or wait > _LONGEST_SLEEP_SECONDS):
                 return None if wait is None else now + wait
-            if state.leases.current is not None and self._liveness.why_gone(state) and state.readable:
+            lease = state.leases.current
+            if lease is not None and self._liveness.why_gone(state) and state.readable:
                 poll_at = 0.0
                 continue
-            with self._liveness.watching(state.leases.current.worker) if state.leases.current else nullcontext():
-                await task.changed(
-                    seen, max(0.001, wait or 0.0), partial(_is_news, state.leases.current, is_plain(state))
-                )
+            with self._liveness.watching(lease.worker) if lease else nullcontext():
+                await task.changed(seen, max(0.001, wait or 0.0), partial(_is_news, lease, is_plain(state)))
         if state.life.erasure is not None:
             await context.machine.in_thread(partial(traces.erase, context.home, state.id))
         return None

@@ -29,7 +29,7 @@ from deadreckon.projections.audit.verification import Verdict
 from deadreckon.projections.views.inventory import Inventory
 from deadreckon.projections.views.report.assembly import Report
 from deadreckon.projections.views.summary import Summary
-from deadreckon.schemas import asyncapi, subjects
+from deadreckon.schemas import json_schema, subjects
 from deadreckon.schemas.commands import COMMANDS, Reply
 from deadreckon.schemas.envelope import Envelope
 from deadreckon.schemas.events import BODIES
@@ -231,7 +231,7 @@ def output():
 
 
 def subject():
-    yield from (channel["address"] for channel in asyncapi.document()["channels"].values() if channel["address"])
+    yield from (channel["address"] for channel in json_schema.asyncapi()["channels"].values() if channel["address"])
     yield from (subjects.events("{task}"), f"stream {subjects.STREAM}", f"header {subjects.TYPE_HEADER}")
 
 

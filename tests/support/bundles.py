@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from deadreckon.client import audit
 from deadreckon.client.control import ControlClient
-from deadreckon.projections.audit import verification
+from deadreckon.projections.audit import promises, verification
 from deadreckon.schemas import bundle, envelope
 from deadreckon.services.control import audit_signing
 
@@ -59,3 +59,10 @@ async def export(bench, task="t", client=None):
     file = io.BytesIO()
     await audit.write(client or ControlClient(bench.user.context), task, file)
     return file.getvalue()
+
+
+def breaches(events):
+    checker = promises.Checker()
+    for event in events:
+        checker.see(event)
+    return checker.breaches

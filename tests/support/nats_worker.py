@@ -7,8 +7,8 @@ import anyio
 import jsonschema
 
 from deadreckon.client.control import ControlClient
-from deadreckon.projections.audit import promises
 from deadreckon.schemas import commands, json_schema, subjects, work
+from support.bundles import breaches
 
 REPLY = jsonschema.Draft202012Validator(json_schema.documents()["reply.json"])
 
@@ -57,7 +57,7 @@ class Worker:
             self.epoch = (await self.ask("acquire", worker=name))["epoch"]
             yield
             group.cancel_scope.cancel()
-        assert promises.check(self.bench.events()) == []
+        assert breaches(self.bench.events()) == []
 
 
 async def hire(bench, actor="ada", role="submit"):

@@ -11,27 +11,22 @@ Events = ev.ToolsLoaded | ev.PolicyLoaded | ev.LooseningWithheld | ev.ChangeAcce
 
 
 def evolve(task: Task, body: Events, _: Event) -> None:
+    known = task.authority
     match body:
         case ev.ToolsLoaded():
             _load_tools(task, body)
         case ev.PolicyLoaded():
-            revise(
-                task,
-                "the policy changed",
-                authority.tools_affected(task.authority.policy, body.policy, task.authority.contracts),
-            )
-            task.authority.policy = body.policy
-            task.authority.accepted.pop("policy", None)
+            revise(task, "the policy changed", authority.tools_affected(known.policy, body.policy, known.contracts))
+            known.policy = body.policy
+            known.accepted.pop("policy", None)
         case ev.LooseningWithheld(digest=None):
-            task.authority.withheld.pop(body.of, None)
+            known.withheld.pop(body.of, None)
         case ev.LooseningWithheld():
-            task.authority.withheld[body.of] = body
+            known.withheld[body.of] = body
         case ev.ChangeAccepted():
-            task.authority.accepted |= {of: each.digest for of, each in task.authority.withheld.items()}
-            task.leases.recovery_wanted = task.leases.recovery_wanted or (
-                bool(task.authority.withheld) and not task.life.is_over
-            )
-            task.authority.withheld = {}
+            known.accepted |= {of: each.digest for of, each in known.withheld.items()}
+            task.leases.recovery_wanted |= bool(known.withheld) and not task.life.is_over
+            known.withheld = {}
             if task.program.left is not None:
                 task.program.left, task.program.path, task.program.failures = None, {}, {}
 
@@ -42,28 +37,23 @@ def _parameters(definitions: Payload | None) -> dict[str, object]:
 
 
 def _load_tools(task: Task, body: ev.ToolsLoaded) -> None:
-    then, now = (
-        {} if task.authority.shapes else _parameters(each) for each in (task.authority.definitions, body.definitions)
-    )
+    known = task.authority
+    then, now = ({} if known.shapes else _parameters(each) for each in (known.definitions, body.definitions))
 
     def is_reshaped(tool: str) -> bool:
-        if tool in task.authority.shapes:
-            return body.shapes.get(tool) != task.authority.shapes[tool]
+        if tool in known.shapes:
+            return body.shapes.get(tool) != known.shapes[tool]
         # Release 0.1.0 recorded no shapes, and let every approval lapse.
         return not task.setup.own_loop and (tool not in then or not body.shapes or then[tool] != now.get(tool))
 
-    changed = [
-        tool for tool, old in task.authority.contracts.items() if body.contracts.get(tool) != old or is_reshaped(tool)
-    ]
-    if task.authority.definitions is not None and (changed or not task.setup.own_loop):
-        gone = ", ".join(
-            f"{tool} is gone" for tool in sorted(task.authority.contracts.keys() - body.contracts.keys())[:10]
-        )
+    changed = [tool for tool, old in known.contracts.items() if body.contracts.get(tool) != old or is_reshaped(tool)]
+    if known.definitions is not None and (changed or not task.setup.own_loop):
+        gone = ", ".join(f"{tool} is gone" for tool in sorted(known.contracts.keys() - body.contracts.keys())[:10])
         revise(task, "the tools changed" + (f" ({gone})" if gone else ""), changed)
     for op in task.ledger.active.values():
         if op.tool in changed and not op.attempts:
             op.defaults = None  # it is approved anew, with today's
-    task.authority.contracts, task.authority.definitions = body.contracts, body.definitions
-    task.authority.reach, task.authority.shapes = body.reach, body.shapes
+    known.contracts, known.definitions = body.contracts, body.definitions
+    known.reach, known.shapes = body.reach, body.shapes
     task.memory.only_grew = False
-    task.authority.accepted.pop("contracts", None)
+    known.accepted.pop("contracts", None)

@@ -70,9 +70,8 @@ def _stop(task: Task, body: ev.StopRequested, at: float, actor: str) -> None:
         return
     leases = task.leases
     if body.scope == "all" and leases.withdrawal is None:
-        leases.withdrawal = Withdrawal(
-            leases.epoch, body.credential_seconds, None if leases.current else leases.ended_at
-        )
+        last_access_at = None if leases.current else leases.ended_at
+        leases.withdrawal = Withdrawal(leases.epoch, body.credential_seconds, last_access_at)
     task.life.stop()
     for op in list(task.ledger.open.values()):
         halt(task, op, f"{actor} stopped the task", at, actor)

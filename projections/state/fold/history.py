@@ -3,15 +3,7 @@
 from msgspec.structs import replace
 
 from deadreckon.projections.state import forking, memory, rewinding
-from deadreckon.projections.state.fold.ledger import (
-    count_op,
-    give_access_back,
-    guard,
-    halt,
-    index,
-    move_pointer,
-    revise,
-)
+from deadreckon.projections.state.fold import ledger
 from deadreckon.projections.state.fold.model import start_afresh
 from deadreckon.projections.state.task import Compaction, Moment, Said, Task
 from deadreckon.schemas import events as ev
@@ -36,19 +28,19 @@ def rewind(task: Task, body: ev.TaskRewound, event: Event) -> None:
     at, actor = event.at, event.envelope.actor
     moment, files_at = rewinding.recall(task, body.to), rewinding.files_position(task, body.to)
     for op in [op for op in task.ledger.open.values() if not op.by_person]:
-        halt(task, op, f"{actor} rewound the task", at, actor)
+        ledger.halt(task, op, f"{actor} rewound the task", at, actor)
     for job in task.ledger.running_jobs:
         job.stop_requested = True
     _remember(task, moment)
     task.note(rewinding.note(task, body.to))
     task.memory.rewound_n, task.memory.forgotten_turns = task.chain.n, task.memory.turns - _replies(task)
     task.leases.stall = task.files.question = None
-    give_access_back(task)
-    revise(task, "the task was rewound")
+    ledger.give_access_back(task)
+    ledger.revise(task, "the task was rewound")
     if files_at is not None:
         task.files.git = task.files.git if task.files.git is not None and task.files.git[0] <= body.to else None
         task.files.choice = "restore"
-        move_pointer(task, replace(task.files.snapshots[files_at].snapshot, stored_bytes=0), at)
+        ledger.move_pointer(task, replace(task.files.snapshots[files_at].snapshot, stored_bytes=0), at)
 
 
 def inherit(task: Task, body: ev.HistoryInherited, _: Event) -> None:
@@ -60,17 +52,13 @@ def inherit(task: Task, body: ev.HistoryInherited, _: Event) -> None:
 
 def finish_fork(task: Task, body: ev.TaskForked, event: Event) -> None:
     for op in task.ledger.operations.values():
-        index(task, op)
-        count_op(task, op.id)
+        ledger.index(task, op)
+        ledger.count_op(task, op.id)
         if op.external and not op.attempts[0].contract.repeatable:
-            guard(task, op)
+            ledger.guard(task, op)
+    read = task.memory.entries[: body.read]
     unread = [entry for entry in task.memory.entries[body.read :] if isinstance(entry, Said)]
     compaction = Compaction(body.keep_from, body.recap) if body.recap else None
-    _remember(
-        task,
-        Moment(
-            task.chain.n, task.memory.entries[: body.read], body.read, unread, len(unread), compaction, body.answer, {}
-        ),
-    )
+    _remember(task, Moment(task.chain.n, read, body.read, unread, len(unread), compaction, body.answer, {}))
     task.memory.turns, task.ledger.last_op = _replies(task), max(task.ledger.last_op, body.last_op)
-    move_pointer(task, body.snapshot, event.at)
+    ledger.move_pointer(task, body.snapshot, event.at)

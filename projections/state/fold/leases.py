@@ -33,10 +33,8 @@ def evolve(task: Task, body: Events, event: Event) -> None:
             leases.lapsed, leases.released = None, True
             end_lease(task, event.at)
         case ev.LeaseExpired():
-            leases.lapsed, leases.released = (
-                leases.current if leases.current and leases.current.program else None,
-                False,
-            )
+            leases.lapsed = leases.current if leases.current and leases.current.program else None
+            leases.released = False
             end_lease(task, event.at)
             for op in (*task.ledger.active.values(), *task.ledger.watched.values(), *task.ledger.unverified.values()):
                 if op.order == "lookup":

@@ -10,7 +10,6 @@ from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.values import Clock, Payload, Snapshot
 
-_RESULTS = ev.OperationConfirmed, ev.OperationFailed, ev.OperationUnknown, ev.AttemptRefused
 Events = ev.UndoRequested | ev.RevokeRequested | ev.JobStarted | ev.JobEnded
 
 
@@ -67,7 +66,7 @@ def evolve_operation(task: Task, body: ev.OperationEvent, at: float, actor: str,
             guard(task, op)
         if op.name and task.leases.current and task.leases.current.follows_path and body.contract.effect != "none":
             task.program.path[op.intended_n] = op.name
-    elif isinstance(body, _RESULTS):
+    elif isinstance(body, operation.RESULTS):
         task.leases.stall = None
         if body.snapshot is not None or not task.setup.has_workspace:
             task.files.uncommitted.clear()

@@ -10,9 +10,8 @@ Events = ev.StepStarted | ev.StepFailed | ev.PathLeft | ev.PathClosed | ev.Progr
 
 
 def take_call(task: Task, body: ev.CallIntended, event: Event) -> None:
-    op = Operation(
-        body.op, body.key, body.tool, body.args, task.owner, event.at, task.memory.turns or None, body.repeat_of
-    )
+    turn = task.memory.turns or None
+    op = Operation(body.op, body.key, body.tool, body.args, task.owner, event.at, turn, body.repeat_of)
     op.name, op.digest, op.guarded = body.name, body.digest, body.guarded
     add(task, op)
     task.program.calls[body.name] = op

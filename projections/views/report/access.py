@@ -78,22 +78,14 @@ def _tool_access(provenance: Provenance, name: str, revoke: Operation | None) ->
         text = f"Its revoke, {revoke.id}, is {revoke.state}" + (f": {revoke.reason}." if revoke.reason else ".")
     else:
         state, text = "withdrawn", f"{revoke.actor} had it revoked by {revoke.id}."
-        later = [
-            op
-            for op in task.ledger.operations.values()
-            if op.tool == name and not op.revokes and op.state == "confirmed" and op.claimed_n > revoke.claimed_n
-        ]
-        if later:
+        calls = (op for op in task.ledger.operations.values() if op.tool == name and not op.revokes)
+        if later := [op for op in calls if op.state == "confirmed" and op.claimed_n > revoke.claimed_n]:
             state, text = "open", f"{text} Yet {memory.named(later)} succeeded after that."
             events = [*events, *(op.claimed_n for op in later)]
     if state != "withdrawn":
         text += f" Who can revoke it: {reach.revoked_by or 'not declared'}."
-    offered = (
-        name in task.authority.reach
-        and reach.revoke
-        and state == "open"
-        and (revoke is None or revoke.state != "intended")
-    )
+    is_asked = revoke is not None and revoke.state == "intended"
+    offered = name in task.authority.reach and reach.revoke and state == "open" and not is_asked
     return Access(
         subject=f"{name} ({reach.resource})" if reach.resource else name,
         state=state,

@@ -58,10 +58,8 @@ def build(
     """`compared` has the paths that each return changed, by its position; `owners` the tasks that a fork is heir to."""
     task = provenance.task
     head = summary.overview(task, now)
-    changes = [
-        *report_changes.changes(provenance, owners),
-        *(report_changes.exposure(task, name, seen) for name, seen in provenance.secrets.items()),
-    ]
+    changes = list(report_changes.changes(provenance, owners))
+    changes += [report_changes.exposure(task, name, seen) for name, seen in provenance.secrets.items()]
     access = list(report_access.access(provenance, now))
     return Report(
         task=task.id,

@@ -1,6 +1,6 @@
 """Which remote changes remain?"""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Literal
 
 from msgspec import Struct
@@ -21,19 +21,19 @@ Standing = Literal["stands", "unknown", "unrecorded", "exposed", "undone", "rule
 class Change(Struct, frozen=True, kw_only=True):
     """An action outside the workspace, or a secret that got out."""
 
-    op: str | None
-    tool: str | None
+    op: str | None = None
+    tool: str | None = None
     resource: str | None
-    args: str
-    receipt: str
+    args: str = ""
+    receipt: str = ""
     standing: Standing
     remains: bool
     """Whether something of it is, or may be, still out there."""
     duplicates: int = 0
     text: str
-    route: Route | None
-    advice: str
-    commands: list[str]
+    route: Route | None = None
+    advice: str = ""
+    commands: list[str] = []
     events: list[int]
 
 
@@ -82,30 +82,18 @@ def _after_hand_undo(provenance: Provenance, op: Operation, change: Change) -> C
 
 
 def _change(
-    provenance: Provenance,
-    op: Operation,
-    standing: Standing,
-    text: str,
-    *,
-    resource: str | None = None,
-    route: Route | None = None,
-    advice: str = "",
-    commands: Sequence[str] = (),
-    undo: Operation | None = None,
+    provenance: Provenance, op: Operation, standing: Standing, text: str, undo: Operation | None = None
 ) -> Change:
     return Change(
         op=op.id,
         tool=op.tool,
-        resource=resource or provenance.reach.get(op.tool, Reach()).resource,
+        resource=provenance.reach.get(op.tool, Reach()).resource,
         args=timeline.brief(op.args, BRIEF_CHARS),
         receipt=timeline.brief(op.receipt, BRIEF_CHARS) if op.receipt else "",
         standing=standing,
         remains=standing not in ("undone", "ruled_out"),
         duplicates=op.duplicates,
         text=text,
-        route=route,
-        advice=advice,
-        commands=list(commands),
         events=sorted([*provenance.events_of[op.id], *(provenance.events_of[undo.id] if undo else ())]),
     )
 
@@ -115,13 +103,14 @@ def _command(provenance: Provenance, op: Operation) -> Change:
     text = {"confirmed": "It ran", "attempted": "It is running"}.get(op.state, "It was cut off")
     if sandbox is not None and sandbox.shared and not sandbox.network:
         text += " with shared folders. What it wrote there is not recorded."
-        resource, advice = ", ".join(sandbox.shared), "No snapshot holds a shared folder. Use its own backup."
-        return _change(provenance, op, "unrecorded", text, resource=resource, route="restore_separately", advice=advice)
+        change = _change(provenance, op, "unrecorded", text)
+        advice = "No snapshot holds a shared folder. Use its own backup."
+        return replace(change, resource=", ".join(sandbox.shared), route="restore_separately", advice=advice)
     text += " outside the sandbox." if sandbox is None else " in a sandbox that was not sealed."
     advice = "Read the command and its output, and check whatever it could reach."
     commands = [f"deadreckon result {provenance.task.id} {op.id}"] if op.receipt or op.printed else []
     text += " What it did outside the workspace is not recorded."
-    return _change(provenance, op, "unrecorded", text, advice=advice, commands=commands)
+    return replace(_change(provenance, op, "unrecorded", text), advice=advice, commands=commands)
 
 
 def _action(provenance: Provenance, op: Operation, undo: Operation | None) -> Change:
@@ -153,7 +142,7 @@ def _action(provenance: Provenance, op: Operation, undo: Operation | None) -> Ch
     advice = ("Find out first. If it happened: " if op.state != "confirmed" else "") + routes.advice(contract, reach)
     advice += f" Its activity is recorded in: {reach.activity_log}." if reach.activity_log else ""
     route = routes.route(task.authority.contracts.get(op.tool, contract), reach)
-    return _change(provenance, op, standing, text, route=route, advice=advice, commands=commands, undo=undo)
+    return replace(_change(provenance, op, standing, text, undo), route=route, advice=advice, commands=commands)
 
 
 def exposure(task: Task, name: str, sightings: list[Sighting]) -> Change:
@@ -163,16 +152,11 @@ def exposure(task: Task, name: str, sightings: list[Sighting]) -> Change:
         if (ops := [task.ledger.operations[op] for op in dict.fromkeys(s.op for s in sightings if s.place == place)])
     ]
     return Change(
-        op=None,
-        tool=None,
         resource=f"secret {name}",
-        args="",
-        receipt="",
         standing="exposed",
         remains=True,
         text=f"It was in {' and in '.join(places)}. The log has only its mask.",
         route="rotate_secret",
         advice=f"Give {name} a new value, and revoke the old one where it was issued.",
-        commands=[],
         events=sorted({sighting.event for sighting in sightings}),
     )

@@ -30,10 +30,10 @@ class Reset(Struct, frozen=True, kw_only=True):
     time: datetime
     text: str
     folder: str
-    paths: list[Path]
-    more_paths: int
-    not_returned: list[str]
-    saved: str | None
+    paths: list[Path] = []
+    more_paths: int = 0
+    not_returned: list[str] = []
+    saved: str | None = None
     """The command that brings back what was replaced."""
     events: list[int]
 
@@ -70,18 +70,8 @@ def resets(provenance: Provenance, compared: Mapping[int, Compared]) -> Iterator
             files = "No worker has put the files back yet."
         else:
             files = "The task had no files." if rewind.source is None else "Another came before its files were back."
-        header = rewind.event.envelope
-        yield Reset(
-            kind="rewound",
-            time=header.time,
-            text=f"{_rewound(rewind)} {files}",
-            folder=task.files.path or "",
-            paths=[],
-            more_paths=0,
-            not_returned=[],
-            saved=None,
-            events=[header.n],
-        )
+        header, text = rewind.event.envelope, f"{_rewound(rewind)} {files}"
+        yield Reset(kind="rewound", time=header.time, text=text, folder=task.files.path or "", events=[header.n])
 
 
 def _rewound(rewind: Rewind) -> str:

@@ -42,10 +42,9 @@ def probe(store: Store, location: str, issuer: Issuer | None) -> list[Finding]:
         if locations.is_s3(location):
             findings += _probe_s3(store, location, issuer, task, own, other)
         else:
-            remedy = (
-                "any process of this user can read, change or delete it. Use S3 with store_role to confine workers."
-            )
-            findings.append(Finding("worker access", "not enforced", f"the store is a folder: {remedy}"))
+            remedy = "Use S3 with store_role to confine workers."
+            detail = f"the store is a folder: any process of this user can read, change or delete it. {remedy}"
+            findings.append(Finding("worker access", "not enforced", detail))
         store.delete(own)
         findings.append(Finding("clean-up", "ok", "the janitor can delete"))
     except StoreError as error:
@@ -93,11 +92,10 @@ def _probe_s3(store: Store, location: str, issuer: Issuer | None, task: str, own
         "a worker cannot read, list or write another task's objects",
         f"a worker can reach another task's objects. {ignored}",
     )
+    source = f"{bucket}/{prefix}{other}"
     yield _finding(
         "copies",
-        _is_denied(
-            lambda: client.copy_object(Bucket=bucket, Key=f"{prefix}{own}-copy", CopySource=f"{bucket}/{prefix}{other}")
-        ),
+        _is_denied(lambda: client.copy_object(Bucket=bucket, Key=f"{prefix}{own}-copy", CopySource=source)),
         "a worker cannot copy another task's objects",
         "the store does not check the source of a copy. A worker that learnt the random name of another task's "
         "object could copy it, though not decrypt it.",

@@ -25,9 +25,8 @@ def _tombstone(request: Erase, now: float, task: Task) -> ev.TaskErased | None:
     if task.life.erasure is not None:
         return None
     ended = status.standing(task, now).status in status.FINISHED or task.life.stopped
-    if task.readable and (
-        not ended or task.leases.current is not None or task.ledger.in_flight or task.ledger.running_jobs
-    ):
+    is_busy = task.leases.current is not None or task.ledger.in_flight or task.ledger.running_jobs
+    if task.readable and (not ended or is_busy):
         raise Refused(f"{task.id} is not at rest. Stop it first, and let it end: deadreckon stop {task.id} --all")
     outside = [op for op in task.ledger.operations.values() if op.external]
     unknown = [op for op in outside if op.state in ("unknown", "attempted")]

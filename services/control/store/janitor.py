@@ -102,13 +102,10 @@ class Cleanup:
         fresh = [pack for pack in packs if pack not in state.files.retired][: limits.CLEANUP_OBJECTS]
         epoch, referenced = state.leases.epoch, await referenced_blobs(self._context, state.id)
         if request.scrub:
-            unreadable = await self._do(
-                lambda: [blob for blob in sorted(referenced) if not repository.opens_blob(blob)]
-            )
-            damage += [f"blob {blob} is missing or damaged" for blob in unreadable]
-        orphans = (
-            await self._do(self._orphans, referenced) if state.leases.current is None and state.life.is_over else {}
-        )
+            lost = await self._do(lambda: [blob for blob in sorted(referenced) if not repository.opens_blob(blob)])
+            damage += [f"blob {blob} is missing or damaged" for blob in lost]
+        at_rest = state.leases.current is None and state.life.is_over
+        orphans = await self._do(self._orphans, referenced) if at_rest else {}
         return _Plan(expiring, tuple(fresh), orphans, epoch, tree.sample(damage))
 
     def _estimate(self, plan: _Plan) -> Cleaned:

@@ -35,6 +35,12 @@ class Roster:
         everyone = (self._describe(), *self._others.values())
         return [each for each in everyone if (each.service, each.pool) == (service, pool) and not each.leaving]
 
+    def is_ours(self, task: str) -> bool:
+        """Whether the task falls to us, of all who run our service."""
+        me = self._describe()
+        workers = [each.worker for each in self.members(me.service)]
+        return len(workers) < 2 or min(workers, key=lambda worker: affinity(task, worker)) == me.worker
+
     @property
     def is_complete(self) -> bool:
         """Whether we have listened for long enough, with no break, to say that someone is not there."""

@@ -14,7 +14,7 @@ from deadreckon import tool
 from deadreckon.client import audit
 from deadreckon.client.control import ControlClient
 from deadreckon.errors import Forbidden, NotFound, UsageError
-from deadreckon.projections.audit import promises, verification
+from deadreckon.projections.audit import verification
 from deadreckon.projections.audit.promises import APPROVAL, CLAIM, LEASE
 from deadreckon.projections.audit.verification import NotABundle
 from deadreckon.projections.state import chain, forking
@@ -24,7 +24,19 @@ from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract
 from deadreckon.schemas.values import Blob, Payload, Policy, Setup
 from support.bench import simulated
-from support.bundles import KEY, OTHER_KEY, PUBLIC, START, chained, export, problems, rechained, signed, verify
+from support.bundles import (
+    KEY,
+    OTHER_KEY,
+    PUBLIC,
+    START,
+    breaches,
+    chained,
+    export,
+    problems,
+    rechained,
+    signed,
+    verify,
+)
 from support.docs import ROOT
 from support.scripts import DONE, use
 
@@ -149,7 +161,7 @@ def test_a_properly_signed_log_that_breaks_a_promise_fails(name):
 
     assert problems(signed(log[:-2]), PUBLIC) == []
     assert problems(signed(log), PUBLIC) == [(promise, len(bodies))]
-    assert [(each.promise, each.n) for each in promises.check(map(envelope.decode, log))] == [(promise, len(bodies))]
+    assert [(each.promise, each.n) for each in breaches(map(envelope.decode, log))] == [(promise, len(bodies))]
 
 
 def repaired():
