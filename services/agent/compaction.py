@@ -59,9 +59,8 @@ def _transcript(task: Task, keep_from: int) -> bytes:
             continue
         lines += [f"Agent: {shorten(entry.reply.text.text)}"] if entry.reply.text.text else []
         for intent, result in zip(entry.reply.intents, entry.results, strict=True):
-            lines.append(
-                f"{intent.op} {intent.tool}({shorten(intent.args.text, 1000)}) -> {shorten(result.text, 2000)}"
-            )
+            call = f"{intent.op} {intent.tool}({shorten(intent.args.text, 1000)})"
+            lines.append(f"{call} -> {shorten(result.text, 2000)}")
     return "\n".join(lines).encode()
 
 

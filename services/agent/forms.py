@@ -32,7 +32,7 @@ def current(task: Task) -> RequestForm | None:
     is_claude, listing = "claude" in endpoint.name.lower(), endpoint.listing
     # Other servers of Chat Completions cache unasked, and many refuse a field that they do not know.
     cached = endpoint.api != "chat" or endpoint.is_makers or is_claude
-    form = RequestForm(endpoint.api, cached, window=listing.window if listing else None)
+    form = RequestForm(endpoint.api, cached, window=listing.model.context_window if listing else None)
     form = replace(form, max_output=_CLAUDE_OUTPUT_TOKENS) if is_claude and endpoint.api == "messages" else form
     last = memory.last_reply(task)
     if last is None or last.form is None or (last.model, last.form.api) != (task.setup.model, form.api):

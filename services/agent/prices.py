@@ -20,10 +20,6 @@ class PriceListing:
     provider: "Provider"
     model: "ModelInfo"
 
-    @property
-    def window(self) -> int | None:
-        return self.model.context_window
-
     def cost(self, usage: Usage, terms: dict[str, str]) -> float | None:
         """None if the server counted nothing."""
         import genai_prices
@@ -37,9 +33,8 @@ class PriceListing:
             "cache_write_tokens": usage.cache_write_tokens,
         }
         counts |= {"cache_write_1h_tokens": usage.cache_write_tokens} if terms.get("cache_ttl") == "1h" else {}
-        return float(
-            self.model.calc_price(genai_prices.Usage(**counts), self.provider, price_context=terms).total_price
-        )
+        price = self.model.calc_price(genai_prices.Usage(**counts), self.provider, price_context=terms)
+        return float(price.total_price)
 
 
 @cache

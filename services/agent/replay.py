@@ -134,9 +134,7 @@ async def _request_at(context: Context, history: _History, task: Task) -> tuple[
     n = task.chain.n if task.chain.n in asked else max(begun, default=0)
     # A turn that overflowed began where its compaction did, and this is the only position that can show it.
     overflowed = n > task.chain.n and isinstance(body := asked[n], ev.MemoryCompacted) and body.cause == "overflow"
-    if (n < task.chain.n or overflowed) and (
-        due := await _due(context, history, task, overflowed=overflowed)
-    ) is not None:
+    if (n < task.chain.n or overflowed) and (due := await _due(context, history, task, overflowed=overflowed)):
         return await _rebuild(task, due, None, None)
     return await _answered(context, history, n, asked[n]) if n else None
 

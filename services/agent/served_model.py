@@ -82,10 +82,8 @@ class ServedModel:
         with suppress(msgspec.DecodeError):
             if isinstance(value := msgspec.json.decode(data), dict) and value.get("error"):
                 return StreamError(value)
-        address = without_login(self._endpoint.url)
-        return ModelError(
-            f"{address} answered with no stream of events, so check that address. It began: {data[:200]!r}"
-        )
+        problem = f"{without_login(self._endpoint.url)} answered with no stream of events, so check that address"
+        return ModelError(f"{problem}. It began: {data[:200]!r}")
 
     def _failure(self, status: int, body: object, headers: Any) -> ModelError:
         error = failures.from_response(status, body, headers, self._endpoint.key_variable)
@@ -97,9 +95,8 @@ class ServedModel:
         causes = list(_causes(error))
         where = f"cannot reach the model's server at {without_login(self._endpoint.url)}"
         if any(isinstance(cause, httpx2.LocalProtocolError | UnicodeError) for cause in causes):
-            return ModelError(
-                f"{where}: a header cannot be sent. Check {self._endpoint.key_variable} for stray characters."
-            )
+            remedy = f"Check {self._endpoint.key_variable} for stray characters."
+            return ModelError(f"{where}: a header cannot be sent. {remedy}")
         text = f"{where}: {describe(next((cause for cause in reversed(causes) if str(cause)), error))}"
         if any(isinstance(cause, ssl.SSLCertVerificationError) for cause in causes):
             return ModelError(f"{text}. To trust its authority, set SSL_CERT_FILE.")

@@ -6,10 +6,9 @@ from functools import partial
 from weakref import WeakValueDictionary
 
 import anyio
-from anyio.abc import TaskStatus
 
 from deadreckon.bus.ports import Message
-from deadreckon.bus.service import Endpoint, Service
+from deadreckon.bus.rpc import RpcService
 from deadreckon.errors import DeadreckonError, StoreError, Unavailable
 from deadreckon.log.task_log import TaskLog
 from deadreckon.projections.decide import wants
@@ -37,7 +36,7 @@ def is_due(task: Task, turn: int, rewound_n: int | None = None) -> bool:
     return task.readable and not task.setup.own_loop and same_turn and answered and working
 
 
-class Agent(Service):
+class Agent(RpcService):
     def __init__(
         self, context: Context, scopes: Sequence[str] = (), open_model: Callable[[str], Model] = providers.open_model
     ) -> None:
@@ -46,13 +45,6 @@ class Agent(Service):
         self._asking = asyncio.Semaphore(context.settings.concurrency)
         self._models: dict[str, Model] = {}
         self._busy: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
-
-    async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
-        await self._server.serve(task_status=task_status)
-
-    @property
-    def endpoints(self) -> list[Endpoint]:
-        return [self._server.endpoint]
 
     async def drain(self) -> None:
         await self._server.drain()
@@ -100,22 +92,20 @@ class Agent(Service):
         while due(task.state):
             # A clean-up that begins meanwhile may take what we store for an orphan.
             generation = task.state.files.generation
-            if (reply := await self._store(task, due, accepted)) is not None:
+            try:
+                reply = await store_reply(self._context, task.state, accepted)
+            except (StoreError, Unavailable) as error:
+                await self._wait_for_store(task, due, error)
+            else:
                 await task.append(ACTOR, lambda s: reply(s) if due(s) and s.files.generation == generation else None)  # noqa: B023
 
-    async def _store(
-        self, task: TaskLog, due: Callable[[Task], bool], accepted: Accepted
-    ) -> Callable[[Task], ev.ModelReplied] | None:
-        """None if it is to be tried again: the answer is paid for, so it waits for a store that is out of order."""
-        try:
-            return await store_reply(self._context, task.state, accepted)
-        except (StoreError, Unavailable) as error:
-            if task.state.leases.current is None:  # the next holder asks again
-                raise
-            stalled = ev.TaskStalled("store", shorten(str(error)))
-            await task.append(ACTOR, lambda state: stalled if due(state) and not state.leases.stall else None)
-            await anyio.sleep(1)
-            return None
+    async def _wait_for_store(self, task: TaskLog, due: Callable[[Task], bool], error: Exception) -> None:
+        """The answer is paid for, so it waits for a store that is out of order."""
+        if task.state.leases.current is None:  # the next holder asks again
+            raise error
+        stalled = ev.TaskStalled("store", shorten(str(error)))
+        await task.append(ACTOR, lambda state: stalled if due(state) and not state.leases.stall else None)
+        await anyio.sleep(1)
 
     async def _model(self, spec: str) -> Model:
         if spec not in self._models:
@@ -125,9 +115,8 @@ class Agent(Service):
     async def _ask(self, task: Task, model: Model, request: Request) -> Answer:
         async def on_text(text: str) -> None:
             if request.turn is not None:
-                await self._context.show_live(
-                    task.id, Live(1, "text", shorten(text, _LIVE_CHARS), task.memory.turns + 1)
-                )
+                live = Live(1, "text", shorten(text, _LIVE_CHARS), task.memory.turns + 1)
+                await self._context.show_live(task.id, live)
 
         async with self._asking:
             return await model.answer(request, on_text)

@@ -10,7 +10,8 @@ import anyio
 from anyio.abc import TaskStatus
 
 from deadreckon.bus.ports import Message, Stored
-from deadreckon.bus.service import Endpoint, Metric, Service
+from deadreckon.bus.rpc import RpcService
+from deadreckon.bus.service import Metric
 from deadreckon.concurrency import collector
 from deadreckon.concurrency.groups import task_group
 from deadreckon.host import traces
@@ -72,7 +73,7 @@ class FoldSaver:
         self._rested_at = time.monotonic() + _REST * (time.monotonic() - began)
 
 
-class Projector(Service):
+class Projector(RpcService):
     """One at a time may work on a home's projection; the caller holds the lock for that."""
 
     def __init__(self, context: Context) -> None:
@@ -116,10 +117,6 @@ class Projector(Service):
         if self._saver.rest_left() <= 0 and (task := self._saver.due(self._tasks.values())) is not None:
             with anyio.CancelScope(shield=True):  # nothing may fold into it meanwhile
                 await self._context.machine.in_thread(partial(self._saver.save, task))
-
-    @property
-    def endpoints(self) -> list[Endpoint]:
-        return [self._server.endpoint]
 
     def _hear(self, stored: Stored) -> None:
         if self._delivered_bytes < _DELIVERED_BYTES:

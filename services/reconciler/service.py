@@ -8,7 +8,8 @@ from anyio.abc import TaskStatus
 
 from deadreckon.bus.ports import Message
 from deadreckon.bus.roster import BEAT_SECONDS, Roster
-from deadreckon.bus.service import Endpoint, Metric, Service
+from deadreckon.bus.rpc import RpcService
+from deadreckon.bus.service import Metric
 from deadreckon.concurrency.groups import task_group
 from deadreckon.host import traces
 from deadreckon.log.task_log import TaskLog
@@ -37,7 +38,7 @@ def _is_news(lease: Lease | None, was_plain: bool, state: Task) -> bool:
     return not (was_plain and lease is not None and state.leases.current is lease and is_plain(state))
 
 
-class Reconciler(Service):
+class Reconciler(RpcService):
     _liveness: Liveness
 
     def __init__(self, context: Context) -> None:
@@ -54,10 +55,6 @@ class Reconciler(Service):
             await group.start(self._server.serve)
             task_status.started()
             await self._supervisor.run()
-
-    @property
-    def endpoints(self) -> list[Endpoint]:
-        return [self._server.endpoint]
 
     async def measure(self) -> list[Metric]:
         return [Metric("leases_expired", "counter", "Leases that this reconciler ended", self._expired)]

@@ -114,9 +114,8 @@ class Folder:
         )
         if (marker := self._own_marker()) is None:
             return Found(snapshot, changes)
-        return Found(
-            snapshot, changes, marker.epochs[self.place.task], marker.restoring, marker.boot != markers.boot_id()
-        )
+        rebooted = marker.boot != markers.boot_id()
+        return Found(snapshot, changes, marker.epochs[self.place.task], marker.restoring, rebooted)
 
     def _differences(self, old: str, new: str) -> list[Change]:
         try:
@@ -134,13 +133,10 @@ class Folder:
 
     def _changed_at(self, path: bytes) -> int:
         """For a path that is gone, its nearest folder tells."""
-        while True:
-            try:
-                return os.lstat(self._at(path)).st_ctime_ns
-            except OSError:
-                if not path:
-                    return 0
-                path = path.rpartition(b"/")[0]
+        for nearest in (*tree.lineage(path), b""):
+            with suppress(OSError):
+                return os.lstat(self._at(nearest)).st_ctime_ns
+        return 0
 
     def checkpoint(self, request: work.Checkpoint) -> work.Taken:
         self._check_fence()
@@ -216,9 +212,8 @@ class Folder:
         self._mark(request.target, restoring=False)
         self._keep_cache()
         missing = [f"{tree.shown(path)} ({why})" for path, why in left_out.skipped] + dropped
-        missing += [
-            f"the exact state of {tree.shown(path)}, which changed while it was read" for path in target.unstable
-        ]
+        unstable = map(tree.shown, target.unstable)
+        missing += [f"the exact state of {name}, which changed while it was read" for name in unstable]
         gone = [path for path in left_out.excluded if not os.path.lexists(self._at(path))]
         return [*tree.sample(missing), *tree.sample([f"{tree.shown(path)} (excluded)" for path in gone])]
 
@@ -230,9 +225,8 @@ class Folder:
             (built := Path(scratch, "git")).mkdir()
             losses, comparison = git_state.reconstruct(self.repository, request.git, built), None
             if request.compare_with is not None:
-                comparison = git_route.compare(
-                    self.repository, request.compare_with, built, Path(scratch, "aside"), self.progress
-                )
+                aside = Path(scratch, "aside")
+                comparison = git_route.compare(self.repository, request.compare_with, built, aside, self.progress)
             if request.accept_losses or not losses:
                 self._move_in(built, self._as_saved(request.saved, None))
         return work.Rebuilt(tuple(losses), comparison)
@@ -249,10 +243,8 @@ class Folder:
         """Fill a folder that the worker owns, and in which no tool has run yet."""
         self._check_fence()
         source = Path(request.source)
-        if self._path.exists():
-            with tempfile.TemporaryDirectory(
-                dir=self._path.parent, prefix="."
-            ) as doomed:  # it removes read-only ones too
+        if self._path.exists():  # a temporary folder is removed with the read-only ones in it too
+            with tempfile.TemporaryDirectory(dir=self._path.parent, prefix=".") as doomed:
                 self._path.rename(Path(doomed, "half-seeded"))
         if not source.is_absolute() or not source.is_dir() or _is_bare_repository(source):
             owner = {processes.OWNER_VARIABLE: f"{self._worker}/clone"}

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import anyio
-from anyio.abc import TaskStatus
 
 from deadreckon.bus.ports import Message
-from deadreckon.bus.service import Endpoint, Service
+from deadreckon.bus.rpc import RpcService
 from deadreckon.concurrency.groups import background_tasks
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import work
@@ -31,18 +30,11 @@ _JOBS: dict[type, tuple[Callable[[Folder, Any], object], str]] = {
 }
 
 
-class Snapshotter(Service):
+class Snapshotter(RpcService):
     def __init__(self, context: Context, scopes: Sequence[str] = ()) -> None:
         self._context = context
         self._server = context.server("snapshotter", scopes, work.SnapshotterRequest, self._handle)
         self._folders: OrderedDict[tuple[str, str], Folder] = OrderedDict()
-
-    async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
-        await self._server.serve(task_status=task_status)
-
-    @property
-    def endpoints(self) -> list[Endpoint]:
-        return [self._server.endpoint]
 
     def _folder(self, place: work.Place, repository: Repository) -> Folder:
         key = place.task, place.path

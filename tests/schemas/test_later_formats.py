@@ -15,8 +15,7 @@ from deadreckon.projections.audit import verification
 from deadreckon.services.control.auth.tokens import Tokens
 from deadreckon.services.control.store.keys import Keys
 from deadreckon.snapshots import tree
-from deadreckon.storage.packing import PackWriter
-from deadreckon.storage.repository import Repository
+from deadreckon.storage.repository import PackWriter, Repository
 from deadreckon.testing.simulator.store import MemoryStore
 from support.trees import walk
 

@@ -16,7 +16,7 @@ from deadreckon.errors import Damaged
 from deadreckon.snapshots.cache import TICK_NS
 from deadreckon.snapshots.exclusions import Exclusions
 from deadreckon.snapshots.tree import Entry, Manifest
-from deadreckon.storage.packing import PackWriter
+from deadreckon.storage.repository import PackWriter
 from support.engine import Engine
 from support.rig import eventually
 from support.trees import walk

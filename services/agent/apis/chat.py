@@ -129,11 +129,8 @@ def _is_echo(earlier: Body, call: Body) -> bool:
     """A last piece that only repeated the name is no call, and must not run with its defaults."""
     same_place = earlier.get("index") == call.get("index") and call.get("id") in (None, "", earlier.get("id"))
     function = call.get("function") or {}
-    return (
-        same_place
-        and function.get("arguments") in (None, "")
-        and function.get("name") == earlier["function"].get("name")
-    )
+    same_name = same_place and function.get("name") == earlier["function"].get("name")
+    return same_name and function.get("arguments") in (None, "")
 
 
 class ChatReader(Reader):

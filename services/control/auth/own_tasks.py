@@ -112,7 +112,7 @@ class OwnTasks:
             with suppress(DeadreckonError):
                 for login in listeners.get(await self._owner(task) or "", ()):
                     own = subjects.under(subjects.own_feeds(login), subject)
-                    await self._context.bus.publish_with(own, data, headers)
+                    await self._context.bus.publish(own, data, headers)
 
     async def _repeat_feed(self, messages: AsyncIterator[Message]) -> None:
         async for message in messages:

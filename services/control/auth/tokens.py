@@ -17,7 +17,7 @@ from deadreckon.errors import NotFound, Refused, Unauthenticated, UsageError
 from deadreckon.schemas import subjects
 from deadreckon.schemas.values import ActorRole, as_time
 from deadreckon.schemas.work import Token
-from deadreckon.storage import files, versions
+from deadreckon.storage import files
 
 _VERSION = 1
 _SERVICE_ACTORS = ("agent", "executor", "reconciler", "janitor")
@@ -38,7 +38,7 @@ class Tokens:
         self._folder = keys / "tokens"
 
     def _read(self, path: Path) -> _Record:
-        return msgspec.json.decode(versions.read(path, _VERSION), type=_Record)
+        return msgspec.json.decode(files.read_versioned(path, _VERSION), type=_Record)
 
     def _write(self, record: _Record) -> None:
         files.write_file(self._folder / record.token.id, msgspec.json.encode(record))

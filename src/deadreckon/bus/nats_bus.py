@@ -55,7 +55,7 @@ class _Listener:
 
 
 class _Request(Latch):
-    def __init__(self, subject: str, is_last: Callable[[Message], bool] | None) -> None:
+    def __init__(self, subject: str, is_last: Callable[[Message], bool] = lambda _: True) -> None:
         super().__init__()
         self.subject, self._is_last = subject, is_last
         self.replies: list[Message] = []
@@ -65,7 +65,7 @@ class _Request(Latch):
     def receive(self, reply: Message) -> None:
         if not self.complete:
             self.replies.append(reply)
-            self.complete = self._is_last is None or self._is_last(reply)
+            self.complete = self._is_last(reply)
         if self.complete:
             self.open()
 
@@ -174,61 +174,46 @@ class NatsBus:
         except FAILURES:
             raise self.down() from None
 
-    async def publish(self, subject: str, data: bytes) -> None:
-        await self.publish_with(subject, data, {})
-
-    async def publish_with(self, subject: str, data: bytes, headers: dict[str, str]) -> None:
+    async def publish(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> None:
         await anyio.lowlevel.checkpoint_if_cancelled()
         with suppress(Unavailable):
             self.send(subject, data, headers)
 
-    async def request(self, subject: str, data: bytes, timeout: float) -> bytes:
-        return (await self.exchange(subject, data, timeout)).data
-
-    async def exchange(
-        self, subject: str, data: bytes, timeout: float, headers: dict[str, str] | None = None
-    ) -> Message:
-        request = await self._ask(subject, data, timeout, headers)
+    async def request(self, subject: str, data: bytes, timeout: float, headers: dict[str, str] | None = None) -> bytes:
+        request = _Request(subject)
+        await self._ask(request, data, timeout, headers)
         if not request.complete:
             raise request.error or NoAnswer(f"{subject} at {self._address} gave no answer in {timeout:g} s")
         if request.replies[0].headers.get("Status") == _NO_RESPONDERS:
             raise NoResponders(f"nothing serves {subject} at {self._address}")
-        return request.replies[0]
+        return request.replies[0].data
 
     async def gather(
         self, subject: str, data: bytes, timeout: float, is_last: Callable[[Message], bool]
     ) -> list[Message]:
         """A request that has many replies."""
-        request = await self._ask(subject, data, timeout, is_last=is_last)
+        request = _Request(subject, is_last)
+        await self._ask(request, data, timeout)
         if not request.complete:
             raise request.error or NoAnswer(f"{subject} at {self._address} did not finish its answer")
         return request.replies
 
     async def poll(self, subject: str, data: bytes, seconds: float) -> list[Message]:
-        request = await self._ask(
-            subject, data, seconds, is_last=lambda reply: reply.headers.get("Status") == _NO_RESPONDERS
-        )
+        request = _Request(subject, lambda reply: reply.headers.get("Status") == _NO_RESPONDERS)
+        await self._ask(request, data, seconds)
         if isinstance(request.error, Forbidden):
             raise request.error
         return [reply for reply in request.replies if reply.data]
 
-    async def _ask(
-        self,
-        subject: str,
-        data: bytes,
-        timeout: float,
-        headers: dict[str, str] | None = None,
-        is_last: Callable[[Message], bool] | None = None,
-    ) -> _Request:
+    async def _ask(self, request: _Request, data: bytes, timeout: float, headers: dict[str, str] | None = None) -> None:
         await anyio.lowlevel.checkpoint_if_cancelled()
         inbox = f"{self._inbox}.{os.urandom(8).hex()}"  # who answers one request cannot guess the next
-        request = self._requests[inbox] = _Request(subject, is_last)
+        self._requests[inbox] = request
         try:
-            self.send(subject, data, headers, inbox)
+            self.send(request.subject, data, headers, inbox)
             await request.wait(timeout)
         finally:
             del self._requests[inbox]
-        return request
 
     @asynccontextmanager
     async def subscribe(self, subject: str, queue: str = "") -> AsyncIterator[AsyncIterator[Message]]:

@@ -42,10 +42,8 @@ class Bus(Protocol):
     def reconnections(self) -> int:
         """After each, the server may have less than it had."""
 
-    async def publish(self, subject: str, data: bytes) -> None:
+    async def publish(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> None:
         """At most once. While the connection is down the message is dropped."""
-
-    async def publish_with(self, subject: str, data: bytes, headers: dict[str, str]) -> None: ...
 
     async def request(self, subject: str, data: bytes, timeout: float) -> bytes: ...
 

@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup, TaskStatus
 
 from deadreckon import errors
 from deadreckon.bus.ports import Bus, Machine, Message, NoResponders
-from deadreckon.bus.service import Endpoint
+from deadreckon.bus.service import Endpoint, Service
 from deadreckon.concurrency.backoff import Backoff
 from deadreckon.concurrency.groups import background_tasks
 from deadreckon.errors import DeadreckonError, Unavailable
@@ -31,7 +31,7 @@ _RESULT_KEPT_SECONDS = 10.0
 async def answer(bus: Bus, request: Message, data: bytes, headers: dict[str, str] | None = None) -> None:
     # The server does not check reply subjects against permissions; a caller could aim ours at the stream.
     if request.reply.startswith((subjects.INBOX_PREFIX, subjects.IMPORTED_REPLY_PREFIX)):
-        await (bus.publish_with(request.reply, data, headers) if headers else bus.publish(request.reply, data))
+        await bus.publish(request.reply, data, headers)
 
 
 def problem(error: Exception) -> Problem:
@@ -191,3 +191,16 @@ class Server:
         work.done = True
         for asker in list(work.held):
             await self._release(work, asker)
+
+
+class RpcService(Service):
+    """A service whose requests come through one server."""
+
+    _server: Server
+
+    async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
+        await self._server.serve(task_status=task_status)
+
+    @property
+    def endpoints(self) -> list[Endpoint]:
+        return [self._server.endpoint]

@@ -30,7 +30,7 @@ async def export(control: Control, task_id: str, output: str, as_json: bool) -> 
       deadreckon audit export fix-1 -o fix-1.audit
     """
     from deadreckon.config.settings import absolute
-    from deadreckon.snapshots.outputs import shown
+    from deadreckon.snapshots.tree import shown
 
     verdict, file = await client.audit.export(control, task_id, output), shown(absolute(output))
     for problem in verdict.problems:

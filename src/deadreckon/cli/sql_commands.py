@@ -71,7 +71,7 @@ async def _answer(control: Control, query: str, task: str | None, form: str) -> 
 
 
 def _deliver(data: bytes, form: str, output: Path | None, as_json: bool) -> None:
-    from deadreckon.snapshots.outputs import shown
+    from deadreckon.snapshots.tree import shown
 
     if output is not None:
         output.write_bytes(data)

@@ -16,7 +16,7 @@ from deadreckon.projections.audit import verification
 from deadreckon.projections.audit.verification import NotABundle, Verdict
 from deadreckon.schemas import bundle
 from deadreckon.schemas.work import Attest, Attested, ShowAuditKey
-from deadreckon.snapshots.outputs import new_file
+from deadreckon.storage.files import new_file
 from deadreckon.storage.repository import Repository
 
 _KEY = re.compile(f"(?:{bundle.KEY_PREFIX})?([0-9a-f]{{64}})")

@@ -24,9 +24,9 @@ from deadreckon.snapshots import archive, detaching, git_state, tree
 from deadreckon.snapshots import restore as restoring
 from deadreckon.snapshots.cache import StatCache
 from deadreckon.snapshots.exclusions import Exclusions
-from deadreckon.snapshots.outputs import new_file, shown
 from deadreckon.snapshots.progress import Progress
-from deadreckon.snapshots.tree import Difference, Entry, Manifest
+from deadreckon.snapshots.tree import Difference, Entry, Manifest, shown
+from deadreckon.storage.files import new_file
 from deadreckon.storage.jsonable import as_text
 from deadreckon.storage.repository import Repository
 

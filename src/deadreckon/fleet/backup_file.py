@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from deadreckon.errors import Damaged, UsageError
-from deadreckon.snapshots.outputs import new_file
+from deadreckon.storage.files import new_file
 
 VERSION = 1
 _MAGIC = b"deadreckon backup\n"

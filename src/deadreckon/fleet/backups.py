@@ -27,7 +27,7 @@ from deadreckon.runtime.context import Context
 from deadreckon.schemas import envelope, subjects
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.subjects import RESTORE_MARK
-from deadreckon.snapshots.outputs import shown
+from deadreckon.snapshots.tree import shown
 from deadreckon.storage import files
 
 # The server's own password and issuer stay out: the server that a backup is restored to has others.

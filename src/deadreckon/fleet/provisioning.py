@@ -16,7 +16,7 @@ from deadreckon.fleet.certificates import CertificateAuthority
 from deadreckon.host import nats_accounts
 from deadreckon.host.nats_accounts import JANITOR, SERVICE_RIGHTS
 from deadreckon.services.control.auth.tokens import Tokens
-from deadreckon.storage import files, locations, versions
+from deadreckon.storage import files, locations
 
 ROLE = "arn:aws:iam::role/worker"
 _MANIFEST = "fleet.json"
@@ -110,7 +110,7 @@ def _files(folder: Path, nodes: Sequence[Node]) -> Iterator[tuple[str, bytes]]:
 
 def _read_manifest(folder: Path) -> object:
     try:
-        return json.loads(versions.read(folder / _MANIFEST, _VERSION))
+        return json.loads(files.read_versioned(folder / _MANIFEST, _VERSION))
     except ValueError as error:
         raise Refused(
             f"{folder / _MANIFEST} is not one that `fleet init` wrote ({error}). Name a new folder."

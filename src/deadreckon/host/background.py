@@ -51,9 +51,8 @@ class Background:
         passed = {"DEADRECKON_HOME": str(self._home.path), "DEADRECKON_CONFIG": os.devnull}
         for name in _PASSED:
             value = getattr(self._settings, name)
-            passed[f"DEADRECKON_{name.upper()}"] = (
-                ",".join(value) if isinstance(value, tuple) else "" if value is None else str(value)
-            )
+            text = ",".join(value) if isinstance(value, tuple) else "" if value is None else str(value)
+            passed[f"DEADRECKON_{name.upper()}"] = text
         return passed | {"DEADRECKON_RETENTION": msgspec.json.encode(self._settings.retention).decode()}
 
     def _fingerprint(self) -> bytes:

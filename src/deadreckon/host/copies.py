@@ -8,12 +8,11 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from deadreckon.errors import Damaged
 from deadreckon.host import markers
 from deadreckon.host.home import Home
-from deadreckon.storage import files, versions
+from deadreckon.storage import files
 
 _VERSION = 1
 
@@ -50,7 +49,7 @@ def _printable(path: Path) -> str:
 
 def _recorded(home: Home) -> _Place | None:
     with suppress(FileNotFoundError, msgspec.DecodeError):
-        return msgspec.json.decode(versions.read(home.hosts / "place", _VERSION), type=_Place)
+        return msgspec.json.decode(files.read_versioned(home.hosts / "place", _VERSION), type=_Place)
     return None
 
 
@@ -83,7 +82,7 @@ def notice(home: Home) -> None:
         lock.acquire(wait=True)
         if _is_copy(home, was := _recorded(home), now := _place(home)):
             original, keys = _last_path(home, was), frozenset(path.name for path in home.keys.glob("tasks/*"))
-            _write(home, Copied(_VERSION, _printable(original), markers.identity(original), keys, _noted_store(home)))
+            write(home, Copied(_VERSION, _printable(original), markers.identity(original), keys, _noted_store(home)))
             for name in ("nats.url", "nats.port"):
                 (home.run / name).unlink(missing_ok=True)
             files.write_file(home.path / "host", secrets.token_hex(16).encode())
@@ -102,22 +101,18 @@ def note_store(home: Home, location: bytes) -> None:
         files.write_file(home.hosts / "store", location)
 
 
-def _write(home: Home, copied: Copied) -> None:
+def write(home: Home, copied: Copied) -> None:
     files.write_file(home.copied, msgspec.json.encode(copied))
 
 
 def read(home: Home) -> Copied | None:
     """None unless the home is a copy."""
     try:
-        return msgspec.json.decode(versions.read(home.copied, _VERSION), type=Copied)
+        return msgspec.json.decode(files.read_versioned(home.copied, _VERSION), type=Copied)
     except FileNotFoundError:
         return None
     except msgspec.DecodeError as error:
         raise Damaged(f"{home.copied} is damaged ({error}). Copy the home again.") from error
-
-
-def note_tasks_held(home: Home, copied: Copied) -> None:
-    _write(home, replace(copied, tasks_held=True))
 
 
 def original_in_sight(home: Home, copied: Copied) -> Path | None:

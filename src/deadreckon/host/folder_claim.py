@@ -26,10 +26,8 @@ def claim(home: Home, folder: Path, task: str) -> ExitStack:
                 # No other task works here. Whoever asks if the folder is claimed holds its lock for a moment.
                 raise Unavailable(f"another process has the lock on {folder} just now")
             if holder != task:  # else it is a fenced worker of this very task
-                who = (
-                    f"the task {holder} is working in {place}" if holder else f"another task is working inside {place}"
-                )
-                raise WorkspaceError(f"{who}. Let it finish, or use --from to work on a copy.")
+                where = f"the task {holder} is working in" if holder else "another task is working inside"
+                raise WorkspaceError(f"{where} {place}. Let it finish, or use --from to work on a copy.")
         return locks.pop_all()
 
 

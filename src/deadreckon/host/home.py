@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 
 from deadreckon.errors import DeadreckonError
-from deadreckon.host import forks, system
+from deadreckon.host import system
 from deadreckon.host.locks import Lock
 from deadreckon.schemas import subjects
 from deadreckon.storage import disk_names, files
@@ -102,7 +102,7 @@ class Home:
         for path in self.run.glob("workers/*.lock"):
             with suppress(OSError):
                 is_old = time.time() - path.stat().st_mtime > _YOUNG_LOCK_SECONDS
-                if is_old and self.is_dead(path.stem) and not forks.signed(self.forks(path.stem)):
+                if is_old and self.is_dead(path.stem) and not system.signed_forks(self.forks(path.stem)):
                     shutil.rmtree(self.forks(path.stem))  # `is_dead` has removed the lock
         worker = f"{self.host}-{token}"
         lock = self.lock(f"workers/{worker}")

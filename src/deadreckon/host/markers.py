@@ -15,7 +15,7 @@ from msgspec import Struct
 from deadreckon.host.home import Home
 from deadreckon.host.spelling import as_listed
 from deadreckon.schemas.work import FileState
-from deadreckon.storage import files, versions
+from deadreckon.storage import files
 
 _VERSION = 1
 _FS_IOC_GETVERSION = 0x80087601
@@ -56,7 +56,7 @@ def identity(folder: Path) -> str | None:
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     except (FileNotFoundError, NotADirectoryError):
         return None
-    try:
+    with files.closing(descriptor):
         status = os.fstat(descriptor)
         generation = str(getattr(status, "st_birthtime", ""))
         if sys.platform == "linux":
@@ -64,8 +64,6 @@ def identity(folder: Path) -> str | None:
                 generation = fcntl.ioctl(descriptor, _FS_IOC_GETVERSION, bytes(8)).hex()
             generation = generation or _birth_time(descriptor)
         return f"{status.st_ino}:{generation}"
-    finally:
-        os.close(descriptor)
 
 
 def file_state(path: bytes) -> FileState | None:
@@ -80,7 +78,7 @@ def file_state(path: bytes) -> FileState | None:
 
 def read(home: Home, folder: Path) -> Marker | None:
     try:
-        return msgspec.json.decode(versions.read(home.markers / home.folder_key(folder), _VERSION), type=Marker)
+        return msgspec.json.decode(files.read_versioned(home.markers / home.folder_key(folder), _VERSION), type=Marker)
     except (FileNotFoundError, msgspec.DecodeError):
         return None
 

@@ -121,9 +121,8 @@ def running(home: Home, lock: Lock) -> Iterator[subprocess.Popen[bytes]]:
         with starting:
             port = _await_port(home, process, log)
         files.write_file(home.run / "nats.port", str(port).encode(), durable=False)
-        files.write_file(
-            home.run / "nats.url", f"nats://{nats_accounts.OWNER}:{password}@127.0.0.1:{port}\n".encode(), durable=False
-        )
+        address = f"nats://{nats_accounts.OWNER}:{password}@127.0.0.1:{port}\n"
+        files.write_file(home.run / "nats.url", address.encode(), durable=False)
         yield process
     finally:
         (home.run / "nats.url").unlink(missing_ok=True)

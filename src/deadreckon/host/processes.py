@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from deadreckon.config.settings import command_environment
-from deadreckon.host import forks, locks, sandbox
+from deadreckon.host import locks, sandbox, system
 from deadreckon.host.home import Home
 from deadreckon.host.sandbox import Jail
 from deadreckon.schemas import limits
@@ -51,7 +51,7 @@ def own_children(worker: str, home: Home) -> None:
     # Git in a copied folder must not find a repository that the home lies in.
     ceilings = [str(home.workspaces), os.environ.get("GIT_CEILING_DIRECTORIES")]
     os.environ["GIT_CEILING_DIRECTORIES"] = os.pathsep.join(filter(None, ceilings))
-    locks.on_fork.append(partial(forks.sign, untracked.with_suffix(".forks")))
+    locks.on_fork.append(partial(system.sign_as_fork, home.forks(worker)))
 
     def watch(event: str, arguments: tuple[Any, ...]) -> None:
         if event in ("subprocess.Popen", "os.posix_spawn"):
@@ -155,17 +155,15 @@ def owned(owner: str, session: int | None = None, forked: Path | None = None) ->
 
     `forked` is the list that the owner's forked children have signed.
     """
-    sessions = {session}
+    sessions, tags = {session}, (f"{owner}/", f"{owner}_")
     everyone: list[tuple[psutil.Process, int]] = []
-    found: dict[int, psutil.Process] = {each.pid: each for each in forks.signed(forked)} if forked else {}
+    found: dict[int, psutil.Process] = {each.pid: each for each in system.signed_forks(forked)} if forked else {}
     found.pop(os.getpid(), None)
     for pid in psutil.pids():
         with suppress(psutil.Error, OSError):
             process, its_session = psutil.Process(pid), os.getsid(pid)
             everyone.append((process, its_session))
-            if pid != os.getpid() and f"{process.environ().get(OWNER_VARIABLE)}/".startswith(
-                (f"{owner}/", f"{owner}_")
-            ):
+            if pid != os.getpid() and f"{process.environ().get(OWNER_VARIABLE)}/".startswith(tags):
                 found[pid] = process
                 sessions.add(pid if its_session == pid else session)
     found |= {process.pid: process for process, its_session in everyone if its_session in sessions}

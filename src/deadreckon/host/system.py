@@ -73,3 +73,21 @@ def machine_id() -> str:
         uuid, no_timeout = ctypes.create_string_buffer(16), ctypes.create_string_buffer(16)
         return "" if ctypes.CDLL(None).gethostuuid(uuid, no_timeout) else uuid.raw.hex()
     return _text("/etc/machine-id") if _pid_namespace() == _FIRST_PID_NAMESPACE else ""
+
+
+def sign_as_fork(folder: Path) -> None:
+    """A worker's child that forked and ran no new program shows no tag in its environment, so it signs a list."""
+    with suppress(FileNotFoundError):  # the home was deleted
+        folder.mkdir(mode=0o700, exist_ok=True)
+        (folder / str(os.getpid())).write_text(process_stamp(os.getpid()))
+
+
+def signed_forks(folder: Path) -> list[psutil.Process]:
+    """Those that are still there."""
+    found = []
+    for path in folder.glob("[0-9]*"):
+        with suppress(psutil.Error, FileNotFoundError):
+            process = psutil.Process(int(path.name))
+            if path.read_text() == process_stamp(process.pid):
+                found.append(process)
+    return found

@@ -92,9 +92,8 @@ class JetStream:
     async def _api(self, endpoint: str, request: object = None, expect: tuple[int, ...] = ()) -> dict[str, Any]:
         data = b"" if request is None else msgspec.json.encode(request)
         timeout = _CREATE_SECONDS if endpoint == "STREAM.CREATE" else _TIMEOUT_SECONDS
-        reply: dict[str, Any] = msgspec.json.decode(
-            await self._bus.request(subjects.stream_api(endpoint, imported=self._imported), data, timeout)
-        )
+        subject = subjects.stream_api(endpoint, imported=self._imported)
+        reply: dict[str, Any] = msgspec.json.decode(await self._bus.request(subject, data, timeout))
         if (error := reply.get("error")) is not None and error.get("err_code") not in expect:
             kind = Unavailable if error.get("err_code") in _BETWEEN_LEADERS else LogRefused
             raise kind(f"the NATS server refused {endpoint}: {error.get('description')}.")
@@ -102,10 +101,8 @@ class JetStream:
 
     async def prepare(self, replicas: int = 1) -> None:
         """Create the stream if there is none, and refuse one that could lose events."""
-        if not is_new_enough(self._bus.server_version):
-            raise DeadreckonError(
-                f"the NATS server is version {self._bus.server_version}. Upgrade it to 2.14.4 or later."
-            )
+        if not is_new_enough(version := self._bus.server_version):
+            raise DeadreckonError(f"the NATS server is version {version}. Upgrade it to 2.14.4 or later.")
         try:
             info = await self._api("STREAM.INFO", expect=(_NO_STREAM, _NOT_IN_THIS_ACCOUNT))
             if info.get("error", {}).get("err_code") == _NOT_IN_THIS_ACCOUNT and not self._imported:
@@ -131,8 +128,8 @@ class JetStream:
             return await self._store(Append(task, data, event_type, expected))
 
     async def _acknowledged(self, append: Append, headers: dict[str, str]) -> dict[str, Any]:
-        reply = await self._bus.exchange(subjects.events(append.task), append.data, _TIMEOUT_SECONDS, headers)
-        ack: dict[str, Any] = msgspec.json.decode(reply.data)
+        reply = await self._bus.request(subjects.events(append.task), append.data, _TIMEOUT_SECONDS, headers)
+        ack: dict[str, Any] = msgspec.json.decode(reply)
         return ack
 
     async def _store_all(self, appends: Sequence[Append]) -> int | None:
@@ -200,9 +197,8 @@ class JetStream:
             reply = await self._api("STREAM.MSG.GET", request, expect=(NO_MESSAGE,))
         if (message := reply.get("message")) is None:
             return None
-        return Stored(
-            subjects.last_token(message["subject"]), message["seq"], base64.b64decode(message.get("data", ""))
-        )
+        data = base64.b64decode(message.get("data", ""))
+        return Stored(subjects.last_token(message["subject"]), message["seq"], data)
 
     async def tasks(self, only: str | None = None) -> dict[str, int]:
         found: dict[str, int] = {}

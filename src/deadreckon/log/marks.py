@@ -35,10 +35,6 @@ class Mark(Struct, frozen=True, array_like=True, omit_defaults=True):
     digest: str
     attempt: LostAttempt | None = None
 
-    @property
-    def position(self) -> tuple[int, int]:
-        return self.era, self.n
-
     def names(self, data: bytes) -> bool:
         return envelope.digest(data).startswith(self.digest)
 
@@ -113,7 +109,7 @@ class Marks:
     def furthest(self, task: str) -> Mark | None:
         path = self._path(task, "marks")
         found = [*_parsed(_read(path, _TAIL_BYTES))] or [*_parsed(_read(path))]
-        return max(reversed(found), key=lambda mark: mark.position, default=None)
+        return max(reversed(found), key=lambda mark: (mark.era, mark.n), default=None)
 
     def attempts(self, task: str) -> list[LostAttempt]:
         return [mark.attempt for mark in _parsed(_read(self._path(task, "marks"))) if mark.attempt]

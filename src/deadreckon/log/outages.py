@@ -37,8 +37,6 @@ async def give_up_on_outage(log: Log, home: Path, seconds: float) -> None:
             full = home.exists() and shutil.disk_usage(home).free < _FULL_DISK_BYTES
             limit = _FULL_DISK_SECONDS if full or isinstance(trouble.error, LogRefused) else seconds
             if anyio.current_time() - trouble.since > limit:
-                raise (
-                    Unavailable(f"the disk that holds {home} is full. Make room, and try again.")
-                    if full
-                    else trouble.error
-                )
+                if full:
+                    raise Unavailable(f"the disk that holds {home} is full. Make room, and try again.")
+                raise trouble.error

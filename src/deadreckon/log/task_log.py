@@ -317,11 +317,9 @@ class TaskLog:
                 await self._catch_up()
                 if log.restore_begun.is_set() or (event := await self.witness.remedy(seal)) is None:
                     break
-                seen = state.chain.seq
+                append = partial(log.stream.append, state.id, event.data, event.envelope.type, state.chain.seq)
                 with suppress(Conflict):
-                    await log.until_answered(
-                        partial(log.stream.append, state.id, event.data, event.envelope.type, seen)
-                    )
+                    await log.until_answered(append)
                     await self._catch_up()
                     await self._announce(event)
             self._borne_out_at = reconnections

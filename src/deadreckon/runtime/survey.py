@@ -6,6 +6,7 @@ from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup
+from msgspec.structs import replace
 
 from deadreckon.bus.ports import Stored
 from deadreckon.errors import Damaged
@@ -53,7 +54,7 @@ async def hold_live_tasks(context: Context) -> None:
             if key.name in copied.key_files or task_id in copied.key_files or not key.exists():  # else it is new
                 async with log.open(task_id, must_exist=False) as task:
                     await task.append(_ACTOR, partial(hold_if_live, now=context.machine.now()))
-        copies.note_tasks_held(home, copied)
+        copies.write(home, replace(copied, tasks_held=True))
 
 
 async def begin(context: Context, group: TaskGroup) -> None:

@@ -75,7 +75,6 @@ def write_tar(repository: Repository, manifest: Manifest, output: IO[bytes], pro
             if entry.inode and first_names.setdefault(entry.inode, path) != path:
                 header.type, header.linkname = tarfile.LNKTYPE, os.fsdecode(first_names[entry.inode])
             header.size = entry.size if header.isreg() else 0
-            archive.addfile(
-                header, io.BufferedReader(PieceReader(contents(repository, entry))) if header.isreg() else None
-            )
+            body = io.BufferedReader(PieceReader(contents(repository, entry))) if header.isreg() else None
+            archive.addfile(header, body)
             progress.advance(header.size)

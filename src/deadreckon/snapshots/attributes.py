@@ -4,21 +4,16 @@ import ctypes
 import errno
 import os
 import sys
-from functools import cache
 
 # These belong to the host, and only root or the system could put them back.
 _HOSTS_OWN = (b"security.", b"trusted.", b"com.apple.provenance", b"com.apple.macl", b"com.apple.rootless")
 _NONE_THERE = (errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.ENODATA, getattr(errno, "ENOATTR", errno.ENODATA))
-
-
-@cache
-def _libc() -> ctypes.CDLL:
-    return ctypes.CDLL(None, use_errno=True)
+_LIBC = ctypes.CDLL(None, use_errno=True)
 
 
 def _darwin(name: str, *arguments: object) -> int:
     if sys.platform == "darwin":
-        function = getattr(_libc(), name)
+        function = getattr(_LIBC, name)
         function.restype = ctypes.c_ssize_t if name in ("flistxattr", "fgetxattr") else ctypes.c_int
         if (result := int(function(*arguments))) >= 0:
             return result

@@ -10,8 +10,7 @@ from deadreckon.schemas.values import Snapshot
 from deadreckon.snapshots import git_state, reading, tree
 from deadreckon.snapshots.archive import PieceReader
 from deadreckon.snapshots.tree import Entry
-from deadreckon.storage.packing import PackWriter
-from deadreckon.storage.repository import Repository
+from deadreckon.storage.repository import PackWriter, Repository
 
 _Content = tuple[tuple[bytes, ...], tuple[tuple[int, int], ...]]
 
@@ -26,16 +25,6 @@ class _Part:
         data = self._stream.read(min(n, self._left))
         self._left -= len(data)
         return data
-
-
-def _nodes(source: Repository, root: Entry) -> dict[bytes, list[Entry]]:
-    nodes: dict[bytes, list[Entry]] = {}
-    level = [root]
-    while level:
-        found = {node: list(children.values()) for node, children in tree.read_nodes(source, level)}
-        nodes |= found
-        level = [e for entries in found.values() for e in entries if e.kind == "folder" and e.content[0] not in nodes]
-    return nodes
 
 
 def _copy_files(source: Repository, writer: PackWriter, files: Iterator[Entry]) -> dict[_Content, tuple[bytes, ...]]:
@@ -54,7 +43,7 @@ def _copy_files(source: Repository, writer: PackWriter, files: Iterator[Entry]) 
 
 
 def _copy_tree(source: Repository, writer: PackWriter, root: Entry) -> Entry:
-    nodes = _nodes(source, root)
+    nodes = dict(tree.walk(source, [root], set()))
     contents = _copy_files(source, writer, (e for entries in nodes.values() for e in entries if e.kind == "file"))
     copied: dict[bytes, bytes] = {}
 

@@ -124,9 +124,8 @@ def capture(repository: Repository, folder: Path, exclusions: Exclusions, previo
 
 def _uncommitted(git: _Git, folder: Path, head: str | None, exclusions: Exclusions) -> bytes | None:
     """Tracked and untracked files against the commit, through an index and an object folder of our own."""
-    index, objects = (
-        git.line("rev-parse", "--path-format=absolute", "--git-path", part) for part in ("index", "objects")
-    )
+    index = git.line("rev-parse", "--path-format=absolute", "--git-path", "index")
+    objects = git.line("rev-parse", "--path-format=absolute", "--git-path", "objects")
     base = head or git.line("hash-object", "-t", "tree", os.devnull) or ""
     paths: tuple[str | bytes, ...] = ("--", ".", *(b":(exclude,literal)" + path for path in exclusions.private))
     untracked = git.run("ls-files", "-z", "--others", "--exclude-standard", *paths) or b""

@@ -13,7 +13,8 @@ from pyfastcdc import FastCDC
 
 from deadreckon.snapshots import attributes
 from deadreckon.snapshots.tree import Entry
-from deadreckon.storage.packing import PackWriter
+from deadreckon.storage.files import closing
+from deadreckon.storage.repository import PackWriter
 
 MIN_CHUNK_BYTES = 256 * 1024
 AVERAGE_CHUNK_BYTES = 1024 * 1024
@@ -76,11 +77,9 @@ class _Range:
 
     def read(self, n: int) -> bytes:
         wanted = min(n, self._end - self._position)
-        data = os.pread(self._descriptor, wanted, self._position)
-        while len(data) < wanted:
-            data += os.pread(self._descriptor, wanted - len(data), self._position + len(data)) or bytes(
-                wanted - len(data)
-            )
+        data = b""
+        while missing := wanted - len(data):
+            data += os.pread(self._descriptor, missing, self._position + len(data)) or bytes(missing)
         self._position += wanted
         return data
 
@@ -103,8 +102,7 @@ def chunks(source: Source, length: int, writer: PackWriter) -> Iterator[bytes]:
 def read_file(root: int, path: bytes, writer: PackWriter) -> tuple[Entry, Signature, bool]:
     """The file, its signature from before the read, which the caller checks again, and whether it had a writer."""
     # O_NONBLOCK: it may have become a FIFO since the walk saw it.
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=root)
-    try:
+    with closing(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=root)) as descriptor:
         for _ in range(_TRIES):
             status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode):
@@ -118,8 +116,6 @@ def read_file(root: int, path: bytes, writer: PackWriter) -> tuple[Entry, Signat
             xattrs = attributes.read(descriptor)
             if signature(os.fstat(descriptor)) == signature(status):
                 break
-    finally:
-        os.close(descriptor)
     name, mode = path.rpartition(b"/")[2], stat.S_IMODE(status.st_mode)
     entry = Entry(name, "file", mode, status.st_mtime_ns, status.st_size, content, 0, xattrs, holes)
     return entry, signature(status), has_writer

@@ -21,6 +21,7 @@ from deadreckon.snapshots.reading import Signature, data_ranges, signature
 from deadreckon.snapshots.scan import FOLDER_FLAGS
 from deadreckon.snapshots.tree import Difference, Entry, Manifest
 from deadreckon.storage.batches import in_batches
+from deadreckon.storage.files import closing
 from deadreckon.storage.repository import Repository
 
 T = TypeVar("T")
@@ -69,19 +70,14 @@ def restore(
         try:
             begin()
             folder.mkdir(parents=True, exist_ok=True)
-            job.root = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-            try:
+            with closing(os.open(folder, os.O_RDONLY | os.O_DIRECTORY)) as job.root:
                 job.run(differences)
                 job.remember(cache)
-                return job.dropped
-            finally:
-                os.close(job.root)
+            return job.dropped
         except OSError as error:
-            name = tree.shown(os.fsencode(error.filename or ""))
+            problem = f"cannot restore {tree.shown(error.filename or '')} in {folder}: {error.strerror}"
             remedy = "No snapshot holds what is in it; move it away" if error.errno == errno.ENOTEMPTY else "Mend that"
-            raise WorkspaceError(
-                f"cannot restore {name} in {folder}: {error.strerror}. {remedy}, and try again."
-            ) from error
+            raise WorkspaceError(f"{problem}. {remedy}, and try again.") from error
 
 
 def _is_folder(entry: Entry | None) -> bool:
@@ -148,11 +144,11 @@ class _Restore:
     def _clashes(self, path: bytes) -> bool:
         """Whether what exists at this path is there under another spelling."""
         folder, _, name = path.rpartition(b"/")
-        descriptor = os.open(folder or b".", FOLDER_FLAGS, dir_fd=self.root)
-        try:
-            return os.fsdecode(name) not in os.listdir(descriptor) or not self.merged.isdisjoint(tree.lineage(folder))
-        finally:
-            os.close(descriptor)
+        return os.fsdecode(name) not in self._names_in(folder) or not self.merged.isdisjoint(tree.lineage(folder))
+
+    def _names_in(self, folder: bytes) -> list[str]:
+        with closing(os.open(folder or b".", FOLDER_FLAGS, dir_fd=self.root)) as descriptor:
+            return os.listdir(descriptor)
 
     def _make_link(self, path: bytes, entry: Entry) -> None:
         def make(name: bytes) -> None:
@@ -166,12 +162,8 @@ class _Restore:
         if entry.kind != "folder":
             os.unlink(path, dir_fd=self.root)
         elif path not in self.occupied:
-            descriptor = os.open(path, FOLDER_FLAGS, dir_fd=self.root)
-            try:
-                for name in os.listdir(descriptor):
-                    self._clear(tree.join(path, os.fsencode(name)))
-            finally:
-                os.close(descriptor)
+            for name in self._names_in(path):
+                self._clear(tree.join(path, os.fsencode(name)))
             os.rmdir(path, dir_fd=self.root)
 
     def _make_folder(self, path: bytes) -> None:

@@ -5,6 +5,7 @@ import os
 import stat
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -19,8 +20,8 @@ from deadreckon.snapshots.progress import Progress
 from deadreckon.snapshots.reading import Signature, read_file, signature
 from deadreckon.snapshots.tree import Entry, LeftOut, Manifest, join
 from deadreckon.storage.batches import in_batches
-from deadreckon.storage.packing import PackWriter
-from deadreckon.storage.repository import Repository
+from deadreckon.storage.files import closing
+from deadreckon.storage.repository import PackWriter, Repository
 
 FOLDER_FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _VANISHED = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
@@ -38,8 +39,7 @@ def take(
     try:
         return _Scan(repository, root, cache, exclusions, progress).run()
     except OSError as error:
-        name = tree.shown(os.fsencode(error.filename or ""))
-        raise WorkspaceError(f"cannot read {name} in {folder}: {error.strerror}") from error
+        raise WorkspaceError(f"cannot read {tree.shown(error.filename or '')} in {folder}: {error.strerror}") from error
     finally:
         os.close(root)
 
@@ -67,7 +67,9 @@ class _Scan:
         self._find_unstable()
         self._name_inodes()
         root = self._write_nodes()
-        left_out, excluded, skipped = self._write_left_out()
+        excluded = tuple(sorted(path for listing in self.listings.values() for path in listing.excluded))
+        skipped = tuple(sorted(item for listing in self.listings.values() for item in listing.skipped))
+        left_out = self.writer.add(msgspec.msgpack.encode(LeftOut(excluded, skipped)))
         unstable = tuple(sorted(self.unstable))
         snapshot_id = self.writer.add(msgspec.msgpack.encode(Manifest(tree.FORMAT_VERSION, root, left_out, unstable)))
         self.writer.flush()
@@ -79,17 +81,10 @@ class _Scan:
             size=root.size,
             added_bytes=self.writer.added_bytes,
             stored_bytes=self.writer.repository.stored_bytes,
-            excluded=excluded,
-            skipped=skipped,
+            excluded=len(excluded),
+            skipped=tree.sample([f"{tree.shown(path)} ({why})" for path, why in skipped]),
             unstable=tree.sample([tree.shown(path) for path in unstable]),
         )
-
-    def _write_left_out(self) -> tuple[bytes, int, tuple[str, ...]]:
-        listings = self.listings.values()
-        excluded = tuple(sorted(path for listing in listings for path in listing.excluded))
-        skipped = tuple(sorted(item for listing in listings for item in listing.skipped))
-        object_id = self.writer.add(msgspec.msgpack.encode(LeftOut(excluded, skipped)))
-        return object_id, len(excluded), tree.sample([f"{tree.shown(path)} ({why})" for path, why in skipped])
 
     def _walk(self) -> None:
         pending = [b""]
@@ -103,10 +98,8 @@ class _Scan:
                     raise
                 self._leave_out(*path.rpartition(b"/")[::2], error)
                 continue
-            try:
+            with closing(descriptor):
                 pending += reversed(self._list(path, descriptor))
-            finally:
-                os.close(descriptor)
 
     def _list(self, path: bytes, descriptor: int) -> list[bytes]:
         """Fill in one folder's listing, and return its subfolders."""
@@ -181,20 +174,17 @@ class _Scan:
             except OSError as error:
                 self._leave_out(folder, name, error)
                 continue
-            self.listings[folder].children[name] = Seen(
-                entry, None if has_writer else trusted(read_at, self.started_ns)
-            )
+            children = self.listings[folder].children
+            children[name] = Seen(entry, None if has_writer else trusted(read_at, self.started_ns))
             self.read.append((join(folder, name), read_at))
             self.progress.advance(size)
 
     def _find_unstable(self) -> None:
         """Files that belong together, like a database and its journal, agree only if none moved on meanwhile."""
         for path, read_at in self.read:
-            try:
+            with suppress(OSError):
                 if signature(os.stat(path, dir_fd=self.root, follow_symlinks=False)) == read_at:
                     continue
-            except OSError:
-                pass
             self.unstable.add(path)
 
     def _name_inodes(self) -> None:

@@ -1,6 +1,8 @@
 """What a snapshot is made of: a manifest, a tree of folder nodes, and chunks."""
 
+import os
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 
 import msgspec
@@ -10,8 +12,7 @@ from deadreckon.errors import Damaged
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import shorten
 from deadreckon.storage.jsonable import as_text
-from deadreckon.storage.packing import PackWriter
-from deadreckon.storage.repository import Repository
+from deadreckon.storage.repository import PackWriter, Repository
 
 FORMAT_VERSION = 1
 
@@ -74,8 +75,9 @@ def lineage(path: bytes) -> Iterator[bytes]:
         path = path.rpartition(b"/")[0]
 
 
-def shown(path: bytes) -> str:
-    return shorten(as_text(path or b"."), 300)
+def shown(path: bytes | str | Path) -> str:
+    """A name need not be UTF-8, and JSON must be."""
+    return shorten(as_text(os.fsencode(path) or b"."), 300)
 
 
 def sample(lines: list[str]) -> tuple[str, ...]:
@@ -129,6 +131,17 @@ def read_nodes(repository: Repository, folders: Iterable[Entry | None]) -> Itera
     """Each distinct node's id and entries, read in the order in which they are stored."""
     nodes = sorted({each.content[0] for each in folders if each and each.kind == "folder"}, key=repository.locate)
     return zip(nodes, map(_children, repository.get_many(nodes)), strict=True)
+
+
+def walk(repository: Repository, roots: list[Entry], opened: set[bytes]) -> Iterator[tuple[bytes, list[Entry]]]:
+    """The id and entries of each node from these folders down that is not yet in `opened`, to which it is added."""
+    level = roots
+    while level:
+        fresh, level = [folder for folder in level if folder.content[0] not in opened], []
+        for node, children in read_nodes(repository, fresh):
+            opened.add(node)
+            level += (entry for entry in children.values() if entry.kind == "folder")
+            yield node, list(children.values())
 
 
 def differences(repository: Repository, old: Entry | None, new: Entry | None) -> Iterator[Difference]:

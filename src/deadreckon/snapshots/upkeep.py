@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from deadreckon.errors import Damaged
 from deadreckon.snapshots import tree
-from deadreckon.storage.packing import PACKS_PER_MERGE, SMALL_PACK_BYTES, PackWriter
-from deadreckon.storage.repository import Repository
+from deadreckon.storage.repository import PACKS_PER_MERGE, SMALL_PACK_BYTES, PackWriter, Repository
 
 _SPARSE_SHARE = 0.5
 _FEW_SMALL_PACKS = PACKS_PER_MERGE // 4
@@ -23,22 +23,14 @@ class Reachable:
 
     def add(self, snapshot_ids: Iterable[str]) -> None:
         """Raises Damaged if a tree cannot be read, since then nobody knows what it needs."""
-        level = []
+        roots = []
         for snapshot_id in snapshot_ids:
             manifest = tree.load_manifest(self.repository, snapshot_id)
             self.objects |= {bytes.fromhex(snapshot_id), manifest.left_out}
-            level.append(manifest.root)
-        while level:
-            fresh = [folder for folder in level if folder.content[0] not in self._opened]
-            level = []
-            for node, children in tree.read_nodes(self.repository, fresh):
-                self._opened.add(node)
-                self.objects.add(node)
-                for entry in children.values():
-                    if entry.kind == "file":
-                        self.objects.update(entry.content)
-                    elif entry.kind == "folder":
-                        level.append(entry)
+            roots.append(manifest.root)
+        for node, entries in tree.walk(self.repository, roots, self._opened):
+            self.objects.add(node)
+            self.objects.update(chunk for entry in entries if entry.kind == "file" for chunk in entry.content)
 
 
 def newest_intact(repository: Repository, snapshot_ids: Iterable[str]) -> str | None:
@@ -82,12 +74,10 @@ def intact_objects(repository: Repository, pack: str, wanted: Collection[bytes])
     data = repository.store.get(repository.pack_name(pack)) if locations else None
     intact = {}
     for object_id, (_, start, length) in locations:
-        try:
+        with suppress(Damaged):
             sealed = (data or b"")[start : start + length]
             repository.cipher.open(sealed, object_id, pack)
-        except Damaged:
-            continue
-        intact[object_id] = sealed
+            intact[object_id] = sealed
     return intact
 
 
@@ -112,6 +102,4 @@ def evacuate(repository: Repository, live: Collection[bytes]) -> list[str]:
             writer.add_sealed(object_id, sealed)
             needed.remove(object_id)
     writer.flush()
-    return [
-        pack for pack, trailer in doomed.items() if not any(object_id in needed for object_id, _ in trailer.contents)
-    ]
+    return [pack for pack, trailer in doomed.items() if needed.isdisjoint(dict(trailer.contents))]

@@ -1,7 +1,8 @@
 """The store as a local folder."""
 
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from deadreckon.errors import StoreError
@@ -11,55 +12,49 @@ from deadreckon.storage.store import Listed
 
 class FolderStore:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
 
-    @property
-    def folder(self) -> Path:
-        return self._folder
-
-    def _out_of_order(self, verb: str, error: OSError) -> StoreError:
-        return StoreError(f"cannot {verb} the store at {self._folder}: {error.strerror}. Make room or mend it.")
+    @contextmanager
+    def _translated(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            message = f"cannot {verb} the store at {self.folder}: {error.strerror}. Make room or mend it."
+            raise StoreError(message) from error
 
     def _paths(self, name: str) -> list[str]:
         """Where it is written; and, for an id with capitals, where release 0.1.0 wrote it."""
         parts = name.split("/", 2)
         if len(parts) == 3:
             parts[1] = disk_names.name_of(parts[1])
-        return [f"{self._folder}/{each}" for each in dict.fromkeys(("/".join(parts), name))]
+        return [f"{self.folder}/{each}" for each in dict.fromkeys(("/".join(parts), name))]
 
     def put(self, name: str, data: bytes) -> bool:
-        try:
+        with self._translated("write to"):
             return files.write_file(Path(self._paths(name)[0]), data, replace=False)
-        except OSError as error:
-            raise self._out_of_order("write to", error) from error
 
     def get(self, name: str, start: int = 0, length: int | None = None) -> bytes | None:
-        try:
+        with self._translated("read"):
             for path in self._paths(name):
                 with suppress(FileNotFoundError), open(path, "rb") as file:
                     file.seek(start)
                     return file.read(length)
-        except OSError as error:
-            raise self._out_of_order("read", error) from error
         return None
 
     def listing(self, prefix: str) -> dict[str, Listed]:
         listed: dict[str, Listed] = {}
-        try:
+        with self._translated("read"):
             for path in self._paths(prefix):
                 with suppress(FileNotFoundError):
                     listed = _list(Path(path), prefix) | listed
-        except OSError as error:
-            raise self._out_of_order("read", error) from error
         return listed
 
     def delete(self, name: str) -> None:
-        try:
+        with self._translated("delete from"):
             for path in self._paths(name):
                 with suppress(FileNotFoundError):
-                    return os.unlink(path)
-        except OSError as error:
-            raise self._out_of_order("delete from", error) from error
+                    os.unlink(path)
+                    return
 
 
 def _list(folder: Path, prefix: str) -> dict[str, Listed]:

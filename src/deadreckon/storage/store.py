@@ -36,10 +36,7 @@ class Confined:
 
     def __init__(self, inner: Store, readable: tuple[str, ...], writable: tuple[str, ...]) -> None:
         self.inner, self._readable, self._writable = inner, readable, writable
-
-    @property
-    def folder(self) -> Path | None:
-        return self.inner.folder
+        self.folder = inner.folder
 
     def _checked(self, name: str, allowed: tuple[str, ...]) -> str:
         if not name.startswith(allowed):

@@ -78,8 +78,8 @@ class FaultyConnection(Connection):
             raise NoAnswer("nothing answers")
         await super()._hop()
 
-    async def publish(self, subject: str, data: bytes) -> None:
-        await (anyio.lowlevel.checkpoint() if self.deaf else super().publish(subject, data))
+    async def publish(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> None:
+        await (anyio.lowlevel.checkpoint() if self.deaf else super().publish(subject, data, headers))
 
     def _store(self, task: str, data: bytes, expected: int) -> int:
         seq = super()._store(task, data, expected)

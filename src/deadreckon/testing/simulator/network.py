@@ -123,13 +123,10 @@ class Connection:
             if not peers:
                 network.literal.pop(subject, None)
 
-    async def publish(self, subject: str, data: bytes) -> None:
-        await self.publish_with(subject, data, {})
-
-    async def publish_with(self, subject: str, data: bytes, headers: dict[str, str]) -> None:
+    async def publish(self, subject: str, data: bytes, headers: dict[str, str] | None = None) -> None:
         await asyncio.sleep(0)
         if self.up:
-            self._network.route(subject, Message(subject, data, headers=headers))
+            self._network.route(subject, Message(subject, data, headers=headers or {}))
 
     async def request(self, subject: str, data: bytes, timeout: float) -> bytes:
         await self._hop()
