@@ -98,18 +98,16 @@ async def summarize(
     """With the model's summary; if it cannot give a whole one, with the head and tail of the record."""
     seen, setup, transcript, form = task.chain.n, task.setup, _transcript(task, keep_from), _uncached(form)
     longest, size = min(_SUMMARY_CHARS, threshold), min(len(transcript), _BYTES_PER_TOKEN * threshold)
-    while True:
+    answer = None
+    while answer is None:
         try:
             answer = await ask(_request(setup, transcript, asked := size, form))
-            break
         except (Overflow, BadRequest) as error:
             size //= 2
-            if size >= _SMALLEST_TRANSCRIPT_BYTES:
-                continue
-            if isinstance(error, BadRequest):  # so it was not about the size
-                raise
-            answer = Answer("")
-            break
+            if size < _SMALLEST_TRANSCRIPT_BYTES:
+                if isinstance(error, BadRequest):  # so it was not about the size
+                    raise
+                answer = Answer("")
     text = answer.text.strip() if answer.ending == "whole" else ""
     fallback = excerpt(transcript, max(2, min(longest, size)))
     summary = shorten(text or fallback, max(longest, 2 * _SMALLEST_TRANSCRIPT_BYTES))

@@ -14,7 +14,7 @@ from deadreckon.projections.state.task import Said, Task
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT, ToolDefinition
-from deadreckon.schemas.values import Image, Payload, RequestForm
+from deadreckon.schemas.values import Payload, RequestForm
 from deadreckon.schemas.work import Role
 from deadreckon.services.agent import forms
 from deadreckon.services.agent.model import Message, PastCall, PastReply, Picture, Request
@@ -86,9 +86,8 @@ class _History:
         call_id = intent.call_id if is_own else f"op{intent.op.removeprefix('op-'):0>7}"
         if result.images and not self.form.images:
             return PastCall(call_id, name, arguments, rewritten, result.text + _NO_IMAGES, result.error)
-        pictures = tuple([await self._picture(image) for image in result.images])
-        return PastCall(call_id, name, arguments, rewritten, result.text, result.error, pictures)
-
-    async def _picture(self, image: Image) -> Picture:
-        data = await self.context.unpack_bytes(self.task_id, Payload(blob=image.blob), self.role)
-        return Picture(image.media_type, base64.b64encode(data).decode())
+        pictures = []
+        for image in result.images:
+            data = await self.context.unpack_bytes(self.task_id, Payload(blob=image.blob), self.role)
+            pictures.append(Picture(image.media_type, base64.b64encode(data).decode()))
+        return PastCall(call_id, name, arguments, rewritten, result.text, result.error, tuple(pictures))

@@ -1,24 +1,67 @@
-"""Finds the model that a task names. An SDK is imported only when its model is asked."""
+"""Finds the model that a task names, and its prices. An SDK is imported only when its model is asked."""
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from deadreckon.errors import ModelError
 from deadreckon.schemas.addresses import split_model, without_login
-from deadreckon.schemas.values import Api, Setup
-from deadreckon.services.agent import prices
+from deadreckon.schemas.values import Api, Setup, Usage
 from deadreckon.services.agent.apis import tool_schemas
 from deadreckon.services.agent.model import Model
 from deadreckon.services.agent.script_model import ScriptModel
 from deadreckon.tools.definition import Tool
 
+if TYPE_CHECKING:
+    from genai_prices.types import ModelInfo, Provider
+
+# Behind a gateway of the user's own, these names still cost what their makers ask. An open model may cost nothing.
+_CLOSED_MODELS = {"claude": "anthropic", "gemini": "google", "gpt-oss": None, "gpt": "openai", "o1": "openai"}
+_CLOSED_MODELS |= {"o3": "openai", "o4": "openai", "grok": "x-ai"}
 _NO_KEY = "To try your tools with no model, script:FILE plays a JSON list of replies."
 _HOME_URLS = {"openai": "https://api.openai.com/v1", "anthropic": "https://api.anthropic.com"}
 _APIS: dict[str, Api] = {"anthropic": "messages", "openai-responses": "responses", "openai-chat": "chat"}
+
+
+@dataclass(frozen=True)
+class PriceListing:
+    provider: "Provider"
+    model: "ModelInfo"
+
+    def cost(self, usage: Usage, terms: dict[str, str]) -> float | None:
+        """None if the server counted nothing."""
+        import genai_prices
+
+        if not usage.input_tokens + usage.output_tokens:
+            return None
+        counts = {
+            "input_tokens": max(usage.input_tokens, usage.cached_tokens + usage.cache_write_tokens),
+            "output_tokens": usage.output_tokens,
+            "cache_read_tokens": usage.cached_tokens,
+            "cache_write_tokens": usage.cache_write_tokens,
+        }
+        counts |= {"cache_write_1h_tokens": usage.cache_write_tokens} if terms.get("cache_ttl") == "1h" else {}
+        price = self.model.calc_price(genai_prices.Usage(**counts), self.provider, price_context=terms)
+        return float(price.total_price)
+
+
+@cache
+def find_listing(name: str, url: str) -> PriceListing | None:
+    """From the data in the package genai-prices; nothing is fetched. The first call imports for a third of a second."""
+    from genai_prices.data_snapshot import get_snapshot
+
+    with suppress(LookupError):
+        return PriceListing(*get_snapshot().find_provider_model(name, None, None, url))
+    bare = name.rpartition("/")[2].lower()
+    if maker := next((maker for start, maker in _CLOSED_MODELS.items() if bare.startswith(start)), None):
+        with suppress(LookupError):
+            return PriceListing(*get_snapshot().find_provider_model(bare, None, maker, None))
+    return None
 
 
 @dataclass(frozen=True)
@@ -33,8 +76,8 @@ class ModelEndpoint:
     key_variable: str
 
     @property
-    def listing(self) -> prices.PriceListing | None:
-        return prices.find(self.name, self.url)
+    def listing(self) -> PriceListing | None:
+        return find_listing(self.name, self.url)
 
 
 def endpoint(spec: str) -> ModelEndpoint | None:

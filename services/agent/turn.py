@@ -167,7 +167,9 @@ _LONGEST_PAUSE_SECONDS = 30.0
 def failure_event(task: Task, error: Exception, began: float, now: float) -> ev.ModelUnavailable | ev.TaskFailed:
     """A timer in the log, or else the task's failure. `began` is when the try did."""
     if not isinstance(error, Transient):
-        return ev.TaskFailed("model", shorten(f"{error}{_hint(task, error)}"))
+        named = [name for name in task.setup.model_options if re.search(rf"\b{re.escape(name)}\b", str(error))]
+        hint = f" (change {named[0]} in [model_options], and resume)" if named and isinstance(error, BadRequest) else ""
+        return ev.TaskFailed("model", shorten(f"{error}{hint}"))
     tries, lasted = (task.memory.outage.tries + 1, task.memory.outage.lasted) if task.memory.outage else (1, 0.0)
     lasted += max(0.0, now - began)
     left, asked = task.setup.outage_seconds - lasted, error.retry_after or 0.0
@@ -176,8 +178,3 @@ def failure_event(task: Task, error: Exception, began: float, now: float) -> ev.
         return ev.TaskFailed("model", shorten(f"{error} ({why}, and outage_seconds is {task.setup.outage_seconds:g})"))
     pause = min(left, max(asked, settlement.backoff(f"{task.id}/{task.chain.n}", tries + 1, _LONGEST_PAUSE_SECONDS)))
     return ev.ModelUnavailable(shorten(str(error)), as_time(now + pause), tries, lasted + pause)
-
-
-def _hint(task: Task, error: Exception) -> str:
-    named = [name for name in task.setup.model_options if re.search(rf"\b{re.escape(name)}\b", str(error))]
-    return f" (change {named[0]} in [model_options], and resume)" if named and isinstance(error, BadRequest) else ""

@@ -1,7 +1,9 @@
 """One task's folder on this host. Methods block, and run one at a time."""
 
+import filecmp
 import os
 import shutil
+import stat
 import tempfile
 import time
 from contextlib import nullcontext, suppress
@@ -9,14 +11,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from deadreckon.errors import Damaged, StoreError, WorkspaceError, WorkspaceGone
-from deadreckon.host import markers, processes
+from deadreckon.errors import Damaged, DeadreckonError, StoreError, WorkspaceError, WorkspaceGone
+from deadreckon.host import markers, processes, system
 from deadreckon.host.home import Home
 from deadreckon.schemas import work
 from deadreckon.schemas.commands import Problem
-from deadreckon.schemas.values import Snapshot
+from deadreckon.schemas.events import ShadowCompared
+from deadreckon.schemas.values import Snapshot, shorten
 from deadreckon.schemas.work import Change, Found, Place
-from deadreckon.services.snapshotter import git_route
 from deadreckon.snapshots import cache, cloning, detaching, git_state, scan, tree, upkeep
 from deadreckon.snapshots.cache import StatCache
 from deadreckon.snapshots.exclusions import Exclusions
@@ -114,7 +116,7 @@ class Folder:
         )
         if (marker := self._own_marker()) is None:
             return Found(snapshot, changes)
-        rebooted = marker.boot != markers.boot_id()
+        rebooted = marker.boot != system.boot_id()
         return Found(snapshot, changes, marker.epochs[self.place.task], marker.restoring, rebooted)
 
     def _differences(self, old: str, new: str) -> list[Change]:
@@ -225,8 +227,7 @@ class Folder:
             (built := Path(scratch, "git")).mkdir()
             losses, comparison = git_state.reconstruct(self.repository, request.git, built), None
             if request.compare_with is not None:
-                aside = Path(scratch, "aside")
-                comparison = git_route.compare(self.repository, request.compare_with, built, aside, self.progress)
+                comparison = _compare(self.repository, request.compare_with, built, self.progress)
             if request.accept_losses or not losses:
                 self._move_in(built, self._as_saved(request.saved, None))
         return work.Rebuilt(tuple(losses), comparison)
@@ -271,3 +272,42 @@ def _modified_ns(entry: Entry | None) -> int | None:
 
 def _is_bare_repository(folder: Path) -> bool:
     return (folder / "HEAD").is_file() and (folder / "objects").is_dir() and (folder / "refs").is_dir()
+
+
+def _files(root: Path) -> dict[bytes, int]:
+    """What Git could be expected to know of each file or link: its kind, and whether it is executable."""
+    found, pending = {}, [b""]
+    while pending:
+        folder = pending.pop()
+        with os.scandir(os.path.join(os.fsencode(root), folder)) as entries:
+            for entry in entries:
+                path, mode = tree.join(folder, entry.name), entry.stat(follow_symlinks=False).st_mode
+                if path != b".git" and stat.S_ISDIR(mode):
+                    pending.append(path)
+                elif path != b".git":
+                    found[path] = stat.S_IFMT(mode) | mode & stat.S_IXUSR
+    return found
+
+
+def _compare(repository: Repository, snapshot_id: str, by_git: Path, progress: Progress) -> ShadowCompared:
+    """For shadow mode: the snapshot, restored beside what Git rebuilt, against that."""
+    aside = by_git.with_name("aside")
+    try:
+        manifest = tree.load_manifest(repository, snapshot_id)
+        dropped = restore(repository, aside, manifest, None, StatCache(), Exclusions(), progress)
+        ours, gits = _files(aside), _files(by_git)
+    except (DeadreckonError, OSError) as error:
+        return ShadowCompared(shorten(str(error)))
+
+    def same(path: bytes) -> bool:
+        a, b = (os.path.join(os.fsencode(root), path) for root in (aside, by_git))
+        if gits.get(path) != ours[path]:
+            return False
+        return os.readlink(a) == os.readlink(b) if stat.S_ISLNK(ours[path]) else filecmp.cmp(a, b, shallow=False)
+
+    # Every chunk of the snapshot was verified, so where the two differ it is Git that is wrong.
+    lost_by_git = [tree.shown(path) for path in sorted(ours) if not same(path)]
+    lost_by_snapshot = [tree.shown(path) for path in sorted(gits.keys() - ours.keys())]
+    error_text = f"it could not set {dropped[0]}" if dropped else None
+    counts = len(lost_by_git), len(lost_by_snapshot)
+    return ShadowCompared(error_text, *counts, tree.sample(lost_by_git), tree.sample(lost_by_snapshot))

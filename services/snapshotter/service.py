@@ -62,10 +62,9 @@ class Snapshotter(RpcService):
 
             group.start_soon(self._report, place.task, doing, progress)
             try:
-                result = await context.machine.in_thread(exclusively)
+                return await context.machine.in_thread(exclusively)
             finally:
                 progress.abandoned = True
-        return result
 
     async def _report(self, task: str, doing: str, progress: Progress) -> None:
         while True:

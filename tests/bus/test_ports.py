@@ -10,8 +10,8 @@ from deadreckon.bus.ports import Conflict, Message, NoAnswer, NoResponders, Stor
 from deadreckon.errors import DeadreckonError, Unavailable, UsageError
 from deadreckon.log.jetstream import JetStream
 from deadreckon.runtime.machine import RealMachine
-from deadreckon.storage.folder import FolderStore
 from deadreckon.storage.locations import open_store
+from deadreckon.storage.store import FolderStore
 from deadreckon.testing.simulator.clock import SimulatedMachine
 from deadreckon.testing.simulator.network import Connection, Network
 from deadreckon.testing.simulator.store import MemoryStore

@@ -71,15 +71,13 @@ def _messages(messages: list[Message]) -> Iterator[Body]:
         elif message.calls or message.text.strip():
             yield _assistant(message)
             yield from ({"role": "tool", "tool_call_id": call.id, "content": call.result} for call in message.calls)
-            if parts := list(_pictures(message)):  # a tool's own message cannot hold them
+            parts: list[Body] = []
+            for call in message.calls:
+                for picture in call.pictures:
+                    parts.append({"type": "text", "text": f"An image from the result of {call.id}:"})
+                    parts.append({"type": "image_url", "image_url": {"url": picture.url}})
+            if parts:  # a tool's own message cannot hold them
                 yield {"role": "user", "content": parts}
-
-
-def _pictures(reply: PastReply) -> Iterator[Body]:
-    for call in reply.calls:
-        for picture in call.pictures:
-            yield {"type": "text", "text": f"An image from the result of {call.id}:"}
-            yield {"type": "image_url", "image_url": {"url": picture.url}}
 
 
 def _merge(whole: Body, delta: Body) -> None:

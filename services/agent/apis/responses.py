@@ -48,12 +48,9 @@ def _items(messages: list[Message]) -> Iterator[Body]:
             continue
         yield from _assistant(message)
         for call in message.calls:
-            yield {"type": "function_call_output", "call_id": call.id, "output": _output(call)}
-
-
-def _output(call: PastCall) -> str | list[Body]:
-    pictures = [{"type": "input_image", "image_url": picture.url, "detail": "auto"} for picture in call.pictures]
-    return [{"type": "input_text", "text": call.result}, *pictures] if pictures else call.result
+            pictures = [{"type": "input_image", "image_url": each.url, "detail": "auto"} for each in call.pictures]
+            output = [{"type": "input_text", "text": call.result}, *pictures] if pictures else call.result
+            yield {"type": "function_call_output", "call_id": call.id, "output": output}
 
 
 def _assistant(reply: PastReply) -> list[Body]:

@@ -11,12 +11,12 @@ from msgspec import Meta
 
 from deadreckon.host import sandbox
 from deadreckon.host.sandbox import Jail
-from deadreckon.host.spelling import as_listed
 from deadreckon.log.masking import Mask
 from deadreckon.projections.decide.attempts import Illustrated
 from deadreckon.schemas import limits
 from deadreckon.services.executor.builtin import file_replacing, text_edits
 from deadreckon.services.executor.builtin.file_replacing import TEMPORARY
+from deadreckon.storage.disk_names import as_listed
 from deadreckon.storage.jsonable import as_text
 from deadreckon.tools import images
 from deadreckon.tools.definition import Rejected, Tool, tool

@@ -41,13 +41,9 @@ def signed_in(variables: Iterable[str], home: Path, can_read: Callable[[Path], b
     for name, patterns in _SIGNS.items():
         signs = [each for each in left if any(fnmatchcase(each, pattern) for pattern in patterns.split())]
         left = [each for each in left if each not in signs]
-        files = [path for pattern in patterns.split() if pattern[0] == "." for path in _found(home, pattern)]
+        found = (sorted(glob.glob(pattern, root_dir=home)) for pattern in patterns.split() if pattern[0] == ".")
+        files = [home / file for matches in found for file in matches if os.access(home / file, os.R_OK)]
         signs += [f"~/{path.relative_to(home)}" for path in files if path.suffix != ".pub" and can_read(path)]
         accounts += [Account(name, signs)] if signs else []
     others = (each for each in left if any(fnmatchcase(each.upper(), pattern) for pattern in _OTHER_VARIABLES))
     return [*accounts, *(Account(each, [each]) for each in others)]
-
-
-def _found(home: Path, pattern: str) -> list[Path]:
-    paths = (home / name for name in sorted(glob.glob(pattern, root_dir=home)))
-    return [path for path in paths if os.access(path, os.R_OK)]

@@ -78,7 +78,9 @@ class Background:
         for process in [process for process in self._started if process.poll() is not None]:
             self._started.remove(process)
             if process.returncode > 0:
-                raise Unavailable(self._last_words())
+                log = self._home.logs / "services.log"
+                lines = log.read_text(errors="replace").strip().splitlines() or ["is the disk full?"]
+                raise Unavailable(f"the background services stopped: {lines[-1]} See {log}.")
         # Each role's lock passes to the child, so that no second caller starts the same role meanwhile.
         locks = {role: role_lock(self._home, self._settings, role) for role in roles}
         taken = {role: lock.descriptor for role, lock in locks.items() if lock.acquire() and lock.descriptor}
@@ -96,11 +98,6 @@ class Background:
         roles = [f"{role}={descriptor}" for role, descriptor in descriptors.items()]
         environ = command_environment(os.environ) | self._passed_settings()
         self._started.append(detach(self._home, ["background", *roles], environ, "services", descriptors.values()))
-
-    def _last_words(self) -> str:
-        log = self._home.logs / "services.log"
-        lines = log.read_text(errors="replace").strip().splitlines()
-        return f"the background services stopped: {lines[-1] if lines else 'is the disk full?'} See {log}."
 
 
 def detach(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from deadreckon.errors import Unavailable, WorkspaceError
 from deadreckon.host.home import Home
-from deadreckon.host.spelling import as_listed
+from deadreckon.storage.disk_names import as_listed
 
 
 def _lock_name(home: Home, folder: Path) -> str:

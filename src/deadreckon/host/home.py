@@ -43,6 +43,7 @@ class Home:
         self.projections = path / "projections"
         self.workspaces = path / "workspaces"
         self.hosts = path / "hosts"
+        self.damaged = path / "damaged"
         self.copied = path / "copied"
 
     def prepare(self) -> None:

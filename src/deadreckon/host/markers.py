@@ -9,13 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-import psutil
 from msgspec import Struct
 
+from deadreckon.host import system
 from deadreckon.host.home import Home
-from deadreckon.host.spelling import as_listed
 from deadreckon.schemas.work import FileState
 from deadreckon.storage import files
+from deadreckon.storage.disk_names import as_listed
 
 _VERSION = 1
 _FS_IOC_GETVERSION = 0x80087601
@@ -33,13 +33,6 @@ class Marker(Struct, frozen=True):
     restoring: bool
     identity: str | None
     boot: str
-
-
-def boot_id() -> str:
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return str(int(psutil.boot_time()))
 
 
 def _birth_time(descriptor: int) -> str:
@@ -93,7 +86,7 @@ def write(home: Home, folder: Path, task: str, epoch: int, snapshot: str | None,
     earlier, current = read(home, folder), identity(folder)
     carries_on = earlier is not None and earlier.identity == current and not (restoring or earlier.restoring)
     epochs = (earlier.epochs if earlier and carries_on else {}) | {task: epoch}
-    marker = Marker(_VERSION, task, epochs, snapshot, restoring, current, boot_id())
+    marker = Marker(_VERSION, task, epochs, snapshot, restoring, current, system.boot_id())
     files.write_file(home.markers / home.folder_key(folder), msgspec.json.encode(marker))
 
 

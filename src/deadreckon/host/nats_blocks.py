@@ -16,12 +16,8 @@ from deadreckon.storage import files
 _COPIES = ".copies"
 
 
-def damaged_folder(home: Home) -> Path:
-    return home.path / "damaged"
-
-
 def kept(home: Home) -> list[Path]:
-    return sorted(damaged_folder(home).glob("[!.]*"))
+    return sorted(home.damaged.glob("[!.]*"))
 
 
 def _blocks(home: Home) -> Path:
@@ -30,13 +26,13 @@ def _blocks(home: Home) -> Path:
 
 def _keep_what_was_cut(home: Home) -> None:
     stamp = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
-    for copy in (damaged_folder(home) / _COPIES).glob("*.blk"):
+    for copy in (home.damaged / _COPIES).glob("*.blk"):
         block, data = _blocks(home) / copy.name, copy.read_bytes()
         if data and not (block.exists() and block.read_bytes().startswith(data)):
-            files.write_file(damaged_folder(home) / f"{stamp}-{zlib.crc32(data):08x}-{copy.name}", data)
-    shutil.rmtree(damaged_folder(home) / _COPIES, ignore_errors=True)
+            files.write_file(home.damaged / f"{stamp}-{zlib.crc32(data):08x}-{copy.name}", data)
+    shutil.rmtree(home.damaged / _COPIES, ignore_errors=True)
     with suppress(OSError):
-        damaged_folder(home).rmdir()
+        home.damaged.rmdir()
 
 
 @contextmanager
@@ -50,7 +46,7 @@ def guarded(home: Home) -> Iterator[None]:
         for block in _blocks(home).glob("*.blk"):
             found[block.name] = zlib.crc32(data := block.read_bytes())
             if found[block.name] != checked.get(block.name):
-                files.write_file(damaged_folder(home) / _COPIES / block.name, data, durable=False)
+                files.write_file(home.damaged / _COPIES / block.name, data, durable=False)
     if found != checked:
         # With its index the server checks no block until it is read, and meanwhile counts events that it has not got.
         (_blocks(home) / "index.db").unlink(missing_ok=True)

@@ -65,18 +65,14 @@ def _free_port(home: Home) -> int:
     return -1
 
 
-def _issuer(home: Home) -> str:
-    """The key by which control vouches for outside clients."""
-    seed = files.read_or_create(home.keys / nats_accounts.ISSUER_FILE, nats_accounts.new_seed("account"))
-    return nats_accounts.public_key(seed)
-
-
 def _write_config(home: Home, password: str) -> Path:
+    # The key by which control vouches for outside clients.
+    issuer = files.read_or_create(home.keys / nats_accounts.ISSUER_FILE, nats_accounts.new_seed("account"))
     config = {
         "host": "127.0.0.1",
         "port": _free_port(home),
         "ports_file_dir": str(home.run),
-        **nats_accounts.for_one_machine(password, _issuer(home)),
+        **nats_accounts.for_one_machine(password, nats_accounts.public_key(issuer)),
         # A fixed limit, since the default is a share of the free space and refuses to start on a disk that filled up.
         "jetstream": {"store_dir": str(home.nats), "sync_interval": "always", "max_file_store": 2**50},
     }

@@ -189,13 +189,10 @@ def end(owner: str, session: int | None = None, forked: Path | None = None) -> i
         if waited > _KILL_SECONDS:
             raise TimeoutError(f"processes {sorted(process.pid for process in living)} outlive SIGKILL")
         # Parents first: a shell that saw its child die would go on to its next command.
-        for process in sorted(living - seen if waited < _GRACE_SECONDS else living, key=_age):
+        due = living - seen if waited < _GRACE_SECONDS else living
+        for process in sorted(due, key=lambda process: (process.create_time(), process.pid)):
             with suppress(psutil.Error):
                 process.send_signal(signal.SIGTERM if waited < _GRACE_SECONDS else signal.SIGKILL)
         seen |= living
         time.sleep(0.01)
     return len(seen)
-
-
-def _age(process: psutil.Process) -> tuple[float, int]:
-    return process.create_time(), process.pid

@@ -52,6 +52,10 @@ def _pid_namespace() -> str:
     return _FIRST_PID_NAMESPACE
 
 
+def boot_id() -> str:
+    return _text("/proc/sys/kernel/random/boot_id") or str(int(psutil.boot_time()))
+
+
 def process_stamp(pid: int) -> str:
     """Differs for a later process with the same id."""
     if sys.platform == "linux":

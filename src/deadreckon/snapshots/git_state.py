@@ -56,9 +56,6 @@ class _Git:
     def line(self, *arguments: str) -> str | None:
         return (self.run(*arguments) or b"").decode(errors="replace").strip() or None
 
-    def has(self, commit: str) -> bool:
-        return self.run("cat-file", "-e", f"{commit}^{{commit}}") is not None
-
 
 def settings_text(folder: Path) -> str:
     """The settings of the repository and its submodules, read without running Git."""
@@ -178,7 +175,7 @@ def reconstruct(repository: Repository, state: GitState, folder: Path) -> list[s
         git.run("fetch", "-q", "--", str(bundle), "HEAD")
         bundle.unlink()
     commit = state.head
-    if commit is not None and not git.has(commit):
+    if commit is not None and git.run("cat-file", "-e", f"{commit}^{{commit}}") is None:
         losses.append(f"commit {commit[:12]}, since {unreachable or 'the remote no longer has what it needs'}")
         commit = git.line("rev-parse", "-q", "--verify", f"refs/remotes/origin/{state.branch}")
     if state.branch is not None:

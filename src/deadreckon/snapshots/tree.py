@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
@@ -16,6 +16,7 @@ from deadreckon.storage.repository import PackWriter, Repository
 
 FORMAT_VERSION = 1
 
+T = TypeVar("T")
 Offset = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 
 
@@ -60,10 +61,6 @@ class Difference(NamedTuple):
         return "removed" if self.new is None else "changed" if self.old else "added"
 
 
-_NODE = msgspec.msgpack.Decoder(list[Entry])
-_MALFORMED = (msgspec.DecodeError, UnicodeError, RecursionError)
-
-
 def join(folder: bytes, name: bytes) -> bytes:
     return folder + b"/" + name if folder else name
 
@@ -85,25 +82,24 @@ def sample(lines: list[str]) -> tuple[str, ...]:
     return (*lines[: limits.LISTED_PATHS], *([f"and {more} more"] if more > 0 else []))
 
 
-def load_left_out(repository: Repository, manifest: Manifest) -> LeftOut:
-    data = repository.get(manifest.left_out)
+def _decoded(data: bytes, shape: type[T], problem: str) -> T:
     try:
-        return msgspec.msgpack.decode(data, type=LeftOut)
-    except _MALFORMED as error:
-        raise Damaged(f"the snapshot has no valid list of what it left out: {error}") from error
+        return msgspec.msgpack.decode(data, type=shape)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise Damaged(f"{problem}: {error}") from error
+
+
+def load_left_out(repository: Repository, manifest: Manifest) -> LeftOut:
+    return _decoded(repository.get(manifest.left_out), LeftOut, "the snapshot has no valid list of what it left out")
 
 
 def load_manifest(repository: Repository, snapshot_id: str) -> Manifest:
-    data = repository.get(bytes.fromhex(snapshot_id))
-    try:
-        version = msgspec.msgpack.decode(data, type=dict[str, object]).get("version")
-        if version != FORMAT_VERSION:
-            raise Damaged(f"snapshot {snapshot_id[:12]} has format {version}. Upgrade deadreckon to read it.")
-        manifest = msgspec.msgpack.decode(data, type=Manifest)
-    except _MALFORMED as error:
-        raise Damaged(f"snapshot {snapshot_id[:12]} has no valid manifest: {error}") from error
+    data, problem = repository.get(bytes.fromhex(snapshot_id)), f"snapshot {snapshot_id[:12]} has no valid manifest"
+    if (version := _decoded(data, dict[str, object], problem).get("version")) != FORMAT_VERSION:
+        raise Damaged(f"snapshot {snapshot_id[:12]} has format {version}. Upgrade deadreckon to read it.")
+    manifest = _decoded(data, Manifest, problem)
     if manifest.root.kind != "folder" or _is_malformed(manifest.root):
-        raise Damaged(f"snapshot {snapshot_id[:12]} has no valid manifest: its root is not a folder")
+        raise Damaged(f"{problem}: its root is not a folder")
     return manifest
 
 
@@ -115,10 +111,7 @@ def _is_malformed(entry: Entry) -> bool:
 
 def _children(node: bytes) -> dict[bytes, Entry]:
     """No name that passes can lead outside its folder."""
-    try:
-        entries = _NODE.decode(node)
-    except _MALFORMED as error:
-        raise Damaged(f"a folder in the snapshot has no valid node: {error}") from error
+    entries = _decoded(node, list[Entry], "a folder in the snapshot has no valid node")
     by_name = {entry.name: entry for entry in entries}
     for entry in entries:
         unsafe = entry.name in (b"", b".", b"..") or b"/" in entry.name or b"\0" in entry.name

@@ -1,7 +1,9 @@
-"""A task's id as the name of a file. `Fix-1` and `fix-1` are two tasks, also on a disk that folds case."""
+"""Names on a disk that folds case or normalises Unicode, where one file answers to many spellings."""
 
 import os
 import re
+import unicodedata
+from contextlib import suppress
 from pathlib import Path
 
 
@@ -15,6 +17,7 @@ def _marked(task: str) -> str:
 
 
 def name_of(task: str) -> str:
+    """`Fix-1` and `fix-1` are two tasks on any disk."""
     return _marked(task) if capitals(task) else task
 
 
@@ -31,3 +34,21 @@ def entry(folder: Path, task: str, suffix: str = "") -> Path:
         return folder / f"{name_of(task)}{suffix}"
     may_be_anothers = task != task.swapcase() and (folder / f"{task.swapcase()}{suffix}").exists()
     return marked if may_be_anothers and bare.name not in os.listdir(folder) else bare
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFD", unicodedata.normalize("NFD", name).casefold())
+
+
+def as_listed(path: Path) -> Path:
+    """The absolute path, with each part that exists spelt as its folder lists it."""
+    listed = Path(path.anchor)
+    for name in path.parts[1:]:
+        with suppress(OSError):
+            status = os.lstat(listed / name)
+            others = {name.swapcase(), *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))} - {name}
+            if any(os.path.lexists(listed / other) for other in others) and name not in (names := os.listdir(listed)):
+                alike = (other for other in names if _folded(other) == _folded(name))
+                name = next((other for other in alike if os.path.samestat(status, os.lstat(listed / other))), name)
+        listed /= name
+    return listed

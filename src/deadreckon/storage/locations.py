@@ -5,8 +5,7 @@ from pathlib import Path
 
 from deadreckon.errors import UsageError
 from deadreckon.schemas.work import Credentials, Role
-from deadreckon.storage.folder import FolderStore
-from deadreckon.storage.store import Store
+from deadreckon.storage.store import FolderStore, Store
 
 # No character that an IAM policy would read as a wildcard or a variable.
 _S3 = re.compile(r"s3://([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])((?:/[\w=+-][\w.=+-]*)*)/?", re.ASCII)

@@ -31,11 +31,7 @@ _CONFIG = Config(
 _OLD_CHECKSUMS = Config(request_checksum_calculation="when_required", response_checksum_validation="when_required")
 _CONFLICT_TRIES = 3
 _session_lock = threading.Lock()
-
-
-@functools.cache
-def _shared_session() -> boto3.Session:
-    return boto3.Session()
+_shared_session = functools.cache(boto3.Session)
 
 
 def is_aws(endpoint: str) -> bool:

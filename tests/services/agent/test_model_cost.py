@@ -8,7 +8,7 @@ from genai_prices import Usage, calc_price
 from deadreckon.client.control import ControlClient
 from deadreckon.errors import ModelError
 from deadreckon.schemas import values
-from deadreckon.services.agent import prices
+from deadreckon.services.agent import providers
 from deadreckon.services.agent.apis.chat import ChatReader
 from deadreckon.services.projector.service import Projector
 from support.asking import CHAT, MESSAGES, RESPONSES
@@ -44,7 +44,7 @@ def test_each_reply_is_recorded_with_its_tokens_and_cost(agent, model, spec):
     ],
 )
 def test_a_model_on_your_own_machine_has_no_price(name, url, provider):
-    listing = prices.find(name, url)
+    listing = providers.find_listing(name, url)
     assert (listing and listing.provider.id) == provider
 
 

@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from deadreckon import Call, tool
-from deadreckon.host import markers
+from deadreckon.host import system
 from support.bench import simulated
 from support.scripts import DONE, use, write
 from support.trees import contents, wipe
@@ -113,7 +113,7 @@ async def test_writes_lost_in_a_power_cut_are_not_taken_for_a_persons_edits(benc
     bench.world.machine.skip(time.time() + 3600 - bench.world.machine.now())  # commits come after all file times
     await cut_off(bench, "after", "operation_confirmed", 2)
     os.truncate(bench.workspace / "a", 0)
-    monkeypatch.setattr(markers, "boot_id", lambda: "another boot")
+    monkeypatch.setattr(system, "boot_id", lambda: "another boot")
 
     assert await bench.restart() == "needs_decision"
     assert "restarted" in bench.standing.reason
