@@ -208,6 +208,25 @@ class Retention(Value, frozen=True):
     """Younger packs are spared, so that a long checkpoint need not start over. Safety does not depend on it."""
 
 
+class Host(Value, frozen=True):
+    """The contract of a host that commands reach. A route is "METHOD /path", with globs, or "push"."""
+
+    key_header: Annotated[str, Meta(pattern="^[A-Za-z0-9_-]+$(?!\\n)")] | None = None
+    """The gateway puts the operation's key in it, unless the command sends a key of its own there."""
+    key_ttl: Seconds | None = None
+    lookup_url: str | None = None
+    lookup_headers: dict[str, str] = msgspec.field(default_factory=dict)
+    """Their values name variables, as `${NAME}`."""
+    lookup_list: str | None = None
+    """The field of a page that holds the receipts, if the page is not itself the list."""
+    settle_within: Seconds | None = None
+    reads: tuple[str, ...] = ()
+    approval: tuple[str, ...] = ()
+    tunnel: bool = False
+    scratch: bool = False
+    """Nothing done there needs to be settled."""
+
+
 class Policy(Value, frozen=True):
     """Who may use and approve what. Tool names may be glob patterns; None means everyone."""
 
@@ -215,6 +234,9 @@ class Policy(Value, frozen=True):
     approvers: tuple[str, ...] | None = None
     approval_ttl: Seconds = 86_400.0
     permissions: dict[str, tuple[str, ...]] | None = None
+    deny_hosts: tuple[str, ...] = ()
+    hosts: dict[str, Host] = msgspec.field(default_factory=dict)
+    """By `name`, `name:port` or `unix:/path`, with globs."""
 
 
 def as_time(at: float) -> datetime:

@@ -1,0 +1,118 @@
+"""What a command's watch and gateway tell the ledger, and what they are answered. None of it is stored as it is."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import msgspec
+
+from deadreckon.schemas.values import Policy, Value
+
+KEPT_REPLY_BYTES = 16 * 1024
+KEY_HEADER = "Idempotency-Key"
+"""Where a command's own key is looked for, unless the host's contract names another header."""
+
+
+class Address(Value, frozen=True):
+    name: str
+    """`host:port` in lower case, with `localhost` for all of loopback and IPv6 in brackets, or `unix:/path`.
+
+    Empty if it is not known.
+    """
+    also: tuple[str, ...] = ()
+    """Other names of it in the same form: the numbers of a name, or the policy's names for a number."""
+
+    def meets(self, other: "Address") -> bool:
+        """Two names that only share a number are different hosts, as behind a CDN."""
+        return self.name == other.name or self.name in other.also or other.name in self.also
+
+
+class Ref(Value, frozen=True, array_like=True):
+    """One update in a Git push."""
+
+    name: str
+    old: str
+    new: str
+
+
+class Terms(Value, frozen=True):
+    """What a command's watch and gateway need to know before it starts."""
+
+    task: str
+    """In the environment of all the task's commands and jobs, so that their servers are known as its own."""
+    policy: Policy
+    forbidden: tuple[str, ...] = ()
+    """Addresses of our own, through which a command could approve or resolve."""
+
+
+class Report(Value, frozen=True, tag=True):
+    pass
+
+
+class Reaching(Report, frozen=True):
+    """Asked before the first byte goes to an address, once for each command and `how`."""
+
+    address: Address
+    how: Literal["read", "connection"]
+
+
+class Sending(Report, frozen=True):
+    """Asked when a write has been received whole, before any of it goes on."""
+
+    address: Address
+    scheme: Literal["http", "https"]
+    method: str
+    path: str
+    """As it was sent, without the query."""
+    digest: str
+    """SHA-256 of the query and the body."""
+    size: int
+    key: str | None = None
+    """The command's own idempotency key."""
+    refs: tuple[Ref, ...] = ()
+
+
+class Answered(Report, frozen=True):
+    """Told once for each write that passed, before the command can have the whole reply."""
+
+    op: str
+    attempt: int
+    status: int | None = None
+    reply: bytes = b""
+    """The start of the body, decompressed."""
+    problem: str | None = None
+    """Why there is no status, or why a push was rejected in spite of one. It holds no header, path or query."""
+    sent: bool = True
+    """False if not one byte of the request left."""
+    missed: bool = False
+    """The command was already gone."""
+
+
+class Missed(Report, frozen=True):
+    """The command went before it had the whole of a reply that was told as `Answered`."""
+
+    op: str
+
+
+class Advertised(Report, frozen=True):
+    """What a Git server has just said that its refs are, which can settle an earlier push."""
+
+    address: Address
+    path: str
+    """The one that a push to this repository has."""
+    refs: dict[str, str]
+
+
+class Passage(Value, frozen=True):
+    refusal: str | None = None
+    """Why nothing may be sent, in words for the model."""
+    status: int = 409
+    """For the refusal."""
+    op: str = ""
+    attempt: int = 0
+    headers: dict[str, str] = msgspec.field(default_factory=dict)
+    """To add to the request."""
+
+
+AnyReport = Reaching | Sending | Answered | Missed | Advertised
+Accounts = Callable[[AnyReport], Passage]
+"""Returns once the report is in the log. Any thread may call it but the event loop's, and it never raises."""

@@ -1,0 +1,1 @@
+"""Accounts for what commands do outside: the connection watch, and the gateway for HTTP."""
