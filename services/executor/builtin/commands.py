@@ -62,7 +62,8 @@ class Commands:
 
     def _spawn(self, command: str, stem: Path, owner: str, *, is_job: bool) -> processes.Started:
         try:
-            return processes.spawn(command, self._folder, stem, owner, self._withheld, self._jail, is_job=is_job)
+            terms = self._withheld, self._jail, is_job, self._lease.context.home.path
+            return processes.spawn(processes.Command(command, self._folder, stem, owner, *terms))
         except (OSError, ValueError) as error:
             raise Rejected(f"the command could not be started: {error}") from error
 

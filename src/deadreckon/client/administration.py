@@ -11,6 +11,7 @@ from deadreckon import errors
 from deadreckon.bus.ports import Bus
 from deadreckon.client.control import ControlClient, connected
 from deadreckon.config.settings import Settings
+from deadreckon.gateway import seccomp
 from deadreckon.host import sandbox
 from deadreckon.host.background import SHARED_SERVICES
 from deadreckon.log.task_log import check_id
@@ -88,6 +89,16 @@ def _sandbox_here(settings: Settings) -> Finding:
     return Finding("sandbox", "ok" if settings.sandbox else "not enforced", sandbox.notice(settings.sandbox_terms))
 
 
+def _watch_here() -> Finding:
+    if (why := seccomp.why_unavailable()) is None:
+        return Finding("connection watch", "ok", "each connection that a command opens is seen")
+    detail = (
+        f"it cannot be had here: {why}. Only what a command sends through the gateway is seen and can be refused, "
+        "in a sandbox with network too. So a command that is cut off or times out is unknown."
+    )
+    return Finding("connection watch", "not enforced", detail)
+
+
 def _about_services(services: Sequence[Mapping[str, str]]) -> list[Finding]:
     counts = Counter(service["service"] for service in services)
     findings = [Finding("services", "ok", ", ".join(f"{count} {name}" for name, count in counts.items()))]
@@ -120,7 +131,7 @@ async def _services(bus: Bus) -> Sequence[Mapping[str, str]]:
 
 
 async def doctor(settings: Settings) -> list[Finding]:
-    findings = [] if settings.is_outside_client else [_sandbox_here(settings)]
+    findings = [] if settings.is_outside_client else [_sandbox_here(settings), _watch_here()]
     try:
         async with connected(settings) as client:
             findings += await client.ask_control(work.Probe(client.context.named_store), list[Finding])

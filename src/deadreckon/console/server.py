@@ -99,7 +99,9 @@ async def serve(
     client: ControlClient, listener: socket.socket, hosts: Iterable[str], on_ready: Callable[[Link], None]
 ) -> None:
     api, token = ConsoleApi(client), secrets.token_urlsafe(32)
-    async with api.task_list.watching(), web_server.serving(ConsoleSite(api, token, hosts).app, listener) as url:
-        # A browser sends a fragment to no server, so the token stays out of logs and Referer headers.
-        on_ready(Link(f"{url}/#token={token}", token))
-        await outages.end_on_restore(client.context.log)
+    with client.context.home.console_lock(listener.getsockname()[1]) as in_use:
+        in_use.acquire()
+        async with api.task_list.watching(), web_server.serving(ConsoleSite(api, token, hosts).app, listener) as url:
+            # A browser sends a fragment to no server, so the token stays out of logs and Referer headers.
+            on_ready(Link(f"{url}/#token={token}", token))
+            await outages.end_on_restore(client.context.log)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from deadreckon.errors import DeadreckonError
+from deadreckon.errors import DeadreckonError, Forbidden
 from deadreckon.host import system
 from deadreckon.host.locks import Lock
 from deadreckon.schemas import subjects
@@ -20,6 +20,7 @@ from deadreckon.storage import disk_names, files
 _LAYOUT_VERSION = b"1\n"
 # A younger file may be one that its worker is just about to lock.
 _YOUNG_LOCK_SECONDS = 3600
+_CLOSED_VARIABLE = "DR_CLOSED_HOMES"
 
 
 def host_of(worker: str) -> str:
@@ -49,6 +50,7 @@ class Home:
     def prepare(self) -> None:
         from deadreckon.host import copies  # which needs this module
 
+        self.refuse_own_commands()
         try:
             is_new = not self.path.exists() or not any(self.path.iterdir())
             version = files.read_or_create(self.path / "version", _LAYOUT_VERSION)
@@ -64,6 +66,21 @@ class Home:
             raise DeadreckonError(
                 f"{self.path} is from a later release, or is no home. Upgrade, or use another folder."
             )
+
+    def closed_to_commands(self) -> dict[str, str]:
+        """For a command's environment. This process may itself be a command of another home's."""
+        return {_CLOSED_VARIABLE: f"{os.environ.get(_CLOSED_VARIABLE, ':')}{os.path.realpath(self.path)}:"}
+
+    def refuse_own_commands(self) -> None:
+        if f":{os.path.realpath(self.path)}:" in os.environ.get(_CLOSED_VARIABLE, ""):
+            raise Forbidden(
+                f"a task's command may not open {self.path}, the home that runs the task: only a person approves or "
+                "resolves. For a deadreckon of the command's own, set DEADRECKON_HOME to another folder."
+            )
+
+    def console_lock(self, port: int) -> Lock:
+        """Held while a console listens there, so that commands are kept from it."""
+        return self.lock(f"consoles/{port}")
 
     @cached_property
     def host(self) -> str:

@@ -1,5 +1,7 @@
 """Starts commands so that they can be found again, and ends them with all their descendants."""
 
+import hashlib
+import operator
 import os
 import re
 import shlex
@@ -8,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -24,17 +27,36 @@ from deadreckon.storage import files
 
 # Children inherit this tag through daemonizing and through their parent's death, which no process id does.
 OWNER_VARIABLE = "DR_PROCESS_OWNER"
+TASK_VARIABLE = "DR_TASK"
 
 _GRACE_SECONDS = 1.0
 _KILL_SECONDS = 5.0
 
 # The outer shell keeps the tag even if the command clears its environment, and leaves the exit status behind.
 _WRAPPER = '"$1" -c "$3"; status=$?; echo $status >"$2.exit"; exit $status'
+# A daemon may lose both its environment and its parent, but it keeps its limits. Shells differ on the letter.
+_MARK = "{{ ulimit -S -w {0} || ulimit -S -x {0}; }} 2>/dev/null; "
 _EXIT_STATUS = re.compile(r'(?:\A|"exit-code": )(\d+)')  # as the wrapper writes it, or bubblewrap
 _INLINE_COMMAND_BYTES = 64 * 1024
 # The kernel stops `cat` at the limit, so that holds with no service of ours running. The command is then ended.
 _COPIER = 'trap "" TERM XFSZ; (ulimit -f "$1"; exec cat -u) || exec "$2" -P -c "$3" "$4" >/dev/null'
 _END_OWNER = "import sys; from deadreckon.host import processes; processes.end(sys.argv[1])"
+
+
+Launch = Callable[[], "subprocess.Popen[bytes]"]
+
+
+class Command(NamedTuple):
+    text: str
+    folder: Path
+    stem: Path
+    """Its files in the task's spool, without their suffixes."""
+    owner: str
+    withheld: tuple[str, ...]
+    jail: Jail | None
+    is_job: bool
+    home: Path
+    """Ours, which it may not open."""
 
 
 class Started(NamedTuple):
@@ -107,39 +129,60 @@ def _copy_output(stem: Path, owner: str, tag: str) -> "subprocess.Popen[bytes]":
         )
 
 
+def environment(command: Command) -> dict[str, str]:
+    offered = command_environment(os.environ, command.withheld)
+    passed = command.jail.environment(offered) if command.jail else offered | {"PWD": str(command.folder)}
+    return passed | {OWNER_VARIABLE: command.owner} | Home(command.home).closed_to_commands()
+
+
+def task_limit(task: str) -> int:
+    """Stands for a value of TASK_VARIABLE, as a limit on file locks: Linux hands that down and does not enforce it."""
+    return 2**56 + int.from_bytes(hashlib.sha256(os.fsencode(task)).digest()[:7])
+
+
 def spawn(
-    command: str, folder: Path, stem: Path, owner: str, withheld: tuple[str, ...], jail: Jail | None, *, is_job: bool
+    command: Command,
+    variables: Mapping[str, str] | None = None,
+    shown: Sequence[Path] = (),
+    launch: Callable[[Launch], "subprocess.Popen[bytes]"] = operator.call,
 ) -> Started:
     """Start a command in its own session. What it prints goes to `<stem>.out`, also when we are gone.
 
-    Call it from the main thread: a sandbox dies with the thread that started it.
+    A sandbox shows the paths in `shown`. It dies with the thread that `launch` starts it on, by default the caller's.
     """
+    text, stem, owner, jail = command.text, command.stem, command.owner, command.jail
     files.make_folder(stem.parent)
     shell, script = shutil.which("bash") or "/bin/sh", None
-    if len(command.encode()) > _INLINE_COMMAND_BYTES:  # past what one argument may hold
-        files.write_file(script := Path(f"{stem}.sh"), command.encode(), durable=False)
-        command = f". {shlex.quote(sandbox.SCRIPT if jail else str(script))}"
+    if len(text.encode()) > _INLINE_COMMAND_BYTES:  # past what one argument may hold
+        files.write_file(script := Path(f"{stem}.sh"), text.encode(), durable=False)
+        text = f". {shlex.quote(sandbox.SCRIPT if jail else str(script))}"
     # Nobody waits for a job's copier, so it counts as a part of the job.
-    copier = _copy_output(stem, owner, owner if is_job else f"output-{owner}")
+    copier = _copy_output(stem, owner, owner if command.is_job else f"output-{owner}")
     assert copier.stdin is not None
     with copier.stdin as output, open(f"{stem}.exit", "wb") as status:
-        if jail is None:
-            arguments = ["/bin/sh", "-c", _WRAPPER, "sh", shell, str(stem), command]
-            environment = command_environment(os.environ, withheld) | {"PWD": str(folder)}
+        if jail is not None:
+            arguments = [*jail.prefix(script, status.fileno(), shown), shell, "-c", text]
         else:
-            arguments = [*jail.prefix(script, status.fileno()), shell, "-c", command]
-            environment = jail.environment(command_environment(os.environ, withheld))
-        process = subprocess.Popen(
-            arguments,
-            cwd=folder,
-            env=environment | {OWNER_VARIABLE: owner},
-            stdin=subprocess.DEVNULL,
-            stdout=output,
-            stderr=output,
-            pass_fds=[status.fileno()] if jail else [],
-            start_new_session=True,
+            mark = _MARK.format(task_limit(task)) if (task := (variables or {}).get(TASK_VARIABLE)) else ""
+            arguments = ["/bin/sh", "-c", mark + _WRAPPER, "sh", shell, str(stem), text]
+        process = launch(
+            lambda: subprocess.Popen(
+                arguments,
+                cwd=command.folder,
+                env={**environment(command), **(variables or {})},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[status.fileno()] if jail else [],
+                start_new_session=True,
+            )
         )
     return Started(process, copier)
+
+
+def keeper_tag(owner: str) -> str:
+    """Of the process that a job runs under. Its descendants belong to the job, and it does not."""
+    return f"keeper-{owner}"
 
 
 def exit_status(stem: Path) -> int | None:
@@ -157,17 +200,21 @@ def owned(owner: str, session: int | None = None, forked: Path | None = None) ->
     """
     sessions, tags = {session}, (f"{owner}/", f"{owner}_")
     everyone: list[tuple[psutil.Process, int]] = []
+    keepers: list[psutil.Process] = []
     found: dict[int, psutil.Process] = {each.pid: each for each in system.signed_forks(forked)} if forked else {}
     found.pop(os.getpid(), None)
     for pid in psutil.pids():
         with suppress(psutil.Error, OSError):
             process, its_session = psutil.Process(pid), os.getsid(pid)
             everyone.append((process, its_session))
-            if pid != os.getpid() and f"{process.environ().get(OWNER_VARIABLE)}/".startswith(tags):
+            tag = process.environ().get(OWNER_VARIABLE)
+            if tag == keeper_tag(owner):
+                keepers.append(process)
+            elif pid != os.getpid() and f"{tag}/".startswith(tags):
                 found[pid] = process
                 sessions.add(pid if its_session == pid else session)
     found |= {process.pid: process for process, its_session in everyone if its_session in sessions}
-    for process in list(found.values()):
+    for process in [*found.values(), *keepers]:
         with suppress(psutil.Error):
             found |= {child.pid: child for child in process.children(recursive=True)}
     return [process for process in found.values() if _lives(process) and process.pid != os.getpid()]

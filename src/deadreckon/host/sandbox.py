@@ -8,7 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -78,8 +78,8 @@ class Jail:
         resolver = [Path(os.path.realpath("/etc/resolv.conf"))] if self.terms.network else []
         return [*map(Path, (*_SYSTEM, *self.terms.readable)), *_programs(), *resolver]
 
-    def prefix(self, script: Path | None, status_descriptor: int) -> list[str]:
-        """What to put before a command."""
+    def prefix(self, script: Path | None, status_descriptor: int, ours: Sequence[Path] = ()) -> list[str]:
+        """What to put before a command. `ours` are shown where they are, even in a hidden folder."""
         options = [*_ISOLATION, "--tmpfs", "/tmp", "--json-status-fd", str(status_descriptor)]
         options += ["--share-net"] if self.terms.network else []
         shown: dict[Path, Path] = {}
@@ -90,8 +90,10 @@ class Jail:
         writable = {Path(path): Path(os.path.realpath(path)) for path in self.terms.shared} | {WORKSPACE: self.folder}
         for inside, source in writable.items():
             options += ["--bind", str(source), str(inside), *self._pins(inside, source)]
-        for inside, source in (shown | writable).items():
-            options += self._covers(inside, source)
+        covers = [cover for inside, source in (shown | writable).items() for cover in self._covers(inside, source)]
+        options += [word for cover in covers for word in cover]
+        options += [word for path in ours for word in ("--ro-bind", str(path), str(path))]
+        options += [word for cover in covers if cover[0] == "--tmpfs" for word in ("--remount-ro", cover[1])]
         options += ["--ro-bind", str(script), SCRIPT] if script else []
         return [find(), *options, "--remount-ro", "/", "--chdir", str(WORKSPACE), "--"]
 
@@ -101,7 +103,7 @@ class Jail:
         for way in sorted({parent for path in covered if (source / path).exists() for parent in path.parents[:-1]}):
             yield from ("--bind", str(source / way), str(inside / way))
 
-    def _covers(self, inside: Path, source: Path) -> Iterator[str]:
+    def _covers(self, inside: Path, source: Path) -> Iterator[tuple[str, ...]]:
         hidden = sorted({*self.hidden, *map(Path, _SYSTEM_SECRETS)})
         for path in (*self.guarded, *hidden):
             if any(outer in path.parents for outer in hidden) or not os.path.exists(path):
@@ -113,11 +115,11 @@ class Jail:
             else:
                 continue
             if path not in hidden:
-                yield from ("--ro-bind", str(path), place)
+                yield "--ro-bind", str(path), place
             elif path.is_dir():
-                yield from ("--tmpfs", place, "--remount-ro", place)
+                yield "--tmpfs", place
             else:
-                yield from ("--ro-bind", os.devnull, place)
+                yield "--ro-bind", os.devnull, place
 
 
 def notice(terms: Sandbox | None) -> str:
