@@ -85,6 +85,8 @@ class Answered(Report, frozen=True):
     """False if not one byte of the request left."""
     missed: bool = False
     """The command was already gone."""
+    broke_off: bool = False
+    """The `problem` beside a status is that the reply is incomplete. A push's status alone says nothing of its fate."""
 
 
 class Missed(Report, frozen=True):

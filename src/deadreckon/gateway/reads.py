@@ -1,0 +1,82 @@
+"""Which requests only read. In doubt, a request is a write."""
+
+import json
+import re
+from fnmatch import fnmatchcase
+
+from deadreckon.gateway.messages import Request
+from deadreckon.projections.decide.hosts import host_and_port, is_push, on_route, plain_path
+from deadreckon.schemas.gateway import Address
+from deadreckon.schemas.values import Host
+
+SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+_GRAPHQL_BYTES = 1024 * 1024
+_ANYWHERE = (
+    "PROPFIND *",
+    "QUERY *",
+    "POST */git-upload-pack",
+    "POST */info/lfs/objects/batch",
+    "POST */info/lfs/locks/verify",
+    "POST */-/npm/v1/security/advisories/bulk",
+    "POST */-/npm/v1/security/audits",
+    "POST */-/npm/v1/security/audits/quick",
+    "POST */-/v1/search",
+    "POST */chat/completions",
+    "POST */v1/completions",
+    "POST */v1/embeddings",
+    "POST */v1/messages/count_tokens",
+    "POST */models/*:generateContent",
+    "POST */models/*:streamGenerateContent",
+    "POST */models/*:countTokens",
+    "POST */models/*:embedContent",
+    "POST */models/*:batchEmbedContents",
+)
+# Elsewhere, the same paths send a text message or file a survey.
+_BY_HOST = {
+    "api.anthropic.com": ("POST /v1/messages", "POST /v1/complete"),
+    "api.openai.com": ("POST /v1/responses", "POST /v1/responses/input_tokens", "POST /v1/moderations"),
+    "*.openai.azure.com": ("POST /openai/responses", "POST /openai/v1/responses", "POST /openai/*/embeddings"),
+    "openrouter.ai": ("POST /api/v1/responses", "POST /api/v1/messages"),
+    "api.cohere.com": ("POST /v[12]/chat", "POST /v[12]/embed", "POST /v[12]/rerank"),
+    "bedrock-runtime.*.amazonaws.com": ("POST /model/*/invoke*", "POST /model/*/converse*"),
+    "*aiplatform.googleapis.com": ("POST */publishers/*:rawPredict", "POST */publishers/*:streamRawPredict"),
+    "api.osv.dev": ("POST /v1/query", "POST /v1/querybatch"),
+}
+_OLLAMA_PORT = "11434"
+_OLLAMA = ("POST /api/chat", "POST /api/generate", "POST /api/embed", "POST /api/embeddings", "POST /api/show")
+
+
+def is_read(request: Request, address: Address, contract: Host) -> bool:
+    method, path = request.method, request.path
+    if is_push(method, path) and request.size == 4 and request.start_of_body(4) == b"0000":
+        return True  # Git's probe before a large push, which would use up the push's approval
+    if on_route(contract.approval, method, path):
+        return False
+    if method in SAFE_METHODS or on_route((*contract.reads, *_ANYWHERE), method, path):
+        return True
+    host, port = host_and_port(address.name)
+    known = [route for pattern, routes in _BY_HOST.items() if fnmatchcase(host, pattern) for route in routes]
+    return on_route(_OLLAMA if port == _OLLAMA_PORT else known, method, path) or _is_graphql_query(request)
+
+
+def _is_graphql_query(request: Request) -> bool:
+    if request.method != "POST" or not re.search(r"(?i)/(graphql|gql)\b", plain_path(request.path)):
+        return False
+    if request.size > _GRAPHQL_BYTES or re.search(rb"(?i)query|id=|extensions|%", request.query):
+        return False  # the server may take the operation from the URL instead
+    body = request.start_of_body(_GRAPHQL_BYTES)
+    try:
+        is_bare = request.header("content-type").partition(";")[0] == "application/graphql"
+        sent = {"query": body.decode()} if is_bare else json.loads(body)
+    except (ValueError, RecursionError):
+        return False
+    return bool(sent) and all(map(_only_queries, sent if isinstance(sent, list) else [sent]))
+
+
+def _only_queries(operation: object) -> bool:
+    if not isinstance(operation, dict) or operation.keys() - {"query", "variables", "operationName"}:
+        return False  # such as the id of a stored operation
+    text = operation.get("query")
+    if not isinstance(text, str) or re.search(r"(?i)(?<![a-z_])mutation(?![a-z_])", text):
+        return False
+    return re.match(r"(?:[\s,]|#[^\n\r]*+)*+(\{|query\b|fragment\b)", text) is not None
