@@ -148,6 +148,9 @@ class Leased(Command, frozen=True, kw_only=True):
 class Terms(Contract, frozen=True, forbid_unknown_fields=True):
     """A contract in which a misspelt term is an error."""
 
+    accounted: None = None
+    """We watch only the commands that we start."""
+
 
 class Claim(Leased, frozen=True, kw_only=True):
     """Ask what a named call needs next."""

@@ -6,11 +6,14 @@ from deadreckon.schemas.values import Count, Seconds, Value
 
 Effect = Literal["none", "workspace", "external"]
 OnUnknown = Literal["hold", "continue"]
+Accounted = Literal["all", "network"]
 Route = Literal["compensate", "restore_separately", "send_correction", "rotate_secret"]
 
 # The argument by which a model says that it means a second, identical outside action.
 REPEAT_ARGUMENT = "repeat_of"
 SLEEP_TOOL = "sleep"
+WRITE_TOOL = "http.write"
+"""Stands in for a tool's name in a command's requests. No tool's name has a dot."""
 MAX_SLEEP_SECONDS = 366 * 86_400
 
 
@@ -29,6 +32,8 @@ class Contract(Value, frozen=True):
     """Exempt from the repeat guard, as commands are."""
     declared: bool = True
     """False for a bare @tool, which is external only because it says nothing."""
+    accounted: Accounted | None = None
+    """For a command: the log has its connections and requests. With "all", nothing else of it is left in doubt."""
 
 
 class Reach(Value, frozen=True):

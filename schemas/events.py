@@ -6,6 +6,7 @@ from typing import ClassVar, Literal
 import msgspec
 
 from deadreckon.schemas.contracts import Contract, Reach
+from deadreckon.schemas.gateway import Address, Write
 from deadreckon.schemas.values import (
     CallName,
     Count,
@@ -114,6 +115,7 @@ class LostAttempt(Value, frozen=True):
     fingerprint: str | None = None
     name: str | None = None
     digest: str = ""
+    write: Write | None = None
 
 
 class TaskHeld(Body, frozen=True):
@@ -514,6 +516,11 @@ class InheritedOperation(Value, frozen=True, kw_only=True):
     images: tuple[Image, ...] = ()
     aliases: tuple[str, ...] = ()
     defaults: Payload | None = None
+    write: Write | None = None
+    parent: str | None = None
+    connections: tuple[Address, ...] = ()
+    missed: bool = False
+    """It acted outside, and the fork's memory lacks its result."""
 
 
 class HistoryInherited(Body, frozen=True):
@@ -558,6 +565,8 @@ class AttemptStarted(OperationEvent, frozen=True):
     """Further fingerprints: of the arguments as they were stated, and with their defaults."""
     defaults: Payload | None = None
     """With the first attempt: pairs of a path and a value, for the arguments that the caller left out."""
+    under: str | None = None
+    """For a request: the command that sends it this time."""
 
 
 class AttemptRefused(OperationEvent, frozen=True):
@@ -680,6 +689,45 @@ class RevokeRequested(Body, frozen=True):
     key: str
     tool: str
     note: str = ""
+
+
+class RequestIntended(Body, frozen=True):
+    """A command, or the job that it started, wants to send a write."""
+
+    TYPE = "request_intended"
+    op: str
+    key: str
+    parent: str
+    write: Write
+
+
+class CommandReached(OperationEvent, frozen=True):
+    """Recorded before the first byte. An address with no name says that the command cannot be watched."""
+
+    TYPE = "command_reached"
+    address: Address
+    how: Literal["read", "connection"]
+
+
+class ReplyMissed(OperationEvent, frozen=True):
+    """The command did not get this request's reply. Said of a command, it holds for all of its requests."""
+
+    TYPE = "reply_missed"
+
+
+class HoldMet(OperationEvent, frozen=True):
+    """This unknown operation has kept a command from something, so the task now waits for it to be settled."""
+
+    TYPE = "hold_met"
+    by: str
+
+
+class FilesCommitted(Body, frozen=True):
+    """The workspace in the middle of a command, before its Git push leaves."""
+
+    TYPE = "files_committed"
+    op: str
+    snapshot: Snapshot
 
 
 class JobStarted(Body, frozen=True):

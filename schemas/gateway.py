@@ -1,4 +1,4 @@
-"""What a command's watch and gateway tell the ledger, and what they are answered. None of it is stored as it is."""
+"""What a command's watch and gateway tell the ledger, and what they are answered."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -8,6 +8,8 @@ import msgspec
 from deadreckon.schemas.values import Policy, Value
 
 KEPT_REPLY_BYTES = 16 * 1024
+CONNECT = "CONNECT"
+"""The method of a request that stands for a connection, so that a person can approve it."""
 KEY_HEADER = "Idempotency-Key"
 """Where a command's own key is looked for, unless the host's contract names another header."""
 
@@ -34,6 +36,28 @@ class Ref(Value, frozen=True, array_like=True):
     new: str
 
 
+class Write(Value, frozen=True):
+    """What is recorded of a request. Every digest in it is keyed, so none gives a credential away."""
+
+    method: str
+    scheme: str
+    address: Address
+    path: str
+    """With `~` and a digest in place of each segment that looks like a token."""
+    digest: str
+    size: int = 0
+    key: str | None = None
+    """A digest of the command's own idempotency key."""
+    refs: tuple[Ref, ...] = ()
+    needs_approval: bool = False
+    """By the path as it was sent."""
+
+    @property
+    def url(self) -> str:
+        name = self.address.name.removesuffix({"http": ":80", "https": ":443"}.get(self.scheme, ""))
+        return f"{self.scheme}://{name}{self.path}" if self.scheme else name
+
+
 class Terms(Value, frozen=True):
     """What a command's watch and gateway need to know before it starts."""
 
@@ -53,6 +77,8 @@ class Reaching(Report, frozen=True):
 
     address: Address
     how: Literal["read", "connection"]
+    is_past: bool = False
+    """A job did so while its task had no lease, so there is nothing left to refuse."""
 
 
 class Sending(Report, frozen=True):

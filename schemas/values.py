@@ -43,7 +43,8 @@ class Blob(Value, frozen=True):
 
     id: str
     size: int
-    kind: Literal["json", "bytes"]
+    kind: Literal["json", "bytes", "reply"]
+    """A reply is what a service answered a command. It may hold credentials, so only the model is shown it."""
 
 
 class Payload(Value, frozen=True):
@@ -189,6 +190,8 @@ class Setup(Value, frozen=True):
     outage_seconds: Annotated[float, Meta(ge=0, le=1e9)] = 3600.0
     command_timeout: Seconds = 600.0
     sandbox: Sandbox | None = None
+    gateway: bool = True
+    """Whether commands run under the connection watch and the gateway."""
 
     @property
     def own_loop(self) -> bool:

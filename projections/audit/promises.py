@@ -7,11 +7,12 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from deadreckon.projections.decide import authority
+from deadreckon.projections.decide import authority, hosts
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
-from deadreckon.schemas.contracts import Contract
+from deadreckon.schemas.contracts import WRITE_TOOL, Contract
 from deadreckon.schemas.envelope import Event
+from deadreckon.schemas.gateway import Write
 from deadreckon.schemas.values import Policy
 
 Promise = Literal["claim-before-result", "approval-before-attempt", "one-lease-at-a-time"]
@@ -20,7 +21,7 @@ APPROVAL: Promise = "approval-before-attempt"
 LEASE: Promise = "one-lease-at-a-time"
 
 _OUTCOMES = ev.OperationConfirmed, ev.OperationFailed, ev.OperationUnknown, ev.AttemptRefused
-_NEED_A_CLAIM = *_OUTCOMES, ev.OperationResolved, ev.EvidenceRecorded, ev.LookupFinished
+_NEED_A_CLAIM = *_OUTCOMES, ev.OperationResolved, ev.EvidenceRecorded, ev.LookupFinished, ev.CommandReached
 
 
 class Breach(Struct, frozen=True):
@@ -42,6 +43,7 @@ class _Books(Struct):
     tool: str
     undone_for: str | None = None
     revokes: bool = False
+    write: Write | None = None
     owner: str | None = None
     claims: int = 0
     epoch: int | None = None
@@ -114,6 +116,7 @@ class Checker(Struct):
         if op.grant is None:
             declared = claim.contract.approval or (self._contracts or {}).get(op.tool, Contract()).approval
             by_policy = any(fnmatchcase(op.tool, pattern) for pattern in self._policy.require_approval)
+            by_policy = hosts.needs_approval(self._policy, op.write) if op.write else by_policy
             return "without the approval that it needs" if declared or by_policy or op.asked else None
         if not op.grant.entitled or not self._may_approve(op.grant.approver):
             return f"on the approval of {op.grant.approver}, whom the policy does not name"
@@ -185,6 +188,8 @@ class Checker(Struct):
                     self._operations.setdefault(intent.op, _Books(intent.tool))
             case ev.CallIntended():
                 self._operations.setdefault(body.op, _Books(body.tool))
+            case ev.RequestIntended():
+                self._operations.setdefault(body.op, _Books(WRITE_TOOL, write=body.write))
             case ev.UndoRequested() if body.undoes in self._operations:
                 tool = self._operations[body.undoes].tool
                 self._operations.setdefault(body.op, _Books(tool, undone_for=event.envelope.actor))

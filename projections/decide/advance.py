@@ -4,8 +4,8 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from deadreckon.projections.decide import authority, budget, calls, circles, gate, reconciliation, wants
-from deadreckon.projections.decide.settlement import AskPerson, Confirm, Fail, LookUp, Resend, WaitUntil
+from deadreckon.projections.decide import authority, budget, calls, circles, gate, reconciliation, traffic, wants
+from deadreckon.projections.decide.settlement import AskPerson, Confirm, Fail, LookUp, Resend, Step, WaitUntil
 from deadreckon.projections.decide.wants import NOTHING, Ready, Run, Wants
 from deadreckon.projections.state import forking
 from deadreckon.projections.state.operation import Operation
@@ -13,6 +13,8 @@ from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import shorten
+
+_LAST_WRITE_SECONDS = 10.0
 
 
 def advance(task: Task, wanted: Wants, now: float) -> Ready:
@@ -22,6 +24,10 @@ def advance(task: Task, wanted: Wants, now: float) -> Ready:
             return _work(task, run, now)
         case wants.Claim():
             return Ready(gate.claim(task, request, now)) if _is_due(task, request.op, run, now) else NOTHING
+        case wants.Connect():
+            return traffic.connect(task, request)
+        case wants.Send():
+            return traffic.send(task, request, now)
         case wants.Turn():
             return _turn(task)
         case wants.Declare():
@@ -70,19 +76,12 @@ def _work(task: Task, run: Run | None, now: float) -> Ready:
         return NOTHING
     if task.leases.recovery_wanted or (lease is not None and not lease.ready):
         return Ready(recover=True)
-    if ledger.in_flight:
+    if task.calls_in_flight:
         return NOTHING
     steps = [(op, step) for op, step in reconciliation.steps(task, now) if calls.can_run(task, op, run)]
     for op, step in steps:
-        # The reconciler's clock may be ahead. A lookup that is early by ours counts for nothing, and is ordered anew.
-        early = isinstance(step, WaitUntil) or (isinstance(step, AskPerson) and step.look_again_at is not None)
-        if op.order == "lookup" and not early and not isinstance(step, Confirm | Fail):
-            return Ready(look_up=op)
-        # The order is checked again here: a key may have expired since the reconciler gave it.
-        if op.order == "resend" and isinstance(step, Resend) and not authority.awaits_approval(task, op):
-            return Ready(perform=(op,))
-        if reconciliation.may_go_on(task, op, now):
-            return Ready(ev.DoubtCarried(op.id))
+        if (ready := _settle(task, op, step, now)).has_work:
+            return ready
     asked_for = (op for op in ledger.active.values() if op.by_person and op.result_text is None)
     undos = [op for op in asked_for if calls.can_run(task, op, run)]
     if undos and (ready := _next_call(task, undos, now)).has_work:
@@ -93,14 +92,38 @@ def _work(task: Task, run: Run | None, now: float) -> Ready:
         return _next_call(task, undos, now)
     unsettled = any(isinstance(step, LookUp) or op.id in ledger.watched for op, step in steps)
     if task.life.stage == "ending" and not (unsettled and task.life.answer is not None):
-        return Ready(ev.ExchangeClosed(task.final_status))
+        return _close(task, now)
     return NOTHING
+
+
+def _close(task: Task, now: float) -> Ready:
+    """A job's write that is under way would be left unknown, so it gets a moment to be answered."""
+    until = min((op.attempts[-1].started_at for op in task.ledger.in_flight), default=0.0) + _LAST_WRITE_SECONDS
+    if task.ledger.in_flight and now < until:
+        return Ready(wake_at=until, reason="a job's write is under way")
+    return Ready(ev.ExchangeClosed(task.final_status))
+
+
+def _settle(task: Task, op: Operation, step: Step, now: float) -> Ready:
+    # The reconciler's clock may be ahead. A lookup that is early by ours counts for nothing, and is ordered anew.
+    early = isinstance(step, WaitUntil) or (isinstance(step, AskPerson) and step.look_again_at is not None)
+    if op.order == "lookup" and not early and not isinstance(step, Confirm | Fail):
+        return Ready(look_up=op)
+    # The order is checked again here: a key may have expired since the reconciler gave it.
+    if op.order == "resend" and isinstance(step, Resend) and not authority.awaits_approval(task, op):
+        return Ready(perform=(op,))
+    # This is left to the lease's holder, whose recovery has ended the command and kept what it printed.
+    if isinstance(step, Fail) and reconciliation.leaves_no_doubt(task, op):
+        return Ready(ev.OperationFailed(op.id, step.evidence))
+    return Ready(ev.DoubtCarried(op.id)) if reconciliation.may_go_on(task, op, now) else NOTHING
 
 
 def _go_on(task: Task, run: Run | None, now: float) -> Ready:
     if task.setup.own_loop:
         made = [op for op in task.ledger.active.values() if op.state == "intended" and calls.can_run(task, op, run)]
         return _next_call(task, made, now) if made else NOTHING
+    if reconciliation.awaited(task, now) is not None:
+        return NOTHING
     if pending := [op for op in task.ledger.batch if op.result_text is None]:
         return _next_call(task, pending, now)
     if task.memory.asking.needs_person:
@@ -130,7 +153,7 @@ def _next_call(task: Task, pending: list[Operation], now: float) -> Ready:
 
 def _is_due(task: Task, op: Operation, run: Run | None, now: float) -> bool:
     """The holder is not believed: whatever it was told before, the operation must be due in this very state."""
-    if not (in_flight := task.ledger.in_flight):
+    if not (in_flight := task.calls_in_flight):
         return any(other is op for other in _work(task, run, now).perform)
     only_reads = all(gate.reads(task, each) for each in (op, *in_flight))
     return only_reads and gate.is_free(task, op, now) and calls.can_run(task, op, run) and not cannot_recover(task)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
+from deadreckon.projections.decide import hosts
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas.values import Policy
@@ -27,14 +28,17 @@ def needs_approval(policy: Policy, tool: str) -> bool:
 
 
 def lacks_permission(task: Task, op: Operation) -> str | None:
-    allowed = op.revokes or may_use(task.authority.policy, op.actor, op.tool)
+    allowed = op.revokes or op.write is not None or may_use(task.authority.policy, op.actor, op.tool)
     return None if allowed else f"the policy does not let {op.actor} use {op.tool}"
 
 
 def lacks_approval(task: Task, op: Operation, now: float) -> str | None:
     """Why the operation needs an approval before its next attempt, or None."""
-    contract = task.authority.contracts.get(op.tool)
-    required = (contract is not None and contract.approval) or needs_approval(task.authority.policy, op.tool)
+    contract, policy, subject = task.authority.contracts.get(op.tool), task.authority.policy, op.tool
+    if op.write is not None:
+        required, subject = hosts.needs_approval(policy, op.write), op.title
+    else:
+        required = (contract is not None and contract.approval) or needs_approval(policy, op.tool)
     if op.revokes or (op.undoes is not None and may_approve(task.authority.policy, op.actor)):
         return None
     # A deploy that drops the requirement does not answer a question that was already put.
@@ -42,8 +46,8 @@ def lacks_approval(task: Task, op: Operation, now: float) -> str | None:
         return None
     if (approval := op.approval) is None:
         if op.request is not None and (cause := _revised_since(task, op, op.request.revision)):
-            return f"{op.tool} needs approval, and {cause}"
-        return op.request.reason if op.request else f"{op.tool} needs approval"
+            return f"{subject} needs approval, and {cause}"
+        return op.request.reason if op.request else f"{subject} needs approval"
     if cause := _revised_since(task, op, approval.revision):
         return f"{cause} after {approval.approver} approved"
     if not may_approve(task.authority.policy, approval.approver):

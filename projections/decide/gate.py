@@ -2,7 +2,7 @@
 
 from itertools import takewhile
 
-from deadreckon.projections.decide import authority, reconciliation, settlement
+from deadreckon.projections.decide import authority, reconciliation, settlement, traffic
 from deadreckon.projections.decide.attempts import Meaning
 from deadreckon.projections.decide.wants import Claim
 from deadreckon.projections.state import clocks, memory
@@ -14,11 +14,9 @@ from deadreckon.schemas.contracts import MAX_SLEEP_SECONDS, SLEEP_TOOL
 
 def held_by(task: Task, op: Operation) -> Operation | None:
     """The unknown outside action that keeps this one from starting."""
-    contract = task.authority.contracts.get(op.tool)
-    if contract is None or contract.effect != "external" or op.state != "intended" or op.by_person:
+    if op.state != "intended":
         return None
-    doubts = (each for each in task.ledger.active.values() if each.state == "unknown" and each.external)
-    return next((each for each in doubts if not each.doubt_accepted), None)
+    return next((each for each in task.ledger.active.values() if reconciliation.holds(task, each, op)), None)
 
 
 def _sleeps(task: Task, op: Operation) -> bool:
@@ -65,6 +63,8 @@ def claim(task: Task, wanted: Claim, now: float) -> ev.OperationEvent | ev.Clock
         if op.state != "intended":
             return refusal(op, memory.repeat_refusal(earlier))
         return ev.OperationCancelled(op.id, memory.repeat_refusal(earlier), repeats=earlier.id)
+    if contract.accounted and op.state == "intended" and (hindrance := traffic.rerun(task, op, meaning.fingerprint)):
+        return hindrance
     if forbidden := authority.lacks_permission(task, op):
         if op.state == "intended" and op.approval is None and op.request is None:
             return ev.OperationCancelled(op.id, forbidden)

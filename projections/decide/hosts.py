@@ -7,7 +7,8 @@ from fnmatch import fnmatchcase
 
 from msgspec.structs import asdict
 
-from deadreckon.schemas.gateway import Address
+from deadreckon.schemas.contracts import Contract
+from deadreckon.schemas.gateway import CONNECT, Address, Write
 from deadreckon.schemas.values import Host, Policy
 
 PUSH = "push"
@@ -49,10 +50,19 @@ def contract(policy: Policy, address: Address) -> Host:
     return Host(**stated)
 
 
+def unescaped(path: str) -> str:
+    return re.sub(r"%([2-7][0-9a-fA-F])", lambda match: chr(int(match[1], 16)), path)
+
+
 def plain_path(path: str) -> str:
     """As most servers read it: `/a//b/`, `/a/./b` and `/a/%62` are all `/a/b`."""
-    unescaped = re.sub(r"%([2-7][0-9a-fA-F])", lambda match: chr(int(match[1], 16)), path)
-    return posixpath.normpath("/" + unescaped.lstrip("/"))
+    return posixpath.normpath("/" + unescaped(path).lstrip("/"))
+
+
+def is_same_route(earlier: Write | None, write: Write) -> bool:
+    if earlier is None or earlier.method != write.method or not earlier.address.meets(write.address):
+        return False
+    return plain_path(earlier.path) == plain_path(write.path)
 
 
 def is_push(method: str, path: str) -> bool:
@@ -63,8 +73,39 @@ def on_route(routes: Iterable[str], method: str, path: str) -> bool:
     def matches(route: str) -> bool:
         if route.lower() == PUSH:
             return is_push(method, path)
-        its_method, its_path = ("*", route) if route.startswith("/") else (*route.split(None, 1), "*")[:2]
+        its_method, its_path = ("*", route) if re.match(r"\S*/", route) else (*route.split(None, 1), "*")[:2]
         its_path = its_path.lower().rstrip("/") or "/"
         return fnmatchcase(method.upper(), its_method.upper()) and fnmatchcase(plain_path(path).lower(), its_path)
 
     return any(map(matches, routes))
+
+
+def is_scratch(policy: Policy, address: Address) -> bool:
+    return bool(policy.hosts) and contract(policy, address).scratch
+
+
+def needs_approval(policy: Policy, write: Write) -> bool:
+    """Nobody can tell what goes through a plain connection, so any route that needs approval may."""
+    routes = contract(policy, write.address).approval
+    return write.needs_approval or (
+        bool(routes) if write.method == CONNECT else on_route(routes, write.method, write.path)
+    )
+
+
+def is_guarded(policy: Policy) -> bool:
+    """Whether it has a rule that only the watch and the gateway can keep."""
+    return bool(policy.deny_hosts) or any(host.approval for host in policy.hosts.values())
+
+
+def request_contract(policy: Policy, write: Write) -> Contract:
+    """A lookup goes by our key, which is not sent beside the command's own."""
+    host = contract(policy, write.address)
+    has_our_key = host.key_header is not None and write.key is None
+    lookup = has_our_key and host.lookup_url is not None
+    key_ttl = host.key_ttl if has_our_key or write.key is not None else None
+    return Contract(key_ttl=key_ttl, lookup=lookup, settle_within=host.settle_within if lookup else None)
+
+
+def is_idempotent(write: Write) -> bool:
+    """A push names the commit that it replaces, so it cannot take effect twice either."""
+    return write.method in ("PUT", "DELETE") or is_push(write.method, write.path)

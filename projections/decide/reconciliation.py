@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from deadreckon.projections.decide import settlement
+from deadreckon.projections.decide import authority, hosts, settlement
 from deadreckon.projections.decide.settlement import AskPerson, Confirm, Fail, LookUp, Resend, Step, WaitUntil
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
@@ -12,8 +12,16 @@ from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.contracts import Contract, Reach
 
+_NEAR_SECONDS = 2 * settlement.LOOK_BEFORE_ASKING_SECONDS
+_CUT_OFF = (
+    "it was cut off. It may have changed files, outside the workspace too. Notes follow about any write that it "
+    "sent. It did nothing else outside, so you can run it again."
+)
+
 
 def contract_today(task: Task, op: Operation) -> Contract | None:
+    if op.write is not None:
+        return hosts.request_contract(task.authority.policy, op.write)
     contract = task.authority.contracts.get(op.tool)
     if contract is None or not op.by_person:
         return contract
@@ -29,9 +37,30 @@ def step_for(task: Task, op: Operation, now: float) -> Step | None:
         return LookUp("checking that it took effect only once") if due else None
     if op.owner is not None:
         return _step_for_inherited(op, today, now)
+    if op.state == "unknown" and leaves_no_doubt(task, op):
+        return Fail(_CUT_OFF)
+    today = in_force(task, op, today)
+    return _step_for_request(task, op, today, now) if op.write else settlement.next_step(op, today, now)
+
+
+def in_force(task: Task, op: Operation, today: Contract | None) -> Contract | None:
     if task.setup.pool is not None and today is not None and op.state == "unknown":
-        today = _with_skew(settlement.effective(op, today))
-    return settlement.next_step(op, today, now)
+        return _with_skew(settlement.effective(op, today))
+    return today
+
+
+def leaves_no_doubt(task: Task, op: Operation) -> bool:
+    """Whether this is a command that can be cut off with nothing to settle. Its requests answer for themselves."""
+    is_accounted = all(attempt.contract.accounted == "all" for attempt in op.attempts) and op.resolved_by is None
+    return is_accounted and all(hosts.is_scratch(task.authority.policy, address) for address in op.connections)
+
+
+def _step_for_request(task: Task, op: Operation, today: Contract | None, now: float) -> Step | None:
+    """We keep neither its body nor its credentials, so only a command can send it again."""
+    step = settlement.next_step(op, today and replace(today, key_ttl=None), now)
+    if isinstance(step, AskPerson) and op.write and hosts.is_scratch(task.authority.policy, op.write.address):
+        return Fail("its host is declared as scratch, where nothing is settled")
+    return Fail(step.reason) if isinstance(step, Resend) else step
 
 
 def _step_for_inherited(op: Operation, today: Contract | None, now: float) -> Step | None:
@@ -71,14 +100,50 @@ def decide(task: Task, now: float) -> ev.OperationEvent | None:
         match step:
             case Confirm():
                 return ev.OperationConfirmed(op.id, step.receipt, evidence=step.evidence)
-            case Fail() if op.external or op not in task.files.uncommitted:
+            case Fail() if (op.external or op not in task.files.uncommitted) and not leaves_no_doubt(task, op):
                 return ev.OperationFailed(op.id, step.evidence)
             case Resend() if op.order not in ("resend", "lookup"):
                 return ev.StepOrdered(op.id, "resend", step.reason)
             case LookUp() if op.order != "lookup":
                 return ev.StepOrdered(op.id, "lookup", step.reason)
-            case AskPerson() if not op.asked and not op.doubt_accepted and not may_go_on(task, op, now):
+            case AskPerson() if not op.asked and _needs_answer(task, op, now):
                 return ev.StepOrdered(op.id, "ask", step.reason)
+    return None
+
+
+def _needs_answer(task: Task, op: Operation, now: float) -> bool:
+    """An unknown request is put to a person only once it holds something."""
+    if op.doubt_accepted or may_go_on(task, op, now):
+        return False
+    intended = (each for each in task.ledger.active.values() if each.state == "intended")
+    return op.write is None or is_in_the_way(task, op) or any(holds(task, op, each) for each in intended)
+
+
+def holds(task: Task, doubt: Operation, op: Operation) -> bool:
+    """Whether this operation keeps that call from starting. A request holds commands only at their own writes."""
+    if doubt.state != "unknown" or not doubt.external or doubt.doubt_accepted or op.by_person:
+        return False
+    contract = task.authority.contracts.get(op.tool)
+    return contract is not None and contract.effect == "external" and not (doubt.write and contract.accounted)
+
+
+def is_in_the_way(task: Task, op: Operation) -> bool:
+    is_strict = task.setup.strict and op.write is not None and not op.halted
+    return op.state == "unknown" and not op.doubt_accepted and (op.in_the_way or is_strict)
+
+
+def awaited(task: Task, now: float) -> Operation | None:
+    """What our agent waits for, though no call of its own is open: a command has met it, or its verdict is near."""
+
+    def is_near(op: Operation) -> bool:
+        step = step_for(task, op, now) if op.state == "unknown" else None
+        if isinstance(step, WaitUntil):
+            return (step.verdict_at or step.at) <= op.changed_at + _NEAR_SECONDS
+        return isinstance(step, LookUp | Confirm | Fail)
+
+    for op in task.ledger.active.values():
+        if is_in_the_way(task, op) or (op.write and (authority.awaits_approval(task, op) or is_near(op))):
+            return op
     return None
 
 
@@ -94,11 +159,11 @@ def next_timer(task: Task, now: float) -> float | None:
 
 def may_go_on(task: Task, op: Operation, now: float) -> bool:
     """Whether `on_unknown="continue"` lifts the hold now: nothing is going to settle the operation soon."""
-    if op.state != "unknown" or op.doubt_accepted or not op.external:
+    if op.state != "unknown" or op.doubt_accepted or op.in_the_way or not op.external:
         return False
     if settlement.effective(op, contract_today(task, op)).on_unknown != "continue":
         return False
     step = step_for(task, op, now)
     if isinstance(step, WaitUntil):
-        return step.at > op.changed_at + 2 * settlement.LOOK_BEFORE_ASKING_SECONDS
+        return step.at > op.changed_at + _NEAR_SECONDS
     return isinstance(step, AskPerson)

@@ -134,7 +134,7 @@ def _run_again(op: Operation, contract: Contract, now: float) -> Step | None:
     return _retry(op, now, "it only reads" if contract.effect == "none" else "its changes are rolled back first")
 
 
-def _key_deadline(op: Operation, contract: Contract) -> float | None:
+def key_deadline(op: Operation, contract: Contract) -> float | None:
     """The last moment to start a resend that will still reach the service while it knows the key."""
     if contract.key_ttl is None:
         return None
@@ -150,7 +150,7 @@ def _settle_outside_action(op: Operation, contract: Contract, now: float) -> Ste
     can_look = contract.lookup and op.lookups_cut_off < LOOKUP_TRIES
     if can_look and not looks:
         return LookUp("the service may have a receipt")
-    deadline = _key_deadline(op, contract)
+    deadline = key_deadline(op, contract)
     if deadline is not None and not blocked and max(now, retry_at(op)) < deadline:
         return _retry(op, now, "the service still honours its key", deadline)
     if can_look:
@@ -159,6 +159,8 @@ def _settle_outside_action(op: Operation, contract: Contract, now: float) -> Ste
         return LookUp("a person resumed the task") if op.look_now else AskPerson("its lookup may be killing its worker")
     if deadline is not None:
         return AskPerson(blocked or "the service may no longer honour its key")
+    if op.write is not None:
+        return AskPerson("its host has no lookup")
     return AskPerson("it was cut off" if contract.repeatable else "its tool has no key and no lookup")
 
 

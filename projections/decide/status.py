@@ -89,16 +89,22 @@ def _blocked(task: Task, now: float) -> Standing | None:
         return op.result_text is None or op.retry_allowed or (task.setup.own_loop and not op.doubt_accepted)
 
     pending = [op for op in task.ledger.active.values() if is_pending(op)]
-    if pending and not task.ledger.in_flight:
+    if task.life.stage == "working" and (awaited := reconciliation.awaited(task, now)) is not None:
+        pending.insert(0, awaited)
+    if pending and not task.calls_in_flight:
         # A program's calls come in any order, and one that it has given up must not hide a question.
         op = next((each for each in pending if each.request and task.setup.own_loop), pending[0])
         op = gate.held_by(task, op) or op
         if op.request is not None and authority.awaits_approval(task, op):
             return Standing("needs_decision", "person", f"{op.id}: {op.request.reason}")
         if (question := question_about(task, op, now)) and not reconciliation.may_go_on(task, op, now):
-            return Standing("needs_decision", "person", f"{op.id} ({op.tool}) may have happened, and {question}")
+            return Standing(
+                "needs_decision",
+                "person",
+                f"{op.id} ({op.title if op.write else op.tool}) may have happened, and {question}",
+            )
     ready = advance.pending_work(task, now)
-    if ready.has_work or task.ledger.in_flight:
+    if ready.has_work or task.calls_in_flight:
         return None
     if ready.wake_at is not None:
         is_retry = pending and pending[0].attempts
@@ -136,7 +142,7 @@ def is_busy(task: Task, now: float) -> bool:
     """Whether some service has something to do right now."""
     if advance.pending_work(task, now).has_work:
         return True
-    return task.readable and (bool(task.ledger.in_flight) or reconciliation.decide(task, now) is not None)
+    return task.readable and (bool(task.calls_in_flight) or reconciliation.decide(task, now) is not None)
 
 
 def may_have_halted(task: Task) -> bool:

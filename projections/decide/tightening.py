@@ -7,7 +7,7 @@ from msgspec.structs import asdict, replace
 
 from deadreckon.projections.decide import authority, settlement
 from deadreckon.schemas.contracts import Contract
-from deadreckon.schemas.values import Policy, Value
+from deadreckon.schemas.values import Host, Policy, Value
 
 
 def policy(old: Policy, new: Policy, tools: Collection[str]) -> Policy:
@@ -17,7 +17,23 @@ def policy(old: Policy, new: Policy, tools: Collection[str]) -> Policy:
     if old.approvers is not None:  # never nobody, or no one could accept the change
         approvers = tuple(each for each in new.approvers or () if each in old.approvers) or old.approvers
     ttl = min(old.approval_ttl, new.approval_ttl)
-    return Policy((*new.require_approval, *dropped), approvers, ttl, _permissions(old, new, tools))
+    denied = tuple(dict.fromkeys((*new.deny_hosts, *old.deny_hosts)))
+    return Policy(
+        (*new.require_approval, *dropped), approvers, ttl, _permissions(old, new, tools), denied, _hosts(old, new)
+    )
+
+
+def _hosts(old: Policy, new: Policy) -> dict[str, Host]:
+    """Approvals add up. Whatever else a host's contract says spares a person some question, so both must say it."""
+
+    def tightened(before: Host, after: Host) -> Host:
+        agreed = {name: each for name, each in asdict(after).items() if each == getattr(before, name)}
+        agreed["approval"] = tuple(dict.fromkeys((*after.approval, *before.approval)))
+        agreed["reads"] = tuple(route for route in after.reads if route in before.reads)
+        return Host(**agreed)
+
+    kept = (*new.hosts, *(pattern for pattern, host in old.hosts.items() if host.approval))
+    return {pattern: tightened(old.hosts.get(pattern, Host()), new.hosts.get(pattern, Host())) for pattern in kept}
 
 
 def _covers(pattern: str, other: str) -> bool:

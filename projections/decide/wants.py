@@ -9,6 +9,7 @@ from deadreckon.projections.decide.attempts import Meaning
 from deadreckon.projections.state.operation import Operation
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract, Reach
+from deadreckon.schemas.gateway import Reaching, Write
 from deadreckon.schemas.values import Clock, Payload
 
 
@@ -33,6 +34,25 @@ class Claim(Struct, frozen=True):
     meaning: Meaning
     epoch: int
     clock: Clock
+
+
+class Connect(Struct, frozen=True):
+    """To let a command, or the job that it started, read from an address or connect to it."""
+
+    command: Operation
+    reaching: Reaching
+
+
+class Send(Struct, frozen=True):
+    """To let it send a write."""
+
+    command: Operation
+    write: Write
+    key: str
+    """For the operation, if it needs a new one."""
+    epoch: int
+    clock: Clock
+    by_job: bool = False
 
 
 class Turn(Struct, frozen=True):
@@ -82,7 +102,7 @@ class Ending(Struct, frozen=True):
     has_blocked_call: bool = False
 
 
-Request = Claim | Turn | Declare | Call | Result | Step | Ending
+Request = Claim | Connect | Send | Turn | Declare | Call | Result | Step | Ending
 
 
 class Wants(Struct, frozen=True):

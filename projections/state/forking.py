@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from deadreckon.projections.state import rewinding
-from deadreckon.projections.state.operation import Attempt, Operation
+from deadreckon.projections.state import rewinding, unheard
+from deadreckon.projections.state.operation import Attempt, Operation, Traffic
 from deadreckon.projections.state.task import Said, Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
@@ -15,7 +15,7 @@ from deadreckon.schemas.wording import noted
 
 _PART_BYTES = 256 * limits.KIB
 # The fields of an operation that a fork takes over as they are.
-_CALL = "key", "tool", "args", "actor", "fingerprint", "aliases", "defaults", "undoes", "revokes"
+_CALL = "key", "tool", "args", "actor", "fingerprint", "aliases", "defaults", "undoes", "revokes", "write", "parent"
 _RESULT = "receipt", "undone_by", "doubt_accepted"
 
 
@@ -25,8 +25,9 @@ def bequest(parent: Task, n: int) -> tuple[list[ev.Body], ev.TaskForked]:
     entries = [*moment.memory, *moment.unread, note]
     replies = [entry for entry in moment.memory if isinstance(entry, ev.ModelReplied)]
     remembered = {intent.op for reply in replies for intent in reply.intents}
+    missed = {op.id for op in (*unheard.since(parent, n), *unheard.everything(parent))}
     operations = [
-        _handed_down(parent, op, moment.retold.get(op.id))
+        _handed_down(parent, op, moment.retold.get(op.id), missed=op.id in missed)
         for op in parent.ledger.operations.values()
         if op.id in remembered or op.external
     ]
@@ -68,7 +69,7 @@ def _unchanged(op: Operation | ev.InheritedOperation) -> dict[str, Any]:
     return {name: getattr(op, name) for name in (*_CALL, *_RESULT)}
 
 
-def _handed_down(parent: Task, op: Operation, retold: str | None) -> ev.InheritedOperation:
+def _handed_down(parent: Task, op: Operation, retold: str | None, *, missed: bool) -> ev.InheritedOperation:
     owner, reason = op.owner or parent.id, op.reason
     state: ev.InheritedState
     if op.state == "intended" or (op.state in ("attempted", "unknown") and not op.external):
@@ -93,6 +94,8 @@ def _handed_down(parent: Task, op: Operation, retold: str | None) -> ev.Inherite
         told=Payload(retold or op.result_text or "outcome unknown"),
         told_error=op.result_is_error and retold is None,
         images=op.images if retold is None else (),
+        connections=tuple(op.connections),
+        missed=missed,
     )
 
 
@@ -116,6 +119,8 @@ def inherited(given: ev.InheritedOperation, n: int) -> Operation:
         result_text=given.told.text,
         result_is_error=given.told_error,
         result_n=n,
+        traffic=Traffic(connections={each.name: each for each in given.connections}) if given.connections else None,
+        missed=given.missed,
     )
 
 

@@ -8,12 +8,13 @@ from msgspec.structs import replace
 from deadreckon.projections.decide import reconciliation
 from deadreckon.projections.state import operation
 from deadreckon.projections.state.fold.leases import end_lease
-from deadreckon.projections.state.fold.ledger import add, evolve_operation, guard, index
+from deadreckon.projections.state.fold.ledger import add, evolve_operation, guard, index, request
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas.contracts import Contract
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.events import HoldReleased, LostAttempt, OperationEvent, OperationResolved, TaskHeld
+from deadreckon.schemas.gateway import Address
 from deadreckon.schemas.values import Payload, as_time
 
 _ATTEMPTS_A_HOLD = 200
@@ -24,8 +25,8 @@ _REASON = "the log lost this call, with its arguments and its result"
 def attempt_of(op: Operation) -> LostAttempt:
     """With no arguments it can be neither sent again nor looked up, so only a person settles it."""
     contract = replace(op.attempts[-1].contract, key_ttl=None, lookup=False, settle_within=None)
-    fingerprint = None if op.by_person or contract.repeatable else op.fingerprint
-    return LostAttempt(op.id, op.tool, op.key, contract, fingerprint, op.name, op.digest)
+    fingerprint = None if op.by_person or (contract.repeatable and not contract.accounted) else op.fingerprint
+    return LostAttempt(op.id, op.tool, op.key, contract, fingerprint, op.name, op.digest, op.write)
 
 
 def missing(task: Task, attempts: Iterable[LostAttempt]) -> list[LostAttempt]:
@@ -62,6 +63,9 @@ def take_hold(task: Task, held: TaskHeld, event: Event) -> None:
             _leave_to_its_program(task, op, held)
             index(task, op)
     _stand_in(task, held, at, actor)
+    for op in task.ledger.unsettled:
+        if op.attempts[-1].contract.accounted and not op.doubt_accepted:
+            op.note_reached(Address(""))  # the log may have lost its connections
 
 
 def release_hold(task: Task, body: HoldReleased, _: Event) -> None:
@@ -76,8 +80,11 @@ def _stand_in(task: Task, held: TaskHeld, at: float, actor: str) -> None:
         if (op := by_key.get(each.key)) is None:
             if each.op in task.ledger.operations:
                 continue
-            op = Operation(each.op, each.key, each.tool, Payload({}), task.owner, at, halted=True)
-            op.name, op.digest, op.changed_n = each.name, each.digest, task.chain.n
+            if each.write is None:
+                op = Operation(each.op, each.key, each.tool, Payload({}), task.owner, at)
+            else:
+                op = request(each.op, each.key, each.write, task.owner, at)
+            op.name, op.digest, op.changed_n, op.halted = each.name, each.digest, task.chain.n, True
             add(task, op)
             task.ledger.lost.add(op.id)
         if op.state in ("intended", "cancelled"):

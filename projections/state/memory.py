@@ -32,7 +32,7 @@ class Turn(Struct, frozen=True):
 
 
 def shown(op: Operation, payload: Payload) -> str:
-    if payload.blob is None:
+    if payload.blob is None or payload.blob.kind == "reply":
         return payload.text
     return f'{payload.text}\n[{payload.blob.size} bytes in all; read more with read_result(op="{op.id}", offset=...)]'
 
@@ -42,19 +42,22 @@ def result_text(op: Operation) -> str:
     if op.state == "confirmed" and op.receipt is not None:
         receipt = shown(op, op.receipt)
         return receipt if op.reason in ("", receipt) else f"{receipt}\n[{op.id} happened: {op.reason}]"
+    printed = f"\nIt had printed:\n{shown(op, op.printed)}" if op.printed is not None else ""
     if op.state == "failed":
-        return f"Error: {op.reason}"
+        return f"Error: {op.reason}" + (printed if op.attempts[-1].contract.accounted else "")
     if op.state == "cancelled":
         return f"Not run: {op.reason}"
     # The tool's own error text stays out: a model that reads "failed" sends it again.
     text = f"{op.id}: outcome unknown. It may or may not have taken effect."
+    text += " Do not repeat it, and do not report it as done."
     if op.attempts[-1].contract.repeatable:
-        text += " It was cut off and has not been run again. Check what it did, and run it again if that is safe."
-    else:
-        text += " Do not repeat it, and do not report it as done."
-    if op.printed is not None:
-        text += f"\nIt had printed:\n{shown(op, op.printed)}"
-    return text
+        text += f" It was cut off{_connected(op)}. Go on with other work, and say in your answer what is unknown."
+    return text + printed
+
+
+def _connected(command: Operation) -> str:
+    names = shorten(", ".join(filter(None, (address.name for address in command.connections))), 500)
+    return f" after it had connected to {names}. Another connection there waits for a person" if names else ""
 
 
 def repeat_refusal(earlier: Operation) -> str:
@@ -85,6 +88,8 @@ def receipt_text(op: Operation) -> str:
 
 
 def call_text(op: Operation) -> str:
+    if op.write is not None:
+        return f"{op.id} {op.title}"
     return f"{op.id} undo of {op.undoes}" if op.undoes else f"{op.id} {op.title}({shorten(op.args.text, 200)})"
 
 
@@ -153,12 +158,13 @@ def reply_tokens(reply: ev.ModelReplied) -> int:
 
 def entry_tokens(entry: Said | Turn) -> int:
     if isinstance(entry, Said):
-        return tokens(entry.content.text)
+        blob = entry.content.blob
+        return tokens(entry.content.text) + (blob.size // 4 if blob and blob.kind == "reply" else 0)
     return reply_tokens(entry.reply) + sum(result_tokens(result.text, result.images) for result in entry.results)
 
 
 def changed_files_since(task: Task, n: int) -> list[Operation]:
-    claimed = (op for op in task.ledger.operations.values() if op.claimed_n > max(n, 0))
+    claimed = (op for op in task.ledger.operations.values() if op.claimed_n > max(n, 0) and op.write is None)
     return [op for op in claimed if op.attempts[-1].contract.effect != "none"]
 
 

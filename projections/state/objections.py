@@ -22,6 +22,8 @@ def objection(task: Task, body: ev.Body) -> str | None:
             return _fenced(body.epoch)
         case ev.AttemptStarted() if body.op in task.ledger.lost:
             return f"the arguments of {body.op} are lost"
+        case ev.AttemptStarted() if body.under is not None and body.under not in task.ledger.operations:
+            return f"there is no {body.under}"
         case ev.OperationEvent():
             op = task.ledger.operations.get(body.op)
             return operation.objection(op, body) if op else f"there is no {body.op}"
@@ -62,7 +64,9 @@ def _about_rest(task: Task, body: ev.Body) -> str | None:
             return f"event {body.at} has no snapshot"
         case ev.UndoRequested() if body.op in task.ledger.operations or body.undoes not in task.ledger.operations:
             return f"{body.op} cannot undo {body.undoes}"
-        case ev.RevokeRequested() | ev.CallIntended() if body.op in task.ledger.operations:
+        case ev.RequestIntended() if body.parent not in task.ledger.operations:
+            return f"there is no {body.parent}"
+        case ev.RevokeRequested() | ev.CallIntended() | ev.RequestIntended() if body.op in task.ledger.operations:
             return f"there is a {body.op} already"
         case ev.JobEnded() | ev.StopRequested() if body.job is not None and body.job not in task.ledger.jobs:
             return f"there is no {body.job}"

@@ -7,6 +7,7 @@ from msgspec import Struct, field
 
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract
+from deadreckon.schemas.gateway import Address, Write
 from deadreckon.schemas.values import Clock, Image, Payload
 from deadreckon.schemas.wording import noted
 
@@ -16,6 +17,8 @@ Note = Callable[[str, str], None]
 
 RESULTS = ev.OperationConfirmed, ev.OperationFailed, ev.OperationUnknown, ev.AttemptRefused
 _FINDINGS = *RESULTS, ev.EvidenceRecorded, ev.LookupFinished
+
+_AFTER_A_CLAIM = ev.StepOrdered, ev.LookupFinished, ev.DoubtCarried, ev.CommandReached, ev.ReplyMissed
 
 BY_HAND = "hand"
 """In `undone_by`, in place of an operation's id."""
@@ -75,6 +78,15 @@ class Approval(Struct, frozen=True):
     revision: int
     expires_at: float
     granted_at: float = 0.0
+
+
+class Traffic(Struct):
+    """What a command, or the job that it started, has done outside. Addresses are by name."""
+
+    reads: dict[str, Address] = field(default_factory=dict)
+    connections: dict[str, Address] = field(default_factory=dict)
+    requests: dict[str, None] = field(default_factory=dict)
+    """Their ids, in order."""
 
 
 class Operation(Struct, gc=False):
@@ -140,6 +152,23 @@ class Operation(Struct, gc=False):
     """The result that the model gets. It never changes; later news comes as a note."""
     result_is_error: bool = False
     result_n: int = 0
+    traffic: Traffic | None = None
+    write: Write | None = None
+    """It is a command's request, and no call of a tool."""
+    parent: str | None = None
+    """The command that last sent it."""
+    missed: bool = False
+    """The model has not had this request's reply from its command."""
+    in_the_way: bool = False
+    """Its being unknown has kept a command from something."""
+
+    @property
+    def connections(self) -> list[Address]:
+        return list(self.traffic.connections.values()) if self.traffic else []
+
+    def note_reached(self, address: Address, how: Literal["read", "connection"] = "connection") -> None:
+        self.traffic = self.traffic or Traffic()
+        (self.traffic.reads if how == "read" else self.traffic.connections)[address.name] = address
 
     @property
     def by_person(self) -> bool:
@@ -147,6 +176,8 @@ class Operation(Struct, gc=False):
 
     @property
     def title(self) -> str:
+        if self.write is not None:
+            return f"{self.write.method} {self.write.url}"
         return f"{'undo of ' if self.undoes else 'revoke of ' if self.revokes else ''}{self.tool}"
 
     @property
@@ -179,7 +210,8 @@ class Operation(Struct, gc=False):
             return 0
         if not self.external or self.owner is not None:  # its owner answers for them
             return 0
-        returned = 1 if self.under_one_key else sum(attempt.outcome == "succeeded" for attempt in self.attempts)
+        once = self.write is not None or self.under_one_key  # a request is repeated only where that is safe
+        returned = 1 if once else sum(attempt.outcome == "succeeded" for attempt in self.attempts)
         return max(1, returned, *(lookup.found for lookup in self.lookups)) - 1
 
 
@@ -223,7 +255,9 @@ def objection(op: Operation, body: ev.OperationEvent) -> str | None:
             return f"{op.id} is {op.state}, so there is nothing to resolve"
         case ev.UndoneByHand() if op.state != "confirmed":
             return f"{op.id} is {op.state}, so there is nothing to undo"
-        case ev.StepOrdered() | ev.LookupFinished() | ev.DoubtCarried() if not op.attempts:
+        case ev.HoldMet() if op.state != "unknown":
+            return f"{op.id} is {op.state}, so it holds nothing"
+        case ev.OperationEvent() if isinstance(body, _AFTER_A_CLAIM) and not op.attempts:
             return f"{op.id} was never attempted"
     return None
 
@@ -250,7 +284,7 @@ def evolve(op: Operation, body: ev.OperationEvent, at: float, actor: str, worker
 
 def _move(op: Operation, trigger: Trigger, at: float) -> None:
     op.state, op.changed_at = TRANSITIONS[op.state][trigger], at
-    op.order, op.request, op.retry_allowed = None, None, False
+    op.order, op.request, op.retry_allowed, op.in_the_way = None, None, False, False
 
 
 def _take_finding(op: Operation, body: ev.OperationEvent, at: float, clock: Clock | None, note: Note) -> None:
@@ -300,6 +334,11 @@ def _take_decision(op: Operation, body: ev.OperationEvent, at: float, actor: str
             note("person", f"{actor} undid it by hand: {body.note}")
         case ev.DoubtCarried():
             op.doubt_accepted = True
+        case ev.CommandReached():
+            op.note_reached(body.address, body.how)
+        case ev.HoldMet():
+            op.in_the_way, op.doubt_accepted, op.asked = True, False, False
+            note("hold", f"it held {body.by}")
         case ev.StepOrdered():
             op.order = body.step
             op.asked = op.asked or body.step == "ask"
@@ -353,7 +392,7 @@ def _learn_late(op: Operation, body: ev.EvidenceRecorded, at: float, clock: Cloc
 
 
 def _resolve(op: Operation, body: ev.OperationResolved, actor: str) -> None:
-    op.resolved_by, op.order, op.request = actor, None, None
+    op.resolved_by, op.order, op.request, op.in_the_way = actor, None, None, False
     op.reason = noted(f"{actor} resolved it as {body.verdict}", body.note)
     op.retry_allowed, op.duplicates_seen = body.retry, op.duplicates
     if body.verdict == "happened":

@@ -4,7 +4,7 @@ from bisect import bisect_right
 
 from msgspec.structs import replace
 
-from deadreckon.projections.state import memory
+from deadreckon.projections.state import memory, unheard
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Moment, Task
 from deadreckon.schemas import events as ev
@@ -73,7 +73,8 @@ def _in_place_of_result(op: Operation) -> str:
 def outside_since(task: Task, n: int) -> list[Operation]:
     """Outside actions of which memory at this position has no news, or only old news."""
     outside = (op for op in task.ledger.operations.values() if op.external and op.undoes is None)
-    return [op for op in outside if op.changed_n > n or op.state in ("attempted", "unknown")]
+    untold = {op.id for op in unheard.since(task, n)}
+    return [op for op in outside if op.changed_n > n or op.state in ("attempted", "unknown") or op.id in untold]
 
 
 def can_undo(task: Task, op: Operation) -> bool:
@@ -99,7 +100,7 @@ def fate(task: Task, op: Operation) -> str:
     if op.state in ("attempted", "unknown"):
         return "outcome unknown; do not repeat it"
     if op.state != "confirmed":
-        return "did not happen"
+        return "was cut off" if op.state == "failed" and op.attempts[-1].contract.accounted else "did not happen"
     if op.undone_by is not None:
         return f"happened, and was undone by {op.undone_by}"
     if op.attempts[-1].contract.repeatable:

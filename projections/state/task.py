@@ -251,6 +251,8 @@ class Ledger(Struct):
     unverified: dict[str, Operation] = field(default_factory=dict)
     """Plainly confirmed operations whose lookup is asked once, when the exchange ends."""
     by_fingerprint: dict[str, list[Operation]] = field(default_factory=dict)
+    unheard: dict[str, list[Operation]] = field(default_factory=dict)
+    """What commands did outside with no result to show for it. `unheard.py` keeps it."""
     lost: set[str] = field(default_factory=set)
     """Operations that stand for calls which the log has lost. They have no arguments, so none is attempted."""
     jobs: dict[str, Job] = field(default_factory=dict)
@@ -271,6 +273,9 @@ class Ledger(Struct):
     @property
     def doubts(self) -> list[Operation]:
         return [op for op in self.operations.values() if op.state == "unknown" or op.duplicates]
+
+    def job_of(self, command: Operation) -> Job | None:
+        return next((job for job in self.jobs.values() if job.op == command.id), None)
 
     def op_id(self, ahead: int = 1) -> str:
         return f"op-{self.last_op + ahead}"
@@ -310,6 +315,11 @@ class Task(Struct):
         if self.life.failure is not None or self.life.stopped:
             return "failed" if self.life.failure else "stopped"
         return "completed_with_doubts" if self.ledger.doubts else "completed"
+
+    @property
+    def calls_in_flight(self) -> list[Operation]:
+        """What all other work waits for. The requests of this lease's jobs go on beside it."""
+        return [op for op in self.ledger.in_flight if op.write is None or not self.holds(op.attempts[-1].epoch)]
 
     def become(self, other: "Task") -> None:
         """In place, since services keep hold of a task's state."""

@@ -57,6 +57,8 @@ class _History:
         return await self.context.unpack(self.task_id, payload, self.role)
 
     async def message(self, entry: Said | Turn) -> Message:
+        if isinstance(entry, Said) and entry.content.blob is not None and entry.content.blob.kind == "reply":
+            return f"{memory.NOTE_PREFIX}{entry.content.text}\n{await self.unpack(entry.content)}"
         if isinstance(entry, Said):
             return ("" if entry.by_person else memory.NOTE_PREFIX) + str(await self.unpack(entry.content))
         reply, is_own = entry.reply, self._is_own(entry.reply)

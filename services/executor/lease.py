@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,9 @@ from deadreckon.bus import rpc
 from deadreckon.errors import Denied
 from deadreckon.log.task_log import Decide, TaskLog
 from deadreckon.projections.decide.advance import advance, is_dormant
+from deadreckon.projections.decide.attempts import Outcome
 from deadreckon.projections.decide.wants import Ready, Request, Wants
+from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import events as ev
@@ -67,6 +70,8 @@ class Lease:
     def __post_init__(self) -> None:
         # Services in our own process come first.
         self._calls = replace(self.context.calls, familiar=dict.fromkeys(("agent", "snapshotter"), self.context.worker))
+        # A push commits the workspace beside whatever else goes on, and an older snapshot must not follow a newer.
+        self._committing = anyio.Lock(fast_acquire=True)
 
     @property
     def state(self) -> Task:
@@ -106,6 +111,11 @@ class Lease:
             return own
         shared = tuple(path for path in asked.shared if path in own.shared)
         return Sandbox(own.network and asked.network, shared, own.readable, own.environment)
+
+    @property
+    def has_gateway(self) -> bool:
+        """In a pool it is off only if the worker has it off too."""
+        return self.state.setup.gateway or (self.in_pool and self.context.settings.gateway)
 
     @property
     def spool(self) -> Path:
@@ -200,11 +210,18 @@ class Lease:
 
     async def commit(
         self, take: Callable[[], Awaitable[Snapshot | None]], record: Callable[[Snapshot | None], ev.Body | None]
-    ) -> None:
+    ) -> bool:
         """ONE-COMMIT: the snapshot is durable first, so a crash between leaves only an orphan pack.
 
         If a clean-up began meanwhile the snapshot may rely on what that removes, and is taken again.
+        False if there was nothing to record.
         """
+        async with nullcontext() if self.program else self._committing:
+            return await self._commit(take, record)
+
+    async def _commit(
+        self, take: Callable[[], Awaitable[Snapshot | None]], record: Callable[[Snapshot | None], ev.Body | None]
+    ) -> bool:
         while True:
             snapshot = await take()
 
@@ -212,6 +229,25 @@ class Lease:
                 return snapshot is not None and snapshot.generation != state.files.generation
 
             if await self.decide(lambda state: None if outdated(state) else record(snapshot)):  # noqa: B023
-                return
+                return True
             if not outdated(self.state):
+                return False
+
+
+async def keep_as_evidence(lease: Lease, op: Operation, attempt: int, outcome: Outcome) -> None:
+    """Needs neither the lease nor the store."""
+    if not outcome.over:
+        return
+    evidence = ev.EvidenceRecorded(op.id, attempt, outcome.kind, lease.context.excerpt(outcome.value))
+
+    def is_known(state: Task) -> bool:
+        """After a loss the id may be another operation's, and the number that of another attempt."""
+        same = state.ledger.operations.get(op.id)
+        attempts = same.attempts[attempt - 1 : attempt] if same and same.key == op.key else []
+        return any(each.epoch == lease.epoch for each in attempts)
+
+    async with lease.context.log.open(lease.state.id, fresh=False) as task:
+        while not await task.append(ACTOR, lambda s: evidence if s.readable and is_known(s) else None):
+            await task.until(lambda state: state.readable or state.life.erasure is not None)
+            if task.state.life.erasure is not None or not is_known(task.state):
                 return

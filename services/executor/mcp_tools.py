@@ -77,7 +77,7 @@ def _paths_of(name: str, server: McpServer) -> Iterator[Path]:
 
     if server.command is None:
         return
-    command, *words = (expanded(name, each) for each in (server.command, *server.args, *server.env.values()))
+    command, *words = (expanded(f"mcp.{name}", each) for each in (server.command, *server.args, *server.env.values()))
     parts = [part for word in words for part in word.replace("=", " ").replace(os.pathsep, " ").split()]
     for word in (".", command, shutil.which(command) or command, *words, *parts):
         path = Path(os.path.abspath(os.path.join(server.cwd or ".", os.path.expanduser(word))))

@@ -16,7 +16,7 @@ from msgspec import structs
 from deadreckon.concurrency.backoff import Backoff
 from deadreckon.concurrency.groups import background_tasks
 from deadreckon.errors import DeadreckonError, Denied, WorkspaceGone
-from deadreckon.projections.decide import gate
+from deadreckon.projections.decide import gate, hosts
 from deadreckon.projections.decide.attempts import Illustrated, Meaning, Outcome, fingerprint, result
 from deadreckon.projections.decide.wants import Claim
 from deadreckon.projections.state.operation import Operation
@@ -24,10 +24,11 @@ from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import Blob, Image, Payload, Snapshot, shorten
+from deadreckon.services.executor import host_lookup
 from deadreckon.services.executor.builtin.commands import clear_spool
 from deadreckon.services.executor.footprint import leaving_footprint
 from deadreckon.services.executor.invocation import Invocation, bound, invoke, invoke_built_in
-from deadreckon.services.executor.lease import ACTOR, Fenced, Lease
+from deadreckon.services.executor.lease import Fenced, Lease, keep_as_evidence
 from deadreckon.services.executor.program import Offer
 from deadreckon.services.executor.toolset import Toolset
 from deadreckon.storage.jsonable import jsonable
@@ -42,25 +43,6 @@ logger = logging.getLogger(__name__)
 _LONGEST_PAUSE_SECONDS = 30.0
 _SLOW_COMMIT_SECONDS = 0.5
 _LAST_WORDS_SECONDS = 2.0
-
-
-async def keep_as_evidence(lease: Lease, op: Operation, attempt: int, outcome: Outcome) -> None:
-    """Needs neither the lease nor the store."""
-    if not outcome.over:
-        return
-    evidence = ev.EvidenceRecorded(op.id, attempt, outcome.kind, lease.context.excerpt(outcome.value))
-
-    def is_known(state: Task) -> bool:
-        """After a loss the id may be another operation's, and the number that of another attempt."""
-        same = state.ledger.operations.get(op.id)
-        attempts = same.attempts[attempt - 1 : attempt] if same and same.key == op.key else []
-        return any(each.epoch == lease.epoch for each in attempts)
-
-    async with lease.context.log.open(lease.state.id, fresh=False) as task:
-        while not await task.append(ACTOR, lambda s: evidence if s.readable and is_known(s) else None):
-            await task.until(lambda state: state.readable or state.life.erasure is not None)
-            if task.state.life.erasure is not None or not is_known(task.state):
-                return
 
 
 class Commit:
@@ -193,6 +175,8 @@ class Operations:
         if op.undoes is None and not op.attempts:
             self._toolset.refuse_masks(tool, canonical, self._context.log.mask)
         if op.undoes is None:
+            if tool.contract.accounted:  # it is the same command with a longer timeout, or as a job
+                return _Prepared(tool.signature, arguments, Meaning(fingerprint("", arguments["command"].encode())))
             meaning = Meaning(fingerprint(op.tool, canonical))
             if not op.attempts and tool.contract.effect == "external" and op.tool not in self._toolset.built_in:
                 meaning = await self._first_meaning(tool, meaning.fingerprint, stated, arguments)
@@ -267,15 +251,22 @@ class Operations:
             await self._lease.stall("tools", TimeoutError(f"{op.id} ({op.tool}) is past its timeout, and still runs"))
         return outcome if outcome.over else await late.get()
 
+    async def _lookup_of(self, op: Operation) -> tuple[Invocation, float]:
+        """With its timeout."""
+        if op.write is not None:
+            host = hosts.contract(self._lease.state.authority.policy, op.write.address)
+            return Invocation(partial(host_lookup.find, host, op.key)), 2 * host_lookup.SECONDS
+        (tool, caller), prepared = self._offer(op), await self._prepare(op, to_send=False)
+        if tool.lookup_signature is None:
+            raise InvalidArguments(f"{op.tool} no longer has a lookup")
+        call = self._call(op, len(op.attempts))
+        return bound(tool.lookup_signature, call, prepared.arguments, caller), tool.contract.timeout
+
     async def look_up(self, op: Operation) -> None:
         machine = self._context.machine
         started, offset = datetime.fromtimestamp(machine.now(), UTC), machine.clock().offset
         try:
-            (tool, caller), prepared = self._offer(op), await self._prepare(op, to_send=False)
-            if tool.lookup_signature is None:
-                raise InvalidArguments(f"{op.tool} no longer has a lookup")
-            invocation = bound(tool.lookup_signature, self._call(op, len(op.attempts)), prepared.arguments, caller)
-            outcome = await invoke(machine, invocation, tool.contract.timeout, self._stragglers)
+            outcome = await invoke(machine, *await self._lookup_of(op), self._stragglers)
         except (InvalidArguments, Denied) as error:
             outcome = Outcome("error", shorten(str(error)))
         if outcome.kind != "receipt":

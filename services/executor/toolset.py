@@ -26,6 +26,7 @@ class Toolset:
     files: FileTools | None
     built_in: frozenset[str]
     file_tools: frozenset[str] = frozenset()
+    commands: Commands | None = None
 
     def refuse_masks(self, called: Tool[..., Any], arguments: bytes, mask: Mask) -> None:
         """Only our file tools can put a secret back. Any other tool would write the mask over it."""
@@ -44,6 +45,8 @@ def _task_tools(lease: Lease) -> list[Tool[..., Any]]:
         earlier = lease.state.ledger.operations.get(op)
         if earlier is None or (payload := earlier.receipt or earlier.printed) is None:
             raise Rejected(f"{op} has no result")
+        if earlier.write is not None:  # a result is in the log, where a reply's credentials must not be
+            return payload.text
         data = await lease.context.unpack_bytes(lease.state.id, payload)
         return page(data[offset:], offset, len(data))
 
@@ -76,7 +79,7 @@ def _obeyed(lease: Lease, references: Sequence[str]) -> tuple[Path, ...]:
 
 
 async def assemble(lease: Lease, users_tools: dict[str, Tool[..., Any]], references: Sequence[str]) -> Toolset:
-    built_in, files, context = _task_tools(lease), None, lease.context
+    built_in, files, commands, context = _task_tools(lease), None, None, lease.context
     if (folder := lease.folder) is not None:
         store_folder = await _store_folder(lease)
         context.log.mask.learn_logins(git_state.settings_text(folder))  # a command may print its remotes
@@ -88,4 +91,4 @@ async def assemble(lease: Lease, users_tools: dict[str, Tool[..., Any]], referen
         built_in = [*commands.tools(), *files.tools(), *built_in]
     ours = {} if lease.state.setup.own_loop else {each.name: each for each in built_in}
     file_tools = ({"write_file", "edit_file"} & ours.keys()) - users_tools.keys()
-    return Toolset(ours | users_tools, files, frozenset(ours), frozenset(file_tools))
+    return Toolset(ours | users_tools, files, frozenset(ours), frozenset(file_tools), commands)

@@ -86,8 +86,8 @@ def bundle(_):
 
 
 def backup(home):
-    with backup_file.writing(path := home.path / "backup") as writer:
-        writer.add(backup_file.Header(2, datetime.now(UTC)))
+    with backup_file.writing(path := home.path / "backup") as add:
+        add(backup_file.Header(2, datetime.now(UTC)))
     return lambda: [*backup_file.records(path)]
 
 

@@ -45,6 +45,8 @@ def evolve(task: Task, body: Events, event: Event) -> None:
             task.life.move("closed")
             task.leases.stall = task.memory.outage = None
             move_pointer(task, body.snapshot, event.at)
+            for op in [op for op in task.ledger.active.values() if op.write is not None and op.state == "intended"]:
+                halt(task, op, "no command sent it again", event.at, event.envelope.actor)
         case ev.TaskErased():
             chain, life = Chain(task.chain.n, task.chain.seq, task.chain.hash, messages=1), task.life.erase(event)
             task.become(Task(task.id, created_at=event.at, updated_at=event.at, chain=chain, life=life))

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from deadreckon.projections.state import forking, memory, rewinding
+from deadreckon.projections.state import forking, memory, rewinding, unheard
 from deadreckon.projections.state.fold import ledger
 from deadreckon.projections.state.fold.model import start_afresh
 from deadreckon.projections.state.task import Compaction, Moment, Said, Task
@@ -33,6 +33,7 @@ def rewind(task: Task, body: ev.TaskRewound, event: Event) -> None:
         job.stop_requested = True
     _remember(task, moment)
     task.note(rewinding.note(task, body.to))
+    unheard.miss(task, unheard.since(task, body.to))
     task.memory.rewound_n, task.memory.forgotten_turns = task.chain.n, task.memory.turns - _replies(task)
     task.leases.stall = task.files.question = None
     ledger.give_access_back(task)
@@ -54,11 +55,12 @@ def finish_fork(task: Task, body: ev.TaskForked, event: Event) -> None:
     for op in task.ledger.operations.values():
         ledger.index(task, op)
         ledger.count_op(task, op.id)
-        if op.external and not op.attempts[0].contract.repeatable:
+        if op.external:
             ledger.guard(task, op)
     read = task.memory.entries[: body.read]
     unread = [entry for entry in task.memory.entries[body.read :] if isinstance(entry, Said)]
     compaction = Compaction(body.keep_from, body.recap) if body.recap else None
     _remember(task, Moment(task.chain.n, read, body.read, unread, len(unread), compaction, body.answer, {}))
     task.memory.turns, task.ledger.last_op = _replies(task), max(task.ledger.last_op, body.last_op)
+    unheard.miss(task, [op for op in task.ledger.operations.values() if op.missed])
     ledger.move_pointer(task, body.snapshot, event.at)

@@ -3,14 +3,16 @@
 from collections.abc import Iterable
 
 from deadreckon.projections.decide import settlement
-from deadreckon.projections.state import memory, operation
-from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state import memory, operation, unheard
+from deadreckon.projections.state.operation import Operation, Traffic
 from deadreckon.projections.state.task import Job, Kept, Revision, Task
 from deadreckon.schemas import events as ev
+from deadreckon.schemas.contracts import WRITE_TOOL
 from deadreckon.schemas.envelope import Event
+from deadreckon.schemas.gateway import Write
 from deadreckon.schemas.values import Clock, Payload, Snapshot
 
-Events = ev.UndoRequested | ev.RevokeRequested | ev.JobStarted | ev.JobEnded
+Events = ev.UndoRequested | ev.RevokeRequested | ev.RequestIntended | ev.FilesCommitted | ev.JobStarted | ev.JobEnded
 
 
 def evolve(task: Task, body: Events, event: Event) -> None:
@@ -24,11 +26,30 @@ def evolve(task: Task, body: Events, event: Event) -> None:
         case ev.RevokeRequested():
             add(task, Operation(body.op, body.key, body.tool, Payload({}), actor, at, revokes=True))
             task.life.move("reopened")
+        case ev.RequestIntended():
+            command = task.ledger.operations[body.parent]
+            add(task, request(body.op, body.key, body.write, command.actor, at))
+            _put_under(command, task.ledger.operations[body.op])
+        case ev.FilesCommitted():
+            move_pointer(task, body.snapshot, at)
         case ev.JobStarted():
             task.ledger.jobs[body.job] = Job(body.job, body.op, body.host, body.command)
         case ev.JobEnded():
             task.ledger.jobs[body.job].ended, task.ledger.jobs[body.job].ended_at = body, at
             task.note(f"{body.job} {memory.job_ending(body)}.")
+            if body.how == "lost" and (command_op := task.ledger.operations.get(task.ledger.jobs[body.job].op)):
+                unheard.miss(task, [command_op, *unheard.requests_of(task, command_op)])
+
+
+def request(op_id: str, key: str, write: Write, actor: str, at: float) -> Operation:
+    """It answers no call of the model's, so all news of it comes as notes."""
+    args = Payload({"method": write.method, "url": write.url})
+    return Operation(op_id, key, WRITE_TOOL, args, actor, at, write=write, result_text="")
+
+
+def _put_under(command: Operation, op: Operation) -> None:
+    command.traffic, op.parent = command.traffic or Traffic(), command.id
+    command.traffic.requests[op.id] = None
 
 
 def count_op(task: Task, op_id: str) -> None:
@@ -45,7 +66,7 @@ def add(task: Task, op: Operation) -> None:
 
 
 def halt(task: Task, op: Operation, reason: str, at: float, actor: str) -> None:
-    op.halted, op.retry_allowed, op.request = True, False, None
+    op.halted, op.retry_allowed, op.request, op.in_the_way = True, False, None, False
     if op.state == "intended":
         evolve_operation(task, ev.OperationCancelled(op.id, reason), at, actor)
         task.program.calls.pop(op.name or "", None)  # nothing came of it, so a later run may make the call
@@ -58,15 +79,8 @@ def evolve_operation(task: Task, body: ev.OperationEvent, at: float, actor: str,
     state_before, duplicates_before = op.state, op.duplicates
     operation.evolve(op, body, at, actor, task.leases.current.worker if task.leases.current else "", clock)
     if isinstance(body, ev.AttemptStarted):
-        is_first, op.claimed_n = not op.claimed_n, task.chain.n
-        task.life.move("reopened")
-        if body.contract.effect != "none" and op not in task.files.uncommitted:
-            task.files.uncommitted.append(op)
-        if is_first and body.contract.effect == "external" and not body.contract.repeatable:
-            guard(task, op)
-        if op.name and task.leases.current and task.leases.current.follows_path and body.contract.effect != "none":
-            task.program.path[op.intended_n] = op.name
-    elif isinstance(body, operation.RESULTS):
+        _take_claim(task, op, body)
+    elif isinstance(body, operation.RESULTS) and op.write is None:
         task.leases.stall = None
         if body.snapshot is not None or not task.setup.has_workspace:
             task.files.uncommitted.clear()
@@ -81,10 +95,30 @@ def evolve_operation(task: Task, body: ev.OperationEvent, at: float, actor: str,
         op.changed_n = task.chain.n
     index(task, op)
     _tell(task, op, state_before, duplicates_before)
+    if op.write is not None:
+        unheard.follow_request(task, op, body, state_before)
+    elif op.traffic is not None:
+        unheard.follow_command(task, op, body)
+
+
+def _take_claim(task: Task, op: Operation, claim: ev.AttemptStarted) -> None:
+    is_first, op.claimed_n, effect = not op.claimed_n, task.chain.n, claim.contract.effect
+    if claim.under is not None:
+        _put_under(task.ledger.operations[claim.under], op)
+        return
+    task.life.move("reopened")
+    if effect != "none" and op not in task.files.uncommitted:
+        task.files.uncommitted.append(op)
+    if is_first and effect == "external":
+        guard(task, op)
+    if op.name and task.leases.current and task.leases.current.follows_path and effect != "none":
+        task.program.path[op.intended_n] = op.name
 
 
 def guard(task: Task, op: Operation) -> None:
     """Put it under the repeat guard."""
+    if op.write is not None or op.attempts[0].contract.repeatable:
+        return
     for fingerprint in filter(None, (op.fingerprint, *op.aliases)):
         task.ledger.by_fingerprint.setdefault(fingerprint, []).append(op)
 
@@ -116,10 +150,10 @@ def _tell(task: Task, op: Operation, state_before: operation.State, duplicates_b
                 task.note(f"{op.actor} asked to undo {op.undoes} ({op.tool}). The undo is {op.state}: {op.result_text}")
             elif op.revokes:
                 task.note(f"{op.actor} asked to withdraw the access of {op.tool}. That is {op.state}: {op.result_text}")
-    elif settled and op.state != state_before:
+    elif settled and op.state != state_before and op.write is None:
         task.note(f"{op.id} ({op.tool}) is now known to be {op.state}: {memory.result_text(op)}")
     if op.duplicates > duplicates_before:
-        task.note(f"{op.id} ({op.tool}) took effect {op.duplicates + 1} times. Say so in your answer.")
+        task.note(f"{op.id} ({op.title}) took effect {op.duplicates + 1} times. Say so in your answer.")
 
 
 def move_pointer(task: Task, snapshot: Snapshot | None, at: float) -> None:

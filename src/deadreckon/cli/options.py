@@ -33,6 +33,9 @@ sandbox = together(
     click.option("--allow-network", "sandbox_network", is_flag=True, default=None, help="Give the sandbox one."),
     click.option("--share", "sandbox_shared", multiple=True, metavar="DIR", help="Let the sandbox write here too."),
 )
+gateway = click.option(
+    "--gateway/--no-gateway", default=None, help="Put what commands do outside in the ledger.  [default: on]"
+)
 
 
 def settings(flags: dict[str, Any]) -> "Settings":

@@ -19,6 +19,7 @@ _running_options = options.together(
     click.option("--workspace", metavar="DIR", help="Work in this folder, in place."),
     options.tools,
     options.sandbox,
+    options.gateway,
     click.option("--exclude", multiple=True, metavar="GLOB", help="Leave this out of snapshots too. Repeatable."),
     click.option("--snapshots", type=click.Choice(["enabled", "shadow", "disabled"]), help="This task's rollout mode."),
     click.option("--detach", is_flag=True, help="Go on in the background."),

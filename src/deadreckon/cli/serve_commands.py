@@ -17,6 +17,7 @@ _serving_options = options.together(
     click.option("--pool", default="default", show_default=True, metavar="NAME", help="Serve this pool's tasks."),
     click.option("--concurrency", type=int, metavar="N", help="Tasks that it holds at once.  [default: 32]"),
     options.sandbox,
+    options.gateway,
     click.option("--listen", metavar="[HOST:]PORT", help="Serve /healthz and /metrics here."),
 )
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 from msgspec import Meta, Struct
 
+from deadreckon.config import hosts
 from deadreckon.config.files import as_struct, as_table, known_keys, read_text, read_toml
 from deadreckon.errors import UsageError
 from deadreckon.schemas.contracts import DECLARABLE, Reach
@@ -76,6 +77,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     mcp: dict[str, McpServer] = msgspec.field(default_factory=dict)
     listen: str | None = None
     log_format: Literal["text", "json"] = "text"
+    gateway: bool = True
     policy: Policy = Policy()
     given: frozenset[str] = frozenset()
     """The settings that were set, and are not just defaults."""
@@ -176,10 +178,13 @@ def _mcp_server(name: str, value: object, path: Path) -> Any:
 
 
 def read_file(path: Path) -> dict[str, Any]:
-    table = known_keys(read_toml(path), NAMES, str(path))
+    table = known_keys(read_toml(path), (*NAMES, "hosts"), str(path))
+    hosts_table = table.pop("hosts", None)
     if isinstance(table.get("mcp"), dict):
         table["mcp"] = {name: _mcp_server(name, value, path) for name, value in table["mcp"].items()}
     values = {name: _convert(name, value, str(path)) for name, value in table.items()}
+    if hosts_table is not None or "policy" in values:
+        values["policy"] = hosts.in_policy(values.get("policy", Policy()), hosts_table or {}, path)
     if "tools" in values:
         values["tools"] = anchored_tools(values["tools"], path.parent)
     if "model" in values:

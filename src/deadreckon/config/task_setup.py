@@ -12,7 +12,7 @@ from deadreckon.schemas.values import DEFAULT_EXCLUDES, Setup
 LIMITS = ("max_turns", "max_tokens", "max_cost")
 OF_ANY_TASK = (*LIMITS, "exclude", "cachedir_tag", "config")
 """Also of one whose loop is a program."""
-RECORDED = (*OF_ANY_TASK, "model", "tools", "compact_at", "outage_seconds", "command_timeout", "sandbox")
+RECORDED = (*OF_ANY_TASK, "model", "tools", "compact_at", "outage_seconds", "command_timeout", "sandbox", "gateway")
 
 
 def stated(settings: Settings, names: Collection[str] = RECORDED, task: Setup | None = None) -> dict[str, Any]:
@@ -53,6 +53,8 @@ def _is_safe(task: Setup, name: str, value: Any) -> bool:
     """Whether a file that the task could have written may make this change: it gives the task nothing more."""
     if name in LIMITS:
         return value is not None and ((limit := getattr(task, name)) is None or value <= limit)
+    if name == "gateway":
+        return bool(value)
     return name not in ("tools", "exclude", "cachedir_tag", "config") and (name != "sandbox" or task.sandbox is None)
 
 

@@ -36,10 +36,10 @@ async def transport(name: str, server: McpServer, *, stderr: TextIO | None = Non
         refuse_forms(f"[mcp.{name}] cwd", server.cwd)
     if server.command is None:
         # A line break would be refused in words that quote the header's value.
-        headers = {header: expanded(name, value).strip() for header, value in server.headers.items()}
+        headers = {header: expanded(f"mcp.{name}", value).strip() for header, value in server.headers.items()}
         if broken := [header for header, value in headers.items() if not (value.isascii() and value.isprintable())]:
             raise ToolError(f"[mcp.{name}]: the header {broken[0]} must be one line of ASCII")
-        url = expanded(name, server.url or "")
+        url = expanded(f"mcp.{name}", server.url or "")
         hooks: dict[str, list[Any]] = {"request": [_refuse_resumption], "response": [surrogates.mend_response]}
         async with (
             httpx2.AsyncClient(headers=headers, timeout=httpx2.Timeout(30, read=None), event_hooks=hooks) as http,
@@ -52,9 +52,10 @@ async def transport(name: str, server: McpServer, *, stderr: TextIO | None = Non
     # It finds this server's processes, and falls under our own tag, by which they are found after our death.
     tag = "/".join(filter(None, (os.environ.get(processes.OWNER_VARIABLE), f"mcp-{secrets.token_hex(8)}")))
     parameters = StdioServerParameters(
-        command=os.path.expanduser(expanded(name, server.command)),
-        args=[expanded(name, each) for each in server.args],
-        env={key: expanded(name, value) for key, value in server.env.items()} | {processes.OWNER_VARIABLE: tag},
+        command=os.path.expanduser(expanded(f"mcp.{name}", server.command)),
+        args=[expanded(f"mcp.{name}", each) for each in server.args],
+        env={key: expanded(f"mcp.{name}", value) for key, value in server.env.items()}
+        | {processes.OWNER_VARIABLE: tag},
         cwd=server.cwd,
         encoding=surrogates.ENCODING,
     )

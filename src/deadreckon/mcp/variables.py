@@ -12,25 +12,25 @@ _FORM = re.compile(
 )
 
 
-def expanded(name: str, text: str) -> str:
+def expanded(table: str, text: str) -> str:
     """With ${VARIABLE}, ${env:VARIABLE} and ${VARIABLE:-default} filled in. $${ stands for the text ${."""
 
     def value(match: re.Match[str]) -> str:
         if match["unknown"]:
             raise ToolError(
-                f"[mcp.{name}] cannot fill in {shorten(match[0], 60)}. Write ${{VARIABLE}}, ${{env:VARIABLE}} or "
+                f"[{table}] cannot fill in {shorten(match[0], 60)}. Write ${{VARIABLE}}, ${{env:VARIABLE}} or "
                 "${VARIABLE:-default}, with none inside another, or $${ for the text ${."
             )
         if (variable := match["variable"]) is None:
             return "${"
         if not command_environment({variable: ""}):
             raise ToolError(
-                f"[mcp.{name}] asks for {variable}, but no server gets deadreckon's credentials or the model's. "
+                f"[{table}] asks for {variable}, but no server gets deadreckon's credentials or the model's. "
                 "Put a key of the server's own in a variable with another name."
             )
         if (filled := os.environ.get(variable) or match["default"]) is None:
             raise ToolError(
-                f"[mcp.{name}] needs the environment variable {variable}, which is not set. "
+                f"[{table}] needs the environment variable {variable}, which is not set. "
                 f"Set it, or write the value in the place of {match[0]}."
             )
         return filled

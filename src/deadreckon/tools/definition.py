@@ -16,6 +16,7 @@ from deadreckon.errors import ToolError, describe
 from deadreckon.schemas.contracts import (
     DECLARABLE,
     REPEAT_ARGUMENT,
+    Accounted,
     Contract,
     Effect,
     OnUnknown,
@@ -165,6 +166,11 @@ class Tool(Generic[P, R]):
         self._reach = _checked_reach(self.name, msgspec.structs.asdict(self._reach) | terms)
         return self
 
+    def as_command(self, accounted: Accounted | None) -> Self:
+        """For our own tools that start commands under the connection watch and the gateway."""
+        self._contract = msgspec.structs.replace(self._contract, accounted=accounted)
+        return self
+
     def companion(self, function: Callable[..., Any], role: str, kind: type[Signature] = _NamedSignature) -> Signature:
         """The signature of a lookup, an undo or a revoke, once it is known to fit this tool."""
         if (effect := self._contract.effect) != "external" and role != "revoke":
@@ -195,7 +201,7 @@ class Tool(Generic[P, R]):
     @property
     def definition(self) -> ToolDefinition:
         schema = self._schema
-        if self._contract.effect == "external" and not self._contract.repeatable:
+        if self._contract.effect == "external" and (self._contract.accounted or not self._contract.repeatable):
             schema = schema | {"properties": schema["properties"] | {REPEAT_ARGUMENT: _REPEAT_SCHEMA}}
         return ToolDefinition(self.name, self.description, schema)
 
@@ -282,7 +288,13 @@ def _checked_contract(name: str, terms: dict[str, Any]) -> Contract:
 
 
 _RECOVERY_TERMS = frozenset({"effect", "key_ttl", "settle_within", "max_pause", "on_unknown"})
-_OPTIONS = {*Contract.__struct_fields__, *Reach.__struct_fields__} - {"lookup", "undo", "declared", "revoke"}
+_OPTIONS = {*Contract.__struct_fields__, *Reach.__struct_fields__} - {
+    "lookup",
+    "undo",
+    "declared",
+    "revoke",
+    "accounted",
+}
 
 
 @overload

@@ -1,0 +1,175 @@
+"""The part of `advance` that stands before a command's connections and requests (COMMANDS-ACCOUNTED)."""
+
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
+
+from deadreckon.projections.decide import authority, hosts, reconciliation, settlement
+from deadreckon.projections.decide.wants import Answer, Connect, Ready, Send
+from deadreckon.projections.state import clocks, memory, unheard
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Task
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.gateway import CONNECT, Address, Write
+
+_PASS = Answer("done")
+
+
+def connect(task: Task, wanted: Connect) -> Ready:
+    command, address, how = wanted.command, wanted.reaching.address, wanted.reaching.how
+    if not wanted.reaching.is_past:
+        hindrance = _barred(task, command, address) or (how == "connection" and _keeps_from(task, command, address))
+        if hindrance:
+            return hindrance
+    known = command.traffic and (command.traffic.reads if how == "read" else command.traffic.connections)
+    return Ready(None if address.name in (known or ()) else ev.CommandReached(command.id, address, how), answer=_PASS)
+
+
+def _keeps_from(task: Task, command: Operation, address: Address) -> Ready | None:
+    """Anything may go through a connection, so whatever would hold some write there holds it."""
+    if not address.name or hosts.is_scratch(task.authority.policy, address):
+        return None
+    if doubt := next(_doubts_at(task, address), None):
+        return _held(doubt, command)
+    if refusal := _unless_meant(command, (op for op in unheard.everything(task) if _touches(op, address))):
+        return refusal
+    write = Write(CONNECT, "", address, "", "")
+    if hosts.needs_approval(task.authority.policy, write):
+        allowed = (op.write for op in unheard.requests_of(task, command) if op.state == "confirmed")
+        if not any(hosts.is_same_route(each, write) for each in allowed):
+            return Ready(answer=Answer("approval", f"a connection to {address.name} needs approval."))
+    return None
+
+
+def send(task: Task, wanted: Send, now: float) -> Ready:
+    """Ask until there is an answer. If the write may go, the answer comes with its claim."""
+    command, write = wanted.command, wanted.write
+    own = next((op for op in task.ledger.active.values() if op.key == wanted.key), None)
+    doubts = list(_doubts_at(task, write.address))
+    again = next((op for op in doubts if _may_attempt(task, op) and _is_safe_repeat(task, op, write, now)), None)
+    hindrance = _barred(task, command, write.address) or _hindrance(task, wanted, doubts, again, now)
+    if own is not None and (hindrance or again):
+        return Ready(ev.OperationCancelled(own.id, "an earlier request became unknown before this one was sent"))
+    if hindrance:
+        return hindrance
+    if (op := own or again or _asked_before(task, command, write)) is None:
+        return Ready(ev.RequestIntended(task.ledger.op_id(), wanted.key, command.id, write))
+    if (op.attempts or op.approval) and clocks.is_news(task, wanted.clock):  # it may be older than it seems
+        return Ready(ev.ClockStepped())
+    if unapproved := authority.lacks_approval(task, op, now):
+        asking = (
+            None
+            if authority.awaits_approval(task, op)
+            else ev.ApprovalRequested(op.id, task.authority.revision, unapproved)
+        )
+        text = f"{memory.call_text(op)} waits for a person's approval. You will be told; do not try another way."
+        return Ready(asking, answer=Answer("approval", text, op))
+    contract = hosts.request_contract(task.authority.policy, write)
+    if wanted.by_job:  # its gateway outlives us, so we cannot tell when an attempt is over
+        contract = replace(contract, settle_within=None)
+    claim = ev.AttemptStarted(op.id, len(op.attempts) + 1, wanted.epoch, contract, write.digest, under=command.id)
+    return Ready(claim, answer=Answer("done", op=op))
+
+
+def rerun(task: Task, command: Operation, fingerprint: str) -> ev.OperationEvent | None:
+    """What keeps a command from starting because the same one had connected, or could not be watched."""
+
+    def is_same(op: Operation) -> bool:
+        is_connected = any(not hosts.is_scratch(task.authority.policy, address) for address in op.connections)
+        return is_connected and (op.fingerprint == fingerprint or op.args == command.args)
+
+    if doubt := next((op for op in task.ledger.open.values() if _is_doubt(op) and is_same(op)), None):
+        return ev.HoldMet(doubt.id, command.id)
+    for earlier in filter(is_same, task.ledger.unheard.get(unheard.COMMANDS, ())):
+        if earlier.state == "unknown" or command.repeat_of != earlier.id:
+            return ev.OperationCancelled(command.id, memory.repeat_refusal(earlier), repeats=earlier.id)
+    return None
+
+
+def _barred(task: Task, command: Operation, address: Address) -> Ready | None:
+    if hosts.is_denied(task.authority.policy, address):
+        return Ready(answer=Answer("invalid", f"the policy denies {address.name}. Do not try another way."))
+    job = task.ledger.job_of(command)
+    is_over = job.stop_requested if job else command.halted or command.state != "attempted"
+    return Ready(answer=Answer("task stopped", "its command has been stopped.")) if is_over else None
+
+
+def _is_doubt(op: Operation) -> bool:
+    """Unknown, and no person has chosen to leave it so."""
+    return op.state == "unknown" and not (op.resolved_by and op.doubt_accepted)
+
+
+def _touches(op: Operation, address: Address) -> bool:
+    return any(each.meets(address) for each in ([op.write.address] if op.write else op.connections))
+
+
+def _doubts_at(task: Task, address: Address) -> Iterator[Operation]:
+    """With the requests that are still under way though their command has given up on them."""
+    unsure = (op for op in task.ledger.open.values() if _is_doubt(op) or (op.state == "attempted" and op.missed))
+    return (op for op in unsure if _touches(op, address))
+
+
+def _held(doubt: Operation, command: Operation) -> Ready:
+    name = memory.call_text(doubt)
+    if doubt.state == "attempted":
+        return Ready(answer=Answer("verdict", f"{name} is still under way. You will be told how it ends.", doubt))
+    text = f"it is held, since the outcome of {name} is unknown. You will be told when that is settled."
+    return Ready(None if doubt.in_the_way else ev.HoldMet(doubt.id, command.id), answer=Answer("person", text, doubt))
+
+
+def _unless_meant(command: Operation, earlier: Iterable[Operation]) -> Ready | None:
+    others = (op for op in earlier if op is not command and not unheard.is_named(op, command.repeat_of))
+    return Ready(answer=Answer("rival", unheard.account(op), op)) if (op := next(others, None)) else None
+
+
+def _hindrance(task: Task, wanted: Send, doubts: list[Operation], again: Operation | None, now: float) -> Ready | None:
+    command, write = wanted.command, wanted.write
+    if again is not None:
+        return None
+    if doubt := next((op for op in doubts if not _are_pushes_to_one_place(op.write, write)), None):
+        return _held(doubt, command)
+    if hosts.is_push(write.method, write.path):
+        return None
+    like_it = [op for op in unheard.on_route(task, write) if not _is_safe_repeat(task, op, write, now)]
+    if same := next((op for op in like_it if op.state == "unknown" and op.fingerprint == write.digest), None):
+        return Ready(answer=Answer("rival", memory.repeat_refusal(same), same))
+    connected = (op for op in task.ledger.unheard.get(unheard.COMMANDS, ()) if _touches(op, write.address))
+    return _unless_meant(command, (*like_it, *connected))
+
+
+def _are_pushes_to_one_place(earlier: Write | None, write: Write) -> bool:
+    """Each names the commit that it replaces, so the server lets only one of two through."""
+    return hosts.is_push(write.method, write.path) and hosts.is_same_route(earlier, write)
+
+
+def _may_attempt(task: Task, op: Operation) -> bool:
+    return op.state == "unknown" and op.owner is None and op.id not in task.ledger.lost
+
+
+def _is_safe_repeat(task: Task, op: Operation, write: Write, now: float) -> bool:
+    if op.write is None or not hosts.is_same_route(op.write, write) or op.write.key != write.key:
+        return False
+    is_identical = op.write.digest == write.digest
+    if is_identical and hosts.is_idempotent(write):
+        return True
+    # Our own key goes only with a further attempt, and only an unknown operation has one.
+    has_same_key = write.key is not None or (is_identical and _may_attempt(task, op))
+    today = reconciliation.in_force(task, op, reconciliation.contract_today(task, op))
+    deadline = settlement.key_deadline(op, settlement.effective(op, today))
+    return has_same_key and deadline is not None and now < deadline
+
+
+def _asked_before(task: Task, command: Operation, write: Write) -> Operation | None:
+    """The request that a person has approved, or else one like it that they have yet to answer."""
+
+    def is_it(op: Operation) -> bool:
+        assert op.write is not None
+        # A form's boundary differs each time, so the same command with a body of the same size will do.
+        same_command = task.ledger.operations[op.parent or op.id].fingerprint == command.fingerprint
+        is_form = same_command and op.write.size == write.size and not write.refs
+        return is_form or (op.write.digest == write.digest and write.method != CONNECT)
+
+    asked = [
+        op for op in task.ledger.active.values() if authority.is_promised(op) and hosts.is_same_route(op.write, write)
+    ]
+    return next(filter(is_it, asked), None) or next((op for op in asked if authority.awaits_approval(task, op)), None)

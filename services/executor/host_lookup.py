@@ -1,0 +1,30 @@
+"""The lookup that `[hosts]` declares for a host."""
+
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+
+from deadreckon.mcp.variables import expanded
+from deadreckon.schemas.values import Host
+from deadreckon.toolbox.web import Web
+
+SECONDS = 30.0
+
+
+def find(host: Host, key: str) -> list[str]:
+    """A word for each receipt that the service has. Their contents stay out of the log, as replies do."""
+    if host.lookup_url is None:
+        raise LookupError("its host no longer has a lookup")
+    url = expanded("hosts", host.lookup_url).replace("{key}", key)
+    headers = {header: expanded("hosts", value) for header, value in host.lookup_headers.items()}
+    found: list[Any] = []
+    for page in Web([urlsplit(url).netloc], SECONDS, headers).pages(url):
+        listed = page.get(host.lookup_list) if host.lookup_list and isinstance(page, dict) else page
+        if not isinstance(listed, list):
+            raise TypeError("a page of the lookup is no list. Name the field that holds the list in lookup_list")
+        # A service that ignores the filter in the URL lists everybody's.
+        found += [each for each in listed if key.encode() in msgspec.json.encode(each)]
+        if listed and "{key}" in host.lookup_url and not found:
+            raise LookupError("it listed entries that do not hold the key, so it may not filter by it")
+    return ["a receipt with its key"] * len(found)
