@@ -136,7 +136,8 @@ def row(*cells: object) -> None:
 
 
 async def measure(home: Path, url: str, events: int, repeats: int) -> None:
-    async with connect(Settings(home=home, nats_url=url, lease_seconds=60), keeps_alive=False) as context:
+    settings = Settings(home=home, nats_url=url, nats_sync_always=True, lease_seconds=60)
+    async with connect(settings, keeps_alive=False) as context:
         size = await load(url, events)
         print(f"{events:,} events, {size / 1e6:,.0f} MB\n\n| | Events/s | Events per CPU second |\n|---|---|---|")
 
