@@ -74,6 +74,14 @@ def nats_url(tmp_path):
 
 
 @pytest.fixture
+def yard(tmp_path):
+    from support.escorted import Yard
+
+    with Yard(tmp_path) as made:
+        yield made
+
+
+@pytest.fixture
 def closed_port():
     """A port that is ours, and on which nothing listens."""
     with socket.socket() as reserved:

@@ -14,19 +14,13 @@ from deadreckon.gateway.desk import DeskClient
 from deadreckon.host import processes
 from deadreckon.schemas.gateway import Address, Advertised, Answered, Missed, Passage, Reaching, Sending
 from deadreckon.schemas.values import Host, Policy
-from support.escorted import Yard, dial, python
+from support.escorted import dial, python
 from support.http_server import Server
 from support.rig import PATIENCE, SUPPORT, eventually, lives
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the watch needs Linux")
 API = Address("api.test:443")
 WRITE = Sending(API, "https", "POST", "/pay", "digest", 1)
-
-
-@pytest.fixture
-def yard(tmp_path):
-    with Yard(tmp_path) as made:
-        yield made
 
 
 def worker(yard, then):

@@ -19,7 +19,7 @@ from deadreckon.gateway.escort import Escort, why_unwatched
 from deadreckon.gateway.servers import Names, TaskServers
 from deadreckon.schemas.gateway import Address, Passage, Terms
 from deadreckon.schemas.values import Host, Policy
-from support.escorted import Yard, dial, dial_unix, python
+from support.escorted import dial, dial_unix, python
 from support.http_server import Gate
 from support.ports import free_ports
 from support.programs import program
@@ -34,12 +34,6 @@ CLIENTS = {
     "python": python("print(socket.create_connection(('::ffff:127.0.0.1', {port})).recv(5).decode())"),
     "node": "node -e \"require('net').connect({port}, '127.0.0.1').pipe(process.stdout)\"",
 }
-
-
-@pytest.fixture
-def yard(tmp_path):
-    with Yard(tmp_path) as made:
-        yield made
 
 
 def serve(address, family="AF_INET", prelude="", **options):
@@ -251,6 +245,15 @@ os._exit(0)"""
         assert sum(map(lives, children)) >= 2
 
     assert server.calls == 1
+
+
+def test_a_process_that_outlasts_its_escort_reaches_nothing(yard):
+    server = yard.greeter()
+    running = yard.start(f"{yard.pause('closed')}; {dial(server.port)}")
+    running.escort.close()
+    yard.go("closed")
+
+    assert ("connect" in running.wait().out, server.calls, yard.reports) == (True, 0, [])
 
 
 def test_nothing_is_left_behind_and_the_worker_is_not_filtered(yard):

@@ -71,27 +71,23 @@ class Escort:
         self._watch: Watch | None = None
         self._refused: list[str] = []
 
-    def start(self, command: Command) -> Started:
+    def start(self, command: Command, is_watched: bool | None = None) -> Started:
         """It never calls the accounts itself, and it raises rather than leave out a watch that was promised."""
-        mark, jail = f"{self._terms.task} {command.home}", command.jail
+        mark, jail, environ = f"{self._terms.task} {command.home}", command.jail, processes.environment(command)
+        if is_watched is None:
+            is_watched = why_unwatched(command.text, jail) is None
         self._own = TaskServers(mark, self._names)
         self._ours = OurServers(Home(command.home), self._terms.forbidden, self._names)
-        variables, shown, port = {processes.TASK_VARIABLE: mark}, [], None
+        shown, port = [], None
         try:
             if jail is None or jail.terms.network:
-                environ = processes.environment(command)
-                self._gateway = Gateway(self._terms, self._account, self._is_own, environ, self._folder)
-                variables, shown, port = (
-                    self._gateway.variables | variables,
-                    [self._gateway.roots.parent],
-                    self._gateway.port,
-                )
-            if why_unwatched(command.text, jail) is None:
+                self._gateway = gateway = Gateway(self._terms, self._account, self._is_own, environ, self._folder)
+                environ, shown, port = environ | gateway.variables, [gateway.roots.parent], gateway.port
+            if is_watched:
                 known = self._policy, self._names, self._own, self._ours, port, jail.terms if jail else None
                 self._watch = Watch(self._accounts, *known, self._note_refusal)
-            return processes.spawn(
-                command, variables, shown, self._watch.filter.launch if self._watch else operator.call
-            )
+            launch = self._watch.filter.launch if self._watch else operator.call
+            return processes.spawn(command, environ | {processes.TASK_VARIABLE: mark}, shown, launch)
         except BaseException:
             self.close()
             raise

@@ -75,13 +75,12 @@ def main() -> None:
     accounts = DeskClient(command.stem.parent, order.op, order.terms.policy)
     escort = Escort(order.terms, accounts, order.folder, accounts.policy, say)
     try:
-        if order.is_watched and (why := why_unwatched(command.text, command.jail)):
-            raise OSError(why)
         if sys.platform == "linux":
             seccomp.call("prctl", _ADOPT_ORPHANS, 1, 0, 0, 0)
         if os.getppid() != order.worker:  # the job may have been given up for lost by now
             return
-        started = escort.start(command)
+        # A trial of the watch would start a process here, which would be taken for the job.
+        started = escort.start(command, order.is_watched)
     except Exception as error:
         say(f"the job could not be started: {error}")
         files.write_file(Path(f"{command.stem}.exit"), _COULD_NOT_START, durable=False)

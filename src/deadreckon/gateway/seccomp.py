@@ -119,7 +119,7 @@ class Filter:
         self._closing, self._answering = threading.Event(), threading.Lock()
         self._tried, self._threads = threading.Event(), list[threading.Thread]()
         self._parent_id = 0
-        self.answers_work = False
+        self._was_called = self.answers_work = False
 
     def launch(self, start: Launch) -> "subprocess.Popen[bytes]":
         started: Future[subprocess.Popen[bytes]] = Future()
@@ -175,12 +175,16 @@ class Filter:
                 continue
             identity, pid, _, number, abi, *arguments = _NOTIFICATION.unpack(buffer.raw)
             held = Connect(identity, pid, tuple(arguments[:3]), (abi, number) == _SOCKETCALL)
-            if pid != self._parent_id:
-                yield held
+            if pid == self._parent_id:
+                self.answer(held)
+                if self._closing.is_set():
+                    return
                 continue
-            self.answer(held)
+            self._was_called = True
             if self._closing.is_set():
-                return
+                self.answer(held, errno.ENOSYS)
+            else:
+                yield held
 
     def _tell(self, request: int, message: bytes) -> bool:
         with self._answering, suppress(OSError):
@@ -196,11 +200,11 @@ class Filter:
     def answer(self, held: Connect, error: int = 0) -> None:
         self._tell(_SEND, struct.pack("=QqiI", held.id, 0, -error, 0 if error else _CONTINUE))
 
-    def close(self) -> None:
-        """From now on each `connect` of the tree's fails."""
+    def close(self, *, wait: bool = False) -> None:
+        """From now on each `connect` of the tree's fails, and `on_connect` does not run."""
         self._closing.set()
         self._tried.set()
-        for thread in self._threads:
+        for thread in self._threads if wait or self._was_called else ():
             thread.join()
 
 
@@ -217,7 +221,7 @@ def _trial() -> str | None:
             return "another program already watches this one, as WSL's mirrored networking does"
         return f"this system does not allow it ({error})"
     finally:
-        trial.close()
+        trial.close(wait=True)
     return None if trial.answers_work else "it needs Linux 5.5 or later"
 
 

@@ -142,7 +142,7 @@ def task_limit(task: str) -> int:
 
 def spawn(
     command: Command,
-    variables: Mapping[str, str] | None = None,
+    environ: Mapping[str, str] | None = None,
     shown: Sequence[Path] = (),
     launch: Callable[[Launch], "subprocess.Popen[bytes]"] = operator.call,
 ) -> Started:
@@ -151,6 +151,7 @@ def spawn(
     A sandbox shows the paths in `shown`. It dies with the thread that `launch` starts it on, by default the caller's.
     """
     text, stem, owner, jail = command.text, command.stem, command.owner, command.jail
+    environ = environ or environment(command)
     files.make_folder(stem.parent)
     shell, script = shutil.which("bash") or "/bin/sh", None
     if len(text.encode()) > _INLINE_COMMAND_BYTES:  # past what one argument may hold
@@ -163,13 +164,13 @@ def spawn(
         if jail is not None:
             arguments = [*jail.prefix(script, status.fileno(), shown), shell, "-c", text]
         else:
-            mark = _MARK.format(task_limit(task)) if (task := (variables or {}).get(TASK_VARIABLE)) else ""
+            mark = _MARK.format(task_limit(task)) if (task := environ.get(TASK_VARIABLE)) else ""
             arguments = ["/bin/sh", "-c", mark + _WRAPPER, "sh", shell, str(stem), text]
         process = launch(
             lambda: subprocess.Popen(
                 arguments,
                 cwd=command.folder,
-                env={**environment(command), **(variables or {})},
+                env=environ,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
