@@ -9,28 +9,8 @@ import pytest
 from deadreckon.gateway import exchanges
 from deadreckon.schemas.gateway import KEPT_REPLY_BYTES, Address, Answered, Missed, Passage, Reaching, Sending
 from deadreckon.schemas.values import Host
-from support.gateways import Stage, raw_request, read_until
+from support.gateways import raw_request, read_until
 from support.web_service import BLOCK
-
-
-@pytest.fixture
-def stage(tmp_path):
-    with Stage(tmp_path) as made:
-        yield made
-
-
-@pytest.fixture(params=["http", "https"])
-def web(request, stage):
-    service = stage.serve(request.param)
-    stage.open()
-    return service
-
-
-@pytest.fixture
-def plain(stage):
-    service = stage.serve()
-    stage.open()
-    return service
 
 
 def test_reads_are_told_once_and_share_a_connection(stage, web):
@@ -87,6 +67,11 @@ def test_large_bodies_pass_whole_both_ways(stage, web, options):
     assert web.writes[0].body == (stage.folder / "down").read_bytes() == BLOCK * 5
     assert stage.told(Sending)[0].size == 5 * len(BLOCK)
     assert stage.reports[1:] == [Answered("op-1", 1, 200, BLOCK[:KEPT_REPLY_BYTES])]
+
+
+def test_a_server_may_answer_at_length_while_it_reads(stage, web):
+    (stage.folder / "up").write_bytes(BLOCK * 30)
+    stage.output(f"curl -sS -T up -o down {web.url}/echo && cmp up down")
 
 
 def test_an_early_answer_is_an_answer(stage, web):

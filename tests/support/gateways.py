@@ -7,6 +7,8 @@ import subprocess
 import threading
 from contextlib import ExitStack
 
+import pytest
+
 from deadreckon.gateway.proxy import Gateway
 from deadreckon.schemas.gateway import Passage, Sending, Terms
 from deadreckon.schemas.values import Policy
@@ -90,3 +92,23 @@ def read_until(client, end=None):
 
 def raw_request(url, method="POST", body="x"):
     return f"{method} {url} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+
+
+@pytest.fixture
+def stage(tmp_path):
+    with Stage(tmp_path) as made:
+        yield made
+
+
+@pytest.fixture(params=["http", "https"])
+def web(request, stage):
+    service = stage.serve(request.param)
+    stage.open()
+    return service
+
+
+@pytest.fixture
+def plain(stage):
+    service = stage.serve()
+    stage.open()
+    return service

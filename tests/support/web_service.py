@@ -73,6 +73,7 @@ class WebService(ThreadingHTTPServer):
     gzip        compresses the answer
     unframed    ends the answer by closing
     early       answers 413 without reading the body
+    echo        sends the body back while it is still coming, and records nothing
     socket      is a WebSocket that echoes one short message
     500         or any other status
 
@@ -120,6 +121,11 @@ class WebService(ThreadingHTTPServer):
         how = self.next_mishaps.pop(0) if self.next_mishaps and not is_read else path.rpartition("/")[2]
         if how == "early":
             call.reply(b"too large", 413, {"Connection": "close"})
+            return
+        if how == "echo":
+            call.start(200, {"Content-Length": (left := int(call.headers["Content-Length"]))})
+            while data := call.rfile.read(min(left, len(BLOCK))):
+                left -= call.wfile.write(data)
             return
         call.body = call.read_body()
         if how == "late":

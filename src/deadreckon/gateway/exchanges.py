@@ -133,7 +133,7 @@ class Exchange:
         if self._is_missed and not answered.missed:
             self._reporter.tell(Missed(passage.op))
         if error or not reply.is_complete:
-            raise CalledOff
+            raise error or CalledOff
         return reply
 
     def _sending(self, contract: Host) -> Sending:

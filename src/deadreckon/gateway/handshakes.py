@@ -1,15 +1,17 @@
 """What a client offers in TLS, and which clients will not have our certificate."""
 
+import math
 import re
-import threading
-from collections import Counter
+import time
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
 _HELLO_BYTES = 64 * 1024
 _SERVER_NAME, _PROTOCOLS = 0, 16
-_SILENT_CLOSES = 3
+_LONG_SILENCE = 10.0
+_Client = tuple[str, bytes]
+"""An address, and a kind of client."""
 
 
 class Hello(NamedTuple):
@@ -74,8 +76,9 @@ def parse_hello(data: bytes) -> Hello | None:
 
 class _Memory:
     def __init__(self) -> None:
-        self.tunnelled: set[tuple[str, bytes | None]] = set()
-        self.trusting: set[tuple[str, bytes]] = set()
+        self.refused: set[str] = set()
+        self.refusing: set[_Client] = set()
+        self.trusting: set[_Client] = set()
 
 
 _memory_of = lru_cache(maxsize=4096)(lambda task: _Memory())
@@ -84,33 +87,38 @@ _memory_of = lru_cache(maxsize=4096)(lambda task: _Memory())
 class Distrust:
     """One command's view of where its task's clients have refused our certificate.
 
-    Some clients refuse by closing without a word, as others do that only wanted a spare connection. That counts only
-    against that kind of client, if it has never sent that host a request, and once the command ends or it keeps on.
+    Node and wget refuse by closing without a word, as other clients do that only wanted a spare connection. That counts
+    against one kind of client, and only if it sends that host no request before the command ends, or for a long time.
     """
 
     def __init__(self, task: str) -> None:
         self._memory = _memory_of(task)
-        self._lock = threading.Lock()
-        self._silent: Counter[tuple[str, bytes]] = Counter()
+        self._accepted: set[_Client] = set()
+        self._silent_since: dict[_Client, float] = {}
 
     def applies(self, name: str, hello: Hello) -> bool:
         client = (name, hello.kind_of_client)
-        keeps_on = self._silent[client] >= _SILENT_CLOSES and client not in self._memory.trusting
-        return keeps_on or not self._memory.tunnelled.isdisjoint({(name, None), client})
+        is_long_silent = time.monotonic() - self._silent_since.get(client, math.inf) > _LONG_SILENCE
+        if is_long_silent and client not in self._accepted and client not in self._memory.trusting:
+            return True
+        return name in self._memory.refused or client in self._memory.refusing
 
     def accepted(self, name: str, hello: Hello) -> None:
+        self._accepted.add((name, hello.kind_of_client))
         self._memory.trusting.add((name, hello.kind_of_client))
 
     def refused(self, name: str) -> None:
-        self._memory.tunnelled.add((name, None))
+        self._memory.refused.add(name)
 
-    def closed_silently(self, name: str, hello: Hello) -> None:
-        with self._lock:
-            self._silent[name, hello.kind_of_client] += 1
+    def closed_silently(self, name: str, hello: Hello, *, in_handshake: bool) -> None:
+        self._silent_since.setdefault((name, hello.kind_of_client), time.monotonic())
+        if in_handshake:
+            self._memory.trusting.discard((name, hello.kind_of_client))
 
     def conclude(self) -> list[str]:
-        """The addresses whose silent closes count as refusals."""
-        with self._lock:
-            refusing = self._silent.keys() - self._memory.trusting
-        self._memory.tunnelled |= refusing
+        """The addresses whose silent closes count as refusals. A client that trusted us before is excused once."""
+        silent = set(self._silent_since) - self._accepted
+        refusing = silent - self._memory.trusting
+        self._memory.trusting -= silent
+        self._memory.refusing |= refusing
         return sorted({name for name, _ in refusing})

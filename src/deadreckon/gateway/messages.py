@@ -159,7 +159,7 @@ class Request:
 
 def _has_answered(server: Wire) -> bool:
     """With a refusal. A server that has begun a success, such as an echo, still wants the rest."""
-    data = server.gather(HEAD_BYTES * 64)
+    data = server.set_aside()
     return data is None or re.match(rb"(?s)(HTTP/1\.\d 1.*?\n\r?\n)*HTTP/1\.\d [3-5]", data) is not None
 
 

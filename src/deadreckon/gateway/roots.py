@@ -1,18 +1,22 @@
 """The roots that a command had, and the file and variables that add the gateway's to them."""
 
+import atexit
 import hashlib
 import os
 import re
+import shutil
 import ssl
 import sys
+import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 import certifi
 
-from deadreckon.gateway.certificates import Authority
+from deadreckon.gateway.certificates import VALID_FOR, Authority
 from deadreckon.storage.files import write_file
 
 _ALWAYS_SET = (
@@ -80,10 +84,10 @@ def roots_for(environ: Mapping[str, str], authority: Authority, folder: Path) ->
     folders = [each for name in _FOLDER_VARIABLES for each in environ.get(name, "").split(os.pathsep)]
     sources = _versions([*(environ[name] for name in had), *folders, *settings, *_USUAL_FILES])
     digest, text = _bundle(sources, authority.pem)
-    file = folder.absolute() / digest / authority.file_name
+    file = folder.absolute() / f"roots-{digest}" / authority.file_name
     wgetrc = file.with_name("wgetrc")
     if not (file.exists() and wgetrc.exists()):
-        file.parent.mkdir(parents=True, exist_ok=True)
+        _make_folder(file.parent)
         for path, data in {file: text, wgetrc: _read("/etc/wgetrc") + b"\nca_certificate = %s\n" % bytes(file)}.items():
             write_file(path, data, durable=False)
             path.chmod(0o644)  # a command may go on as another user
@@ -95,6 +99,17 @@ def roots_for(environ: Mapping[str, str], authority: Authority, folder: Path) ->
     # Git adds a folder to whatever file its settings or arguments name, whereas a file would replace that one.
     variables |= {"GIT_SSL_CAPATH": str(file.parent)} if sys.platform == "linux" else {"GIT_SSL_CAINFO": str(file)}
     return Roots(file, variables)
+
+
+def _make_folder(folder: Path) -> None:
+    """Its root is of no use once this process has ended. One that was killed leaves its folder until that expires."""
+    for other in folder.parent.glob("roots-" + "?" * 16):
+        with suppress(OSError):
+            if other.stat().st_mtime < time.time() - VALID_FOR.total_seconds():
+                shutil.rmtree(other)
+    folder.mkdir(parents=True, exist_ok=True)
+    maker = os.getpid()
+    atexit.register(lambda: shutil.rmtree(folder, ignore_errors=True) if os.getpid() == maker else None)
 
 
 def _settings_files(environ: Mapping[str, str]) -> Iterable[str]:

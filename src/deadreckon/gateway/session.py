@@ -12,7 +12,16 @@ from pathlib import Path
 from deadreckon.gateway import handshakes
 from deadreckon.gateway.certificates import Authority
 from deadreckon.gateway.exchanges import Exchange, Turn, taking_turn
-from deadreckon.gateway.messages import END_OF_HEAD, HEAD_BYTES, REQUEST_LINE, Refusal, Request, RequestLine, malformed
+from deadreckon.gateway.messages import (
+    END_OF_HEAD,
+    HEAD_BYTES,
+    REQUEST_LINE,
+    BadReply,
+    Refusal,
+    Request,
+    RequestLine,
+    malformed,
+)
 from deadreckon.gateway.reads import SAFE_METHODS, is_read
 from deadreckon.gateway.reporter import Reporter
 from deadreckon.gateway.routes import Route, Routes, Target, parse_target
@@ -71,6 +80,8 @@ class Session:
             self._reporter.remark(refusal.text)
             self.is_writing = False
             self._refuse(refusal)
+        except BadReply:
+            self._client.end()  # it can tell from the framing that the reply broke off
         except OSError:
             self._client.reset()
         finally:
@@ -234,11 +245,9 @@ class Session:
 
     def _serve_tunnel(self, upstream: Upstream) -> None:
         speaker = first_to_speak(self._client, upstream.current())
-        if not speaker.peek():
-            return
-        start = b""
-        if speaker is self._client:
-            start = self._client.look_ahead(_shows_protocol, time.monotonic() + _MOMENT)
+        if not (said := speaker.peek()) or (speaker is not self._client and said.startswith(b"HTTP/1")):
+            return  # a spare connection, which a server may close with a 408
+        start = speaker.look_ahead(_shows_protocol, time.monotonic() + _MOMENT) if speaker is self._client else b""
         if handshakes.is_tls(start) and not upstream.is_secure:
             self._serve_tls(upstream)
         elif REQUEST_LINE.match(start) or (b" /" in start and _START_OF_REQUEST_LINE.fullmatch(start)):
@@ -266,7 +275,7 @@ class Session:
         server_name = hello.server_name or upstream.route.target.host
         if obstacle := self._obstacle(upstream, hello, server_name):
             self._pass_through(upstream, obstacle)
-        elif self._shake_hands(upstream.route.address, hello, server_name):
+        elif self._shake_hands(upstream, hello, server_name):
             self._serve_tunnel(upstream)
 
     def _obstacle(self, upstream: Upstream, hello: handshakes.Hello, server_name: str) -> str | None:
@@ -293,27 +302,25 @@ class Session:
             return reason(error)
         return None
 
-    def _shake_hands(self, address: Address, hello: handshakes.Hello, server_name: str) -> bool:
-        distrust, client = self._shared.distrust, self._client
+    def _shake_hands(self, upstream: Upstream, hello: handshakes.Hello, server_name: str) -> bool:
+        distrust, client, address = self._shared.distrust, self._client, upstream.route.address
         context = self._shared.authority.context_for(server_name.removesuffix("."))
         if client.has_hung_up():
             return False
         try:
             client.start_tls(lambda incoming, outgoing: context.wrap_bio(incoming, outgoing, server_side=True))
-            start = client.receive(time.monotonic() + _MOMENT)
-        except ssl.SSLError as error:
-            if isinstance(error, ssl.SSLEOFError):
-                distrust.closed_silently(address.name, hello)
-            else:
-                distrust.refused(address.name)
-                self._reporter.remark(after_distrust(self._shared.terms.policy, address))
-            return False
-        if start:
-            client.unread(start)
-            distrust.accepted(address.name, hello)
-        elif start is not None:
-            distrust.closed_silently(address.name, hello)
-        return start != b""
+            began = time.monotonic()
+            if first_to_speak(client, upstream.current()).peek():
+                distrust.accepted(address.name, hello)
+                return True
+            if client.peek() == b"" and time.monotonic() < began + _MOMENT:
+                distrust.closed_silently(address.name, hello, in_handshake=False)
+        except ssl.SSLEOFError:
+            distrust.closed_silently(address.name, hello, in_handshake=True)
+        except ssl.SSLError:
+            distrust.refused(address.name)
+            self._reporter.remark(after_distrust(self._shared.terms.policy, address))
+        return False
 
 
 def _shows_protocol(data: bytes) -> bool:

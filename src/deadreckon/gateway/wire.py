@@ -1,12 +1,15 @@
 """A socket, with or without TLS, on which every wait can be called off."""
 
+import os
 import select
 import socket
 import ssl
 import struct
+import tempfile
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import IO
 
 PIECE_BYTES = 256 * 1024
 _RECORD_BYTES = 16 * 1024
@@ -39,6 +42,7 @@ class Wire:
         self.tls: ssl.SSLObject | None = None
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._unread = b""
+        self._backlog: IO[bytes] | None = None
         self._unsent = bytearray()
         self._has_ended = False
         self.bytes_sent = 0
@@ -66,6 +70,14 @@ class Wire:
         if self._unread:
             data, self._unread = self._unread, b""
             return data
+        if self._backlog is not None:
+            if data := self._backlog.read(PIECE_BYTES):
+                return data
+            self._backlog.close()
+            self._backlog = None
+        return self._take_new()
+
+    def _take_new(self) -> bytes | None:
         while not (data := self._decrypted()) and not self._has_ended:
             try:
                 data = self.socket.recv(PIECE_BYTES)
@@ -92,17 +104,18 @@ class Wire:
         self.unread(data or b"")
         return data
 
-    def gather(self, limit: int) -> bytes | None:
-        """All that has arrived, left unread. None if there is no room for more, or no more will come."""
-        data = b""
+    def set_aside(self) -> bytes | None:
+        """Keeps what has arrived for later, however much it is. Returns the start of all that, or None at the end."""
+        if self._backlog is None:
+            self._backlog = tempfile.SpooledTemporaryFile(PIECE_BYTES)  # noqa: SIM115
         try:
-            while len(data) < limit and (more := self.take()) != b"":
-                if more is None:
-                    return data
-                data += more
-            return None
+            self._backlog.seek(0, os.SEEK_END)
+            while data := self._take_new():
+                self._backlog.write(data)
+            self._backlog.seek(0)
+            return self._backlog.read(_RECORD_BYTES) if data is None else None
         finally:
-            self.unread(data)
+            self._backlog.seek(0)
 
     def receive(self, deadline: float | None = None, on_behalf_of: "Wire | None" = None) -> bytes | None:
         """None at the deadline."""
@@ -180,6 +193,8 @@ class Wire:
 
     def close(self) -> None:
         self.socket.close()
+        if self._backlog is not None:
+            self._backlog.close()
 
 
 def first_to_speak(*wires: Wire) -> Wire:

@@ -1,0 +1,1 @@
+from support.gateways import plain, stage, web  # noqa: F401
