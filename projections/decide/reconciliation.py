@@ -14,8 +14,8 @@ from deadreckon.schemas.contracts import Contract, Reach
 
 _NEAR_SECONDS = 2 * settlement.LOOK_BEFORE_ASKING_SECONDS
 _CUT_OFF = (
-    "it was cut off. It may have changed files, outside the workspace too. Notes follow about any write that it "
-    "sent. It did nothing else outside, so you can run it again."
+    "it was cut off. Apart from any request that a note names, it changed nothing at any outside service. It may have "
+    "changed files, outside the workspace too. Check those, and run again what is left to do."
 )
 
 

@@ -49,6 +49,7 @@ class Session:
         self._context, self._state, self._mcp = lease.context, lease.state, mcp
         self._operations: Operations | None = None
         self._folder_locks = ExitStack()
+        self._desk = ExitStack()
         self._files: FileTools | None = None
         self._identity: str | None = None
         self._reconciling_since: float | None = None
@@ -60,6 +61,7 @@ class Session:
                 while await self._lease.keep() and await self._step():
                     pass
         finally:
+            self._desk.close()
             self._folder_locks.close()
 
     async def _step(self) -> bool:
@@ -97,8 +99,11 @@ class Session:
     async def _act(self, ready: Ready) -> None:
         lease = self._lease
         if ready.recover:
+            self._desk.close()
             self._claim_folder()
             tools = await recover(lease, self._pool_tools, self._mcp)
+            if tools and tools.commands:
+                self._desk.enter_context(tools.commands.serving_jobs())
             self._operations = Operations(lease, tools, self._stragglers) if tools else None
             self._files = tools.files if tools else None
             self._identity = markers.identity(lease.folder) if lease.folder else None

@@ -1,8 +1,10 @@
 """The built-in tools that run commands: in the foreground, and as jobs that outlive an exchange."""
 
 import os
+import signal
 import subprocess
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,22 +12,32 @@ from typing import Annotated, Any
 import anyio
 from msgspec import Meta
 
+from deadreckon.gateway import escort, keeper
+from deadreckon.gateway.desk import Desk
 from deadreckon.host import processes, sandbox
 from deadreckon.host.sandbox import Jail
-from deadreckon.projections.state import memory
-from deadreckon.projections.state.task import Job
+from deadreckon.projections.decide import hosts
+from deadreckon.projections.state import memory, unheard
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Job, Task
 from deadreckon.runtime import process_cleanup
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
-from deadreckon.schemas.contracts import OnUnknown
+from deadreckon.schemas.contracts import Accounted, OnUnknown
+from deadreckon.schemas.gateway import Address, Reaching, Terms
 from deadreckon.schemas.values import shorten
+from deadreckon.services.executor.bookkeeper import Bookkeeper
 from deadreckon.services.executor.builtin.files import Offset, read_page
 from deadreckon.services.executor.lease import ACTOR, Lease
-from deadreckon.tools.definition import Call, Rejected, Tool, tool
+from deadreckon.tools.definition import Call, Rejected, Tool, Uncertain, tool
 
 LONGEST_COMMAND_SECONDS = 86_400
 # Only a process that we could not find keeps the output open for longer.
 _LAST_OUTPUT_SECONDS = 5.0
+# By `timeout`, or by a signal other than a closed pipe's.
+_ENDED_BY_FORCE = frozenset({124, *range(-31, 0), *range(130, 160)} - {128 + signal.SIGPIPE})
+_FATES = {"confirmed": "happened", "unknown": "may have happened"}
+_WRITES_TOLD = 10
 
 
 def printed(stem: Path) -> bytes:
@@ -43,11 +55,32 @@ def _past_the_limit(stem: Path) -> str | None:
     return None
 
 
-def _end(started: processes.Started, owner: str) -> int:
-    ended = processes.end(owner, started.command.pid)
+def _end(started: processes.Started, owner: str, guard: escort.Escort | None) -> tuple[int, list[str]]:
+    """How many processes were left, and what the watch and the gateway have to say once its writes are answered."""
+    try:
+        ended = processes.end(owner, started.command.pid)
+    finally:
+        remarks = guard.close() if guard else []
     with suppress(subprocess.TimeoutExpired):
         started.copier.wait(_LAST_OUTPUT_SECONDS)
-    return ended
+    return ended, remarks
+
+
+@contextmanager
+def _starting() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise Rejected(f"the command could not be started: {error}") from error
+
+
+def _writes(task: Task, command: Operation, *, always: bool) -> list[str]:
+    """A model that sees a failure runs the whole command again, unless it learns that a part has happened."""
+    sent = [op for op in unheard.requests_of(task, command) if op.state in _FATES and op.write and op.write.scheme]
+    if not always and all(op.state == "confirmed" and not op.missed for op in sent):
+        return []
+    earlier = [f"and {len(sent) - _WRITES_TOLD} earlier requests"] if len(sent) > _WRITES_TOLD else []
+    return [*(f"{memory.call_text(op)} {_FATES[op.state]}" for op in sent[-_WRITES_TOLD:]), *earlier]
 
 
 def clear_spool(stem: Path) -> None:
@@ -58,33 +91,77 @@ def clear_spool(stem: Path) -> None:
 class Commands:
     def __init__(self, lease: Lease, folder: Path, withheld: tuple[str, ...], jail: Jail | None) -> None:
         self._lease, self._folder, self._withheld, self._jail = lease, folder, withheld, jail
-        self._machine = lease.context.machine
+        self._machine, self._books = lease.context.machine, Bookkeeper(lease)
+        self._roots = lease.context.home.path / "run" / "roots"
+        self._desk: Desk | None = None
 
-    def _spawn(self, command: str, stem: Path, owner: str, *, is_job: bool) -> processes.Started:
+    @contextmanager
+    def serving_jobs(self) -> Iterator[None]:
+        """Meanwhile the task's jobs can reach the ledger."""
+        if self._lease.state.ledger.jobs:
+            self._open_desk()
         try:
-            terms = self._withheld, self._jail, is_job, self._lease.context.home.path
-            return processes.spawn(processes.Command(command, self._folder, stem, owner, *terms))
-        except (OSError, ValueError) as error:
-            raise Rejected(f"the command could not be started: {error}") from error
+            yield
+        finally:
+            if self._desk is not None:
+                self._desk.close()
 
-    async def _shell(self, call: Call, command: str, timeout: float) -> bytes:
-        stem, owner = self._lease.spool / call.op, f"{self._lease.context.worker}/{call.key}"
-        started = self._spawn(command, stem, owner, is_job=False)
+    def _open_desk(self) -> None:
+        state = self._lease.state
+        self._desk = self._desk or Desk(self._lease.spool, self._books.accounts_of, lambda: state.authority.policy)
+
+    def _command(self, text: str, name: str, owner: str, *, is_job: bool) -> processes.Command:
+        stem, home = self._lease.spool / name, self._lease.context.home.path
+        return processes.Command(text, self._folder, stem, owner, self._withheld, self._jail, is_job, home)
+
+    async def _terms(self, call: Call, text: str) -> Terms | None:
+        """None if it runs with no watch and no gateway. If only the watch cannot be had, that is recorded first."""
+        lease, policy = self._lease, self._lease.state.authority.policy
+        claimed = lease.state.ledger.operations[call.op].attempts[-1].contract
+        if claimed.effect != "external" or not (claimed.accounted or hosts.is_guarded(policy)):
+            return None
+        if escort.why_unwatched(text, self._jail):
+            passage = await self._books.take(call.op, Reaching(Address(""), "connection"))
+            if passage.refusal is not None:
+                raise Rejected(passage.refusal)
+        return Terms(lease.state.id, policy, escort.forbidden(lease.context.settings))
+
+    async def _shell(self, call: Call, text: str, timeout: float) -> bytes:
+        command = self._command(text, call.op, f"{self._lease.context.worker}/{call.key}", is_job=False)
+        terms = await self._terms(call, text)
+        guard = escort.Escort(terms, self._books.accounts_of(call.op), self._roots) if terms else None
+        with _starting():
+            started = guard.start(command) if guard else processes.spawn(command)
         process = started.command
         try:
-            cut_short = await self._watch(process, call, stem, timeout)
+            cut_short = await self._watch(process, call, command.stem, timeout)
         finally:
             with anyio.CancelScope(shield=True):
-                ended = await self._machine.in_thread(partial(_end, started, owner))
+                ended, refusals = await self._machine.in_thread(partial(_end, started, command.owner, guard))
                 process.poll()
-        if cut_short := cut_short or _past_the_limit(stem):
-            remark = f"{cut_short}; the command and all that it started were ended"
+        if cut_short := cut_short or _past_the_limit(command.stem):
+            remarks = [f"{cut_short}; the command and all that it started were ended"]
         else:
             remarks = [f"exit status {process.returncode}"] if process.returncode else []
             remarks += [f"{ended} processes that it left running were ended; use start_job for those"] if ended else []
-            remark = "; ".join(remarks)
-        output = await self._machine.in_thread(partial(printed, stem))
-        return output + f"\n[{remark}]".encode() if remark else output or b"[exit status 0, no output]"
+        op = self._lease.state.ledger.operations[call.op]
+        lines = ["; ".join(remarks), *refusals, *_writes(self._lease.state, op, always=bool(remarks or refusals))]
+        output = await self._machine.in_thread(partial(printed, command.stem))
+        output += "".join(f"\n[{line}]" for line in lines if line).encode()
+        if cut_short or process.returncode in _ENDED_BY_FORCE:
+            await self._note_cut_off(op, cut_short or remarks[0], output, by_us=cut_short is not None)
+        return output or b"[exit status 0, no output]"
+
+    async def _note_cut_off(self, op: Operation, why: str, output: bytes, *, by_us: bool) -> None:
+        """Raises Uncertain if that leaves a doubt."""
+        lease, state = self._lease, self._lease.state
+        files_count = state.setup.strict or bool(self._jail and self._jail.terms.shared)
+        is_connected = any(not hosts.is_scratch(state.authority.policy, address) for address in op.connections)
+        if is_connected or (by_us and files_count and op.external):
+            await lease.append(ev.EvidenceRecorded(op.id, len(op.attempts), "output", await lease.pack(output)))
+            raise Uncertain(why)
+        if op.traffic and op.traffic.requests:
+            await lease.append(ev.ReplyMissed(op.id))
 
     async def _watch(self, process: subprocess.Popen[bytes], call: Call, stem: Path, timeout: float) -> str | None:
         """Wait for the command, or return why it must be ended."""
@@ -106,13 +183,18 @@ class Commands:
         lease = self._lease
         if len(lease.state.ledger.running_jobs) >= limits.JOBS_PER_TASK:
             raise Rejected(f"{limits.JOBS_PER_TASK} jobs are running, which is the limit. Stop one first.")
+        terms = await self._terms(call, command)
         job_id = f"job-{len(lease.state.ledger.jobs) + 1}"
         started = ev.JobStarted(job_id, call.op, lease.context.home.host, shorten(command))
         # Recorded first, so that no job can run that a stop does not know of.
         if not await lease.decide(lambda state: None if state.ledger.operations[call.op].halted else started):
             raise Rejected("the task was stopped")
         owner = process_cleanup.job_owner(lease.state, lease.state.ledger.jobs[job_id])
-        process = self._spawn(command, lease.spool / job_id, owner, is_job=True).command
+        job = self._command(command, job_id, owner, is_job=True)
+        with _starting():
+            if terms is not None:
+                self._open_desk()
+            process = keeper.start(job, terms, call.op, self._roots) if terms else processes.spawn(job).command
         # Until its tag can be seen, whoever tends jobs would take it for lost.
         while process.poll() is None and not await self._machine.in_thread(partial(processes.owned, owner)):
             await anyio.sleep(0.005)
@@ -127,8 +209,10 @@ class Commands:
         lease, jail = self._lease, self._jail
         on_unknown: OnUnknown = "hold" if lease.state.setup.strict else "continue"
         command_tool = partial(tool, effect="external", on_unknown=on_unknown, repeatable=True)
+        accounted: Accounted | None = "network" if lease.state.setup.strict or (jail and jail.terms.shared) else "all"
         if jail is not None and jail.terms.sealed:
-            command_tool = partial(tool, effect="workspace", repeatable=True)
+            command_tool, accounted = partial(tool, effect="workspace", repeatable=True), None
+        accounted = accounted if lease.has_gateway else None
 
         @command_tool(timeout=LONGEST_COMMAND_SECONDS)
         async def shell(
@@ -168,4 +252,4 @@ class Commands:
                 f"It can write only {', '.join((str(sandbox.WORKSPACE), *jail.terms.shared))}, "
                 "and a /tmp that is emptied after each command."
             )
-        return [shell, start_job, job_output, stop_job]
+        return [shell.as_command(accounted), start_job.as_command(accounted), job_output, stop_job]

@@ -172,13 +172,13 @@ def test_t2_a_kill_at_every_boundary_of_a_call_leaves_a_request_that_the_provide
     ):
         rig.crash(f"{point}:1", *run)
 
-    task = rig.cli(*run, status=3).json
+    task = rig.cli(*run).json
 
     assert model.rejected == []
     assert model.answered == [1, 2, 3, 4, 5]
-    assert task["status"] == "completed_with_doubts"
-    assert [op["state"] for op in task["operations"]] == ["unknown", "unknown", "confirmed", "confirmed"]
-    assert all("outcome unknown" in filler and "fail" not in filler.lower() for filler in model.results()[:2])
+    assert task["status"] == "completed"
+    assert [op["state"] for op in task["operations"]] == ["failed", "failed", "confirmed", "confirmed"]
+    assert all("cut off" in filler and "may have changed files" in filler for filler in model.results()[:2])
     assert contents(rig.workspace) == {"log": "1\n2\n3\n"}
 
 
@@ -211,9 +211,9 @@ def test_a_cut_off_command_is_ended_and_the_model_hears_what_it_printed(rig, mod
     eventually(lambda: rig.running("sleep", "611") and rig.running("sleep", "612"))
     worker.kill()
 
-    task = rig.cli(*run, status=3).json
+    task = rig.cli(*run).json
 
-    assert ledger(task) == [("shell", "unknown", 1)]
+    assert ledger(task) == [("shell", "failed", 1)]
     assert not rig.running("sleep", "611")
     assert not rig.running("sleep", "612")
     assert "half-2" in model.results()[0]
@@ -253,7 +253,7 @@ def test_w11_a_persons_work_after_a_kill_stands(rig, model):
     git(rig.workspace, "commit", "-qm", "Two days of work")
     theirs = walk(rig.workspace)
 
-    rig.cli(*run, status=3)
+    rig.cli(*run)
 
     assert walk(rig.workspace) == theirs
     told = model.requests[-1]["messages"][-1]["content"]

@@ -46,9 +46,9 @@ def test_each_stop_ends_exactly_what_it_says_and_that_holds_after_a_restart(rig,
     else:
         assert "began" in run.wait(1).json["operations"][2]["receipt"]
 
-    task = rig.cli(*arguments, status=3 if "exchange" in left else 1).json
+    task = rig.cli(*arguments, status=0 if "exchange" in left else 1).json
 
-    assert task["status"] == ("completed_with_doubts" if "exchange" in left else "stopped")
+    assert task["status"] == ("completed" if "exchange" in left else "stopped")
     assert alive(rig) == dict.fromkeys(jobs, 2)
     assert [job["id"] for job in task["jobs"] if job["state"] == "running"] == jobs
 

@@ -59,6 +59,7 @@ def test_the_network_and_shared_folders_are_off_unless_allowed(rig, bwrap):
         local.bind(str(rig.root / "s"))
         local.listen()
         reach = f"echo >/dev/tcp/127.0.0.1/{listener.getsockname()[1]} && echo reached"
+        (rig.root / "deadreckon.toml").write_text("[hosts.localhost]\ntunnel = true\n")
         script = [
             shell(reach),
             shell(f"touch {shared}/x && echo wrote"),
