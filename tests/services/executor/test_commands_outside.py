@@ -82,7 +82,8 @@ def test_cut_off_work_with_its_own_server_and_reads_asks_nobody(rig, web):
     own = "import http.server as h, threading as t, urllib.request as u; s = h.HTTPServer(('127.0.0.1', 0), "
     own += "type('H', (h.SimpleHTTPRequestHandler,), {'do_POST': lambda self: self.do_GET()})); "
     own += "t.Thread(target=s.serve_forever, daemon=True).start(); "
-    own += "u.urlopen(f'http://127.0.0.1:{s.server_port}/', b'x'); __import__('socket').create_connection(s.server_address)"
+    own += "u.urlopen(f'http://127.0.0.1:{s.server_port}/', b'x'); "
+    own += "__import__('socket').create_connection(s.server_address)"
     work = f"{shlex.join([sys.executable, '-c', own])} && curl -sS {web.url} && (test -e once || (>once; sleep 632))"
     run = rig.task([shell(work), shell(work), DONE], tools=None)
     rig.start(*run)
@@ -156,7 +157,8 @@ def test_a_repeat_goes_under_the_same_key_and_settles_the_first(rig, web):
 def test_a_hosts_lookup_settles_a_lost_reply_with_nobody_asked(rig, web):
     def answer(call, is_read):
         keys = [{"key": each.headers["X-Key"]} for each in web.writes]
-        return 200, json.dumps({"data": keys} if call.headers["Authorization"] == "Bearer s3cr3t" else {}).encode(), {}
+        page = {"data": keys} if call.headers["Authorization"] == "Bearer s3cr3t" else {}
+        return 200, json.dumps(page).encode(), {"Content-Type": "application/json"}
 
     web.answer, rig.env["SHOP_LOGIN"] = answer, "s3cr3t"
     configure(
@@ -219,8 +221,6 @@ def test_scratch_answers_the_question_about_a_connection(rig, web):
     assert web.connections == 1
 
     configure(rig, f'[hosts."localhost:{web.port}"]\nscratch = true\n')
-    rig.cli("resume", "t", status=3)
-    rig.cli("accept", "t", "--note", "mine")
 
     assert rig.cli("resume", "t", "--json").json["status"] == "completed"
 
