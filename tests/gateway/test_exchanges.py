@@ -52,6 +52,15 @@ def test_wget_trusts_the_gateway(stage, web):
     assert stage.output(f"wget -qO- --post-data=x {web.url}/pay") == "receipt 1"
 
 
+@pytest.mark.skipif(not shutil.which("node"), reason="needs node")
+def test_nodes_fetch_uses_the_gateway(stage, web):
+    if int(stage.output("node -p 'parseInt(process.versions.node)'")) < 24:
+        pytest.skip("this Node's fetch ignores proxies")
+    script = f"fetch('{web.url}/pay', {{method: 'POST', body: 'x'}}).then(reply => reply.text()).then(console.log)"
+    assert stage.output(f'node -e "{script}"') == "receipt 1\n"
+    assert stage.reports[1:] == [Answered("op-1", 1, 201, b"receipt 1")]
+
+
 def test_a_refusal_is_the_reply_and_one_remark(stage, web):
     stage.decide = lambda _: Passage("Held: op-1 is unknown.", 409)
     refusal = "deadreckon: Held: op-1 is unknown.\n409"

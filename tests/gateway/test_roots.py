@@ -25,6 +25,7 @@ def trusted(file):
         (".cargo/config.toml", '[http]\ncainfo = "{file}"\n'),
         (".gitconfig", "[http]\n\tsslCAInfo = ~/private/{file.name}\n"),
         (".npmrc", "cafile={file}\n"),
+        ("node/etc/npmrc", "cafile={file}\n"),
     ],
 )
 def test_the_roots_that_a_command_had_are_kept(stage, where, text):
@@ -32,6 +33,9 @@ def test_the_roots_that_a_command_had_are_kept(stage, where, text):
     file = stage.folder / "private" / company.file_name
     file.parent.mkdir()
     file.write_bytes(company.pem + b"-----BEGIN CERTIFICATE-----\ncut off\n")
+    (stage.folder / "node/bin").mkdir(parents=True)
+    (stage.folder / "node/bin/node").touch(0o755)
+    stage.environ["PATH"] = str(stage.folder / "node/bin")
     if where.isupper():
         stage.environ[where] = text.format(file=file)
     else:
@@ -39,7 +43,8 @@ def test_the_roots_that_a_command_had_are_kept(stage, where, text):
         (stage.folder / where).write_text(text.format(file=file))
     gateway = stage.open()
     assert trusted(gateway.roots) > {ssl.PEM_cert_to_DER_cert(company.pem.decode()), *trusted(certifi.where())}
-    assert ("npm_config_cafile" in gateway.variables) is (where == ".npmrc")
+    if where.endswith("npmrc"):
+        assert gateway.variables["npm_config_cafile"] == str(gateway.roots)
 
 
 def test_roots_that_git_is_given_as_an_argument_still_count(stage):

@@ -48,6 +48,7 @@ _USUAL_FILES = (
 # A variable outranks these, so the roots that they name must be in our file too.
 _SETTINGS_FILES = (
     "/etc/gitconfig",
+    "/etc/npmrc",
     "/etc/pip.conf",
     "{AWS_CONFIG_FILE}",
     "{HOME}/.aws/config",
@@ -60,6 +61,7 @@ _SETTINGS_FILES = (
     "{HOME}/.pip/pip.conf",
     "{HOME}/Library/Application Support/pip/pip.conf",
     "{CARGO_HOME}/config.toml",
+    "{NPM_CONFIG_USERCONFIG}",
     "{PIP_CONFIG_FILE}",
     "{VIRTUAL_ENV}/pip.conf",
     "{XDG_CONFIG_HOME}/pip/pip.conf",
@@ -119,6 +121,14 @@ def _settings_files(environ: Mapping[str, str]) -> Iterable[str]:
             yield pattern
         elif variable in environ:
             yield environ[variable] + rest
+    yield from _npm_settings(environ.get("PATH", ""))
+
+
+@lru_cache(maxsize=16)
+def _npm_settings(search_path: str) -> list[str]:
+    """A `cafile` there makes npm ignore the roots that Node is given."""
+    node = shutil.which("node", path=search_path)
+    return [str(Path(node).resolve().parent.parent / "etc/npmrc")] if node else []
 
 
 def _versions(paths: Iterable[str]) -> _Versions:
