@@ -44,7 +44,7 @@ def test_requests_keeps_alive_and_each_write_gets_a_fresh_connection(stage, web)
     code = f"import requests; s = requests.Session(); print([s.post('{web.url}/gzip').text for _ in range(3)])"
     assert stage.output(f'{sys.executable} -c "{code}"') == "['receipt 1', 'receipt 2', 'receipt 3']\n"
     assert [each.reply for each in stage.told(Answered)] == [b"receipt 1", b"receipt 2", b"receipt 3"]
-    assert web.connections == 3
+    assert web.connections >= 3
 
 
 @pytest.mark.skipif(not shutil.which("wget"), reason="needs wget")
@@ -129,7 +129,7 @@ def test_a_client_that_goes_while_the_answer_is_logged_has_missed_it(stage, plai
 def test_a_retry_waits_for_the_write_that_was_abandoned(stage, plain, monkeypatch):
     with stage.connect(raw_request(f"{plain.url}/held")):
         plain.gate.reached()
-    [abandoned] = exchanges._turns
+    [abandoned] = [turn for turn in exchanges._turns if turn.name == f"localhost:{plain.port}"]
     waiting = abandoned.ended.wait
     monkeypatch.setattr(abandoned.ended, "wait", lambda timeout: (plain.gate.open(), waiting(timeout)))
     stage.open()

@@ -257,6 +257,17 @@ def test_spare_connections_are_not_refusals(stage):
     assert len(stage.told(Sending)) == 2
 
 
+@pytest.mark.parametrize("was_cut_off", [False, True])
+def test_a_silent_close_is_a_refusal_unless_the_command_was_cut_off(stage, was_cut_off):
+    web = stage.serve("https")
+    context = ssl.create_default_context(cafile=stage.open().roots)
+    context.wrap_socket(stage.tunnel(web.port), server_hostname="localhost").close()
+    assert bool(stage.gateway.close(was_cut_off=was_cut_off)) is not was_cut_off
+    stage.open()
+    with context.wrap_socket(stage.tunnel(web.port), server_hostname="localhost"):
+        assert stage.reports == ([] if was_cut_off else [connection_to(web.port)])
+
+
 def test_a_job_that_outlives_its_authority_is_tunnelled(stage, monkeypatch):
     web = stage.serve("https")
     stage.open()

@@ -60,13 +60,16 @@ class Gateway:
         self._acceptor = threading.Thread(target=self._accept, name="gateway", daemon=True)
         self._acceptor.start()
 
-    def close(self, patience: float = PATIENCE) -> list[str]:
-        """Drops reads and tunnels, gives writes `patience` seconds to end, and returns remarks for the model."""
+    def close(self, patience: float = PATIENCE, *, was_cut_off: bool = False) -> list[str]:
+        """Drops reads and tunnels, gives writes `patience` seconds to end, and returns remarks for the model.
+
+        A command that `was_cut_off` may have died in a TLS handshake, which would look like refusing our certificate.
+        """
         reporter = self._shared.reporter
         with self._closing:
             if not reporter.is_closed:
                 self._wind_up(patience)
-                for name in self._shared.distrust.conclude():
+                for name in [] if was_cut_off else self._shared.distrust.conclude():
                     reporter.remark(after_distrust(self._shared.terms.policy, Address(name)))
         return reporter.remarks()
 
