@@ -103,7 +103,8 @@ class Session:
             self._claim_folder()
             tools = await recover(lease, self._pool_tools, self._mcp)
             if tools and tools.commands:
-                self._desk.enter_context(tools.commands.serving_jobs())
+                self._desk.callback(tools.commands.close)
+                await tools.commands.serve_jobs()
             self._operations = Operations(lease, tools, self._stragglers) if tools else None
             self._files = tools.files if tools else None
             self._identity = markers.identity(lease.folder) if lease.folder else None

@@ -38,6 +38,7 @@ _LAST_OUTPUT_SECONDS = 5.0
 _ENDED_BY_FORCE = frozenset({124, *range(-31, 0), *range(130, 160)} - {128 + signal.SIGPIPE})
 _FATES = {"confirmed": "happened", "unknown": "may have happened"}
 _WRITES_TOLD = 10
+_SUDO_REFUSED = b'"no new privileges" flag is set'
 
 
 def printed(stem: Path) -> bytes:
@@ -95,20 +96,19 @@ class Commands:
         self._roots = lease.context.home.path / "run" / "roots"
         self._desk: Desk | None = None
 
-    @contextmanager
-    def serving_jobs(self) -> Iterator[None]:
-        """Meanwhile the task's jobs can reach the ledger."""
-        if self._lease.state.ledger.jobs:
-            self._open_desk()
-        try:
-            yield
-        finally:
-            if self._desk is not None:
-                self._desk.close()
+    async def serve_jobs(self) -> None:
+        """Until `close`, the task's jobs can reach the ledger. What they did with no lease is recorded first."""
+        if self._lease.state.ledger.jobs and self._lease.spool.is_dir():
+            await self._machine.in_thread(self._open_desk().delivered.wait)
 
-    def _open_desk(self) -> None:
+    def close(self) -> None:
+        if self._desk is not None:
+            self._desk.close()
+
+    def _open_desk(self) -> Desk:
         state = self._lease.state
         self._desk = self._desk or Desk(self._lease.spool, self._books.accounts_of, lambda: state.authority.policy)
+        return self._desk
 
     def _command(self, text: str, name: str, owner: str, *, is_job: bool) -> processes.Command:
         stem, home = self._lease.spool / name, self._lease.context.home.path
@@ -147,6 +147,8 @@ class Commands:
         op = self._lease.state.ledger.operations[call.op]
         lines = ["; ".join(remarks), *refusals, *_writes(self._lease.state, op, always=bool(remarks or refusals))]
         output = await self._machine.in_thread(partial(printed, command.stem))
+        if guard and process.returncode and _SUDO_REFUSED in output:
+            lines.append("sudo works only in a command that names it. Run it as: sudo -n true; COMMAND")
         output += "".join(f"\n[{line}]" for line in lines if line).encode()
         if cut_short or process.returncode in _ENDED_BY_FORCE:
             await self._note_cut_off(op, cut_short or remarks[0], output, by_us=cut_short is not None)

@@ -128,6 +128,8 @@ class Desk:
                     self._offered.add(path)
                     try:
                         question = msgspec.msgpack.decode(path.read_bytes(), type=_Question)
+                        if isinstance(question.report, Reaching):
+                            question = _Question(question.op, msgspec.structs.replace(question.report, is_past=True))
                         if self._passage(question).refusal is None:
                             path.unlink()
                     except (OSError, LookupError, msgspec.DecodeError) as error:
