@@ -136,7 +136,7 @@ def durations(rig, task):
         if event["type"] in ("attempt_started", "operation_confirmed"):
             times.setdefault(event["body"]["op"], []).append(datetime.fromisoformat(event["time"]).timestamp())
     commands = [op for op in rig.show(task)["operations"] if op["tool"] == "shell"]
-    return [times[op["op"]][1] - times[op["op"]][0] for op in commands], commands[-1]["receipt"]
+    return [times[op["id"]][1] - times[op["id"]][0] for op in commands], commands[-1]["receipt"]
 
 
 def run(rig, script, flag):

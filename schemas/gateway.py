@@ -113,10 +113,12 @@ class Answered(Report, frozen=True):
     """The command was already gone."""
     broke_off: bool = False
     """The `problem` beside a status is that the reply is incomplete. A push's status alone says nothing of its fate."""
+    took_some: bool = False
+    """The server rejected only some of a push's refs."""
 
 
 class Missed(Report, frozen=True):
-    """The command went before it had the whole of a reply that was told as `Answered`."""
+    """The command went before it had the whole reply. This may come before `Answered`, or after."""
 
     op: str
 

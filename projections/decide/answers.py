@@ -16,6 +16,8 @@ _SEND_IT_ELSEWHERE = (307, 308)
 
 def outcome(write: Write, answer: Answered) -> Outcome:
     status, problem = answer.status, shorten(answer.problem or "no answer", 500)
+    if answer.took_some:
+        return Outcome("receipt", f"only in part: {problem}")
     if not answer.sent or (status is not None and status < 300 and answer.problem and not answer.broke_off):
         return Outcome("refusal", problem)
     if status is None:

@@ -151,7 +151,7 @@ class Bookkeeper:
             return ev.EvidenceRecorded(op.id, report.attempt, outcome.kind, content)
 
         try:
-            if report.missed or report.problem:
+            if report.missed or report.broke_off:
                 await lease.decide(lambda task: answers.missed(task, op.id))
             await lease.decide(record)
             while await lease.decide(lambda task: answers.overtaken(task, op)):

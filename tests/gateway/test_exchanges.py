@@ -110,12 +110,12 @@ def test_a_write_is_seen_through_when_its_client_is_killed(stage, web):
     curl = stage.start(f"exec curl -d x {web.url}/held")
     web.gate.reached()
     curl.kill()
-    curl.wait()
+    stage.wait_for(Missed)  # before the answer, so that the ledger can hold a retry from anywhere
     closing = threading.Thread(target=stage.gateway.close)
     closing.start()
     web.gate.open()
     closing.join()
-    assert stage.reports[1:] == [Answered("op-1", 1, 201, b"receipt 1", missed=True)]
+    assert stage.reports[2:] == [Answered("op-1", 1, 201, b"receipt 1", missed=True)]
 
 
 def test_a_client_that_goes_while_the_answer_is_logged_has_missed_it(stage, plain):
@@ -129,12 +129,13 @@ def test_a_client_that_goes_while_the_answer_is_logged_has_missed_it(stage, plai
 def test_a_retry_waits_for_the_write_that_was_abandoned(stage, plain, monkeypatch):
     with stage.connect(raw_request(f"{plain.url}/held")):
         plain.gate.reached()
+    stage.wait_for(Missed)
     [abandoned] = [turn for turn in exchanges._turns if turn.name == f"localhost:{plain.port}"]
     waiting = abandoned.ended.wait
     monkeypatch.setattr(abandoned.ended, "wait", lambda timeout: (plain.gate.open(), waiting(timeout)))
     stage.open()
     stage.output(f"curl -sS -d x {plain.url}/pay")
-    assert [type(each) for each in stage.reports] == [Sending, Answered, Sending, Answered]
+    assert [type(each) for each in stage.reports] == [Sending, Missed, Answered, Sending, Answered]
 
 
 def test_a_write_does_not_wait_for_one_whose_client_is_there(stage, plain, monkeypatch):

@@ -39,6 +39,9 @@ def test_a_rejected_push_has_a_problem(stage, remote):
     assert stage.run("git -C work push o main main:other").returncode != 0
     [answered] = stage.told(Answered)
     assert (answered.problem, answered.broke_off) == ("the server rejected refs/heads/main (hook declined)", False)
+    assert answered.took_some
+    assert stage.run("git -C work push o main").returncode != 0
+    assert not stage.told(Answered)[1].took_some
 
 
 def test_a_push_without_a_report_is_not_called_rejected(stage, remote):

@@ -1,7 +1,6 @@
 """The built-in tools that run commands: in the foreground, and as jobs that outlive an exchange."""
 
 import os
-import signal
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -34,8 +33,6 @@ from deadreckon.tools.definition import Call, Rejected, Tool, Uncertain, tool
 LONGEST_COMMAND_SECONDS = 86_400
 # Only a process that we could not find keeps the output open for longer.
 _LAST_OUTPUT_SECONDS = 5.0
-# By `timeout`, or by a signal other than a closed pipe's.
-_ENDED_BY_FORCE = frozenset({124, *range(-31, 0), *range(130, 160)} - {128 + signal.SIGPIPE})
 _FATES = {"confirmed": "happened", "unknown": "may have happened"}
 _WRITES_TOLD = 10
 _SUDO_REFUSED = b'"no new privileges" flag is set'
@@ -150,7 +147,7 @@ class Commands:
         if guard and process.returncode and _SUDO_REFUSED in output:
             lines.append("sudo works only in a command that names it. Run it as: sudo -n true; COMMAND")
         output += "".join(f"\n[{line}]" for line in lines if line).encode()
-        if cut_short or process.returncode in _ENDED_BY_FORCE:
+        if cut_short or process.returncode in processes.ENDED_BY_FORCE:
             await self._note_cut_off(op, cut_short or remarks[0], output, by_us=cut_short is not None)
         return output or b"[exit status 0, no output]"
 

@@ -70,6 +70,7 @@ class Escort:
         self._gateway: Gateway | None = None
         self._watch: Watch | None = None
         self._refused: list[str] = []
+        self._started: Started | None = None
 
     def start(self, command: Command, is_watched: bool | None = None) -> Started:
         """It never calls the accounts itself, and it raises rather than leave out a watch that was promised."""
@@ -87,7 +88,8 @@ class Escort:
                 known = self._policy, self._names, self._own, self._ours, port, jail.terms if jail else None
                 self._watch = Watch(self._accounts, *known, self._note_refusal)
             launch = self._watch.filter.launch if self._watch else operator.call
-            return processes.spawn(command, environ | {processes.TASK_VARIABLE: mark}, shown, launch)
+            self._started = processes.spawn(command, environ | {processes.TASK_VARIABLE: mark}, shown, launch)
+            return self._started
         except BaseException:
             self.close()
             raise
@@ -97,7 +99,11 @@ class Escort:
         watch, gateway, self._watch, self._gateway = self._watch, self._gateway, None, None
         if watch is not None:
             watch.close()
-        return [*(gateway.close() if gateway else []), *([] if self._on_refusal else self._refused)]
+        was_cut_off = self._started is None or self._started.command.poll() in processes.ENDED_BY_FORCE
+        return [
+            *(gateway.close(was_cut_off=was_cut_off) if gateway else []),
+            *([] if self._on_refusal else self._refused),
+        ]
 
     def _note_refusal(self, remark: str) -> None:
         if remark not in self._refused and (self._on_refusal or len(self._refused) < _REMARKS_KEPT):

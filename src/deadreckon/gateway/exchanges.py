@@ -12,7 +12,7 @@ from deadreckon.gateway.reporter import Reporter
 from deadreckon.gateway.upstream import Upstream, reason
 from deadreckon.gateway.wire import CalledOff, Wire
 from deadreckon.projections.decide.hosts import is_push
-from deadreckon.schemas.gateway import KEPT_REPLY_BYTES, KEY_HEADER, Advertised, Answered, Missed, Passage, Sending
+from deadreckon.schemas.gateway import KEPT_REPLY_BYTES, KEY_HEADER, Advertised, Answered, Missed, Passage, Ref, Sending
 from deadreckon.schemas.values import Host, shorten
 
 WAIT_FOR_ABANDONED = 30.0
@@ -86,7 +86,7 @@ class Exchange:
             try:
                 server = self._upstream.quiet()
                 was_used = self._upstream.is_used
-                return self._send(server, self._client)
+                return self._reply(server, self._send(server), self._client)
             except CalledOff:
                 raise
             except OSError as error:
@@ -94,14 +94,16 @@ class Exchange:
                 if not was_used:
                     raise self._failure(f"{self._address.name} did not answer a read: {reason(error)}.") from None
 
-    def _send(self, server: Wire, on_behalf_of: Wire | None = None) -> Reply:
+    def _send(self, server: Wire) -> bool:
+        """False if the server answered before it had all of it."""
         self._upstream.is_used = True
         route = self._upstream.route
         if route.proxy and self._upstream.speaks_to_proxy:
             origin = b"http://" + route.target.authority.removesuffix(":80").encode()
-            is_whole = self._request.send(server, origin, route.proxy.login)
-        else:
-            is_whole = self._request.send(server)
+            return self._request.send(server, origin, route.proxy.login)
+        return self._request.send(server)
+
+    def _reply(self, server: Wire, is_whole: bool, on_behalf_of: Wire | None) -> Reply:
         reply = Reply.read(server, self._request.line.method, on_behalf_of)
         reply.is_last |= not is_whole
         return reply
@@ -146,8 +148,11 @@ class Exchange:
             request.digest.hexdigest(),
             request.size,
             request.header(contract.key_header or KEY_HEADER) or None,
-            pushes.pushed_refs(request.start_of_body(pushes.LIST_BYTES)) if self._is_push else (),
+            self._refs(),
         )
+
+    def _refs(self) -> tuple[Ref, ...]:
+        return pushes.pushed_refs(self._request.start_of_body(pushes.LIST_BYTES)) if self._is_push else ()
 
     def _reply_to_write(self, passage: Passage) -> Reply:
         server, sent_before = None, 0
@@ -158,7 +163,12 @@ class Exchange:
                 raise CalledOff
             server = self._upstream.quiet() if is_bound else self._upstream.fresh()
             sent_before = server.bytes_sent
-            return self._send(server)
+            is_whole = self._send(server)
+            with suppress(CalledOff):
+                return self._reply(server, is_whole, self._client)
+            if self._client.has_hung_up():  # a retry may come at any time, and through another process
+                self._reporter.tell(Missed(passage.op))
+            return self._reply(server, is_whole, None)
         except OSError as error:
             problem, sent = reason(error), server is not None and server.bytes_sent > sent_before
         missed = self._client.has_hung_up()
@@ -197,10 +207,12 @@ class Exchange:
     def _answered(self, passage: Passage, reply: Reply, error: OSError | None) -> Answered:
         body = reply.start_of_body()
         problem, broke_off = (f"the reply broke off: {reason(error)}", True) if error else (None, False)
+        took_some = False
         if self._is_push and reply.status == 200:
             if (refused := pushes.rejections(body)) is None:
                 problem, broke_off = problem or "the reply has no report on the push", True
             else:
                 problem, broke_off = shorten(f"the server rejected {', '.join(refused)}") if refused else None, False
-        kept = body[:KEPT_REPLY_BYTES]
-        return Answered(passage.op, passage.attempt, reply.status, kept, problem, True, self._is_missed, broke_off)
+                took_some = bool(refused) and refused != [pushes.WHOLE_PACK] and len(refused) < len(self._refs())
+        told = reply.status, body[:KEPT_REPLY_BYTES], problem, True, self._is_missed, broke_off, took_some
+        return Answered(passage.op, passage.attempt, *told)

@@ -207,6 +207,7 @@ class Reply:
 
     @classmethod
     def read(cls, server: Wire, method: bytes, on_behalf_of: Wire | None = None) -> "Reply":
+        """If the wait is called off, nothing is used up."""
         data = b""
         while True:
             data = data.lstrip(b"\r\n")
@@ -219,10 +220,15 @@ class Reply:
                 if reply.status >= 200 or reply.status == 101:
                     server.unread(data)
                     return reply
-            elif more := server.receive(on_behalf_of=on_behalf_of):
-                data += more
-            else:
+                continue
+            try:
+                more = server.receive(on_behalf_of=on_behalf_of)
+            except CalledOff:
+                server.unread(data)
+                raise
+            if not more:
                 raise ConnectionAbortedError("it closed the connection without an answer")
+            data += more
 
     def words(self, name: bytes) -> list[bytes]:
         return _words(re.findall(rb"(?im)^%s[ \t]*:(.*)" % name, self.head))

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from deadreckon.gateway.messages import Request
 from deadreckon.schemas.gateway import Ref
 
+WHOLE_PACK = "the pack"
 LIST_BYTES = 8 * 1024 * 1024
 """The most that is read of a list of refs or of a report on them."""
 _ID = rb"([0-9a-f]{40}|[0-9a-f]{64})"
@@ -61,4 +62,4 @@ def rejections(body: bytes) -> list[str] | None:
     if None not in packets or not lines or not lines[0].startswith("unpack "):
         return None
     refused = ["{} ({})".format(*line[3:].partition(" ")[::2]) for line in lines if line.startswith("ng ")]
-    return refused or ([] if lines[0] == "unpack ok" else ["the pack"])
+    return refused or ([] if lines[0] == "unpack ok" else [WHOLE_PACK])

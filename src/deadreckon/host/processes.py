@@ -29,6 +29,9 @@ from deadreckon.storage import files
 OWNER_VARIABLE = "DR_PROCESS_OWNER"
 TASK_VARIABLE = "DR_TASK"
 
+# The exit statuses that come of `timeout`, or of a signal other than a closed pipe's.
+ENDED_BY_FORCE = frozenset({124, *range(-31, 0), *range(130, 160)} - {128 + signal.SIGPIPE})
+
 _GRACE_SECONDS = 1.0
 _KILL_SECONDS = 5.0
 
