@@ -105,8 +105,9 @@ def parse_line(line: bytes) -> Signed | Part | bytes | None:
 
 
 def references(part: object) -> Iterator[str]:
-    """The ids of the values that an event's body keeps in the store."""
+    """The ids of the values that an event's body keeps in the store. Replies to commands are never exported."""
     inner: Iterable[object] = ()
+    part = part.without_reply if isinstance(part, Payload) else part
     if isinstance(part, Payload | Image):
         if part.blob is not None and re.fullmatch("[0-9a-f]{64}", part.blob.id):
             yield part.blob.id

@@ -57,6 +57,11 @@ class Payload(Value, frozen=True):
     def text(self) -> str:
         return self.value if isinstance(self.value, str) else msgspec.json.encode(self.value).decode()
 
+    @property
+    def without_reply(self) -> "Payload":
+        """What anyone but the model may have of it."""
+        return Payload(self.value) if self.blob is not None and self.blob.kind == "reply" else self
+
 
 class Image(Value, frozen=True):
     """A picture in a tool's result, in a form and size that models take."""

@@ -15,6 +15,7 @@ from msgspec import Struct
 from deadreckon.projections.audit.examination import Problem, Replay, Tampering
 from deadreckon.projections.decide import status
 from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.views import traffic
 from deadreckon.schemas import bundle, envelope, limits
 from deadreckon.schemas.bundle import Attestation, Header, Listed, Part, Signed
 from deadreckon.schemas.values import Status, shorten
@@ -40,6 +41,8 @@ class Action(Struct, frozen=True):
     external: bool
     approver: str | None
     owner: str | None
+    parent: str | None = None
+    request: traffic.Request | None = None
 
 
 class Verdict(Struct, frozen=True):
@@ -91,7 +94,9 @@ def verify(readline: ReadLine, trusted: Collection[str] = ()) -> Verdict:
 
 def _action(op: Operation) -> Action:
     approver = op.approval.approver if op.approval else None
-    return Action(op.id, op.tool, op.state, len(op.attempts), op.external, approver, op.owner)
+    return Action(
+        op.id, op.tool, op.state, len(op.attempts), op.external, approver, op.owner, op.parent, traffic.request(op)
+    )
 
 
 def _lines(readline: ReadLine) -> Iterator[bytes]:

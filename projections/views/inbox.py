@@ -1,18 +1,22 @@
 """What needs a person, with the evidence and the command to type."""
 
+import glob
+import json
 from collections.abc import Iterable
 from functools import partial
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from deadreckon.projections.decide import authority, status
+from deadreckon.projections.decide import authority, hosts, status
 from deadreckon.projections.decide.budget import flag_to_raise
 from deadreckon.projections.state import losses
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
-from deadreckon.projections.views import timeline
+from deadreckon.projections.views import timeline, traffic
 from deadreckon.schemas.values import Payload
+from deadreckon.schemas.wording import counted
 
 OperationKind = Literal["unknown", "approval", "duplicate", "unmade"]
 Kind = Literal[OperationKind, "workspace", "log", "held", "failure", "circles", "unattended", "path", "change"]
@@ -29,6 +33,10 @@ class Item(Struct, frozen=True, kw_only=True):
     evidence: list[str]
     commands: list[str]
     hint: str | None = None
+    toml: str | None = None
+    """The lines for the settings file of which the hint speaks."""
+    parent: str | None = None
+    request: traffic.Request | None = None
 
 
 def bare_tool_hint(tool: str) -> str:
@@ -42,7 +50,9 @@ def items(task: Task, now: float) -> list[Item]:
 
 def has_more_than_status(task: Task, now: float) -> bool:
     """Whether it has an item that its status does not show, without going through its whole ledger."""
-    about_calls = (_about_operation(task, op, now) for op in task.ledger.active.values())
+    # An unknown request that holds something shows in the status. Until then the task carries it.
+    calls = (op for op in task.ledger.active.values() if op.write is None or op.state != "unknown")
+    about_calls = (_about_operation(task, op, now) for op in calls)
     return bool(task.authority.withheld) or status.is_unattended(task, now) or any(about_calls)
 
 
@@ -113,6 +123,36 @@ def _about_task(task: Task, now: float) -> Item | None:
     return None
 
 
+def _traffic(task: Task, op: Operation) -> list[str]:
+    if op.write is None:
+        return traffic.reached_lines(traffic.reached(op))
+    command = traffic.sender(task, op)
+    lines = [f"from {command.id} {command.tool}: {traffic.command_line(command)}"] if command else []
+    if not op.write.scheme:
+        return [*lines, "it is a plain connection, and what goes through it is not recorded"]
+    pushed = (f"the push {traffic.ref_text(ref)}" for ref in op.write.refs)
+    return [*lines, f"its body has {counted(op.write.size, 'byte')}", *pushed]
+
+
+def _with_scratch(task: Task, op: Operation, item: Item) -> Item:
+    """Offered only where it would settle the operation."""
+    policy = task.authority.policy
+    is_all_seen = traffic.is_watched(op) and op.attempts[-1].contract.accounted == "all" and op.resolved_by is None
+    addresses = [op.write.address] if op.write else op.connections if is_all_seen else []
+    names = [address.name for address in addresses if not hosts.is_scratch(policy, address)]
+    if not names or op.owner is not None:
+        return item
+    patterns = [glob.escape(name) if name.startswith("unix:") else name for name in names]
+    toml = "\n".join(f"[hosts.{json.dumps(pattern, ensure_ascii=False)}]\nscratch = true" for pattern in patterns)
+    file = "its workers' deadreckon.toml" if task.setup.pool else task.setup.config or "./deadreckon.toml"
+    merged = ", joined with the table that is there" if policy.hosts.keys() & patterns else ""
+    hint = (
+        f"If nothing at {' or '.join(names)} needs settling, as with a test database, put these lines in {file}"
+        f"{merged}. Then run: deadreckon resume {task.id}"
+    )
+    return replace(item, hint=hint, toml=toml)
+
+
 def _about_operation(task: Task, op: Operation, now: float) -> Item | None:
     def item(kind: OperationKind, since: float, text: str, *commands: str, hint: str | None = None) -> Item:
         return Item(
@@ -122,10 +162,12 @@ def _about_operation(task: Task, op: Operation, now: float) -> Item | None:
             tool=op.tool,
             args=op.args.value,
             age_seconds=round(max(0.0, now - since), 1),
-            text=f"{op.id} {op.title}({timeline.brief(op.args, 2000)}) {text}",
-            evidence=[evidence.text for evidence in op.evidence[-8:]],
+            text=f"{op.id} {op.title}{'' if op.write else f'({timeline.brief(op.args, 2000)})'} {text}",
+            evidence=[*_traffic(task, op), *(evidence.text for evidence in op.evidence[-8:])],
             commands=[f"deadreckon {command}" for command in commands],
             hint=hint,
+            parent=op.parent,
+            request=traffic.request(op),
         )
 
     subject = f"{op.owner or task.id} {op.id}"
@@ -138,14 +180,17 @@ def _about_operation(task: Task, op: Operation, now: float) -> Item | None:
     if op.state == "unknown" and op.resolved_by is not None and op.doubt_accepted:
         return None  # a person has seen it; it stays in the status
     if (question := status.question_about(task, op, now)) is not None:
-        return item(
+        # We keep no request's body, so only a command can send one again.
+        retry = [] if op.write else [f'resolve {subject} --as not-happened --retry --note "..."']
+        unknown = item(
             "unknown",
             op.changed_at,
             f"may have happened, and {question}. Check, then say which:",
             f'resolve {subject} --as happened|not-happened|unknown --note "..."',
-            f'resolve {subject} --as not-happened --retry --note "..."',
+            *retry,
             hint=None if op.attempts[-1].contract.declared else bare_tool_hint(op.tool),
         )
+        return _with_scratch(task, op, unknown)
     if op.duplicates > op.duplicates_seen:
         text = f"took effect {op.duplicates + 1} times. Remove the extra at the service, then take it off this list:"
         return item("duplicate", op.changed_at, text, f'resolve {subject} --as happened --note "..."')

@@ -2,26 +2,32 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from deadreckon.projections.decide import authority
+from deadreckon.projections.state import memory
 from deadreckon.projections.state.operation import Operation
-from deadreckon.projections.views import routes
+from deadreckon.projections.state.task import Task
+from deadreckon.projections.views import routes, traffic
 from deadreckon.projections.views.provenance import Provenance
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract, Reach, Route
-from deadreckon.schemas.values import Policy, Sandbox
-from deadreckon.schemas.wording import counted
+from deadreckon.schemas.gateway import CONNECT, KEY_HEADER
+from deadreckon.schemas.values import Host, Policy, Sandbox
+from deadreckon.schemas.wording import counted, duration
 
 VERSION = 1
 INSIDE = "workspace"
 """The resource of a tool that reaches nothing outside."""
 _ERASE = "To remove a task from it: deadreckon erase ID"
+_RECORDED = "The log has the hosts that commands reach, and their HTTP writes. It has no file outside the workspace."
+_NOT_RECORDED = "The gateway is off, so the log does not have what commands reach."
 
-Kind = Literal["tool", "commands", "network", "shared_folder", "secret", "account", "model", "store", "log"]
+Kind = Literal["tool", "commands", "network", "shared_folder", "host", "secret", "account", "model", "store", "log"]
+Way = Literal["read", "written", "connected"]
 
 
 class Connection(Struct, frozen=True, kw_only=True):
@@ -40,6 +46,14 @@ class Connection(Struct, frozen=True, kw_only=True):
     used: dict[str, str] | None = None
     """The task's attempted operations through it, with their states. None where the log cannot tell."""
     events: list[int] = []
+    reached: list[Way] = []
+    """Of a host."""
+
+
+class HostRules(Struct, frozen=True):
+    name: str
+    """As the policy has it, perhaps with globs."""
+    rules: list[str]
 
 
 class Inventory(Struct, frozen=True, kw_only=True):
@@ -48,6 +62,7 @@ class Inventory(Struct, frozen=True, kw_only=True):
     connections: list[Connection]
     undeclared: int
     caveats: list[str]
+    host_rules: list[HostRules] = []
 
 
 class Account(Struct, frozen=True):
@@ -74,6 +89,7 @@ class Equipment(Struct, frozen=True, kw_only=True):
     commands_leave: bool
     """Whether there are commands, and they can change more than the workspace."""
     sandbox: Sandbox | None
+    gateway: bool
     model: str | None
     policy: Policy
     actor: str
@@ -122,16 +138,16 @@ def _others(equipment: Equipment, here: Surroundings) -> Iterator[Connection]:
         return _connection(kind, name, replace(facts, **said), *notes)
 
     if equipment.commands_leave:
-        sandbox = equipment.sandbox
+        sandbox, recorded = equipment.sandbox, _RECORDED if equipment.gateway else _NOT_RECORDED
         if sandbox is None:
             reach = Reach("this machine and its network", permits="whatever the worker's user can do")
-            yield known("commands", "commands", reach, "The sandbox is off. Turn it on with --sandbox.")
+            yield known("commands", "commands", reach, "The sandbox is off. Turn it on with --sandbox.", recorded)
         elif sandbox.sealed:
             reach = Reach("the network or shared folders", permits="what the pool's sandbox lets through")
-            yield known("commands", "commands", reach, "The log does not have the terms of that sandbox.")
+            yield known("commands", "commands", reach, "The log does not have the terms of that sandbox.", recorded)
         elif sandbox.network:
             reach = Reach("every host that this machine reaches, loopback included", permits="connect, from commands")
-            yield known("network", "network", reach)
+            yield known("network", "network", reach, recorded)
         for folder in sandbox.shared if sandbox else ():
             reach = Reach(folder, permits="read, write and delete, from commands", route="restore_separately")
             yield known("shared_folder", folder, reach, "No snapshot holds it.")
@@ -173,13 +189,28 @@ def _connections(equipment: Equipment, here: Surroundings) -> list[Connection]:
     return [*sorted(filter(None, tools), key=lambda each: (each.resource or "", each.name)), *_others(equipment, here)]
 
 
-def _inventory(task: str | None, connections: list[Connection], caveats: Sequence[str]) -> Inventory:
+def _rules(host: Host) -> list[str]:
+    ttl = f", which it honours for {duration(host.key_ttl)}" if host.key_ttl else ""
+    stated = {
+        f"These need an approval: {', '.join(host.approval)}.": host.approval,
+        f"These only read: {', '.join(host.reads)}.": host.reads,
+        f"A write has a key in {host.key_header or KEY_HEADER}{ttl}.": host.key_header or host.key_ttl,
+        "It has a lookup.": host.lookup_url,
+        "It is tunnelled, so only the connection is recorded.": host.tunnel,
+        "It is scratch, so nothing done there is settled.": host.scratch,
+    }
+    return [rule for rule, holds in stated.items() if holds]
+
+
+def _inventory(task: str | None, connections: list[Connection], policy: Policy, caveats: Sequence[str]) -> Inventory:
+    rules = [HostRules(name, ["It is denied."]) for name in policy.deny_hosts]
+    rules += [HostRules(name, _rules(host)) for name, host in policy.hosts.items()]
     undeclared = sum(bool(each.undeclared) for each in connections)
-    return Inventory(task=task, connections=connections, undeclared=undeclared, caveats=list(caveats))
+    return Inventory(task=task, connections=connections, undeclared=undeclared, caveats=[*caveats], host_rules=rules)
 
 
 def of_settings(equipment: Equipment, here: Surroundings, caveats: Sequence[str]) -> Inventory:
-    return _inventory(None, _connections(equipment, here), caveats)
+    return _inventory(None, _connections(equipment, here), equipment.policy, caveats)
 
 
 def of_task(provenance: Provenance, here: Surroundings, built_in: frozenset[str], caveats: Sequence[str]) -> Inventory:
@@ -197,6 +228,7 @@ def of_task(provenance: Provenance, here: Surroundings, built_in: frozenset[str]
         reach=provenance.reach,
         commands_leave=task.setup.has_workspace and not task.setup.own_loop and shell.effect == "external",
         sandbox=provenance.sandbox,
+        gateway=shell.accounted is not None if "shell" in task.authority.contracts else task.setup.gateway,
         model=task.setup.model,
         policy=task.authority.policy,
         actor=task.owner,
@@ -213,7 +245,29 @@ def of_task(provenance: Provenance, here: Surroundings, built_in: frozenset[str]
                 found[key] = _with_use(found.get(key, each), ran)
             elif key not in found:
                 found[key] = _as_recorded(provenance, each, attempted[each.name])
-    return _inventory(task.id, list(found.values()), caveats)
+    if unseen := [op for op in commands if not traffic.is_watched(op)]:
+        why = "ran unwatched or with the gateway off, and may have reached hosts that are not listed"
+        caveats = [*caveats, f"These commands {why}: {memory.named(unseen)}."]
+    return _inventory(task.id, [*found.values(), *_hosts(provenance.task)], equipment.policy, caveats)
+
+
+def _ways(op: Operation) -> Iterator[tuple[str, Way]]:
+    if op.write is not None and op.write.method != CONNECT and traffic.may_have_arrived(op):
+        yield op.write.address.name, "written"
+    yield from ((name, "read") for name in (op.traffic.reads if op.traffic else ()))
+    yield from ((name, "connected") for name in traffic.connected_to(op))
+
+
+def _hosts(task: Task) -> Iterator[Connection]:
+    """Commands are the way to each, so it is they that need to be declared."""
+    found: dict[str, list[tuple[Way, Operation]]] = defaultdict(list)
+    for op in task.ledger.operations.values():
+        for name, way in _ways(op):
+            found[name].append((way, op))
+    for name, uses in sorted(found.items()):
+        ways = [way for way in get_args(Way) if any(way == its for its, _ in uses)]
+        host = replace(_connection("host", name, Reach(name)), permits="", undeclared=[], reached=ways)
+        yield _with_use(host, [*{op.id: op for _, op in uses}.values()])
 
 
 def _with_use(connection: Connection, ops: list[Operation]) -> Connection:

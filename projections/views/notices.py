@@ -39,6 +39,8 @@ _MAY_LEAVE_UNATTENDED = (
 
 def _kind(task: Task, body: ev.Body) -> str | None:
     match body:
+        case ev.OperationUnknown() if timeline.is_cut_off(task, body):
+            return None
         case ev.StepOrdered(step="ask") | ev.ModelCircled(ask=True):
             return "decision"
         case ev.LooseningWithheld() if body.digest is not None:

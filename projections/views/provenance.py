@@ -116,7 +116,7 @@ class Provenance:
             case ev.OperationEvent() if body.op in task.ledger.operations:
                 self.events_of[body.op].append(n)
                 self._watch(body, event.envelope.actor)
-            case ev.UndoRequested() | ev.RevokeRequested():
+            case ev.UndoRequested() | ev.RevokeRequested() | ev.RequestIntended():
                 self.events_of[body.op].append(n)
             case ev.JobStarted() | ev.JobEnded():
                 self.events_of[body.job].append(n)
@@ -172,5 +172,5 @@ class Provenance:
     def _look(self, op: str, place: Place, payload: Payload) -> None:
         sighting = Sighting(self.task.chain.n, op, place)
         self.search(sighting, payload.text)
-        if payload.blob is not None:
-            self.unread.append((sighting, payload.blob))
+        if (blob := payload.without_reply.blob) is not None:
+            self.unread.append((sighting, blob))

@@ -7,12 +7,16 @@ WHERE needs_attention ORDER BY updated_at, task;
 -- unknowns: What may or may not have happened, and what was learnt last?
 SELECT task, op, tool, args, changed_at AS since, arg_max(text, number) AS last_evidence
 FROM operations LEFT JOIN evidence USING (task, op, tool)
-WHERE state = 'unknown' AND owner IS NULL GROUP BY ALL ORDER BY since, task, op;
+WHERE state = 'unknown' AND NOT cut_off AND owner IS NULL GROUP BY ALL ORDER BY since, task, op;
 
 -- outside-actions: What was done outside, or may have been, and was it undone? The latest 1,000.
 SELECT changed_at AS time, task, op, tool, state, args, receipt, undoes, undone_by FROM operations
-WHERE effect = 'external' AND state IN ('confirmed', 'unknown', 'attempted') AND owner IS NULL
+WHERE effect = 'external' AND state IN ('confirmed', 'unknown', 'attempted') AND NOT contained AND owner IS NULL
 ORDER BY time DESC, task, op LIMIT 1000;
+
+-- hosts: Which hosts did commands read from, write to or connect to?
+SELECT host, how, count(*) AS commands, count(DISTINCT task) AS tasks FROM reached
+WHERE owner IS NULL GROUP BY ALL ORDER BY host, how;
 
 -- duplicates: What took effect more than once?
 SELECT task, op, tool, effects, acknowledged, args FROM duplicates ORDER BY acknowledged, task, op;

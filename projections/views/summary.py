@@ -10,7 +10,7 @@ from deadreckon.projections.decide import status
 from deadreckon.projections.state import memory
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Job, Task
-from deadreckon.projections.views import inbox
+from deadreckon.projections.views import inbox, traffic
 from deadreckon.schemas.events import Origin
 from deadreckon.schemas.values import Snapshot, Status, as_time
 
@@ -33,6 +33,12 @@ class OperationSummary(Struct, frozen=True):
     owner: str | None
     """The task that it was inherited from."""
     evidence: list[dict[str, Any]]
+    parent: str | None = None
+    """Of a request: the command that last sent it."""
+    request: traffic.Request | None = None
+    reached: traffic.Reached | None = None
+    cut_off: bool = False
+    """It is a command that was cut off and left no doubt."""
 
 
 class JobSummary(Struct, frozen=True):
@@ -85,7 +91,7 @@ class Summary(Overview, frozen=True):
     inbox: list[inbox.Item]
 
 
-def of_operation(op: Operation) -> OperationSummary:
+def of_operation(task: Task, op: Operation) -> OperationSummary:
     return OperationSummary(
         op.id,
         op.tool,
@@ -103,6 +109,10 @@ def of_operation(op: Operation) -> OperationSummary:
         op.name,
         op.owner,
         [{"time": as_time(e.at), "kind": e.kind, "actor": e.actor, "text": e.text} for e in op.evidence],
+        op.parent,
+        traffic.request(op),
+        traffic.reached(op),
+        traffic.is_cut_off(task, op),
     )
 
 
@@ -154,7 +164,7 @@ def summarize(task: Task, now: float, answer: str | None) -> Summary:
         snapshot=task.files.snapshot,
         saved=[f"deadreckon restore {task.id} --at {n} --to DIR" for n in saves],
         skipped_messages=task.chain.skipped,
-        operations=[of_operation(op) for op in task.ledger.operations.values()],
+        operations=[of_operation(task, op) for op in traffic.under_commands(task)],
         jobs=[of_job(job) for job in task.ledger.jobs.values()],
         access=of_access(task, now),
         inbox=inbox.items(task, now),

@@ -10,11 +10,11 @@ from deadreckon.projections.decide import status
 from deadreckon.projections.state import memory
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Said, Task
-from deadreckon.projections.views import inbox
+from deadreckon.projections.views import inbox, traffic
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
 
-VERSION = 4
+VERSION = 5
 """Raise this when a table or the fold changes: projections of another version are rebuilt."""
 
 Row = dict[str, Any]
@@ -24,6 +24,7 @@ _NEED_ATTENTION = "needs_decision", "failed", "completed_with_doubts"
 _BLOB = re.compile(rb'"blob":\{"id":"([0-9a-f]{64})","size":(\d{1,12})')
 # Nearly all of a stream is of these kinds. The views of the others need not read past them.
 _FREQUENT = {kind.TYPE for kind in (ev.ModelReplied, ev.AttemptStarted, ev.OperationConfirmed, ev.HistoryInherited)}
+_FREQUENT |= {ev.RequestIntended.TYPE, ev.CommandReached.TYPE}
 
 
 class Table(NamedTuple):
@@ -60,12 +61,13 @@ TABLES = {
     "operations": _table(
         "task",
         "op",
-        VARCHAR="op tool state effect key reason undoes undone_by owner resolved_by",
-        BIGINT="turn attempts duplicates duplicates_seen",
-        BOOLEAN="revokes awaits_approval",
-        JSON="args receipt",
+        VARCHAR="op tool state effect key reason undoes undone_by owner resolved_by parent method host path",
+        BIGINT="turn attempts duplicates duplicates_seen status",
+        BOOLEAN="revokes awaits_approval cut_off contained",
+        JSON="args receipt refs",
         TIMESTAMP="intended_at changed_at",
     ),
+    "reached": _table("task", "op", "host", "how", VARCHAR="op tool host how owner"),
     "attempts": _table(
         "task",
         "op",
@@ -139,6 +141,7 @@ class Batch:
                 rows["operations"].append(_operation_row(task, op))
                 rows["attempts"] += _attempt_rows(task, op)
                 rows["evidence"] += _evidence_rows(task, op)
+                rows["reached"] += _reached_rows(task, op)
 
 
 def touched_operations(task: Task, event: Event) -> Iterable[str]:
@@ -147,6 +150,12 @@ def touched_operations(task: Task, event: Event) -> Iterable[str]:
     match event.body:
         case ev.OperationEvent(op=op) | ev.UndoRequested(op=op) | ev.RevokeRequested(op=op) | ev.CallIntended(op=op):
             return filter(None, (op, known[op].undoes)) if op in known else []
+        case ev.RequestIntended(op=op):
+            return [op] if op in known else []
+        case ev.PolicyLoaded():  # an address may have become scratch
+            return [op.id for op in task.ledger.open.values() if op.connections]
+        case ev.ExchangeClosed():  # it cancels the requests that no command sent again
+            return [op.id for op in known.values() if op.changed_n == task.chain.n]
         case ev.ModelReplied(intents=named) | ev.HistoryInherited(operations=named):
             return [each.op for each in named if each.op in known]
         case ev.StopRequested() | ev.ChainRepaired() | ev.TaskHeld() | ev.TaskRewound() | ev.ProgramFinished():
@@ -254,7 +263,23 @@ def _operation_row(task: Task, op: Operation) -> Row:
         "receipt": op.receipt.value if op.receipt else None,
         "intended_at": op.intended_at,
         "changed_at": op.changed_at,
-    }
+        "cut_off": traffic.is_cut_off(task, op),
+        "contained": traffic.is_contained(op),
+    } | _request_columns(op)
+
+
+def _request_columns(op: Operation) -> Row:
+    if op.write is None or (request := traffic.request(op)) is None:
+        return {}
+    route = {"method": request.method, "host": op.write.address.name, "path": op.write.path or None}
+    return route | {"parent": op.parent, "status": request.status, "refs": request.refs or None}
+
+
+def _reached_rows(task: Task, op: Operation) -> list[Row]:
+    if op.traffic is None:
+        return []
+    found = [*((host, "read") for host in op.traffic.reads), *((host, "connection") for host in op.traffic.connections)]
+    return [_place(task, op) | {"host": host, "how": how, "owner": op.owner} for host, how in found]
 
 
 def _attempt_rows(task: Task, op: Operation) -> list[Row]:

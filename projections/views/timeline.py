@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from deadreckon.projections.decide import circles
 from deadreckon.projections.state import losses, memory
+from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
+from deadreckon.projections.views import traffic
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.values import Payload, shorten
@@ -25,10 +27,38 @@ def _sentence(task: Task, event: Event) -> str:
     body, actor = event.body, event.envelope.actor
     if body is None:
         return "from a later release"
-    if isinstance(body, ev.OperationEvent) and body.op in task.ledger.operations:
-        op = task.ledger.operations[body.op]
-        return f"{op.id} {op.title}  {_operation(body, op.args, actor)}"
+    is_of_operation = isinstance(body, ev.OperationEvent | ev.RequestIntended | ev.FilesCommitted)
+    if is_of_operation and (op := task.ledger.operations.get(getattr(body, "op", ""))) is not None:
+        said = traffic.CUT_OFF if is_cut_off(task, body) else _traffic(body, op) or _operation(body, op.args, actor)
+        return f"{op.id} {op.title}  {said}"
     return _request(body, event) or _program(body) or _model(body) or _life(body) or _files(body, event)
+
+
+def is_cut_off(task: Task, body: ev.Body | None) -> bool:
+    """Whether the event only says that a command was cut off with nothing to settle."""
+    if not isinstance(body, ev.OperationUnknown | ev.OperationFailed) or body.op not in task.ledger.operations:
+        return False
+    return traffic.is_cut_off(task, task.ledger.operations[body.op])
+
+
+def _traffic(body: ev.Body, op: Operation) -> str:
+    match body:
+        case ev.RequestIntended():
+            return f"from {body.parent}: {shorten(traffic.contents(body.write), 300)}"
+        case ev.AttemptStarted() if body.under is not None and op.write is not None:
+            again = f", attempt {body.attempt}" if body.attempt > 1 else ""
+            return f"sent by {body.under}{again}: {shorten(traffic.contents(op.write), 300)}"
+        case ev.CommandReached() if not body.address.name:
+            return "runs unwatched, so its connections are not recorded"
+        case ev.CommandReached():
+            return f"{'reads from' if body.how == 'read' else 'connects to'} {body.address.name}"
+        case ev.ReplyMissed():
+            return "its command did not get the reply" if op.write else "was ended, and may not have shown its replies"
+        case ev.HoldMet():
+            return f"is unknown, and holds {body.by}"
+        case ev.FilesCommitted():
+            return "the workspace was committed before its push"
+    return ""
 
 
 def _first(paths: Sequence[str]) -> str:
@@ -159,7 +189,7 @@ def _files(body: ev.Body, event: Event) -> str:
     return ""
 
 
-def _operation(body: ev.OperationEvent, args: Payload, actor: str) -> str:
+def _operation(body: ev.Body, args: Payload, actor: str) -> str:
     match body:
         case ev.AttemptStarted():
             return brief(args) if body.attempt == 1 else f"attempt {body.attempt}"

@@ -12,8 +12,15 @@ FROM stored.tasks;
 -- An operation with an owner was inherited by a fork, and has a row under that owner too.
 CREATE OR REPLACE VIEW operations AS
 SELECT task, op, tool, state, attempts, effect, turn, args, receipt, reason, duplicates, undoes, undone_by, key,
-       intended_at, changed_at, revokes, resolved_by, owner
+       intended_at, changed_at, revokes, resolved_by, owner, parent, method, host, path, status, refs, cut_off, contained
 FROM stored.operations;
+
+-- One row for each command, address and way. A connection with no host says that the command was not watched.
+CREATE OR REPLACE VIEW reached AS
+SELECT task, op, nullif(host, '') AS host, how, owner FROM stored.reached
+UNION
+SELECT task, parent, host, 'write', owner FROM stored.operations
+WHERE method <> 'CONNECT' AND (state IN ('attempted', 'confirmed', 'unknown') OR status IS NOT NULL);
 
 CREATE OR REPLACE VIEW attempts AS
 SELECT task, op, attempt, tool, outcome, reason, started_at, ended_at, epoch, worker, contract,

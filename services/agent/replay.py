@@ -1,7 +1,7 @@
 """A task as it stood at a position, with the request that the model was sent. It only reads."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,9 +11,9 @@ from deadreckon.log.task_log import check_id, no_task
 from deadreckon.projections.decide import status
 from deadreckon.projections.decide.advance import advance
 from deadreckon.projections.decide.wants import Turn, Wants
-from deadreckon.projections.state import chain
-from deadreckon.projections.state.task import Task
-from deadreckon.projections.views import summary
+from deadreckon.projections.state import chain, memory
+from deadreckon.projections.state.task import Said, Task
+from deadreckon.projections.views import summary, traffic
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.addresses import split_model
@@ -42,6 +42,8 @@ class Sent(Struct, frozen=True):
     recorded_digest: str | None
     exact: bool | None
     """None if no digest was recorded to check it against."""
+    withheld: int = 0
+    """How many replies to commands the body leaves out. The digest is of the body with them."""
 
 
 class Files(Struct, frozen=True):
@@ -179,4 +181,26 @@ async def _rebuild(source: Task, request: Request, answered_at: int | None, reco
     purpose: Literal["turn", "summary"] = "summary" if request.turn is None else "turn"
     digest = apis.digest(body)
     exact = None if recorded is None else digest == recorded
-    return Sent(purpose, request.turn, source.setup.model, source.chain.n, answered_at, digest, recorded, exact), body
+    notes = await _notes_with_replies(source, request) if purpose == "turn" else {}
+    sent = Sent(purpose, request.turn, source.setup.model, source.chain.n, answered_at, digest, recorded, exact)
+    return (replace(sent, withheld=len(notes)), _replaced(body, notes)) if notes else (sent, body)
+
+
+async def _notes_with_replies(source: Task, request: Request) -> dict[str, str]:
+    """Each message that holds a service's reply, and what a reader gets in its place."""
+    return {
+        str(message): f"{memory.NOTE_PREFIX}{entry.content.text}\n{traffic.WITHHELD}"
+        for entry, message in zip(memory.conversation(source), await request.messages(), strict=True)
+        if isinstance(entry, Said) and entry.content != entry.content.without_reply
+    }
+
+
+def _replaced(part: Any, texts: dict[str, str]) -> Any:
+    """In the finished body, since a provider's thinking is sent back only if all before it is unchanged."""
+    if isinstance(part, dict):
+        return {name: _replaced(each, texts) for name, each in part.items()}
+    if isinstance(part, list | tuple):
+        return [_replaced(each, texts) for each in part]
+    for old in sorted(texts, key=len, reverse=True) if isinstance(part, str) else ():
+        part = part.replace(old, texts[old])
+    return part

@@ -15,7 +15,7 @@ _AGES = {"0s": 0, "1m": 60, "10m": 600, "1h": 3600, "1d": 86_400, "7d": 604_800}
 
 _QUERY = """
 WITH unknowns AS (SELECT {now} - epoch(changed_at) AS age
-                  FROM operations WHERE state = 'unknown' AND owner IS NULL)
+                  FROM operations WHERE state = 'unknown' AND NOT cut_off AND owner IS NULL)
 SELECT 'failures', phase, count(*) FROM recovery_phases WHERE failure <> 'needs_person' GROUP BY 2
 UNION ALL SELECT 'failures', 'snapshot', count(*) FROM failed_checkpoints
 UNION ALL SELECT 'tasks', status, count(*) FROM tasks GROUP BY 2

@@ -264,8 +264,8 @@ async def test_one_undo_does_not_clear_a_duplicate(bench):
 
 
 @simulated
-async def test_a_rollback_names_what_it_took_away_and_a_command_is_never_called_harmless(bench):
-    await bench.submit([write("half", "x"), shell("true"), DONE], workspace=True)
+async def test_a_rollback_names_what_it_took_away_and_a_command_with_no_gateway_is_never_called_harmless(bench):
+    await bench.submit([write("half", "x"), shell("true"), DONE], workspace=True, gateway=False)
     await bench.start_worker()
     bench.kill_at("before", "operation_confirmed")
     await bench.death()

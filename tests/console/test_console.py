@@ -1,53 +1,19 @@
 import json
 import signal
-from contextlib import asynccontextmanager
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
-import httpx2
 import pytest
-from msgspec.structs import replace
 
 from deadreckon import tool
 from deadreckon.client.control import ControlClient
-from deadreckon.console.api import ConsoleApi
-from deadreckon.console.server import ConsoleSite
 from deadreckon.schemas import limits, work
 from support.bench import simulated
+from support.console import HOST, opened
 from support.rig import ledger
 from support.scripts import DONE, call, turn, use, write
 
-HOST = "127.0.0.1:7878"
 HOSTILE = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>[a](javascript:1)'
-
-
-class Console:
-    def __init__(self, site):
-        self.transport = httpx2.ASGITransport(site.app)
-
-    async def send(self, path, body=None, query=(), **headers):
-        headers = {"host": HOST, "authorization": "Bearer right"} | {k.replace("_", "-"): v for k, v in headers.items()}
-        data = b"" if body is None else body if isinstance(body, bytes) else json.dumps(body).encode()
-        request = httpx2.Request(
-            "GET" if body is None else "POST", f"http://{HOST}{path}", params=dict(query), content=data
-        )
-        del request.headers["host"]
-        request.headers.update({name: value.encode("latin-1") for name, value in headers.items() if value is not None})
-        response = await self.transport.handle_async_request(request)
-        await response.aread()
-        return response
-
-    async def get(self, path, **query):
-        response = await self.send(f"/api/{path}", query={name: str(value) for name, value in query.items()})
-        assert response.status_code == 200, response.content
-        return json.loads(response.content)
-
-
-@asynccontextmanager
-async def opened(bench, **settings):
-    api = ConsoleApi(ControlClient((await bench.world.start(replace(bench.settings, **settings))).context))
-    async with api.task_list.watching():
-        yield Console(ConsoleSite(api, "right", ["Ops.example"]))
 
 
 def paying(paid):

@@ -8,7 +8,7 @@ from msgspec import Struct
 from deadreckon.projections.state import memory
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
-from deadreckon.projections.views import inbox, summary, timeline
+from deadreckon.projections.views import inbox, summary, timeline, traffic
 from deadreckon.projections.views.provenance import Provenance
 from deadreckon.projections.views.report import access as report_access
 from deadreckon.projections.views.report import changes as report_changes
@@ -72,7 +72,7 @@ def build(
         changes=changes,
         access=access,
         needs=_most_specific(list(_needs(provenance, now, changes, access))),
-        caveats=[*_gaps(provenance), *caveats],
+        caveats=[*_gaps(provenance), *_files_outside(provenance), *caveats],
     )
 
 
@@ -128,6 +128,8 @@ def _undecided(task: Task, reset: str, left: list[Change], events: list[int]) ->
 def _unattended(provenance: Provenance, op: Operation) -> Need | None:
     """What the inbox leaves out, and no worker will settle."""
     task, events = provenance.task, provenance.events_of[op.id]
+    if traffic.is_cut_off(task, op):
+        return None
     if op.state == "unknown" and op.external and (op.doubt_accepted or op.halted):
         text = f"{op.id} ({op.title}) is still unknown. The task does not wait for it."
         command = f'deadreckon resolve {op.owner or task.id} {op.id} --as happened|not-happened --note "..."'
@@ -136,6 +138,16 @@ def _unattended(provenance: Provenance, op: Operation) -> Need | None:
         text = f"{op.id} ({op.title}) is {op.state}, and no worker has the task."
         return Need(kind="worker", op=op.id, text=text, commands=[f"deadreckon resume {task.id}"], events=events)
     return None
+
+
+def _files_outside(provenance: Provenance) -> Iterator[str]:
+    """Nothing watches them, and only the sandbox keeps commands from them."""
+    operations = provenance.task.ledger.operations
+    commands = [operations[op] for op, sandbox in provenance.sandboxes.items() if sandbox is None and op in operations]
+    if any(map(traffic.is_accounted, commands)):
+        yield "Commands' requests and connections are recorded. Their changes to files outside the workspace are not."
+    if cut_off := [op for op in commands if op.lost_attempts]:
+        yield f"A command that was cut off may have changed files outside the workspace: {memory.named(cut_off)}."
 
 
 def _gaps(provenance: Provenance) -> Iterator[str]:

@@ -9,9 +9,11 @@ from msgspec.structs import replace
 from deadreckon.projections.state import memory
 from deadreckon.projections.state.operation import BY_HAND, Operation
 from deadreckon.projections.state.task import Task
-from deadreckon.projections.views import routes, timeline
+from deadreckon.projections.views import routes, timeline, traffic
 from deadreckon.projections.views.provenance import Provenance, Sighting
 from deadreckon.schemas.contracts import Contract, Reach, Route
+from deadreckon.schemas.gateway import Write
+from deadreckon.schemas.values import Sandbox, shorten
 
 BRIEF_CHARS = 300
 
@@ -35,6 +37,11 @@ class Change(Struct, frozen=True, kw_only=True):
     advice: str = ""
     commands: list[str] = []
     events: list[int]
+    request: traffic.Request | None = None
+    parent: str | None = None
+    command: str = ""
+    """With `parent`, the command that sent a request."""
+    connections: list[str] = []
 
 
 def changes(provenance: Provenance, owners: Mapping[str, Provenance]) -> Iterator[Change]:
@@ -58,10 +65,15 @@ def _undos(task: Task) -> dict[str, Operation]:
 
 
 def _outside(provenance: Provenance, op: Operation, undo: Operation | None) -> Change | None:
-    if op.state in ("confirmed", "unknown", "attempted"):
-        change = _command(provenance, op) if op.tool in routes.COMMAND_TOOLS else _action(provenance, op, undo)
+    if op.state in ("confirmed", "unknown", "attempted") or traffic.is_cut_off(provenance.task, op):
+        if traffic.is_contained(op):
+            return None
+        if op.write is not None:
+            change: Change | None = _request(provenance, op, op.write)
+        else:
+            change = _command(provenance, op) if op.tool in routes.COMMAND_TOOLS else _action(provenance, op, undo)
         by_hand = op.id in provenance.hand_undos or op.undone_by == BY_HAND
-        return _after_hand_undo(provenance, op, change) if by_hand else change
+        return _after_hand_undo(provenance, op, change) if change and by_hand else change
     if op.state == "failed" and op.resolved_by is not None:
         return _change(provenance, op, "ruled_out", f"It did not happen, by a person's word: {op.reason}.")
     return None
@@ -84,33 +96,68 @@ def _after_hand_undo(provenance: Provenance, op: Operation, change: Change) -> C
 def _change(
     provenance: Provenance, op: Operation, standing: Standing, text: str, undo: Operation | None = None
 ) -> Change:
+    sender = traffic.sender(provenance.task, op)
     return Change(
         op=op.id,
         tool=op.tool,
-        resource=provenance.reach.get(op.tool, Reach()).resource,
-        args=timeline.brief(op.args, BRIEF_CHARS),
+        resource=op.write.address.name if op.write else provenance.reach.get(op.tool, Reach()).resource,
+        args=op.title if op.write else timeline.brief(op.args, BRIEF_CHARS),
         receipt=timeline.brief(op.receipt, BRIEF_CHARS) if op.receipt else "",
         standing=standing,
         remains=standing not in ("undone", "ruled_out"),
         duplicates=op.duplicates,
         text=text,
         events=sorted([*provenance.events_of[op.id], *(provenance.events_of[undo.id] if undo else ())]),
+        request=traffic.request(op),
+        parent=op.parent,
+        command=shorten(traffic.command_line(sender), BRIEF_CHARS) if sender else "",
+        connections=traffic.connected_to(op),
     )
 
 
-def _command(provenance: Provenance, op: Operation) -> Change:
-    sandbox = provenance.sandboxes.get(op.id, provenance.sandbox)
-    text = {"confirmed": "It ran", "attempted": "It is running"}.get(op.state, "It was cut off")
-    if sandbox is not None and sandbox.shared and not sandbox.network:
-        text += " with shared folders. What it wrote there is not recorded."
-        change = _change(provenance, op, "unrecorded", text)
-        advice = "No snapshot holds a shared folder. Use its own backup."
-        return replace(change, resource=", ".join(sandbox.shared), route="restore_separately", advice=advice)
-    text += " outside the sandbox." if sandbox is None else " in a sandbox that was not sealed."
+def _request(provenance: Provenance, op: Operation, write: Write) -> Change:
+    change = _action(provenance, op, None)
+    text = " ".join([change.text, *(f"The push {traffic.ref_text(ref)}." for ref in write.refs)])
+    advice = "Push a revert, or put each ref back." if write.refs else "Reverse it at the service, if it can be."
+    if op.state != "confirmed":
+        return replace(change, text=text, advice=f"Find out first. If it happened: {advice}")
+    by_hand = f'deadreckon undo {provenance.task.id} {op.id} --by-hand --note "..."'
+    return replace(change, text=text, advice=f"{advice} Then say so.", commands=[by_hand])
+
+
+def _unseen(op: Operation, sandbox: Sandbox | None) -> str | None:
+    """Why the log lacks some of what a command may have done over the network."""
+    if traffic.is_watched(op) or (sandbox is not None and sandbox.shared and not sandbox.network):
+        return None
+    if traffic.is_accounted(op):
+        return "It was unwatched, so only what went through the gateway is recorded."
+    where = "outside the sandbox" if sandbox is None else "in a sandbox that was not sealed"
+    return f"It was {where}, with the gateway off. What it did outside the workspace is not recorded."
+
+
+def _command(provenance: Provenance, op: Operation) -> Change | None:
+    """What its requests do not say."""
+    task, sandbox = provenance.task, provenance.sandboxes.get(op.id, provenance.sandbox)
+    connected, unseen, shared = traffic.connected_to(op), _unseen(op, sandbox), sandbox.shared if sandbox else ()
+    is_doubt = op.state == "unknown" and not traffic.is_cut_off(task, op)
+    # The log lacks the terms of a pool's sandbox.
+    may_share = sandbox is not None and sandbox.sealed and op.attempts[-1].contract.accounted == "network"
+    if not (connected or unseen or shared or may_share or is_doubt):
+        return None
+    text = [{"confirmed": "It ran.", "attempted": "It is running."}.get(op.state, "It was cut off.")]
+    text += [f"It connected to {', '.join(connected)}. What it sent there is not recorded."] if connected else []
+    text += [unseen] if unseen else []
+    text += ["What it wrote to shared folders is not recorded."] if shared or may_share else []
+    standing: Standing = "unrecorded" if not connected else "unknown" if is_doubt else "stands"
+    change = _change(provenance, op, standing, " ".join(text))
+    change = replace(change, resource=", ".join((*connected, *shared)) or None)
+    if shared and not (connected or unseen):
+        return replace(
+            change, route="restore_separately", advice="No snapshot holds a shared folder. Use its own backup."
+        )
     advice = "Read the command and its output, and check whatever it could reach."
-    commands = [f"deadreckon result {provenance.task.id} {op.id}"] if op.receipt or op.printed else []
-    text += " What it did outside the workspace is not recorded."
-    return replace(_change(provenance, op, "unrecorded", text), advice=advice, commands=commands)
+    commands = [f"deadreckon result {task.id} {op.id}"] if op.receipt or op.printed else []
+    return replace(change, advice=advice, commands=commands)
 
 
 def _action(provenance: Provenance, op: Operation, undo: Operation | None) -> Change:

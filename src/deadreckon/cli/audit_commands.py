@@ -61,6 +61,8 @@ def verify(file: str, keys: tuple[str, ...], as_json: bool) -> int:
 
 
 def _describe(verdict: "Verdict") -> str:
+    from deadreckon.cli import views
+
     checked, intact = verdict.key_checked, verdict.events is not None
     if not verdict.ok:
         lines = [f"FAILED: {problem.text}" for problem in verdict.problems]
@@ -85,7 +87,7 @@ def _describe(verdict: "Verdict") -> str:
     # A bundle's own text must not be able to start a line that reads as ours.
     lines = [one_line(line, limits.NOTE_CHARS) for line in lines]
     if outside := [op for op in verdict.operations if op.external]:
-        rows = [(op.id, op.tool, op.state, op.attempts, op.approver, op.owner) for op in outside]
+        rows = [(op.id, views.title(op), op.state, op.attempts, op.approver, op.owner) for op in outside]
         lines += ["", table(("OUTSIDE ACTION", "TOOL", "STATE", "ATTEMPTS", "APPROVED BY", "INHERITED FROM"), rows)]
     return "\n".join(lines)
 

@@ -186,6 +186,8 @@ async def stop(control: Control, task_id: str, job: str | None, everything: bool
       deadreckon stop fix-1 --job job-2
       deadreckon stop fix-1 --all
     """
+    from deadreckon.cli import views
+
     if job is not None and everything:
         raise click.UsageError("give --job or --all, not both")
     stopping, has_ended = await client.decisions.stop(
@@ -194,7 +196,7 @@ async def stop(control: Control, task_id: str, job: str | None, everything: bool
     lines = [f"{task_id}: {stopping.status}"]
     for op in stopping.in_flight:
         now_is = "is still under way, and cannot be called back" if op.state == "attempted" else f"is now {op.state}"
-        lines.append(f"was in flight: {op.id} {op.tool}, which {now_is}")
+        lines.append(f"was in flight: {op.id} {views.title(op)}, which {'left no doubt' if op.cut_off else now_is}")
     lines += [f"ended: {job.id} ({job.command})" for job in stopping.ended]
     running = [f"{job.id} ({job.command})" for job in stopping.still_running]
     lines += [f"still running: {each}" for each in running or ["no jobs"]]

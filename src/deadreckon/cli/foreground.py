@@ -22,6 +22,7 @@ from deadreckon.host import log_output
 from deadreckon.log.task_log import check_id
 from deadreckon.projections.state import memory
 from deadreckon.projections.state.task import Task
+from deadreckon.projections.views import traffic
 
 EXIT_STATUS = {"completed": 0, "failed": 1, "stopped": 1, "needs_decision": 3, "completed_with_doubts": 3}
 NOT_FINISHED = 4
@@ -85,7 +86,8 @@ def _execute(
 
     def interrupted() -> int:
         ours = hosted.task.state.ledger.open.values() if hosted and hosted.executor else ()
-        cut_off = [op for op in ours if op.external and op.result_text is None]
+        under_way = (op for op in ours if op.external and (op.result_text is None or op.state == "attempted"))
+        cut_off = [op for op in under_way if not traffic.is_contained(op)]
         doubt = f" The outcome of {memory.named(cut_off)} is unknown for now." if cut_off else ""
         again = f"deadreckon resume {task_id}" if task_id else "the same command"
         inform(f"\nInterrupted.{doubt} To go on: {again}")

@@ -25,7 +25,9 @@ def _go_back(
     async def go(control: Control) -> int:
         headline, standing = await step(control)
         lines = [f"{task_id}: {headline}"]
-        lines.append("These outside actions are not taken back:" if standing else "Nothing stands outside since.")
+        lines.append(
+            "These outside actions are not taken back:" if standing else "No outside action since then is on record."
+        )
         for action in standing:
             lines += [f"  {' '.join(action.text.split())}", *([f"    {action.undo}"] if action.undo else [])]
         (inform if as_json or then_resume else print_text)("\n".join(lines))

@@ -7,6 +7,7 @@ from deadreckon.cli import views
 from deadreckon.cli.terminal import inform
 from deadreckon.client.workers import Workers
 from deadreckon.concurrency.groups import background_tasks
+from deadreckon.projections.views import timeline
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import subjects
 from deadreckon.schemas.envelope import Event
@@ -21,6 +22,8 @@ _QUIET = (
     ev.PhasesRecorded,
     ev.TaskResumed,
     ev.WorkerEnded,
+    ev.RequestIntended,
+    ev.FilesCommitted,
     # These end the run, and are printed as its result.
     ev.ExchangeClosed,
     ev.TaskFailed,
@@ -47,7 +50,10 @@ class Progress:
         inform(line)
 
     def _on_event(self, event: Event) -> None:
-        if not isinstance(event.body, _QUIET):
+        if timeline.is_cut_off(self._task.state, event.body):
+            if isinstance(event.body, ev.OperationFailed):
+                self._say(views.event_line(self._task.state, event, "cut off"))
+        elif not isinstance(event.body, _QUIET):
             self._say(views.event_line(self._task.state, event))
         snapshot, before = getattr(event.body, "snapshot", None), self._snapshot
         if snapshot is None or snapshot.git_only or isinstance(event.body, ev.WorkspaceSaved):

@@ -27,4 +27,5 @@ def _heading(sent: Sent) -> str:
         False: "NOT EXACT: it differs from what was sent.",
         None: "Unchecked: no provider answered it, or no digest was recorded.",
     }[sent.exact]
+    check += f" Replies to commands are left out below: {sent.withheld}." if sent.withheld else ""
     return f"{heading}; its outcome is event {sent.answered_at}.\n{check}"

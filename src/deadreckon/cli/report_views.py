@@ -11,12 +11,15 @@ from deadreckon.projections.views.report.assembly import Report
 from deadreckon.projections.views.report.changes import Change
 from deadreckon.projections.views.report.files import Reset
 from deadreckon.schemas import limits
+from deadreckon.schemas.wording import counted
 
 _STANDINGS = {"stands": "REMAINS", "unknown": "UNKNOWN", "exposed": "EXPOSED", "ruled_out": "ruled out"}
+_STANDINGS |= {"unrecorded": "UNRECORDED"}
 _ACCESS = {"withdrawn": "withdrawn", "ending": "ENDING", "unknown": "UNKNOWN", "open": "NOT WITHDRAWN"}
 _GROUPS: dict[str, tuple[Kind, ...]] = {
     "Tools": ("tool",),
     "What commands can reach": ("commands", "network", "shared_folder"),
+    "Hosts that commands reached": ("host",),
     "Secrets and signed-in accounts": ("secret", "account"),
     "What deadreckon itself uses": ("model", "store", "log"),
 }
@@ -41,9 +44,11 @@ def _reset(reset: Reset) -> Bullet:
 
 
 def _change(change: Change) -> Bullet:
-    subject = f"{change.op} {change.tool}" + (f" at {change.resource}" if change.resource else "")
+    what = change.tool if change.request is None else "push" if change.request.refs else change.request.method
+    subject = f"{change.op} {what}" + (f" at {change.resource}" if change.resource else "")
     lines = [Line(change.text)]
     lines += [Line(label, code) for label, code in (("asked:", change.args), ("receipt:", change.receipt)) if code]
+    lines += [Line(f"sent by {change.parent}:", change.command)] if change.command else []
     lines += [Line(f"Route: {routes.NAMES[change.route]}. {change.advice}")] if change.remains else []
     title = f"{_STANDINGS.get(change.standing, change.standing)}: {subject if change.op else change.resource}"
     return Bullet(title, [*lines, *_commands(change.commands)], change.events)
@@ -53,13 +58,14 @@ def _changes(changes: list[Change]) -> Iterator[Bullet]:
     """Commands are many and alike, so those of which the same is true share an entry."""
     alike: dict[tuple[str, str | None], list[Change]] = {}
     for change in sorted(changes, key=lambda each: not each.remains):
-        if change.standing == "unrecorded":
+        if change.standing == "unrecorded" or (change.connections and change.standing == "stands"):
             alike.setdefault((change.text, change.resource), []).append(change)
         else:
             yield _change(change)
     for (text, resource), group in alike.items():
         route = f"Route: {routes.NAMES[group[0].route]}. " if group[0].route else ""
-        title = f"UNRECORDED: {len(group)} command{'s' if group[1:] else ''}" + (f" at {resource}" if resource else "")
+        title = f"{_STANDINGS[group[0].standing]}: {counted(len(group), 'command')}"
+        title += f" at {resource}" if resource else ""
         lines = [Line(("Of each: " if group[1:] else "") + text), Line(route + group[0].advice)]
         yield Bullet(title, [*lines, *(Line(f"{each.op} (event {each.events[0]})", each.args) for each in group)])
 
@@ -92,6 +98,7 @@ def _connection(each: Connection) -> Bullet:
     states = Counter((each.used or {}).values())
     facts = {
         "permits": each.permits,
+        "reached": ", ".join(each.reached),
         "effect": said("effect", None),
         "revoked by": said("revoked_by", each.revoked_by),
         "activity log": said("activity_log", each.activity_log),
@@ -116,7 +123,10 @@ def of_inventory(inventory: Inventory) -> Document:
     groups = [
         Section(title, [_connection(each) for each in connections if each.kind in kinds], "None.")
         for title, kinds in _GROUPS.items()
+        if inventory.task or "host" not in kinds
     ]
+    rules = [Bullet(each.name, [*map(Line, each.rules)]) for each in inventory.host_rules]
+    groups += [Section("What the policy says of hosts", rules)] if rules else []
     return Document(
         f"Inventory of {inventory.task or 'the settings here'}",
         [f"{len(connections)} connections leave the recovery boundary. Not fully declared: {inventory.undeclared}."],

@@ -1,13 +1,20 @@
 """Tasks as text for people."""
 
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 from deadreckon.cli.terminal import inform, print_bytes, print_text, table
 from deadreckon.projections.state.task import Task
-from deadreckon.projections.views import timeline
+from deadreckon.projections.views import timeline, traffic
 from deadreckon.projections.views.inbox import Item
 from deadreckon.projections.views.summary import OperationSummary, Summary
 from deadreckon.schemas.envelope import Event
-from deadreckon.schemas.values import Payload
-from deadreckon.schemas.wording import counted, dollars, duration, escaped_line
+from deadreckon.schemas.gateway import Ref
+from deadreckon.schemas.values import Payload, shorten
+from deadreckon.schemas.wording import counted, dollars, duration, escaped_line, noted
+
+if TYPE_CHECKING:
+    from deadreckon.projections.audit.verification import Action
 
 
 def _hanging(text: str) -> str:
@@ -15,8 +22,8 @@ def _hanging(text: str) -> str:
     return "\n    | ".join(text.splitlines())
 
 
-def event_line(task: Task, event: Event) -> str:
-    return f"{event.envelope.n:>4} {event.envelope.type:<21}{timeline.describe(task, event)}".rstrip()
+def event_line(task: Task, event: Event, label: str | None = None) -> str:
+    return f"{event.envelope.n:>4} {label or event.envelope.type:<21}{timeline.describe(task, event)}".rstrip()
 
 
 def print_event(task: Task, event: Event | None, *, as_json: bool) -> None:
@@ -32,7 +39,8 @@ def inbox_item(item: Item) -> str:
     lines = [f"{item.task}, {duration(item.age_seconds)} ago: {_hanging(item.text)}"]
     lines += [f"    - {' '.join(evidence.split())}" for evidence in item.evidence]
     lines += [f"  {command}" for command in item.commands]
-    return "\n".join([*lines, *([f"  Hint: {item.hint}"] if item.hint else [])])
+    lines += [f"  Hint: {escaped_line(item.hint)}"] if item.hint else []
+    return "\n".join([*lines, *(f"    {line}" for line in (item.toml or "").splitlines())])
 
 
 def run_again(task: Task) -> str:
@@ -55,16 +63,36 @@ def _outcome(op: OperationSummary) -> str:
     marks = [f"DUPLICATED {op.duplicates}x"] if op.duplicates else []
     marks += [f"undone by {op.undone_by}"] if op.undone_by else []
     marks += [f"inherited from {op.owner}"] if op.owner else []
-    return "; ".join([*marks, op.reason or (Payload(op.receipt).text if op.state == "confirmed" else "")])
+    result = op.reason or (Payload(op.receipt).text if op.state == "confirmed" else "")
+    return "; ".join([*marks, "it left no doubt" if op.cut_off else result])
+
+
+def title(op: "OperationSummary | Action") -> str:
+    return f"{op.request.method} {op.request.url}" if op.request else op.tool
 
 
 def _ledger_row(op: OperationSummary) -> tuple[object, ...]:
     tool = f"undo {op.undoes}" if op.undoes else f"revoke {op.tool}" if op.revokes else op.tool
-    return op.id, tool, op.state, op.attempts, Payload(op.args).text, _outcome(op)
+    return op.id, tool, "cut off" if op.cut_off else op.state, op.attempts, Payload(op.args).text, _outcome(op)
+
+
+def _under_command(op: OperationSummary) -> Iterator[str]:
+    """Outside the table, whose cells would cut a URL short."""
+    yield from traffic.reached_lines(op.reached)
+    if op.request is not None:
+        attempts = f", {op.attempts} attempts" if op.attempts > 1 else ""
+        yield noted(f"{op.id} {title(op)}  {op.state}{attempts}", shorten(_outcome(op), 200))
+        yield from (f"  {traffic.ref_text(Ref(**ref))}" for ref in op.request.refs)
 
 
 def ledger(operations: list[OperationSummary]) -> str:
-    return table(("OP", "TOOL", "STATE", "ATTEMPTS", "ARGUMENTS", "RESULT"), [*map(_ledger_row, operations)], 48)
+    rows = [_ledger_row(op) for op in operations if op.parent is None]
+    drawn = iter(table(("OP", "TOOL", "STATE", "ATTEMPTS", "ARGUMENTS", "RESULT"), rows, 48).split("\n"))
+    lines = [next(drawn)]
+    for op in operations:
+        lines += [next(drawn)] if op.parent is None else []
+        lines += [f"  {escaped_line(line)}" for line in _under_command(op)]
+    return "\n".join(lines)
 
 
 def _tokens(summary: Summary) -> str:

@@ -51,7 +51,7 @@ async def stop(
     stopping = Stopping(
         task_id,
         status.standing(task, now).status,
-        [summary.of_operation(op) for op in in_flight],
+        [summary.of_operation(task, op) for op in in_flight],
         [summary.of_job(job) for job in jobs_before if job.ended is not None],
         [summary.of_job(job) for job in task.ledger.running_jobs],
         summary.of_access(task, now),

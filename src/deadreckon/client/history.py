@@ -13,6 +13,7 @@ from deadreckon.log.task_log import check_id
 from deadreckon.projections.state import memory, rewinding
 from deadreckon.projections.state.operation import BY_HAND, Operation
 from deadreckon.projections.state.task import Task
+from deadreckon.projections.views import traffic
 from deadreckon.schemas.commands import Rewind
 from deadreckon.schemas.contracts import Reach
 from deadreckon.schemas.work import Fork
@@ -28,12 +29,21 @@ class OutsideAction(Struct, frozen=True):
     undo: str | None
     """The command that compensates for it."""
     text: str
+    parent: str | None = None
+    """Of a request: the command that sent it."""
 
 
 def _may_outlast_its_undo(task: Task, op: Operation) -> bool:
     """A tool's undo answers for one receipt, and a person's for every duplicate."""
     irreversible = task.authority.reach.get(op.tool, Reach()).reversible is False
     return irreversible or (op.duplicates > 0 and op.undone_by != BY_HAND)
+
+
+def _text(task: Task, op: Operation) -> str:
+    parts = [f"{memory.call_text(op)}: {rewinding.fate(task, op)}"]
+    parts += [f"it {traffic.ref_text(ref)}" for ref in (op.write.refs if op.write else ())]
+    parts += [f"it connected to {', '.join(names)}"] if (names := traffic.connected_to(op)) else []
+    return "; ".join([*parts, *(["some of it may stand"] if op.undone_by else [])])
 
 
 def still_standing(task: Task, at: int) -> list[OutsideAction]:
@@ -44,10 +54,12 @@ def still_standing(task: Task, at: int) -> list[OutsideAction]:
             op.args.value,
             op.state,
             f"deadreckon undo {op.owner or task.id} {op.id}" if rewinding.can_undo(task, op) else None,
-            f"{memory.call_text(op)}: {rewinding.fate(task, op)}" + ("; some of it may stand" if op.undone_by else ""),
+            _text(task, op),
+            op.parent,
         )
         for op in rewinding.outside_since(task, at)
         if op.state in ("confirmed", "attempted", "unknown")
+        and not traffic.is_contained(op)
         and (op.undone_by is None or _may_outlast_its_undo(task, op))
     ]
 

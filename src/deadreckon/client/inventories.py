@@ -62,6 +62,7 @@ def of_settings(settings: Settings) -> Inventory:
         reach={name: tool.reach for name, tool in tools.items()},
         commands_leave=settings.sandbox_terms is None or not settings.sandbox_terms.sealed,
         sandbox=settings.sandbox_terms,
+        gateway=settings.gateway,
         model=settings.model,
         policy=settings.policy,
         actor=settings.actor,
@@ -78,7 +79,7 @@ async def of_task(client: ControlClient, task_id: str) -> Inventory:
     if task.life.erasure is not None:
         raise Refused(f"{task_id} was erased, and its inventory with it. What is left: deadreckon report {task_id}")
     caveats = await reports.search_large_values(client, provenance)
-    caveats.append("The log does not record secrets' names, accounts or addresses. Those are from this machine, now.")
+    caveats.append("The log does not record secrets' names, accounts or our own servers. Those are from here, now.")
     if task.authority.definitions is None:
         caveats.append("No worker has loaded its tools yet, so none is listed.")
     worker = task.leases.last_worker

@@ -71,7 +71,7 @@ async def _result(client: ControlClient, task_id: str, op_id: str) -> Payload:
     op = (await client.task(task_id)).ledger.operations.get(op_id)
     if op is None or (payload := op.receipt or op.printed) is None:
         raise NotFound(f"{task_id} has no result for {op_id}. See its operations with: deadreckon show {task_id}")
-    return payload
+    return payload.without_reply
 
 
 async def result(client: ControlClient, task_id: str, op_id: str) -> Any:

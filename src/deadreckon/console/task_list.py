@@ -39,7 +39,10 @@ class TaskRow(Struct, frozen=True):
 
 def row(task: Task, now: float) -> TaskRow:
     standing = status.standing(task, now)
-    running = [Activity(op.id, op.title, timeline.brief(op.args)) for op in task.ledger.in_flight]
+    running = [
+        Activity(op.id, op.title, f"from {op.parent}" if op.parent else timeline.brief(op.args))
+        for op in task.ledger.in_flight
+    ]
     running += [Activity(job.id, "job", timeline.brief(Payload(job.command))) for job in task.ledger.running_jobs]
     prompt, times = timeline.brief(task.prompt, 300), (task.created_at, task.updated_at)
     return TaskRow(task.id, standing.status, standing.reason, prompt, task.memory.turns, *times, running)

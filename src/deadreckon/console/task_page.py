@@ -1,6 +1,7 @@
 """One task, as its page shows it. Long texts are cut, and long lists come in pages."""
 
 from bisect import bisect_left
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -14,13 +15,15 @@ from deadreckon.projections.decide import status
 from deadreckon.projections.state import memory
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Said, Task
-from deadreckon.projections.views import inbox, summary, timeline
+from deadreckon.projections.views import inbox, summary, timeline, traffic
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import Payload, shorten
 
 
 def _text(payload: Payload) -> str:
     text = shorten(payload.text, limits.CONSOLE_TEXT_CHARS)
+    if payload != payload.without_reply:
+        return f"{text}\n{traffic.WITHHELD}"
     return text if payload.blob is None else f"{text}\n[{payload.blob.size} bytes in all]"
 
 
@@ -74,7 +77,11 @@ def head(task: Task, now: float) -> dict[str, Any]:
     }
 
 
-def _entry(task: Task, entry: Said | memory.Turn) -> dict[str, Any]:
+def _state(task: Task, op: Operation) -> str:
+    return "cut_off" if traffic.is_cut_off(task, op) else op.state
+
+
+def _entry(task: Task, entry: Said | memory.Turn, sent: dict[str, list[Operation]]) -> dict[str, Any]:
     if isinstance(entry, Said):
         return {"role": "user" if entry.by_person else "deadreckon", "text": _text(entry.content), "calls": []}
     calls = []
@@ -82,7 +89,9 @@ def _entry(task: Task, entry: Said | memory.Turn) -> dict[str, Any]:
         op = task.ledger.operations[intent.op]
         text = None if op.result_text is None else _text(Payload(result.text))
         args = _arguments(intent.args)
-        calls.append({"op": op.id, "tool": op.title, "state": op.state, "args": args, "result": text})
+        requests = paging.page(sent.get(op.id, []), None, partial(_operation, task))
+        call = {"op": op.id, "tool": op.title, "state": _state(task, op), "args": args, "result": text}
+        calls.append(call | {"reached": traffic.reached_lines(traffic.reached(op)), "requests": requests})
     return {"role": "model", "turn": entry.reply.turn, "text": _text(entry.reply.text), "calls": calls}
 
 
@@ -95,28 +104,32 @@ def transcript(task: Task, end: int | None) -> dict[str, Any]:
     entries: list[Said | memory.Turn] = [Said(1, task.prompt, by_person=True)] if shown.start == 0 else []
     entries += memory.entries(task, start, stop)
     entries += task.memory.unread[max(0, start - remembered) : max(0, stop - remembered)]
-    rows = [_entry(task, entry) for entry in entries]
+    sent = traffic.by_sender(task.ledger.operations.values())
+    rows = [_entry(task, entry, sent) for entry in entries]
     if task.memory.compaction is not None and shown.start <= task.memory.compaction.keep_from < shown.stop:
         rows[task.memory.compaction.keep_from - shown.start]["recap"] = _text(task.memory.compaction.recap)
     return paging.described(shown, total, rows, size)
 
 
-def _operation(op: Operation) -> dict[str, Any]:
+def _operation(task: Task, op: Operation) -> dict[str, Any]:
+    result = Payload(f"It {traffic.CUT_OFF}.") if traffic.is_cut_off(task, op) else op.receipt or Payload(op.reason)
     return {
         "op": op.id,
         "tool": op.title,
-        "state": op.state,
-        "outside": op.external,
+        "state": _state(task, op),
+        "outside": op.external and not traffic.is_contained(op),
+        "parent": op.parent,
+        "reached": traffic.reached_lines(traffic.reached(op)),
         "attempts": len(op.attempts),
         "duplicates": op.duplicates,
         "undone_by": op.undone_by,
-        "args": timeline.brief(op.args, 200),
-        "result": timeline.brief(op.receipt or Payload(op.reason), 200),
+        "args": timeline.brief(Payload(traffic.contents(op.write)) if op.write else op.args, 200),
+        "result": timeline.brief(result, 200),
     }
 
 
 def ledger(task: Task, end: int | None) -> dict[str, Any]:
-    return paging.page(list(task.ledger.operations.values()), end, _operation)
+    return paging.page(list(traffic.under_commands(task)), end, partial(_operation, task))
 
 
 def _commits(task: Task) -> list[int]:

@@ -24,7 +24,7 @@ _TASKS_KEPT = 8
 _MARKS: dict[Mark, tuple[str, ...]] = {
     "crash": ("lease_expired",),
     "failure": ("task_failed", "task_stalled", "checkpoint_failed"),
-    "unknown": ("operation_unknown", "doubt_carried"),
+    "unknown": ("operation_unknown", "doubt_carried", "hold_met"),
     "question": ("approval_requested", "workspace_questioned", "task_held"),
     "decision": (
         *("operation_resolved", "approval_granted", "approval_denied", "undo_requested", "revoke_requested"),
@@ -46,8 +46,10 @@ class TimelineLine(Struct, frozen=True):
     mark: Mark | None
 
 
-def _mark(event: Event) -> Mark | None:
+def _mark(task: Task, event: Event) -> Mark | None:
     match body := event.body:
+        case ev.OperationUnknown() if timeline.is_cut_off(task, body):
+            return None
         case ev.RecoveryFinished() if body.epoch > 1:
             return "recovery"
         case ev.WorkspaceRecovered() if body.action not in ("adopted", "unchanged"):
@@ -65,7 +67,7 @@ def _line(task: Task, stored: Stored, strays: set[int]) -> TimelineLine:
         return TimelineLine(stored.seq, None, None, "stray", text, "failure")
     event = envelope.decode(stored.data)
     text = shorten(timeline.describe(task, event), 400)
-    return TimelineLine(stored.seq, event.envelope.n, event.at, event.envelope.type, text, _mark(event))
+    return TimelineLine(stored.seq, event.envelope.n, event.at, event.envelope.type, text, _mark(task, event))
 
 
 class Timelines:

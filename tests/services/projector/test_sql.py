@@ -96,6 +96,7 @@ async def test_every_shipped_query_answers_rightly(bench):
             action("op-4", "pay", "confirmed", text="rent"),
             action("op-3", "ticket", "confirmed"),
         ],
+        "hosts": [],
         "duplicates": [["t", "op-3", "ticket", 2, False, {}]],
         "pending-approvals": [["t", "op-8", "pay", {"text": "gas"}, "pay needs approval", ANY]],
         "approvers": [["ada", 1, 0, waited(first("approval_granted"))], ["bo", 0, 1, waited(first("approval_denied"))]],

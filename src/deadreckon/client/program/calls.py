@@ -58,7 +58,8 @@ class Calls:
         ledger = self._state.ledger
         if not self._tenure.has_task:
             raise self._tenure.lost()
-        return [of_operation(op) for op in (ledger.active | ledger.watched).values() if not op.doubt_accepted]
+        unsettled = (ledger.active | ledger.watched).values()
+        return [of_operation(self._state, op) for op in unsettled if not op.doubt_accepted]
 
     async def receipt(self, op_id: str) -> Any:
         if (op := self._state.ledger.operations.get(op_id)) is None or op.state != "confirmed":

@@ -70,8 +70,10 @@ function form(item) {
     h("button", { value, onclick, class: style, "aria-disabled": draft.sending && "true" }, sentence(value));
   const verdict = ([value, [label]]) =>
     h("label", h("input", { type: "radio", name: "verdict", value, required: true, checked: draft.verdict === value }), label);
+  // Only a command can send a request again.
+  const verdicts = Object.entries(VERDICTS).filter(([name]) => name !== "retry" || !item.request);
   return h("form", { oninput, onsubmit: (event) => decide(event, item, draft) },
-    item.kind === "unknown" && h("fieldset", h("legend", "What does the service show?"), Object.entries(VERDICTS).map(verdict)),
+    item.kind === "unknown" && h("fieldset", h("legend", "What does the service show?"), verdicts.map(verdict)),
     h("label.field", approval ? "Note (optional)" : "What you checked",
       h("textarea", { name: "note", rows: 2, maxlength: 4000, required: !approval }, draft.note)),
     draft.verdict === "happened" && h("label.field", "Receipt as JSON (optional; an undo may need it)",
@@ -87,10 +89,11 @@ export function card(item, named) {
     h("div.about",
       h("h2", verb ? [h("span.mono", `${item.op} ${item.tool}`), ` ${verb}`] : TITLES[item.kind] ?? sentence(item.kind)),
       h("p", verb && h("span.muted", "Why you are asked: "), item.text),
-      item.op && h("pre", { tabindex: 0, "aria-label": "Arguments" }, item.args),
+      item.op && !item.request && h("pre", { tabindex: 0, "aria-label": "Arguments" }, item.args),
       item.evidence.length > 0 && h("ul.evidence", { "aria-label": "Evidence" }, item.evidence.map((text) => h("li", text))),
       item.owner !== item.task && h("p.muted.small", "It is inherited from ", taskLink(item.owner), ", where the decision is recorded."),
-      item.hint && h("p.muted.small", item.hint)),
+      item.hint && h("p.muted.small", item.hint),
+      item.toml && h("pre", { tabindex: 0, "aria-label": "Lines for the settings file" }, item.toml)),
     verb ? form(item) : h("div.commands", item.commands.map(command)));
 }
 

@@ -10,19 +10,27 @@ import { timeline } from "./timeline.js";
 import { transcript } from "./transcript.js";
 
 function operation(op) {
-  const notes = [op.outside && "acts outside", op.attempts > 1 && `${op.attempts} attempts`, op.undone_by && `undone by ${op.undone_by}`];
+  const notes = [op.parent ? `sent by ${op.parent}` : op.outside && "acts outside", ...op.reached,
+    op.attempts > 1 && `${op.attempts} attempts`, op.undone_by && `undone by ${op.undone_by}`];
   return [
     op.op,
-    [h("b.mono", `${op.op} ${op.tool}`), h("p.muted.small", notes.filter(Boolean).join(", "))],
+    h("div", { class: op.parent && "request" }, h("b.mono", `${op.op} ${op.tool}`), h("p.muted.small", notes.filter(Boolean).join(", "))),
     [badge(op.state), op.duplicates > 0 && badge("duplicate")],
     h("span.mono", op.args),
     op.result && h("span.mono", op.result),
   ];
 }
 
+// The latest call comes first, and a command's requests stay under it.
+function latestFirst(rows) {
+  const groups = [];
+  for (const op of rows) op.parent && groups.length ? groups.at(-1).push(op) : groups.push([op]);
+  return groups.reverse().flat();
+}
+
 const ledger = (page, route) => [
   h("div.card.ledger", page.total
-    ? table(["Operation", "State", "Arguments", "Result"], page.rows.toReversed().map(operation))
+    ? table(["Operation", "State", "Arguments", "Result"], latestFirst(page.rows).map(operation))
     : empty("No operations", "The model has called no tool.")),
   pager(route, page),
 ];
