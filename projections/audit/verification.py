@@ -15,6 +15,7 @@ from msgspec import Struct
 from deadreckon.projections.audit.examination import Problem, Replay, Tampering
 from deadreckon.projections.decide import status
 from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import traffic
 from deadreckon.schemas import bundle, envelope, limits
 from deadreckon.schemas.bundle import Attestation, Header, Listed, Part, Signed
@@ -43,6 +44,7 @@ class Action(Struct, frozen=True):
     owner: str | None
     parent: str | None = None
     request: traffic.Request | None = None
+    cut_off: bool = False
 
 
 class Verdict(Struct, frozen=True):
@@ -84,7 +86,7 @@ def verify(readline: ReadLine, trusted: Collection[str] = ()) -> Verdict:
     if problems := reading.tampering():
         return Verdict(False, *known, problems)
     problems, notes, task = *reading.judgement(), reading.replay.task
-    actions = [_action(op) for op in task.ledger.operations.values()]
+    actions = [_action(task, op) for op in task.ledger.operations.values()]
     if len(notes) > _REPORTED:
         notes = [*notes[: _REPORTED - 1], f"{len(notes) - _REPORTED} more notes are left out", notes[-1]]
     problems = [Problem(each.kind, each.n, shorten(each.text)) for each in problems[:_REPORTED]]
@@ -92,11 +94,10 @@ def verify(readline: ReadLine, trusted: Collection[str] = ()) -> Verdict:
     return Verdict(not problems, *known, problems, [*map(shorten, notes)], *found)
 
 
-def _action(op: Operation) -> Action:
+def _action(task: Task, op: Operation) -> Action:
     approver = op.approval.approver if op.approval else None
-    return Action(
-        op.id, op.tool, op.state, len(op.attempts), op.external, approver, op.owner, op.parent, traffic.request(op)
-    )
+    of_commands = op.parent, traffic.request(op), traffic.is_cut_off(task, op)
+    return Action(op.id, op.tool, op.state, len(op.attempts), op.external, approver, op.owner, *of_commands)
 
 
 def _lines(readline: ReadLine) -> Iterator[bytes]:

@@ -172,7 +172,8 @@ def _about_operation(task: Task, op: Operation, now: float) -> Item | None:
 
     subject = f"{op.owner or task.id} {op.id}"
     if op.request is not None and authority.awaits_approval(task, op):
-        return item("approval", op.requested_at, f"waits: {op.request.reason}", f"approve {subject}", f"deny {subject}")
+        why = op.request.reason.replace(op.title, "it") if op.write else op.request.reason
+        return item("approval", op.requested_at, f"waits: {why}", f"approve {subject}", f"deny {subject}")
     if authority.is_promised(op) and op.name is not None and task.leases.current is None:
         text = "is approved" if op.approval else "needs approval anew"
         hint = "Run the program again, so that it makes this call. Or deny it."

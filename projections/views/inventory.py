@@ -242,7 +242,7 @@ def of_task(provenance: Provenance, here: Surroundings, built_in: frozenset[str]
         for each in _connections(replace(equipment, sandbox=sandbox, commands_leave=leave), here):
             key = each.kind, each.name
             if each.kind in ("commands", "network", "shared_folder"):
-                found[key] = _with_use(found.get(key, each), ran)
+                found[key] = _with_use(task, found.get(key, each), ran)
             elif key not in found:
                 found[key] = _as_recorded(provenance, each, attempted[each.name])
     if unseen := [op for op in commands if not traffic.is_watched(op)]:
@@ -267,11 +267,11 @@ def _hosts(task: Task) -> Iterator[Connection]:
     for name, uses in sorted(found.items()):
         ways = [way for way in get_args(Way) if any(way == its for its, _ in uses)]
         host = replace(_connection("host", name, Reach(name)), permits="", undeclared=[], reached=ways)
-        yield _with_use(host, [*{op.id: op for _, op in uses}.values()])
+        yield _with_use(task, host, [*{op.id: op for _, op in uses}.values()])
 
 
-def _with_use(connection: Connection, ops: list[Operation]) -> Connection:
-    used = {op.id: "undone" if op.undone_by else op.state for op in ops}
+def _with_use(task: Task, connection: Connection, ops: list[Operation]) -> Connection:
+    used = {op.id: "undone" if op.undone_by else traffic.state(task, op) for op in ops}
     events = sorted([*connection.events, *(op.claimed_n for op in ops if op.claimed_n)])
     return replace(connection, used=(connection.used or {}) | used, events=events)
 
@@ -285,7 +285,7 @@ def _as_recorded(provenance: Provenance, connection: Connection, ops: list[Opera
             notes += [f"{op.id}, the undo of {op.undoes}, is {op.state}." for op in ops if op.undoes]
             revoked_by = connection.revoked_by and connection.revoked_by.replace("revoke ID ", f"revoke {task.id} ")
             connection = replace(connection, revoked_by=revoked_by, events=provenance.position(ev.ToolsLoaded))
-            connection = _with_use(connection, [op for op in ops if not op.by_person])
+            connection = _with_use(task, connection, [op for op in ops if not op.by_person])
         case "secret" if name in provenance.secrets:
             notes.append("It got out, and needs rotating.")
             connection = replace(connection, events=sorted({each.event for each in provenance.secrets[name]}))

@@ -89,6 +89,17 @@ def is_cut_off(task: Task, op: Operation) -> bool:
     return op.state == "failed" or (op.state == "unknown" and reconciliation.leaves_no_doubt(task, op))
 
 
+def may_stand(task: Task, op: Operation) -> bool:
+    """Whether an outside operation did, or may have done, something that no other operation says."""
+    has_run = op.state in ("confirmed", "attempted", "unknown") or is_cut_off(task, op)
+    return has_run and not is_contained(op)
+
+
+def state(task: Task, op: Operation) -> str:
+    """For people, to whom a cut-off command must not read as an error."""
+    return "cut off" if is_cut_off(task, op) else op.state
+
+
 def command_line(command: Operation) -> str:
     args = command.args.value
     return shorten(str(args.get("command", "")) if isinstance(args, dict) else command.args.text, _COMMAND_CHARS)

@@ -42,9 +42,9 @@ def install(monkeypatch):
     monkeypatch.setattr(Commands, "_shell", shell)
 
 
-async def cut_off(bench, script, until, **setup):
+async def cut_off(bench, script, until):
     """Kills the worker in the first command, once that has come so far, and goes on with another."""
-    await bench.submit(script, workspace=True, **setup)
+    await bench.submit(script, workspace=True)
     await bench.start_worker()
     await bench.until(lambda task: until in bench.types())
     await anyio.sleep(1)

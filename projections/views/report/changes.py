@@ -65,9 +65,7 @@ def _undos(task: Task) -> dict[str, Operation]:
 
 
 def _outside(provenance: Provenance, op: Operation, undo: Operation | None) -> Change | None:
-    if op.state in ("confirmed", "unknown", "attempted") or traffic.is_cut_off(provenance.task, op):
-        if traffic.is_contained(op):
-            return None
+    if traffic.may_stand(provenance.task, op):
         if op.write is not None:
             change: Change | None = _request(provenance, op, op.write)
         else:

@@ -87,7 +87,7 @@ def _describe(verdict: "Verdict") -> str:
     # A bundle's own text must not be able to start a line that reads as ours.
     lines = [one_line(line, limits.NOTE_CHARS) for line in lines]
     if outside := [op for op in verdict.operations if op.external]:
-        rows = [(op.id, views.title(op), op.state, op.attempts, op.approver, op.owner) for op in outside]
+        rows = [(op.id, views.title(op), views.state(op), op.attempts, op.approver, op.owner) for op in outside]
         lines += ["", table(("OUTSIDE ACTION", "TOOL", "STATE", "ATTEMPTS", "APPROVED BY", "INHERITED FROM"), rows)]
     return "\n".join(lines)
 

@@ -71,9 +71,13 @@ def title(op: "OperationSummary | Action") -> str:
     return f"{op.request.method} {op.request.url}" if op.request else op.tool
 
 
+def state(op: "OperationSummary | Action") -> str:
+    return "cut off" if op.cut_off else op.state
+
+
 def _ledger_row(op: OperationSummary) -> tuple[object, ...]:
     tool = f"undo {op.undoes}" if op.undoes else f"revoke {op.tool}" if op.revokes else op.tool
-    return op.id, tool, "cut off" if op.cut_off else op.state, op.attempts, Payload(op.args).text, _outcome(op)
+    return op.id, tool, state(op), op.attempts, Payload(op.args).text, _outcome(op)
 
 
 def _under_command(op: OperationSummary) -> Iterator[str]:

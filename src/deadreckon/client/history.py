@@ -58,9 +58,7 @@ def still_standing(task: Task, at: int) -> list[OutsideAction]:
             op.parent,
         )
         for op in rewinding.outside_since(task, at)
-        if op.state in ("confirmed", "attempted", "unknown")
-        and not traffic.is_contained(op)
-        and (op.undone_by is None or _may_outlast_its_undo(task, op))
+        if traffic.may_stand(task, op) and (op.undone_by is None or _may_outlast_its_undo(task, op))
     ]
 
 

@@ -77,10 +77,6 @@ def head(task: Task, now: float) -> dict[str, Any]:
     }
 
 
-def _state(task: Task, op: Operation) -> str:
-    return "cut_off" if traffic.is_cut_off(task, op) else op.state
-
-
 def _entry(task: Task, entry: Said | memory.Turn, sent: dict[str, list[Operation]]) -> dict[str, Any]:
     if isinstance(entry, Said):
         return {"role": "user" if entry.by_person else "deadreckon", "text": _text(entry.content), "calls": []}
@@ -90,7 +86,7 @@ def _entry(task: Task, entry: Said | memory.Turn, sent: dict[str, list[Operation
         text = None if op.result_text is None else _text(Payload(result.text))
         args = _arguments(intent.args)
         requests = paging.page(sent.get(op.id, []), None, partial(_operation, task))
-        call = {"op": op.id, "tool": op.title, "state": _state(task, op), "args": args, "result": text}
+        call = {"op": op.id, "tool": op.title, "state": traffic.state(task, op), "args": args, "result": text}
         calls.append(call | {"reached": traffic.reached_lines(traffic.reached(op)), "requests": requests})
     return {"role": "model", "turn": entry.reply.turn, "text": _text(entry.reply.text), "calls": calls}
 
@@ -116,7 +112,7 @@ def _operation(task: Task, op: Operation) -> dict[str, Any]:
     return {
         "op": op.id,
         "tool": op.title,
-        "state": _state(task, op),
+        "state": traffic.state(task, op),
         "outside": op.external and not traffic.is_contained(op),
         "parent": op.parent,
         "reached": traffic.reached_lines(traffic.reached(op)),
