@@ -29,7 +29,8 @@ from support.web_service import BLOCK, WebService
 
 BYTES_A_SECOND = 200e6 / 8
 PACKAGES = "requests rich flask"
-SUITES = {"waitress": "tests/test_functional.py", "websockets": "tests/sync/test_client.py tests/sync/test_server.py"}
+SUITES = {"waitress": "tests/test_functional.py", "werkzeug": "tests/test_serving.py"}
+FOR_THE_SUITES = "pytest pytest-timeout ephemeral-port-reserve cryptography watchdog websockets"
 # Each run of a workload has a new folder outside the workspace, so that no snapshot hides a difference.
 IN_A_NEW_FOLDER = 'set -o pipefail; cd "$(mktemp -d -p "$SCRATCH")" && '
 WEBSOCKET = "import sys, websockets.sync.client as c\nwith c.connect(sys.argv[1]) as s: s.send('hi'); print(s.recv())"
@@ -85,7 +86,7 @@ def prepare(rig, stack, megabytes):
     rig.env |= {"SCRATCH": str(rig.root / "scratch"), "PYTHONPATH": ""}
     (rig.root / "scratch").mkdir()
     python = rig.root / "venv/bin/python"
-    sh(f"uv venv --seed venv && uv pip install --python {python} pytest pytest-cov werkzeug {' '.join(SUITES)}")
+    sh(f"uv venv --seed venv && uv pip install --python {python} {FOR_THE_SUITES} {' '.join(SUITES)}")
     sh(f"{python} -m pip download --no-deps --no-binary {','.join(SUITES)} {' '.join(SUITES)}")
     sh("for each in *.tar.gz; do tar xf $each; done")
     (rig.root / "socket_client.py").write_text(WEBSOCKET)
@@ -151,7 +152,8 @@ def run(rig, script, flag):
     started.wait()
     rig.cli("stop", task, "--all")
     seconds, receipt = durations(rig, task)
-    return seconds, receipt.strip().splitlines()[-1], peak / 1e6
+    lines = [line for line in receipt.splitlines() if line.startswith("[exit") or line[:1] not in "["]  # no remarks
+    return seconds, lines[-1], peak / 1e6
 
 
 def cut_off(rig, work, seconds):
@@ -200,7 +202,8 @@ def main():
         )
         for work in (each for each in prepare(rig, stack, options.megabytes) if options.only in each.name):
             repeats = 1 if "download" in work.name else options.repeats  # its server sets the time
-            sides = [*compare(rig, [*work.before, shell(IN_A_NEW_FOLDER + work.command)], repeats)]
+            # A worker's first command makes its certificate authority, once.
+            sides = [*compare(rig, [shell("true"), *work.before, shell(IN_A_NEW_FOLDER + work.command)], repeats)]
             off, on = (statistics.median(seconds[-1] for seconds, _, _ in side) for side in sides)
             results = {result for side in sides for _, result, _ in side}
             verdict = f"{'the same' if len(results) == 1 else 'DIFFERENT'}: {' / '.join(sorted(results))[:120]}"

@@ -136,7 +136,7 @@ def test_with_no_desk_the_last_policy_decides_and_reports_are_kept_in_order(yard
     assert all(accounts(each).refusal for each in refused)
     yard.desk()
 
-    assert (yard.reports, desk.kept(yard.spool)) == (kept, [])
+    assert (yard.reports, desk.kept(yard.spool)) == ([Reaching(API, "read", is_past=True), *kept[1:]], [])
 
 
 def test_an_answer_that_a_fenced_worker_could_not_record_goes_to_the_next(yard):
