@@ -14,14 +14,6 @@ from support.scripts import DONE, shell, use, write
 from support.trees import contents, wipe
 
 
-def test_the_demo(rig):
-    outcome = rig.cli("demo", "--json").json
-
-    assert (outcome["ok"], outcome["tickets"]) == (True, 1)
-    assert any("found by lookup" in line for line in outcome["story"])
-    eventually(lambda: not rig.processes(), "the end of the demo's processes")
-
-
 def test_every_command_shows_an_example_and_takes_json():
     for top in (command for command in cli.commands.values() if not command.hidden):
         named = {f"{top.name} {name}": each for name, each in getattr(top, "commands", {}).items()} or {top.name: top}

@@ -90,9 +90,9 @@ def supervise(task_id: str) -> int:
 
 @cli.command()
 def demo(as_json: bool) -> int:
-    """Kill an agent just after it filed a ticket, delete its files, and watch it recover.
+    """Kill an agent just after its curl filed a ticket, and see that its retry files no second one.
 
-    It needs git, and no API key. It works in a temporary folder, and leaves nothing behind.
+    It needs curl and git, and no API key. It works in a temporary folder, and leaves nothing behind.
 
     Example:
       deadreckon demo

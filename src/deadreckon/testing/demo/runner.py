@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import textwrap
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
@@ -14,31 +15,29 @@ from typing import Any
 from msgspec import Struct
 
 from deadreckon.errors import DeadreckonError
+from deadreckon.gateway import seccomp
+from deadreckon.projections.state.memory import NOTE_PREFIX
+from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.testing.crash import BEFORE_RECEIPT, Crash
-from deadreckon.testing.rehearsal.local import service
+from deadreckon.testing.demo import tickets
 from deadreckon.testing.scratch_home import ScratchHome
 
 _STEP_SECONDS = 60.0
-_SERVICE = {"TICKETS_KEYS": "ignored", "TICKETS_LOOKUP_LAG": "0", "TICKETS_REVOKE_DELAY": "0"}
 _RUN = (
     *("run", "Build the app and file a release ticket", "--id", "demo", "--model", "script:script.json"),
-    *("--workspace", "app", "--tools", "deadreckon.testing.demo.tools", "--json"),
+    *("--workspace", "app", "--json"),
 )
 _BUILD = "mkdir -p out; head -c 65536 /dev/urandom >out/app\n"
-_SCRIPT = [
-    {"calls": [{"tool": "write_file", "args": {"path": "build.sh", "content": _BUILD}}]},
-    {"calls": [{"tool": "shell", "args": {"command": "sh build.sh && git add . && git commit -qm 'Add a build'"}}]},
-    {"calls": [{"tool": "create_ticket", "args": {"title": "Release the build"}}]},
-    {"text": "The build is in out/app, and the release ticket is filed."},
-]
-_SHOWN_EVENTS = (
-    "attempt_started",
-    "operation_",
-    "lease_expired",
-    "workspace_recovered",
-    "step_ordered",
-    "lookup_finished",
-)
+_FIRST_CURL, _ITS_REQUEST = "op-3", "op-4"
+
+
+def _script(*curls: str) -> list[dict[str, Any]]:
+    commands = ["sh build.sh && git add . && git commit -qm 'Add a build'", *curls]
+    return [
+        {"calls": [{"tool": "write_file", "args": {"path": "build.sh", "content": _BUILD}}]},
+        *({"calls": [{"tool": "shell", "args": {"command": command}}]} for command in commands),
+        {"text": "The build is in out/app, and the release ticket is filed."},
+    ]
 
 
 def _walk(root: Path) -> dict[str, tuple[int, int, str]]:
@@ -66,54 +65,79 @@ def _git(home: ScratchHome, *arguments: str) -> bool:
     return subprocess.run(command, env=home.environment, capture_output=True).returncode == 0
 
 
-def _prepare(home: ScratchHome) -> Path:
-    home.environment = {name: value for name, value in home.environment.items() if not name.startswith("GIT_")}
-    home.environment |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+def _prepare(home: ScratchHome, script: list[dict[str, Any]]) -> Path:
+    """All of it is on loopback, so the user's proxy has no part in it. Nor have their settings for Git and curl."""
+    home.environment = {
+        name: value
+        for name, value in home.environment.items()
+        if not name.startswith("GIT_") and not name.lower().endswith("_proxy")
+    }
+    home.environment |= {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1", "CURL_HOME": str(home.root)}
+    (home.root / ".curlrc").write_text("silent\nshow-error\n")
     (workspace := home.root / "app").mkdir()
     (workspace / ".gitignore").write_text("out/\n")
-    (home.root / "script.json").write_text(json.dumps(_SCRIPT))
+    (home.root / "script.json").write_text(json.dumps(script))
     _git(home, "init", "-q")
     for name, value in (("user.name", "demo"), ("user.email", "demo@example.invalid"), ("maintenance.auto", "false")):
         _git(home, "config", name, value)
     return workspace
 
 
-def _play(home: ScratchHome, say: Callable[[str], None]) -> DemoOutcome:
-    workspace = _prepare(home)
-    say("1. An agent builds in a Git repository, commits, and files a ticket with a local HTTP service.")
-    first = home.cli(*_RUN, crash=Crash(BEFORE_RECEIPT, op="op-3"))
-    if not first.killed:
+def _quoted(text: str) -> str:
+    return textwrap.indent(textwrap.fill(text, 90, break_on_hyphens=False), " " * 5)
+
+
+def _play(home: ScratchHome, service: tickets.TicketService, say: Callable[[str], None]) -> DemoOutcome:
+    story: list[str] = []
+
+    def tell(*lines: str) -> None:
+        story.extend(lines)
+        say("\n".join(lines))
+
+    curl, again = (
+        f"curl -X POST {service.url} -d 'title={title}'" for title in ("Release the build", "Please release")
+    )
+    workspace = _prepare(home, script := _script(curl, again))
+    tell(
+        "1. A scripted model builds, commits, and files a ticket. It has a shell, and no tool is declared:",
+        _quoted(curl),
+    )
+    first = home.cli(*_RUN, crash=Crash(BEFORE_RECEIPT, op=_FIRST_CURL))
+    if not first.killed or not service.tickets:
         raise DeadreckonError(f"the demo's agent never filed its ticket:\n{first.errors}")
-    say(f"2. The service has accepted the ticket, and the agent has not yet recorded that. kill -9 {first.process.pid}")
     before = _walk(workspace)
     shutil.rmtree(workspace)
-    say("3. rm -rf the workspace, with its .git and its ignored build output.")
-    say("4. Run the same command again.")
-    if (second := home.cli(*_RUN)).process.returncode:
-        raise DeadreckonError(f"the demo's task ended with status {second.process.returncode}:\n{second.errors}")
-    task, lines = second.answer(), [line[9:] for line in home.cli("events", "demo").output.splitlines()]
-    story = [line.replace(f"{home.root}/", "") for line in lines if line.split()[1].startswith(_SHOWN_EVENTS)]
-    say("\nThe ledger's story:\n" + "\n".join(story))
-    tickets, turns = len(service.tickets_with("Release")), sum(line.split()[1] == "model_replied" for line in lines)
+    tell("2. Before the model sees the result: kill -9 the worker, and rm -rf the workspace.")
+
+    task = home.cli(*_RUN).answer()
+    messages = home.cli("replay", "demo", "--json").answer()["request"]["messages"]
+    notes = [each["content"].removeprefix(NOTE_PREFIX) for each in messages if each["role"] == "user"]
+    results = [each["content"] for each in messages if each["role"] == "tool"]
+    tell("3. Start the task again. Its memory and files come back, and the model is told:")
+    tell(*(_quoted(note) for note in notes if note.startswith(_ITS_REQUEST)))
+    tell("4. The model tries again anyway, in other words:", _quoted(again))
+
+    unwatched, filed = seccomp.why_unavailable(), len(service.tickets)
     checks = {
-        f"files identical: {len(before)} entries, by contents, mode and time": _walk(workspace) == before,
+        f"one ticket: the service holds {filed}": filed == 1,
+        "the second request was refused, and the model was told why": f'{REPEAT_ARGUMENT}="{_ITS_REQUEST}"'
+        in results[-1],
+        "the files are identical, with .git and the ignored build": _walk(workspace) == before,
         "git fsck passes": _git(home, "fsck", "--strict"),
-        f"one ticket: the service holds {tickets}": tickets == 1,
-        f"no turn answered twice: {turns} replies for {len(_SCRIPT)} turns": turns == len(_SCRIPT),
-        f"the task is {task['status']}": task["status"] == "completed",
+        f"no turn was answered twice: {task['turns']} replies for {len(script)} turns": task["turns"] == len(script),
+        f"the task is {task['status']}": task["status"] == ("completed_with_doubts" if unwatched else "completed"),
     }
-    say("\nChecked:\n" + "\n".join(f"  {'ok    ' if ok else 'FAILED'} {text}" for text, ok in checks.items()))
-    return DemoOutcome(all(checks.values()), tickets, checks, story, task)
+    say("\n" + "\n".join(f"{'ok' if ok else 'FAILED'}  {text}" for text, ok in checks.items()))
+    if unwatched:
+        say(f"\nThe connection watch cannot be had here: {unwatched}.")
+        say("So what else the killed command did is unknown, and that is the task's doubt.")
+    return DemoOutcome(all(checks.values()), filed, checks, story, task)
 
 
 def play(say: Callable[[str], None]) -> DemoOutcome:
-    if shutil.which("git") is None:
-        raise DeadreckonError("the demo builds in a Git repository. Install git, and try again.")
-    with tempfile.TemporaryDirectory(prefix="deadreckon-demo-") as folder:
+    if missing := " and ".join(name for name in ("curl", "git") if shutil.which(name) is None):
+        raise DeadreckonError(f"the demo's agent runs curl and git. Install {missing}, and try again.")
+    with tempfile.TemporaryDirectory(prefix="deadreckon-demo-") as folder, tickets.running() as service:
         root = Path(folder).resolve()
-        settings = {**_SERVICE, "SHARED_FOLDER": str(root / "shared"), "DEADRECKON_IDLE_SECONDS": "2"}
-        with (
-            service.running(settings) as variables,
-            closing(ScratchHome(root, settings | variables, _STEP_SECONDS, cwd=root)) as home,
-        ):
-            return _play(home, say)
+        with closing(ScratchHome(root, {"DEADRECKON_IDLE_SECONDS": "2"}, _STEP_SECONDS, cwd=root)) as home:
+            return _play(home, service, say)
