@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -18,28 +19,19 @@ import psutil
 from deadreckon.cli.main import main
 from deadreckon.host import nats_server
 from deadreckon.host.home import Home
+from soak.model import StubbornModel
+from soak.receiver import Receiver
 from support import programs
 from support.ports import free_ports
 from support.rig import lives
-from support.service import Service
 
 POOL = "soak"
 LEASE_SECONDS = 1.0
 HOMES = ("a", "b")
 WORKERS = tuple(f"{home}{number}" for home in HOMES for number in (1, 2, 3))
+_USERS_SETTING = re.compile("^(DEADRECKON|AWS|OPENAI)_|_proxy$", re.IGNORECASE)
 _HERE = Path(__file__).parent
 _WORKER = ("agent", "snapshotter", "executor", "--tools", str(_HERE / "tools.py"))
-
-
-class Receiver(Service):
-    request_queue_size = 128
-
-    def handle(self, exchange):
-        if exchange.command == "POST" and not exchange.body:  # its sender was killed between headers and body
-            return None
-        if exchange.command == "POST" and exchange.json()["expires"] < time.time():
-            return exchange.reply("too old", 503)
-        return super().handle(exchange)
 
 
 def _serve(arguments, environment, output):
@@ -133,12 +125,23 @@ class Fleet:
 
 
 @contextmanager
-def running(root):
-    """Yields the fleet and the receiving service. Meanwhile this process's environment points at them."""
+def running(root, gateway):
+    """Yields the fleet, the receiving service and the model. Meanwhile this process's environment points at them."""
     (root / "s3").mkdir()
-    (root / "deadreckon.toml").write_text(f"lease_seconds = {LEASE_SECONDS}\n")
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(("DEADRECKON_", "AWS_"))}
-    with mock.patch.dict(os.environ, kept, clear=True), programs.seaweedfs(root / "s3") as s3, Receiver() as receiver:
+    (root / "deadreckon.toml").write_text(f"lease_seconds = {LEASE_SECONDS}\ngateway = {json.dumps(gateway)}\n")
+    kept = {
+        name: value for name, value in os.environ.items() if not name.startswith(("DEADRECKON_", "AWS_", "OPENAI_"))
+    }
+    kept = {name: value for name, value in os.environ.items() if not _USERS_SETTING.search(name)}
+    with (
+        mock.patch.dict(os.environ, kept, clear=True),
+        programs.seaweedfs(root / "s3") as s3,
+        Receiver() as receiver,
+        Receiver() as direct,
+        StubbornModel() as model,
+    ):
+        direct.effects = receiver.effects  # an address of its own, since that is all that is known of such a client
+        os.environ.update(DIRECT_URL=direct.url, OPENAI_BASE_URL=f"{model.url}/v1")
         os.environ.update(s3.environment, SERVICE_URL=receiver.url, PYTHONPATH=str(_HERE.parent))
         os.environ.update(DEADRECKON_STORE=s3.new_store(versioned=False), DEADRECKON_HOME=str(root / "user"))
         os.environ.update(DEADRECKON_CONFIG=str(root / "deadreckon.toml"))
@@ -146,6 +149,6 @@ def running(root):
         try:
             for name in ("nats", "control", "reconciler", "agent", *WORKERS):
                 fleet.start(name)
-            yield fleet, receiver
+            yield fleet, receiver, model
         finally:
             fleet.close()

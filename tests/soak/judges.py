@@ -1,11 +1,13 @@
 """What a soak saw, and the verdicts on it."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from deadreckon.projections.state import chain
 from deadreckon.projections.state.task import Task
+from soak.plans import text_sent_by
 
 
 @dataclass
@@ -17,6 +19,8 @@ class Record:
     """(task, sequence, bytes) of each event that the subscriber got."""
     replies: list = field(default_factory=list)
     """(task, position, words that the command put in the log)."""
+    questions: list = field(default_factory=list)
+    """(task, operation) of each that the person resolved."""
     log: list = field(default_factory=list)
     """(task, sequence, bytes), as read at the end."""
     folders: dict = field(default_factory=dict)
@@ -34,8 +38,16 @@ class Record:
 
     def states(self):
         """What the ledger says of each outside action, by its text."""
-        operations = (op for task in self.tasks.values() for op in task.ledger.operations.values())
-        return {op.args.value["text"]: op.state for op in operations if op.tool in ("keyed", "settled", "bare")}
+        states = {}
+        for task, op in self.operations():
+            if op.tool in ("keyed", "settled", "bare"):
+                states[op.args.value["text"]] = op.state
+            elif op.write and states.get(text := text_sent_by(task, op)) != "confirmed":
+                states[text] = op.state
+        return states
+
+    def operations(self):
+        return ((task, op) for task in self.tasks.values() for op in task.ledger.operations.values())
 
 
 def _lost_events(record):
@@ -60,10 +72,20 @@ def _wrong_trees(record, trees):
 def breaches(record):
     happened, states = Counter(effect["text"] for effect in record.effects), record.states()
     unsettled = {task for task, plan in record.plans.items() for text in plan.texts if states.get(text) not in _SETTLED}
+    writes = {write.text: write.kind for plan in record.plans.values() for write in plan.writes}
     return {
         "duplicates": [text for text, times in happened.items() if times > 1],
+        "lost_effects": [text for text in writes if not happened[text]],
         "confirmed_but_absent": [text for text, state in states.items() if state == "confirmed" and not happened[text]],
-        "happened_but_not_confirmed": [text for text in happened if states.get(text) != "confirmed"],
+        "happened_but_not_confirmed": [
+            text for text in happened if states.get(text) != "confirmed" and writes.get(text) != "direct"
+        ],
+        "needless_questions": [
+            f"{task.id} {op.id}"
+            for task, op in record.operations()
+            if op.tool == "shell" and (task.id, op.id) in record.questions
+            if writes.get(text_sent_by(task, op)) != "direct"
+        ],
         "lost_events": _lost_events(record),
         "wrong_folders": _wrong_trees(record, record.folders),
         "wrong_snapshots": _wrong_trees(record, {task: record.restored.get(task, {}) for task in record.plans}),
@@ -94,6 +116,19 @@ def _struck(record):
     return {"holding_a_lease": len(holding), "with_an_attempt": len(attempting), "with_an_outside_one": len(outside)}
 
 
+def _commands(record):
+    """What became of the commands of each kind, and how many tried again what the service had already done."""
+    kinds = {write.text: write.kind for plan in record.plans.values() for write in plan.writes}
+    done_at, counts = {effect["text"]: effect.get("at") for effect in reversed(record.effects)}, Counter()
+    for task, op in record.operations():
+        if op.tool == "shell" and op.attempts:
+            kind = kinds.get(text := text_sent_by(task, op), "local")
+            counts[f"{kind}_run"] += 1
+            counts[f"{kind}_cut_off"] += op.state != "confirmed" or op.resolved_by is not None
+            counts[f"{kind}_run_after_its_effect"] += op.attempts[0].started_at > done_at.get(text, math.inf)
+    return dict(sorted((+counts).items()))
+
+
 def figures(record):
     return {
         **dict(sorted(record.counts.items())),
@@ -103,6 +138,8 @@ def figures(record):
         "events_shown": len(record.shown),
         "replies": len(record.replies),
         "effects": len(record.effects),
+        "effects_of_commands": sum("at" in effect for effect in record.effects),
+        "commands": _commands(record),
         "outside_actions": Counter(record.states().values()),
         "folders_walked": len(record.folders),
         "snapshots_walked": len(record.restored),

@@ -12,10 +12,11 @@ import click
 
 @click.command(help=__doc__)
 @click.option("--kills", type=click.IntRange(1), default=100, show_default=True, help="SIGKILLs of live processes.")
-@click.option("--seed", default=0, show_default=True, help="Decides the scripts and the faults, but not their timing.")
+@click.option("--seed", default=0, show_default=True, help="Decides the tasks and the faults, but not their timing.")
 @click.option("--rate", type=click.FloatRange(0.01), default=3.5, show_default=True, help="Kills a second, at most.")
 @click.option("--tasks", type=click.IntRange(1), default=10, show_default=True, help="Tasks under way at once.")
-def main(kills, seed, rate, tasks):
+@click.option("--gateway/--no-gateway", default=True, help="Without the watch and the gateway, expect duplicates.")
+def main(kills, seed, rate, tasks, gateway):
     from soak import judges, storm
 
     if not shutil.which("weed"):
@@ -23,7 +24,7 @@ def main(kills, seed, rate, tasks):
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     root = Path(tempfile.mkdtemp(prefix="soak-")).resolve()
     click.echo(f"Working in {root}, which is kept if the run fails.", err=True)
-    record = storm.run(root, seed, kills, rate, tasks)
+    record = storm.run(root, seed, kills, rate, tasks, gateway=gateway)
     breaches = judges.breaches(record)
     summary = json.dumps({"seed": seed, **judges.figures(record), "breaches": breaches}, indent=2)
     click.echo(summary)

@@ -30,15 +30,25 @@ from soak.tools import FRESH_SECONDS
 from support.rig import lives
 
 # Dealt like cards, so that each run of 200 has them all. The servers are few because each stops all work for seconds.
-DECK = {"worker": 156, "wipe": 6, "pause": 16, "agent": 8, "control": 5, "reconciler": 5, "nats": 3, "s3": 1}
+DECK = {
+    "worker": 140,
+    "ambush": 16,
+    "wipe": 6,
+    "pause": 16,
+    "agent": 8,
+    "control": 5,
+    "reconciler": 5,
+    "nats": 3,
+    "s3": 1,
+}
 _PATIENCE_SECONDS = 90
 _AWAKE_SECONDS = 10
 
 
 class Storm:
-    def __init__(self, fleet, effects, client, seed):
+    def __init__(self, fleet, receiver, model, client, seed):
         self._fleet, self._client, self._seed, self._chance = fleet, client, seed, random.Random(seed)
-        self.record = Record(effects=effects)
+        self.record, self._receiver = Record(plans=model.plans, effects=receiver.effects), receiver
         self._counts, self._log = self.record.counts, client.context.log
         self._under_way, self._numbers, self._wiped_at, self._woke_at = {}, itertools.count(), {}, {}
         self._calm, self._began = False, time.monotonic()
@@ -78,12 +88,15 @@ class Storm:
             self._chance.shuffle(cards)
             for card in cards:
                 await anyio.sleep_until(due)
+                if card == "ambush":
+                    self._receiver.lay_ambush()
                 while not (name := self._victim(card)):
                     if anyio.current_time() - due > _PATIENCE_SECONDS:
                         return self.record.mishaps.append("the tasks made no progress, so the storm was cut short")
                     await anyio.sleep(0.02)
                 before = self._counts["kills"]
                 self._strike(card, name, group)
+                self._receiver.end_ambush()
                 if self._counts["kills"] >= kills:
                     return None
                 due = max(due, anyio.current_time() - 1)
@@ -92,6 +105,8 @@ class Storm:
     def _victim(self, card):
         """Nobody while the kills outrun the work, since a fleet that does nothing proves nothing."""
         members = self._fleet.members
+        if card == "ambush":
+            return self._sender(self._receiver.ambushed)
         if not self.record.effects or self._counts["kills"] > 10 + 3 * len(self.record.effects):
             return None
         if card not in ("worker", "wipe", "pause"):
@@ -105,7 +120,14 @@ class Storm:
         weights = [10 if members[name].worker in busy else 1 for name in names]
         return random.choices(names, weights)[0] if names else None
 
+    def _sender(self, text):
+        """The worker that holds the task of this write."""
+        task = self._under_way.get(text and text.partition(".")[0])
+        holder = task and task.leases.current and task.leases.current.worker
+        return next((name for name in WORKERS if holder and self._fleet.members[name].worker == holder), None)
+
     def _strike(self, card, name, group):
+        self._counts["ambushes"] += card == "ambush"
         if card == "pause":
             self._fleet.members[name].paused = self._fleet.members[name].signal(signal.SIGSTOP)
             self._counts["pauses"] += self._fleet.members[name].paused
@@ -140,9 +162,9 @@ class Storm:
     async def _flow(self):
         while not self._calm:
             name, root, began = f"t{next(self._numbers)}", self._fleet.root, time.time()
-            plan = self.record.plans[name] = plans.draw(name, random.Random(f"{self._seed}/{name}"))
-            (script := root / "scripts" / f"{name}.json").write_text(json.dumps(plan.replies))
-            setup, prompt = Setup(f"script:{script}", source=str(root / "source"), pool=POOL), f"play {name}"
+            self.record.plans[name] = plans.draw(name, random.Random(f"{self._seed}/{name}"))
+            prompt, gateway = f"play {name}", self._client.context.settings.gateway
+            setup = Setup("openai:stubborn", source=str(root / "source"), pool=POOL, gateway=gateway)
             while not await self._log.until_answered(lambda: self._log.stream.last(name)):  # noqa: B023
                 with suppress(Unavailable):
                     await self._command(cmd.Submit, name, prompt, prompt=prompt, setup=setup)
@@ -179,14 +201,17 @@ class Storm:
                 print(f"{task.id} failed, and was resumed: {item.text}", file=sys.stderr)
                 await anyio.sleep(1)
             elif item.kind == "unknown":
-                op = task.ledger.operations[item.op]
-                happened = any(effect["marker"] == op.key for effect in self.record.effects)
-                if happened or not op.external or all(map(self._is_quiet, op.attempts)):
-                    note, verdict = f"looked for {op.id} at {task.chain.n}", "happened" if happened else "not-happened"
-                    await self._command(
-                        cmd.Resolve, task.id, note, op=op.id, note=note, verdict=verdict, retry=not happened
-                    )
-                    self._counts[f"questions_about_{op.tool}"] += 1
+                await self._resolve(task, task.ledger.operations[item.op])
+
+    async def _resolve(self, task, op):
+        marker = plans.text_sent_by(task, op) or op.key
+        happened = any(effect["marker"] == marker for effect in self.record.effects)
+        if happened or not op.external or all(map(self._is_quiet, op.attempts)):
+            note, verdict = f"looked for {op.id} at {task.chain.n}", "happened" if happened else "not-happened"
+            retry = not happened and op.tool not in ("shell", "http.write")  # the model runs commands again itself
+            await self._command(cmd.Resolve, task.id, note, op=op.id, note=note, verdict=verdict, retry=retry)
+            self._counts[f"questions_about_{op.tool}"] += 1
+            self.record.questions.append((task.id, op.id))
 
     async def _gather(self):
         root, record = self._fleet.root, self.record
@@ -210,18 +235,18 @@ class Storm:
         (root / "effects.json").write_text(json.dumps(record.effects))
 
 
-def run(root, seed, kills, rate, tasks, deck=DECK):
-    for folder in ("source", "scripts", "restored"):
+def run(root, seed, kills, rate, tasks, deck=DECK, gateway=True):
+    for folder in ("source", "restored"):
         (root / folder).mkdir()
     for name, text in plans.SOURCE.items():
         (root / "source" / name).write_text(text)
         (root / "source" / name).chmod(0o644)
 
-    async def play(fleet, effects):
+    async def play(fleet, receiver, model):
         async with connect(settings.load(), keeps_alive=False) as context:
-            storm = Storm(fleet, effects, ControlClient(context), seed)
+            storm = Storm(fleet, receiver, model, ControlClient(context), seed)
             await storm.play(kills, rate, tasks, deck)
             return storm.record
 
-    with processes.running(root) as (fleet, receiver):
-        return anyio.run(play, fleet, receiver.effects)
+    with processes.running(root, gateway) as running:
+        return anyio.run(play, *running)

@@ -51,5 +51,5 @@ def append(call: Call, text: str):
 
 @tool(effect="workspace")
 def run(call: Call, command: str):
-    """Its process can outlive the worker. The built-in `shell` counts as acting outside, and is not run again."""
+    """Its process can outlive the worker. Unlike the built-in `shell`, it is rolled back and run again."""
     subprocess.run(command, shell=True, cwd=call.workspace, check=True)
