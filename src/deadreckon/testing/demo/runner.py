@@ -29,6 +29,7 @@ _RUN = (
 )
 _BUILD = "mkdir -p out; head -c 65536 /dev/urandom >out/app\n"
 _FIRST_CURL, _ITS_REQUEST = "op-3", "op-4"
+_REPLY = " Its reply:"
 
 
 def _script(*curls: str) -> list[dict[str, Any]]:
@@ -113,8 +114,8 @@ def _play(home: ScratchHome, service: tickets.TicketService, say: Callable[[str]
     messages = home.cli("replay", "demo", "--json").answer()["request"]["messages"]
     notes = [each["content"].removeprefix(NOTE_PREFIX) for each in messages if each["role"] == "user"]
     results = [each["content"] for each in messages if each["role"] == "tool"]
-    tell("3. Start the task again. Its memory and files come back, and the model is told:")
-    tell(*(_quoted(note) for note in notes if note.startswith(_ITS_REQUEST)))
+    tell("3. Start the task again. Memory and files come back. The model gets the lost reply, and this note:")
+    tell(*(_quoted(note.partition(_REPLY)[0]) for note in notes if _REPLY in note))
     tell("4. The model tries again anyway, in other words:", _quoted(again))
 
     unwatched, filed = seccomp.why_unavailable(), len(service.tickets)
