@@ -15,7 +15,7 @@ from deadreckon.projections.views import routes, traffic
 from deadreckon.projections.views.provenance import Provenance
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract, Reach, Route
-from deadreckon.schemas.gateway import CONNECT, KEY_HEADER
+from deadreckon.schemas.gateway import KEY_HEADER
 from deadreckon.schemas.values import Host, Policy, Sandbox
 from deadreckon.schemas.wording import counted, duration
 
@@ -252,7 +252,7 @@ def of_task(provenance: Provenance, here: Surroundings, built_in: frozenset[str]
 
 
 def _ways(op: Operation) -> Iterator[tuple[str, Way]]:
-    if op.write is not None and op.write.method != CONNECT and traffic.may_have_arrived(op):
+    if op.write is not None and traffic.may_have_arrived(op):
         yield op.write.address.name, "written"
     yield from ((name, "read") for name in (op.traffic.reads if op.traffic else ()))
     yield from ((name, "connected") for name in traffic.connected_to(op))

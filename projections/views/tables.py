@@ -14,7 +14,7 @@ from deadreckon.projections.views import inbox, traffic
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
 
-VERSION = 5
+VERSION = 6
 """Raise this when a table or the fold changes: projections of another version are rebuilt."""
 
 Row = dict[str, Any]
@@ -63,7 +63,7 @@ TABLES = {
         "op",
         VARCHAR="op tool state effect key reason undoes undone_by owner resolved_by parent method host path",
         BIGINT="turn attempts duplicates duplicates_seen status",
-        BOOLEAN="revokes awaits_approval cut_off contained",
+        BOOLEAN="revokes awaits_approval cut_off contained arrived",
         JSON="args receipt refs",
         TIMESTAMP="intended_at changed_at",
     ),
@@ -271,7 +271,8 @@ def _operation_row(task: Task, op: Operation) -> Row:
 def _request_columns(op: Operation) -> Row:
     if op.write is None or (request := traffic.request(op)) is None:
         return {}
-    route = {"method": request.method, "host": op.write.address.name, "path": op.write.path or None}
+    route: Row = {"method": request.method, "host": op.write.address.name, "path": op.write.path or None}
+    route |= {"arrived": traffic.may_have_arrived(op)}
     return route | {"parent": op.parent, "status": request.status, "refs": request.refs or None}
 
 

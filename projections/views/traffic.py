@@ -46,7 +46,9 @@ def status(op: Operation) -> int | None:
 
 
 def may_have_arrived(op: Operation) -> bool:
-    return op.state in ("attempted", "confirmed", "unknown") or status(op) is not None
+    """Whether this is an HTTP write of which more than nothing left, whatever its verdict."""
+    has_left = any(attempt.outcome != "refused" for attempt in op.attempts) or status(op) is not None
+    return op.write is not None and op.write.method != CONNECT and has_left
 
 
 def request(op: Operation) -> Request | None:

@@ -19,8 +19,7 @@ FROM stored.operations;
 CREATE OR REPLACE VIEW reached AS
 SELECT task, op, nullif(host, '') AS host, how, owner FROM stored.reached
 UNION
-SELECT task, parent, host, 'write', owner FROM stored.operations
-WHERE method <> 'CONNECT' AND (state IN ('attempted', 'confirmed', 'unknown') OR status IS NOT NULL);
+SELECT task, parent, host, 'write', owner FROM stored.operations WHERE arrived;
 
 CREATE OR REPLACE VIEW attempts AS
 SELECT task, op, attempt, tool, outcome, reason, started_at, ended_at, epoch, worker, contract,

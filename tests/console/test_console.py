@@ -11,7 +11,8 @@ from deadreckon.schemas import limits, work
 from support.bench import simulated
 from support.console import HOST, opened
 from support.rig import ledger
-from support.scripts import DONE, call, turn, use, write
+from support.scripts import DONE, call, shell, turn, use, write
+from support.web_service import WebService
 
 HOSTILE = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>[a](javascript:1)'
 
@@ -314,3 +315,31 @@ def test_a_browser_follows_a_live_task_and_resolves_an_unknown(rig, service):
         console.wait()
         expect(page.get_by_role("alert")).to_contain_text("does not answer")
         assert not errors and all(each.startswith(origin) for each in requested)
+
+
+@pytest.mark.slow
+def test_a_browser_shows_a_request_under_its_command_and_offers_no_retry_of_it(rig):
+    from playwright.sync_api import expect
+
+    from support.browser import chromium
+
+    with WebService() as web:
+        script = [shell(f"curl -s {web.url}; curl -s -d a=1 {web.url}/{path}") for path in ("500", "pay")]
+        rig.cli(*rig.task([*script, DONE], tools=None), status=3)
+    _, url = start_console(rig)
+
+    with chromium() as browser:
+        page, errors = browser.new_page(), []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(url)
+        page.get_by_role("link", name="t", exact=True).click()
+
+        expect(page.get_by_label("Lines for the settings file")).to_contain_text(f'[hosts."localhost:{web.port}"]')
+        expect(page.get_by_role("radio")).to_have_count(3)
+        page.get_by_role("link", name="Ledger").click()
+        expect(page.locator(".ledger b.mono")).to_have_text(["op-3 shell", "op-1 shell", f"op-2 POST {web.url}/500"])
+        page.get_by_role("link", name="Transcript").click()
+        expect(page.get_by_label("Requests and connections").first).to_contain_text(f"POST {web.url}/500")
+        page.get_by_role("link", name="Report").click()
+        expect(page.locator(".findings").nth(1)).to_contain_text("op-1: curl -s")
+        assert errors == []

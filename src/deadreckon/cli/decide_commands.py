@@ -205,7 +205,9 @@ async def stop(control: Control, task_id: str, job: str | None, everything: bool
         lines += [f"to withdraw a tool's access at its service: {command}" for command in stopping.access.revoke]
     print_result(stopping, "\n".join(map(escaped_line, lines)), as_json)
     if not has_ended:
-        inform(f"Not everything has ended yet: its host has not answered. Check with: deadreckon show {task_id}")
+        is_sending = any(op.request and op.state == "attempted" for op in stopping.in_flight)
+        why = "a request waits for its answer" if is_sending else "its host has not answered"
+        inform(f"Not everything has ended yet: {why}. Check with: deadreckon show {task_id}")
     return 0 if has_ended else 4
 
 

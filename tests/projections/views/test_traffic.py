@@ -240,6 +240,8 @@ async def test_the_inbox_shows_what_is_unknown_and_its_scratch_lines_let_the_tas
     await bench.restart()
     await bench.until(lambda task: task.life.is_closed)
     assert (bench.standing.status, bench.inbox) == ("completed", [])
+    how = await bench.sql("SELECT host, how FROM reached WHERE op = 'op-1'")
+    assert how == [[address, "write" if is_request else "connection"]]
 
 
 @simulated
