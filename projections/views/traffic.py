@@ -46,7 +46,7 @@ def status(op: Operation) -> int | None:
 
 
 def may_have_arrived(op: Operation) -> bool:
-    """Whether this is an HTTP write of which more than nothing left, whatever its verdict."""
+    """Whether this is an HTTP write that may have left, whatever its verdict."""
     has_left = any(attempt.outcome != "refused" for attempt in op.attempts) or status(op) is not None
     return op.write is not None and op.write.method != CONNECT and has_left
 
