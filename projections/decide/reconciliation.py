@@ -6,17 +6,17 @@ from msgspec.structs import replace
 
 from deadreckon.projections.decide import authority, hosts, settlement
 from deadreckon.projections.decide.settlement import AskPerson, Confirm, Fail, LookUp, Resend, Step, WaitUntil
+from deadreckon.projections.state import memory, unheard
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.contracts import Contract, Reach
+from deadreckon.schemas.gateway import CONNECT
+from deadreckon.schemas.values import Payload
 
 _NEAR_SECONDS = 2 * settlement.LOOK_BEFORE_ASKING_SECONDS
-_CUT_OFF = (
-    "it was cut off. Apart from any request that a note names, it changed nothing at any outside service. It may have "
-    "changed files, outside the workspace too. Check those, and run again what is left to do."
-)
+_CUT_OFF = "it was cut off. It may have changed files, outside the workspace too, so check those."
 
 
 def contract_today(task: Task, op: Operation) -> Contract | None:
@@ -37,10 +37,26 @@ def step_for(task: Task, op: Operation, now: float) -> Step | None:
         return LookUp("checking that it took effect only once") if due else None
     if op.owner is not None:
         return _step_for_inherited(op, today, now)
-    if op.state == "unknown" and leaves_no_doubt(task, op):
-        return Fail(_CUT_OFF)
+    if op.state == "unknown" and op.receipt is None and (step := _step_for_cut_off(task, op)) is not None:
+        return step
     today = in_force(task, op, today)
     return _step_for_request(task, op, today, now) if op.write else settlement.next_step(op, today, now)
+
+
+def _step_for_cut_off(task: Task, op: Operation) -> Step | None:
+    """What the record alone settles."""
+    if op.write is not None:
+        is_ours = op.write.method == CONNECT and op.attempts[-1].epoch > 0  # else the log may have lost what followed
+        return Fail("the connection was not made") if is_ours else None
+    if op.attempts[-1].contract.accounted and (job := task.ledger.job_of(op)) is not None:
+        return Confirm(Payload(memory.job_started(job.id)), "its job is on record")
+    if not leaves_no_doubt(task, op):
+        return None
+    sent = (each for each in unheard.requests_of(task, op) if each.write and each.write.method != CONNECT)
+    if any(each.state in ("attempted", "unknown", "confirmed") for each in sent):
+        return Fail(f"{_CUT_OFF} Notes follow about the writes that it had sent. Run again only the rest of it.")
+    but = " but those declared as scratch" if op.connections else ""
+    return Fail(f"{_CUT_OFF} It changed nothing at any outside service{but}, so you can run it again.")
 
 
 def in_force(task: Task, op: Operation, today: Contract | None) -> Contract | None:
@@ -86,7 +102,8 @@ def steps(task: Task, now: float) -> Iterator[tuple[Operation, Step]]:
 
 def is_plain(task: Task) -> bool:
     """Whether it is under way with nothing in doubt and no job, so that no step or timer can be due."""
-    doubt = task.ledger.watched or any(op.state == "unknown" for op in task.ledger.active.values())
+    ledger = task.ledger
+    doubt = ledger.watched or any(op.state == "unknown" or op.missed for op in ledger.active.values())
     return task.readable and not (doubt or task.life.is_over or task.ledger.running_jobs)
 
 
@@ -96,6 +113,9 @@ def decide(task: Task, now: float) -> ev.OperationEvent | None:
     for op in task.ledger.in_flight:
         if not task.holds(op.attempts[-1].epoch):
             return ev.OperationUnknown(op.id, "the lease ended with no result")
+        # Its gateway may have gone too. If not, the answer still counts as evidence.
+        if op.parent and (job := task.ledger.job_of(task.ledger.operations[op.parent])) and job.ended:
+            return ev.OperationUnknown(op.id, f"{job.id} ended before the answer", over=False)
     for op, step in steps(task, now):
         match step:
             case Confirm():

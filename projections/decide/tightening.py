@@ -5,9 +5,13 @@ from fnmatch import fnmatchcase
 
 from msgspec.structs import asdict, replace
 
-from deadreckon.projections.decide import authority, settlement
+from deadreckon.projections.decide import authority, hosts, settlement
 from deadreckon.schemas.contracts import Contract
+from deadreckon.schemas.gateway import Address
 from deadreckon.schemas.values import Host, Policy, Value
+
+# Each is true only beside the others.
+_KEY_TERMS = "key_header", "key_ttl", "lookup_url", "lookup_headers", "lookup_list", "settle_within"
 
 
 def policy(old: Policy, new: Policy, tools: Collection[str]) -> Policy:
@@ -26,14 +30,23 @@ def policy(old: Policy, new: Policy, tools: Collection[str]) -> Policy:
 def _hosts(old: Policy, new: Policy) -> dict[str, Host]:
     """Approvals add up. Whatever else a host's contract says spares a person some question, so both must say it."""
 
-    def tightened(before: Host, after: Host) -> Host:
+    def key_terms(policy: Policy, pattern: str) -> list[object]:
+        return [getattr(policy.hosts.get(pattern, Host()), name) for name in _KEY_TERMS]
+
+    changed = [pattern for pattern in {*old.hosts, *new.hosts} if key_terms(old, pattern) != key_terms(new, pattern)]
+
+    def tightened(pattern: str) -> Host:
+        before, after = old.hosts.get(pattern, Host()), new.hosts.get(pattern, Host())
         agreed = {name: each for name, each in asdict(after).items() if each == getattr(before, name)}
+        # A wider entry's terms would take the place of those that a narrower one has lost.
+        if pattern in changed or any(each in old.hosts and hosts.names(pattern, Address(each)) for each in changed):
+            agreed = {name: each for name, each in agreed.items() if name not in _KEY_TERMS}
         agreed["approval"] = tuple(dict.fromkeys((*after.approval, *before.approval)))
         agreed["reads"] = tuple(route for route in after.reads if route in before.reads)
         return Host(**agreed)
 
     kept = (*new.hosts, *(pattern for pattern, host in old.hosts.items() if host.approval))
-    return {pattern: tightened(old.hosts.get(pattern, Host()), new.hosts.get(pattern, Host())) for pattern in kept}
+    return {pattern: tightened(pattern) for pattern in kept}
 
 
 def _covers(pattern: str, other: str) -> bool:

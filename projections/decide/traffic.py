@@ -1,6 +1,6 @@
 """The part of `advance` that stands before a command's connections and requests (COMMANDS-ACCOUNTED)."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
@@ -13,32 +13,37 @@ from deadreckon.schemas import events as ev
 from deadreckon.schemas.gateway import CONNECT, Address, Write
 
 _PASS = Answer("done")
+# Past this a safe repeat is held like any other, so that a client cannot retry for ever with nobody asked.
+_MOST_ATTEMPTS = 100
 
 
 def connect(task: Task, wanted: Connect) -> Ready:
     command, address, how = wanted.command, wanted.reaching.address, wanted.reaching.how
-    if not wanted.reaching.is_past:
-        hindrance = _barred(task, command, address) or (how == "connection" and _keeps_from(task, command, address))
-        if hindrance:
-            return hindrance
+    if not wanted.reaching.is_past and (hindrance := _barred(task, command, address) or _keeps_from(task, wanted)):
+        return hindrance
     known = command.traffic and (command.traffic.reads if how == "read" else command.traffic.connections)
     return Ready(None if address.name in (known or ()) else ev.CommandReached(command.id, address, how), answer=_PASS)
 
 
-def _keeps_from(task: Task, command: Operation, address: Address) -> Ready | None:
+def _keeps_from(task: Task, wanted: Connect) -> Ready | None:
     """Anything may go through a connection, so whatever would hold some write there holds it."""
-    if not address.name or hosts.is_scratch(task.authority.policy, address):
+    command, address, policy = wanted.command, wanted.reaching.address, task.authority.policy
+    if not address.name or wanted.reaching.how == "read" or wanted.is_request:
         return None
-    if doubt := next(_doubts_at(task, address), None):
-        return _held(doubt, command)
-    if refusal := _unless_meant(command, (op for op in unheard.everything(task) if _touches(op, address))):
-        return refusal
+    if not hosts.is_scratch(policy, address):
+        if doubt := next(_doubts_at(task, address), None):
+            return _held(doubt, command)
+        if earlier := unheard.unmeant(task, command, (op for op in unheard.everything(task) if op.touches(address))):
+            return _rival(earlier)
     write = Write(CONNECT, "", address, "", "")
-    if hosts.needs_approval(task.authority.policy, write):
-        allowed = (op.write for op in unheard.requests_of(task, command) if op.state == "confirmed")
-        if not any(hosts.is_same_route(each, write) for each in allowed):
-            return Ready(answer=Answer("approval", f"a connection to {address.name} needs approval."))
+    if hosts.needs_approval(policy, write) and not any(op.state == "confirmed" for op in _like(task, command, write)):
+        return Ready(answer=Answer("connection", f"a connection to {address.name} needs approval."))
     return None
+
+
+def _like(task: Task, command: Operation, write: Write) -> Iterator[Operation]:
+    """It goes through all of the command's requests, so it is only for those that need approval."""
+    return (op for op in unheard.requests_of(task, command) if hosts.is_same_route(op.write, write))
 
 
 def send(task: Task, wanted: Send, now: float) -> Ready:
@@ -47,9 +52,10 @@ def send(task: Task, wanted: Send, now: float) -> Ready:
     own = next((op for op in task.ledger.active.values() if op.key == wanted.key), None)
     doubts = list(_doubts_at(task, write.address))
     again = next((op for op in doubts if _may_attempt(task, op) and _is_safe_repeat(task, op, write, now)), None)
-    hindrance = _barred(task, command, write.address) or _hindrance(task, wanted, doubts, again, now)
+    hindrance = _barred(task, command, write.address) or _denied_before(task, command, write)
+    hindrance = hindrance or (None if again else _hindrance(task, wanted, doubts, now))
     if own is not None and (hindrance or again):
-        return Ready(ev.OperationCancelled(own.id, "an earlier request became unknown before this one was sent"))
+        return Ready(ev.OperationCancelled(own.id, "something came in its way before it was sent"))
     if hindrance:
         return hindrance
     if (op := own or again or _asked_before(task, command, write)) is None:
@@ -78,11 +84,12 @@ def rerun(task: Task, command: Operation, fingerprint: str) -> ev.OperationEvent
         is_connected = any(not hosts.is_scratch(task.authority.policy, address) for address in op.connections)
         return is_connected and (op.fingerprint == fingerprint or op.args == command.args)
 
-    if doubt := next((op for op in task.ledger.open.values() if _is_doubt(op) and is_same(op)), None):
+    unknown = [op for op in task.ledger.open.values() if op.state == "unknown" and is_same(op)]
+    if doubt := next(filter(_is_doubt, unknown), None):
         return ev.HoldMet(doubt.id, command.id)
-    for earlier in filter(is_same, task.ledger.unheard.get(unheard.COMMANDS, ())):
-        if earlier.state == "unknown" or command.repeat_of != earlier.id:
-            return ev.OperationCancelled(command.id, memory.repeat_refusal(earlier), repeats=earlier.id)
+    twins = filter(is_same, task.ledger.unheard.get(unheard.COMMANDS, ()))
+    if earlier := unknown[0] if unknown else unheard.unmeant(task, command, twins):
+        return ev.OperationCancelled(command.id, memory.repeat_refusal(earlier), repeats=earlier.id)
     return None
 
 
@@ -90,7 +97,7 @@ def _barred(task: Task, command: Operation, address: Address) -> Ready | None:
     if hosts.is_denied(task.authority.policy, address):
         return Ready(answer=Answer("invalid", f"the policy denies {address.name}. Do not try another way."))
     job = task.ledger.job_of(command)
-    is_over = job.stop_requested if job else command.halted or command.state != "attempted"
+    is_over = job.stop_requested or job.ended is not None if job else command.halted or command.state != "attempted"
     return Ready(answer=Answer("task stopped", "its command has been stopped.")) if is_over else None
 
 
@@ -99,14 +106,15 @@ def _is_doubt(op: Operation) -> bool:
     return op.state == "unknown" and not (op.resolved_by and op.doubt_accepted)
 
 
-def _touches(op: Operation, address: Address) -> bool:
-    return any(each.meets(address) for each in ([op.write.address] if op.write else op.connections))
-
-
 def _doubts_at(task: Task, address: Address) -> Iterator[Operation]:
-    """With the requests that are still under way though their command has given up on them."""
-    unsure = (op for op in task.ledger.open.values() if _is_doubt(op) or (op.state == "attempted" and op.missed))
-    return (op for op in unsure if _touches(op, address))
+    """With the requests that are under way, if nobody waits for them or they repeat an unknown one."""
+
+    def is_unsure(op: Operation) -> bool:
+        if op.state == "attempted" and op.write is not None:
+            return op.missed or op.in_doubt or not task.holds(op.attempts[-1].epoch)
+        return _is_doubt(op)
+
+    return (op for op in task.ledger.open.values() if is_unsure(op) and op.touches(address))
 
 
 def _held(doubt: Operation, command: Operation) -> Ready:
@@ -117,24 +125,33 @@ def _held(doubt: Operation, command: Operation) -> Ready:
     return Ready(None if doubt.in_the_way else ev.HoldMet(doubt.id, command.id), answer=Answer("person", text, doubt))
 
 
-def _unless_meant(command: Operation, earlier: Iterable[Operation]) -> Ready | None:
-    others = (op for op in earlier if op is not command and not unheard.is_named(op, command.repeat_of))
-    return Ready(answer=Answer("rival", unheard.account(op), op)) if (op := next(others, None)) else None
+def _rival(earlier: Operation) -> Ready:
+    return Ready(answer=Answer("rival", unheard.account(earlier), earlier))
 
 
-def _hindrance(task: Task, wanted: Send, doubts: list[Operation], again: Operation | None, now: float) -> Ready | None:
+def _hindrance(task: Task, wanted: Send, doubts: list[Operation], now: float) -> Ready | None:
     command, write = wanted.command, wanted.write
-    if again is not None:
-        return None
     if doubt := next((op for op in doubts if not _are_pushes_to_one_place(op.write, write)), None):
         return _held(doubt, command)
     if hosts.is_push(write.method, write.path):
         return None
-    like_it = [op for op in unheard.on_route(task, write) if not _is_safe_repeat(task, op, write, now)]
-    if same := next((op for op in like_it if op.state == "unknown" and op.fingerprint == write.digest), None):
-        return Ready(answer=Answer("rival", memory.repeat_refusal(same), same))
-    connected = (op for op in task.ledger.unheard.get(unheard.COMMANDS, ()) if _touches(op, write.address))
-    return _unless_meant(command, (*like_it, *connected))
+    for op in task.ledger.open.values():
+        is_same = op.state == "unknown" and op.fingerprint == write.digest and hosts.is_same_route(op.write, write)
+        if is_same and not _is_safe_repeat(task, op, write, now):
+            return Ready(answer=Answer("rival", memory.repeat_refusal(op), op))
+    if like_it := [op for op in unheard.on_route(task, write) if not _is_safe_repeat(task, op, write, now)]:
+        latest = max(like_it, key=lambda op: op.changed_n)
+        return None if unheard.is_named(latest, command.repeat_of) else _rival(latest)
+    connected = (op for op in task.ledger.unheard.get(unheard.COMMANDS, ()) if op.touches(write.address))
+    return _rival(earlier) if (earlier := unheard.unmeant(task, command, connected)) else None
+
+
+def _denied_before(task: Task, command: Operation, write: Write) -> Ready | None:
+    """A job that tries again and again would otherwise ask a person for ever."""
+    if not hosts.needs_approval(task.authority.policy, write):
+        return None
+    denied = next((op for op in _like(task, command, write) if op.was_denied), None)
+    return Ready(answer=Answer("invalid", unheard.denial(denied), denied)) if denied else None
 
 
 def _are_pushes_to_one_place(earlier: Write | None, write: Write) -> bool:
@@ -143,7 +160,8 @@ def _are_pushes_to_one_place(earlier: Write | None, write: Write) -> bool:
 
 
 def _may_attempt(task: Task, op: Operation) -> bool:
-    return op.state == "unknown" and op.owner is None and op.id not in task.ledger.lost
+    is_ours = op.owner is None and op.id not in task.ledger.lost
+    return op.state == "unknown" and is_ours and len(op.attempts) < _MOST_ATTEMPTS
 
 
 def _is_safe_repeat(task: Task, op: Operation, write: Write, now: float) -> bool:
@@ -154,6 +172,8 @@ def _is_safe_repeat(task: Task, op: Operation, write: Write, now: float) -> bool
         return True
     # Our own key goes only with a further attempt, and only an unknown operation has one.
     has_same_key = write.key is not None or (is_identical and _may_attempt(task, op))
+    if op.approval is not None and not is_identical:  # if the first never arrived, this would go in its place
+        return False
     today = reconciliation.in_force(task, op, reconciliation.contract_today(task, op))
     deadline = settlement.key_deadline(op, settlement.effective(op, today))
     return has_same_key and deadline is not None and now < deadline
@@ -165,9 +185,12 @@ def _asked_before(task: Task, command: Operation, write: Write) -> Operation | N
     def is_it(op: Operation) -> bool:
         assert op.write is not None
         # A form's boundary differs each time, so the same command with a body of the same size will do.
-        same_command = task.ledger.operations[op.parent or op.id].fingerprint == command.fingerprint
-        is_form = same_command and op.write.size == write.size and not write.refs
-        return is_form or (op.write.digest == write.digest and write.method != CONNECT)
+        asker = task.ledger.operations[op.parent or op.id]
+        is_form = asker.fingerprint == command.fingerprint and op.write.size == write.size and not write.refs
+        if op.write.digest == write.digest and write.method != CONNECT:
+            return True
+        # Unless that command sent several there: this may be one of the others.
+        return is_form and not any(each.attempts for each in _like(task, asker, write))
 
     asked = [
         op for op in task.ledger.active.values() if authority.is_promised(op) and hosts.is_same_route(op.write, write)

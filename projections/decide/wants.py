@@ -41,6 +41,8 @@ class Connect(Struct, frozen=True):
 
     command: Operation
     reaching: Reaching
+    is_request: bool = False
+    """It stands for a write to a scratch host, whose route is known to need no approval."""
 
 
 class Send(Struct, frozen=True):
@@ -119,6 +121,7 @@ class Answer(Struct, frozen=True):
         "invalid",
         "task stopped",
         "task failed",
+        "connection",  # it needs approval, and so has to be sent as a request first
         "promised",  # the task stays open for a call that waits for approval, or has it
         # These keep a call from its result, and are not just about to give way.
         "approval",

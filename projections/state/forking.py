@@ -116,6 +116,7 @@ def inherited(given: ev.InheritedOperation, n: int) -> Operation:
         attempts=attempts,
         images=given.images,
         halted=True,
+        resolved_by=given.owner if given.write and given.doubt_accepted else None,  # only a person accepts a request's
         result_text=given.told.text,
         result_is_error=given.told_error,
         result_n=n,

@@ -141,6 +141,8 @@ def command(task_id: str, held: TaskHeld) -> str:
 def _note(held: TaskHeld | None) -> str:
     if held is None or held.reached is None:
         return "The record came back from a backup, so you may have done more than you remember. "
-    tools = ", ".join(each.tool for each in held.attempts[-_ATTEMPTS_TOLD:])
+    tools = ", ".join(
+        f"{each.write.method} {each.write.url}" if each.write else each.tool for each in held.attempts[-_ATTEMPTS_TOLD:]
+    )
     called = f"In that part you called: {tools}. " if tools else ""
     return f"Part of the record was lost, so you may have done more than you remember. {called}"

@@ -200,6 +200,10 @@ def workspace_note(task: Task, body: ev.WorkspaceRecovered) -> str | None:
     return "\n".join(sentences) or None
 
 
+def job_started(job_id: str) -> str:
+    return f"Started {job_id}."
+
+
 def job_ending(ended: ev.JobEnded) -> str:
     if ended.how == "exited":
         return f"exited with status {ended.exit_code}"

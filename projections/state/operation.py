@@ -166,6 +166,14 @@ class Operation(Struct, gc=False):
     def connections(self) -> list[Address]:
         return list(self.traffic.connections.values()) if self.traffic else []
 
+    def touches(self, address: Address) -> bool:
+        """Whether it is a request to this address, or a command that connected to it."""
+        return any(each.meets(address) for each in ([self.write.address] if self.write else self.connections))
+
+    @property
+    def was_denied(self) -> bool:
+        return self.approval is None and any(each.kind == "denial" for each in self.evidence)
+
     def note_reached(self, address: Address, how: Literal["read", "connection"] = "connection") -> None:
         self.traffic = self.traffic or Traffic()
         (self.traffic.reads if how == "read" else self.traffic.connections)[address.name] = address

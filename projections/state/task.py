@@ -54,6 +54,7 @@ class Job(Struct):
     stop_requested: bool = False
     ended: ev.JobEnded | None = None
     ended_at: float | None = None
+    ended_n: int = 0
 
 
 class Kept(Struct):

@@ -1,7 +1,7 @@
 """What commands did outside with no result to show for it, and the notes that tell the model of their requests."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from deadreckon.projections.decide import hosts
 from deadreckon.projections.state import memory
@@ -41,30 +41,56 @@ def requests_of(task: Task, command: Operation) -> list[Operation]:
 def since(task: Task, n: int) -> list[Operation]:
     """The requests and the connected commands whose results memory at this position lacks."""
     operations = task.ledger.operations
+    unfinished = {job.op for job in task.ledger.jobs.values() if not 0 < job.ended_n <= n}
 
     def is_later(op: Operation) -> bool:
-        return op.changed_n > n or not 0 < operations.get(op.parent or op.id, op).result_n <= n
+        return (
+            op.changed_n > n or op.parent in unfinished or not 0 < operations.get(op.parent or op.id, op).result_n <= n
+        )
 
     return [op for op in operations.values() if (op.write or op.connections) and op.attempts and is_later(op)]
+
+
+def is_named(op: Operation, name: str | None) -> bool:
+    """A command's id stands for all of its requests."""
+    return name is not None and name in (op.id, op.parent)
+
+
+def _meant_up_to(task: Task, command: Operation) -> int:
+    named = (op.changed_n for op in everything(task) if is_named(op, command.repeat_of))
+    return max(named, default=0) if command.repeat_of else 0
+
+
+def unmeant(task: Task, command: Operation, earlier: Iterable[Operation]) -> Operation | None:
+    """Which to name, to get past all of these. A command names only one, so that stands for those before it too."""
+    latest = max((op for op in earlier if op is not command), key=lambda op: op.changed_n, default=None)
+    return latest if latest is not None and latest.changed_n > _meant_up_to(task, command) else None
+
+
+def invites_a_rerun(task: Task, command: Operation, *, was_refused: bool) -> bool:
+    """Whether the model will be told to try a part of it again, and might send another part twice with that."""
+    sent = requests_of(task, command)
+    is_incomplete = was_refused or any(op.state == "unknown" for op in sent)
+    return is_incomplete and not command.repeat_of and any(_has_happened(op) and not op.missed for op in sent)
+
+
+def _has_happened(op: Operation) -> bool:
+    return op.state == "confirmed" and bool(op.write.method != CONNECT if op.write else op.connections)
 
 
 def _keep(task: Task, op: Operation) -> None:
     """Only the latest on a route counts, so that naming it cannot excuse the next."""
     route = _route(op.write, any_token=op.owner is not None) if op.write else COMMANDS
-
-    def stays(other: Operation) -> bool:
-        return other is not op and not (op.write and other.write and other.write.address == op.write.address)
-
-    task.ledger.unheard[route] = [*filter(stays, task.ledger.unheard.get(route, ())), op]
+    stays = (each for each in task.ledger.unheard.get(route, ()) if each is not op)
+    others = (each for each in stays if not (op.write and each.touches(op.write.address)))
+    task.ledger.unheard[route] = [*others, op]
 
 
 def miss(task: Task, ops: list[Operation]) -> None:
     """From now on each is repeated only on purpose. A request that is still open joins them if it is confirmed."""
     for op in ops:
         op.missed = op.write is not None
-    done = [
-        op for op in ops if op.state == "confirmed" and (op.write.method != CONNECT if op.write else op.connections)
-    ]
+    done = list(filter(_has_happened, ops))
     for op in (*done, *(op for op in ops if op.state == "unknown" and op.resolved_by)):
         _keep(task, op)
     requests = [op for op in done if op.write]
@@ -82,72 +108,119 @@ def miss(task: Task, ops: list[Operation]) -> None:
 
 def account(op: Operation) -> str:
     """What stands in the way of a repeat, and how to get past it."""
-    by_name = f'run the command with {REPEAT_ARGUMENT}="{op.id}".'
+    name, by_name = memory.call_text(op), f'run the command with {REPEAT_ARGUMENT}="{op.id}".'
     if op.state == "unknown":
-        return f"{memory.call_text(op)}: outcome unknown. Do not repeat it. To do something else there, {by_name}"
+        return f"{name}: outcome unknown. Do not repeat it. To do something else there, {by_name}"
     if op.write is None:
-        return f"{memory.call_text(op)} has ALREADY RUN, and what it did stands. To connect again on purpose, {by_name}"
-    return (
-        f"{memory.call_text(op)} HAPPENED ({memory.receipt_text(op)}), though its command may not have said so. "
-        f"Do not send it again. If you mean to make a further request like it, {by_name}"
-    )
+        return f"{name} has ALREADY RUN, and what it did stands. To go there again on purpose, {by_name}"
+    happened = f"{name} HAPPENED ({memory.receipt_text(op)}), though its command may not have said so."
+    if hosts.is_push(op.write.method, op.write.path):
+        return happened
+    return f"{happened} Do not send it again. If you mean to make a further request like it, {by_name}"
 
 
-def doubt(op: Operation) -> str:
-    """What an unknown request holds, and how to go on."""
-    assert op.write is not None
-    held = f"Other writes to {op.write.address.name} are held until it is settled; reads and local work go on."
-    if hosts.is_idempotent(op.write) or op.attempts[-1].contract.key_ttl is not None:
-        how = "Send exactly the same request again: that is safe, and settles it."
-        return f"{memory.call_text(op)} got no clear answer ({op.attempts[-1].reason}). {how} {held}"
+def denial(op: Operation) -> str:
+    return f"{memory.call_text(op)} was {op.reason}. Do not try another way."
+
+
+def _doubt(task: Task, op: Operation, write: Write) -> str:
+    """What an unknown request holds, and how to go on. The system prompt forbids repeating what is called unknown."""
+    name, last = memory.call_text(op), op.attempts[-1]
+    held = f"Other writes to {write.address.name} are held until it is settled; reads and local work go on."
+    is_safe = hosts.is_idempotent(write) or last.contract.key_ttl is not None
+    if task.setup.strict and not op.halted:  # the model is not asked until it is settled
+        return f"{name} got no clear answer ({last.reason})."
+    if is_safe and last.outcome == "lost":
+        same = "Push again" if write.refs else "Send exactly the same request again"
+        same += ", with its key" if write.key else ""
+        return f"{name} got no clear answer ({last.reason}). {same}: that is safe, and its success settles it. {held}"
+    why = last.reason if last.outcome == "lost" else f"its repeat was refused with {last.reason}"
     return (
-        f"{memory.call_text(op)}: outcome unknown ({op.attempts[-1].reason}). It may or may not have taken effect. "
+        f"{name}: outcome unknown ({why}). It may or may not have taken effect. "
         f"Do not repeat it, and do not report it as done. {held}"
     )
 
 
 def follow_request(task: Task, op: Operation, body: ev.OperationEvent, before: State) -> None:
-    was_missed, name = op.missed, memory.call_text(op)
+    was_missed = op.missed
     if isinstance(body, ev.AttemptStarted | ev.ReplyMissed):
         op.missed = isinstance(body, ev.ReplyMissed)
-    if op.state == "confirmed" and before != "confirmed":
-        is_own_return = isinstance(body, ev.OperationConfirmed) and body.evidence is None
-        if op.missed or not is_own_return:
-            miss(task, [op])
-        elif len(op.attempts) > 1:
-            task.note(f"{name} is now known to have happened, once.")
-    elif (op.missed and not was_missed) or (isinstance(body, ev.OperationResolved) and op.state == "unknown"):
+    is_own_return = isinstance(body, ev.OperationConfirmed) and body.evidence is None and not op.missed
+    is_news = op.state == "confirmed" and before != "confirmed" and not is_own_return
+    if is_news or (op.missed and not was_missed) or (isinstance(body, ev.OperationResolved) and op.state == "unknown"):
         miss(task, [op])
-    elif op.state == "unknown" and before == "attempted" and len(op.attempts) == 1:
-        task.note(doubt(op))
-    elif op.state == "failed" and before == "unknown":
-        _forget(task, op.id)
-        task.note(f"{name} is now known to have failed: {op.reason}. You may send it again.")
-    elif isinstance(body, ev.ApprovalGranted):
-        task.note(f"{name} is approved, and has not been sent yet. Run the same command again.")
-    elif isinstance(body, ev.ApprovalDenied):
-        task.note(f"{name} was {op.reason}. Do not try another way.")
+    if op.state == "failed" and before == "unknown":
+        _forget(task, lambda each: each is op)
+    if op.write is not None and not is_news and (news := _news(task, op, op.write, body, before)):
+        task.note(news)
+
+
+def _news(task: Task, op: Operation, write: Write, body: ev.OperationEvent, before: State) -> str | None:
+    name = memory.call_text(op)
+    match body:
+        case ev.ApprovalGranted() if write.method == CONNECT:
+            return f"{name} is approved. Run the same command again."
+        case ev.ApprovalGranted():
+            return f"{name} is approved. It goes only if you send it again, exactly as before."
+        case ev.ApprovalDenied():
+            return denial(op)
+        case ev.OperationResolved() if op.state == "unknown":
+            return f"{op.reason}. {account(op)}"
+    if write.method == CONNECT or op.state == before:
+        return None
+    if op.state == "confirmed" and len(op.attempts) > 1:
+        return f"{name} is now known to have happened, once."
+    if op.state == "failed" and (before == "unknown" or op.missed):
+        return f"{name} is now known not to have happened: {op.reason}." + (
+            "" if write.refs else " You may send it again."
+        )
+    # A client may retry many times, and the model is told only when the advice changes.
+    is_first = op.state == "unknown" and sum(each.outcome == op.attempts[-1].outcome for each in op.attempts) == 1
+    return _doubt(task, op, write) if is_first else None
+
+
+def _miss_requests(task: Task, command: Operation, *also: Operation) -> None:
+    miss(task, [*also, *(op for op in requests_of(task, command) if not op.missed)])
+
+
+def follow_job(task: Task, command: Operation, ended: ev.JobEnded) -> None:
+    """One that did not end well is apt to be started again, and its ending says nothing of what it had sent."""
+    if ended.how == "lost":
+        _miss_requests(task, command, command)
+    elif ended.exit_code != 0:
+        _miss_requests(task, command)
+    else:
+        miss(task, [op for op in requests_of(task, command) if op.state == "attempted"])
 
 
 def follow_command(task: Task, op: Operation, body: ev.OperationEvent) -> None:
     match body:
         case ev.OperationUnknown() | ev.ReplyMissed():
-            miss(task, [each for each in requests_of(task, op) if not each.missed])
+            _miss_requests(task, op)
+        case ev.CommandReached() if (job := task.ledger.job_of(op)) and job.ended and job.ended.how == "lost":
+            miss(task, [op])  # it was made while the task had no lease
         case ev.OperationResolved() if body.verdict == "not-happened":
-            task.ledger.unheard[COMMANDS] = [each for each in task.ledger.unheard.get(COMMANDS, ()) if each is not op]
+            _forget(task, lambda each: each is op)
         case ev.OperationResolved():
             miss(task, [op])
-        case ev.OperationConfirmed() if body.evidence is not None:
+        case ev.OperationConfirmed() if body.evidence is not None and task.ledger.job_of(op) is None:
             miss(task, [op])
-        case ev.OperationConfirmed() if op.repeat_of and op.traffic and (op.traffic.requests or op.connections):
-            _forget(task, op.repeat_of)
+        case ev.OperationConfirmed() if op.repeat_of:
+            _forget_repeated(task, op)
 
 
-def is_named(op: Operation, name: str | None) -> bool:
-    """A command's id stands for all of its requests."""
-    return name is not None and name in (op.id, op.parent)
+def _forget_repeated(task: Task, command: Operation) -> None:
+    """What it has done again on purpose, with a result that the model now has."""
+    writes = [op.write for op in requests_of(task, command) if op.write and op.state == "confirmed"]
+    again = {op.id for write in writes for op in on_route(task, write) if is_named(op, command.repeat_of)}
+    reached = {address.name: address for address in (*command.connections, *(each.address for each in writes))}
+    up_to = _meant_up_to(task, command)
+    for op in task.ledger.unheard.get(COMMANDS, ()):
+        if op.changed_n <= up_to and any(map(op.touches, reached.values())):
+            again.add(op.id)
+    _forget(task, lambda op: op.id in again)
 
 
-def _forget(task: Task, name: str) -> None:
-    kept = {route: [op for op in ops if not is_named(op, name)] for route, ops in task.ledger.unheard.items()}
+def _forget(task: Task, is_it: Callable[[Operation], bool]) -> None:
+    kept = {route: [op for op in ops if not is_it(op)] for route, ops in task.ledger.unheard.items()}
     task.ledger.unheard = {route: ops for route, ops in kept.items() if ops}

@@ -39,6 +39,8 @@ class Bookkeeper:
         self._lease, self._state = lease, lease.state
         self._loop = asyncio.get_running_loop()
         self._secret: bytes | None = None
+        self.refused: set[str] = set()
+        """The commands that were kept from something which a later one may be allowed."""
 
     def accounts_of(self, command: str) -> Accounts:
         """For the threads of a watch and a gateway."""
@@ -85,6 +87,8 @@ class Bookkeeper:
 
         while ready.answer is None:
             await self._lease.decide(decide)
+        if ready.answer.kind not in ("done", "invalid", "connection"):
+            self.refused.add(request.command.id)
         return ready.answer
 
     def _wanted(self, command: Operation, write: Write) -> Send:
@@ -94,7 +98,7 @@ class Bookkeeper:
 
     async def _reach(self, command: Operation, reaching: Reaching) -> Passage:
         answer = await self._ask(Connect(command, reaching))
-        if answer.kind == "approval":
+        if answer.kind == "connection":
             answer = await self._ask(self._wanted(command, Write(CONNECT, "", reaching.address, "", "")))
             if answer.kind == "done" and answer.op is not None:
                 await self._lease.append(ev.OperationConfirmed(answer.op.id, Payload("the connection was let through")))
@@ -110,7 +114,7 @@ class Bookkeeper:
     async def _send(self, command: Operation, request: Sending) -> Passage:
         lease, write, policy = self._lease, await self._recordable(request), self._state.authority.policy
         if hosts.is_scratch(policy, write.address) and not write.needs_approval:
-            return await self._reach(command, Reaching(write.address, "connection"))
+            return _passage(await self._ask(Connect(command, Reaching(write.address, "connection"), is_request=True)))
         if self._state.life.is_over and not lease.in_pool:  # the lease is about to be given back
             return Passage("a job's writes are held until its task runs again.")
         if hosts.is_push(write.method, write.path):

@@ -7,7 +7,7 @@ from pathlib import Path
 import anyio
 
 from deadreckon.errors import ToolError, Unavailable
-from deadreckon.host import processes, sandbox
+from deadreckon.host import sandbox
 from deadreckon.host.home import host_of
 from deadreckon.runtime import process_cleanup
 from deadreckon.schemas import events as ev
@@ -15,7 +15,7 @@ from deadreckon.schemas.mcp import MCP_RESOURCE
 from deadreckon.schemas.work import Authorize
 from deadreckon.services.executor import toolset
 from deadreckon.services.executor.authority import load_policy, record_tools
-from deadreckon.services.executor.builtin.commands import clear_spool, printed
+from deadreckon.services.executor.builtin.commands import Commands, clear_spool, printed
 from deadreckon.services.executor.lease import ACTOR, Lease
 from deadreckon.services.executor.loading import load_tools
 from deadreckon.services.executor.mcp_tools import McpTools, Servers, recorded_servers, refuse_escapes
@@ -24,7 +24,9 @@ from deadreckon.services.executor.toolset import Toolset
 from deadreckon.services.executor.workspace_recovery import WorkspaceRecovery
 
 
-async def recover(lease: Lease, pool_tools: Sequence[str] | None, mcp: McpTools) -> Toolset | None:
+async def recover(
+    lease: Lease, pool_tools: Sequence[str] | None, mcp: McpTools, commands: type[Commands]
+) -> Toolset | None:
     """None if a person must first decide about the workspace."""
     started, context, state = anyio.current_time(), lease.context, lease.state
     records = [ev.PhaseRecord("replay", round(lease.task.take_replay_seconds(), 4))]
@@ -40,7 +42,7 @@ async def recover(lease: Lease, pool_tools: Sequence[str] | None, mcp: McpTools)
             users_tools = await context.machine.in_thread(partial(load_tools, references, directory))
             if servers := _mcp_servers(lease):
                 users_tools = await context.machine.in_thread(partial(mcp.added_to, users_tools, servers))
-            tools = await toolset.assemble(lease, users_tools, references)
+            tools = await toolset.assemble(lease, users_tools, references, commands)
             _refuse_lost_servers(lease, tools)
             if lease.has_access and tools.tools:  # a program records its own as it offers them
                 await record_tools(lease, tools, references)
@@ -101,6 +103,6 @@ async def _clean_up_processes(lease: Lease) -> None:
     for op in [op for op in state.files.uncommitted if op.tool == "shell"]:
         last = op.attempts[-1]
         if last.over_at is None and host_of(last.worker) == context.home.host:  # its worker may be only paused
-            await context.machine.in_thread(partial(processes.end, f"{last.worker}/{op.key}"))
+            await context.machine.end_processes(f"{last.worker}/{op.key}")
         if op.printed is None and (output := await context.machine.in_thread(partial(printed, lease.spool / op.id))):
             await lease.append(ev.EvidenceRecorded(op.id, len(op.attempts), "output", await lease.pack(output)))

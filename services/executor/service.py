@@ -22,6 +22,7 @@ from deadreckon.runtime.context import Context
 from deadreckon.runtime.supervision import Supervisor
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.work import Presence
+from deadreckon.services.executor.builtin.commands import Commands
 from deadreckon.services.executor.eviction import Evictor
 from deadreckon.services.executor.lease import ACTOR, Lease, answer_heartbeats, releasing
 from deadreckon.services.executor.loading import BUILT_IN, load_tools
@@ -70,8 +71,10 @@ def _may_free_a_task(stored: Stored) -> bool:
 class Executor(Service):
     """Serves a pool with the given tools; or, with no pool, the log's one task with the tools that it names."""
 
-    def __init__(self, context: Context, pool: str | None = None, tools: Sequence[str] = ()) -> None:
-        self._context, self._pool = context, pool
+    def __init__(
+        self, context: Context, pool: str | None = None, tools: Sequence[str] = (), commands: type[Commands] = Commands
+    ) -> None:
+        self._context, self._pool, self._commands = context, pool, commands
         self._pool_tools = tools if pool is not None else None
         self._tool_names: tuple[str, ...] = ()
         self._mcp = McpTools()
@@ -213,6 +216,8 @@ class Executor(Service):
     async def _hold(self, task: TaskLog, epoch: int, stragglers: TaskGroup) -> None:
         lease = Lease(self._context, task, epoch, in_pool=self._pool is not None)
         try:
-            await Session(lease, self._pool_tools, self._mcp, stragglers, self.draining, lambda: self._queued > 0).run()
+            await Session(
+                lease, self._pool_tools, self._mcp, stragglers, self.draining, lambda: self._queued > 0, self._commands
+            ).run()
         finally:
             await lease.release()

@@ -20,6 +20,7 @@ from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Snapshot, shorten
 from deadreckon.services.executor import folders
 from deadreckon.services.executor.authority import load_policy
+from deadreckon.services.executor.builtin.commands import Commands
 from deadreckon.services.executor.builtin.files import FileTools
 from deadreckon.services.executor.lease import ACTOR, Fenced, Lease
 from deadreckon.services.executor.mcp_tools import McpTools
@@ -42,8 +43,9 @@ class Session:
         stragglers: TaskGroup,
         draining: anyio.Event,
         is_crowded: Callable[[], bool],
+        commands: type[Commands] = Commands,
     ) -> None:
-        self._draining, self._is_crowded = draining, is_crowded
+        self._draining, self._is_crowded, self._commands = draining, is_crowded, commands
         self._backoff = Backoff(POLL_SECONDS, _LONGEST_PAUSE_SECONDS)
         self._lease, self._pool_tools, self._stragglers = lease, pool_tools, stragglers
         self._context, self._state, self._mcp = lease.context, lease.state, mcp
@@ -101,7 +103,7 @@ class Session:
         if ready.recover:
             self._desk.close()
             self._claim_folder()
-            tools = await recover(lease, self._pool_tools, self._mcp)
+            tools = await recover(lease, self._pool_tools, self._mcp, self._commands)
             if tools and tools.commands:
                 self._desk.callback(tools.commands.close)
                 await tools.commands.serve_jobs()

@@ -78,7 +78,9 @@ def _obeyed(lease: Lease, references: Sequence[str]) -> tuple[Path, ...]:
     return tuple({Path(path) for path in paths if path})
 
 
-async def assemble(lease: Lease, users_tools: dict[str, Tool[..., Any]], references: Sequence[str]) -> Toolset:
+async def assemble(
+    lease: Lease, users_tools: dict[str, Tool[..., Any]], references: Sequence[str], kind: type[Commands]
+) -> Toolset:
     built_in, files, commands, context = _task_tools(lease), None, None, lease.context
     if (folder := lease.folder) is not None:
         store_folder = await _store_folder(lease)
@@ -87,7 +89,7 @@ async def assemble(lease: Lease, users_tools: dict[str, Tool[..., Any]], referen
         private = markers.private_paths(folder, context.home.path, store_folder)
         guarded = (*_obeyed(lease, references), folder / FILE_NAME)
         files = FileTools(folder, private, jail, context.log.mask, guarded)
-        commands = Commands(lease, folder, ("AWS_",) if store_folder is None else (), jail)
+        commands = kind(lease, folder, ("AWS_",) if store_folder is None else (), jail)
         built_in = [*commands.tools(), *files.tools(), *built_in]
     ours = {} if lease.state.setup.own_loop else {each.name: each for each in built_in}
     file_tools = ({"write_file", "edit_file"} & ours.keys()) - users_tools.keys()

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from deadreckon.projections.decide import settlement
+from deadreckon.projections.decide import reconciliation, settlement
 from deadreckon.projections.state import memory, operation, unheard
 from deadreckon.projections.state.operation import Operation, Traffic
 from deadreckon.projections.state.task import Job, Kept, Revision, Task
@@ -35,10 +35,11 @@ def evolve(task: Task, body: Events, event: Event) -> None:
         case ev.JobStarted():
             task.ledger.jobs[body.job] = Job(body.job, body.op, body.host, body.command)
         case ev.JobEnded():
-            task.ledger.jobs[body.job].ended, task.ledger.jobs[body.job].ended_at = body, at
+            job = task.ledger.jobs[body.job]
+            job.ended, job.ended_at, job.ended_n = body, at, task.chain.n
             task.note(f"{body.job} {memory.job_ending(body)}.")
-            if body.how == "lost" and (command_op := task.ledger.operations.get(task.ledger.jobs[body.job].op)):
-                unheard.miss(task, [command_op, *unheard.requests_of(task, command_op)])
+            if job.op in task.ledger.operations:
+                unheard.follow_job(task, task.ledger.operations[job.op], body)
 
 
 def request(op_id: str, key: str, write: Write, actor: str, at: float) -> Operation:
@@ -142,7 +143,8 @@ def index(task: Task, op: Operation) -> None:
 def _tell(task: Task, op: Operation, state_before: operation.State, duplicates_before: int) -> None:
     settled = op.id not in task.ledger.open
     if op.result_text is None:
-        if settled or (op.state == "unknown" and (op.doubt_accepted or op.halted)):
+        is_left = op.state == "unknown" and (op.doubt_accepted or op.halted)
+        if settled or (is_left and not reconciliation.leaves_no_doubt(task, op)):  # else its verdict is about to come
             op.result_text, op.result_is_error = memory.result_text(op), op.state in ("failed", "cancelled")
             op.result_n = task.chain.n
             task.memory.context_tokens += memory.result_tokens(op.result_text, op.images)

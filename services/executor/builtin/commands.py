@@ -2,11 +2,11 @@
 
 import os
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import anyio
 from msgspec import Meta
@@ -25,6 +25,7 @@ from deadreckon.schemas import limits
 from deadreckon.schemas.contracts import Accounted, OnUnknown
 from deadreckon.schemas.gateway import Address, Reaching, Terms
 from deadreckon.schemas.values import shorten
+from deadreckon.services.executor import host_lookup
 from deadreckon.services.executor.bookkeeper import Bookkeeper
 from deadreckon.services.executor.builtin.files import Offset, read_page
 from deadreckon.services.executor.lease import ACTOR, Lease
@@ -86,7 +87,20 @@ def clear_spool(stem: Path) -> None:
         Path(f"{stem}{suffix}").unlink(missing_ok=True)
 
 
+class Ran(NamedTuple):
+    status: int | None
+    cut_short: str | None = None
+    """Why we ended it."""
+    left_running: int = 0
+    remarks: Sequence[str] = ()
+    """Of its watch and its gateway."""
+
+
 class Commands:
+    """The simulator replaces `find_receipts`, the desk, `_run` and `_launch`, which need a real machine."""
+
+    find_receipts = staticmethod(host_lookup.find)
+
     def __init__(self, lease: Lease, folder: Path, withheld: tuple[str, ...], jail: Jail | None) -> None:
         self._lease, self._folder, self._withheld, self._jail = lease, folder, withheld, jail
         self._machine, self._books = lease.context.machine, Bookkeeper(lease)
@@ -96,16 +110,16 @@ class Commands:
     async def serve_jobs(self) -> None:
         """Until `close`, the task's jobs can reach the ledger. What they did with no lease is recorded first."""
         if self._lease.state.ledger.jobs and self._lease.spool.is_dir():
-            await self._machine.in_thread(self._open_desk().delivered.wait)
+            await self._open_desk()
 
     def close(self) -> None:
         if self._desk is not None:
             self._desk.close()
 
-    def _open_desk(self) -> Desk:
+    async def _open_desk(self) -> None:
         state = self._lease.state
         self._desk = self._desk or Desk(self._lease.spool, self._books.accounts_of, lambda: state.authority.policy)
-        return self._desk
+        await self._machine.in_thread(self._desk.delivered.wait)
 
     def _command(self, text: str, name: str, owner: str, *, is_job: bool) -> processes.Command:
         stem, home = self._lease.spool / name, self._lease.context.home.path
@@ -123,32 +137,38 @@ class Commands:
                 raise Rejected(passage.refusal)
         return Terms(lease.state.id, policy, escort.forbidden(lease.context.settings))
 
-    async def _shell(self, call: Call, text: str, timeout: float) -> bytes:
-        command = self._command(text, call.op, f"{self._lease.context.worker}/{call.key}", is_job=False)
-        terms = await self._terms(call, text)
+    async def _run(self, call: Call, command: processes.Command, terms: Terms | None, timeout: float) -> Ran:
         guard = escort.Escort(terms, self._books.accounts_of(call.op), self._roots) if terms else None
         with _starting():
             started = guard.start(command) if guard else processes.spawn(command)
         process = started.command
         try:
-            cut_short = await self._watch(process, call, command.stem, timeout)
+            cut_short = await self._watch(process.poll, call, command.stem, timeout)
         finally:
             with anyio.CancelScope(shield=True):
                 ended, refusals = await self._machine.in_thread(partial(_end, started, command.owner, guard))
                 process.poll()
+        return Ran(process.returncode, cut_short, ended, refusals)
+
+    async def _shell(self, call: Call, text: str, timeout: float) -> bytes:
+        command = self._command(text, call.op, f"{self._lease.context.worker}/{call.key}", is_job=False)
+        terms = await self._terms(call, text)
+        status, cut_short, ended, refusals = await self._run(call, command, terms, timeout)
         if cut_short := cut_short or _past_the_limit(command.stem):
             remarks = [f"{cut_short}; the command and all that it started were ended"]
         else:
-            remarks = [f"exit status {process.returncode}"] if process.returncode else []
+            remarks = [f"exit status {status}"] if status else []
             remarks += [f"{ended} processes that it left running were ended; use start_job for those"] if ended else []
         op = self._lease.state.ledger.operations[call.op]
         lines = ["; ".join(remarks), *refusals, *_writes(self._lease.state, op, always=bool(remarks or refusals))]
         output = await self._machine.in_thread(partial(printed, command.stem))
-        if guard and process.returncode and _SUDO_REFUSED in output:
+        if terms and status and _SUDO_REFUSED in output:
             lines.append("sudo works only in a command that names it. Run it as: sudo -n true; COMMAND")
         output += "".join(f"\n[{line}]" for line in lines if line).encode()
-        if cut_short or process.returncode in processes.ENDED_BY_FORCE:
+        if cut_short or status in processes.ENDED_BY_FORCE:
             await self._note_cut_off(op, cut_short or remarks[0], output, by_us=cut_short is not None)
+        elif unheard.invites_a_rerun(self._lease.state, op, was_refused=op.id in self._books.refused):
+            await self._lease.append(ev.ReplyMissed(op.id))
         return output or b"[exit status 0, no output]"
 
     async def _note_cut_off(self, op: Operation, why: str, output: bytes, *, by_us: bool) -> None:
@@ -162,10 +182,10 @@ class Commands:
         if op.traffic and op.traffic.requests:
             await lease.append(ev.ReplyMissed(op.id))
 
-    async def _watch(self, process: subprocess.Popen[bytes], call: Call, stem: Path, timeout: float) -> str | None:
+    async def _watch(self, poll: Callable[[], int | None], call: Call, stem: Path, timeout: float) -> str | None:
         """Wait for the command, or return why it must be ended."""
         started, op = anyio.current_time(), self._lease.state.ledger.operations[call.op]
-        while process.poll() is None:
+        while poll() is None:
             waited = anyio.current_time() - started
             if waited >= timeout:
                 return f"timed out after {timeout:g} s"
@@ -189,15 +209,18 @@ class Commands:
         if not await lease.decide(lambda state: None if state.ledger.operations[call.op].halted else started):
             raise Rejected("the task was stopped")
         owner = process_cleanup.job_owner(lease.state, lease.state.ledger.jobs[job_id])
-        job = self._command(command, job_id, owner, is_job=True)
+        if terms is not None:
+            with _starting():
+                await self._open_desk()
+        await self._launch(call, self._command(command, job_id, owner, is_job=True), terms)
+        return memory.job_started(job_id)
+
+    async def _launch(self, call: Call, job: processes.Command, terms: Terms | None) -> None:
         with _starting():
-            if terms is not None:
-                self._open_desk()
             process = keeper.start(job, terms, call.op, self._roots) if terms else processes.spawn(job).command
         # Until its tag can be seen, whoever tends jobs would take it for lost.
-        while process.poll() is None and not await self._machine.in_thread(partial(processes.owned, owner)):
+        while process.poll() is None and not await self._machine.has_processes(job.owner):
             await anyio.sleep(0.005)
-        return f"Started {job_id}."
 
     def _job(self, job: str) -> Job:
         if job not in self._lease.state.ledger.jobs:

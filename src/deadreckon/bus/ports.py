@@ -114,6 +114,9 @@ class Machine(Protocol):
     def has_children_since(self, moment: float) -> bool:
         """Whether a process that a tool may have started or used since then still lives."""
 
+    async def has_processes(self, owner: str) -> bool:
+        """Whether something that carries this tag still lives."""
+
     async def end_processes(self, owner: str) -> None:
         """End what carries this tag, with its descendants."""
 

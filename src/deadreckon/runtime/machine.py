@@ -59,6 +59,9 @@ class RealMachine:
     def has_children_since(self, moment: float) -> bool:
         return bool(processes.children_since(moment))
 
+    async def has_processes(self, owner: str) -> bool:
+        return bool(await self.in_thread(lambda: processes.owned(owner)))
+
     async def end_processes(self, owner: str) -> None:
         await self.in_thread(lambda: processes.end(owner))
 

@@ -26,7 +26,7 @@ def local_jobs(context: Context, task: Task) -> list[Job]:
 
 async def end_job(context: Context, task: TaskLog, job: Job, actor: str, ending: ev.JobEnded) -> None:
     if job.host == context.home.host:
-        await context.machine.in_thread(partial(processes.end, job_owner(task.state, job)))
+        await context.machine.end_processes(job_owner(task.state, job))
 
     def record(_: Task) -> ev.JobEnded | None:
         # Another service on this host may have stopped it while we looked.
@@ -41,7 +41,7 @@ async def tend_jobs(context: Context, task: TaskLog, actor: str) -> None:
         output = stem.with_suffix(".out")
         if job.stop_requested or (output.exists() and output.stat().st_size > limits.VALUE_BYTES):
             await end_job(context, task, job, actor, ev.JobEnded(job.id, "stopped"))
-        elif not await context.machine.in_thread(partial(processes.owned, job_owner(task.state, job))):
+        elif not await context.machine.has_processes(job_owner(task.state, job)):
             status = processes.exit_status(stem)
             ending = ev.JobEnded(job.id, "lost") if status is None else ev.JobEnded(job.id, "exited", status)
             await end_job(context, task, job, actor, ending)

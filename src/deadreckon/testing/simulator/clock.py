@@ -96,6 +96,8 @@ class SimulatedMachine:
         self._random = random.Random(seed)
         self._skipped = self._suspended = 0.0
         self.boot = "boot"
+        self.jobs: dict[str, anyio.CancelScope] = {}
+        """By their tags, on all hosts."""
 
     def skip(self, seconds: float) -> None:
         """Move the time of day alone."""
@@ -115,8 +117,13 @@ class SimulatedMachine:
     def has_children_since(self, moment: float) -> bool:
         return False
 
+    async def has_processes(self, owner: str) -> bool:
+        return owner in self.jobs
+
     async def end_processes(self, owner: str) -> None:
-        """A simulated worker starts none."""
+        """Only a job outlives a simulated worker."""
+        if owner in self.jobs:
+            self.jobs.pop(owner).cancel()
 
     def now(self) -> float:
         return EPOCH + self._skipped + self._suspended + asyncio.get_running_loop().time()

@@ -1,6 +1,6 @@
 """Runs the real services as processes that can be killed, over one network, store and clock in memory.
 
-Homes and workspaces stay on disk. Commands need real time, so `shell` cannot be used here.
+Homes and workspaces stay on disk. Real commands need real time, so `shell.py` stands in for them.
 """
 
 from collections.abc import AsyncIterator, Callable, Coroutine
