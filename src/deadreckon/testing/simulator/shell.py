@@ -93,7 +93,9 @@ class _Desk:
 
     async def ask(self, op: str, report: AnyReport | None) -> Told | None:
         if not self.closed.done():
-            self._serving.append(answer := asyncio.get_running_loop().create_task(self.attend(op, report), context=self._worker))
+            self._serving.append(
+                answer := asyncio.get_running_loop().create_task(self.attend(op, report), context=self._worker)
+            )
             await asyncio.wait((answer, self.closed), return_when=asyncio.FIRST_COMPLETED)
         return None if self.closed.done() else answer.result()
 
@@ -270,7 +272,9 @@ class SimulatedCommands(Commands):
 
     async def _open_desk(self) -> None:
         if self._own_desk is None:
-            self._own_desk = current.get().desks[self._lease.spool] = _Desk(self._take, current.get().kept[self._lease.spool])
+            self._own_desk = current.get().desks[self._lease.spool] = _Desk(
+                self._take, current.get().kept[self._lease.spool]
+            )
             await self._own_desk.attend("", None)
 
     def close(self) -> None:
