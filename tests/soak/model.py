@@ -21,6 +21,10 @@ class StubbornModel(ModelServer):
         super().__init__()
         self.plans, self.play = {}, self._next_reply
 
+    def handle(self, exchange):
+        if len(exchange.body) == int(exchange.headers["Content-Length"]):  # else its sender was killed meanwhile
+            super().handle(exchange)
+
     def _next_reply(self, request):
         self.requests.clear()
         prompt = next(message["content"] for message in request["messages"] if message["role"] == "user")
