@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from deadreckon.mcp.variables import expanded
+from deadreckon.config.variables import expanded
 from deadreckon.schemas.values import Host
 from deadreckon.toolbox.web import Web
 from deadreckon.tools.definition import Rejected, Uncertain

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from deadreckon.config import settings
+from deadreckon.config.variables import expanded
 from deadreckon.errors import ToolError
 from deadreckon.schemas import limits
 from deadreckon.schemas.mcp import McpServer
@@ -73,8 +74,6 @@ def recorded_servers(setup: Setup) -> Servers:
 
 def _paths_of(name: str, server: McpServer) -> Iterator[Path]:
     """Whatever in a server's command line and environment could name a file."""
-    from deadreckon.mcp.variables import expanded
-
     if server.command is None:
         return
     command, *words = (expanded(f"mcp.{name}", each) for each in (server.command, *server.args, *server.env.values()))

@@ -42,6 +42,11 @@ def test_neither_help_nor_a_scripted_run_imports_the_heavy_libraries():
         assert subprocess.check_output([sys.executable, "-c", check.format(module, names)], text=True) == "[]\n"
 
 
+def test_the_executor_needs_no_extra():
+    check = "import sys, deadreckon.services.executor.service; print('deadreckon.mcp' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
+
+
 def test_which_task_a_run_means(rig):
     run = rig.task([write("a", "1"), DONE], id=None, tools=None)
     rig.crash("after:model_replied:1", *run)

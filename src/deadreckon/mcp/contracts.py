@@ -13,9 +13,9 @@ from mcp.types import CallToolResult
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
+from deadreckon.config.variables import refuse_forms
 from deadreckon.errors import ToolError
 from deadreckon.mcp import results
-from deadreckon.mcp.variables import refuse_forms
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.mcp import MCP_RESOURCE, McpCall, McpLookup, McpServer, McpTool

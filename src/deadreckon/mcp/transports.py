@@ -12,10 +12,10 @@ import httpx2
 from mcp import ClientSession, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
 
+from deadreckon.config.variables import expanded, refuse_forms
 from deadreckon.errors import ToolError
 from deadreckon.host import processes
 from deadreckon.mcp import surrogates
-from deadreckon.mcp.variables import expanded, refuse_forms
 from deadreckon.schemas import limits
 from deadreckon.schemas.mcp import McpServer
 

@@ -16,11 +16,11 @@ from deadreckon.client.connection import Connection
 from deadreckon.concurrency.loops import until_signalled
 from deadreckon.config import settings as configuration
 from deadreckon.config.settings import Settings
+from deadreckon.config.variables import literal
 from deadreckon.errors import UsageError
 from deadreckon.host import log_output
 from deadreckon.log.task_log import check_id
 from deadreckon.mcp.surrogates import readable_request
-from deadreckon.mcp.variables import literal
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.mcp import McpServer
 

@@ -1,4 +1,4 @@
-"""The forms `${...}` in a server's settings. Each is filled in or refused, and never passed on as text."""
+"""The forms `${...}` in settings. Each is filled in or refused, and never passed on as text."""
 
 import os
 import re
