@@ -178,7 +178,8 @@ def _resolve(task: Task, op: Operation, command: cmd.Resolve) -> ev.OperationRes
         raise Refused(f"{task.id}: {op.id} is inherited, and only {op.owner} may attempt it. Resolve it there.")
     if command.retry and task.life.stopped:
         raise Refused(f"{task.id} is stopped, and sends nothing. Continue it first: deadreckon send {task.id} TEXT")
-    retry = command.retry and op.write is None  # only a command can send it again, and the model is told that it may
+    # Only a command can send a request again. And a model that was held is about to repeat its command itself.
+    retry = command.retry and op.write is None and not op.in_the_way
     return ev.OperationResolved(op.id, command.verdict, command.note, retry, receipt)
 
 

@@ -341,7 +341,7 @@ def _take_decision(op: Operation, body: ev.OperationEvent, at: float, actor: str
             op.undone_by, op.duplicates_seen = op.undone_by or BY_HAND, op.duplicates
             note("person", f"{actor} undid it by hand: {body.note}")
         case ev.DoubtCarried():
-            op.doubt_accepted = True
+            op.doubt_accepted, op.resolved_by = True, None  # a person who asked for a retry has not seen this doubt
         case ev.CommandReached():
             op.note_reached(body.address, body.how)
         case ev.HoldMet():

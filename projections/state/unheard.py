@@ -70,7 +70,7 @@ def unmeant(task: Task, command: Operation, earlier: Iterable[Operation]) -> Ope
 def invites_a_rerun(task: Task, command: Operation, *, was_refused: bool) -> bool:
     """Whether the model will be told to try a part of it again, and might send another part twice with that."""
     sent = requests_of(task, command)
-    is_incomplete = was_refused or any(op.state == "unknown" for op in sent)
+    is_incomplete = was_refused or any(op.state == "unknown" or op.missed or op.resolved_by for op in sent)
     return is_incomplete and not command.repeat_of and any(_has_happened(op) and not op.missed for op in sent)
 
 

@@ -25,7 +25,7 @@ from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import Blob, Image, Payload, Snapshot, shorten
 from deadreckon.services.executor import host_lookup
-from deadreckon.services.executor.builtin.commands import Commands, clear_spool
+from deadreckon.services.executor.builtin.commands import clear_spool
 from deadreckon.services.executor.footprint import leaving_footprint
 from deadreckon.services.executor.invocation import Invocation, bound, invoke, invoke_built_in
 from deadreckon.services.executor.lease import Fenced, Lease, keep_as_evidence
@@ -255,8 +255,7 @@ class Operations:
         """With its timeout."""
         if op.write is not None:
             host = hosts.contract(self._lease.state.authority.policy, op.write.address)
-            find = (self._toolset.commands or Commands).find_receipts
-            return Invocation(partial(find, host, op.key)), 2 * host_lookup.SECONDS
+            return Invocation(partial(self._toolset.find_receipts, host, op.key)), 2 * host_lookup.SECONDS
         (tool, caller), prepared = self._offer(op), await self._prepare(op, to_send=False)
         if tool.lookup_signature is None:
             raise InvalidArguments(f"{op.tool} no longer has a lookup")

@@ -1,6 +1,6 @@
 """The tools of one task: the built-in ones and the user's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +12,7 @@ from deadreckon.host import markers, sandbox
 from deadreckon.host.sandbox import Jail
 from deadreckon.log.masking import Mask
 from deadreckon.schemas.contracts import MAX_SLEEP_SECONDS, SLEEP_TOOL
+from deadreckon.schemas.values import Host
 from deadreckon.services.executor.builtin.commands import Commands
 from deadreckon.services.executor.builtin.files import FileTools, Offset, page
 from deadreckon.services.executor.lease import Lease
@@ -27,6 +28,7 @@ class Toolset:
     built_in: frozenset[str]
     file_tools: frozenset[str] = frozenset()
     commands: Commands | None = None
+    find_receipts: Callable[[Host, str], list[str]] = Commands.find_receipts
 
     def refuse_masks(self, called: Tool[..., Any], arguments: bytes, mask: Mask) -> None:
         """Only our file tools can put a secret back. Any other tool would write the mask over it."""
@@ -93,4 +95,4 @@ async def assemble(
         built_in = [*commands.tools(), *files.tools(), *built_in]
     ours = {} if lease.state.setup.own_loop else {each.name: each for each in built_in}
     file_tools = ({"write_file", "edit_file"} & ours.keys()) - users_tools.keys()
-    return Toolset(ours | users_tools, files, frozenset(ours), frozenset(file_tools), commands)
+    return Toolset(ours | users_tools, files, frozenset(ours), frozenset(file_tools), commands, kind.find_receipts)

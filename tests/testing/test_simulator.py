@@ -9,11 +9,14 @@ from deadreckon import Call, tool
 from deadreckon.client.program.path import PathProgress
 from deadreckon.log.marks import Marks
 from deadreckon.log.task_log import TaskLog
-from deadreckon.projections.decide import settlement, workspace
+from deadreckon.projections.decide import answers, reconciliation, settlement, traffic, workspace
+from deadreckon.projections.decide.wants import Ready
 from deadreckon.projections.decide.workspace import Footprint
-from deadreckon.projections.state import clocks
+from deadreckon.projections.state import clocks, unheard
+from deadreckon.schemas import events as ev
 from deadreckon.services.executor.lease import Lease
 from deadreckon.testing.simulator import runner
+from deadreckon.testing.simulator.scenario import COMMANDS_EVERY
 from support.bench import simulated
 from support.remote import Remote
 from support.scripts import DONE, use
@@ -26,6 +29,13 @@ def test_seeded_runs_keep_every_promise():
         assert any(result.counts[fault] for result in results), fault
     for kind in ("program", "in_place", "file_added", "clock_set_ahead", "clock_set_back", "cut", "task_held"):
         assert sum(result.counts[kind] > 0 for result in results) >= 3, kind
+
+
+def test_seeded_runs_with_commands_keep_every_promise():
+    results = list(runner.run_many(range(COMMANDS_EVERY - 1, 15 * COMMANDS_EVERY, COMMANDS_EVERY), jobs=1))
+    assert {result.seed: result.breaches for result in results if result.breaches} == {}
+    for kind in ("request_intended", "command_reached", "reply_missed", "hold_met", "job_started", "fork"):
+        assert any(result.counts[kind] for result in results), kind
 
 
 @pytest.mark.slow
@@ -129,6 +139,37 @@ def test_the_checks_can_fail(monkeypatch, sabotage, breach, first_seed):
     """The search begins at a seed that shows it. A change to the scenario only makes the search longer."""
     sabotage(monkeypatch)
     results = runner.run_many(range(first_seed, first_seed + 3000), jobs=1)
+    assert any(re.match(breach, each) for result in results for each in result.breaches)
+
+
+def without_its_event(decide, kind):
+    def sabotaged(*arguments):
+        ready = decide(*arguments)
+        return Ready(answer=ready.answer) if isinstance(ready.append, kind) else ready
+
+    return sabotaged
+
+
+COMMAND_SABOTAGES = [
+    (traffic, "send", without_its_event(traffic.send, ev.AttemptStarted), "CLAIM-FIRST.*no claim for attempt", 6),
+    (traffic, "connect", without_its_event(traffic.connect, ev.CommandReached), "CLAIM-FIRST.*connected", 6),
+    (traffic, "_doubts_at", lambda *_: iter(()), "NO-BLIND-REPEAT", 6),
+    (traffic, "_is_safe_repeat", lambda *_: True, "NO-BLIND-REPEAT", 6),
+    (unheard, "follow_command", lambda *_: None, "NO-BLIND-REPEAT", 6),
+    (unheard, "follow_job", lambda *_: None, "NO-BLIND-REPEAT", 6),
+    (unheard, "since", lambda *_: [], "NO-BLIND-REPEAT", 6),
+    (answers, "_SEND_IT_ELSEWHERE", (201,), "UNKNOWN-STAYS", 6),
+    (reconciliation, "is_in_the_way", lambda _, op: op.state == "unknown", "NO-IDLE-QUESTION", 6),
+    (Lease, "held", True, "FENCED", 6),
+]
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken", "breach", "first_seed"), COMMAND_SABOTAGES, ids=[each[1] for each in COMMAND_SABOTAGES]
+)
+def test_the_checks_of_commands_can_fail(monkeypatch, owner, name, broken, breach, first_seed):
+    monkeypatch.setattr(owner, name, broken)
+    results = runner.run_many(range(first_seed, first_seed + 2000, COMMANDS_EVERY), jobs=1)
     assert any(re.match(breach, each) for result in results for each in result.breaches)
 
 

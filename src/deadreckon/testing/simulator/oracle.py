@@ -14,12 +14,14 @@ from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
 from deadreckon.storage.repository import Repository
 from deadreckon.testing.simulator import outside
+from deadreckon.testing.simulator.command_oracle import CommandOracle
 from deadreckon.testing.simulator.faults import FaultyConnection
 from deadreckon.testing.simulator.file_oracle import FileOracle
 from deadreckon.tools.definition import Call
 
 _NAMES = {promises.CLAIM: "CLAIM-FIRST", promises.APPROVAL: "NO-BLIND-REPEAT", promises.LEASE: "FENCED"}
 _SPINNING_EVENTS = 400
+_COMMANDS = "shell", "start_job"  # they need have no effect of their own
 _NEED_NO_LEASE = ev.LeaseAcquired, ev.LeaseRegained, ev.EvidenceRecorded, ev.WorkerEnded, ev.JobEnded
 
 
@@ -35,6 +37,7 @@ class Oracle:
         self.breaches: list[str] = []
         self.stored: list[tuple[float, Task, Event]] = []
         self.files = FileOracle(repository, self.breach)
+        self.commands = CommandOracle(self.service, self.breach)
         self.reached = Counter[str]()
         """The furthest position that each log has had."""
         self._checkers: dict[str, promises.Checker] = defaultdict(promises.Checker)
@@ -101,6 +104,7 @@ class Oracle:
             for effect in self.service.effects:
                 if effect.task == task.id and effect.key not in confirmed:
                     self.breach("HONEST-STATUS", f"{task.id} completed, and does not confirm {effect.text!r}")
+        self.commands.on_event(task, body)
         if task.setup.has_workspace:
             self.files.on_event(task, body)
         return None
@@ -111,7 +115,7 @@ class Oracle:
             denies = op.state in ("failed", "cancelled", "intended") and task.id not in self._not_yet_held
             if denies and happened:
                 self.breach("UNKNOWN-STAYS", f"{task.id} {op.id} ({op.tool}) is {op.state}, and happened")
-            if op.state == "confirmed" and op.external and not happened:
+            if op.state == "confirmed" and op.external and not happened and op.tool not in _COMMANDS:
                 self.breach("UNKNOWN-STAYS", f"{task.id} {op.id} ({op.tool}) is confirmed, and did not happen")
 
     def check_view(self, view: Task) -> None:

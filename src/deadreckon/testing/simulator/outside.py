@@ -42,6 +42,10 @@ class OutsideService:
     def _remembers(self, key: str, seconds: float) -> bool:
         return any(effect.key == key and anyio.current_time() < effect.at + seconds for effect in self.effects)
 
+    def record(self, effect: Effect) -> None:
+        self.effects.append(effect)
+        self._on_effect()
+
     async def take_time(self) -> None:
         await anyio.sleep(0.3 * self._chance.random())
 
@@ -53,8 +57,7 @@ class OutsideService:
             raise Rejected("429", retry_after=0.5)
         if fault not in ("request lost", "500 before") and not (key_ttl and self._remembers(call.key, key_ttl)):
             late = LATE_SECONDS * self._chance.random() if fault == "late commit" else 0.0
-            self.effects.append(Effect(anyio.current_time() + late, call.task, call.key, text))
-            self._on_effect()
+            self.record(Effect(anyio.current_time() + late, call.task, call.key, text))
         if fault in ("request lost", "reply lost"):
             await anyio.sleep_forever()
         await self.take_time()

@@ -24,7 +24,7 @@ from deadreckon.projections.views import inbox, timeline
 from deadreckon.schemas import commands as cmd
 from deadreckon.schemas import subjects
 from deadreckon.schemas.values import Retention, Setup
-from deadreckon.schemas.work import Clean, Cleaned
+from deadreckon.schemas.work import Clean, Cleaned, Fork
 from deadreckon.services.agent.model import Answer, OnText, Request, ToolCall
 from deadreckon.services.agent.service import Agent
 from deadreckon.services.control.service import Control
@@ -33,10 +33,12 @@ from deadreckon.services.executor.service import Executor
 from deadreckon.services.reconciler.service import Reconciler
 from deadreckon.services.snapshotter.service import Snapshotter
 from deadreckon.storage.repository import Repository
-from deadreckon.testing.simulator import clock, outside
+from deadreckon.testing.simulator import clock, command_model, outside, web
+from deadreckon.testing.simulator.command_model import CommandModel
 from deadreckon.testing.simulator.faults import FaultOdds, FaultyConnection, FaultyNetwork
 from deadreckon.testing.simulator.oracle import Oracle, holder_of
 from deadreckon.testing.simulator.program import ScriptedProgram
+from deadreckon.testing.simulator.shell import SimulatedCommands, Surroundings
 from deadreckon.testing.simulator.world import Process, Starter, World, world
 
 POOL = "sim"
@@ -53,7 +55,14 @@ _COUNTED = (
     "lease_regained",
     "path_left",
     "task_held",
+    "request_intended",
+    "command_reached",
+    "reply_missed",
+    "hold_met",
+    "job_started",
 )
+COMMANDS_EVERY = 7
+"""One seed in so many has tasks that act through commands."""
 _NOTICED_SECONDS = 5.0
 
 _Fault = Callable[[], Coroutine[Any, Any, None]]
@@ -73,6 +82,7 @@ class _ScriptedModel:
     def __init__(self, chance: random.Random) -> None:
         self._chance = chance
         self._scripts: dict[str, list[list[ToolCall]]] = {}
+        self.with_commands: dict[str, CommandModel] = {}
 
     def plan(self, task: str, tools: tuple[str, ...]) -> None:
         chance, calls = self._chance, list[ToolCall]()
@@ -86,6 +96,8 @@ class _ScriptedModel:
 
     async def answer(self, request: Request, on_text: OnText) -> Answer:
         await anyio.sleep(0.2 * self._chance.random())
+        if (model := self.with_commands.get(request.options["task"])) is not None:
+            return model.answer(await request.messages())
         script, turn = self._scripts[request.options["task"]], request.turn or 1
         return Answer("", script[turn - 1]) if turn <= len(script) else Answer("done")
 
@@ -112,6 +124,15 @@ class _Scenario:
         self._machines = {host: fleet.machine.skewed(chance.uniform(-apart, apart)) for host in (*self._hosts, "hub")}
         for host, machine in self._machines.items():
             machine.boot = host
+        self._has_commands = result.seed % COMMANDS_EVERY == COMMANDS_EVERY - 1
+        self._intervened, self._forked, self._forks = False, set[str](), list[Fork]()
+        # These faults never end, since a model gives up by itself.
+        next_fault = partial(chance.choice, (*web.FAULTS, *[None] * 10))
+        hosts = web.Hosts(next_fault, outside.LATE_SECONDS, command_model.KEY_SECONDS, self.service.take_time)
+        self._around = Surroundings(hosts, self.oracle.commands)
+        self._config = root / "settings.toml" if self._has_commands else None
+        if self._config is not None:
+            self._config.write_text(command_model.SETTINGS)
         self._stepped = 0.0
         """By how much a timer in the log may be late."""
 
@@ -134,12 +155,12 @@ class _Scenario:
             services = [
                 lambda c: Snapshotter(c, [c.home.host]).run,
                 lambda c: Agent(c, [subjects.pool_scope(POOL)], lambda _: self._model).run,
-                lambda c: Executor(c, POOL, [outside.__name__]).run,
+                lambda c: Executor(c, POOL, [outside.__name__], SimulatedCommands).run,
             ]
         elif (program := self._programs.get(name)) is not None:
             services = [lambda c: partial(program.keep_running, c, lambda: not self._is_over(name))]
         host = self._host_of(name)
-        settings = Settings(home=self._root / host, lease_seconds=_LEASE_SECONDS, gc_hours=0)
+        settings = Settings(home=self._root / host, lease_seconds=_LEASE_SECONDS, gc_hours=0, config=self._config)
         process = self._processes[name] = await self._world.start(
             settings, *services, follows=name not in self._programs, machine=self._machines[host]
         )
@@ -158,6 +179,7 @@ class _Scenario:
             await self._submit(task)
         await self._inject_faults()
         await self._await_recovery()
+        self._around.raise_any_bug()
         for ended in self.oracle.tasks.values():
             self.oracle.files.check_history(ended)
         for process in self._processes.values():
@@ -172,11 +194,17 @@ class _Scenario:
             (folder := self._folders.setdefault(task, self._root / f"folder of {task}")).mkdir()
             self._note("in_place", task)
             self._add_file(task)
-        if self._chance.random() < 0.3:
+        if self._has_commands:
+            self._note("commands", task)
+            # Where the log may have lost a command's connections, only the same command is held.
+            self._model.with_commands[task] = CommandModel(
+                self._chance, task, self.oracle.commands.meant_again, may_reword_connections=not self._cuts
+            )
+        elif self._chance.random() < 0.3:
             self._programs[task] = ScriptedProgram(self._chance, task, tools, folder)
             self._note("program", task)
             return await self._start(task)
-        with_files = self._in_place or self._chance.random() < 0.4
+        with_files = self._in_place or self._has_commands or self._chance.random() < 0.4
         self._model.plan(task, (*tools, *["append"] * 8 * with_files))
         (source := self._root / "source").mkdir(exist_ok=True)
         place: dict[str, Any] = {"workspace": str(folder)} if folder else {"source": str(source)} if with_files else {}
@@ -206,6 +234,7 @@ class _Scenario:
         faults += [pause, pause, partition, partition, self._store_outage, self._intervene]
         long_pause = partial(self._harm_one_process, partial(self._pause, at_least=_LEASE_SECONDS))
         faults += [long_pause] * 3 * bool(self._programs)
+        faults += [self._intervene] * 4 * self._has_commands
         extras: list[_Fault] = [self._cut] * self._cuts
         extras += [self._step_a_clock] * chance.randint(0, 2) * self._steps_clocks
         extras += [self._long_outage] * self._outlasts_keys + [self._add_a_file] * chance.randint(1, 3) * self._in_place
@@ -251,6 +280,7 @@ class _Scenario:
         if alone and not self._outlasts_keys and self._chance.random() < 0.3:
             self._note("reboot", name)
             self._machines[name].boot += "'"
+            self._around.end_keepers(process.context.home.path)
         await self._start(name)
 
     async def _add_a_file(self) -> None:
@@ -359,8 +389,16 @@ class _Scenario:
         """What a person may do at any time."""
         chance = self._chance
         task = self.oracle.tasks[chance.choice(sorted(self.oracle.tasks))]
-        action = chance.choice(("stop", "rewind", "undo", *["clean"] * (not self._cuts)))
-        if action == "clean":
+        # A fork does not hear of what its parent does later, and a cut may take either's events.
+        may_fork = self._has_commands and not (self._cuts or self._intervened)
+        going_back = ["rewind"] * 3 * self._has_commands + ["fork"] * 3 * may_fork
+        action = chance.choice(("stop", "rewind", "undo", *["clean"] * (not self._cuts), *going_back))
+        self._intervened = True
+        if task.id in self._forked or task.origin is not None:
+            return
+        if action == "fork":
+            await self._fork(task)
+        elif action == "clean":
             with suppress(DeadreckonError):
                 await self._client.ask_control(Clean(task.id, Retention(1, 0, 0)), Cleaned)
                 self._note("clean", task.id)
@@ -370,11 +408,34 @@ class _Scenario:
             if op is not None and task.life.is_closed:
                 await self._command(cmd.Undo, task.id, op=op.id)
         else:
-            await self._command(cmd.Stop, task.id)
+            # A worker keeps a task whose jobs run, and then it cannot be rewound.
+            await self._command(cmd.Stop, task.id, **({"scope": "all"} if task.ledger.running_jobs else {}))
             await self._outage()
             if action == "rewind" and task.chain.n and not any(op.undoes for op in task.ledger.operations.values()):
                 await self._command(cmd.Rewind, task.id, to=chance.randint(1, task.chain.n))
             await self._command(cmd.Send, task.id, text="go on")
+
+    async def _fork(self, task: Task) -> None:
+        """The parent stays stopped, or both would do what is left."""
+        self._forked.add(task.id)
+        await self._outage()
+        await self._command(cmd.Stop, task.id, scope="all")
+        await self._outage()
+        if (
+            not task.life.is_over
+            or task.calls_in_flight
+            or any(not job.stop_requested for job in task.ledger.running_jobs)
+        ):
+            return
+        self._forks.append(Fork(task.id, self._chance.randint(1, task.chain.n), "v"))
+        await self._finish_forks()
+
+    async def _finish_forks(self) -> None:
+        for fork in self._forks[:]:
+            with suppress(DeadreckonError):
+                await self._client.ask_control(fork, type(None))
+                self._note("fork", f"{fork.task} {fork.at}")
+                self._forks.clear()
 
     async def _answer(self, *, truly: bool) -> None:
         """A person. They say what became of an unknown only when nothing can still be on its way."""
@@ -401,8 +462,12 @@ class _Scenario:
         elif item.kind == "workspace" and task.files.question is not None:
             await self._command(cmd.Resume, task.id, files=self._chance.choice(task.files.question.choices))
         elif item.kind == "unknown" and truly and (op := task.ledger.operations.get(item.op or "")):
+            is_put_to_them = op.asked or task.life.is_over or not self._has_commands
+            if op.key in self.oracle.commands.under_way or not is_put_to_them:
+                return
             happened = self.service.took_effect(op.key)
-            verdict = {"verdict": "happened"} if happened else {"verdict": "not-happened", "retry": not op.halted}
+            retry = not (op.halted or op.doubt_accepted)  # a model that has gone on may have done it another way
+            verdict = {"verdict": "happened"} if happened else {"verdict": "not-happened", "retry": retry}
             await self._command(cmd.Resolve, task.id, op=op.id, note="looked", **verdict)
 
     async def _restart_workers(self) -> None:
@@ -427,6 +492,7 @@ class _Scenario:
         began, tasks = anyio.current_time(), self.oracle.tasks
         while not all(map(self._is_over, tasks)) and not self.oracle.breaches:
             await anyio.sleep(0.5)
+            await self._finish_forks()
             await self._answer(truly=anyio.current_time() - began > 1)
             is_late = anyio.current_time() - began > _RECOVERY_SECONDS + self._stepped
             for task in tasks.values():

@@ -121,6 +121,11 @@ class Surroundings:
         for keeper in [keeper for keeper, its_home in self.keepers.items() if its_home == home]:
             keeper.cancel()
 
+    def raise_any_bug(self) -> None:
+        for keeper in self.keepers:
+            if keeper.done() and not keeper.cancelled():
+                keeper.result()
+
     async def tell_desk(self, spool: Path, op: str, report: AnyReport) -> Told:
         """As `DeskClient` does."""
         told = await desk.ask(op, report) if (desk := self.desks.get(spool)) else None
@@ -215,7 +220,7 @@ class _Process:
             for each in earlier:
                 await each.wait()
             with suppress(_Failure):
-                replies.append(await self._exchange(address, request, has_gone))
+                replies.append(await self._exchange(gateway, address, request, has_gone))
             ended.set()
 
         gateway.start_soon(see_through, self._abandoned[:])
@@ -232,7 +237,7 @@ class _Process:
         if not replies or replies[0].status != 201:
             raise _Failure
 
-    async def _exchange(self, address: Address, request: Request, has_gone: anyio.Event) -> Reply:
+    async def _exchange(self, gateway: TaskGroup, address: Address, request: Request, has_gone: anyio.Event) -> Reply:
         body = request.body
         told = await self._ask(
             Sending(address, "https", request.method, request.path, body, len(body), request.key, request.refs)
@@ -240,9 +245,18 @@ class _Process:
         passage = told.passage
         self._witness.on_leaving(self._call, address, told)
         request = request._replace(key=next(iter(passage.headers.values()), request.key))
+
+        async def tell_once_gone() -> None:
+            await has_gone.wait()
+            if not is_answered:
+                await self._tell(Missed(passage.op))
+
+        is_answered = False
+        gateway.start_soon(tell_once_gone)
         try:
             reply = await self._hosts.serve(request, partial(self._witness.on_arrival, self._call, told.key))
         finally:
+            is_answered = True
             self._witness.on_over(told.key)
         answer = reply.status, reply.text.encode(), reply.problem, reply.sent, has_gone.is_set()
         await self._tell(Answered(passage.op, passage.attempt, *answer))

@@ -11,6 +11,7 @@ PATIENCE_SECONDS = 4.0
 """How long a connection stays open when no reply comes."""
 SLOW_SECONDS = 2.0
 NO_COMMIT = "0" * 7
+FAULTS = "request lost", "reply lost", "500 before", "500 after", "late commit", "slow", "400", "outage"
 
 
 class Request(NamedTuple):
@@ -87,7 +88,7 @@ class Hosts:
         if any(ref.old != self.head(request.host, request.path) for ref in request.refs):
             return Reply(200, problem="the server rejected main")
         if fault not in ("request lost", "500 before"):
-            self.take(request, on_arrival, self._late_seconds if fault == "late commit" else 0.0)
+            self.take(request, on_arrival, self._late_seconds if fault == "late commit" and not request.refs else 0.0)
         receipt = f"receipt {sum(each.is_effect for each in self.arrivals)}"
         if fault in ("request lost", "reply lost"):
             await anyio.sleep(PATIENCE_SECONDS)
