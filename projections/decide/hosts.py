@@ -54,6 +54,12 @@ def unescaped(path: str) -> str:
     return re.sub(r"%([2-7][0-9a-fA-F])", lambda match: chr(int(match[1], 16)), path)
 
 
+def _spelt_out(path: str) -> str:
+    """With the escapes of all letters undone, as a person types a route."""
+    data = path.encode(errors="replace")
+    return re.sub(rb"%([0-9a-fA-F]{2})", lambda match: bytes([int(match[1], 16)]), data).decode(errors="replace")
+
+
 def plain_path(path: str) -> str:
     """As most servers read it: `/a//b/`, `/a/./b` and `/a/%62` are all `/a/b`."""
     return posixpath.normpath("/" + unescaped(path).lstrip("/"))
@@ -70,12 +76,14 @@ def is_push(method: str, path: str) -> bool:
 
 
 def on_route(routes: Iterable[str], method: str, path: str) -> bool:
+    asked = _spelt_out(plain_path(path)).lower()
+
     def matches(route: str) -> bool:
         if route.lower() == PUSH:
             return is_push(method, path)
         its_method, its_path = ("*", route) if re.match(r"\S*/", route) else (*route.split(None, 1), "*")[:2]
-        its_path = its_path.lower().rstrip("/") or "/"
-        return fnmatchcase(method.upper(), its_method.upper()) and fnmatchcase(plain_path(path).lower(), its_path)
+        its_path = re.sub("/+", "/", _spelt_out(its_path)).lower().rstrip("/") or "/"
+        return fnmatchcase(method.upper(), its_method.upper()) and fnmatchcase(asked, its_path)
 
     return any(map(matches, routes))
 

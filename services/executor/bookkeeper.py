@@ -31,6 +31,8 @@ from deadreckon.services.executor.lease import Fenced, Lease, keep_as_evidence
 logger = logging.getLogger(__name__)
 
 _NO_LEASE = Passage("its worker no longer has the task, so nothing more may go out.", 503)
+# Some clients log in only once they are asked to, and then send the request again.
+_ASKS_FOR_LOGIN, _MOST_LOGINS = 401, 5
 _DIGEST_LABEL = b"deadreckon: the secret for the digests of a task's requests"
 
 
@@ -151,6 +153,8 @@ class Bookkeeper:
 
         def record(task: Task) -> ev.Body:
             if op.state == "attempted" and report.attempt == len(op.attempts) and task.holds(op.attempts[-1].epoch):
+                if report.status == _ASKS_FOR_LOGIN and op.approval and len(op.attempts) < _MOST_LOGINS:
+                    return ev.AttemptRefused(op.id, outcome.value)  # so its approval stands
                 return attempts.result(task, op, outcome, content, None)
             return ev.EvidenceRecorded(op.id, report.attempt, outcome.kind, content)
 

@@ -11,14 +11,19 @@ from deadreckon.schemas.values import Policy, shorten
 _SEGMENT_CHARS = 32
 _PATH_CHARS = 500
 _REFS = 100
-_PLAIN_PART = re.compile(r"\d{0,9}|[A-Za-z0-9]{1,4}|[A-Za-z][a-z]{1,13}([A-Z][a-z]{2,13}){0,3}\d{0,2}")
+_PLAIN_PART = re.compile(
+    r"\d{0,9}|[A-Za-z0-9]{1,4}|README|LICENSE|CHANGELOG|v\d(alpha|beta)\d?|[A-Za-z][a-z]{1,13}([A-Z][a-z]{2,13}){0,3}\d{0,2}"
+)
+# Letters that nobody could say, or the groups of a licence key or a card's number.
+_NO_WORDS = re.compile(r"[b-df-hj-np-tv-xz]{6}|(?<![^- ])((?:[A-Z\d]{4}|[a-f\d]{4})([- ]|$)){3}")
 
 
 def _reads_as_words(segment: str) -> bool:
     """In doubt it is a token. Short parts mean little, so a segment may have only a few that mix letters and digits."""
-    parts = re.split(r"[-_.:@,]", segment)
+    parts = re.split(r"[-_.:@, ]", segment)
     mixed = sum(not (part.isalpha() or part.isdigit() or not part) for part in parts)
-    return len(segment) <= _SEGMENT_CHARS and mixed < 3 and all(map(_PLAIN_PART.fullmatch, parts))
+    is_plain = len(segment) <= _SEGMENT_CHARS and mixed < 3 and all(map(_PLAIN_PART.fullmatch, parts))
+    return is_plain and not _NO_WORDS.search(segment)
 
 
 def recordable(request: Sending, policy: Policy, secret: bytes, is_secret: Callable[[str], bool]) -> Write:

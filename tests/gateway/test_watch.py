@@ -288,7 +288,7 @@ def test_in_the_sandbox_only_a_host_with_a_contract_is_reached_directly(yard):
 
     assert ([each.calls for each in (plain, tunnel, scratch)], yard.claimed) == ([0, 1, 1], [tunnel.name, scratch.name])
     (remark,) = done.remarks
-    assert f'tunnel = true or scratch = true under [policy.hosts."{plain.name}"]' in remark
+    assert f'tunnel = true or scratch = true under [hosts."{plain.name}"]' in remark
 
 
 def test_the_sandbox_shows_the_roots_and_nothing_else_of_the_home(yard):

@@ -184,7 +184,7 @@ class Watch:
             if not contract.tunnel and not contract.scratch:
                 return (
                     "in the sandbox, the gateway is the only way out. Use a client that obeys HTTPS_PROXY, or ask the "
-                    f'user to set tunnel = true or scratch = true under [policy.hosts."{address.name or "*"}"].'
+                    f'user to set tunnel = true or scratch = true under [hosts."{address.name or "*"}"].'
                 )
         return self.accounts(Reaching(address, "connection")).refusal
 
