@@ -36,6 +36,8 @@ LONGEST_COMMAND_SECONDS = 86_400
 _LAST_OUTPUT_SECONDS = 5.0
 _FATES = {"confirmed": "happened", "unknown": "may have happened"}
 _WRITES_TOLD = 10
+_SURELY_SHOWN_BYTES = 1000
+"""Of the end of an output. A refusal that the command printed there is not said twice."""
 _SUDO_REFUSED = b'"no new privileges" flag is set'
 
 
@@ -160,8 +162,9 @@ class Commands:
             remarks = [f"exit status {status}"] if status else []
             remarks += [f"{ended} processes that it left running were ended; use start_job for those"] if ended else []
         op = self._lease.state.ledger.operations[call.op]
-        lines = ["; ".join(remarks), *refusals, *_writes(self._lease.state, op, always=bool(remarks or refusals))]
         output = await self._machine.in_thread(partial(printed, command.stem))
+        unsaid = [each for each in refusals if each.encode(errors="replace") not in output[-_SURELY_SHOWN_BYTES:]]
+        lines = ["; ".join(remarks), *unsaid, *_writes(self._lease.state, op, always=bool(remarks or refusals))]
         if terms and status and _SUDO_REFUSED in output:
             lines.append("sudo works only in a command that names it. Run it as: sudo -n true; COMMAND")
         output += "".join(f"\n[{line}]" for line in lines if line).encode()

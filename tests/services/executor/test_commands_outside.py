@@ -57,7 +57,7 @@ def test_a_kill_after_the_payment_in_the_rest_of_its_command_is_not_paid_for_twi
 
     assert len(web.writes) == 1
     assert "receipt 1" in told(model)
-    assert 'repeat_of="op-2"' in model.results()[1]
+    assert model.results()[1].count('repeat_of="op-2"') == 1
     gate.open()
     assert again.wait().json["status"] == "completed"
     assert len(web.writes) == 2
