@@ -4,13 +4,16 @@ import hmac
 import re
 from collections.abc import Callable
 
+import msgspec
+
 from deadreckon.projections.decide import hosts
 from deadreckon.schemas.gateway import Sending, Write
+from deadreckon.schemas.limits import KIB
 from deadreckon.schemas.values import Policy, shorten
 
 _SEGMENT_CHARS = 32
 _PATH_CHARS = 500
-_REFS = 100
+_REFS_BYTES = 256 * KIB
 _PLAIN_PART = re.compile(
     r"\d{0,9}|[A-Za-z0-9]{1,4}|README|LICENSE|CHANGELOG|v\d(alpha|beta)\d?|[A-Za-z][a-z]{1,13}([A-Z][a-z]{2,13}){0,3}\d{0,2}"
 )
@@ -47,6 +50,6 @@ def recordable(request: Sending, policy: Policy, secret: bytes, is_secret: Calla
         digest,
         request.size,
         request.key and keyed(request.key),
-        request.refs if len(request.refs) <= _REFS else (),
+        request.refs if len(msgspec.json.encode(request.refs)) <= _REFS_BYTES else (),
         hosts.on_route(hosts.contract(policy, request.address).approval, request.method, request.path),
     )

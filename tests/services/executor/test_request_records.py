@@ -71,3 +71,9 @@ def test_a_push_is_known_by_its_refs_however_it_is_packed():
         for digest, each in (("x", refs), ("y", refs[::-1]), ("x", refs[:1]))
     )
     assert first == again != fewer
+
+
+@pytest.mark.parametrize(("count", "name", "kept"), [(1500, "v", 1500), (20, "v" * 60_000, 0)], ids=["many", "vast"])
+def test_a_push_keeps_all_the_refs_that_can_settle_it_or_none(count, name, kept):
+    refs = tuple(Ref(f"refs/tags/{name}{number}", "0" * 40, "1" * 40) for number in range(count))
+    assert len(record("/git-receive-pack", refs=refs).refs) == kept
