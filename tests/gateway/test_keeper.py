@@ -101,6 +101,21 @@ def test_a_job_is_asked_about_again_when_a_hold_ends_or_the_policy_changes(yard)
     assert server.calls == 1
 
 
+@pytest.mark.parametrize(
+    "later", [Policy(deny_hosts=("localhost",)), Policy(hosts={"localhost": Host(approval=("POST",))})]
+)
+def test_a_jobs_gateway_follows_a_later_policy(yard, plain, later):
+    yard.policy, post = Policy(hosts={"localhost": Host(reads=("POST",))}), f"curl -s -d 1 {plain.url}"
+    desk = yard.desk()
+    job = yard.job(f"{post}; {yard.pause('changed')}; {post}").says("receipt 1")
+    yard.policy = later
+    desk.close()
+    yard.go("changed")
+    job.keeper.wait(PATIENCE)
+
+    assert len(plain.writes) == 1
+
+
 def test_a_jobs_writes_wait_for_its_task_and_its_reads_do_not(yard):
     with Server() as server:
         received = []

@@ -53,6 +53,15 @@ def test_a_proxy_that_we_cannot_use_is_left_to_the_command(stage, url):
     assert stage.open().variables == {}
 
 
+def test_such_a_proxy_is_no_way_round_the_policy(stage, plain):
+    stage.environ["all_proxy"] = f"socks5h://127.0.0.1:{plain.port}"
+    stage.open(deny_hosts=("denied.test",))
+
+    assert "only through an http:// proxy" in stage.run("curl -sS -m 5 -d x http://service.test/").out
+    assert plain.connections == 0
+    assert stage.output(f"curl -sS -d x {plain.url}") == "receipt 1"
+
+
 @pytest.mark.parametrize(
     ("exceptions", "host", "is_direct"),
     [

@@ -82,7 +82,8 @@ class Escort:
         shown, port = [], None
         try:
             if jail is None or jail.terms.network:
-                self._gateway = gateway = Gateway(self._terms, self._account, self._is_own, environ, self._folder)
+                gateway = Gateway(self._terms, self._account, self._is_own, environ, self._folder, self._policy)
+                self._gateway = gateway
                 environ, shown, port = environ | gateway.variables, [gateway.roots.parent], gateway.port
             if is_watched:
                 known = self._policy, self._names, self._own, self._ours, port, jail.terms if jail else None

@@ -16,7 +16,9 @@ from deadreckon.gateway.roots import roots_for
 from deadreckon.gateway.routes import Routes
 from deadreckon.gateway.session import Session, Shared, after_distrust
 from deadreckon.gateway.wire import CalledOff, wait
+from deadreckon.projections.decide.hosts import is_guarded
 from deadreckon.schemas.gateway import Accounts, Address, Terms
+from deadreckon.schemas.values import Policy
 
 PATIENCE = 30.0
 _TO_WIND_UP = 0.5
@@ -37,6 +39,7 @@ class Gateway:
         is_own: Callable[[str, int], bool],
         environ: Mapping[str, str],
         folder: Path,
+        policy: Callable[[], Policy] | None = None,
     ) -> None:
         authority, routes = current_authority(), Routes(environ)
         roots = roots_for(environ, authority, folder)
@@ -45,14 +48,16 @@ class Gateway:
         self.port: int = self._listener.getsockname()[1]
         self.roots: Path = roots.file
         """A sandbox must show it at the same path. For wget, it must show the rest of its folder too."""
-        to_proxy = routes.variables(self.port)
+        # Round us, the watch sees only the user's proxy, so no rule for a host could be kept.
+        to_proxy = routes.variables(self.port) if routes.are_open or is_guarded(terms.policy) else {}
         self.variables: dict[str, str] = to_proxy and to_proxy | roots.variables
         """To put over the command's environment."""
         (command_ended, self._end_command), (patience_ended, self._end_patience) = os.pipe(), os.pipe()
         self._pipes = [command_ended, self._end_command, patience_ended, self._end_patience]
         reporter, distrust = Reporter(accounts), Distrust(terms.task)
+        policy = policy or (lambda: terms.policy)
         self._shared = Shared(
-            terms, reporter, routes, authority, roots.file, distrust, is_own, command_ended, patience_ended
+            terms, policy, reporter, routes, authority, roots.file, distrust, is_own, command_ended, patience_ended
         )
         self._sessions: set[Session] = set()
         self._changed = threading.Condition()
@@ -70,7 +75,7 @@ class Gateway:
             if not reporter.is_closed:
                 self._wind_up(patience)
                 for name in [] if was_cut_off else self._shared.distrust.conclude():
-                    reporter.remark(after_distrust(self._shared.terms.policy, Address(name)))
+                    reporter.remark(after_distrust(self._shared.policy(), Address(name)))
         return reporter.remarks()
 
     def _wind_up(self, patience: float) -> None:

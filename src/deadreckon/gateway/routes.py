@@ -12,6 +12,11 @@ from urllib.parse import unquote_to_bytes, urlsplit
 from deadreckon.projections.decide.hosts import host_and_port
 from deadreckon.schemas.gateway import Address
 
+_NO_WAY = (
+    "the policy has rules for hosts, and deadreckon can keep them only through an http:// proxy. "
+    "Ask the user to name one in http_proxy and https_proxy"
+)
+
 
 class Target(NamedTuple):
     host: str
@@ -72,18 +77,19 @@ class Routes:
         urls = {scheme: setting(f"{scheme}_proxy") or setting("all_proxy") for scheme in ("http", "https")}
         self._proxies = {scheme: _parse_proxy(url) for scheme, url in urls.items() if url}
         self._exceptions = setting("no_proxy").lower().replace(",", " ").split()
+        self.are_open = None not in self._proxies.values()
+        """Not if the user has a kind of proxy that we cannot pass requests to."""
 
     def variables(self, port: int) -> dict[str, str]:
-        """None if the user has a kind of proxy that we cannot pass requests to. The watch then sees its address."""
-        if None in self._proxies.values():
-            return {}
         url = f"http://127.0.0.1:{port}"
         lower = {"http_proxy": url, "https_proxy": url, "no_proxy": ""}
         return lower | {name.upper(): value for name, value in lower.items()} | {"NODE_USE_ENV_PROXY": "1"}
 
     def find(self, target: Target, scheme: str) -> Route:
         is_direct = target.is_loopback or any(_covers(exception, target) for exception in self._exceptions)
-        if not is_direct and (proxy := self._proxies.get(scheme)):
+        if not is_direct and scheme in self._proxies:
+            if not (proxy := self._proxies[scheme]):
+                raise OSError(_NO_WAY)
             return Route(target, Address(target.name), _numbers(proxy.target), proxy)
         numbers = _numbers(target)
         also = dict.fromkeys(name for number in numbers if (name := Target(number, target.port).name) != target.name)

@@ -28,7 +28,7 @@ from deadreckon.gateway.routes import Route, Routes, Target, parse_target
 from deadreckon.gateway.upstream import Upstream, reason
 from deadreckon.gateway.wire import CalledOff, Wire, first_to_speak, splice
 from deadreckon.projections.decide import hosts
-from deadreckon.schemas.gateway import Address, Terms
+from deadreckon.schemas.gateway import Address, Reaching, Terms
 from deadreckon.schemas.values import Policy
 
 _URL = re.compile(rb"(?is)(https?|wss?)://([^/?#]*)(.*)")
@@ -42,6 +42,8 @@ class Shared:
     """By the connections of one command."""
 
     terms: Terms
+    policy: Callable[[], Policy]
+    """A job may outlive the one in its terms."""
     reporter: Reporter
     routes: Routes
     authority: Authority
@@ -137,10 +139,7 @@ class Session:
                     self._secure_for_client(upstream)
             if self._is_own:
                 return self._relay(line, upstream)
-            if (
-                hosts.contract(self._shared.terms.policy, upstream.route.address).tunnel
-                and not upstream.speaks_to_proxy
-            ):
+            if hosts.contract(self._shared.policy(), upstream.route.address).tunnel and not upstream.speaks_to_proxy:
                 self._reporter.reach(upstream.route.address, "connection")
                 return self._relay(line, upstream)
             return self._exchange(line, upstream, turn)
@@ -164,9 +163,10 @@ class Session:
     def _exchange(self, line: RequestLine, upstream: Upstream, turn: Turn) -> bool:
         """Says whether the connection can carry another request."""
         address = upstream.route.address
-        contract = hosts.contract(self._shared.terms.policy, address)
+        contract = hosts.contract(self._shared.policy(), address)
         with closing(Request(line)) as request:
             request.receive(self._client)
+            self._check_not_denied(upstream.route)  # the connection may be older than the policy
             exchange = Exchange(request, self._client, upstream, self._reporter)
             is_connection = contract.tunnel or bool(request.header("upgrade"))
             self.is_writing = not (contract.tunnel or is_read(request, address, contract))
@@ -210,10 +210,10 @@ class Session:
 
     def _check_not_denied(self, route: Route) -> None:
         numbers = () if route.proxy else route.numbers
-        if hosts.is_denied(self._shared.terms.policy, route.address) and not any(
+        if hosts.is_denied(self._shared.policy(), route.address) and not any(
             self._shared.is_own(number, route.target.port) for number in numbers
         ):
-            self._reporter.reach(route.address, "read")  # the ledger refuses in its own words
+            self._reporter.ask(Reaching(route.address, "read"))  # the ledger refuses in its own words
 
     def _unreachable(self, target: Target, error: OSError) -> Exception:
         if isinstance(error, CalledOff) and not self.is_writing:
@@ -234,7 +234,7 @@ class Session:
         self._client.skip(end.end() - 1)
         upstream = self._open(target, "http" if target.port == 80 else "https", is_tunnel=True)
         address = upstream.route.address
-        is_opaque = self._is_own or hosts.contract(self._shared.terms.policy, address).tunnel
+        is_opaque = self._is_own or hosts.contract(self._shared.policy(), address).tunnel
         if is_opaque and not self._is_own:
             self._reporter.reach(address, "connection")
         self._client.send(b"HTTP/1.1 200 Connection established\r\n\r\n")
@@ -258,7 +258,7 @@ class Session:
     def _pass_through(self, upstream: Upstream, obstacle: str | None = None) -> None:
         address = upstream.route.address
         try:
-            if obstacle and hosts.contract(self._shared.terms.policy, address).approval:
+            if obstacle and hosts.contract(self._shared.policy(), address).approval:
                 raise Refusal(403, f"{_needs_approval(address)} It cannot read this one: {obstacle}.")
             self._reporter.reach(address, "connection")
         except Refusal as refusal:  # this client would not understand a reply in HTTP
@@ -285,7 +285,7 @@ class Session:
             return "the client does not speak HTTP/1.1"
         if shared.authority.has_expired():
             return "the command has outlived the gateway's certificate"
-        if shared.distrust.applies(address.name, hello) and not hosts.contract(shared.terms.policy, address).approval:
+        if shared.distrust.applies(address.name, hello) and not hosts.contract(shared.policy(), address).approval:
             return "a client refused the gateway's certificate"
         try:
             chosen = upstream.secure(shared.roots, server_name, ["http/1.1"])
@@ -319,7 +319,7 @@ class Session:
             distrust.closed_silently(address.name, hello, in_handshake=True)
         except ssl.SSLError:
             distrust.refused(address.name)
-            self._reporter.remark(after_distrust(self._shared.terms.policy, address))
+            self._reporter.remark(after_distrust(self._shared.policy(), address))
         return False
 
 
