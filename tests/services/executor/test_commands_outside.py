@@ -151,7 +151,7 @@ def test_a_repeat_goes_under_the_same_key_and_settles_the_first(rig, web):
 
     first, second = (each.headers["Idempotency-Key"] for each in web.writes)
     assert first == second
-    assert ledger(task)[1] == ("http.write", "confirmed", 2)
+    assert [op for op in ledger(task) if op[0] == "http.write"] == [("http.write", "confirmed", 2)]
 
 
 def test_a_hosts_lookup_settles_a_lost_reply_with_nobody_asked(rig, web):
