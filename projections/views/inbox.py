@@ -130,7 +130,7 @@ def _traffic(task: Task, op: Operation) -> list[str]:
     lines = [f"from {command.id} {command.tool}: {traffic.command_line(command)}"] if command else []
     if not op.write.scheme:
         return [*lines, "it is a plain connection, and what goes through it is not recorded"]
-    pushed = (f"the push {traffic.ref_text(ref)}" for ref in op.write.refs)
+    pushed = (f"the push {line}" for line in traffic.ref_lines(op.write))
     return [*lines, f"its body has {counted(op.write.size, 'byte')}", *pushed]
 
 

@@ -9,11 +9,12 @@ from msgspec import Struct
 from deadreckon.projections.decide import reconciliation
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
+from deadreckon.schemas import limits
 from deadreckon.schemas.gateway import CONNECT, Ref, Write
 from deadreckon.schemas.values import shorten
 from deadreckon.schemas.wording import counted
 
-CUT_OFF = "was cut off, and left no doubt"
+CUT_OFF = "was cut off, and is itself in no doubt"
 WITHHELD = "[A reply may hold credentials, so only the model is shown it.]"
 _COMMAND_CHARS = 2000
 _COMMIT_CHARS = 12
@@ -122,7 +123,12 @@ def ref_text(ref: Ref) -> str:
 def contents(write: Write) -> str:
     if write.method == CONNECT:
         return "a plain connection"
-    return "; ".join(map(ref_text, write.refs)) or counted(write.size, "byte")
+    return "; ".join(ref_lines(write)) or counted(write.size, "byte")
+
+
+def ref_lines(write: Write) -> list[str]:
+    listed, more = write.refs[: limits.LISTED_PATHS], len(write.refs) - limits.LISTED_PATHS
+    return [*map(ref_text, listed), *([f"has {more} more refs, which `show --json` lists"] if more > 0 else [])]
 
 
 def reached_lines(its: Reached | None) -> list[str]:

@@ -198,7 +198,9 @@ async def test_a_cut_off_command_that_left_no_doubt_is_no_error_and_alerts_nobod
         assert set(await kinds_of(notices)) == {"unattended", "finished"}
     async with opened(bench) as console:
         lines = [row for row in (await console.get("tasks/t/timeline"))["rows"] if row["type"].startswith("operation")]
-    assert [(row["mark"], row["text"]) for row in lines] == [(None, "op-1 shell  was cut off, and left no doubt")] * 2
+    assert [(row["mark"], row["text"]) for row in lines] == [
+        (None, "op-1 shell  was cut off, and is itself in no doubt")
+    ] * 2
 
 
 @simulated
