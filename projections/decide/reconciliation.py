@@ -1,6 +1,7 @@
 """What the reconciler appends next for a task, and when it must look again."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -16,6 +17,8 @@ from deadreckon.schemas.gateway import CONNECT
 from deadreckon.schemas.values import Payload
 
 _NEAR_SECONDS = 2 * settlement.LOOK_BEFORE_ASKING_SECONDS
+# One command can leave thousands to verify, and a decision must not go through them all.
+_VERIFIED_AT_A_TIME = 8
 _CUT_OFF = "it was cut off. It may have changed files, outside the workspace too, so check those."
 
 
@@ -94,10 +97,12 @@ def _with_skew(contract: Contract) -> Contract:
 
 
 def steps(task: Task, now: float) -> Iterator[tuple[Operation, Step]]:
-    unverified = task.ledger.unverified.values() if task.life.answer is not None else ()
-    for op in (*task.ledger.active.values(), *task.ledger.watched.values(), *unverified):
-        if (step := step_for(task, op, now)) is not None:
-            yield op, step
+    def of(ops: Iterable[Operation]) -> Iterator[tuple[Operation, Step]]:
+        return ((op, step) for op in ops if (step := step_for(task, op, now)) is not None)
+
+    yield from of((*task.ledger.active.values(), *task.ledger.watched.values()))
+    if task.life.answer is not None:
+        yield from list(islice(of(task.ledger.unverified.values()), _VERIFIED_AT_A_TIME))
 
 
 def is_plain(task: Task) -> bool:

@@ -81,8 +81,8 @@ def rerun(task: Task, command: Operation, fingerprint: str) -> ev.OperationEvent
     """What keeps a command from starting because the same one had connected, or could not be watched."""
 
     def is_same(op: Operation) -> bool:
-        is_connected = any(not hosts.is_scratch(task.authority.policy, address) for address in op.connections)
-        return is_connected and (op.fingerprint == fingerprint or op.args == command.args)
+        has_same_words = op.fingerprint == fingerprint or op.args == command.args
+        return has_same_words and any(not hosts.is_scratch(task.authority.policy, each) for each in op.connections)
 
     unknown = [op for op in task.ledger.open.values() if op.state == "unknown" and is_same(op)]
     if doubt := next(filter(_is_doubt, unknown), None):

@@ -15,6 +15,8 @@ from deadreckon.schemas.values import Payload
 COMMANDS = ""
 """In `Ledger.unheard`, in place of a route."""
 _REPLIES_TOLD = 5
+_UNREAD_NOTES = 20
+_MORE = Payload("More requests were answered after their commands had gone. Repeating one that happened is refused.")
 
 
 def _route(write: Write, *, any_token: bool) -> str:
@@ -101,9 +103,18 @@ def miss(task: Task, ops: list[Operation]) -> None:
         task.note("These requests HAPPENED. Do not send them again:\n" + "\n".join(lines))
     for op in requests[-_REPLIES_TOLD:]:
         blob = op.receipt.blob if op.receipt and op.receipt.blob and op.receipt.blob.kind == "reply" else None
-        said = Said(task.chain.n, Payload(account(op) + (" Its reply:" if blob else ""), blob), by_person=False)
-        task.memory.unread.append(said)
-        task.memory.context_tokens += memory.entry_tokens(said)
+        _tell(task, Payload(account(op) + (" Its reply:" if blob else ""), blob))
+
+
+def _tell(task: Task, news: Payload) -> None:
+    """A client that waits for none of its replies must not fill the model's context with them."""
+    unread = task.memory.unread
+    if len(unread) >= _UNREAD_NOTES:
+        if unread[-1].content == _MORE:
+            return
+        news = _MORE
+    unread.append(said := Said(task.chain.n, news, by_person=False))
+    task.memory.context_tokens += memory.entry_tokens(said)
 
 
 def account(op: Operation) -> str:
@@ -152,7 +163,10 @@ def follow_request(task: Task, op: Operation, body: ev.OperationEvent, before: S
     if op.state == "failed" and before == "unknown":
         _forget(task, lambda each: each is op)
     if op.write is not None and not is_news and (news := _news(task, op, op.write, body, before)):
-        task.note(news)
+        if op.state == "failed" and before == "attempted":
+            _tell(task, Payload(news))
+        else:
+            task.note(news)
 
 
 def _news(task: Task, op: Operation, write: Write, body: ev.OperationEvent, before: State) -> str | None:

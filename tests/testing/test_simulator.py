@@ -158,7 +158,7 @@ COMMAND_SABOTAGES = [
     (unheard, "follow_command", lambda *_: None, "NO-BLIND-REPEAT", 69),
     (unheard, "since", lambda *_: [], "NO-BLIND-REPEAT", 34),
     (answers, "_SEND_IT_ELSEWHERE", (201,), "UNKNOWN-STAYS", 13),
-    (reconciliation, "is_in_the_way", lambda _, op: op.state == "unknown", "NO-IDLE-QUESTION", 6),
+    (reconciliation, "is_in_the_way", lambda _, op: op.state == "unknown", "COMMANDS-ACCOUNTED", 6),
     (Lease, "held", True, "FENCED", 20),
 ]
 

@@ -24,6 +24,7 @@ import anyio
 import pytest
 
 from deadreckon.client.control import ControlClient
+from deadreckon.projections.decide import reconciliation
 from deadreckon.projections.state import chain
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import subjects
@@ -178,3 +179,20 @@ def test_a_safe_repeat_that_never_succeeds_is_put_to_a_person_in_the_end(tmp_pat
     lines = transcripts.played(tmp_path, steps, holders.Agent, Player)[0].splitlines()
     assert sum("attempt_started" in line and " op-2 " in line for line in lines) == 100
     assert lines[-2].startswith("= needs_decision: op-2")
+
+
+def test_many_replies_that_nobody_waited_for_are_guarded_and_do_not_fill_the_context(tmp_path):
+    command = " ; ".join(f"POST api/{n} a wait=0.1" for n in range(30))
+    steps = f"> web {', '.join(['slow'] * 30)}\n> shell {command}\n> shell POST api/29 a\n> run"
+    text = transcripts.played(tmp_path, steps, holders.Agent, Player)[0]
+    assert (text.count("Its reply:"), text.count("More requests")) == (20, 1)
+    assert text.endswith(str(["a"] * 30))
+
+
+def test_the_requests_of_a_long_command_are_all_verified_and_a_decision_looks_at_few(tmp_path, monkeypatch):
+    steps_of, most = reconciliation.steps, []
+    monkeypatch.setattr(reconciliation, "steps", lambda *a: most.append(len(found := [*steps_of(*a)])) or iter(found))
+    command = " && ".join(f"POST api/{n} a" for n in range(20))
+    steps = f'> hosts api key_header = "Key"; lookup_url = "https://api/{{key}}"\n> shell {command}\n> run'
+    text = transcripts.played(tmp_path, steps, holders.Agent, Player)[0]
+    assert (text.count("lookup_finished"), max(most)) == (20, 8)

@@ -52,7 +52,7 @@ class CommandOracle(Witness):
         elif isinstance(body, ev.StepOrdered) and body.step == "ask":
             op = task.ledger.operations[body.op]
             if (op.write or op.attempts[-1].contract.accounted) and not self._holds_something(task, op):
-                self._breach("NO-IDLE-QUESTION", f"{task.id}: a person is asked about {op.id}, which holds nothing")
+                self._breach("COMMANDS-ACCOUNTED", f"{task.id}: a person is asked about {op.id}, which holds nothing")
 
     def _holds_something(self, task: Task, op: Operation) -> bool:
         if any(map(op.touches, self._not_passed[task.id])):

@@ -5,7 +5,6 @@ import random
 import shutil
 from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,15 +15,14 @@ import anyio
 from deadreckon.client.control import ControlClient
 from deadreckon.concurrency.groups import task_group
 from deadreckon.config.settings import Settings
-from deadreckon.errors import DeadreckonError, describe
+from deadreckon.errors import describe
 from deadreckon.host.home import Home
 from deadreckon.projections.decide import status
 from deadreckon.projections.state.task import Task
-from deadreckon.projections.views import inbox, timeline
+from deadreckon.projections.views import timeline
 from deadreckon.schemas import commands as cmd
 from deadreckon.schemas import subjects
-from deadreckon.schemas.values import Retention, Setup
-from deadreckon.schemas.work import Clean, Cleaned, Fork
+from deadreckon.schemas.values import Setup
 from deadreckon.services.agent.model import Answer, OnText, Request, ToolCall
 from deadreckon.services.agent.service import Agent
 from deadreckon.services.control.service import Control
@@ -37,6 +35,7 @@ from deadreckon.testing.simulator import clock, command_model, outside, web
 from deadreckon.testing.simulator.command_model import CommandModel
 from deadreckon.testing.simulator.faults import FaultOdds, FaultyConnection, FaultyNetwork
 from deadreckon.testing.simulator.oracle import Oracle, holder_of
+from deadreckon.testing.simulator.person import Circumstances, Person
 from deadreckon.testing.simulator.program import ScriptedProgram
 from deadreckon.testing.simulator.shell import SimulatedCommands, Surroundings
 from deadreckon.testing.simulator.world import Process, Starter, World, world
@@ -125,7 +124,6 @@ class _Scenario:
         for host, machine in self._machines.items():
             machine.boot = host
         self._has_commands = result.seed % COMMANDS_EVERY == COMMANDS_EVERY - 1
-        self._intervened, self._forked, self._forks = False, set[str](), list[Fork]()
         # These faults never end, since a model gives up by itself.
         next_fault = partial(chance.choice, (*web.FAULTS, *[None] * 10))
         hosts = web.Hosts(next_fault, outside.LATE_SECONDS, command_model.KEY_SECONDS, self.service.take_time)
@@ -175,6 +173,9 @@ class _Scenario:
                 starting.start_soon(self._start, name)
             person = await self._world.start(Settings(home=self._root / "hub"), follows=False)
             self._client = ControlClient(person.context)
+        terms = self._programs, self._cuts, self._has_commands, len(self._hosts) == 1
+        run = Circumstances(self._note, self._outage, self._restart_workers, *terms)
+        self._person = Person(self._client, self.oracle, chance, run)
         for task in ("t", "u")[: chance.choice((1, 1, 1, 2))]:
             await self._submit(task)
         await self._inject_faults()
@@ -209,19 +210,12 @@ class _Scenario:
         (source := self._root / "source").mkdir(exist_ok=True)
         place: dict[str, Any] = {"workspace": str(folder)} if folder else {"source": str(source)} if with_files else {}
         setup = Setup("script:sim", {"task": task}, pool=POOL, **place)
-        return await self._command(cmd.Submit, task, prompt="go", setup=setup)
+        return await self._person.command(cmd.Submit, task, prompt="go", setup=setup)
 
     def _add_file(self, task: str) -> None:
         self._note("file_added", task)
         path = self._folders[task] / f"note {self._result.counts['file_added']}"
         self.oracle.files.add(task, path, self._root)
-
-    async def _command(self, kind: type[cmd.Command], task: str, **fields: Any) -> None:
-        with suppress(DeadreckonError):
-            reply = await self._client.command(kind, task, **fields)
-            self._note(kind.NAME, f"{task} {fields.get('op', fields.get('to', ''))}")
-            if reply.n > self.oracle.reached[task]:
-                self.oracle.breach("LOG-IS-TRUTH", f"{task}: event {reply.n} was acknowledged, and is not in the log")
 
     async def _inject_faults(self) -> None:
         """Each run has only some kinds of fault, since all at once would hide what one alone brings out."""
@@ -231,10 +225,10 @@ class _Scenario:
         harms = self._replace, self._crash_at_an_append, self._pause, self._partition
         crash, crash_at_an_append, pause, partition = (partial(self._harm_one_process, harm) for harm in harms)
         faults: list[_Fault] = [crash, crash, crash_at_an_append] * 2
-        faults += [pause, pause, partition, partition, self._store_outage, self._intervene]
+        faults += [pause, pause, partition, partition, self._store_outage, self._person.intervene]
         long_pause = partial(self._harm_one_process, partial(self._pause, at_least=_LEASE_SECONDS))
         faults += [long_pause] * 3 * bool(self._programs)
-        faults += [self._intervene] * 4 * self._has_commands
+        faults += [self._person.intervene] * 4 * self._has_commands
         extras: list[_Fault] = [self._cut] * self._cuts
         extras += [self._step_a_clock] * chance.randint(0, 2) * self._steps_clocks
         extras += [self._long_outage] * self._outlasts_keys + [self._add_a_file] * chance.randint(1, 3) * self._in_place
@@ -253,7 +247,7 @@ class _Scenario:
             for _ in range(chance.randint(1, 4)):
                 await anyio.sleep(chance.expovariate(1.5))
                 group.start_soon(chance.choice(faults))
-                group.start_soon(partial(self._answer, truly=False))
+                group.start_soon(partial(self._person.answer, truly=False))
         network.odds, self.service.odds_of_fault = FaultOdds(), 0.0
         self._note("heal")
 
@@ -385,91 +379,6 @@ class _Scenario:
         await self._outage()
         self._world.store.full = False
 
-    async def _intervene(self) -> None:
-        """What a person may do at any time."""
-        chance = self._chance
-        task = self.oracle.tasks[chance.choice(sorted(self.oracle.tasks))]
-        # A fork does not hear of what its parent does later, and a cut may take either's events.
-        may_fork = self._has_commands and not (self._cuts or self._intervened)
-        going_back = ["rewind"] * 3 * self._has_commands + ["fork"] * 3 * may_fork
-        action = chance.choice(("stop", "rewind", "undo", *["clean"] * (not self._cuts), *going_back))
-        self._intervened = True
-        if task.id in self._forked or task.origin is not None:
-            return
-        if action == "fork":
-            await self._fork(task)
-        elif action == "clean":
-            with suppress(DeadreckonError):
-                await self._client.ask_control(Clean(task.id, Retention(1, 0, 0)), Cleaned)
-                self._note("clean", task.id)
-        elif action == "undo":
-            # Not what the model asks for twice: after the undo, the second would be meant.
-            op = next((op for op in task.ledger.operations.values() if op.tool == "settled"), None)
-            if op is not None and task.life.is_closed:
-                await self._command(cmd.Undo, task.id, op=op.id)
-        else:
-            # A worker keeps a task whose jobs run, and then it cannot be rewound.
-            await self._command(cmd.Stop, task.id, **({"scope": "all"} if task.ledger.running_jobs else {}))
-            await self._outage()
-            if action == "rewind" and task.chain.n and not any(op.undoes for op in task.ledger.operations.values()):
-                await self._command(cmd.Rewind, task.id, to=chance.randint(1, task.chain.n))
-            await self._command(cmd.Send, task.id, text="go on")
-
-    async def _fork(self, task: Task) -> None:
-        """The parent stays stopped, or both would do what is left."""
-        self._forked.add(task.id)
-        await self._outage()
-        await self._command(cmd.Stop, task.id, scope="all")
-        await self._outage()
-        if (
-            not task.life.is_over
-            or task.calls_in_flight
-            or any(not job.stop_requested for job in task.ledger.running_jobs)
-        ):
-            return
-        self._forks.append(Fork(task.id, self._chance.randint(1, task.chain.n), "v"))
-        await self._finish_forks()
-
-    async def _finish_forks(self) -> None:
-        for fork in self._forks[:]:
-            with suppress(DeadreckonError):
-                await self._client.ask_control(fork, type(None))
-                self._note("fork", f"{fork.task} {fork.at}")
-                self._forks.clear()
-
-    async def _answer(self, *, truly: bool) -> None:
-        """A person. They say what became of an unknown only when nothing can still be on its way."""
-        for task in list(self.oracle.tasks.values()):
-            word_is_lost = task.life.stage == "paused" or (task.life.stopped and task.id in self._programs)
-            if truly and word_is_lost:
-                await self._command(cmd.Send, task.id, text="go on")
-            stall = task.leases.stall
-            if truly and task.chain.era and stall is not None and "End or wake the worker" in stall.reason:
-                await self._restart_workers()  # the log has lost the word that its tool is over
-            for item in inbox.items(task, self._client.context.machine.now()):
-                await self._answer_item(task, item, truly)
-
-    async def _answer_item(self, task: Task, item: inbox.Item, truly: bool) -> None:
-        if item.kind == "approval":
-            await self._command(cmd.Approve if self._chance.random() < 0.8 else cmd.Deny, task.id, op=item.op)
-        elif item.kind == "unmade" and self._chance.random() < 0.2:
-            await self._command(cmd.Deny, task.id, op=item.op)
-        elif item.kind == "path" and truly and task.chain.era:  # a lost call may have to come before the known ones
-            self._programs[task.id].choose_branch([effect.text for effect in self.service.effects])
-            await self._command(cmd.Accept, task.id)
-        elif item.kind in ("held", "log") and (truly or len(self._hosts) == 1):  # once each home has told
-            await self._command(cmd.Repair, task.id, note="looked")
-        elif item.kind == "workspace" and task.files.question is not None:
-            await self._command(cmd.Resume, task.id, files=self._chance.choice(task.files.question.choices))
-        elif item.kind == "unknown" and truly and (op := task.ledger.operations.get(item.op or "")):
-            is_put_to_them = op.asked or task.life.is_over or not self._has_commands
-            if op.key in self.oracle.commands.under_way or not is_put_to_them:
-                return
-            happened = self.service.took_effect(op.key)
-            retry = not (op.halted or op.doubt_accepted)  # a model that has gone on may have done it another way
-            verdict = {"verdict": "happened"} if happened else {"verdict": "not-happened", "retry": retry}
-            await self._command(cmd.Resolve, task.id, op=op.id, note="looked", **verdict)
-
     async def _restart_workers(self) -> None:
         for name in (*self._hosts, *self._programs):
             self._note("restart", name)
@@ -492,8 +401,8 @@ class _Scenario:
         began, tasks = anyio.current_time(), self.oracle.tasks
         while not all(map(self._is_over, tasks)) and not self.oracle.breaches:
             await anyio.sleep(0.5)
-            await self._finish_forks()
-            await self._answer(truly=anyio.current_time() - began > 1)
+            await self._person.finish_forks()
+            await self._person.answer(truly=anyio.current_time() - began > 1)
             is_late = anyio.current_time() - began > _RECOVERY_SECONDS + self._stepped
             for task in tasks.values():
                 if (is_late and not self._is_over(task.id)) or self._has_failed(task):

@@ -1,6 +1,6 @@
 """Commands and jobs on virtual time. They report to the real bookkeeper as a watch and a gateway do.
 
-A command is steps joined by `&&`, and it exits with status 1 at the first that fails:
+A command is steps joined by `&&` or `;`, as in a shell:
 
     GET HOST/PATH
     POST HOST/PATH BODY     or another method. `key=K` sends a key, `wait=S` gives up, `tries=N` retries each second
@@ -163,12 +163,13 @@ class _Process:
     async def run(self, gateway: TaskGroup) -> None:
         """Its writes are seen through in `gateway`, even if it has been ended."""
         with self.scope:
-            try:
-                for step in self._command.text.split("&&"):
-                    await self._step(gateway, *step.removeprefix("sudo").split())
-                self.status = 0
-            except _Failure:
-                self.status = 1
+            for chain in self._command.text.removeprefix("sudo").split(";"):
+                status = 1
+                with suppress(_Failure):
+                    for step in chain.split("&&"):
+                        await self._step(gateway, *step.split())
+                    status = 0
+            self.status = status
 
     async def _step(self, gateway: TaskGroup, verb: str, target: str, *words: str) -> None:
         if verb == "sleep":
