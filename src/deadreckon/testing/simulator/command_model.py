@@ -1,4 +1,4 @@
-"""A model that acts through commands, reads no notes, and runs again whatever did not plainly succeed."""
+"""A model that acts through commands, heeds no warning, and runs again whatever did not plainly succeed."""
 
 import random
 import re
@@ -27,6 +27,17 @@ approval = true
 _HOSTS = "bare", "bare", "bare", "keyed", "own", "settled", "searched", "guarded"
 _TRIES, _LOOKS = 4, 4
 _WENT_WRONG = re.compile(r"^\[(?!exit status 0)|\A(Error|Not run|op-|You were|outcome)", re.MULTILINE)
+
+
+def _job_ended_well(messages: list[Message]) -> bool:
+    """By all that it was told since it started the job. A stop can cancel its look, and then only a note says so."""
+    for message in reversed(messages):
+        calls = message.calls if isinstance(message, PastReply) else []
+        if any(call.name == "start_job" for call in calls):
+            break
+        if any("exited with status 0" in str(text) for text in [call.result for call in calls] or [message]):
+            return True
+    return False
 
 
 class CommandModel:
@@ -71,7 +82,7 @@ class CommandModel:
             place = f"{goal}_{tries}_{looks + 1}"
             look = ToolCall(f"look{place}", "job_output", {"job": job[1] or job[2]})
             return Answer("", [ToolCall(f"wait{place}", SLEEP_TOOL, {"seconds": 1.5}), look])
-        has_failed = "status 0" not in last.result if looks else _WENT_WRONG.search(last.result)
+        has_failed = not _job_ended_well(messages) if looks else _WENT_WRONG.search(last.result)
         if job or not has_failed or tries == _TRIES or last.name == "bare":
             return self._begin(goal + 1)
         tried = next(call for call in reversed(calls) if "command" in call.arguments)

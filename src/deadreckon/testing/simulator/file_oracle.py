@@ -52,8 +52,10 @@ class FileOracle:
         texts = [*(op.args.value["text"] for op in calls if op.state != "confirmed"), *task.program.steps_under_way]
         return {journal + text + end for text in texts for end in ("", "\n")}
 
-    def on_cut(self, before: Task, n: int) -> None:
-        journals = self._journals[before.id]
+    def on_cut(self, before: Task, left: Task) -> None:
+        journals, n = self._journals[before.id], left.chain.n
+        if left.files.choice == "restore":  # the log has lost that this was done, so it is done again
+            self._asked_to_replace.add(left.id)
         self._may_keep[before.id] |= {self._journal_at(before, at) for at in range(n, before.chain.n + 1)}
         self._may_keep[before.id] |= self._with_unfinished(before, self._journal_at(before, before.chain.n))
         self._journals[before.id] = {at: text for at, text in journals.items() if at <= n}

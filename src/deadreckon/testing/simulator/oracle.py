@@ -75,7 +75,7 @@ class Oracle:
             if task.chain.n < before.chain.n:
                 self.tasks[task.id], self._checkers[task.id] = task, checker
                 self._not_yet_held.add(task.id)
-                self.files.on_cut(before, task.chain.n)
+                self.files.on_cut(before, task)
 
     def on_store(self, writer: FaultyConnection, stored: Stored) -> None:
         task = self.tasks.setdefault(stored.task, Task(stored.task))
