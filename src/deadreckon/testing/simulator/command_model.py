@@ -35,7 +35,7 @@ def _job_ended_well(messages: list[Message]) -> bool:
         calls = message.calls if isinstance(message, PastReply) else []
         if any(call.name == "start_job" for call in calls):
             break
-        if any("exited with status 0" in str(text) for text in [call.result for call in calls] or [message]):
+        if any("exited with status 0" in text for text in [call.result for call in calls] or [str(message)]):
             return True
     return False
 
