@@ -68,10 +68,7 @@ def test_ctrl_c_ends_the_command_and_says_how_to_resume(rig):
     assert "deadreckon resume t" in run.wait(4).err
     assert not rig.running("sleep", "801")
     assert rig.show()["status"] == "waiting"
-    assert ledger(rig.cli("resume", "t", "--json", status=3).json) == [
-        ("shell", "unknown", 1),
-        ("mine", "confirmed", 1),
-    ]
+    assert ledger(rig.cli("resume", "t", "--json").json) == [("shell", "failed", 1), ("mine", "confirmed", 1)]
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ from deadreckon.projections.state import chain, forking
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract, Reach
+from deadreckon.schemas.gateway import Address, Ref, Write
 from deadreckon.schemas.values import Blob, Payload, Policy, Setup, Snapshot, Usage
 from support.bundles import START, chained
 
@@ -53,6 +54,22 @@ WORK = [
     ev.OperationConfirmed("op-2", TEXT, files(2)),
     claim("op-3", "mail"),
     ev.OperationUnknown("op-3", "lost", over=True, retry_after=1.0),
+]
+SHOP, WATCHED = Address("shop.test:443", ("192.0.2.1:443",)), Contract(repeatable=True, accounted="all")
+COMMANDS = [
+    *opening(SETUP),
+    reply(1, ("op-1", "shell"), ("op-2", "shell")),
+    ev.AttemptStarted("op-1", 1, 1, WATCHED, "push"),
+    ev.CommandReached("op-1", SHOP, "connection"),
+    ev.FilesCommitted("op-1", files(2)),
+    ev.RequestIntended("op-3", "key-3", "op-1", Write("POST", "https", SHOP, "/a", "d", refs=(Ref("r", "0", "1"),))),
+    ev.AttemptStarted("op-3", 1, 1, Contract(key_ttl=60.0), "d", under="op-1"),
+    ev.ReplyMissed("op-3"),
+    ev.OperationConfirmed("op-3", Payload("status 200", Blob("b" * 64, 9, "reply"))),
+    ev.OperationUnknown("op-1", "timed out", over=True),
+    ev.DoubtCarried("op-1"),
+    ev.HoldMet("op-1", "op-2"),
+    ev.OperationResolved("op-1", "happened", "seen"),
 ]
 DOUBT = [
     *WORK,
@@ -139,4 +156,5 @@ def fork():
 
 
 def logs():
-    return [WORK, DOUBT, REWIND, STOP, OWN_LOOP, fork(), [*WORK[:2], ev.ChainRepaired("ok"), ev.TaskErased("asked")]]
+    erased = [*WORK[:2], ev.ChainRepaired("ok"), ev.TaskErased("asked")]
+    return [WORK, DOUBT, COMMANDS, REWIND, STOP, OWN_LOOP, fork(), erased]
