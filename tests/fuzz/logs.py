@@ -157,4 +157,4 @@ def fork():
 
 def logs():
     erased = [*WORK[:2], ev.ChainRepaired("ok"), ev.TaskErased("asked")]
-    return [WORK, DOUBT, COMMANDS, REWIND, STOP, OWN_LOOP, fork(), erased]
+    return [WORK, DOUBT, REWIND, STOP, OWN_LOOP, fork(), COMMANDS, erased]
