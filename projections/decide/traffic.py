@@ -189,8 +189,9 @@ def _asked_before(task: Task, command: Operation, write: Write) -> Operation | N
         is_form = asker.fingerprint == command.fingerprint and op.write.size == write.size and not write.refs
         if op.write.digest == write.digest and write.method != CONNECT:
             return True
-        # Unless that command sent several there: this may be one of the others.
-        return is_form and not any(each.attempts for each in _like(task, asker, write))
+        # Unless a file has changed, or that command sent several there, of which this may be another.
+        is_edited = next(reversed(task.files.snapshots), 0) > asker.result_n
+        return is_form and not is_edited and not any(each.attempts for each in _like(task, asker, write))
 
     asked = [
         op for op in task.ledger.active.values() if authority.is_promised(op) and hosts.is_same_route(op.write, write)

@@ -9,7 +9,6 @@ import msgspec
 
 from deadreckon.config.variables import expanded
 from deadreckon.schemas.values import Host
-from deadreckon.toolbox.web import Web
 from deadreckon.tools.definition import Rejected, Uncertain
 
 SECONDS = 30.0
@@ -34,6 +33,8 @@ def find(host: Host, key: str) -> list[str]:
 
 
 def _pages(url: str, headers: dict[str, str]) -> Iterator[Any]:
+    from deadreckon.toolbox.web import Web  # slow to import, and seldom needed
+
     try:
         yield from Web([urlsplit(url).netloc], SECONDS, headers).pages(url)
     except (Rejected, Uncertain) as error:  # what follows the status is the service's own text, or a URL

@@ -96,6 +96,7 @@ def test_every_adapter_has_a_list():
 
 
 @pytest.mark.parametrize("adapter", ALLOWED)
+@pytest.mark.slow
 def test_an_adapter_uses_only_the_private_names_that_are_listed(adapter):
     found = nodes(SOURCE / "adapters" / adapter)
     ours = defined(nodes(SOURCE / "client" / "program"))

@@ -47,6 +47,7 @@ def test_the_executor_needs_no_extra():
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
 
 
+@pytest.mark.slow
 def test_which_task_a_run_means(rig):
     run = rig.task([write("a", "1"), DONE], id=None, tools=None)
     rig.crash("after:model_replied:1", *run)

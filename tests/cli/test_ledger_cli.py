@@ -6,6 +6,7 @@ from support.rig import ledger
 from support.scripts import DONE, call, turn, use
 
 
+@pytest.mark.slow
 def test_the_inbox_and_its_commands(rig, service):
     gate = service.hold("mail", "after")
     script = [

@@ -21,6 +21,7 @@ def test_the_ci_agent(rig, pytestconfig):
     ]
 
 
+@pytest.mark.slow
 def test_the_client_survives_a_kill_and_a_wipe(rig, service, model):
     kill_and_wipe.check(rig, service, model, "own_loop.py")
 

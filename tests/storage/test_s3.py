@@ -102,6 +102,7 @@ async def test_a_role_that_cannot_be_assumed_is_recorded_as_a_failure_of_authori
     assert await bench.sql("SELECT phase FROM recovery_phases WHERE failure IS NOT NULL") == [["authorization"]]
 
 
+@pytest.mark.slow
 def test_a_task_on_s3_survives_a_kill_and_a_wipe(rig, service, s3):
     rig.cli("list")  # leaves services running that know only the folder store
     store = s3.new_store()

@@ -34,6 +34,7 @@ def test_the_decisions_are_as_written(file, tmp_path, request):
 
 
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+@pytest.mark.slow
 def test_every_holder_ends_with_the_same_ledger(file, tmp_path):
     for n, scenario in enumerate(scenarios(file)):
         exempt = " ".join(re.findall(r"^> not for (.*?):", scenario, re.M))

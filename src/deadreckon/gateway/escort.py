@@ -7,11 +7,11 @@ import stat
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from deadreckon.config.settings import Settings
 from deadreckon.gateway import seccomp
-from deadreckon.gateway.proxy import Gateway
 from deadreckon.gateway.servers import Names, OurServers, TaskServers
 from deadreckon.gateway.watch import OURS, Watch
 from deadreckon.host import nats_server, processes, sandbox
@@ -21,6 +21,9 @@ from deadreckon.host.sandbox import Jail
 from deadreckon.projections.decide import hosts
 from deadreckon.schemas.gateway import Accounts, AnyReport, Passage, Reaching, Sending, Terms
 from deadreckon.schemas.values import Policy
+
+if TYPE_CHECKING:
+    from deadreckon.gateway.proxy import Gateway
 
 # `su` is also a word, so it counts only where a program's name stands.
 _RAISES_PRIVILEGES = re.compile(
@@ -74,6 +77,8 @@ class Escort:
 
     def start(self, command: Command, is_watched: bool | None = None) -> Started:
         """It never calls the accounts itself, and it raises rather than leave out a watch that was promised."""
+        from deadreckon.gateway.proxy import Gateway  # slow to import, and many workers never start a command
+
         mark, jail, environ = f"{self._terms.task} {command.home}", command.jail, processes.environment(command)
         if is_watched is None:
             is_watched = why_unwatched(command.text, jail) is None

@@ -47,6 +47,7 @@ def answered(replays):
 @pytest.mark.parametrize(
     ("first", "second"), [("anthropic", "openai"), pytest.param("openai", "anthropic", marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_a_replayed_request_equals_what_the_server_received(rig, model, monkeypatch, first, second):
     monkeypatch.delenv("ANTHROPIC_BASE_URL", raising=False)  # unlike the worker, the replay would ask for caching
     big = "é\u2028" + "long " * 8000

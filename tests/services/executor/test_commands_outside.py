@@ -188,6 +188,17 @@ def test_a_route_waits_for_approval_and_other_commands_do_not(rig, web):
     assert len(web.writes) == 2
 
 
+def test_an_approval_does_not_go_to_a_body_that_was_edited_since(rig, web):
+    configure(rig, '[hosts.localhost]\napproval = ["POST /v1/charges"]\n')
+    (rig.workspace / "body").write_text("amount=5")
+    send = shell(f"curl -sS -d @body {web.url}/v1/charges")
+    run = rig.task([send, shell("printf amount=9 >body"), send, DONE], tools=None)
+    rig.cli(*run, status=3)
+    rig.cli("approve", "t", "op-2")
+
+    assert (rig.cli(*run, status=3).json["status"], web.writes) == ("needs_decision", [])
+
+
 def test_going_round_the_gateway_does_not_go_round_an_approval(rig, web):
     configure(rig, '[hosts.localhost]\napproval = ["POST /v1/charges"]\n')
     run = rig.task([*[shell(pay(web, options="--noproxy '*'"))] * 2, DONE], tools=None)

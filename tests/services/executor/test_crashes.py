@@ -54,6 +54,7 @@ def test_during_the_model_request(rig, service, model):
         ("after:exchange_closed:1", "bare", 1),
     ],
 )
+@pytest.mark.slow
 def test_around_dispatch_result_and_completion(rig, service, point, tool, attempts):
     run = rig.task(story(tool), id=None)
     rig.crash(point, *run)
@@ -101,6 +102,7 @@ def test_a_tool_with_no_contract_waits_for_a_person(rig, service, moment, verdic
 
 
 @pytest.mark.parametrize("point", ["before:pack:3", "after:pack:3"])
+@pytest.mark.slow
 def test_during_a_checkpoint(rig, service, point):
     run = rig.task([use("bare", text="pay"), write("a", "1"), write("b", "2"), DONE])
     rig.crash(point, *run)
@@ -128,6 +130,7 @@ def test_during_a_restore(rig, service):
 
 
 @pytest.mark.parametrize("task_id", ["t", None])
+@pytest.mark.slow
 def test_after_completion(rig, service, task_id):
     run = rig.task(story("bare"), id=task_id)
     first = rig.cli(*run).json

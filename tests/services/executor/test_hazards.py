@@ -98,6 +98,7 @@ awaited.lookup(lambda: []), untagged.lookup(lambda: [])
 """
 
 
+@pytest.mark.slow
 def test_an_attempt_is_not_over_while_a_child_of_it_may_live(rig):
     tools = rig.tools(CHILD_TOOLS)
     runs = {

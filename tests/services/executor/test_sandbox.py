@@ -53,6 +53,7 @@ def test_only_the_workspace_is_writable_and_what_is_ours_is_hidden(rig, bwrap):
     assert "in the sandbox, with no network" in run.err
 
 
+@pytest.mark.slow
 def test_the_network_and_shared_folders_are_off_unless_allowed(rig, bwrap):
     (shared := rig.root / "shared").mkdir()
     with socket.create_server(("127.0.0.1", 0)) as listener, socket.socket(socket.AF_UNIX) as local:
@@ -77,6 +78,7 @@ def test_the_network_and_shared_folders_are_off_unless_allowed(rig, bwrap):
 
 
 @pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.slow
 def test_children_die_with_the_worker_and_a_cut_off_command_runs_again(rig, bwrap, in_place):
     (flags := rig.root / "flags").mkdir()
     rig.env["DEADRECKON_SANDBOX_READABLE"] = str(flags)

@@ -98,6 +98,7 @@ def test_a_snapshotter_that_dies_in_a_restore_is_replaced(rig):
     assert (run.wait().json["status"], contents(rig.home / "workspaces/t")) == ("completed", {n: n for n in "abc"})
 
 
+@pytest.mark.slow
 def test_metrics_tell_failures_apart_and_health_follows_the_log(rig, service):
     up = rig.start("up", "--tools", SERVICE_TOOLS, "--listen", "0", "--json").says("ready")
     url = up.json["monitor"]
