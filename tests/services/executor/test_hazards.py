@@ -3,6 +3,7 @@
 import signal
 
 import anyio
+import pytest
 from msgspec.structs import replace
 
 from deadreckon import Call, tool
