@@ -77,7 +77,7 @@ async def up_to_the_unknown(bench):
     return remote, lambda n: seen[max(at for at in seen if at <= n)]
 
 
-@pytest.mark.parametrize("way", ["rewind", pytest.param("fork", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("way", ["rewind", "fork"])
 @pytest.mark.slow
 def test_at_every_position_the_files_match_and_no_effect_happens_twice(tmp_path, way):
     lengths = []

@@ -44,9 +44,7 @@ def answered(replays):
     return [each for each in replays if each.sent and each.sent.answered_at == each.at]
 
 
-@pytest.mark.parametrize(
-    ("first", "second"), [("anthropic", "openai"), pytest.param("openai", "anthropic", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("first", "second"), [("anthropic", "openai"), ("openai", "anthropic")])
 @pytest.mark.slow
 def test_a_replayed_request_equals_what_the_server_received(rig, model, monkeypatch, first, second):
     monkeypatch.delenv("ANTHROPIC_BASE_URL", raising=False)  # unlike the worker, the replay would ask for caching
