@@ -6,6 +6,7 @@ It installs from the package registries that pip, uv and npm are set up for. All
 import argparse
 import json
 import random
+import re
 import shutil
 import statistics
 import subprocess
@@ -100,6 +101,8 @@ def prepare(rig, stack, megabytes):
     own_roots = f"curl -sS --cacert {rig.root}/private.pem {private.url}"
     cut = {"is_cut_off_too": True}
     return [
+        # A worker loads its gateway and its roots once. The other workloads run after this one.
+        Work("A worker's first HTTPS request", f"curl -sS {web.url}"),
         Work("`pip install`", f"{python} -m pip install -q --no-cache-dir -t x {PACKAGES} && ls x {listing}", **cut),
         Work(
             "`uv sync`",
@@ -183,7 +186,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--megabytes", type=int, default=1024)
-    parser.add_argument("--only", default="", help="the workloads whose names hold this")
+    parser.add_argument("--only", default="", help="a pattern for the names of the workloads")
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     chance = random.Random(options.seed)
@@ -200,10 +203,17 @@ def main():
             + "|---" * 7
             + "|"
         )
-        for work in (each for each in prepare(rig, stack, options.megabytes) if options.only in each.name):
+        first, *others = prepare(rig, stack, options.megabytes)
+        warm_up = shell(first.command)
+        for work in (each for each in (first, *others) if re.search(options.only, each.name)):
             repeats = 1 if "download" in work.name else options.repeats  # its server sets the time
-            # A worker's first command makes its certificate authority, once.
-            sides = [*compare(rig, [shell("true"), *work.before, shell(IN_A_NEW_FOLDER + work.command)], repeats)]
+            sides = [
+                *compare(
+                    rig,
+                    [*[warm_up] * (work is not first), *work.before, shell(IN_A_NEW_FOLDER + work.command)],
+                    repeats,
+                )
+            ]
             off, on = (statistics.median(seconds[-1] for seconds, _, _ in side) for side in sides)
             results = {result for side in sides for _, result, _ in side}
             verdict = f"{'the same' if len(results) == 1 else 'DIFFERENT'}: {' / '.join(sorted(results))[:120]}"

@@ -4,6 +4,8 @@ import base64
 import ipaddress
 import re
 import socket
+import threading
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
@@ -12,6 +14,7 @@ from urllib.parse import unquote_to_bytes, urlsplit
 from deadreckon.projections.decide.hosts import host_and_port
 from deadreckon.schemas.gateway import Address
 
+_NUMBERS_SECONDS = 5.0
 _NO_WAY = (
     "the policy has rules for hosts, and deadreckon can keep them only through an http:// proxy. "
     "Ask the user to name one in http_proxy and https_proxy"
@@ -79,6 +82,17 @@ class Routes:
         self._exceptions = setting("no_proxy").lower().replace(",", " ").split()
         self.are_open = None not in self._proxies.values()
         """Not if the user has a kind of proxy that we cannot pass requests to."""
+        self._locks: dict[str, threading.Lock] = {}
+        self._looked_up: dict[str, tuple[float, tuple[str, ...]]] = {}
+
+    def _look_up(self, target: Target) -> tuple[str, ...]:
+        """An installer opens dozens of connections to one host at once, and they share an answer."""
+        with self._locks.setdefault(target.host, threading.Lock()):
+            good_until, numbers = self._looked_up.get(target.host, (0.0, ()))
+            if time.monotonic() >= good_until:
+                numbers = _numbers(target)
+                self._looked_up[target.host] = time.monotonic() + _NUMBERS_SECONDS, numbers
+            return numbers
 
     def variables(self, port: int) -> dict[str, str]:
         url = f"http://127.0.0.1:{port}"
@@ -90,8 +104,8 @@ class Routes:
         if not is_direct and scheme in self._proxies:
             if not (proxy := self._proxies[scheme]):
                 raise OSError(_NO_WAY)
-            return Route(target, Address(target.name), _numbers(proxy.target), proxy)
-        numbers = _numbers(target)
+            return Route(target, Address(target.name), self._look_up(proxy.target), proxy)
+        numbers = self._look_up(target)
         also = dict.fromkeys(name for number in numbers if (name := Target(number, target.port).name) != target.name)
         return Route(target, Address(target.name, tuple(also)), numbers, None)
 
