@@ -66,6 +66,10 @@ class NatsLink(Client):
 
         callbacks: dict[str, Any] = {"error_cb": on_error, "closed_cb": on_closed, "disconnected_cb": on_closed}
         await self.connect([url], **(_OPTIONS | callbacks | dict(options)))
+        # If the server pings before it has judged the login, nats-py returns a link that never works and is never lost.
+        if not self.is_connected:
+            await self.close()
+            raise nats.errors.Error("it did not confirm the login in time")
         # nats-py starts TLS without telling asyncio's reader, which would then log a warning at every close.
         if (writer := getattr(self._transport, "_io_writer", None)) and writer.get_extra_info("ssl_object"):
             writer._protocol._over_ssl = True
