@@ -52,6 +52,10 @@ class Write(Value, frozen=True):
     needs_approval: bool = False
     """By the path as it was sent."""
 
+    @classmethod
+    def of_connection(cls, address: Address) -> "Write":
+        return cls(CONNECT, "", address, "", "")
+
     @property
     def url(self) -> str:
         name = self.address.name.removesuffix({"http": ":80", "https": ":443"}.get(self.scheme, ""))

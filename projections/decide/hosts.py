@@ -92,6 +92,11 @@ def is_scratch(policy: Policy, address: Address) -> bool:
     return bool(policy.hosts) and contract(policy, address).scratch
 
 
+def are_all_scratch(policy: Policy, addresses: Iterable[Address]) -> bool:
+    """Whether connections to these leave nothing to settle, as is so of none at all."""
+    return all(is_scratch(policy, address) for address in addresses)
+
+
 def needs_approval(policy: Policy, write: Write) -> bool:
     """Nobody can tell what goes through a plain connection, so any route that needs approval may."""
     routes = contract(policy, write.address).approval

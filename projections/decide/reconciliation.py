@@ -71,7 +71,7 @@ def in_force(task: Task, op: Operation, today: Contract | None) -> Contract | No
 def leaves_no_doubt(task: Task, op: Operation) -> bool:
     """Whether this is a command that can be cut off with nothing to settle. Its requests answer for themselves."""
     is_accounted = all(attempt.contract.accounted == "all" for attempt in op.attempts) and op.resolved_by is None
-    return is_accounted and all(hosts.is_scratch(task.authority.policy, address) for address in op.connections)
+    return is_accounted and hosts.are_all_scratch(task.authority.policy, op.connections)
 
 
 def _step_for_request(task: Task, op: Operation, today: Contract | None, now: float) -> Step | None:

@@ -35,7 +35,7 @@ def _keeps_from(task: Task, wanted: Connect) -> Ready | None:
             return _held(doubt, command)
         if earlier := unheard.unmeant(task, command, (op for op in unheard.everything(task) if op.touches(address))):
             return _rival(earlier)
-    write = Write(CONNECT, "", address, "", "")
+    write = Write.of_connection(address)
     if hosts.needs_approval(policy, write) and not any(op.state == "confirmed" for op in _like(task, command, write)):
         return Ready(answer=Answer("connection", f"a connection to {address.name} needs approval."))
     return None
@@ -82,7 +82,7 @@ def rerun(task: Task, command: Operation, fingerprint: str) -> ev.OperationEvent
 
     def is_same(op: Operation) -> bool:
         has_same_words = op.fingerprint == fingerprint or op.args == command.args
-        return has_same_words and any(not hosts.is_scratch(task.authority.policy, each) for each in op.connections)
+        return has_same_words and not hosts.are_all_scratch(task.authority.policy, op.connections)
 
     unknown = [op for op in task.ledger.open.values() if op.state == "unknown" and is_same(op)]
     if doubt := next(filter(_is_doubt, unknown), None):

@@ -13,7 +13,6 @@ from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.gateway import (
-    CONNECT,
     Accounts,
     Advertised,
     Answered,
@@ -101,7 +100,7 @@ class Bookkeeper:
     async def _reach(self, command: Operation, reaching: Reaching) -> Passage:
         answer = await self._ask(Connect(command, reaching))
         if answer.kind == "connection":
-            answer = await self._ask(self._wanted(command, Write(CONNECT, "", reaching.address, "", "")))
+            answer = await self._ask(self._wanted(command, Write.of_connection(reaching.address)))
             if answer.kind == "done" and answer.op is not None:
                 await self._lease.append(ev.OperationConfirmed(answer.op.id, Payload("the connection was let through")))
                 answer = await self._ask(Connect(command, reaching))

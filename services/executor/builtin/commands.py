@@ -109,6 +109,11 @@ class Commands:
         self._roots = lease.context.home.path / "run" / "roots"
         self._desk: Desk | None = None
 
+    @property
+    def _files_outside_count(self) -> bool:
+        """Whether a cut-off command is in doubt for the files that it may have changed outside the workspace."""
+        return self._lease.state.setup.strict or bool(self._jail and self._jail.terms.shared)
+
     async def serve_jobs(self) -> None:
         """Until `close`, the task's jobs can reach the ledger. What they did with no lease is recorded first."""
         if self._lease.state.ledger.jobs and self._lease.spool.is_dir():
@@ -176,10 +181,9 @@ class Commands:
 
     async def _note_cut_off(self, op: Operation, why: str, output: bytes, *, by_us: bool) -> None:
         """Raises Uncertain if that leaves a doubt."""
-        lease, state = self._lease, self._lease.state
-        files_count = state.setup.strict or bool(self._jail and self._jail.terms.shared)
-        is_connected = any(not hosts.is_scratch(state.authority.policy, address) for address in op.connections)
-        if is_connected or (by_us and files_count and op.external):
+        lease = self._lease
+        is_connected = not hosts.are_all_scratch(lease.state.authority.policy, op.connections)
+        if is_connected or (by_us and self._files_outside_count and op.external):
             await lease.append(ev.EvidenceRecorded(op.id, len(op.attempts), "output", await lease.pack(output)))
             raise Uncertain(why)
         if op.traffic and op.traffic.requests:
@@ -234,7 +238,7 @@ class Commands:
         lease, jail = self._lease, self._jail
         on_unknown: OnUnknown = "hold" if lease.state.setup.strict else "continue"
         command_tool = partial(tool, effect="external", on_unknown=on_unknown, repeatable=True)
-        accounted: Accounted | None = "network" if lease.state.setup.strict or (jail and jail.terms.shared) else "all"
+        accounted: Accounted | None = "network" if self._files_outside_count else "all"
         if jail is not None and jail.terms.sealed:
             command_tool, accounted = partial(tool, effect="workspace", repeatable=True), None
         accounted = accounted if lease.has_gateway else None
