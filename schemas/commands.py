@@ -41,6 +41,10 @@ class Submit(Command, frozen=True, kw_only=True):
     NAME = "submit"
     prompt: Text
     setup: Setup
+    args: dict[str, Any] = {}  # noqa: RUF012
+    """For a registered program."""
+    checked: bool = False
+    """The sender has that program, and the arguments fit it. Otherwise a worker of the pool is asked."""
 
 
 class Resume(Command, frozen=True, kw_only=True):
@@ -61,7 +65,8 @@ class Accept(Command, frozen=True, kw_only=True):
 
 class Send(Command, frozen=True, kw_only=True):
     NAME = "send"
-    text: Text
+    text: Text | dict[str, Any] | list[Any] | int | float | bool
+    topic: Name | None = None
 
 
 class Stop(Command, frozen=True, kw_only=True):
@@ -150,6 +155,7 @@ class Terms(Contract, frozen=True, forbid_unknown_fields=True):
 
     accounted: None = None
     """We watch only the commands that we start."""
+    role: None = None
 
 
 class Claim(Leased, frozen=True, kw_only=True):

@@ -7,11 +7,14 @@ from deadreckon.schemas.values import Count, Seconds, Value
 Effect = Literal["none", "workspace", "external"]
 OnUnknown = Literal["hold", "continue"]
 Accounted = Literal["all", "network"]
+Role = Literal["program", "agent", "receive"]
 Route = Literal["compensate", "restore_separately", "send_correction", "rotate_secret"]
 
 # The argument by which a model says that it means a second, identical outside action.
 REPEAT_ARGUMENT = "repeat_of"
 SLEEP_TOOL = "sleep"
+RECEIVE_TOOL = "receive"
+DELEGATE_TOOL = "delegate"
 WRITE_TOOL = "http.write"
 """Stands in for a tool's name in a command's requests. No tool's name has a dot."""
 MAX_SLEEP_SECONDS = 366 * 86_400
@@ -34,6 +37,19 @@ class Contract(Value, frozen=True):
     """False for a bare @tool, which is external only because it says nothing."""
     accounted: Accounted | None = None
     """For a command: the log has its connections and requests. With "all", nothing else of it is left in doubt."""
+    parallel: bool = False
+    """A model's calls of such tools may run side by side."""
+    role: Role | None = None
+    """We carry it out ourselves: it starts a child of that kind, or takes a message."""
+
+    @property
+    def starts_child(self) -> bool:
+        return self.role in ("program", "agent")
+
+    @property
+    def settles_alone(self) -> bool:
+        """Whether a lost attempt can be settled with no person."""
+        return self.key_ttl is not None or self.settle_within is not None
 
 
 class Reach(Value, frozen=True):

@@ -43,6 +43,20 @@ class Origin(Value, frozen=True):
     at: Count
 
 
+class Lineage(Value, frozen=True):
+    """Where a child stands in its tree, and the authority that its parent had."""
+
+    parent: str
+    op: str
+    depth: Count
+    programs: tuple[str, ...] = ()
+    """Of its ancestors, from the root down."""
+    policy: Policy = Policy()
+    contracts: dict[str, Contract] = msgspec.field(default_factory=dict)
+    has_all_tools: bool = False
+    """Some ancestor is our agent, so a tool that is not among those contracts is new."""
+
+
 class TaskSubmitted(Body, frozen=True):
     TYPE = "task_submitted"
     prompt: Payload
@@ -50,6 +64,11 @@ class TaskSubmitted(Body, frozen=True):
     setup: Setup
     origin: Origin | None = None
     """For a fork. Nothing acts on it until its `task_forked`."""
+    args: Payload | None = None
+    """For a registered program."""
+    lineage: Lineage | None = None
+    snapshot: Snapshot | None = None
+    """A child's copy of its parent's files."""
 
 
 class TaskResumed(Body, frozen=True):
@@ -60,11 +79,15 @@ class TaskResumed(Body, frozen=True):
     files: FilesChoice | None = None
     keeps_failure: bool = False
     """A program that failed stays so until it runs again itself."""
+    with_parent: bool = False
+    """The parent goes on, so the stop that came from it is undone after all."""
 
 
 class MessageSent(Body, frozen=True):
     TYPE = "message_sent"
     text: Payload
+    topic: str | None = None
+    """Then it only waits to be received, and continues no task that is over."""
 
 
 class StopRequested(Body, frozen=True):
@@ -74,6 +97,8 @@ class StopRequested(Body, frozen=True):
     note: str = ""
     credential_seconds: float | None = None
     """With the scope "all": how long the store credentials that control issues last, if it issues any."""
+    with_parent: int | None = None
+    """The position of the parent's stop, if it comes from that."""
 
 
 class TaskFailed(Body, frozen=True):
@@ -82,6 +107,7 @@ class TaskFailed(Body, frozen=True):
     reason: str
     call: str | None = None
     """The named call whose failure ended the program. The next run makes it anew."""
+    more_calls: tuple[str, ...] = ()
 
 
 class TaskStalled(Body, frozen=True):
@@ -172,11 +198,21 @@ class ClockStepped(Body, frozen=True):
     TYPE = "clock_stepped"
 
 
+class Unloaded(Value, frozen=True):
+    """A registered program has done all that it could. It runs again once there is news, or a wait can end."""
+
+    seen: int
+    waits: tuple[str, ...] = ()
+    until: datetime | None = None
+    """When one of its calls may go on with no event to say so."""
+
+
 class LeaseReleased(Body, frozen=True):
     TYPE = "lease_released"
     epoch: int
     dormant: bool = False
     """No service has anything to do until the next event."""
+    unloaded: Unloaded | None = None
 
 
 class LeaseExpired(Body, frozen=True):
@@ -412,6 +448,8 @@ class CallIntended(Body, frozen=True):
     guarded: bool = False
     """A model chose it, so the repeat guard compares it with confirmed operations too."""
     repeat_of: str | None = None
+    batch: str | None = None
+    """The name of the map that it is an item of."""
 
 
 class StepRecorded(Body, frozen=True):
@@ -447,6 +485,42 @@ class StepFailed(Body, frozen=True):
     cancelled_after: float | None = None
     """If it was cancelled, as by a timeout: how many seconds that timeout may have run."""
     covers: tuple[int, ...] = ()
+
+
+class WaitStarted(Body, frozen=True):
+    """A program waits for a time, a message or a child. A later run keeps this deadline."""
+
+    TYPE = "wait_started"
+    name: CallName
+    until: datetime | None = None
+    topic: str | None = None
+    """The empty one stands for messages that have none."""
+    child: str | None = None
+
+
+class WaitEnded(Body, frozen=True):
+    """Unless its time ran out, it has taken its topic's oldest message, or its child's last news."""
+
+    TYPE = "wait_ended"
+    name: CallName
+    timed_out: bool = False
+
+
+class ChildChanged(Body, frozen=True):
+    """How a child stands. The counts take in its own children."""
+
+    TYPE = "child_changed"
+    child: str
+    n: int
+    """Its position then."""
+    status: Status
+    reason: str = ""
+    answer: Payload | None = None
+    stopped_with_parent: bool = False
+    doubts: int = 0
+    descendants: int = 0
+    turns: int = 0
+    spent: Usage = Usage()
 
 
 class PathLeft(Body, frozen=True):
@@ -585,6 +659,8 @@ class OperationConfirmed(OperationEvent, frozen=True):
     evidence: str | None = None
     """What settled it, if not the attempt's own return."""
     images: tuple[Image, ...] = ()
+    child: Setup | None = None
+    """Of the child that it starts. Control makes that task once this is in the log."""
 
 
 class OperationFailed(OperationEvent, frozen=True):

@@ -30,13 +30,23 @@ CALLS_PER_REPLY = 128
 TOOLS_PER_TASK = 256
 MCP_SESSIONS = 64
 MCP_REQUEST_BYTES = 4 * 1024 * 1024
-PARALLEL_READS = 8
+CALLS_AT_ONCE = 8
+# What `map` may raise that to.
+MOST_CALLS_AT_ONCE = 64
 RECEIPTS_PER_LOOKUP = 10
 LISTED_PATHS = 50
 REPORTED_PATHS = 1000
 # How much of a task's large values a report searches for the masks of secrets.
 REPORT_SEARCH_BYTES = 64 * MIB
 JOBS_PER_TASK = 32
+UNREAD_MESSAGES = 10_000
+# Below one root task.
+CHILD_LEVELS = 4
+CHILDREN_PER_TREE = 1000
+# How often in a row a program's worker may die with nothing new recorded: before it runs apart from others like it,
+# and before it is parked.
+DEATHS_TO_SUSPECT = 2
+DEATHS_TO_PARK = 5
 
 # For Git reconstruction: the local commits, and the files that a patch covers.
 GIT_BYTES = 16 * MIB

@@ -197,10 +197,19 @@ class Setup(Value, frozen=True):
     sandbox: Sandbox | None = None
     gateway: bool = True
     """Whether commands run under the connection watch and the gateway."""
+    program: Name | None = None
+    """The name of a registered program. Any worker that has it runs it."""
+    only_tools: tuple[str, ...] | None = None
+    """For a child: the only tools that its model gets."""
 
     @property
     def own_loop(self) -> bool:
         return self.model == OWN_LOOP
+
+    @property
+    def run_by_user(self) -> bool:
+        """Its loop is one that we cannot start, such as a `client.task` block."""
+        return self.own_loop and self.program is None
 
     @property
     def has_workspace(self) -> bool:

@@ -1,6 +1,8 @@
 """Phrases that messages share. It imports nothing, so that `--help` stays quick."""
 
+import json
 import re
+from typing import Any
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -39,3 +41,9 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds / size:.0f} {unit}"
     return f"{seconds:.0f} s"
+
+
+def call_line(name: str, arguments: dict[str, Any]) -> str:
+    """What stands for a program's task in place of a prompt."""
+    listed = ", ".join(f"{key}={json.dumps(arguments[key], ensure_ascii=False)}" for key in sorted(arguments))
+    return f"{name}({listed[:500]}{'…' if listed[500:] else ''})"

@@ -216,7 +216,13 @@ class Presence(Value, frozen=True):
     leaving: bool = False
     keys: str | None = None
     """Names the key folder that a control works with."""
+    programs: tuple[str, ...] = ()
+    only_programs: bool = False
+    """It takes their tasks and those tasks' children, and no others."""
     v: Literal[1] = 1
+
+    def takes(self, program_needed: str | None) -> bool:
+        return not self.only_programs if program_needed is None else program_needed in self.programs
 
 
 class TakeTurn(Value, frozen=True, tag="take_turn"):
@@ -224,6 +230,14 @@ class TakeTurn(Value, frozen=True, tag="take_turn"):
     turn: int
     seq: int
     """The agent must have read the stream this far."""
+
+
+class CheckProgram(Value, frozen=True, tag="check_program"):
+    """Asks an executor whether these arguments fit."""
+
+    program: Name
+    args: bytes
+    """As JSON."""
 
 
 class Review(Value, frozen=True, tag="review"):

@@ -4,7 +4,17 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from deadreckon.projections.decide import authority, budget, calls, circles, gate, reconciliation, traffic, wants
+from deadreckon.projections.decide import (
+    authority,
+    budget,
+    calls,
+    circles,
+    gate,
+    programs,
+    reconciliation,
+    traffic,
+    wants,
+)
 from deadreckon.projections.decide.settlement import AskPerson, Confirm, Fail, LookUp, Resend, Step, WaitUntil
 from deadreckon.projections.decide.wants import NOTHING, Ready, Run, Wants
 from deadreckon.projections.state import forking
@@ -36,6 +46,8 @@ def advance(task: Task, wanted: Wants, now: float) -> Ready:
             return calls.record(task, request)
         case wants.Step():
             return calls.step(task, request)
+        case wants.Wait():
+            return calls.wait(task, request, now)
         case wants.Ending():
             return calls.end(task, request)
         case wants.Result(op=op):
@@ -63,21 +75,49 @@ def needs_worker(task: Task, now: float) -> bool:
     return task.leases.current is None and pending_work(task, now).has_work
 
 
-def is_dormant(task: Task, now: float) -> bool:
-    """Whether no service has anything to do until the next event."""
+def is_dormant(task: Task, now: float, unloaded: ev.Unloaded | None = None) -> bool:
+    """Whether no service has anything to do until the next event. `unloaded` is how its lease is about to end."""
+    if task.setup.program and programs.next_run(task, unloaded or task.program.unloaded, now) != NOTHING:
+        return False
     quiet = pending_work(task, now) == NOTHING and not task.ledger.in_flight and not task.ledger.running_jobs
-    quiet = quiet and not forking.open_doubts(task)
+    # A parent may be yet to hear of a child, which only the first time goes without saying.
+    is_told = task.family.lineage is None or task.family.first_closed_n == task.chain.n
+    quiet = quiet and not forking.open_doubts(task) and is_told and not task.family.unfinished
     return quiet and reconciliation.decide(task, now) is None and reconciliation.next_timer(task, now) is None
 
 
 def _work(task: Task, run: Run | None, now: float) -> Ready:
-    ledger, lease = task.ledger, task.leases.current
+    lease = task.leases.current
     if cannot_recover(task):
         return NOTHING
+    if lease is None and task.setup.program is not None and run is None:
+        return programs.next_run(task, task.program.unloaded, now)
     if task.leases.recovery_wanted or (lease is not None and not lease.ready):
         return Ready(recover=True)
-    if task.calls_in_flight:
+    in_flight = task.calls_in_flight
+    room = (run.calls_at_once if run else limits.CALLS_AT_ONCE) - len(in_flight)
+    if in_flight and (room <= 0 or not all(_takes_company(task, op) for op in in_flight)):
         return NOTHING
+    ready = _next_work(task, run, now)
+    if not (in_flight or ready.perform[1:]):
+        return ready
+    company = gate.company(task, (in_flight or ready.perform)[0])
+    # A doubt holds new calls until its resend has ended.
+    in_doubt = any(op.in_doubt for op in in_flight)
+
+    def may_join(op: Operation) -> bool:
+        return gate.company(task, op) == company and (op.state == "unknown" or not in_doubt)
+
+    return Ready(perform=tuple(takewhile(may_join, ready.perform))[:room])
+
+
+def _takes_company(task: Task, op: Operation) -> bool:
+    return task.holds(op.attempts[-1].epoch) and gate.company(task, op) is not None
+
+
+def _next_work(task: Task, run: Run | None, now: float) -> Ready:
+    """As if nothing were in flight."""
+    ledger = task.ledger
     steps = [(op, step) for op, step in reconciliation.steps(task, now) if calls.can_run(task, op, run)]
     for op, step in steps:
         if (ready := _settle(task, op, step, now)).has_work:
@@ -91,7 +131,7 @@ def _work(task: Task, run: Run | None, now: float) -> Ready:
     if undos and undos[0].state == "intended":
         return _next_call(task, undos, now)
     unsettled = any(isinstance(step, LookUp) or op.id in ledger.watched for op, step in steps)
-    if task.life.stage == "ending" and not (unsettled and task.life.answer is not None):
+    if task.life.stage == "ending" and not ((unsettled or task.family.unfinished) and task.life.answer is not None):
         return _close(task, now)
     return NOTHING
 
@@ -121,11 +161,11 @@ def _settle(task: Task, op: Operation, step: Step, now: float) -> Ready:
 def _go_on(task: Task, run: Run | None, now: float) -> Ready:
     if task.setup.own_loop:
         made = [op for op in task.ledger.active.values() if op.state == "intended" and calls.can_run(task, op, run)]
-        return _next_call(task, made, now) if made else NOTHING
+        return _next_of_program(task, made, now)
     if reconciliation.awaited(task, now) is not None:
         return NOTHING
     if pending := [op for op in task.ledger.batch if op.result_text is None]:
-        return _next_call(task, pending, now)
+        return _next_of_model(task, pending, now)
     if task.memory.asking.needs_person:
         return NOTHING
     if (outage := task.memory.outage) is not None and now < outage.until.timestamp():
@@ -133,12 +173,30 @@ def _go_on(task: Task, run: Run | None, now: float) -> Ready:
     return Ready(ask_model=True)
 
 
+def _next_of_program(task: Task, made: list[Operation], now: float) -> Ready:
+    """It makes these side by side, so one that waits keeps no other waiting."""
+    if free := [op for op in made if gate.is_free(task, op, now)]:
+        return _next_call(task, free, now)
+    timed = (ready for op in made if (ready := _next_call(task, [op], now)).wake_at is not None)
+    return min(timed, key=lambda ready: ready.wake_at or 0.0, default=NOTHING)
+
+
+def _next_of_model(task: Task, pending: list[Operation], now: float) -> Ready:
+    """The children that one reply starts work side by side, and its later calls wait for their answers."""
+    to_come = [op for op in pending if op.state not in ("attempted", "confirmed")]
+    if to_come and pending[0].state == "confirmed":
+        contract = task.authority.contracts.get(to_come[0].tool)
+        to_come = to_come if contract is not None and contract.starts_child else []
+    return _next_call(task, to_come, now) if to_come else NOTHING
+
+
 def _next_call(task: Task, pending: list[Operation], now: float) -> Ready:
-    """Side effects run one at a time, in call order; neighbouring reads run side by side."""
+    """In call order, with the neighbours that may run beside the first."""
     first = pending[0]
     if gate.is_free(task, first, now):
-        reads = takewhile(lambda op: gate.reads(task, op) and gate.is_free(task, op, now), pending)
-        return Ready(perform=tuple(reads)[: limits.PARALLEL_READS] or (first,))
+        company = gate.company(task, first)
+        others = takewhile(lambda op: gate.company(task, op) == company and gate.is_free(task, op, now), pending[1:])
+        return Ready(perform=(first, *others) if company else (first,))
     if authority.awaits_approval(task, first):
         # Put all of the turn's questions at once, so that a person need not come back for each.
         for op in pending[1:]:
@@ -153,10 +211,7 @@ def _next_call(task: Task, pending: list[Operation], now: float) -> Ready:
 
 def _is_due(task: Task, op: Operation, run: Run | None, now: float) -> bool:
     """The holder is not believed: whatever it was told before, the operation must be due in this very state."""
-    if not (in_flight := task.calls_in_flight):
-        return any(other is op for other in _work(task, run, now).perform)
-    only_reads = all(gate.reads(task, each) for each in (op, *in_flight))
-    return only_reads and gate.is_free(task, op, now) and calls.can_run(task, op, run) and not cannot_recover(task)
+    return any(other is op for other in _work(task, run, now).perform)
 
 
 def _turn(task: Task) -> Ready:

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
-from deadreckon.schemas.values import Image, Payload, Snapshot
+from deadreckon.schemas.values import Image, Payload, Setup, Snapshot
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class Outcome:
     over: bool = True
     illustrated: Illustrated | None = None
     """Then `value` is the receipt for when the images are not kept."""
+    child: Setup | None = None
 
 
 def timed_out(timeout: float, *, over: bool) -> Outcome:
@@ -59,7 +60,7 @@ def result(
     contract = op.attempts[-1].contract
     may_retry = len(op.attempts) < contract.max_attempts and not op.halted and op.resolved_by is None
     if outcome.kind == "receipt" and content is not None:
-        return ev.OperationConfirmed(op.id, content, snapshot, images=images)
+        return ev.OperationConfirmed(op.id, content, snapshot, images=images, child=outcome.child)
     if outcome.kind == "refusal":
         if op.in_doubt or (outcome.retry_after is not None and may_retry):
             return ev.AttemptRefused(op.id, outcome.value, outcome.retry_after, snapshot)

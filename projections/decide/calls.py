@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from deadreckon.projections.decide import authority, budget, gate, reconciliation
+from deadreckon.projections.decide import authority, budget, gate, reconciliation, waits
 from deadreckon.projections.decide.settlement import AskPerson, WaitUntil
-from deadreckon.projections.decide.wants import NOTHING, Answer, Call, Declare, Ending, Ready, Run, Step
+from deadreckon.projections.decide.wants import NOTHING, Answer, Call, Declare, Ending, Ready, Run, Step, Wait
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
@@ -79,7 +79,7 @@ def obstacle(task: Task, call: Operation, run: Run | None, now: float) -> Answer
 
 
 def record(task: Task, call: Call) -> Ready:
-    if call.name in task.program.steps:
+    if call.name in task.program.steps or call.name in task.program.waits:
         return _invalid(task, f"{call.name!r} names a recorded step. Give this call another name.")
     if (op := task.program.calls.get(call.name)) is None:
         if (hindered := hindrance(task)) is not None:
@@ -92,7 +92,7 @@ def record(task: Task, call: Call) -> Ready:
         )
     if (declared := declare(task, call.declare)) is not NOTHING or op is not None:
         return declared
-    terms = call.name, call.declare.tool, call.args, call.digest, call.guarded, call.repeat_of
+    terms = call.name, call.declare.tool, call.args, call.digest, call.guarded, call.repeat_of, call.batch
     return Ready(ev.CallIntended(task.ledger.op_id(), call.key, *terms))
 
 
@@ -128,6 +128,17 @@ def step(task: Task, wanted: Step) -> Ready:
     if wanted.is_turn and (limit := budget.limit_reached(task)) is not None:
         return Ready(ev.TaskFailed("limit", limit))
     return Ready(answer=Answer("compute"))
+
+
+def wait(task: Task, wanted: Wait, now: float) -> Ready:
+    program = task.program
+    if wanted.name in program.ended_waits:
+        return Ready(answer=Answer("done"))
+    if wanted.name in program.calls or wanted.name in program.steps:
+        return _invalid(task, f"{wanted.name!r} names a call or a step. Give this wait another name.")
+    if wanted.child is not None and wanted.child not in task.family.children:
+        return _invalid(task, f"{wanted.child} is no child of this task")
+    return Ready(answer=hindered) if (hindered := hindrance(task)) is not None else waits.wait_for(task, wanted, now)
 
 
 def end(task: Task, ending: Ending) -> Ready:

@@ -13,7 +13,7 @@ from deadreckon.schemas import commands as cmd
 from deadreckon.schemas import envelope, limits
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.addresses import recordable, split_model
-from deadreckon.schemas.values import Payload, Setup, as_time, problem_with
+from deadreckon.schemas.values import OWN_LOOP, Payload, Setup, as_time, problem_with
 
 
 class Circumstances(NamedTuple):
@@ -54,7 +54,7 @@ def _about_task(task: Task, command: cmd.Command, given: Circumstances) -> ev.Bo
                 raise Refused(f"{task.id} has no change to accept. See: deadreckon show {task.id}")
             return ev.ChangeAccepted(command.note)
         case cmd.Send():
-            return ev.MessageSent(Payload(command.text))
+            return _send(task, command)
         case cmd.Stop():
             return _stop(task, command, given.credential_seconds)
         case cmd.Pin():
@@ -94,14 +94,32 @@ def _submit(task: Task, command: cmd.Submit) -> ev.TaskSubmitted:
         raise Refused(f"there is a task {task.id} already. Choose another id, or: deadreckon resume {task.id}")
     if command.setup.sandbox is not None and command.setup.snapshots not in (None, "enabled"):
         raise UsageError("the sandbox needs snapshots enabled: the other modes run Git on what the agent has written")
-    return ev.TaskSubmitted(Payload(command.prompt), envelope.digest(command.prompt.encode()), checked(command.setup))
+    if command.setup.program is None and command.args:
+        raise UsageError("args are for a registered program. Name it in the setup, as program.")
+    if problem := problem_with(command.args):
+        raise UsageError(f"the arguments cannot be stored: {problem}")
+    args = None if command.setup.program is None else Payload(command.args)
+    prompt_hash = envelope.digest(command.prompt.encode())
+    return ev.TaskSubmitted(Payload(command.prompt), prompt_hash, checked(command.setup), args=args)
+
+
+def _send(task: Task, command: cmd.Send) -> ev.MessageSent:
+    if problem := problem_with(command.text):
+        raise UsageError(f"the message cannot be stored: {problem}")
+    if task.setup.program is not None and task.life.answer is not None and not task.life.stopped:
+        raise Refused(f"{task.id} has finished, so it would never receive this. Start a new task.")
+    if sum(map(len, task.mail.values())) >= limits.UNREAD_MESSAGES:
+        raise Refused(f"{task.id} has {limits.UNREAD_MESSAGES} messages that it has not received, which is the limit")
+    return ev.MessageSent(Payload(command.text), command.topic)
 
 
 def checked(setup: Setup) -> Setup:
     if not setup.own_loop:
         split_model(setup.model)
-    elif setup.pool is not None:
-        raise UsageError("a task with its own loop runs where that program does, and not in a pool")
+    if setup.program is not None and not setup.own_loop:
+        raise UsageError(f'the task of a program has the model "{OWN_LOOP}"')
+    if setup.run_by_user and setup.pool is not None:
+        raise UsageError("a task with its own loop runs where that loop does. A pool needs a @deadreckon.program.")
     if setup.workspace is not None and (setup.source is not None or not setup.workspace.startswith("/")):
         raise UsageError("give either a workspace, by its absolute path, or a source to copy, and not both")
     if len(msgspec.json.encode(setup)) > limits.SETUP_BYTES:
@@ -129,9 +147,11 @@ def _resume(task: Task, command: cmd.Resume) -> ev.TaskResumed:
         raise UsageError(f"the task's options are not valid: {error}") from error
     if setup.has_workspace != task.setup.has_workspace:
         raise UsageError(f"{task.id} cannot gain or lose a workspace. Start a new task.")
-    if setup.own_loop != task.setup.own_loop:
-        raise UsageError(f"{task.id} cannot change between our loop and a program's. Start a new task.")
-    ended_itself = setup.own_loop and task.life.failure is not None and task.life.failure.phase in ("program", "limit")
+    if (setup.own_loop, setup.program) != (task.setup.own_loop, task.setup.program):
+        raise UsageError(f"{task.id} cannot change between our loop and a program's, or programs. Start a new task.")
+    ended_itself = (
+        setup.run_by_user and task.life.failure is not None and task.life.failure.phase in ("program", "limit")
+    )
     keeps_failure = ended_itself and not command.by_program
     return ev.TaskResumed(setup if setup != task.setup else None, command.files, keeps_failure)
 
@@ -151,6 +171,7 @@ def _stop(task: Task, command: cmd.Stop, credential_seconds: float | None) -> ev
         needed = task.ledger.jobs[command.job].ended is None
     else:
         at_rest = task.life.stopped or (task.life.answer is not None and task.life.is_closed)
+        at_rest = at_rest and all(child.status in status.FINISHED for child in task.family.unfinished.values())
         has_more_to_end = bool(task.ledger.running_jobs) or task.leases.withdrawal is None
         has_open_calls = any(not op.halted for op in task.ledger.open.values())
         needed = not at_rest or has_open_calls or (command.scope == "all" and has_more_to_end)
@@ -221,6 +242,8 @@ def _rewind(task: Task, command: cmd.Rewind) -> ev.TaskRewound:
     if task.leases.current is not None or task.ledger.in_flight:
         jobs = " --all" if task.ledger.running_jobs else ""  # a pool's worker keeps the task for as long as they run
         raise Refused(f"a worker has {task.id}. Let it come to rest, or: deadreckon stop {task.id}{jobs}")
+    if any(child.status not in status.FINISHED for child in task.family.unfinished.values()):
+        raise Refused(f"{task.id} has a child at work. Let it end, or: deadreckon stop {task.id}")
     return ev.TaskRewound(command.to, command.note)
 
 

@@ -1,15 +1,12 @@
 """The part of `advance` that stands before every attempt: holds, backoff, the repeat guard and approvals."""
 
-from itertools import takewhile
-
-from deadreckon.projections.decide import authority, reconciliation, settlement, traffic
+from deadreckon.projections.decide import authority, reconciliation, settlement, traffic, waits
 from deadreckon.projections.decide.attempts import Meaning
 from deadreckon.projections.decide.wants import Claim
 from deadreckon.projections.state import clocks, memory
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
-from deadreckon.schemas.contracts import MAX_SLEEP_SECONDS, SLEEP_TOOL
 
 
 def held_by(task: Task, op: Operation) -> Operation | None:
@@ -19,23 +16,21 @@ def held_by(task: Task, op: Operation) -> Operation | None:
     return next((each for each in task.ledger.active.values() if reconciliation.holds(task, each, op)), None)
 
 
-def _sleeps(task: Task, op: Operation) -> bool:
-    return op.tool == SLEEP_TOOL and not task.setup.own_loop
-
-
-def reads(task: Task, op: Operation) -> bool:
+def company(task: Task, op: Operation) -> str | None:
+    """Calls of the same company may be under way together. One with none goes alone, so a kill leaves one question."""
     contract = task.authority.contracts.get(op.tool)
-    return contract is not None and contract.effect == "none" and not op.by_person and not _sleeps(task, op)
+    if contract is None or op.by_person or contract.starts_child or waits.is_wait(task, op):
+        return None
+    is_safe = contract.effect == "external" and contract.settles_alone
+    if task.setup.own_loop:
+        return "any" if contract.effect == "none" or is_safe else None
+    return "reads" if contract.effect == "none" else "parallel" if is_safe and contract.parallel else None
 
 
 def not_before(task: Task, op: Operation) -> tuple[float, str]:
     if op.attempts:
         return settlement.retry_at(op), f"{op.id} ({op.tool}) was refused, and backs off before the next attempt"
-    seconds = op.args.value.get("seconds") if _sleeps(task, op) and isinstance(op.args.value, dict) else None
-    if isinstance(seconds, int | float) and 0 < seconds <= MAX_SLEEP_SECONDS:
-        earlier = takewhile(lambda other: other is not op, task.ledger.batch)
-        return max([op.intended_at, *(other.changed_at for other in earlier)]) + seconds, f"{op.id} sleeps"
-    return 0.0, ""
+    return waits.agent_waits_until(task, op) if waits.is_wait(task, op) else (0.0, "")
 
 
 def is_free(task: Task, op: Operation, now: float) -> bool:
@@ -58,6 +53,8 @@ def claim(task: Task, wanted: Claim, now: float) -> ev.OperationEvent | ev.Clock
         return ev.ClockStepped()
     if (contract := reconciliation.contract_today(task, op)) is None:
         return None
+    if op.guarded and op.state == "intended" and any(twin.state == "attempted" for twin in _twins(task, op, meaning)):
+        return None  # the repeat guard needs to know how that one ends
     # A hold makes a call unknown that may never have come this far.
     if (op.state == "intended" or not op.claimed_n) and (earlier := _repeated(task, op, meaning)) is not None:
         if op.state != "intended":
@@ -75,10 +72,14 @@ def claim(task: Task, wanted: Claim, now: float) -> ev.OperationEvent | ev.Clock
     return ev.AttemptStarted(op.id, len(op.attempts) + 1, wanted.epoch, contract, *first)
 
 
-def _repeated(task: Task, op: Operation, meaning: Meaning) -> Operation | None:
+def _twins(task: Task, op: Operation, meaning: Meaning) -> list[Operation]:
     known = task.ledger.by_fingerprint
     found = (twin for each in (meaning.fingerprint, *meaning.aliases) for twin in known.get(each, ()))
-    twins = sorted((twin for twin in found if twin is not op), key=lambda twin: twin.claimed_n)
+    return sorted((twin for twin in found if twin is not op), key=lambda twin: twin.claimed_n)
+
+
+def _repeated(task: Task, op: Operation, meaning: Meaning) -> Operation | None:
+    twins = _twins(task, op, meaning)
     if unknown := next((twin for twin in twins if twin.state == "unknown"), None):
         return unknown
     standing = [twin for twin in twins if twin.state == "confirmed" and twin.undone_by is None]

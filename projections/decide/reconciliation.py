@@ -51,6 +51,8 @@ def _step_for_cut_off(task: Task, op: Operation) -> Step | None:
     if op.write is not None:
         is_ours = op.write.method == CONNECT and op.attempts[-1].epoch > 0  # else the log may have lost what followed
         return Fail("the connection was not made") if is_ours else None
+    if op.starts_child and op.halted and all(each.epoch > 0 for each in op.attempts):
+        return Fail("it was stopped before its child was started")
     if op.attempts[-1].contract.accounted and (job := task.ledger.job_of(op)) is not None:
         return Confirm(Payload(memory.job_started(job.id)), "its job is on record")
     if not leaves_no_doubt(task, op):

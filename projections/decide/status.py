@@ -4,15 +4,17 @@ from typing import Literal
 
 from msgspec import Struct
 
-from deadreckon.projections.decide import advance, authority, circles, gate, reconciliation
+from deadreckon.projections.decide import advance, authority, circles, gate, programs, reconciliation, waits
 from deadreckon.projections.decide.settlement import AskPerson, LookUp, WaitUntil
-from deadreckon.projections.state import losses
+from deadreckon.projections.state import family, losses
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas.values import Status
 
-FINISHED: frozenset[Status] = frozenset({"completed", "completed_with_doubts", "failed", "stopped"})
-Awaited = Literal["person", "worker", "verdict", "timer", "recovery", "upgrade", "message", "program"]
+FINISHED = family.FINISHED
+Awaited = Literal[
+    "person", "worker", "verdict", "timer", "delivery", "child", "recovery", "upgrade", "message", "program"
+]
 
 
 class Standing(Struct, frozen=True):
@@ -63,18 +65,69 @@ def standing(task: Task, now: float) -> Standing:
         return Standing("needs_decision", "person", task.files.question.reason)
     if task.program.left is not None:
         return Standing("needs_decision", "person", task.program.left.reason)
-    if task.life.answer is not None and task.life.is_closed:
+    if task.life.answer is not None and task.life.is_closed and not task.family.unfinished:
         return ending(task)
+    if (parked := programs.why_parked(task)) is not None:
+        return Standing("needs_decision", "person", parked)
     if task.memory.asking.circled is not None and task.memory.asking.needs_person:
         return Standing("needs_decision", "person", circles.describe(task.memory.asking.circled))
     if task.leases.stall is not None:
         return Standing("waiting", "recovery" if task.leases.current else "worker", task.leases.stall.reason)
-    if (blocked := _blocked(task, now)) is not None:
-        return blocked
-    if task.setup.own_loop and not (task.leases.current and (task.leases.current.program or is_busy(task, now))):
-        if task.program.left_open:
-            return Standing("waiting", "program", "its program left it open")
-        return Standing("waiting", "program", "its loop is a program of its own, which has to be run again")
+    return _blocked(task, now) or _without_program(task, now) or _waiting(task, now) or _at_work(task, now)
+
+
+def _without_program(task: Task, now: float) -> Standing | None:
+    lease = task.leases.current
+    if not task.setup.run_by_user or (lease and (lease.program or is_busy(task, now))):
+        return None
+    if task.program.left_open:
+        return Standing("waiting", "program", "its program left it open")
+    return Standing("waiting", "program", "its loop is a program of its own, which has to be run again")
+
+
+def _waiting(task: Task, now: float) -> Standing | None:
+    """For its children, a message or a time."""
+    unloaded, open_waits = task.program.unloaded, list(task.program.waits.values())
+    is_its_turn = task.setup.own_loop and task.life.answer is None and not (open_waits and not task.ledger.active)
+    if (is_its_turn and not unloaded) or not (open_waits or unloaded or task.family.unfinished) or is_busy(task, now):
+        return None
+    if waits.first_to_end(task, open_waits, now) is not None and task.leases.current is not None:
+        return None
+    if (for_children := _waiting_for_children(task)) is not None and for_children.status == "needs_decision":
+        return for_children
+    if wait := next((each for each in reversed(open_waits) if not unloaded or each.terms.name in unloaded.waits), None):
+        terms = wait.terms
+        cause: Awaited = "child" if terms.child else "timer" if terms.topic is None else "delivery"
+        return Standing("waiting", cause, waits.describe(terms), terms.until.timestamp() if terms.until else None)
+    if unloaded is None:
+        return for_children
+    if (ready := advance.pending_work(task, now)).wake_at is not None:
+        return Standing("waiting", "timer", ready.reason, ready.wake_at)
+    return for_children or Standing("waiting", "program", "its program has left a call open that it does not make")
+
+
+def _waiting_for_children(task: Task) -> Standing | None:
+    """While some child is at work, the tree does not yet depend on a person."""
+    children = list(task.family.unfinished.values())
+    asking = next((child for child in children if child.status == "needs_decision"), None)
+    if asking and asking.news and all(child.status != "running" for child in children):
+        return Standing("needs_decision", "person", f"its child {asking.id}: {asking.news.reason}")
+    if not children:
+        return None
+    return Standing(
+        "waiting", "child", f"it waits for its child {children[0].id}" + (" and others" * bool(children[1:]))
+    )
+
+
+def is_moving(task: Task, current: Standing, now: float) -> bool:
+    """Whether it, or a task below it, is at work or about to be."""
+    if current.status == "running" or (current.waits_for == "worker" and task.leases.stall is None):
+        return True
+    has_child_at_work = any(child.status == "running" for child in task.family.unfinished.values())
+    return has_child_at_work or (current.status == "needs_decision" and is_busy(task, now))
+
+
+def _at_work(task: Task, now: float) -> Standing:
     if task.life.stage == "paused" and not is_busy(task, now):
         return Standing("waiting", "message", "it was taken back to an earlier point, and waits to be resumed")
     if task.leases.current is None:
@@ -106,9 +159,9 @@ def _blocked(task: Task, now: float) -> Standing | None:
     ready = advance.pending_work(task, now)
     if ready.has_work or task.calls_in_flight:
         return None
-    if ready.wake_at is not None:
-        is_retry = pending and pending[0].attempts
-        return Standing("waiting", "verdict" if is_retry else "timer", ready.reason, ready.wake_at)
+    if ready.wake_at is not None and task.setup.program is None:
+        cause: Awaited = "delivery" if pending and waits.topic_of(task, pending[0]) else "timer"
+        return Standing("waiting", "verdict" if pending and pending[0].attempts else cause, ready.reason, ready.wake_at)
     for op, step in reconciliation.steps(task, now):
         if isinstance(step, WaitUntil):
             return Standing("waiting", "verdict", f"{op.id} ({op.tool}): {step.reason}", step.verdict_at or step.at)
@@ -129,13 +182,19 @@ def is_unattended(task: Task, now: float) -> bool:
         return True
     if task.leases.current is not None or task.life.erasure is not None:
         return False
-    current, nobody_comes = standing(task, now), task.setup.pool is None and not task.program.on_demand
+    # Whoever goes on with a parent brings its children along.
+    nobody_comes = task.setup.pool is None and not task.program.on_demand and task.family.lineage is None
+    current = standing(task, now)
     if current.waits_for == "program" and task.program.left_open:
         return bool(task.ledger.active)
     if current.status == "waiting":
-        return nobody_comes or current.waits_for in ("message", "upgrade")
+        return nobody_comes or current.waits_for in ("message", "upgrade") or _is_stranded(task, current)
     unmade = (op.by_person and op.state == "intended" and op.request is None for op in task.ledger.active.values())
     return nobody_comes and current.status == "stopped" and any(unmade)
+
+
+def _is_stranded(task: Task, current: Standing) -> bool:
+    return task.setup.program is not None and current.waits_for == "program"
 
 
 def is_busy(task: Task, now: float) -> bool:
@@ -149,4 +208,5 @@ def may_have_halted(task: Task) -> bool:
     """A quick test, for a watcher that need not look closely at a task that just runs."""
     asks = task.files.question is not None or any(op.request is not None for op in task.ledger.active.values())
     is_idle = task.leases.current is None or task.leases.stall is not None or task.life.stage == "paused"
+    asks = asks or task.program.left is not None or bool(task.family.unfinished)
     return asks or task.memory.asking.needs_person or is_idle or not reconciliation.is_plain(task)

@@ -26,6 +26,9 @@ class Run(Protocol):
     def missed_before(self, op: Operation) -> str | None:
         """A name that an earlier run recorded before this call, and that this run has not come to."""
 
+    @property
+    def calls_at_once(self) -> int: ...
+
 
 class Claim(Struct, frozen=True):
     """To attempt an operation of `Ready.perform`, whose arguments the holder has read."""
@@ -81,6 +84,7 @@ class Call(Struct, frozen=True):
     key: str
     guarded: bool = False
     repeat_of: str | None = None
+    batch: str | None = None
 
 
 class Result(Struct, frozen=True):
@@ -96,6 +100,17 @@ class Step(Struct, frozen=True):
     is_turn: bool = False
 
 
+class Wait(Struct, frozen=True):
+    """To have a program's wait on record, and to end it. With neither a topic nor a child, it sleeps."""
+
+    name: str
+    seconds: float | None = None
+    topic: str | None = None
+    child: str | None = None
+    beside: Collection[str] = ()
+    """The run's other open waits. Of those that can end, the one whose moment came first does."""
+
+
 class Ending(Struct, frozen=True):
     """To end a program's run. With neither an answer nor an error, its task stays open."""
 
@@ -104,7 +119,7 @@ class Ending(Struct, frozen=True):
     has_blocked_call: bool = False
 
 
-Request = Claim | Connect | Send | Turn | Declare | Call | Result | Step | Ending
+Request = Claim | Connect | Send | Turn | Declare | Call | Result | Step | Wait | Ending
 
 
 class Wants(Struct, frozen=True):
@@ -117,6 +132,8 @@ class Answer(Struct, frozen=True):
     kind: Literal[
         "done",
         "compute",  # the step is not recorded
+        "waits",
+        "behind",  # another wait ends first
         "failed",
         "invalid",
         "task stopped",
@@ -144,9 +161,10 @@ class Ready(Struct, frozen=True):
     append: ev.Body | None = None
     recover: bool = False
     perform: tuple[Operation, ...] = ()
-    """Each needs a `Claim`. There are several only if they all just read."""
+    """Each needs a `Claim`. There are several only if they may run side by side."""
     look_up: Operation | None = None
     ask_model: bool = False
+    run_program: bool = False
     answer: Answer | None = None
     wake_at: float | None = None
     reason: str = ""
@@ -154,7 +172,7 @@ class Ready(Struct, frozen=True):
 
     @property
     def has_work(self) -> bool:
-        return bool(self.append or self.recover or self.perform or self.look_up or self.ask_model)
+        return bool(self.append or self.recover or self.perform or self.look_up or self.ask_model or self.run_program)
 
 
 NOTHING = Ready()

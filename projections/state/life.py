@@ -51,8 +51,8 @@ class Life(Struct):
         self.failure = failure
         self.move("over")
 
-    def stop(self) -> None:
-        if self.answer is None or not self.is_closed:
+    def stop(self, *, has_children_at_work: bool = False) -> None:
+        if self.answer is None or not self.is_closed or has_children_at_work:
             self.stopped = True
             self.move("over")
 

@@ -80,6 +80,7 @@ def ledger_digest(task: Task) -> str:
     if len(confirmed) > DIGEST_CONFIRMED:
         lines.append(f"and {len(confirmed) - DIGEST_CONFIRMED} earlier outside actions that are done")
     lines += [f"{job.id} is still running: {shorten(job.command, 200)}" for job in task.ledger.running_jobs]
+    lines += [f"the child {child} has not ended" for child in task.family.unfinished]
     return "\n".join(f"- {line}" for line in lines) or "- no outside actions so far"
 
 
@@ -198,6 +199,14 @@ def workspace_note(task: Task, body: ev.WorkspaceRecovered) -> str | None:
             "Files that hold the old path, such as a venv, may need to be made again."
         )
     return "\n".join(sentences) or None
+
+
+def child_ending(op: Operation, news: ev.ChildChanged) -> str:
+    doubts = f" The outcome of {news.doubts} of its outside actions is in doubt. Say so." if news.doubts else ""
+    if news.answer is None:
+        why = f": {news.reason}" if news.reason else "."
+        return f"The child {news.child} {'was stopped' if news.status == 'stopped' else 'failed'}{why}{doubts}"
+    return f"The child {news.child} has answered.{doubts}\n{shown(op, news.answer)}"
 
 
 def job_started(job_id: str) -> str:

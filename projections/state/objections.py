@@ -32,7 +32,23 @@ def objection(task: Task, body: ev.Body) -> str | None:
         case ev.ModelReplied():
             has_known_call = any(intent.op in task.ledger.operations for intent in body.intents)
             return f"turn {body.turn} is already answered" if body.turn <= task.memory.turns or has_known_call else None
-    return _about_lease(task, body) or _about_rest(task, body)
+    return _about_lease(task, body) or _about_waits(task, body) or _about_rest(task, body)
+
+
+def _about_waits(task: Task, body: ev.Body) -> str | None:
+    program = task.program
+    match body:
+        case ev.WaitStarted() | ev.WaitEnded() if body.name in program.calls or body.name in program.steps:
+            return f"the name {body.name!r} is taken"
+        case ev.WaitStarted() | ev.ChildChanged() if body.child is not None and body.child not in task.family.children:
+            return f"there is no child {body.child}"
+        case ev.WaitStarted() if not task.setup.own_loop:
+            return "the task has no loop of its own"
+        case ev.WaitEnded() if body.name not in program.waits:
+            return f"nothing waits under the name {body.name!r}"
+        case ev.WaitEnded(timed_out=False) if program.waits[body.name].terms.topic not in (None, *task.mail):
+            return f"there is no message for {body.name!r}"
+    return None
 
 
 def _about_lease(task: Task, body: ev.Body) -> str | None:

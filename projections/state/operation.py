@@ -107,6 +107,8 @@ class Operation(Struct, gc=False):
     name: str | None = None
     """What the task's own loop calls it."""
     digest: str = ""
+    batch: str | None = None
+    """The map that it is an item of."""
     guarded: bool = True
     owner: str | None = None
     """The task that it was inherited from, which alone may attempt or undo it."""
@@ -177,6 +179,10 @@ class Operation(Struct, gc=False):
     def note_reached(self, address: Address, how: Literal["read", "connection"] = "connection") -> None:
         self.traffic = self.traffic or Traffic()
         (self.traffic.reads if how == "read" else self.traffic.connections)[address.name] = address
+
+    @property
+    def starts_child(self) -> bool:
+        return bool(self.attempts) and self.attempts[-1].contract.starts_child
 
     @property
     def by_person(self) -> bool:

@@ -2,6 +2,7 @@
 
 from msgspec import Struct, field
 
+from deadreckon.projections.state.family import Family
 from deadreckon.projections.state.life import Life
 from deadreckon.projections.state.operation import Operation
 from deadreckon.schemas import events as ev
@@ -96,9 +97,24 @@ class Asking(Struct):
         return self.circled is not None and self.circled.ask
 
 
+class Mail(Struct, frozen=True, gc=False):
+    n: int
+    at: float
+    content: Payload
+
+
+class Wait(Struct, gc=False):
+    n: int
+    terms: ev.WaitStarted
+    timed_out: bool = False
+    mail: Mail | None = None
+    news: ev.ChildChanged | None = None
+
+
 class Program(Struct):
     """What is known of a task's own loop."""
 
+    args: Payload | None = None
     calls: dict[str, Operation] = field(default_factory=dict)
     steps: dict[str, ev.StepRecorded] = field(default_factory=dict)
     command: str | None = None
@@ -113,6 +129,13 @@ class Program(Struct):
     failures: dict[str, list[ev.StepFailed]] = field(default_factory=dict)
     steps_under_way: dict[str, bool] = field(default_factory=dict)
     """For each, whether its block has failed, so that it was not cut off."""
+    waits: dict[str, Wait] = field(default_factory=dict)
+    ended_waits: dict[str, Wait] = field(default_factory=dict)
+    unloaded: ev.Unloaded | None = None
+    news_n: int = 0
+    """The position of the last event that may let a registered program, or its ledger, go on."""
+    deaths: int = 0
+    """How many of its workers in a row have died with nothing new recorded."""
 
 
 class Revision(Struct, frozen=True):
@@ -300,6 +323,9 @@ class Task(Struct):
     program: Program = field(default_factory=Program)
     files: Files = field(default_factory=Files)
     ledger: Ledger = field(default_factory=Ledger)
+    family: Family = field(default_factory=Family)
+    mail: dict[str, list[Mail]] = field(default_factory=dict)
+    """The messages that are yet to be received, by topic."""
 
     @property
     def exists(self) -> bool:
@@ -315,7 +341,13 @@ class Task(Struct):
         """Once its exchange is over."""
         if self.life.failure is not None or self.life.stopped:
             return "failed" if self.life.failure else "stopped"
-        return "completed_with_doubts" if self.ledger.doubts else "completed"
+        return "completed_with_doubts" if self.ledger.doubts or self.family.doubts else "completed"
+
+    @property
+    def program_needed(self) -> str | None:
+        """The program that its worker must have: its own, or else that of its nearest ancestor."""
+        lineage = self.family.lineage
+        return self.setup.program or (lineage.programs[-1] if lineage and lineage.programs else None)
 
     @property
     def calls_in_flight(self) -> list[Operation]:

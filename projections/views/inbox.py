@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deadreckon.projections.decide import authority, hosts, status
+from deadreckon.projections.decide import authority, hosts, programs, status
 from deadreckon.projections.decide.budget import flag_to_raise
 from deadreckon.projections.state import losses
 from deadreckon.projections.state.operation import Operation
@@ -19,7 +19,9 @@ from deadreckon.schemas.values import Payload
 from deadreckon.schemas.wording import counted
 
 OperationKind = Literal["unknown", "approval", "duplicate", "unmade"]
-Kind = Literal[OperationKind, "workspace", "log", "held", "failure", "circles", "unattended", "path", "change"]
+Kind = Literal[
+    OperationKind, "workspace", "log", "held", "failure", "circles", "unattended", "path", "change", "parked"
+]
 
 
 class Item(Struct, frozen=True, kw_only=True):
@@ -65,16 +67,21 @@ def _item(
     )
 
 
+def serve_command(task: Task) -> str:
+    tools = " --tools FILE" if task.program_needed else ""
+    return f"deadreckon serve agent executor snapshotter --pool {task.setup.pool}{tools}"
+
+
 def commands_to_go_on(task: Task) -> list[str]:
     """For a task that no question holds."""
     if task.chain.foreign is not None or status.is_blocked(task):
         return []
     if task.life.stage == "forking" and task.origin is not None:
         return [f"deadreckon fork {task.origin.task} --at {task.origin.at} --id {task.id}"]
-    if task.setup.own_loop:
+    if task.setup.run_by_user:
         return [task.program.command] if task.program.command else []
     if task.setup.pool is not None and task.leases.stall is not None and task.leases.stall.phase == "worker":
-        return [f"deadreckon serve agent executor snapshotter --pool {task.setup.pool}"]
+        return [serve_command(task)]
     return [f"deadreckon resume {task.id}{flag_to_raise(task)}"]
 
 
@@ -110,6 +117,9 @@ def _about_task(task: Task, now: float) -> Item | None:
         advice = "Accept only a change of code that was meant. Otherwise make it take the same path, and run it again."
         accept = f'deadreckon accept {task.id} --note "..."'
         return item("path", task.program.left.reason, [], accept, *commands_to_go_on(task), hint=advice)
+    if (parked := programs.why_parked(task)) is not None:
+        advice = "Its workers' logs may show the cause, such as a crash in native code or a lack of memory."
+        return item("parked", parked, [], resume, stop, hint=advice)
     if task.memory.asking.needs_person and not task.life.stopped:
         evidence = [f"{op.id} gave: {timeline.brief(Payload(op.result_text), 300)}" for op in task.ledger.batch[:5]]
         advice = "Tell it how to go on, or remove the cause and resume it."
@@ -118,7 +128,7 @@ def _about_task(task: Task, now: float) -> Item | None:
     if status.is_unattended(task, now):
         text = f"it will not go on by itself: {status.standing(task, now).reason or 'an undo or a revoke is to be run'}"
         ending = [stop] if task.readable and not task.life.stopped else []
-        hint = "To go on, run the program again." if task.setup.own_loop and not task.program.command else None
+        hint = "To go on, run the program again." if task.setup.run_by_user and not task.program.command else None
         return item("unattended", text, [], *commands_to_go_on(task), *ending, hint=hint)
     return None
 
@@ -153,6 +163,11 @@ def _with_scratch(task: Task, op: Operation, item: Item) -> Item:
     return replace(item, hint=hint, toml=toml)
 
 
+def _is_left_unmade(task: Task, now: float) -> bool:
+    is_idle = task.leases.current is None
+    return is_idle and (task.setup.run_by_user or status.standing(task, now).waits_for not in ("worker", "person"))
+
+
 def _about_operation(task: Task, op: Operation, now: float) -> Item | None:
     def item(kind: OperationKind, since: float, text: str, *commands: str, hint: str | None = None) -> Item:
         return Item(
@@ -174,7 +189,7 @@ def _about_operation(task: Task, op: Operation, now: float) -> Item | None:
     if op.request is not None and authority.awaits_approval(task, op):
         why = op.request.reason.replace(op.title, "it") if op.write else op.request.reason
         return item("approval", op.requested_at, f"waits: {why}", f"approve {subject}", f"deny {subject}")
-    if authority.is_promised(op) and op.name is not None and task.leases.current is None:
+    if authority.is_promised(op) and op.name is not None and _is_left_unmade(task, now):
         text = "is approved" if op.approval else "needs approval anew"
         hint = "Run the program again, so that it makes this call. Or deny it."
         return item("unmade", op.changed_at, f"{text}, and the program has not made it", f"deny {subject}", hint=hint)

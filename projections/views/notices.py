@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from deadreckon.projections.decide import status
+from deadreckon.projections.decide import programs, status
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import inbox, timeline
 from deadreckon.schemas import events as ev
@@ -42,6 +42,8 @@ def _kind(task: Task, body: ev.Body) -> str | None:
         case ev.OperationUnknown() if timeline.is_cut_off(task, body):
             return None
         case ev.StepOrdered(step="ask") | ev.ModelCircled(ask=True):
+            return "decision"
+        case ev.LeaseExpired() if programs.why_parked(task):
             return "decision"
         case ev.LooseningWithheld() if body.digest is not None:
             return "decision"

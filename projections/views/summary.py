@@ -12,7 +12,7 @@ from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Job, Task
 from deadreckon.projections.views import inbox, traffic
 from deadreckon.schemas.events import Origin
-from deadreckon.schemas.values import Snapshot, Status, as_time
+from deadreckon.schemas.values import Payload, Snapshot, Status, as_time
 
 
 class OperationSummary(Struct, frozen=True):
@@ -89,6 +89,9 @@ class Summary(Overview, frozen=True):
     jobs: list[JobSummary]
     access: Access
     inbox: list[inbox.Item]
+    program: str | None = None
+    result: Any = None
+    """What a registered program returned, as JSON."""
 
 
 def of_operation(task: Task, op: Operation) -> OperationSummary:
@@ -147,11 +150,11 @@ def overview(task: Task, now: float) -> Overview:
     return Overview(task.id, standing.status, standing.reason or None, task.prompt.text, task.memory.turns, updated)
 
 
-def summarize(task: Task, now: float, answer: str | None) -> Summary:
+def summarize(task: Task, now: float, answer: Any) -> Summary:
     saves = (n for n, kept in task.files.snapshots.items() if kept.saved and not kept.expired)
     return Summary(
         **asdict(overview(task, now)),
-        answer=answer,
+        answer=answer if answer is None else Payload(answer).text,
         model=task.setup.model,
         workspace=task.files.path or task.setup.workspace,
         tokens={"input": task.memory.spent.input_tokens, "output": task.memory.spent.output_tokens},
@@ -168,4 +171,6 @@ def summarize(task: Task, now: float, answer: str | None) -> Summary:
         jobs=[of_job(job) for job in task.ledger.jobs.values()],
         access=of_access(task, now),
         inbox=inbox.items(task, now),
+        program=task.setup.program,
+        result=answer if task.setup.program else None,
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from deadreckon.projections.decide import circles
+from deadreckon.projections.decide import circles, waits
 from deadreckon.projections.state import losses, memory
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
@@ -70,6 +70,12 @@ def _request(body: ev.Body, event: Event) -> str:
     match body:
         case ev.TaskSubmitted(origin=ev.Origin() as origin):
             return f"{actor} forked {origin.task} at event {origin.at}: {brief(body.prompt)}"
+        case ev.TaskSubmitted(lineage=ev.Lineage() as lineage):
+            return f"by {lineage.op} of {lineage.parent}: {brief(body.prompt)}"
+        case ev.MessageSent(topic=str(topic)):
+            return f"{actor}, on the topic {topic}: {brief(body.text)}"
+        case ev.TaskResumed(with_parent=True) | ev.StopRequested(with_parent=int()):
+            return "with its parent"
         case ev.TaskSubmitted(prompt=text) | ev.MessageSent(text=text):
             return f"{actor}: {brief(text)}"
         case ev.ChangeAccepted():
@@ -103,6 +109,12 @@ def _program(body: ev.Body) -> str:
             return brief(Payload(body.name))
         case ev.StepFailed():
             return f"{brief(Payload(body.name), 60)}: {brief(Payload(body.reason))}"
+        case ev.WaitStarted():
+            return waits.describe(body) + (f" until {body.until:%Y-%m-%d %H:%M:%S} UTC" if body.until else "")
+        case ev.WaitEnded():
+            return brief(Payload(body.name), 60) + (" timed out" if body.timed_out else "")
+        case ev.ChildChanged():
+            return noted(f"{body.child} is {body.status}", brief(body.answer or Payload(body.reason)))
         case ev.PathClosed():
             return "the block ended, and " + ("left the task open" if body.left_open else "a call is still to be made")
         case ev.ProgramFinished():

@@ -50,7 +50,7 @@ class Administration:
             return self._store.repository(task)
 
         async with (
-            self._as_only_janitor(),
+            self.as_only_janitor(),
             log.open(request.task) as parent,
             log.open(request.new, must_exist=False) as child,
         ):
@@ -80,7 +80,7 @@ class Administration:
             case work.Clean():
                 return await self.clean(request)
             case work.Erase():
-                async with self._as_only_janitor(), context.log.open(request.task) as task:
+                async with self.as_only_janitor(), context.log.open(request.task) as task:
                     store = await machine.in_thread(lambda: access.store)
                     return await erasure.erase(context, task, request, actor, self._janitors_stream, store, access.keys)
             case work.CreateToken():
@@ -94,7 +94,7 @@ class Administration:
         raise AssertionError(request)
 
     @asynccontextmanager
-    async def _as_only_janitor(self) -> AsyncIterator[None]:
+    async def as_only_janitor(self) -> AsyncIterator[None]:
         async with self._cleaning:
             with Lock(self._context.home.keys / ".janitor") as among_controls:
                 while not among_controls.acquire():
@@ -103,7 +103,7 @@ class Administration:
 
     async def clean(self, request: work.Clean) -> work.Cleaned:
         context = self._context
-        async with self._as_only_janitor(), context.log.open(request.task) as task:
+        async with self.as_only_janitor(), context.log.open(request.task) as task:
             if task.state.life.erasure is not None:
                 first = await context.log.until_answered(lambda: context.log.stream.read(request.task, 0, 1))
                 unfinished = bool(first) and first[0].data != task.state.life.erasure.data

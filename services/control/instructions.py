@@ -62,7 +62,7 @@ def raise_refusal(answer: Answer | None) -> None:
 def acquisition(task: Task, command: cmd.Acquire, worker: str, now: float) -> ev.Body | None:
     if not task.readable or task.chain.hold is not None:
         raise Refused(f"{task.id}: {status.standing(task, now).reason}")
-    if not task.setup.own_loop or task.setup.has_workspace:
+    if not task.setup.run_by_user or task.setup.has_workspace:
         raise UsageError(f'{task.id} cannot be run from outside. Submit one with the model "program" and no workspace.')
     if command.request_id in task.chain.requests:
         if task.leases.current is None or task.leases.current.worker != worker:
@@ -112,6 +112,10 @@ class RemoteRun(Struct, frozen=True):
 
     def missed_before(self, op: Operation) -> None:
         """It does not tell us its path."""
+
+    @property
+    def calls_at_once(self) -> int:
+        return 1
 
     def advance(self, request: Request | None, now: float) -> Ready:
         return advance.advance(self.task, Wants(request, self), now)

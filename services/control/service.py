@@ -27,6 +27,8 @@ from deadreckon.services.control.administration import Administration
 from deadreckon.services.control.auth.admission import Admission, Sender
 from deadreckon.services.control.auth.connections import ConnectionAuth
 from deadreckon.services.control.auth.tokens import Tokens
+from deadreckon.services.control.families import Families
+from deadreckon.services.control.program_checks import check_program
 from deadreckon.services.control.remote_workers import WorkerCommand
 from deadreckon.services.control.store import credentials, janitor
 from deadreckon.services.control.store.access import StoreAccess
@@ -34,6 +36,7 @@ from deadreckon.snapshots import cloning
 
 _DEADLINE_SECONDS = 8.0
 _REVIEW_SECONDS = 2.0
+_TREE_SECONDS = 4.0
 _REFUSALS = ("unauthenticated", "forbidden", "denied", "overloaded")
 
 
@@ -60,6 +63,10 @@ class Control(Service):
         self._connections = ConnectionAuth(context, tokens, self._roster.is_ours)
         stream = janitors_stream or context.log.stream
         self._administration = Administration(context, self._store, tokens, self._connections, stream)
+        self._families = Families(context, self._store, self._roster.is_ours, self._administration.as_only_janitor)
+        self._roster.on_change = lambda other: (
+            self._families.supervisor.rescan() if other.service == "control" else None
+        )
         self._refusals = Counter(dict.fromkeys(_REFUSALS, 0))
         self._commands = Endpoint("commands", subjects.command(subjects.EVERY), "control")
         shared = [subjects.SHARED]
@@ -79,6 +86,7 @@ class Control(Service):
             for server in self._servers:
                 await group.start(server.serve)
             await group.start(self._connections.keep)
+            group.start_soon(self._families.supervisor.run)
             group.start_soon(janitor.keep_schedule, context, self._administration.clean)
             async with context.bus.subscribe(self._commands.subject, self._commands.queue) as messages:
                 task_status.started()
@@ -160,6 +168,7 @@ class Control(Service):
                 return reply
             if isinstance(command, Submit) and not task.state.exists:
                 self._check_backlog(command.setup.pool)
+                await check_program(context, self._roster, command)
                 await context.machine.in_thread(partial(self._store.keys.create, command.task))
             if task.state.files.snapshot is None and task.state.life.erasure is None:  # it has yet to clone its source
                 await self._keep_login(command.task, commands.source_in(task.state, command))
@@ -190,5 +199,8 @@ class Control(Service):
         event = await task.append(caller.actor, decide, command.request_id)
         if was_broken:  # only now does it show what else is gone
             await task.append(caller.actor, decide, command.request_id)
+        if task.state.family.children or task.state.family.lineage:  # so that its sender sees the whole tree follow
+            with anyio.move_on_after(_TREE_SECONDS):
+                await self._families.bring_up_to_date(task)
         standing = status.standing(task.state, context.machine.now())
         return Reply(ok=True, n=task.state.chain.n, changed=event is not None, status=standing.status)

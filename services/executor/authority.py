@@ -40,6 +40,8 @@ def _links_to(path: Path, depth: int = 0) -> Iterator[Path]:
 def _could_have_changed(lease: Lease, path: Path) -> bool:
     """Whether the file or a link to it lies where the task writes, or was last changed while a command of it ran."""
     state, way = lease.state, {Path(os.path.realpath(path)), *_links_to(path)}
+    if state.family.lineage is not None:  # any task of its tree could have
+        return True
     folders = (lease.folder, *(lease.sandbox.shared if lease.sandbox else ()))
     if any(folder and each.is_relative_to(folder) for folder in folders for each in way):
         return _has_acted(state)
@@ -52,6 +54,11 @@ def _could_have_changed(lease: Lease, path: Path) -> bool:
     commands = (each for op in state.ledger.operations.values() if op.tool == "shell" for each in op.attempts)
     spans = [(each.started_at, each.over_at) for each in commands]
     spans += [(state.ledger.operations[job.op].intended_at, job.ended_at) for job in state.ledger.jobs.values()]
+    spans += [
+        (state.ledger.operations[child.op].intended_at, child.news_at if child.has_ended else None)
+        for child in state.family.children.values()
+        if child.setup is not None and child.setup.has_workspace
+    ]
     if not path.exists():
         return bool(spans)
     return any(
@@ -136,17 +143,19 @@ def _sources(lease: Lease, tool: Tool[..., Any], references: Iterable[str]) -> I
 
 async def _contracts(lease: Lease, tools: Toolset, references: Iterable[str]) -> dict[str, Contract]:
     state, stated = lease.state, {name: tool.contract for name, tool in tools.tools.items()}
+    known, is_first = state.authority.contracts, state.authority.definitions is None
+    if is_first and (lineage := state.family.lineage) is not None:
+        # A program's record has only the tools that it has called.
+        known, is_first = ({} if lineage.has_all_tools else stated) | lineage.contracts, False
     exposed = [
         name
         for name, tool in tools.tools.items()
-        if stated[name] != state.authority.contracts.get(name)
-        and name not in tools.built_in
-        and state.authority.definitions is not None
+        if stated[name] != known.get(name) and name not in tools.built_in and not is_first
         if "contracts" in state.authority.withheld
         or any(_could_have_changed(lease, p) for p in _sources(lease, tool, references))
     ]
     accepted = state.authority.accepted.get("contracts") == _digest(stated)
-    contracts = tightening.contracts(state.authority.contracts, stated, () if accepted else exposed)
+    contracts = tightening.contracts(known, stated, () if accepted else exposed)
     details = [line for name in exposed for line in tightening.differences(contracts[name], stated[name], f"{name}: ")]
     await _withhold(lease, "contracts", stated, details)
     return contracts

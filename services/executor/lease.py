@@ -19,6 +19,7 @@ from deadreckon.projections.decide.attempts import Outcome
 from deadreckon.projections.decide.wants import Ready, Request, Wants
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
+from deadreckon.runtime import ancestry
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits, subjects
@@ -36,10 +37,10 @@ _RELEASE_SECONDS = 2.0
 _HEARD_AGAIN_SECONDS = 0.5
 
 
-def releasing(context: Context, state: Task) -> ev.LeaseReleased | None:
+def releasing(context: Context, state: Task, unloaded: ev.Unloaded | None = None) -> ev.LeaseReleased | None:
     if state.leases.current is None or state.leases.current.worker != context.worker or not state.readable:
         return None
-    return ev.LeaseReleased(state.leases.epoch, is_dormant(state, context.machine.now()))
+    return ev.LeaseReleased(state.leases.epoch, is_dormant(state, context.machine.now(), unloaded), unloaded)
 
 
 async def answer_heartbeats(context: Context, name: str, *, task_status: TaskStatus[None]) -> None:
@@ -70,7 +71,7 @@ class Lease:
     def __post_init__(self) -> None:
         # Services in our own process come first.
         self._calls = replace(self.context.calls, familiar=dict.fromkeys(("agent", "snapshotter"), self.context.worker))
-        # A push commits the workspace beside whatever else goes on, and an older snapshot must not follow a newer.
+        # Calls side by side, and a push, commit at the same time. An older snapshot must not follow a newer.
         self._committing = anyio.Lock(fast_acquire=True)
 
     @property
@@ -121,9 +122,9 @@ class Lease:
     def spool(self) -> Path:
         return self.context.home.spool(self.state.id)
 
-    async def release(self) -> None:
+    async def release(self, unloaded: ev.Unloaded | None = None) -> None:
         with anyio.move_on_after(_RELEASE_SECONDS, shield=True):
-            await self.task.append(ACTOR, partial(releasing, self.context))
+            await self.task.append(ACTOR, partial(releasing, self.context, unloaded=unloaded))
 
     async def decide(self, decide: Decide) -> Event | None:
         """FENCED: the lease is checked against the very state that the append is guarded on."""
@@ -170,8 +171,18 @@ class Lease:
                 raise
         raise Fenced
 
+    async def is_past_tree_limit(self) -> bool:
+        """Before a turn. If so, the task has failed."""
+        if self.state.family.lineage is None:
+            return False
+        if (failure := await ancestry.limit_above(self.context.log, self.state, ACTOR)) is not None:
+            await self.decide(lambda state: None if state.life.is_over else failure)
+        return failure is not None
+
     async def ask_agent(self) -> None:
         state = self.state
+        if await self.is_past_tree_limit():
+            return
         scope = subjects.pool_scope(state.setup.pool) if self.in_pool and state.setup.pool else self.context.worker
         await self._calls.call("agent", scope, TakeTurn(state.id, state.memory.turns + 1, state.chain.seq), type(None))
 
@@ -216,7 +227,7 @@ class Lease:
         If a clean-up began meanwhile the snapshot may rely on what that removes, and is taken again.
         False if there was nothing to record.
         """
-        async with nullcontext() if self.program else self._committing:
+        async with nullcontext() if self.folder is None else self._committing:
             return await self._commit(take, record)
 
     async def _commit(
@@ -236,7 +247,7 @@ class Lease:
 
 async def keep_as_evidence(lease: Lease, op: Operation, attempt: int, outcome: Outcome) -> None:
     """Needs neither the lease nor the store."""
-    if not outcome.over:
+    if not outcome.over or op.starts_child:  # a child is started only by the commit itself
         return
     evidence = ev.EvidenceRecorded(op.id, attempt, outcome.kind, lease.context.excerpt(outcome.value))
 

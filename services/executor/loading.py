@@ -11,9 +11,10 @@ from types import ModuleType
 from typing import Any
 
 from deadreckon.config.settings import is_file_reference
-from deadreckon.errors import DeadreckonError, ToolError, describe
+from deadreckon.errors import DeadreckonError, ToolError, UsageError, describe
 from deadreckon.schemas import limits
 from deadreckon.tools.definition import Tool
+from deadreckon.tools.programs import Program, agent
 
 BUILT_IN = frozenset(
     {"shell", "read_file", "write_file", "edit_file", "read_result", "sleep", "start_job", "job_output", "stop_job"}
@@ -69,11 +70,10 @@ def load_tools(references: Iterable[str], directory: str | None) -> dict[str, To
     tools: dict[str, Tool[..., Any]] = {}
     for reference in references:
         with _importing:
-            found = [
-                value for value in vars(import_reference(reference, directory)).values() if isinstance(value, Tool)
-            ]
+            values = vars(import_reference(reference, directory)).values()
+            found = [value for value in values if isinstance(value, Tool) and value is not agent]
         if not found:
-            raise ToolError(f"{reference} holds no tools. Put @tool, from deadreckon, on the functions to offer.")
+            raise ToolError(f"{reference} holds no tools. Put @tool or @program, from deadreckon, on a function.")
         for tool in found:
             if tool.name in BUILT_IN or tools.setdefault(tool.name, tool) is not tool:
                 raise ToolError(f"{reference}: there is a tool named {tool.name} already. Rename one, or pass name=.")
@@ -81,3 +81,12 @@ def load_tools(references: Iterable[str], directory: str | None) -> dict[str, To
     if len(tools) > limits.TOOLS_PER_TASK:
         raise ToolError(f"{len(tools)} tools are past the limit of {limits.TOOLS_PER_TASK} for one task")
     return tools
+
+
+def program_named(name: str, tools: dict[str, Tool[..., Any]]) -> Program[..., Any]:
+    if isinstance(found := tools.get(name), Program):
+        return found
+    if found is not None:
+        raise UsageError(f"{name} is a tool. A program has @deadreckon.program, and takes its task first.")
+    known = ", ".join(each.name for each in tools.values() if isinstance(each, Program)) or "none"
+    raise UsageError(f"there is no program {name!r}. There are: {known}. Name its file with --tools.")

@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import logging
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
@@ -24,7 +25,7 @@ from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import Blob, Image, Payload, Snapshot, shorten
-from deadreckon.services.executor import host_lookup
+from deadreckon.services.executor import children, host_lookup
 from deadreckon.services.executor.builtin.commands import clear_spool
 from deadreckon.services.executor.footprint import leaving_footprint
 from deadreckon.services.executor.invocation import Invocation, bound, invoke, invoke_built_in
@@ -205,10 +206,10 @@ class Operations:
         defaults = [list(each) for each in self._defaults(tool, stated, received)]
         return Meaning(main, tuple(aliases), await self._lease.pack(defaults) if defaults else None)
 
-    async def attempt(self, op: Operation) -> None:
+    async def attempt(self, op: Operation, on_claim: Callable[[], None] | None = None) -> None:
         lease, machine = self._lease, self._context.machine
         try:
-            caller, prepared = self._offer(op).caller, await self._prepare(op, to_send=True)
+            (tool, caller), prepared = self._offer(op), await self._prepare(op, to_send=True)
         except InvalidArguments as error:
             reason = shorten(str(error))
             await lease.decide(lambda _: gate.refusal(op, reason) if op.state in ("intended", "unknown") else None)
@@ -222,6 +223,11 @@ class Operations:
         if not lease.held:
             await keep_as_evidence(lease, op, claim.attempt, Outcome("refusal", "its worker lost the lease first"))
             raise Fenced
+        if on_claim is not None and claim.attempt > 1:  # resends are due one by one
+            on_claim()
+        if claim.contract.starts_child:
+            await Commit(lease, op, claim, await children.begin(lease, op, tool, prepared.arguments)).run()
+            return
         invocation = bound(prepared.signature, self._call(op, claim.attempt), prepared.arguments, caller)
         with ExitStack() as stack:
             if claim.contract.effect == "workspace":

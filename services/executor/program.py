@@ -1,7 +1,7 @@
 """A user's own loop, as the lease holder sees it: the tools that it has handed over, and the calls that it waits on."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import anyio
 
 from deadreckon.projections.state.operation import Operation
+from deadreckon.schemas import limits
 from deadreckon.tools.definition import Tool
 
 
@@ -40,7 +41,14 @@ class HostedRun:
     """Held while files may be half changed."""
     has_reached: Callable[[Operation], bool] = lambda _: True
     missed_before: Callable[[Operation], str | None] = lambda _: None
+    widths: list[int] = field(default_factory=list)
+    """The concurrency of each map that is under way."""
+    servable: Collection[str] | None = None
+    """The programs that a child's worker will find, if that is not up to this run."""
+    child_tools: tuple[str, ...] = ()
+    """Where it finds them otherwise."""
     nudged: bool = False
+    on_nudge: Callable[[], None] | None = None
     _idle: anyio.CancelScope | None = None
 
     def offer_for(self, op: Operation) -> Offer | None:
@@ -52,9 +60,15 @@ class HostedRun:
     def awaits(self, op: Operation) -> bool:
         return op.name in self.awaited
 
+    @property
+    def calls_at_once(self) -> int:
+        return max([limits.CALLS_AT_ONCE, *self.widths])
+
     def nudge(self) -> None:
         """More can be run, with no event to say so."""
         self.nudged = True
+        if self.on_nudge is not None:
+            self.on_nudge()
         if self._idle is not None:
             self._idle.cancel()
 

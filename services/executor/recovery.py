@@ -40,7 +40,7 @@ async def recover(
             references = () if lease.program else references
             directory = state.setup.directory if pool_tools is None else None
             users_tools = await context.machine.in_thread(partial(load_tools, references, directory))
-            if servers := _mcp_servers(lease):
+            if lease.program is None and (servers := _mcp_servers(lease)):
                 users_tools = await context.machine.in_thread(partial(mcp.added_to, users_tools, servers))
             tools = await toolset.assemble(lease, users_tools, references, commands)
             _refuse_lost_servers(lease, tools)

@@ -1,36 +1,61 @@
 """Takes the lease of each task that it may serve and that has work."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Any, NamedTuple
 
 import anyio
 import msgspec
 from anyio.abc import TaskGroup, TaskStatus
 
-from deadreckon.bus.ports import Stored
+from deadreckon.bus.ports import Message, Stored
 from deadreckon.bus.roster import BEAT_SECONDS, Roster, affinity
 from deadreckon.bus.service import Metric, Service
 from deadreckon.concurrency.groups import background_tasks, task_group
 from deadreckon.host import traces
 from deadreckon.host.home import host_of
 from deadreckon.log.task_log import TaskLog
-from deadreckon.projections.decide import advance, reconciliation
+from deadreckon.projections.decide import advance, programs, reconciliation
 from deadreckon.projections.state.task import Task
 from deadreckon.runtime import process_cleanup
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.supervision import Supervisor
 from deadreckon.schemas import events as ev
-from deadreckon.schemas.work import Presence
+from deadreckon.schemas.contracts import DELEGATE_TOOL, RECEIVE_TOOL
+from deadreckon.schemas.work import CheckProgram, Presence
 from deadreckon.services.executor.builtin.commands import Commands
 from deadreckon.services.executor.eviction import Evictor
 from deadreckon.services.executor.lease import ACTOR, Lease, answer_heartbeats, releasing
-from deadreckon.services.executor.loading import BUILT_IN, load_tools
+from deadreckon.services.executor.loading import BUILT_IN, load_tools, program_named
 from deadreckon.services.executor.mcp_tools import McpTools
+from deadreckon.services.executor.program import HostedRun
 from deadreckon.services.executor.session import LONGEST_SLEEP_SECONDS, Session
+from deadreckon.tools.definition import Tool
+from deadreckon.tools.programs import Program
 
 _HEAD_START_SECONDS = 0.15
 _WRITTEN_WITH_NO_LEASE = {kind.TYPE for kind in (ev.LeaseReleased, ev.EvidenceRecorded, ev.JobEnded, ev.WorkerEnded)}
+
+
+class Berth(NamedTuple):
+    """What a registered program's run gets from its executor."""
+
+    lease: Lease
+    session: Session
+    load_tools: Callable[[], dict[str, Tool[..., Any]]]
+    draining: anyio.Event
+    is_crowded: Callable[[], bool]
+    make_room: Callable[[], None]
+    """The run only waits from now on, so another task may have its place."""
+
+
+RunProgram = Callable[[Berth], Awaitable[ev.Unloaded | None]]
+
+
+def _give_back(limiter: anyio.CapacityLimiter, task: TaskLog) -> None:
+    with suppress(RuntimeError):  # it has done so already
+        limiter.release_on_behalf_of(task)
 
 
 def place_in_line(task: Task, me: str, executors: Sequence[Presence]) -> int | None:
@@ -38,8 +63,10 @@ def place_in_line(task: Task, me: str, executors: Sequence[Presence]) -> int | N
 
     None if another executor has more of the tools that the task uses.
     """
-    awaited = {op.tool for op in task.ledger.open.values() if op.tool in task.authority.contracts} - BUILT_IN
-    known = task.authority.contracts.keys() - BUILT_IN
+    executors = [each for each in executors if each.takes(task.program_needed)]
+    # A program brings its tools along.
+    known = set() if task.setup.program else task.authority.contracts.keys() - BUILT_IN - {RECEIVE_TOOL, DELEGATE_TOOL}
+    awaited = {op.tool for op in task.ledger.open.values()} & known
 
     def fitness(executor: Presence) -> tuple[bool, bool]:
         return awaited <= set(executor.tools), known <= set(executor.tools)
@@ -72,8 +99,19 @@ class Executor(Service):
     """Serves a pool with the given tools; or, with no pool, the log's one task with the tools that it names."""
 
     def __init__(
-        self, context: Context, pool: str | None = None, tools: Sequence[str] = (), commands: type[Commands] = Commands
+        self,
+        context: Context,
+        pool: str | None = None,
+        tools: Sequence[str] = (),
+        commands: type[Commands] = Commands,
+        run_program: RunProgram | None = None,
+        *,
+        only_programs: bool = False,
     ) -> None:
+        self._run_program, self._only_programs = run_program, only_programs
+        self._program_names: tuple[str, ...] = ()
+        self._suspects = anyio.CapacityLimiter(1)
+        self._leases = 0
         self._context, self._pool, self._commands = context, pool, commands
         self._pool_tools = tools if pool is not None else None
         self._tool_names: tuple[str, ...] = ()
@@ -87,7 +125,8 @@ class Executor(Service):
 
     def _presence(self) -> Presence:
         load = self._slots.available_tokens < 1, self._queued, self.draining.is_set()
-        return Presence(self._context.worker, "executor", self._pool, self._tool_names, *load)
+        served = self._program_names, self._only_programs
+        return Presence(self._context.worker, "executor", self._pool, self._tool_names, *load, None, *served)
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         try:
@@ -97,8 +136,18 @@ class Executor(Service):
                 with anyio.CancelScope(shield=True):
                     await self._context.machine.in_thread(self._mcp.close)
 
-    def _load_pool_tools(self) -> tuple[str, ...]:
-        return tuple(self._mcp.added_to(load_tools(self._pool_tools or (), None), self._context.settings.mcp))
+    def _load_pool_tools(self) -> None:
+        tools = self._mcp.added_to(load_tools(self._pool_tools or (), None), self._context.settings.mcp)
+        self._tool_names = tuple(tools)
+        if self._run_program is not None:
+            self._program_names = tuple(name for name, each in tools.items() if isinstance(each, Program))
+
+    async def _check_program(self, request: CheckProgram, _: Message) -> None:
+        def check() -> None:
+            tools = load_tools(self._pool_tools or (), None)
+            program_named(request.program, tools).checked(msgspec.json.decode(request.args))
+
+        await self._context.machine.in_thread(check)
 
     async def _serve(self, task_status: TaskStatus[None]) -> None:
         context = self._context
@@ -108,7 +157,9 @@ class Executor(Service):
                 task_status.started()
                 await Supervisor(context.log, partial(self._attend, group)).run()
                 return
-            self._tool_names = await context.machine.in_thread(self._load_pool_tools)
+            await context.machine.in_thread(self._load_pool_tools)
+            if self._program_names:
+                await group.start(context.server("executor", [], CheckProgram, self._check_program).serve)
             await group.start(answer_heartbeats, context, context.home.host)
             group.start_soon(self._evictor.run)
             async with self._roster.attending():
@@ -118,7 +169,7 @@ class Executor(Service):
     async def drain(self) -> None:
         self.draining.set()
         await self._roster.announce()
-        while self._slots.borrowed_tokens:
+        while self._leases:
             await anyio.sleep(0.02)
 
     def describe(self) -> dict[str, str]:
@@ -126,6 +177,7 @@ class Executor(Service):
         return {
             "pool": self._pool or "",
             "tools": ",".join(self._tool_names),
+            "programs": ",".join(self._program_names),
             "sandbox": "off" if terms is None else "sealed" if terms.sealed else "on",
             "load": f"{leases}/{self._slots.total_tokens}" + (" draining" if self.draining.is_set() else ""),
         }
@@ -133,7 +185,7 @@ class Executor(Service):
     async def measure(self) -> list[Metric]:
         evicted = self._evictor.evicted if self._evictor else 0
         return [
-            Metric("leases", "gauge", "Tasks that this executor holds", self._slots.borrowed_tokens),
+            Metric("leases", "gauge", "Tasks that this executor holds", self._leases),
             Metric("lease_limit", "gauge", "Tasks that it may hold", self._slots.total_tokens),
             Metric("queued_tasks", "gauge", "Tasks that wait for it to have room", self._queued),
             Metric("workspaces_evicted", "counter", "Idle workspaces that it removed", evicted),
@@ -141,7 +193,7 @@ class Executor(Service):
 
     async def _attend(self, stragglers: TaskGroup, task: TaskLog) -> float | None:
         context, state = self._context, task.state
-        while state.readable and state.setup.pool == self._pool and not self.draining.is_set():
+        while state.readable and self._may_take(state):
             seen = state.chain.seq
             await task.append(ACTOR, partial(releasing, context))  # one that an error left behind
             if self._has_work(state):
@@ -164,25 +216,34 @@ class Executor(Service):
             await context.machine.in_thread(partial(traces.erase, context.home, state.id))
         return None
 
+    def _may_take(self, state: Task) -> bool:
+        if state.setup.pool != self._pool or self.draining.is_set():
+            return False
+        return self._pool is None or self._presence().takes(state.program_needed)
+
     def _has_work(self, state: Task) -> bool:
-        wanted = state.setup.pool == self._pool and advance.needs_worker(state, self._context.machine.now())
-        return wanted and not self.draining.is_set()
+        return advance.needs_worker(state, self._context.machine.now()) and self._may_take(state)
 
     async def _take(self, task: TaskLog, stragglers: TaskGroup) -> None:
         if self._pool is not None and not await self._our_turn(task):
             return
-        if not await self._wait_for_room(task):
-            return
         try:
+            # Suspects take turns, so that the next death shows which of them is the cause.
+            if programs.is_suspect(task.state) and not await self._wait_for_room(task, self._suspects):
+                return
+            if not await self._wait_for_room(task, self._slots):
+                return
             if self._slots.available_tokens < 1:
                 await self._roster.announce()
-            acquire = ev.LeaseAcquired(task.state.leases.epoch + 1, self._context.worker)
+            is_program = task.state.setup.program is not None
+            acquire = ev.LeaseAcquired(task.state.leases.epoch + 1, self._context.worker, is_program, None, is_program)
             if await task.append(
                 ACTOR, lambda s: acquire if self._has_work(s) and s.leases.epoch < acquire.epoch else None
             ):
                 await self._hold(task, acquire.epoch, stragglers)
         finally:
-            self._slots.release_on_behalf_of(task)
+            _give_back(self._slots, task)
+            _give_back(self._suspects, task)
 
     async def _our_turn(self, task: TaskLog) -> bool:
         place = place_in_line(task.state, self._context.worker, self._roster.members("executor", self._pool))
@@ -193,10 +254,10 @@ class Executor(Service):
                 return False
         return place is not None
 
-    async def _wait_for_room(self, task: TaskLog) -> bool:
+    async def _wait_for_room(self, task: TaskLog, places: anyio.CapacityLimiter) -> bool:
         """First come, first served. False if another executor takes the task meanwhile."""
         with suppress(anyio.WouldBlock):
-            self._slots.acquire_on_behalf_of_nowait(task)
+            places.acquire_on_behalf_of_nowait(task)
             return True
         got_room, self._queued = False, self._queued + 1
         try:
@@ -207,17 +268,46 @@ class Executor(Service):
                     race.cancel_scope.cancel()
 
                 race.start_soon(leave_when_taken)
-                await self._slots.acquire_on_behalf_of(task)
+                await places.acquire_on_behalf_of(task)
                 got_room = True
         finally:
             self._queued -= 1
         return got_room
 
     async def _hold(self, task: TaskLog, epoch: int, stragglers: TaskGroup) -> None:
-        lease = Lease(self._context, task, epoch, in_pool=self._pool is not None)
+        setup, unloaded = task.state.setup, None
+        lease = Lease(self._context, task, epoch, self._pool is not None, HostedRun() if setup.program else None)
+        pool_tools = None if setup.program else self._pool_tools
+        session = Session(lease, pool_tools, self._mcp, stragglers, self.draining, self._is_crowded, self._commands)
+        self._leases += 1
         try:
-            await Session(
-                lease, self._pool_tools, self._mcp, stragglers, self.draining, lambda: self._queued > 0, self._commands
-            ).run()
+            if setup.program is None:
+                await session.run()
+            else:
+                unloaded = await self._hold_program(lease, session)
         finally:
-            await lease.release()
+            await lease.release(unloaded)
+            self._leases -= 1
+
+    def _is_crowded(self) -> bool:
+        return self._queued > 0
+
+    async def _hold_program(self, lease: Lease, session: Session) -> ev.Unloaded | None:
+        assert self._run_program is not None
+        task, setup = lease.task, lease.state.setup
+        place = (setup.tools, setup.directory) if self._pool_tools is None else (self._pool_tools, None)
+
+        async def clear_suspicion() -> None:
+            await task.until(lambda state: not programs.is_suspect(state))
+            _give_back(self._suspects, task)
+
+        def make_room() -> None:
+            _give_back(self._slots, task)
+            _give_back(self._suspects, task)
+
+        async with background_tasks() as group:
+            if programs.is_suspect(task.state):
+                group.start_soon(clear_suspicion)
+            load = partial(load_tools, *place)
+            return await self._run_program(Berth(lease, session, load, self.draining, self._is_crowded, make_room))
+        raise AssertionError

@@ -8,10 +8,9 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from deadreckon.concurrency.backoff import Backoff
-from deadreckon.concurrency.groups import task_group
 from deadreckon.errors import StoreError, Unavailable, WorkspaceGone
 from deadreckon.host import markers
-from deadreckon.projections.decide import advance, reconciliation, status
+from deadreckon.projections.decide import advance, gate, reconciliation, status
 from deadreckon.projections.decide.wants import Ending, Ready
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
@@ -27,6 +26,7 @@ from deadreckon.services.executor.mcp_tools import McpTools
 from deadreckon.services.executor.operations import Operations
 from deadreckon.services.executor.phases import PhaseFailed, phase
 from deadreckon.services.executor.recovery import recover
+from deadreckon.services.executor.side_by_side import SideBySide
 
 POLL_SECONDS = 0.5
 LONGEST_SLEEP_SECONDS = 60.0
@@ -77,12 +77,13 @@ class Session:
             if self._state.chain.seq != seen:
                 return True
             if self._draining.is_set():
-                if lease.in_pool:
+                if lease.in_pool and program is None:
                     return False
                 await anyio.sleep_forever()
             if not ready.has_work:
                 return await self._idle(ready, seen)
-            async with program.working if program else nullcontext():
+            side_by_side = bool(ready.perform) and gate.company(self._state, ready.perform[0]) is not None
+            async with program.working if program and not side_by_side else nullcontext():
                 await self._act(ready)
             self._backoff.reset()
         except PhaseFailed as failure:
@@ -112,8 +113,7 @@ class Session:
             self._identity = markers.identity(lease.folder) if lease.folder else None
             self._reconciling_since = anyio.current_time() if tools and self._state.ledger.unsettled else None
         elif ready.perform:
-            self.check_files()
-            await load_policy(lease)
+            await self._before_attempt()
             with phase("store"):
                 await self._attempt(ready.perform)
         elif ready.look_up and self._operations:
@@ -146,22 +146,14 @@ class Session:
 
     async def _attempt(self, ops: Sequence[Operation]) -> None:
         assert self._operations is not None
-        if len(ops) == 1:
+        is_last = self._lease.program is None and len(ops) == 1 and ops[0].state == "intended"
+        if is_last or gate.company(self._state, ops[0]) is None:
             return await self._operations.attempt(ops[0])
-        errors: list[Exception] = []
+        return await SideBySide(self._lease, self._operations, self._before_attempt, self._draining).run(ops)
 
-        async def attempt(operations: Operations, op: Operation) -> None:
-            try:
-                await operations.attempt(op)
-            except Exception as error:  # its neighbours are claimed, and must be seen to their end
-                errors.append(error)
-
-        async with task_group() as group:
-            for op in ops:
-                group.start_soon(attempt, self._operations, op)
-        if errors:
-            raise errors[0]
-        return None
+    async def _before_attempt(self) -> None:
+        self.check_files()
+        await load_policy(self._lease)
 
     def _claim_folder(self) -> None:
         self._folder_locks.close()

@@ -3,22 +3,21 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
-
-from msgspec import Meta
+from typing import Any
 
 from deadreckon.config.settings import FILE_NAME, is_file_reference
 from deadreckon.host import markers, sandbox
 from deadreckon.host.sandbox import Jail
 from deadreckon.log.masking import Mask
-from deadreckon.schemas.contracts import MAX_SLEEP_SECONDS, SLEEP_TOOL
+from deadreckon.projections.decide import tree
 from deadreckon.schemas.values import Host
+from deadreckon.services.executor.builtin import tasks
 from deadreckon.services.executor.builtin.commands import Commands
-from deadreckon.services.executor.builtin.files import FileTools, Offset, page
+from deadreckon.services.executor.builtin.files import FileTools
 from deadreckon.services.executor.lease import Lease
 from deadreckon.snapshots import git_state
 from deadreckon.storage import locations
-from deadreckon.tools.definition import InvalidArguments, Rejected, Tool, tool
+from deadreckon.tools.definition import InvalidArguments, Tool
 
 
 @dataclass(frozen=True)
@@ -38,26 +37,6 @@ class Toolset:
                 f"{label} only stands for a secret, and {called.name} would get those very words, which could replace "
                 "the secret in a file. Leave it out: change the lines around it, or copy the file that holds it."
             )
-
-
-def _task_tools(lease: Lease) -> list[Tool[..., Any]]:
-    @tool(effect="none")
-    async def read_result(op: str, offset: Offset = 0) -> str:
-        """Read a page of an earlier operation's long result. offset is in bytes."""
-        earlier = lease.state.ledger.operations.get(op)
-        if earlier is None or (payload := earlier.receipt or earlier.printed) is None:
-            raise Rejected(f"{op} has no result")
-        if earlier.write is not None:  # a result is in the log, where a reply's credentials must not be
-            return payload.text
-        data = await lease.context.unpack_bytes(lease.state.id, payload)
-        return page(data[offset:], offset, len(data))
-
-    @tool(effect="none", name=SLEEP_TOOL)
-    async def sleep(seconds: Annotated[float, Meta(ge=0, le=MAX_SLEEP_SECONDS)]) -> str:
-        """Wait this long. The wait survives restarts, so it may be hours or days."""
-        return f"Slept for {seconds:g} s."  # `advance` has waited, by a timer that it derives from the log
-
-    return [read_result, sleep]
 
 
 async def _store_folder(lease: Lease) -> Path | None:
@@ -83,7 +62,7 @@ def _obeyed(lease: Lease, references: Sequence[str]) -> tuple[Path, ...]:
 async def assemble(
     lease: Lease, users_tools: dict[str, Tool[..., Any]], references: Sequence[str], kind: type[Commands]
 ) -> Toolset:
-    built_in, files, commands, context = _task_tools(lease), None, None, lease.context
+    built_in, files, commands, context = tasks.tools(lease), None, None, lease.context
     if (folder := lease.folder) is not None:
         store_folder = await _store_folder(lease)
         context.log.mask.learn_logins(git_state.settings_text(folder))  # a command may print its remotes
@@ -93,6 +72,9 @@ async def assemble(
         files = FileTools(folder, private, jail, context.log.mask, guarded)
         commands = kind(lease, folder, ("AWS_",) if store_folder is None else (), jail)
         built_in = [*commands.tools(), *files.tools(), *built_in]
-    ours = {} if lease.state.setup.own_loop else {each.name: each for each in built_in}
-    file_tools = ({"write_file", "edit_file"} & ours.keys()) - users_tools.keys()
-    return Toolset(ours | users_tools, files, frozenset(ours), frozenset(file_tools), commands, kind.find_receipts)
+    ours = {} if lease.state.setup.own_loop else {each.name: each for each in built_in if each.name not in users_tools}
+    file_tools = frozenset({"write_file", "edit_file"} & ours.keys())
+    offered = {
+        name: each for name, each in (ours | users_tools).items() if tree.may_have(lease.state, name, each.contract)
+    }
+    return Toolset(offered, files, frozenset(ours), file_tools, commands, kind.find_receipts)

@@ -18,6 +18,7 @@ from deadreckon.projections.decide.reconciliation import is_plain
 from deadreckon.projections.decide.wants import NOTHING
 from deadreckon.projections.state import forking
 from deadreckon.projections.state.task import Lease, Task
+from deadreckon.projections.views import inbox
 from deadreckon.runtime import process_cleanup
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.supervision import Supervisor
@@ -116,10 +117,12 @@ class Reconciler(RpcService):
 
     def _unserved(self, state: Task) -> ev.TaskStalled | None:
         pool, roster = state.setup.pool, self._roster
-        if pool is None or state.leases.stall is not None or not roster.is_complete or roster.members("executor", pool):
+        if pool is None or state.leases.stall is not None or not roster.is_complete:
             return None
-        remedy = f"Start one: deadreckon serve agent executor snapshotter --pool {pool}"
-        stall = ev.TaskStalled("worker", f"no worker of pool {pool} is running. {remedy}")
+        if any(each.takes(state.program_needed) for each in roster.members("executor", pool)):
+            return None
+        lack = f"serves the program {state.program_needed}" if state.program_needed else "is running"
+        stall = ev.TaskStalled("worker", f"no worker of pool {pool} {lack}. Start one: {inbox.serve_command(state)}")
         return stall if advance.needs_worker(state, self._context.machine.now()) else None
 
     async def _settle(self, task: TaskLog, *, fresh: bool = False) -> None:

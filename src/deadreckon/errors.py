@@ -123,6 +123,47 @@ class CallFailed(DeadreckonError):
         self.name, self.op, self.state, self.for_model = name, op, state, for_model
 
 
+class ChildFailed(CallFailed):
+    """A child failed, or was stopped. `state` says which."""
+
+    code = "child_failed"
+    child = ""
+
+
+class NoResult(DeadreckonError):
+    """The task failed or was stopped."""
+
+    code = "no_result"
+
+
+class WaitTimeout(DeadreckonError, TimeoutError):
+    """No message or result came in time. Later runs get this too."""
+
+    code = "wait_timeout"
+    name = ""
+
+
+class BadMessage(DeadreckonError, ValueError):
+    """A message does not fit the type that its receiver asked for. It is taken all the same, and is in `content`."""
+
+    code = "bad_message"
+
+    def __init__(self, message: str, content: object = None) -> None:
+        super().__init__(message)
+        self.content = content
+
+
+class BatchFailed(ExceptionGroup[Exception]):
+    """Some items of a `map` or a `gather` failed. All the others were carried out."""
+
+    results: list[object]
+    """One for each item: its result, or its error."""
+
+    @property
+    def failures(self) -> dict[int, BaseException]:
+        return {index: each for index, each in enumerate(self.results) if isinstance(each, BaseException)}
+
+
 class NeedsDecision(BaseException):
     """The task cannot go on without a person. It is no Exception, so that a retry loop does not swallow it."""
 

@@ -4,7 +4,17 @@ from collections.abc import Callable
 from typing import Any, get_args
 
 from deadreckon.projections.state import clocks, losses, rewinding
-from deadreckon.projections.state.fold import authority, exchange, files, history, leases, ledger, model, program
+from deadreckon.projections.state.fold import (
+    authority,
+    children,
+    exchange,
+    files,
+    history,
+    leases,
+    ledger,
+    model,
+    program,
+)
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
@@ -12,6 +22,12 @@ from deadreckon.schemas.envelope import Event
 Fold = Callable[[Task, Any, Event], None]
 
 _UPKEEP = ev.CleanupStarted, ev.CleanupFinished
+# What may let a registered program that is unloaded go on, apart from the end of one of its waits.
+_NEWS = (
+    *(ev.OperationEvent, ev.UndoRequested, ev.RevokeRequested, ev.StopRequested),
+    *(ev.TaskResumed, ev.ChangeAccepted, ev.HoldReleased, ev.ChainRepaired),
+)
+_PROGRESS = ev.CallIntended, ev.OperationConfirmed, ev.OperationFailed, ev.StepRecorded, ev.WaitStarted, ev.WaitEnded
 _FOLDS: dict[type[ev.Body], Fold] = {
     kind: part.evolve
     for part in (authority, exchange, files, leases, ledger, model, program)
@@ -20,6 +36,8 @@ _FOLDS: dict[type[ev.Body], Fold] = {
     ev.ModelReplied: model.take_reply,
     ev.CallIntended: program.take_call,
     ev.StepRecorded: program.take_step,
+    ev.WaitEnded: program.end_wait,
+    ev.ChildChanged: children.take_news,
     ev.TaskRewound: history.rewind,
     ev.HistoryInherited: history.inherit,
     ev.TaskForked: history.finish_fork,
@@ -44,5 +62,8 @@ def evolve(task: Task, event: Event) -> None:
         ledger.evolve_operation(task, body, event.at, header.actor, header.clock)
     elif (fold := _FOLDS.get(type(body))) is not None:
         fold(task, body, event)
-    if task.life.stage != "forking" and not task.setup.own_loop:
+    if task.setup.program is not None:
+        task.program.news_n = task.chain.n if isinstance(body, _NEWS) else task.program.news_n
+        task.program.deaths = 0 if isinstance(body, _PROGRESS) else task.program.deaths
+    elif task.life.stage != "forking" and not task.setup.own_loop:
         rewinding.keep_moment(task)

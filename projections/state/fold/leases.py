@@ -26,15 +26,17 @@ def evolve(task: Task, body: Events, event: Event) -> None:
             leases.last_worker, leases.stall = body.worker, None
             if body.program:
                 task.program.command, task.program.on_demand, task.program.left = body.command, body.on_demand, None
-                task.program.left_open = False
+                task.program.left_open, task.program.unloaded = False, None
         case ev.LeaseRegained():
             leases.current, leases.lapsed = leases.lapsed, None
         case ev.LeaseReleased():
             leases.lapsed, leases.released = None, True
+            task.program.unloaded, task.program.deaths = body.unloaded, 0
             end_lease(task, event.at)
         case ev.LeaseExpired():
             leases.lapsed = leases.current if leases.current and leases.current.program else None
             leases.released = False
+            task.program.deaths += task.setup.program is not None
             end_lease(task, event.at)
             for op in (*task.ledger.active.values(), *task.ledger.watched.values(), *task.ledger.unverified.values()):
                 if op.order == "lookup":

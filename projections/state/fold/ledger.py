@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 
-from deadreckon.projections.decide import reconciliation, settlement
+from deadreckon.projections.decide import reconciliation, settlement, waits
 from deadreckon.projections.state import memory, operation, unheard
+from deadreckon.projections.state.fold import children
 from deadreckon.projections.state.operation import Operation, Traffic
-from deadreckon.projections.state.task import Job, Kept, Revision, Task
+from deadreckon.projections.state.task import Job, Kept, Mail, Revision, Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import WRITE_TOOL
 from deadreckon.schemas.envelope import Event
@@ -84,22 +85,42 @@ def evolve_operation(task: Task, body: ev.OperationEvent, at: float, actor: str,
     elif isinstance(body, operation.RESULTS) and op.write is None:
         task.leases.stall = None
         if body.snapshot is not None or not task.setup.has_workspace:
-            task.files.uncommitted.clear()
+            task.files.uncommitted = [each for each in task.files.uncommitted if _goes_on_beside(each, op)]
             move_pointer(task, body.snapshot, at)
     elif isinstance(body, ev.UndoneByHand):
         op.changed_n = task.chain.n
         task.note(f"{actor} undid {op.id} ({op.tool}) by hand: {body.note}")
-    if op.undoes is not None and op.state == "confirmed":
-        undone = task.ledger.operations[op.undoes]
-        undone.undone_by, undone.changed_n = op.id, task.chain.n
     if op.state != state_before:
         op.changed_n = task.chain.n
+        if op.state == "confirmed":
+            _take_effect(task, op, body)
     index(task, op)
     _tell(task, op, state_before, duplicates_before)
     if op.write is not None:
         unheard.follow_request(task, op, body, state_before)
     elif op.traffic is not None:
         unheard.follow_command(task, op, body)
+
+
+def _goes_on_beside(other: Operation, op: Operation) -> bool:
+    return other.state == "attempted" and other.attempts[-1].epoch == op.attempts[-1].epoch
+
+
+def _take_effect(task: Task, op: Operation, body: ev.OperationEvent) -> None:
+    if op.undoes is not None:
+        undone = task.ledger.operations[op.undoes]
+        undone.undone_by, undone.changed_n = op.id, task.chain.n
+    elif op.starts_child and op.owner is None:
+        children.add(task, op, body.child if isinstance(body, ev.OperationConfirmed) else None)
+    elif op.attempts[-1].contract.role == "receive" and (topic := waits.topic_taken(task, op)) is not None:
+        take_mail(task, topic)
+
+
+def take_mail(task: Task, topic: str) -> Mail:
+    mail = task.mail[topic].pop(0)
+    if not task.mail[topic]:
+        del task.mail[topic]
+    return mail
 
 
 def _take_claim(task: Task, op: Operation, claim: ev.AttemptStarted) -> None:
@@ -142,6 +163,8 @@ def index(task: Task, op: Operation) -> None:
 
 def _tell(task: Task, op: Operation, state_before: operation.State, duplicates_before: int) -> None:
     settled = op.id not in task.ledger.open
+    if op.starts_child and op.state == "confirmed" and not task.setup.own_loop:
+        return  # the child's ending is its result
     if op.result_text is None:
         is_left = op.state == "unknown" and (op.doubt_accepted or op.halted)
         if settled or (is_left and not reconciliation.leaves_no_doubt(task, op)):  # else its verdict is about to come

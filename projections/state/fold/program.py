@@ -1,18 +1,19 @@
 """The part of the fold that follows a task's own loop: its calls, its steps, and the path that they make."""
 
-from deadreckon.projections.state.fold.ledger import add, halt, move_pointer
+from deadreckon.projections.state.fold.ledger import add, halt, move_pointer, take_mail
 from deadreckon.projections.state.operation import Operation
-from deadreckon.projections.state.task import Task
+from deadreckon.projections.state.task import Task, Wait
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
+from deadreckon.schemas.values import Payload
 
-Events = ev.StepStarted | ev.StepFailed | ev.PathLeft | ev.PathClosed | ev.ProgramFinished
+Events = ev.StepStarted | ev.StepFailed | ev.WaitStarted | ev.PathLeft | ev.PathClosed | ev.ProgramFinished
 
 
 def take_call(task: Task, body: ev.CallIntended, event: Event) -> None:
     turn = task.memory.turns or None
     op = Operation(body.op, body.key, body.tool, body.args, task.owner, event.at, turn, body.repeat_of)
-    op.name, op.digest, op.guarded = body.name, body.digest, body.guarded
+    op.name, op.digest, op.guarded, op.batch = body.name, body.digest, body.guarded, body.batch
     add(task, op)
     task.program.calls[body.name] = op
     task.life.drop_answer()
@@ -31,6 +32,30 @@ def take_step(task: Task, body: ev.StepRecorded, event: Event) -> None:
     move_pointer(task, body.snapshot, event.at)
 
 
+def end_wait(task: Task, body: ev.WaitEnded, event: Event) -> None:
+    """From here on it is a step like any other."""
+    wait = task.program.ended_waits[body.name] = task.program.waits.pop(body.name)
+    wait.timed_out = body.timed_out
+    if wait.terms.topic is not None and not body.timed_out:
+        wait.mail = take_mail(task, wait.terms.topic)
+    elif wait.terms.child is not None and not body.timed_out:
+        wait.news = task.family.children[wait.terms.child].news
+    value = wait.mail.content if wait.mail else wait.news and wait.news.answer
+    take_step(task, ev.StepRecorded(body.name, "step", value or Payload(), began=wait.n), event)
+
+
+def _forget_wait(task: Task, name: str) -> None:
+    """The program never got what it waited for, so a message that was taken for it is there for the next wait."""
+    program = task.program
+    program.waits.pop(name, None)
+    if (wait := program.ended_waits.pop(name, None)) is None:
+        return
+    del program.steps[name]
+    program.path.pop(program.positions.pop(name), None)
+    if wait.mail is not None and wait.terms.topic is not None:
+        task.mail[wait.terms.topic] = sorted([wait.mail, *task.mail.get(wait.terms.topic, ())], key=lambda each: each.n)
+
+
 def _end_step(task: Task, body: ev.StepRecorded | ev.StepFailed) -> None:
     task.program.steps_under_way.pop(body.name, None)
     for n in body.covers:
@@ -45,11 +70,16 @@ def evolve(task: Task, body: Events, event: Event) -> None:
         case ev.StepFailed():
             program.failures.setdefault(body.name, []).append(body)
             _end_step(task, body)
+            _forget_wait(task, body.name)
+        case ev.WaitStarted():
+            program.waits[body.name] = Wait(task.chain.n, body)
+            task.life.drop_answer()
         case ev.PathLeft():
             program.left = body
         case ev.PathClosed() | ev.ProgramFinished():
             program.path.clear()
             program.steps_under_way.clear()
+            program.waits.clear()
     if isinstance(body, ev.PathClosed):
         program.left_open = body.left_open
         move_pointer(task, body.snapshot, event.at)
@@ -59,11 +89,14 @@ def evolve(task: Task, body: Events, event: Event) -> None:
             halt(task, op, "the program finished without it", event.at, event.envelope.actor)
 
 
-def forget_failure(task: Task, name: str | None) -> None:
+def forget_failure(task: Task, names: list[str]) -> None:
     """What ended a block is tried anew by the next. Its steps may be mended, so only its calls stay on the path."""
     program = task.program
     program.failures.clear()
     program.steps_under_way = dict.fromkeys(program.steps_under_way, True)
-    if (failed := task.program.calls.get(name or "")) is not None and failed.state in ("failed", "cancelled"):
-        del task.program.calls[name or ""]
+    for name in names:
+        if (failed := program.calls.get(name)) is not None and failed.state in ("failed", "cancelled"):
+            del program.calls[name]
+        if (wait := program.ended_waits.get(name)) is not None and wait.mail is None:
+            _forget_wait(task, name)
     program.path = {n: each for n, each in program.path.items() if each in task.program.calls}

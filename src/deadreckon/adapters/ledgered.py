@@ -7,8 +7,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
-from deadreckon.client.program.task import BlockingTask, Task
-from deadreckon.client.program.task_base import checked_tool
+from deadreckon.client.program.blocking_task import BlockingTask
+from deadreckon.client.program.checks import checked_tool
+from deadreckon.client.program.task import Task
 from deadreckon.errors import CallFailed, OutcomeUnknown, Refused, UsageError
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.envelope import digest

@@ -1,6 +1,5 @@
 """Commands by which a person steers a task. Each is recorded with who gave it."""
 
-import json
 from typing import Any
 
 import click
@@ -40,15 +39,19 @@ def _send(name: str, task_id: str, actor: str | None, then_resume: bool, as_json
 @cli.command()
 @options.task_id
 @click.argument("text")
+@click.option("--topic", metavar="NAME", help="Keep it for the task's `receive` on this topic.")
+@click.option("--parse", is_flag=True, help="TEXT is JSON, and is to arrive as that value.")
+@click.option("--message-id", "once_for", metavar="ID", help="Drop it if one with this id and topic came before.")
 @options.of_a_decision
-def send(**fields: Any) -> int:
-    """Steer a running task, or continue a finished one.
+def send(text: str, parse: bool, **fields: Any) -> int:
+    """Steer a running task, continue a finished one, or give it a message to receive.
 
     Examples:
       deadreckon send fix-1 "Leave the lock file alone"
       deadreckon send fix-1 "Now add a test" --resume
+      deadreckon send release-7 '{"green": true}' --parse --topic ci
     """
-    return _send("send", **fields)
+    return _send("send", text=options.parsed_json(text, "TEXT") if parse else text, **fields)
 
 
 @cli.command()
@@ -70,11 +73,7 @@ def resolve(receipt: str | None, **fields: Any) -> int:
       deadreckon resolve fix-1 op-2 --as happened --note "ticket 41 exists"
       deadreckon resolve fix-1 op-2 --as not-happened --retry --note "nothing in the sent folder"
     """
-    try:
-        parsed = None if receipt is None else json.loads(receipt)
-    except (ValueError, RecursionError) as error:
-        raise click.BadParameter(f"it is not JSON: {error}", param_hint="--receipt") from error
-    return _send("resolve", receipt=parsed, **fields)
+    return _send("resolve", receipt=None if receipt is None else options.parsed_json(receipt, "--receipt"), **fields)
 
 
 @cli.command()

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import secrets
 import sys
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -12,12 +13,12 @@ from msgspec.structs import asdict, replace
 from deadreckon.cli import options, terminal, views
 from deadreckon.cli.progress import Progress
 from deadreckon.cli.terminal import inform
-from deadreckon.client import runs, setups, workers
+from deadreckon.client import runs, setups, starts, workers
 from deadreckon.client.control import ControlClient, connected, outage_for
 from deadreckon.client.history import OutsideAction
 from deadreckon.concurrency import loops
 from deadreckon.config import task_setup
-from deadreckon.config.settings import Settings
+from deadreckon.config.settings import Settings, anchored_tools, current_directory
 from deadreckon.host import log_output
 from deadreckon.log.task_log import check_id
 from deadreckon.projections.state import memory
@@ -42,6 +43,21 @@ def run(prompt: str, task_id: str | None, new: bool, as_json: bool, detach: bool
     settings, chosen = _parsed(**flags)
     begin = partial(runs.start, prompt=prompt, chosen=chosen, task_id=task_id, new=new, files=files)
     return _execute(settings, begin, task_id, as_json, detach)
+
+
+def start(
+    program: str, arguments: dict[str, Any], task_id: str | None, as_json: bool, detach: bool, files: Any, **flags: Any
+) -> int:
+    """With a pool, a tools file only serves to check the arguments here."""
+    for_checking = flags.pop("tools") if flags["pool"] else ()
+    settings, chosen = _parsed(**flags)
+    if for_checking:
+        starts.check_locally(program, arguments, anchored_tools(for_checking), str(current_directory()))
+    task_id = task_id or f"t-{secrets.token_hex(4)}"
+    terms = {"chosen": chosen, "task_id": task_id, "is_checked": bool(for_checking), "files": files}
+    return _execute(
+        settings, partial(starts.start, name=program, arguments=arguments, **terms), task_id, as_json, detach
+    )
 
 
 def resume(task_id: str, as_json: bool, detach: bool = False, files: Any = None, **flags: Any) -> int:
@@ -117,7 +133,7 @@ async def _report(client: ControlClient, task: Task, as_json: bool, *, seen: boo
         inform(views.inbox_item(item))
     for job in task.ledger.running_jobs:
         inform(f"{job.id} is still running. To end it: deadreckon stop {task.id} --job {job.id}")
-    if task.setup.own_loop and summary.status in ("failed", "waiting", "running"):
+    if task.setup.run_by_user and summary.status in ("failed", "waiting", "running"):
         inform(f"Nothing is lost. To go on, {views.run_again(task)}")
     elif summary.status == "stopped":
         inform(f"To continue it: deadreckon send {task.id} TEXT --resume")

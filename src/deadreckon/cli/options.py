@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import json
 from collections.abc import Callable
 from functools import reduce
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -15,7 +16,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 task_id = click.argument("task_id", metavar="ID")
 op_id = click.argument("op", metavar="OP")
-tools = click.option("--tools", multiple=True, metavar="FILE_OR_MODULE", help="Offer its @tool functions. Repeatable.")
+tools = click.option(
+    "--tools", multiple=True, metavar="FILE_OR_MODULE", help="Offer its tools and programs. Repeatable."
+)
 actor = click.option("--by", "actor", metavar="NAME", help="Who decides.  [default: DEADRECKON_ACTOR, or your login]")
 why = click.option("--note", default="", metavar="TEXT", help="Why, for the record.")
 then_resume = click.option("--resume", "then_resume", is_flag=True, help="Then run the task here, as `resume` does.")
@@ -36,6 +39,13 @@ sandbox = together(
 gateway = click.option(
     "--gateway/--no-gateway", default=None, help="Put what commands do outside in the ledger.  [default: on]"
 )
+
+
+def parsed_json(text: str, flag: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise click.BadParameter(f"it is not JSON: {error}", param_hint=flag) from error
 
 
 def settings(flags: dict[str, Any]) -> "Settings":

@@ -8,14 +8,15 @@ from deadreckon.cli import options
 from deadreckon.cli.command import cli
 from deadreckon.cli.terminal import inform, print_json, print_text
 
+_model = click.option(
+    "--model",
+    metavar="MODEL",
+    help="openai:NAME, openai-responses:NAME, openai-chat:NAME, anthropic:NAME, or script:FILE, which needs "
+    "no key and plays a JSON list such as "
+    """[{"calls": [{"tool": "shell", "args": {"command": "ls"}}]}, {"text": "done"}].""",
+)
+_source = click.option("--from", "source", metavar="DIR_OR_GIT_URL", help="Work on a copy or a clone of this.")
 _running_options = options.together(
-    click.option(
-        "--model",
-        metavar="MODEL",
-        help="openai:NAME, openai-responses:NAME, openai-chat:NAME, anthropic:NAME, or script:FILE, which needs "
-        "no key and plays a JSON list such as "
-        """[{"calls": [{"tool": "shell", "args": {"command": "ls"}}]}, {"text": "done"}].""",
-    ),
     click.option("--workspace", metavar="DIR", help="Work in this folder, in place."),
     options.tools,
     options.sandbox,
@@ -48,8 +49,9 @@ _running_options = options.together(
 @cli.command()
 @click.argument("prompt")
 @click.option("--id", "task_id", metavar="ID", help="Name the task. If it exists, attach to it.")
-@click.option("--from", "source", metavar="DIR_OR_GIT_URL", help="Work on a copy or a clone of this.")
+@_source
 @click.option("--new", is_flag=True, help="Start a new task even if an unfinished one has this prompt.")
+@_model
 @_running_options
 def run(prompt: str, task_id: str | None, new: bool, **flags: Any) -> int:
     """Run a task, or go on with it: the same command again resumes.
@@ -65,7 +67,28 @@ def run(prompt: str, task_id: str | None, new: bool, **flags: Any) -> int:
 
 
 @cli.command()
+@click.argument("program")
+@click.option("--id", "task_id", metavar="ID", help="Name the task. If it exists, attach to it.")
+@click.option("--args", default="{}", metavar="JSON", help="The program's arguments, as an object.")
+@_source
+@_running_options
+def start(args: str, **flags: Any) -> int:
+    """Start a registered program, or go on with it: the same command again resumes.
+
+    Examples:
+      deadreckon start release --id release-7 --tools app.py --args '{"version": "7"}'
+      deadreckon start release --id release-8 --pool default --args '{"version": "8"}' --detach
+    """
+    from deadreckon.cli import foreground
+
+    if not isinstance(arguments := options.parsed_json(args, "--args"), dict):
+        raise click.BadParameter("""it is a JSON object, such as '{"version": "7"}'""", param_hint="--args")
+    return foreground.start(arguments=arguments, **flags)
+
+
+@cli.command()
 @options.task_id
+@_model
 @_running_options
 def resume(task_id: str, **flags: Any) -> int:
     """Go on with a task, with the model, tools and workspace that it recorded.

@@ -48,7 +48,7 @@ def run_again(task: Task) -> str:
 
 
 def how_to_go_on(task: Task) -> str:
-    if task.setup.own_loop:
+    if task.setup.run_by_user:
         return f"To go on, {run_again(task)}"
     pool = task.setup.pool
     taken = f"A worker of the pool {pool} will take it. To watch" if pool else "No worker has it. To go on"

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         reports,
         runs,
         setups,
+        starts,
         tasks,
     )
 

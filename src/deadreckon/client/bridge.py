@@ -12,6 +12,7 @@ from os import getpid
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import anyio
+from anyio.abc import TaskGroup
 
 from deadreckon.concurrency import loops
 from deadreckon.concurrency.groups import background_tasks
@@ -45,9 +46,16 @@ def _settle(future: Future[Any], value: object = None, error: BaseException | No
 class Held(Generic[T]):
     """An async context manager, held open on our loop. Any thread may use what it yields."""
 
-    def __init__(self, manager: Callable[[], AbstractAsyncContextManager[T]], closed: str) -> None:
+    def __init__(
+        self,
+        manager: Callable[[], AbstractAsyncContextManager[T]],
+        closed: str | BaseException,
+        group: TaskGroup | None = None,
+    ) -> None:
+        """With `group`, it is held there, on the caller's loop."""
         self._process = getpid()
-        self._loop, self._closed = _loop(self._process), closed
+        self._loop = _loop(self._process) if group is None else asyncio.get_running_loop()
+        self._closed = UsageError(closed) if isinstance(closed, str) else closed
         self._value: T | None = None
         self._jobs = Mailbox[_Job | None]()
         self._idle: list[Mailbox[_Job]] = []
@@ -56,6 +64,9 @@ class Held(Generic[T]):
         self._pending: set[Future[Any]] = set()
         self.entered: Future[None] = Future()
         self._left: Future[None] = Future()
+        if group is not None:
+            group.start_soon(self._hold, manager)
+            return
         # An empty context: the caller's own may say that another async library is running.
         contextvars.Context().run(asyncio.run_coroutine_threadsafe, self._hold(manager), self._loop)
 
@@ -66,9 +77,11 @@ class Held(Generic[T]):
                 _settle(self.entered)
                 while not self.entered.cancelled() and (job := await anext(self._jobs)):
                     group.start_soon(self._serve, value, job)
+        except asyncio.CancelledError:
+            pass
         except BaseException as error:
             self._ending = error
-        self._value, self._ending = None, self._ending or UsageError(self._closed)
+        self._value, self._ending = None, self._ending or self._closed
         for future in (self.entered, *self._pending):
             _settle(future, error=self._ending)
         _settle(self._left)

@@ -1,20 +1,25 @@
 """`deadreckon.connect()`, and the client that it gives."""
 
+import asyncio
 import os
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypedDict, TypeVar, Unpack, get_args
 
-from deadreckon.client import queries, runs, setups, tasks
+from deadreckon.client import queries, runs, setups, starts, tasks
 from deadreckon.client.bridge import Blocking, Held, blocked_on, blocking, to_the_end
 from deadreckon.client.control import ControlClient
 from deadreckon.client.engine import Engine, started
 from deadreckon.client.handle import BlockingTaskHandle, PathLike, TaskHandle
+from deadreckon.client.hosting import ProgramHost
 from deadreckon.client.inventories import of_settings
+from deadreckon.client.program import recording
+from deadreckon.client.program.blocking_task import BlockingTask
 from deadreckon.client.program.entering import RunOptions
-from deadreckon.client.program.task import BlockingTask, Task
+from deadreckon.client.program.task import Task
 from deadreckon.concurrency.waiting import awaited
 from deadreckon.config import settings as configuration
 from deadreckon.config import task_setup
@@ -25,7 +30,9 @@ from deadreckon.projections.views.inbox import Item
 from deadreckon.projections.views.inventory import Inventory
 from deadreckon.projections.views.summary import Overview
 from deadreckon.schemas.values import FilesChoice
+from deadreckon.tools import results
 from deadreckon.tools.definition import Tool
+from deadreckon.tools.programs import Program, with_companions
 
 T = TypeVar("T")
 
@@ -45,6 +52,9 @@ class SubmitOptions(TypedDict, total=False):
     max_cost: float | None
 
 
+_START_OPTIONS = ("args", "pool", "workspace", "source", "strict", *task_setup.LIMITS)
+
+
 class TaskOptions(TypedDict, total=False):
     workspace: PathLike | None
     """Restored on entry, and committed after each call that may change it, each step, and the last line."""
@@ -56,6 +66,8 @@ class TaskOptions(TypedDict, total=False):
     """Seconds that a call waits for an approval or a verdict before it raises."""
     on_demand: bool
     """The program only passes on others' calls, as a proxy does. It has no path, and nothing waits for it to run."""
+    typed: bool
+    """Results come back as their functions' annotations say, as in a registered program, and not as JSON."""
 
 
 def _refuse_unknown(options: Iterable[str], known: Iterable[str], function: str) -> None:
@@ -65,6 +77,31 @@ def _refuse_unknown(options: Iterable[str], known: Iterable[str], function: str)
 
 def _path(given: PathLike | None) -> str | None:
     return None if given is None else os.fspath(given)
+
+
+class Serving:
+    """For `async with`, or `with`. At its end what is in flight finishes, and the tasks go to other workers."""
+
+    def __init__(self, manager: Callable[[], AbstractAsyncContextManager[None]]) -> None:
+        self._manager = manager
+
+    def _open(self) -> Held[None]:
+        self._held = Held(self._manager, "it is no longer served")
+        return self._held
+
+    async def __aenter__(self) -> None:
+        with self._open().entering():
+            await awaited(self._held.entered)
+
+    async def __aexit__(self, *_: object) -> None:
+        await to_the_end(self._held.leave())
+
+    def __enter__(self) -> None:
+        with self._open().entering():
+            blocked_on(self._held.entered)
+
+    def __exit__(self, *_: object) -> None:
+        self._held.leave().result()
 
 
 class Client:
@@ -93,6 +130,47 @@ class Client:
         await awaited(self._engine.run(start))
         return TaskHandle(self._engine, task_id, hosts=True)
 
+    async def start(self, program: Program[..., Any] | str, /, *, id: str | None = None, **given: Any) -> TaskHandle:
+        """Start a registered program, or attach to the task that has this id.
+
+        A keyword that is no parameter of the program is `pool`, `workspace`, `source`, a limit, or `args`.
+        With no pool, it goes to the one in which this client serves it, or else this process works on it.
+        """
+        if not isinstance(program, Program | str):
+            what = getattr(program, "name", None) or getattr(program, "__name__", repr(program))
+            raise UsageError(f"{what} is not a program. Put @deadreckon.program on it, and pass it without calling it.")
+        task_id, served = check_id(id or f"t-{secrets.token_hex(4)}"), self._engine.value.served
+        own = () if isinstance(program, str) else program.signature.parameters
+        options = {name: given.pop(name) for name in _START_OPTIONS if name in given and name not in own}
+        given |= options.pop("args", {})
+        if isinstance(program, str):
+            name, arguments, returns = program, recording.as_json(given, "the arguments"), Any
+            pool = options.pop("pool", None) or served.get(name, "default")
+        else:
+            name, arguments = program.name, recording.arguments_for(program, given, program.name)
+            pool, returns = options.pop("pool", None) or served.get(name), results.returned_by(program.body)
+            options |= {} if pool else {"tools": setups.tool_references(task_id, with_companions([program]))}
+        places = _path(options.pop("workspace", None)), _path(options.pop("source", None)), pool
+        chosen = options | setups.placement(self.settings, *places, names_tools=False)
+
+        async def start(ours: Engine) -> None:
+            await starts.start(ours.client, name, arguments, chosen, task_id, is_checked=not isinstance(program, str))
+            if pool is None:
+                await ours.host(task_id)
+
+        await awaited(self._engine.run(start))
+        return TaskHandle(self._engine, task_id, hosts=pool is None, returns=returns)
+
+    def serve(self, *programs: Tool[..., Any], pool: str = "default") -> "Serving":
+        """Be a worker for these programs meanwhile. The other programs and the tools of their modules come along."""
+        if not any(isinstance(each, Program) for each in programs) or not all(
+            isinstance(each, Tool) for each in programs
+        ):
+            raise UsageError(
+                "serve takes one or more @deadreckon.program, and any tools: client.serve(release, review)"
+            )
+        return Serving(partial(self._engine.value.serving, with_companions(programs), check_id(pool)))
+
     def get(self, task_id: str) -> TaskHandle:
         """To steer and watch a task without working on it."""
         return TaskHandle(self._engine, check_id(task_id), hosts=False)
@@ -115,7 +193,9 @@ class Client:
         if folder is not None:
             folder = str(setups.workspace_folder(folder, self.settings.home))
             setups.make_workspace(Path(folder))
-        return RunOptions(check_id(task_id), folder, description, (), files, patience, on_demand)
+        return RunOptions(
+            check_id(task_id), folder, description, (), files, patience, on_demand, options.get("typed", False)
+        )
 
     async def ids(self) -> list[str]:
         return await self._use(ControlClient.ids)
@@ -146,6 +226,7 @@ class BlockingClient(Blocking[Client]):
     inventory = blocking(Client.inventory)
     sql = blocking(Client.sql)
     _submit = blocking(Client.submit)
+    _start = blocking(Client.start)
 
     @property
     def settings(self) -> Settings:
@@ -153,6 +234,12 @@ class BlockingClient(Blocking[Client]):
 
     def submit(self, prompt: str, **options: Unpack[SubmitOptions]) -> BlockingTaskHandle:
         return BlockingTaskHandle(self._held, self._submit(prompt, **options))
+
+    def start(self, program: Program[..., Any] | str, /, *, id: str | None = None, **given: Any) -> BlockingTaskHandle:
+        return BlockingTaskHandle(self._held, self._start(program, id=id, **given))
+
+    def serve(self, *programs: Tool[..., Any], pool: str = "default") -> Serving:
+        return self._twin.serve(*programs, pool=pool)
 
     def get(self, task_id: str) -> BlockingTaskHandle:
         return BlockingTaskHandle(self._held, self._twin.get(task_id))
@@ -169,13 +256,13 @@ class Connection:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
-    def _open(self) -> Held[Engine]:
+    def _open(self, loop: asyncio.AbstractEventLoop | None = None) -> Held[Engine]:
         closed = "this client is closed. Use it inside the block of deadreckon.connect()."
-        self._held = Held(lambda: started(self._settings), closed)
+        self._held = Held(lambda: started(self._settings, ProgramHost(loop)), closed)
         return self._held
 
     async def __aenter__(self) -> Client:
-        with self._open().entering():
+        with self._open(asyncio.get_running_loop()).entering():
             await awaited(self._held.entered)
         return Client(self._held, self._settings)
 

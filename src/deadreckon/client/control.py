@@ -48,10 +48,12 @@ class ControlClient:
         token = context.settings.token
         self._identity: dict[str, Any] = {"token": token} if token else {"actor": context.settings.actor}
 
-    async def command(self, kind: type[Command], task: str, **fields: Any) -> Reply:
-        """Send until answered. The request id makes that harmless."""
+    async def command(self, kind: type[Command], task: str, once_for: str | None = None, **fields: Any) -> Reply:
+        """Send until answered. The request id makes that harmless. With `once_for`, that id comes from this text."""
         context = self.context
         request_id = context.machine.random_bytes(12).hex()
+        if once_for is not None:
+            request_id = envelope.digest(f"{kind.NAME} {fields.get('topic')} {once_for!a}".encode())[:32]
         mask = context.log.mask
         fields = {name: mask.value(value) if name in _FREE_TEXT else value for name, value in fields.items()}
         command = kind(task=check_id(task), request_id=request_id, **self._identity, **fields)

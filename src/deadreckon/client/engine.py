@@ -1,39 +1,53 @@
 """One connection, and the workers that a program hosts on it."""
 
-import dataclasses
-import itertools
 import logging
 import os
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
 
+from deadreckon.client import setups
 from deadreckon.client.control import ControlClient, connected, outage_for
-from deadreckon.client.workers import Workers, is_at_rest
+from deadreckon.client.hosting import ProgramHost
+from deadreckon.client.workers import Workers, as_another_worker, check_can_host, following, is_at_rest
 from deadreckon.concurrency.groups import background_tasks
 from deadreckon.config.settings import Settings
 from deadreckon.errors import DeadreckonError
 from deadreckon.host import processes
 from deadreckon.host.home import Home
-from deadreckon.log import outages
-from deadreckon.log.task_log import Log, TaskLog
+from deadreckon.log.task_log import TaskLog
 from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
+from deadreckon.services.agent.service import Agent
+from deadreckon.services.executor.service import Executor
+from deadreckon.services.snapshotter.service import Snapshotter
+from deadreckon.tools.definition import Tool
+from deadreckon.tools.programs import Program
 
 logger = logging.getLogger(__name__)
 
 _RELEASE_SECONDS = 10.0
 _processes: dict[tuple[int, Path], str] = {}
 _tagged: dict[int, str] = {}
-_workers = itertools.count(1)
 
 
 class Engine:
-    def __init__(self, client: ControlClient, group: TaskGroup, *, owns_process: bool = False) -> None:
+    def __init__(
+        self,
+        client: ControlClient,
+        group: TaskGroup,
+        programs: ProgramHost | None = None,
+        *,
+        owns_process: bool = False,
+    ) -> None:
+        self.programs = programs or ProgramHost()
+        self.served: dict[str, str] = {}
+        """The pool of each program that this client serves."""
         self.client, self.group, self._owns_process = client, group, owns_process
         self.context, self.settings = client.context, client.context.settings
         self._hosted: dict[str, anyio.CancelScope] = {}
@@ -41,6 +55,8 @@ class Engine:
     def _tag_children(self) -> None:
         """So that what a dead program left running is ended before an empty lookup is believed."""
         worker, home = self.context.worker, self.context.home
+        if not self._owns_process:
+            return
         if os.getpid() not in _tagged:
             _tagged[os.getpid()] = worker
             processes.own_children(worker, home)
@@ -50,26 +66,42 @@ class Engine:
     @asynccontextmanager
     async def following(self, task_id: str, *, as_worker: bool = False) -> AsyncIterator[tuple[Context, TaskLog]]:
         """A view of the log that hears this one task, under a worker's id of its own."""
-        shared = self.context
-        if as_worker and self._owns_process:
+        if as_worker:
             self._tag_children()
-        log = Log(shared.log.stream, shared.bus, shared.machine, shared.log.mask, shared.log.folds)
-        context = dataclasses.replace(shared, log=log, worker=f"{shared.worker}_{next(_workers)}")
-        async with log.following(task_id), log.open(task_id) as task, background_tasks() as group:
-            group.start_soon(outages.give_up_on_outage, log, shared.home.path, outage_for(self.settings))
-            yield context, task
+        async with following(self.context, task_id) as followed:
+            yield followed
+
+    @asynccontextmanager
+    async def serving(self, tools: Sequence[Tool[..., Any]], pool: str) -> AsyncIterator[None]:
+        """Be one of the pool's workers, for these programs and their children alone."""
+        check_can_host(self.settings, "Set DEADRECKON_NATS_CREDENTIALS.")
+        self._tag_children()
+        context = as_another_worker(self.context)
+        references = setups.tool_references(context.worker, tools)
+        executor = Executor(context, pool, references, run_program=self.programs, only_programs=True)
+        served = {each.name: pool for each in tools if isinstance(each, Program)}
+        async with context.log.following(), background_tasks() as group:
+            for service in (Snapshotter(context), agent := Agent(context), executor):
+                await group.start(service.run)
+            self.served |= served
+            yield
+            self.served = {name: each for name, each in self.served.items() if name not in served}
+            with anyio.move_on_after(self.settings.drain_seconds):
+                await executor.drain()
+                await agent.drain()
 
     @asynccontextmanager
     async def workers(self, task_id: str) -> AsyncIterator[Workers]:
         async with self.following(task_id, as_worker=True) as (context, task), background_tasks() as group:
-            workers = Workers(context, task, group)
+            workers = Workers(context, task, group, self.programs)
             await workers.start()
             yield workers
 
     async def host(self, task_id: str) -> None:
         """Be the task's worker until it ends or the client closes, unless that is a pool's or a program's job."""
         setup = (await self.client.task(task_id)).setup
-        if not (task_id in self._hosted or setup.pool is not None or setup.own_loop or self.settings.is_outside_client):
+        is_elsewhere = setup.pool is not None or setup.run_by_user or self.settings.is_outside_client
+        if not (task_id in self._hosted or is_elsewhere):
             self._hosted[task_id] = anyio.CancelScope()
             self.group.start_soon(self._host, task_id, self._hosted[task_id])
 
@@ -102,10 +134,10 @@ class Engine:
 
 
 @asynccontextmanager
-async def started(settings: Settings) -> AsyncIterator[Engine]:
+async def started(settings: Settings, programs: ProgramHost | None = None) -> AsyncIterator[Engine]:
     home, key = Home(settings.home), (os.getpid(), settings.home)
     home.prepare()
     if key not in _processes or home.is_dead(_processes[key]):  # the home may have been deleted since
         _processes[key] = home.enlist(secrets.token_hex(6))[0]
     async with connected(settings, outage_for(settings), _processes[key]) as client, background_tasks() as group:
-        yield Engine(client, group, owns_process=True)
+        yield Engine(client, group, programs, owns_process=True)

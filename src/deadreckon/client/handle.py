@@ -13,9 +13,10 @@ from deadreckon.client import audit, files, history, inventories, reports, runs,
 from deadreckon.client.bridge import Blocking, Held, blocked_on, blocking
 from deadreckon.client.control import ControlClient
 from deadreckon.client.engine import Engine
+from deadreckon.client.program import recording
 from deadreckon.client.workers import HANDOVER_SECONDS, POLL_SECONDS, is_at_rest
 from deadreckon.concurrency.waiting import awaited
-from deadreckon.errors import DeadreckonError, Unavailable
+from deadreckon.errors import DeadreckonError, NoResult, Unavailable, UsageError
 from deadreckon.log.task_log import TaskLog
 from deadreckon.projections.audit import verification
 from deadreckon.projections.decide import status
@@ -27,6 +28,8 @@ from deadreckon.projections.views.summary import Summary
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import commands as cmd
 from deadreckon.schemas.values import Verdict
+from deadreckon.schemas.wording import noted
+from deadreckon.tools import results
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -79,9 +82,9 @@ async def _bring_files_back(engine: Engine, task_id: str) -> None:
 
 
 class TaskHandle:
-    def __init__(self, engine: Held[Engine], task_id: str, *, hosts: bool) -> None:
+    def __init__(self, engine: Held[Engine], task_id: str, *, hosts: bool, returns: Any = Any) -> None:
         self.id = task_id
-        self._engine, self._hosts = engine, hosts
+        self._engine, self._hosts, self._returns = engine, hosts, returns
 
     async def _use(
         self, use_case: Callable[Concatenate[ControlClient, str, P], Awaitable[T]], *given: P.args, **named: P.kwargs
@@ -102,9 +105,12 @@ class TaskHandle:
 
         return awaited(self._engine.run(send))
 
-    def send(self, text: str) -> Awaitable[None]:
-        """Steer it, or continue it if it has finished."""
-        return self._command(cmd.Send, text=text)
+    def send(self, text: object, topic: str | None = None, *, id: str | None = None) -> Awaitable[None]:
+        """Text or JSON, to steer it, continue it, or be received. A second with this id and topic is dropped."""
+        if text is None:
+            raise UsageError("a message is text or JSON, and not None")
+        content = text if isinstance(text, str) else recording.as_json(text, "the message")
+        return self._command(cmd.Send, text=content, topic=topic, once_for=None if id is None else str(id))
 
     def approve(self, op: str, note: str = "") -> Awaitable[None]:
         return self._command(cmd.Approve, op=op, note=note)
@@ -213,6 +219,25 @@ class TaskHandle:
             pass
         return await self.show()
 
+    async def result(self, returns: Any = None) -> Any:
+        """Its program's result, or its answer, however long that takes. Raises NoResult if it fails or is stopped."""
+
+        async def ended(engine: Engine) -> Any:
+            async with engine.following(self.id) as (context, task):
+                state, now = task.state, context.machine.now
+                await task.until(
+                    lambda _: (
+                        (state.life.is_over or not state.readable)
+                        and status.standing(state, now()).status in status.FINISHED
+                    )
+                )
+                if state.life.answer is None or state.life.stopped or state.life.failure:
+                    standing = status.standing(state, now())
+                    raise NoResult(noted(f"{self.id} is {standing.status}", standing.reason))
+                return await engine.context.unpack(self.id, state.life.answer, "read")
+
+        return results.as_type(await awaited(self._engine.run(ended)), returns or self._returns, self.id)
+
 
 class BlockingTaskHandle(Blocking[TaskHandle]):
     """`TaskHandle`, for a program with no event loop."""
@@ -233,6 +258,7 @@ class BlockingTaskHandle(Blocking[TaskHandle]):
     export_audit = blocking(TaskHandle.export_audit)
     show = blocking(TaskHandle.show)
     wait = blocking(TaskHandle.wait)
+    result = blocking(TaskHandle.result)
     _fork = blocking(TaskHandle.fork)
 
     @property

@@ -1,6 +1,6 @@
 """Starts a task for our agent, or finds the one that is meant and has it go on."""
 
-import threading
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from deadreckon.bus.logins import token_id
 from deadreckon.client import setups, workers
 from deadreckon.client.control import ControlClient
-from deadreckon.config.task_setup import changed, stated
+from deadreckon.config.task_setup import RECORDED, changed, stated
 from deadreckon.errors import NotFound, Refused, UsageError
 from deadreckon.host import folder_claim, markers, sandbox
 from deadreckon.projections.decide import status
@@ -111,7 +111,7 @@ async def start(
         else:
             task, earlier = (None, None) if new else await by_prompt(client, prompt, setup)
         if task is not None:
-            await _attach(client, task, _restated(client, task, chosen), files)
+            await attach(client, task, restated(client, task, chosen), files)
             return task.id
         await _check_new(client, free_id, setup)
         try:
@@ -131,17 +131,17 @@ async def _check_new(client: ControlClient, task_id: str, setup: Setup) -> None:
     context, check = client.context, partial(setups.check_new, setup, client.notify)
     if setup.pool is None:
         workers.check_can_host(context.settings)
-    # It imports the tools. Some modules load only on the main thread, and a program's leases need ours to be free.
-    is_main = threading.current_thread() is threading.main_thread()
-    check() if is_main or setup.pool is not None else await context.machine.in_thread(check)
+    check() if setup.pool is not None else await setups.loading(context, check)
     if setup.workspace is not None and setup.pool is None:
         folder_claim.claim(context.home, Path(setup.workspace), task_id).close()
 
 
-def _restated(client: ControlClient, task: Task, chosen: dict[str, Any]) -> dict[str, Any]:
+def restated(
+    client: ControlClient, task: Task, chosen: dict[str, Any], names: Collection[str] = RECORDED
+) -> dict[str, Any]:
     """What the same command, given again, changes."""
     settings = client.context.settings
-    taken, given = stated(settings, task=task.setup), stated(settings)
+    taken, given = stated(settings, names, task.setup), stated(settings, names)
     if left := ", ".join(name for name in given if name not in taken and given[name] != getattr(task.setup, name)):
         client.notify(f"{task.id} keeps its {left}, since it could have written {settings.config}. Flags change them.")
     changes = taken | chosen
@@ -157,10 +157,12 @@ async def resume(
     client: ControlClient, task_id: str, changes: dict[str, Any], files: FilesChoice | None = None
 ) -> None:
     """The caller then hosts the workers."""
-    await _attach(client, await client.task(task_id), changes, files)
+    await attach(client, await client.task(task_id), changes, files, is_asked_for=True)
 
 
-async def _attach(client: ControlClient, task: Task, changes: dict[str, Any], files: FilesChoice | None) -> None:
+async def attach(
+    client: ControlClient, task: Task, changes: dict[str, Any], files: FilesChoice | None, *, is_asked_for: bool = False
+) -> None:
     """Tells control only if that changes anything."""
     context = client.context
     if task.life.erasure is not None:
@@ -181,11 +183,14 @@ async def _attach(client: ControlClient, task: Task, changes: dict[str, Any], fi
         restoring = ", and its files are being restored" if lost else ""
         client.notify(f"{task.id}: attached; it was already finished{restoring}")
         wanted = lost or bool(task.ledger.open) or (task.leases.current is None and not task.leases.released)
+    elif setup.program and setup.pool and not (is_asked_for or standing == "failed" or files):
+        client.notify(f"{task.id}: attached; the pool {setup.pool} has it")
+        wanted = False
     elif task.leases.current is not None and standing != "failed":
         client.notify(f"{task.id}: attached; a worker has it")
         wanted = files is not None or standing == "needs_decision" or task.life.stage == "paused"
     else:
-        client.notify(f"{task.id}: resumed after {counted(task.memory.turns, 'turn')}")
+        client.notify(f"{task.id}: resumed" + ("" if setup.program else f" after {counted(task.memory.turns, 'turn')}"))
         wanted = True
     if wanted or changes:
         await client.command(Resume, task.id, changes=changes, files=files)

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,6 +14,7 @@ from deadreckon.errors import UsageError
 from deadreckon.host import sandbox
 from deadreckon.log.task_log import check_id
 from deadreckon.projections.views import inbox
+from deadreckon.runtime.context import Context
 from deadreckon.schemas.values import Setup
 from deadreckon.services.agent import providers
 from deadreckon.services.agent.script_model import read_script
@@ -46,6 +48,11 @@ def tool_references(task_id: str, tools: Sequence[Tool[..., Any] | str | Path]) 
     module = sys.modules[name] = ModuleType(name)
     vars(module).update({f"tool_{i}": each for i, each in enumerate(objects)})
     return (*named, name)
+
+
+async def loading(context: Context, check: Callable[[], None]) -> None:
+    """It imports tools. Some modules load only on the main thread, and a program's leases need ours to be free."""
+    check() if threading.current_thread() is threading.main_thread() else await context.machine.in_thread(check)
 
 
 def hint_at_contracts(tools: mcp_tools.Tools, notify: Notify) -> None:

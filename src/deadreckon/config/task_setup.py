@@ -12,7 +12,8 @@ from deadreckon.schemas.values import DEFAULT_EXCLUDES, Setup
 LIMITS = ("max_turns", "max_tokens", "max_cost")
 OF_ANY_TASK = (*LIMITS, "exclude", "cachedir_tag", "config")
 """Also of one whose loop is a program."""
-RECORDED = (*OF_ANY_TASK, "model", "tools", "compact_at", "outage_seconds", "command_timeout", "sandbox", "gateway")
+OF_COMMANDS_AND_MODELS = ("compact_at", "outage_seconds", "command_timeout", "sandbox", "gateway")
+RECORDED = (*OF_ANY_TASK, "model", "tools", *OF_COMMANDS_AND_MODELS)
 
 
 def stated(settings: Settings, names: Collection[str] = RECORDED, task: Setup | None = None) -> dict[str, Any]:

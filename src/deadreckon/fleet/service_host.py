@@ -148,9 +148,10 @@ class Host:
             from deadreckon.services.snapshotter.service import Snapshotter
 
             return Snapshotter(context, [context.home.host])
+        from deadreckon.client.hosting import ProgramHost
         from deadreckon.services.executor.service import Executor
 
-        return Executor(context, self.pool, self.tools)
+        return Executor(context, self.pool, self.tools, run_program=ProgramHost())
 
     async def _drain(self) -> None:
         """The executor first, since what it has in flight needs the others."""

@@ -49,7 +49,13 @@ _EVERY_SERVICE = Rights(
 )
 SERVICE_RIGHTS = {
     "control": Rights(
-        (*_APPEND, *_work("projector", "reconciler"), *_OVERSEE, f"{subjects.AUTH_REPLY_PREFIX}>", _OWN_FEEDS),
+        (
+            *_APPEND,
+            *_work("projector", "reconciler", "executor"),
+            *_OVERSEE,
+            f"{subjects.AUTH_REPLY_PREFIX}>",
+            _OWN_FEEDS,
+        ),
         (
             _COMMANDS,
             *_work("control", *subjects.GRANTS),
@@ -60,7 +66,7 @@ SERVICE_RIGHTS = {
         ),
     ),
     "agent": Rights((*_APPEND, _LIVE, *_work("values")), _work("agent")),
-    "executor": Rights((*_APPEND, *_work("agent", "snapshotter", "values")), (_HEARTBEATS,)),
+    "executor": Rights((*_APPEND, *_work("agent", "snapshotter", "values")), (_HEARTBEATS, *_work("executor"))),
     "snapshotter": Rights((_LIVE, *_work("snapshots")), _work("snapshotter")),
     "reconciler": Rights((*_APPEND, _HEARTBEATS, _OUTSIDE_HEARTBEATS), _work("reconciler")),
     "projector": Rights((), _work("projector")),

@@ -21,6 +21,7 @@ from deadreckon.schemas.contracts import (
     Effect,
     OnUnknown,
     Reach,
+    Role,
     Route,
     ToolDefinition,
 )
@@ -81,6 +82,7 @@ class Signature:
         self.function = function
         self.parameters: dict[str, inspect.Parameter] = {}
         self.takes_any = True
+        self.call_parameter: str | None = None
 
     def bind(self, call: Call, arguments: dict[str, Any]) -> Callable[[], Any]:
         return lambda: self.function(call, arguments)
@@ -91,7 +93,6 @@ class _NamedSignature(Signature):
 
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
-        self.call_parameter: str | None = None
         self.takes_any = False
         name = getattr(function, "__name__", repr(function))
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
@@ -171,6 +172,11 @@ class Tool(Generic[P, R]):
         self._contract = msgspec.structs.replace(self._contract, accounted=accounted)
         return self
 
+    def in_role(self, role: Role) -> Self:
+        """For our own tools that start a child or take a message."""
+        self._contract = msgspec.structs.replace(self._contract, role=role)
+        return self
+
     def companion(self, function: Callable[..., Any], role: str, kind: type[Signature] = _NamedSignature) -> Signature:
         """The signature of a lookup, an undo or a revoke, once it is known to fit this tool."""
         if (effect := self._contract.effect) != "external" and role != "revoke":
@@ -231,7 +237,7 @@ class Tool(Generic[P, R]):
         return digest(canonical_json(self._schema))[:8]
 
 
-class _TypedTool(Tool[P, R]):
+class TypedTool(Tool[P, R]):
     """What `@tool` makes: the function's annotations give the schema, and turn JSON into the values that it wants."""
 
     _signature_of = _NamedSignature
@@ -282,6 +288,11 @@ def _checked_contract(name: str, terms: dict[str, Any]) -> Contract:
             f"{name}: a tool with effect={contract.effect!r} is simply run again, so {misplaced[0]} means nothing. "
             'Drop it, or say effect="external".'
         )
+    if contract.parallel and not (contract.settles_alone or contract.effect == "none"):
+        raise ToolError(
+            f"{name}: calls that run side by side must be settled with no person. "
+            "Give key_ttl, or a lookup with settle_within, or drop parallel."
+        )
     if contract.max_pause is not None and contract.settle_within is None:
         raise ToolError(f"{name}: max_pause extends settle_within, which is not given. Add it, or drop max_pause.")
     return contract
@@ -294,6 +305,7 @@ _OPTIONS = {*Contract.__struct_fields__, *Reach.__struct_fields__} - {
     "declared",
     "revoke",
     "accounted",
+    "role",
 }
 
 
@@ -311,6 +323,7 @@ def tool(
     approval: bool | None = None,
     on_unknown: OnUnknown | None = None,
     repeatable: bool | None = None,
+    parallel: bool | None = None,
     resource: str | None = None,
     revoked_by: str | None = None,
     activity_log: str | None = None,
@@ -337,6 +350,6 @@ def tool(
         if not callable(target):
             raise ToolError(f"@tool takes its options by name, as in @tool(effect={target!r})")
         tool_name = name or getattr(target, "__name__", f"a {type(target).__name__}")
-        return _TypedTool(tool_name, target, description or inspect.getdoc(target) or "", terms)
+        return TypedTool(tool_name, target, description or inspect.getdoc(target) or "", terms)
 
     return decorate if function is None else decorate(function)

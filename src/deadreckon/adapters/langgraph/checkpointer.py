@@ -26,7 +26,8 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from deadreckon.adapters.langgraph.journal import JournalRecord, Place, journal_of
 from deadreckon.adapters.langgraph.parts import Packer, unpack
 from deadreckon.adapters.odd_text import with_leaves
-from deadreckon.client.program.task import BlockingTask, Task
+from deadreckon.client.program.blocking_task import BlockingTask
+from deadreckon.client.program.task import Task
 from deadreckon.errors import UsageError
 
 _REPLACEMENT = b"?"

@@ -18,7 +18,8 @@ from langgraph.types import Command
 
 from deadreckon.adapters.langgraph.checkpointer import Checkpointer
 from deadreckon.adapters.langgraph.scope import SCOPE, Scope, fingerprint
-from deadreckon.client.program.task import BlockingTask, Task
+from deadreckon.client.program.blocking_task import BlockingTask
+from deadreckon.client.program.task import Task
 from deadreckon.errors import Refused, UsageError
 
 NAME = "invocation"

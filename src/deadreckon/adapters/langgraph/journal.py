@@ -12,8 +12,9 @@ from langgraph.checkpoint.base import WRITES_IDX_MAP
 
 from deadreckon.adapters.ledgered import VERSION, checked_version
 from deadreckon.client.bridge import blocked_on
+from deadreckon.client.program.blocking_task import BlockingTask
 from deadreckon.client.program.steps import StepKind
-from deadreckon.client.program.task import BlockingTask, Task
+from deadreckon.client.program.task import Task
 from deadreckon.client.program.task_base import Tokens
 from deadreckon.errors import UsageError
 

@@ -31,8 +31,8 @@ from deadreckon.adapters.ledgered import (
     split_repeat,
     tool_for,
 )
-from deadreckon.client.program.task import BlockingTask
-from deadreckon.client.program.task_base import checked_tool
+from deadreckon.client.program.blocking_task import BlockingTask
+from deadreckon.client.program.checks import checked_tool
 from deadreckon.errors import UsageError
 from deadreckon.storage.jsonable import jsonable
 from deadreckon.tools.definition import Rejected, Tool, Uncertain

@@ -32,7 +32,8 @@ from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.pydantic_ai.backend import Backend
 from deadreckon.adapters.pydantic_ai.run_names import RunNames
 from deadreckon.adapters.pydantic_ai.toolset import LedgeredToolset
-from deadreckon.client.program.task_base import checked_tool, enclosing
+from deadreckon.client.program.checks import checked_tool
+from deadreckon.client.program.task_base import enclosing
 from deadreckon.errors import UsageError
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.envelope import digest

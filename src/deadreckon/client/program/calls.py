@@ -1,10 +1,10 @@
 """A run's calls: each is recorded under its name, and awaited. This runs on our loop, unless it says otherwise."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 
@@ -20,6 +20,7 @@ from deadreckon.services.executor.lease import Lease
 from deadreckon.services.executor.program import HostedRun, Offer
 from deadreckon.tools.arguments import canonical_json
 from deadreckon.tools.definition import InvalidArguments
+from deadreckon.tools.dynamic import DynamicTool
 
 # Calls that a program makes side by side reach us in any order.
 _OFFER_SECONDS = 1.0
@@ -28,15 +29,14 @@ _CATCH_UP_SECONDS = 3.0
 _CALLS_AT_ONCE = 16
 
 
-@dataclass(frozen=True)
-class NamedCall:
+class NamedCall(NamedTuple):
     name: str
     offer: Offer
     arguments: dict[str, Any]
     digest: str
     guarded: bool = False
     repeat_of: str | None = None
-    for_this_call_only: bool = False
+    batch: str | None = None
 
 
 class Calls:
@@ -44,15 +44,25 @@ class Calls:
         self._tenure, self._lease, self._program, self._entry = tenure, lease, program, entry
         self._context, self._state, self._path = lease.context, lease.state, tenure.path
         self._calling = Counter[str]()
+        self.catching_up: set[str] = set()
+        """The calls that give other branches a while to come to what this run has missed."""
+        self._in_order = asyncio.Lock()
         self._room = anyio.CapacityLimiter(_CALLS_AT_ONCE)
         program.has_reached, program.missed_before = self._path.is_reached, self._path.missed_before
 
     async def offer(self, offers: Sequence[Offer]) -> None:
         for offer in offers:
-            await self._tenure.ask(self._declaration(offer))
-            self._tenure.check()
+            await self._declare(offer)
             self._program.by_tool[offer.tool.name] = offer
         self._program.nudge()
+
+    async def _declare(self, offer: Offer) -> None:
+        """A registered program's tools also serve a task that is over, as for an undo."""
+        if self._state.setup.program is not None:
+            await self._lease.decide(lambda _: self._lease.advance(self._declaration(offer)).append)
+            return
+        await self._tenure.ask(self._declaration(offer))
+        self._tenure.check()
 
     async def unsettled(self) -> list[OperationSummary]:
         ledger = self._state.ledger
@@ -78,6 +88,8 @@ class Calls:
                 self._room.release_on_behalf_of(place)
 
         self._calling[intent.offer.tool.name] += 1
+        if self._room.total_tokens < self._program.calls_at_once:
+            self._room.total_tokens = self._program.calls_at_once
         try:
             if (op := self._state.program.calls.get(intent.name)) is None or op.state == "intended":
                 try:
@@ -92,16 +104,11 @@ class Calls:
     async def _call(self, intent: NamedCall, make_room: Callable[[], None]) -> Any:
         name, tool, program = intent.name, intent.offer.tool.name, self._program
         self._context.log.mask.refuse_in_call(name, tool, intent.arguments)
-        if (op := self._state.program.calls.get(name)) is not None:
-            args, digest = op.args, op.digest if await self._means_the_same(op, intent) else intent.digest
-        else:
-            await self._tenure.record_failures(name)
-            args, digest = await self._lease.pack(intent.arguments), intent.digest
-        terms = args, digest, self._context.new_key(), intent.guarded, intent.repeat_of
-        await self._tenure.ask(Call(name, self._declaration(intent.offer), *terms))
+        async with self._in_order:
+            await self.record(intent)
         self._tenure.check()
         program.by_call[name] = intent.offer
-        if not intent.for_this_call_only:
+        if not isinstance(intent.offer.tool, DynamicTool):  # which is for this call alone
             program.by_tool[tool] = intent.offer
         program.awaited.append(name)
         try:
@@ -109,11 +116,21 @@ class Calls:
             return await self._outcome(self._state.program.calls[name], make_room)
         finally:
             program.awaited.remove(name)
+            self.catching_up.discard(name)
             ledger = self._state.ledger
             if (op := self._state.program.calls.get(name)) is None or op.state == "intended":
                 program.nudge()  # it no longer keeps later calls waiting
             elif not any(op.id in ops for ops in (ledger.open, ledger.watched, ledger.unverified)):
                 program.by_call.pop(name, None)
+
+    async def record(self, intent: NamedCall) -> None:
+        if (op := self._state.program.calls.get(intent.name)) is not None:
+            args, digest = op.args, op.digest if await self._means_the_same(op, intent) else intent.digest
+        else:
+            await self._tenure.record_failures(intent.name)
+            args, digest = await self._lease.pack(intent.arguments), intent.digest
+        terms = args, digest, self._context.new_key(), intent.guarded, intent.repeat_of, intent.batch
+        await self._tenure.ask(Call(intent.name, self._declaration(intent.offer), *terms))
 
     async def _means_the_same(self, op: Operation, intent: NamedCall) -> bool:
         """Whether the caller states the same, or the tool would get the same as at the operation's first attempt."""
@@ -152,11 +169,14 @@ class Calls:
             if was_behind and not is_behind:
                 self._program.nudge()
             was_behind = is_behind
+            self.catching_up.discard(op.name or "")
             if answer is None:
                 return False
             if answer.kind == "failed":
                 raise outcomes.failed(self._state, op)
             make_room()
+            if answer.kind == "off path" or (is_behind and is_catching_up()):
+                self.catching_up.add(op.name or "")
             if is_behind and is_catching_up():
                 return False
             off_path = answer if answer.kind == "off path" else None

@@ -40,6 +40,7 @@ class RunOptions:
     wait_for_person: float = 0.0
     on_demand: bool = False
     """The program only passes on others' calls, so it has no path, and nothing waits for it to run again."""
+    typed: bool = False
 
 
 def _without_credential(option: re.Match[str]) -> str:
@@ -82,10 +83,9 @@ async def register(engine: Engine, entry: RunOptions) -> None:
             await client.command(Submit, task_id, prompt=entry.description, setup=setup)
         return
     _refuse_if_closed_to_runs(state, engine.context)
-    if not state.setup.own_loop:
-        raise UsageError(
-            f"{task_id} is run by deadreckon's own agent. Choose another id, or use client.get({task_id!r})."
-        )
+    if not state.setup.run_by_user:
+        runner = f"the program {state.setup.program}" if state.setup.program else "deadreckon's own agent"
+        raise UsageError(f"{task_id} is run by {runner}. Choose another id, or use client.get({task_id!r}).")
     if (entry.workspace is not None) != state.setup.has_workspace:
         how = f"Pass workspace={state.setup.workspace!r}" if state.setup.has_workspace else "Leave workspace= out"
         raise UsageError(f"{task_id} cannot gain or lose a workspace. {how}, or choose another id.")

@@ -34,7 +34,13 @@ def _predecessors(state: Task) -> dict[str, str]:
         for name, op in state.program.calls.items()
         if op.state == "confirmed" and op.intended_n not in inner and op.undone_by is None and op.resolved_by is None
     ]
-    return {name: earlier for (ended, _, earlier), (_, began, name) in pairwise(sorted(spans)) if began < ended}
+
+    def batch(name: str) -> str:
+        """A map gives its results by index, so their order among themselves does not matter."""
+        return (name in state.program.calls and state.program.calls[name].batch) or name
+
+    pairs = pairwise(sorted(spans))
+    return {name: last for (ended, _, last), (_, began, name) in pairs if began < ended and batch(last) != batch(name)}
 
 
 class FinishingOrder:

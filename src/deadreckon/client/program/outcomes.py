@@ -1,12 +1,13 @@
 """The errors by which a task's own loop learns that a call has no receipt."""
 
 from deadreckon import errors
-from deadreckon.projections.decide import status
+from deadreckon.projections.decide import status, waits
 from deadreckon.projections.decide.wants import Answer
 from deadreckon.projections.state import memory
 from deadreckon.projections.state.operation import Operation
-from deadreckon.projections.state.task import Task
+from deadreckon.projections.state.task import Task, Wait
 from deadreckon.projections.views import inbox
+from deadreckon.schemas.wording import noted
 
 
 def _subject(op: Operation) -> str:
@@ -29,7 +30,22 @@ def failed(task: Task, op: Operation) -> errors.CallFailed:
 def failed_calls(error: BaseException) -> list[str]:
     if isinstance(error, BaseExceptionGroup):
         return [name for each in error.exceptions for name in failed_calls(each)]
-    return [error.name] if isinstance(error, errors.CallFailed) else []
+    return [error.name] if isinstance(error, errors.CallFailed | errors.WaitTimeout) else []
+
+
+def of_wait(task: Task, wait: Wait) -> errors.DeadreckonError | None:
+    name, news = wait.terms.name, wait.news
+    if wait.timed_out:
+        timeout = errors.WaitTimeout(f"{task.id}: {waits.describe(wait.terms)}, and its time ran out")
+        timeout.name = name
+        return timeout
+    if news is None or news.answer is not None:
+        return None
+    what = noted("was stopped" if news.status == "stopped" else "failed", news.reason)
+    op = task.family.children[news.child].op
+    error = errors.ChildFailed(f"its child {news.child} {what}", name=name, op=op, state=news.status, for_model=what)
+    error.child = news.child
+    return error
 
 
 def blocked(task: Task, call: Operation, obstacle: Answer) -> errors.NeedsDecision:

@@ -73,6 +73,10 @@ class PathProgress:
         """It changes as the run comes on. None while a step is under way, after which it may."""
         return None if self._under_way else len(self._reached)
 
+    @property
+    def has_step_under_way(self) -> bool:
+        return bool(self._under_way)
+
     def missed_before(self, op: Operation) -> str | None:
         """The first name that an earlier run recorded before this call, and that this run has not come to."""
         with self._lock:

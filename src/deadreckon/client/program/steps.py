@@ -27,7 +27,7 @@ class Steps:
         if (step := self._state.program.steps.get(name)) is not None:
             return (True, step.value.value) if step.value.blob is None else None
         answer = self._lease.advance(wants.Step(name, kind == "turn")).answer
-        is_limited = kind == "turn" and budget.is_limited(self._state)
+        is_limited = kind == "turn" and (budget.is_limited(self._state) or self._state.family.lineage is not None)
         is_plain = answer is not None and answer.kind == "compute" and not is_limited
         return (False, None) if is_plain and self._tenure.has_task else None
 
@@ -36,6 +36,8 @@ class Steps:
         await self._tenure.ask(wants.Step(name, kind == "turn"))
         if (step := self._state.program.steps.get(name)) is not None:
             return True, await self._context.unpack(self._state.id, step.value)
+        if kind == "turn":
+            await self._lease.is_past_tree_limit()
         self._tenure.check()
         if kind == "turn":
             self._turns_cleared.add(name)

@@ -2,35 +2,40 @@
 
 import asyncio
 import inspect
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from concurrent.futures import Future
 from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
-from deadreckon.client.bridge import InProgram, blocked_on, to_the_end
-from deadreckon.client.program.path import Step
-from deadreckon.client.program.steps import StepKind
-from deadreckon.client.program.task_base import (
-    TaskBase,
-    Tokens,
+from deadreckon.client.bridge import InProgram, to_the_end
+from deadreckon.client.program.batches import Batch, checked_branches, checked_items
+from deadreckon.client.program.checks import (
+    as_message,
+    checked_child,
     checked_function,
     checked_name,
     checked_tool,
-    enclosing,
+    checked_wait,
 )
+from deadreckon.client.program.children import Child
+from deadreckon.client.program.path import Step
+from deadreckon.client.program.steps import StepKind
+from deadreckon.client.program.task_base import TaskBase, Tokens, enclosing
 from deadreckon.concurrency.waiting import awaited
 from deadreckon.errors import UsageError
+from deadreckon.projections.decide.wants import Wait
 from deadreckon.projections.views.summary import OperationSummary
 from deadreckon.schemas import events as ev
+from deadreckon.schemas.limits import CALLS_AT_ONCE
 from deadreckon.services.executor.program import Offer
 from deadreckon.tools.definition import Tool
 
-_TURN_POLL_SECONDS = 0.05
+TURN_POLL_SECONDS = 0.05
 
 
 class Task(TaskBase):
-    """A run of your own loop. Whatever it gives back is JSON, the same in the first run as in later ones."""
+    """A run of your own loop. Whatever it gives back has been through JSON, in the first run as in later ones."""
 
     async def __aenter__(self) -> Self:
         held = self._hold(InProgram(self, asyncio.get_running_loop()))
@@ -58,7 +63,8 @@ class Task(TaskBase):
 
     async def call(self, name: str, tool: Tool[..., Any], /, **arguments: Any) -> Any:
         """The receipt of this named action, which is carried out only if no earlier run did that."""
-        return await self.perform(name, tool, arguments)
+        receipt = await self._perform(name, tool, arguments)
+        return receipt if tool.contract.starts_child else self._typed(receipt, tool.function, name)
 
     async def perform(
         self,
@@ -70,21 +76,104 @@ class Task(TaskBase):
         repeat_of: str | None = None,
     ) -> Any:
         """`call`, for one that a model chose: `guard_repeats` refuses an action that was done under another name."""
+        return await self._perform(name, tool, arguments, guard_repeats, repeat_of)
+
+    async def _perform(
+        self,
+        name: str,
+        tool: Tool[..., Any],
+        arguments: Mapping[str, Any],
+        guarded: bool = False,
+        repeat_of: str | None = None,
+        batch: str | None = None,
+    ) -> Any:
         running, caller = self._running, InProgram(self, asyncio.get_running_loop())
-        start = partial(self._start_call, name, tool, arguments, caller, guard_repeats, repeat_of)
+        start = partial(self._start_call, name, tool, arguments, caller, guarded, repeat_of, batch)
         if (earlier := running.path.earlier_failure(checked_name(name))) is not None:
             if (op := running.state.program.calls.get(name)) is not None and op.attempts:
                 start()  # so that an attempt that was cut off can be settled
             await self._time_out_again(earlier)
         awaiting = Step(name, running.state.chain.n)
         try:
-            receipt = await awaited(start())
+            receipt = await self._waiting_for(start())
         except asyncio.CancelledError:
             running.path.note_cancellation(awaiting)
             raise
         running.path.note_success(name)
         await running.order.turn_of(name)
         return receipt
+
+    async def _waiting_for(self, future: Future[Any]) -> Any:
+        if future.done():
+            return future.result()
+        with self._running.branches.task_waits():
+            return await awaited(future)
+
+    async def sleep(self, name: str, seconds: float) -> None:
+        """The time counts from the first run that came here, and survives restarts."""
+        await self._wait(Wait(name, seconds))
+
+    async def receive(
+        self, name: str, topic: str | None = None, *, timeout: float | None = None, returns: Any = Any
+    ) -> Any:
+        """The oldest message on the topic that no other name has received. Raises WaitTimeout, a TimeoutError."""
+        return as_message(await self._wait(Wait(name, timeout, topic or "")), returns, name)
+
+    async def _wait(self, wanted: Wait) -> Any:
+        wanted, running = checked_wait(wanted), self._running
+        with self._once_a_run(wanted.name) as earlier:
+            await self._time_out_again(earlier)
+            awaiting = Step(wanted.name, running.state.chain.n)
+            running.path.note_success(wanted.name)
+            try:
+                value, error = await self._waiting_for(self._start_wait(wanted))
+                await running.order.turn_of(wanted.name)
+            except asyncio.CancelledError:  # what it has taken, if anything, goes back
+                running.path.note_cancellation(awaiting)
+                raise
+        if error is not None:
+            raise error
+        return value
+
+    async def spawn(self, name: str, program: Tool[..., Any], /, **arguments: Any) -> Child:
+        """Start a registered program, or `deadreckon.agent`, as a task of its own under this one."""
+        return await self._spawn(name, program, arguments)
+
+    async def _spawn(self, name: str, program: Any, arguments: Mapping[str, Any], batch: str | None = None) -> Child:
+        async def result(wanted: Wait) -> Any:
+            return self._result_of(program, await self._wait(wanted), wanted.name)
+
+        return Child(name, await self._perform(name, checked_child(name, program), arguments, batch=batch), result)
+
+    async def gather(self, *branches: Awaitable[Any], return_exceptions: bool = False) -> list[Any]:
+        """Their results, once all have ended. Raises BatchFailed if some failed."""
+        checked_branches(branches, inspect.isawaitable, 'task.call("a", tool)')
+        batch = Batch("a gather", len(branches), return_exceptions=return_exceptions)
+        return await batch.on_loop(branches.__getitem__, len(branches))
+
+    async def map(
+        self,
+        name: str,
+        work: Callable[..., Any],
+        items: Iterable[Mapping[str, Any]],
+        *,
+        concurrency: int = CALLS_AT_ONCE,
+        return_exceptions: bool = False,
+    ) -> list[Any]:
+        """A call, a child or a step for each dict of arguments, named `name[index]`. Results come as from `gather`."""
+        listed = checked_items(checked_name(name), items, concurrency)
+
+        async def item(index: int) -> Any:
+            named = f"{name}[{index}]"
+            if not isinstance(work, Tool):
+                return await self.step(named, work, **listed[index])
+            if work.contract.starts_child:
+                return await (await self._spawn(named, work, listed[index], name)).result()
+            return self._typed(await self._perform(named, work, listed[index], batch=name), work.function, named)
+
+        await awaited(self._start_map(name, work, listed))
+        with self._widened(concurrency):
+            return await Batch(repr(name), len(listed), return_exceptions=return_exceptions).on_loop(item, concurrency)
 
     async def _time_out_again(self, earlier: ev.StepFailed | None) -> None:
         """What was cancelled in an earlier run waits until it is cancelled again."""
@@ -96,18 +185,18 @@ class Task(TaskBase):
 
     async def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """What the function returned the first time that it finished. The workspace is committed with it."""
-        return await self._once(name, "step", function, args, kwargs)
+        return self._typed(await self._once(name, "step", function, args, kwargs), function, name)
 
     async def turn(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """A step that asks a model. It counts as a turn, with its tokens, and takes no snapshot."""
-        return await self._once(name, "turn", function, args, kwargs)
+        return self._typed(await self._once(name, "turn", function, args, kwargs), function, name)
 
     async def _once(self, name: str, kind: StepKind, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         checked_function(function, kind)
         with self._once_a_run(name) as earlier:
             await self._time_out_again(earlier)
             while kind == "turn" and not self._may_take_turn(name):
-                await asyncio.sleep(_TURN_POLL_SECONDS)
+                await asyncio.sleep(TURN_POLL_SECONDS)
             known, value = await awaited(self._start_recall(name, kind))
             if known:
                 await self._running.order.turn_of(name)
@@ -144,76 +233,3 @@ class Task(TaskBase):
     async def receipt(self, op: str) -> Any:
         """Of a confirmed operation, such as the one that `CallFailed.repeats` names."""
         return await awaited(self._run(lambda running: running.calls.receipt(op)))
-
-
-class BlockingTask(TaskBase):
-    """`Task`, for a program with no event loop."""
-
-    def __enter__(self) -> Self:
-        held = self._hold(InProgram(self))
-        with held.entering():
-            blocked_on(held.entered)
-            self.workspace = held.value.lease.folder
-        twin = Task(self._engine, self._entry, ())
-        twin._held, twin.workspace = held, self.workspace
-        self._enclose(twin)
-        return self
-
-    def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
-        enclosing.set(self._outer)
-        try:
-            blocked_on(self._start_end(error))
-        except Exception:
-            if error is None:
-                raise
-        finally:
-            self._entered.leave().result()
-
-    def call(self, name: str, tool: Tool[..., Any], /, **arguments: Any) -> Any:
-        return self.perform(name, tool, arguments)
-
-    def perform(
-        self,
-        name: str,
-        tool: Tool[..., Any],
-        arguments: Mapping[str, Any],
-        *,
-        guard_repeats: bool = False,
-        repeat_of: str | None = None,
-    ) -> Any:
-        receipt = blocked_on(self._start_call(name, tool, arguments, InProgram(self), guard_repeats, repeat_of))
-        self._running.order.block_until_turn_of(name)
-        return receipt
-
-    def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self._once(name, "step", function, args, kwargs)
-
-    def turn(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return self._once(name, "turn", function, args, kwargs)
-
-    def _once(self, name: str, kind: StepKind, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        checked_function(function, kind)
-        if inspect.iscoroutinefunction(function):
-            raise UsageError(f"{name!r} is async, so it needs the async client: async with deadreckon.connect()")
-        with self._once_a_run(name) as earlier:
-            while kind == "turn" and not self._may_take_turn(name):
-                time.sleep(_TURN_POLL_SECONDS)
-            known, value = blocked_on(self._start_recall(name, kind))
-            if known:
-                self._running.order.block_until_turn_of(name)
-                return value
-            with self._attempting(name, earlier) as step:
-                blocked_on(self._start_step(name, kind))
-                with self._journalling(name, kind):
-                    value = function(*args, **kwargs)
-                return blocked_on(self._finish_step(step, kind, value, earlier))
-
-    def record(self, name: str, value: object, *, kind: StepKind = "state", tokens: Tokens = (0, 0)) -> Any:
-        return blocked_on(self._start_record(name, value, kind, tokens))
-
-    def recall(self, name: str, default: Any = None, *, kind: StepKind | None = None) -> Any:
-        known, value = blocked_on(self._start_recall(name, kind))
-        return value if known else default
-
-    def names(self, prefix: str = "") -> list[str]:
-        return blocked_on(self._start_names(prefix))

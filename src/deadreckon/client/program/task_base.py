@@ -1,10 +1,9 @@
 """What the async and the blocking form of `client.task(...)` share."""
 
 import asyncio
-import inspect
 import math
 import threading
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
@@ -13,24 +12,27 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from deadreckon.client import setups
 from deadreckon.client.bridge import Held, InProgram, inside_tool, settled
 from deadreckon.client.engine import Engine
 from deadreckon.client.program import recording, run
 from deadreckon.client.program.calls import NamedCall
+from deadreckon.client.program.checks import checked_function, checked_name, checked_tool
 from deadreckon.client.program.entering import RunOptions
 from deadreckon.client.program.path import Failure, Step
 from deadreckon.client.program.run import Run
 from deadreckon.client.program.steps import StepKind
 from deadreckon.errors import CallFailed, DeadreckonError, NeedsDecision, UsageError, describe
+from deadreckon.projections.decide import wants
 from deadreckon.schemas import events as ev
-from deadreckon.schemas import limits
 from deadreckon.schemas.envelope import digest
-from deadreckon.schemas.values import Usage, problem_with, shorten
+from deadreckon.schemas.values import Usage, shorten
 from deadreckon.services.executor.footprint import step_footprint
 from deadreckon.services.executor.program import Offer
+from deadreckon.tools import results
 from deadreckon.tools.arguments import canonical_json
 from deadreckon.tools.definition import Tool
-from deadreckon.tools.dynamic import DynamicTool
+from deadreckon.tools.programs import with_companions
 
 if TYPE_CHECKING:
     from deadreckon.client.program.task import Task
@@ -43,26 +45,10 @@ enclosing: "ContextVar[Task | None]" = ContextVar("enclosing", default=None)
 """The task whose block this code is in, for an adapter that is set up before there is one. Always the async form."""
 
 
-def checked_name(name: object) -> str:
-    if not isinstance(name, str):
-        raise UsageError('the name comes first, as in task.call("open-ticket", create_ticket, title="...")')
-    if not 0 < len(name) <= limits.CALL_NAME_CHARS or problem_with(name):
-        raise UsageError(f"a name is valid Unicode of 1 to {limits.CALL_NAME_CHARS} characters, not {name[:60]!a}")
-    return name
-
-
-def checked_tool(tool: object) -> Tool[..., Any]:
-    if not isinstance(tool, Tool):
-        what = getattr(tool, "__name__", f"a {type(tool).__name__}")
-        raise UsageError(f"{what} is not a tool. Put @deadreckon.tool on the function, and pass it without calling it.")
-    _ = tool.contract  # refuses a contract that makes no sense
-    return tool
-
-
 class TaskBase:
     """Each method here starts its work on our loop."""
 
-    def __init__(self, engine: Held[Engine], entry: RunOptions, tools: Iterable[Tool[..., Any]]) -> None:
+    def __init__(self, engine: Held[Engine] | None, entry: RunOptions, tools: Iterable[Tool[..., Any]]) -> None:
         self.id = entry.task_id
         self.workspace: Path | None = None
         self.answer: object = ""
@@ -74,9 +60,12 @@ class TaskBase:
         self._turns_under_way: set[str] = set()
         self._lock = threading.Lock()
         self._stays_open = False
+        self._for_children: list[Tool[..., Any]] = list(self._tools)
 
     def leave_open(self) -> None:
         """When the block ends, the workspace is committed and the task waits for a later block, as a chat does."""
+        if self._engine is None:
+            raise UsageError("a registered program has no later block. To go on later, wait with task.receive.")
         self._stays_open = True
 
     @property
@@ -90,7 +79,62 @@ class TaskBase:
         """For what any thread may look at."""
         return self._entered.value
 
+    def _typed(self, value: Any, function: Callable[..., Any], name: str) -> Any:
+        return results.as_type(value, results.returned_by(function), name) if self._entry.typed else value
+
+    def _result_of(self, child: Tool[..., Any], value: Any, name: str) -> Any:
+        return results.as_type(value, results.returned_by(child.function), name)
+
+    def _start_map(self, name: str, work: object, items: Sequence[Mapping[str, Any]]) -> Future[None]:
+        """Checks every item before the first is carried out: a list that has shifted could repeat an action."""
+        program, changed = self._running.state.program, []
+        if not isinstance(work, Tool):
+            checked_function(work, "step")
+        for index, each in enumerate(items):
+            named = checked_name(f"{name}[{index}]")
+            intent = self._intent(named, work, each, InProgram(self)) if isinstance(work, Tool) else None
+            if (
+                intent
+                and (op := program.calls.get(named))
+                and (op.tool, op.digest) != (intent.offer.tool.name, intent.digest)
+            ):
+                changed.append(intent)
+            for recorded in (named, f"{named}.result"):  # so that one that is tried anew need not wait for later ones
+                if recorded in program.calls or recorded in program.steps:
+                    self._reach(recorded)
+
+        async def compare(running: Run) -> None:
+            for intent in changed:
+                await running.calls.record(intent)
+
+        return self._run(compare) if changed else settled(None)
+
+    def _intent(self, name: str, tool: Tool[..., Any], given: Mapping[str, Any], caller: InProgram) -> NamedCall:
+        arguments = recording.arguments_for(checked_tool(tool), given, name)
+        return NamedCall(name, Offer(tool, caller), arguments, digest(canonical_json(arguments))[:32])
+
+    def _offer_to_children(self, target: Tool[..., Any]) -> None:
+        """A block's children run in this process, which alone has what they need."""
+        with self._lock:
+            if self._engine is not None and not (target in self._for_children and self._running.program.child_tools):
+                self._for_children = with_companions([*self._for_children, target])
+                self._running.program.child_tools = setups.tool_references(self.id, self._for_children)
+
+    @contextmanager
+    def _widened(self, concurrency: int) -> Iterator[None]:
+        widths = self._running.program.widths
+        widths.append(concurrency)
+        try:
+            yield
+        finally:
+            widths.remove(concurrency)
+
+    def _start_wait(self, wanted: wants.Wait) -> Future[tuple[Any, DeadreckonError | None]]:
+        self._refuse_inside_tool("a wait")
+        return self._run(lambda running: running.waits.wait(wanted))
+
     def _reach(self, name: str) -> None:
+        self._running.branches.check()
         self._running.path.reach(name, has_context=enclosing.get() is not None)
 
     @contextmanager
@@ -160,6 +204,7 @@ class TaskBase:
     def _hold(self, caller: InProgram) -> Held[Run]:
         if self._held is not None:
             raise UsageError(f"this run of {self.id} has been entered before. Call client.task({self.id!r}) again.")
+        assert self._engine is not None
         entry = replace(self._entry, tools=[Offer(tool, caller) for tool in self._tools])
         closed = f"the block of client.task({self.id!r}) has ended. Make its calls inside the block."
         self._held = Held(partial(run.running, self._engine.value, entry), closed)
@@ -183,12 +228,13 @@ class TaskBase:
         caller: InProgram,
         guarded: bool,
         repeat_of: str | None,
+        batch: str | None = None,
     ) -> Future[Any]:
-        name, tool = checked_name(name), checked_tool(tool)
+        intent = self._intent(checked_name(name), tool, given, caller)
+        intent = intent._replace(guarded=guarded, repeat_of=repeat_of, batch=batch)
         self._refuse_inside_tool("a call")
-        arguments = recording.arguments_for(tool, given, name)
-        terms = guarded, repeat_of, isinstance(tool, DynamicTool)
-        intent = NamedCall(name, Offer(tool, caller), arguments, digest(canonical_json(arguments))[:32], *terms)
+        if tool.contract.starts_child:
+            self._offer_to_children(tool)
         self._reach(name)
         if receipt := self._running.calls.receipt_at_hand(intent):
             return settled(receipt.value)
@@ -234,16 +280,6 @@ class TaskBase:
         if self._entered.is_inherited:  # the parent ends the run
             return settled(None)
         return self._run(lambda running: running.end(ending, self.answer, leave_open=self._stays_open))
-
-
-def checked_function(function: object, form: str) -> None:
-    if not callable(function) or isinstance(function, Tool):
-        if inspect.iscoroutine(function):
-            function.close()
-        use = "task.call for a tool" if isinstance(function, Tool) else f'task.{form}("name", function, argument)'
-        raise UsageError(
-            f"a {form} takes a plain function, not yet called, so that a later run can skip it. Write {use}."
-        )
 
 
 def _tokens_in(reply: object) -> Tokens:

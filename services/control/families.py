@@ -1,0 +1,126 @@
+"""Keeps trees of tasks whole: makes the children that parents' logs name, and carries stops down and news up."""
+
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from functools import partial
+
+import msgspec
+from msgspec.structs import replace
+
+from deadreckon.bus.ports import Stored
+from deadreckon.errors import Damaged
+from deadreckon.log.task_log import TaskLog
+from deadreckon.projections.decide import tree
+from deadreckon.projections.state.family import Child, may_be_child
+from deadreckon.projections.state.task import Task
+from deadreckon.runtime import ancestry
+from deadreckon.runtime.context import Context
+from deadreckon.runtime.supervision import Supervisor
+from deadreckon.schemas import events as ev
+from deadreckon.schemas.envelope import digest
+from deadreckon.schemas.values import Blob, Payload, Snapshot, shorten
+from deadreckon.schemas.wording import call_line
+from deadreckon.services.control.store.access import StoreAccess
+from deadreckon.snapshots import copying
+from deadreckon.storage import payloads
+
+ACTOR = "control"
+_OF_PARENTS = {kind.TYPE for kind in (ev.StopRequested, ev.MessageSent, ev.TaskResumed, ev.TaskRewound)}
+# These leave a child at work.
+_ROUTINE = {kind.TYPE for kind in (ev.AttemptStarted, ev.StepStarted, ev.CallIntended, ev.LeaseAcquired)}
+
+
+class _Heading(msgspec.Struct):
+    type: str
+
+
+def _concerns_a_tree(stored: Stored) -> bool:
+    """By a look at the bytes, so that other tasks need not be folded."""
+    with suppress(msgspec.DecodeError, RecursionError, UnicodeError):
+        kind = msgspec.json.decode(stored.data, type=_Heading).type
+        if may_be_child(stored.task):
+            return kind not in _ROUTINE
+        return kind in _OF_PARENTS or kind == ev.OperationResolved.TYPE or b'"child":' in stored.data
+    return True
+
+
+class Families:
+    def __init__(
+        self,
+        context: Context,
+        store: StoreAccess,
+        is_ours: Callable[[str], bool],
+        with_no_cleanup: Callable[[], AbstractAsyncContextManager[None]],
+    ) -> None:
+        self._context, self._log, self._store, self._with_no_cleanup = context, context.log, store, with_no_cleanup
+        self.supervisor = Supervisor(context.log, self.bring_up_to_date, is_ours=is_ours, wakes=_concerns_a_tree)
+        self._gone_through: dict[str, object] = {}
+        """For each parent with children at work: how its stop stood when we last went through them all."""
+
+    async def bring_up_to_date(self, task: TaskLog) -> None:
+        state = task.state
+        if state.family.lineage is not None:
+            async with self._log.open(state.family.lineage.parent, must_exist=False, fresh=False) as parent:
+                await self._pass_order(task, parent)
+        if state.readable and state.family.children:
+            await self._go_through_children(task)
+        if state.family.lineage is not None:
+            await ancestry.tell_ancestors(self._log, state, ACTOR, self._copy_blob)
+
+    async def _pass_order(self, child: TaskLog, parent: TaskLog) -> None:
+        if tree.order_for(child.state, parent.state) is not None:
+            await parent.refresh()
+            await child.append(ACTOR, lambda state: tree.order_for(state, parent.state))
+
+    async def _go_through_children(self, parent: TaskLog) -> None:
+        state, family = parent.state, parent.state.family
+        stop = family.stop and (family.stop[0], state.life.stopped, state.leases.withdrawal is not None)
+        if self._gone_through.get(state.id, ()) == stop:
+            children = [child for child in family.unfinished.values() if child.news is None]
+        else:
+            children = list((family.children if state.leases.withdrawal else family.unfinished).values())
+        for child in children:
+            async with self._log.open(child.id, must_exist=False) as task:
+                if not task.state.exists and child.news is None:
+                    await self._make(parent.state, child, task)
+                if task.state.family.lineage is not None:
+                    await self.bring_up_to_date(task)
+                elif not child.has_ended:
+                    await self._give_up_on(parent, child, "its task does not exist, or was erased")
+        self._gone_through[state.id] = stop
+        if not family.unfinished:
+            self._gone_through.pop(state.id)
+
+    async def _give_up_on(self, parent: TaskLog, child: Child, reason: str) -> None:
+        known = child.news or ev.ChildChanged(child.id, 0, "failed")
+        news = replace(known, status="failed", reason=shorten(reason), stopped_with_parent=False)
+        await parent.append(ACTOR, lambda state: news if state.readable and not child.has_ended else None)
+
+    async def _make(self, parent: Task, child: Child, task: TaskLog) -> None:
+        if child.setup is None:
+            return
+        setup, op, in_thread = child.setup, parent.ledger.operations[child.op], self._context.machine.in_thread
+        original = child.snapshot if setup.has_workspace else None
+        await in_thread(partial(self._store.keys.create, child.id))
+        args = op.args.value
+        if (blob := op.args.blob) is not None:
+            args = await in_thread(lambda: payloads.whole(self._store.repository(parent.id), blob))
+        prompt = call_line(setup.program, args) if setup.program else args["prompt"]
+        lineage, given = tree.lineage(parent, child), Payload(args) if setup.program else None
+        async with self._with_no_cleanup() if original else nullcontext():
+            try:
+                snapshot = await in_thread(partial(self._copy_files, original, parent, child.id)) if original else None
+            except Damaged:
+                return  # which its parent then hears
+            body = ev.TaskSubmitted(Payload(prompt), digest(prompt.encode()), setup, None, given, lineage, snapshot)
+            await task.append(parent.owner, lambda state: None if state.exists else body)
+
+    def _copy_files(self, snapshot: Snapshot, parent: Task, child: str) -> Snapshot:
+        copied = copying.copy(snapshot, self._store.repository(parent.id), self._store.repository(child))
+        return replace(copied, copied_from=copied.copied_from or parent.files.path)
+
+    async def _copy_blob(self, blob: Blob, source: str, target: str) -> None:
+        repository = self._store.repository
+        await self._context.machine.in_thread(
+            lambda: repository(target).put_blob(repository(source).get_blob(blob.id), blob.id)
+        )
