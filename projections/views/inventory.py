@@ -113,6 +113,8 @@ def _connection(kind: Kind, name: str, reach: Reach, *notes: str, changes: bool 
 
 def _tool(name: str, contract: Contract, equipment: Equipment) -> Connection | None:
     reach, changes = equipment.reach.get(name, Reach()), contract.effect == "external"
+    if contract.role is not None:
+        return None
     if not changes and (reach.resource or (INSIDE if contract.effect == "workspace" else None)) == INSIDE:
         return None
     if reach.revoke:

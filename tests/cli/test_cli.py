@@ -26,7 +26,7 @@ def test_help_lists_each_command_once_and_the_everyday_ones_first():
     sections = cli.get_help(click.Context(cli)).partition("\nEveryday:\n")[2]
     listed = re.findall(r"^  (\S+)", sections, re.MULTILINE)
 
-    assert listed[:4] == ["run", "resume", "list", "show"]
+    assert listed[:5] == ["run", "start", "resume", "list", "show"]
     assert sorted(listed) == sorted(name for name, command in cli.commands.items() if not command.hidden)
 
 

@@ -41,10 +41,12 @@ from deadreckon.services.projector import segments, shipped
 PINNED = Path(__file__).with_name("surface.txt")
 ROOT = Path(__file__).parents[2]
 MANUAL = tuple(ROOT.glob("docs/**/*.md"))
-PYTHON_PAGES = tuple(page for page in MANUAL if page.stem in ("python", "contracts", "adapters", "toolbox", "reports"))
+PYTHON_PAGES = tuple(
+    page for page in MANUAL if page.stem in ("python", "programs", "contracts", "adapters", "toolbox", "reports")
+)
 SHOWN_IN = {"adapter": PYTHON_PAGES, "python": PYTHON_PAGES, "output": MANUAL, "sql": MANUAL}
 # A program gets these objects without naming their classes.
-_HANDED_OUT = re.compile("(Blocking)?(Client|Task|TaskHandle)|Event|Tool")
+_HANDED_OUT = re.compile("(Blocking)?(Client|Task|TaskHandle|Child)|Event|Tool|Program")
 UPDATE = "uv run python tests/frozen/surface.py"
 _PROTOCOLS = ("__call__", "__enter__", "__exit__", "__aenter__", "__aexit__", "__iter__", "__aiter__", "__await__")
 _REQUIRES = " requires: "
@@ -123,6 +125,7 @@ def _module(name, names=None):
     module = import_module(name)
     for member in names or module.__all__:
         value = getattr(module, member)
+        value = getattr(value, "function", value)  # a tool takes its function's arguments
         yield from (_class if inspect.isclass(value) else _function)(f"{name}.{member}", value)
 
 

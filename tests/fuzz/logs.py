@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from deadreckon.projections.state import chain, forking
+from deadreckon.projections.state.family import child_id
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract, Reach
@@ -144,6 +145,25 @@ OWN_LOOP = [
     ev.ProgramFinished(TEXT),
     ev.LeaseReleased(2),
 ]
+CHILD = child_id("t", "0123456789ab")
+REGISTERED = [
+    ev.TaskSubmitted(TEXT, "hash", Setup("program", program="p"), args=Payload({}), lineage=ev.Lineage("r", "op-1", 1)),
+    ev.LeaseAcquired(1, "w", True, follows_path=True),
+    ev.WaitStarted("verdict", START, "ci"),
+    ev.LeaseReleased(1, unloaded=ev.Unloaded(3, ("verdict",))),
+    ev.MessageSent(TEXT, "ci"),
+    ev.LeaseAcquired(2, "w", True, follows_path=True),
+    ev.WaitEnded("verdict"),
+    ev.CallIntended("op-1", "0123456789ab", "fan[0]", "p", Payload({}), "digest", batch="fan"),
+    ev.AttemptStarted("op-1", 1, 2, Contract(key_ttl=60.0, role="program"), "p"),
+    ev.OperationConfirmed("op-1", Payload(CHILD), child=Setup("program", program="p")),
+    ev.WaitStarted("fan[0].result", child=CHILD),
+    ev.ChildChanged(CHILD, 9, "completed_with_doubts", answer=TEXT, doubts=1),
+    ev.WaitEnded("fan[0].result"),
+    ev.StepFailed("verdict", "a timeout", cancelled_after=1.0),
+    ev.StopRequested("exchange", with_parent=7),
+    ev.TaskResumed(with_parent=True),
+]
 
 
 def fork():
@@ -157,4 +177,4 @@ def fork():
 
 def logs():
     erased = [*WORK[:2], ev.ChainRepaired("ok"), ev.TaskErased("asked")]
-    return [WORK, DOUBT, REWIND, STOP, OWN_LOOP, fork(), COMMANDS, erased]
+    return [WORK, DOUBT, REWIND, STOP, OWN_LOOP, fork(), COMMANDS, REGISTERED, erased]

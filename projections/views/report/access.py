@@ -29,8 +29,8 @@ def access(provenance: Provenance, now: float) -> Iterator[Access]:
         return
     yield _store_access(provenance, now)
     revokes = {op.tool: op for op in task.ledger.operations.values() if op.revokes and op.state != "cancelled"}
-    outside = [name for name, contract in task.authority.contracts.items() if contract.effect == "external"]
-    used = [op.tool for op in task.ledger.operations.values() if op.external and op.write is None]
+    outside = [name for name, each in task.authority.contracts.items() if each.effect == "external" and not each.role]
+    used = [op.tool for op in task.ledger.operations.values() if op.external and not (op.write or op.starts_child)]
     names = dict.fromkeys([*outside, *task.authority.reach, *used, *revokes])
     yield from (_tool_access(provenance, name, revokes.get(name)) for name in names if name not in routes.COMMAND_TOOLS)
     if commands := [name for name in names if name in routes.COMMAND_TOOLS]:
