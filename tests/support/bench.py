@@ -1,5 +1,6 @@
 """The real services over the in-memory log, store and clock."""
 
+import asyncio
 import dataclasses
 import functools
 import inspect
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 
 from deadreckon.bus.ports import NoAnswer
 from deadreckon.client.control import ControlClient
+from deadreckon.client.hosting import ProgramHost
 from deadreckon.config.settings import Settings
 from deadreckon.projections.decide import status
 from deadreckon.projections.views import inbox
@@ -45,6 +47,7 @@ class Bench:
         self.workspace, self.config = root / "workspace", root / "deadreckon.toml"
         self.settings = Settings(home=root / "home", actor="tester")
         self.script, self.requests, self.summaries = [], [], []
+        self.scripts_by_prompt = {}
         self.worker = self.projector = None
         self.module = ModuleType(f"bench_tools_{secrets.token_hex(4)}")
 
@@ -67,7 +70,7 @@ class Bench:
             self.summaries.append(messages[0])
             return Answer("Send the report next.")
         self.requests.append((request.turn, messages))
-        reply = self.script[request.turn - 1]
+        reply = self.scripts_by_prompt.get(messages[0], self.script)[request.turn - 1]
         reply = await reply(messages) if callable(reply) else reply
         calls = [ToolCall(f"c{request.turn}_{i}", c["tool"], c["args"]) for i, c in enumerate(reply.get("calls", ()))]
         return Answer(reply.get("text", ""), calls)
@@ -103,10 +106,10 @@ class Bench:
         name = f"bench_tools_{secrets.token_hex(4)}"
         module = sys.modules[name] = ModuleType(name)
         vars(module).update({tool.name: tool for tool in tools})
-        executors = []
+        executors, programs = [], ProgramHost(asyncio.get_running_loop())
 
         def executor(context):
-            executors.append(Executor(context, pool, [name] if tools else []))
+            executors.append(Executor(context, pool, [name] if tools else [], run_program=programs))
             return executors[0].run
 
         self.worker = await self.world.start(

@@ -64,6 +64,7 @@ def evolve(task: Task, event: Event) -> None:
         fold(task, body, event)
     if task.setup.program is not None:
         task.program.news_n = task.chain.n if isinstance(body, _NEWS) else task.program.news_n
-        task.program.deaths = 0 if isinstance(body, _PROGRESS) else task.program.deaths
+        is_progress = isinstance(body, _PROGRESS) or (isinstance(body, ev.AttemptStarted) and body.attempt == 1)
+        task.program.deaths = 0 if is_progress else task.program.deaths
     elif task.life.stage != "forking" and not task.setup.own_loop:
         rewinding.keep_moment(task)
