@@ -100,7 +100,7 @@ def is_news(parent: Task, news: ev.ChildChanged, *, with_spending: bool) -> bool
     known = child.news
     if known is None:
         return True
-    if news.status == known.status == "running" and not with_spending:
-        news = replace(news, turns=known.turns, spent=known.spent)  # a parent need not hear of every turn
+    if news.status == known.status == "running" and not with_spending:  # a parent need not hear of every turn
+        news = replace(news, doubts=known.doubts, turns=known.turns, spent=known.spent)
     same_answer = (known.answer and known.answer.value) == (news.answer and news.answer.value)
     return news.n >= known.n and not (same_answer and replace(news, n=known.n, answer=known.answer) == known)

@@ -35,6 +35,7 @@ from deadreckon.tools.definition import Tool
 from deadreckon.tools.programs import Program
 
 _HEAD_START_SECONDS = 0.15
+_SUSPECTS_PAUSE_SECONDS = 0.5
 _WRITTEN_WITH_NO_LEASE = {kind.TYPE for kind in (ev.LeaseReleased, ev.EvidenceRecorded, ev.JobEnded, ev.WorkerEnded)}
 
 
@@ -228,8 +229,7 @@ class Executor(Service):
         if self._pool is not None and not await self._our_turn(task):
             return
         try:
-            # Suspects take turns, so that the next death shows which of them is the cause.
-            if programs.is_suspect(task.state) and not await self._wait_for_room(task, self._suspects):
+            if programs.is_suspect(task.state) and not await self._wait_apart(task):
                 return
             if not await self._wait_for_room(task, self._slots):
                 return
@@ -253,6 +253,13 @@ class Executor(Service):
                 await task.until(lambda state: state.leases.epoch != epoch or not self._has_work(state))
                 return False
         return place is not None
+
+    async def _wait_apart(self, task: TaskLog) -> bool:
+        """Suspects let the others go first, and then take turns, so that the next death shows which is the cause."""
+        with anyio.move_on_after(_SUSPECTS_PAUSE_SECONDS * (task.state.program.deaths - 1)):
+            await task.until(lambda state: not (programs.is_suspect(state) and self._has_work(state)))
+            return False
+        return await self._wait_for_room(task, self._suspects)
 
     async def _wait_for_room(self, task: TaskLog, places: anyio.CapacityLimiter) -> bool:
         """First come, first served. False if another executor takes the task meanwhile."""
@@ -301,13 +308,9 @@ class Executor(Service):
             await task.until(lambda state: not programs.is_suspect(state))
             _give_back(self._suspects, task)
 
-        def make_room() -> None:
-            _give_back(self._slots, task)
-            _give_back(self._suspects, task)
-
         async with background_tasks() as group:
             if programs.is_suspect(task.state):
                 group.start_soon(clear_suspicion)
-            load = partial(load_tools, *place)
+            load, make_room = partial(load_tools, *place), partial(_give_back, self._slots, task)
             return await self._run_program(Berth(lease, session, load, self.draining, self._is_crowded, make_room))
         raise AssertionError

@@ -1,4 +1,4 @@
-"""Runs `deadreckon`, which sends itself SIGKILL at each event that no earlier run was killed at. Give it a file first."""
+"""Runs `deadreckon`, which sends itself SIGKILL at the first event that the file in its first argument lacks."""
 
 import json
 import os

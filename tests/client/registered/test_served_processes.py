@@ -55,7 +55,6 @@ def test_a_program_that_is_killed_at_each_of_its_events_finishes_by_itself(rig, 
     }
 
 
-@pytest.mark.matrix
 def test_so_does_a_tree_three_deep(rig, service):
     kills = kill_at_each_event(rig, [in_pool("level", left=3)])
 

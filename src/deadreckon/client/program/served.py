@@ -138,32 +138,50 @@ class ServedRun:
             and self._is_quiet()
         )
 
+    @property
+    def _position(self) -> object:
+        """It changes whenever the run may have come on."""
+        return self._state.program.news_n, len(self._state.program.steps), self._run.path.progress
+
     async def _watch(self, execution: Execution) -> ev.Unloaded | None:
         run, state = self._run, self._state
         blocked_at: object = None
         since = quiet_for = 0.0
         while not (execution.is_over or state.life.is_over or advance.cannot_recover(state) or self._must_leave):
             await execution.pause(min(max(quiet_for / 4, _TICK_SECONDS), _LINGER_SECONDS))
-            position = state.chain.n, run.path.progress
-            if position != blocked_at or not self._is_blocked():
-                blocked_at, since = position, anyio.current_time()
+            is_blocked = self._is_blocked()
+            if self._position != blocked_at or not is_blocked:
+                blocked_at, since = self._position, anyio.current_time()
             quiet_for = anyio.current_time() - since
-            # With no pool this process exists for the task, and its lease shows that someone is there.
-            if not self._is_blocked() or not (self._berth.is_crowded() or quiet_for >= _LINGER_SECONDS):
+            if not (is_blocked and (quiet_for >= _LINGER_SECONDS or self._berth.is_crowded() or state.program.deaths)):
                 continue
-            if self._lease.in_pool and await self._may_unload(execution, quiet_for):
-                if not execution.is_over and position == (state.chain.n, run.path.progress) and self._is_blocked():
-                    run.branches.closed = True
-                    return self._unloaded(state.chain.n, tuple(run.waits.open))
-            elif quiet_for >= _TICK_SECONDS:
-                self._berth.make_room()
+            # With no pool this process exists for the task, and its lease shows that someone is there.
+            if not (self._lease.in_pool and await self._may_unload(execution, quiet_for)):
+                await self._stay_loaded(quiet_for)
+            elif not execution.is_over and self._position == blocked_at and self._is_blocked():
+                run.branches.closed = True
+                return self._unloaded(state.chain.n, tuple(run.waits.open))
         if self._berth.draining.is_set() and not execution.is_over:
-            run.branches.closed = True
-            while run.tenure.has_task and (
-                state.calls_in_flight or (run.path.has_step_under_way and not state.life.is_over)
-            ):
-                await anyio.sleep(_TICK_SECONDS)
+            await self._drain()
         return None
+
+    async def _stay_loaded(self, quiet_for: float) -> None:
+        program = self._state.program
+        if quiet_for >= _TICK_SECONDS:
+            self._berth.make_room()
+        if program.deaths and quiet_for >= _LONG_LINGER_SECONDS:
+            # Saying one of its waits again shows that it was not what killed its last worker.
+            await self._lease.decide(
+                lambda _: next((program.waits[name].terms for name in self._run.waits.open if self._is_blocked()), None)
+            )
+
+    async def _drain(self) -> None:
+        run, state = self._run, self._state
+        run.branches.closed = True
+        while run.tenure.has_task and (
+            state.calls_in_flight or (run.path.has_step_under_way and not state.life.is_over)
+        ):
+            await anyio.sleep(_TICK_SECONDS)
 
     async def _may_unload(self, execution: Execution, quiet_for: float) -> bool:
         if quiet_for >= _LONG_LINGER_SECONDS and status.standing(self._state, self._now()).status == "needs_decision":
