@@ -183,6 +183,8 @@ class LeaseAcquired(Body, frozen=True):
     """What it records has to be reached by the next run, unless this one ends cleanly."""
     on_demand: bool = False
     """It takes the task only when someone else asks for a call, so nothing waits for it."""
+    ready: bool = False
+    """There is nothing to recover: a program with no files was unloaded in good order."""
 
 
 class LeaseRegained(Body, frozen=True):

@@ -20,6 +20,13 @@ def why_parked(task: Task) -> str | None:
     return f"its worker died {task.program.deaths} times in a row while it ran {task.setup.program}, so it is parked"
 
 
+def acquisition(task: Task, epoch: int, worker: str) -> ev.LeaseAcquired:
+    """For any task that an executor takes."""
+    is_program = task.setup.program is not None
+    is_whole = task.program.unloaded is not None and not (task.setup.has_workspace or task.leases.recovery_wanted)
+    return ev.LeaseAcquired(epoch, worker, is_program, follows_path=is_program, ready=is_whole)
+
+
 def next_run(task: Task, unloaded: ev.Unloaded | None, now: float) -> Ready:
     """For one with no lease, which its last run left so."""
     program = task.program

@@ -235,12 +235,14 @@ class Executor(Service):
                 return
             if self._slots.available_tokens < 1:
                 await self._roster.announce()
-            is_program = task.state.setup.program is not None
-            acquire = ev.LeaseAcquired(task.state.leases.epoch + 1, self._context.worker, is_program, None, is_program)
-            if await task.append(
-                ACTOR, lambda s: acquire if self._has_work(s) and s.leases.epoch < acquire.epoch else None
-            ):
-                await self._hold(task, acquire.epoch, stragglers)
+            epoch = task.state.leases.epoch + 1
+
+            def acquire(state: Task) -> ev.LeaseAcquired | None:
+                is_free = self._has_work(state) and state.leases.epoch < epoch
+                return programs.acquisition(state, epoch, self._context.worker) if is_free else None
+
+            if await task.append(ACTOR, acquire):
+                await self._hold(task, epoch, stragglers)
         finally:
             _give_back(self._slots, task)
             _give_back(self._suspects, task)

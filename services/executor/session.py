@@ -27,6 +27,7 @@ from deadreckon.services.executor.operations import Operations
 from deadreckon.services.executor.phases import PhaseFailed, phase
 from deadreckon.services.executor.recovery import recover
 from deadreckon.services.executor.side_by_side import SideBySide
+from deadreckon.services.executor.toolset import Toolset
 
 POLL_SECONDS = 0.5
 LONGEST_SLEEP_SECONDS = 60.0
@@ -49,7 +50,8 @@ class Session:
         self._backoff = Backoff(POLL_SECONDS, _LONGEST_PAUSE_SECONDS)
         self._lease, self._pool_tools, self._stragglers = lease, pool_tools, stragglers
         self._context, self._state, self._mcp = lease.context, lease.state, mcp
-        self._operations: Operations | None = None
+        # A program brings its tools, and its lease may need no recovery.
+        self._operations = Operations(lease, Toolset({}, None, frozenset()), stragglers) if lease.program else None
         self._folder_locks = ExitStack()
         self._desk = ExitStack()
         self._files: FileTools | None = None

@@ -21,7 +21,7 @@ def evolve(task: Task, body: Events, event: Event) -> None:
     leases = task.leases
     match body:
         case ev.LeaseAcquired():
-            leases.current = Lease(body.epoch, body.worker, False, body.program, body.follows_path, task.chain.n)
+            leases.current = Lease(body.epoch, body.worker, body.ready, body.program, body.follows_path, task.chain.n)
             leases.epoch, leases.released, leases.lapsed = body.epoch, False, None
             leases.last_worker, leases.stall = body.worker, None
             if body.program:
