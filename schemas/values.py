@@ -57,6 +57,10 @@ class Payload(Value, frozen=True):
     def text(self) -> str:
         return self.value if isinstance(self.value, str) else msgspec.json.encode(self.value).decode()
 
+    def copied(self) -> Any:
+        """The value, for code that may change it. A task's state outlives a run, and the next must get the same."""
+        return msgspec.to_builtins(self.value)
+
     @property
     def without_reply(self) -> "Payload":
         """What anyone but the model may have of it."""

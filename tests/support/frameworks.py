@@ -4,7 +4,7 @@ Each is `await program(task, url, functions, contracts, prompt, streamed)`, and 
 """
 
 
-async def pydantic_ai(task, url, functions, contracts, prompt, streamed):
+def _pydantic_agent(url, functions, contracts):
     from pydantic_ai import Agent
     from pydantic_ai.models.openai import OpenAIChatModel
     from pydantic_ai.providers.openai import OpenAIProvider
@@ -12,7 +12,11 @@ async def pydantic_ai(task, url, functions, contracts, prompt, streamed):
     from deadreckon.adapters.pydantic_ai import Durability
 
     model = OpenAIChatModel("m", provider=OpenAIProvider(base_url=url, api_key="k"))
-    agent = Agent(model, tools=functions, capabilities=[Durability(contracts=contracts)])
+    return Agent(model, tools=functions, capabilities=[Durability(contracts=contracts)])
+
+
+async def pydantic_ai(task, url, functions, contracts, prompt, streamed):
+    agent = _pydantic_agent(url, functions, contracts)
     if streamed:
         async with agent.run_stream(prompt) as result:
             await result.get_output()
@@ -41,15 +45,29 @@ async def openai_agents(task, url, functions, contracts, prompt, streamed):
     return [result.input, *told, result.final_output]
 
 
-async def langgraph(task, url, functions, contracts, prompt, streamed):
+def _graph(task, url, functions, contracts, streamed):
     from langchain.agents import create_agent
     from langchain_openai import ChatOpenAI
 
     from deadreckon.adapters.langgraph import durable, ledgered, recorded
 
     chat = recorded(ChatOpenAI(model="m", base_url=url, api_key="k", max_retries=0, streaming=streamed))
-    state = await durable(create_agent(chat, ledgered(functions, contracts)), task).ainvoke({"messages": prompt})
+    return durable(create_agent(chat, ledgered(functions, contracts)), task)
+
+
+async def langgraph(task, url, functions, contracts, prompt, streamed):
+    state = await _graph(task, url, functions, contracts, streamed).ainvoke({"messages": prompt})
     return [message.content for message in state["messages"] if message.content]
 
 
+def blocking_pydantic_ai(task, url, functions, contracts, prompt):
+    return _pydantic_agent(url, functions, contracts).run_sync(prompt).output
+
+
+def blocking_langgraph(task, url, functions, contracts, prompt):
+    return _graph(task, url, functions, contracts, False).invoke({"messages": prompt})["messages"][-1].content
+
+
 ALL = [pydantic_ai, openai_agents, langgraph]
+BLOCKING = [blocking_pydantic_ai, blocking_langgraph]
+"""These give only the answer."""

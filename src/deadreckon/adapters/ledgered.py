@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -77,6 +77,11 @@ def needs_extra(extra: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         message = f"this adapter needs {error.name}. Install it with: pip install 'deadreckon[{extra}]'"
         raise ModuleNotFoundError(message, name=error.name) from error
+
+
+def taking_turn(task: Task | BlockingTask) -> AbstractContextManager[None]:
+    """Meanwhile a program is not unloaded, and a worker that drains waits."""
+    return task._running.branches.in_turn()
 
 
 def ledger_name(name: str) -> str:

@@ -89,7 +89,7 @@ class Context:
 
     async def unpack(self, task: str, payload: Payload, role: Role = "values") -> Any:
         if (blob := payload.blob) is None:
-            return payload.value
+            return payload.copied()
         return await self.with_repository(task, role, lambda repository: payloads.whole(repository, blob))
 
     async def unpack_bytes(self, task: str, payload: Payload, role: Role = "values") -> bytes:

@@ -12,6 +12,7 @@ from langgraph._internal._config import ensure_config
 from langgraph._internal._constants import CONFIG_KEY_TASK_ID
 from langgraph._internal._serde import build_serde_allowlist
 from langgraph.channels import UntrackedValue
+from langgraph.errors import NodeCancelledError
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.pregel._utils import is_xxh3_128_hexdigest
 from langgraph.types import Command
@@ -80,6 +81,7 @@ class _Stream:
         if options.get("durability") not in (None, "sync"):
             raise UsageError("a durable graph stores each checkpoint before it goes on. Leave durability= out.")
         self._once = once = _Once(graph, config, "stream", given)
+        self.journal = once.journal
         self._modes = options.get("stream_mode") or graph.stream_mode
         self._nested, self._as_parts = bool(options.get("subgraphs")), options.get("version") == "v2"
         self._form = fingerprint(self._modes, self._nested, self._as_parts)
@@ -164,6 +166,9 @@ class DurableGraph(CompiledStateGraph[Any, Any, Any, Any]):
         except GeneratorExit:
             run.end(whole=False)
             raise
+        except NodeCancelledError:
+            run.journal.check_loaded()
+            raise
         run.end(whole=True)
 
     async def astream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> AsyncIterator[Any]:
@@ -183,6 +188,9 @@ class DurableGraph(CompiledStateGraph[Any, Any, Any, Any]):
                     yield chunk
         except GeneratorExit:
             await asyncio.to_thread(run.end, whole=False)
+            raise
+        except NodeCancelledError:
+            run.journal.check_loaded()
             raise
         await asyncio.to_thread(run.end, whole=True)
 

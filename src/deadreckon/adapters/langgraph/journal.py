@@ -107,10 +107,14 @@ class Journal:
         return self
 
     def append(self, op: str, thread: str, **fields: Any) -> None:
-        self.load()
+        self.load().check_loaded()
         entry = self.record(f"{PREFIX}{uuid.uuid4().hex}", {"version": VERSION, "op": op, "thread": thread} | fields)
         with self.lock:
             self._apply(entry)
+
+    def check_loaded(self) -> None:
+        """LangGraph takes the unloading of a program for a node's error. It must not be stored or caught as one."""
+        self.task._running.branches.check()
 
     def record(self, name: str, value: Any, kind: StepKind = "state", tokens: Tokens = (0, 0)) -> Any:
         return blocked_on(self.task._start_record(name, value, kind, tokens))

@@ -2,16 +2,19 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
+from uuid import UUID
 
 from langchain_core.caches import BaseCache
+from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager, Callbacks
 from langchain_core.language_models import BaseChatModel
 from langchain_core.outputs import ChatGeneration, Generation
 from langchain_core.runnables import ensure_config
 
 from deadreckon.adapters.langgraph.parts import Packer
 from deadreckon.adapters.langgraph.scope import Scope, fingerprint, locate
-from deadreckon.adapters.ledgered import VERSION, checked_version
+from deadreckon.adapters.ledgered import VERSION, checked_version, taking_turn
 from deadreckon.adapters.odd_text import escaped
 from deadreckon.errors import UsageError
 
@@ -47,6 +50,34 @@ class _Turns(BaseCache):
         raise UsageError("recorded turns cannot be cleared. Use another thread or another task.")
 
 
+class _UnderWay(BaseCallbackHandler):
+    """The cache does not hear of a request that fails."""
+
+    run_inline = True
+
+    def __init__(self) -> None:
+        self._turns: dict[UUID, ExitStack] = {}
+
+    def on_chat_model_start(self, *_: Any, run_id: UUID, **__: Any) -> None:
+        with suppress(UsageError):  # the cache raises it too, and LangChain would only log it here
+            task = locate(ensure_config(), "a recorded model")[0].saver.task
+            self._turns.setdefault(run_id, ExitStack()).enter_context(taking_turn(task))
+
+    def on_llm_end(self, *_: Any, run_id: UUID, **__: Any) -> None:
+        self._turns.pop(run_id, ExitStack()).close()
+
+    def on_llm_error(self, *_: Any, run_id: UUID, **__: Any) -> None:
+        self.on_llm_end(run_id=run_id)
+
+
+def _with_ours(callbacks: Callbacks) -> Callbacks:
+    if not isinstance(callbacks, BaseCallbackManager):
+        return [*(callbacks or ()), _UnderWay()]
+    manager = callbacks.copy()
+    manager.add_handler(_UnderWay(), inherit=False)
+    return manager
+
+
 def recorded(model: Model) -> Model:
     """A copy of the chat model whose answers are kept, so that a node that starts over does not ask again."""
     if not isinstance(model, BaseChatModel):
@@ -62,4 +93,5 @@ def recorded(model: Model) -> Model:
     def sendable(given: Any) -> Any:
         return escaped(model._convert_input(given))
 
-    return model.model_copy(update={"cache": _Turns(), "_should_stream": should_stream, "_convert_input": sendable})
+    hooks = {"cache": _Turns(), "callbacks": _with_ours(model.callbacks)}
+    return model.model_copy(update=hooks | {"_should_stream": should_stream, "_convert_input": sendable})

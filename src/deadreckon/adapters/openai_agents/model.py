@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing, nullcontext, suppress
 from typing import Any, cast
 
 from agents import Model, ModelProvider, ModelResponse, ModelSettings
@@ -10,7 +10,7 @@ from agents.items import TResponseOutputItem, TResponseStreamEvent
 from agents.usage import deserialize_usage, serialize_usage
 from openai.types.responses import Response, ResponseCompletedEvent, ResponseOutputItemDoneEvent, ResponseTextDeltaEvent
 
-from deadreckon.adapters.ledgered import VERSION, checked_version
+from deadreckon.adapters.ledgered import VERSION, checked_version, taking_turn
 from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.openai_agents.scope import Scope, current_scope
 
@@ -82,15 +82,24 @@ class RecordedModel(Model):
         if (scope := current_scope()) is None:
             return await self.inner.get_response(*args, **kwargs)
         live = None
-        if (turn := await _recall(scope)) is None:
-            args, kwargs = _sendable(args, kwargs)
-            live = await self.inner.get_response(*args, **kwargs)
-            turn = await _record(scope, live.output, serialize_usage(live.usage), live.response_id)
+        with taking_turn(scope.task):
+            if (turn := await _recall(scope)) is None:
+                args, kwargs = _sendable(args, kwargs)
+                live = await self.inner.get_response(*args, **kwargs)
+                turn = await _record(scope, live.output, serialize_usage(live.usage), live.response_id)
         extras = (live.request_id, live.raw_usage) if live else ()
         return ModelResponse(_take(scope, turn).output, deserialize_usage(turn["usage"]), turn["id"], *extras)
 
     async def stream_response(self, *args: Any, **kwargs: Any) -> AsyncIterator[TResponseStreamEvent]:
         scope = current_scope()
+        with nullcontext() if scope is None else taking_turn(scope.task):
+            async with aclosing(self._events(scope, args, kwargs)) as events:
+                async for event in events:
+                    yield event
+
+    async def _events(
+        self, scope: Scope | None, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> AsyncGenerator[TResponseStreamEvent]:
         if scope is not None and (turn := await _recall(scope)) is not None:
             for event in _replayed(_take(scope, turn)):
                 yield event

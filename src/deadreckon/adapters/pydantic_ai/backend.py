@@ -16,6 +16,7 @@ from pydantic_ai.durable_exec import (
     durable_unit_scope,
 )
 
+from deadreckon.adapters.ledgered import taking_turn
 from deadreckon.adapters.odd_text import escaped
 from deadreckon.adapters.pydantic_ai.run_names import RunNames
 
@@ -38,7 +39,8 @@ class _Recorded:
         run_names, identity = RunNames(), self.operation.operation_id
         place = run_names.place(params.run_context)
         if isinstance(identity, ModelRequestId):
-            payload = await self._turn(run_names, f"{place}turn", params)
+            with taking_turn(run_names.task):
+                payload = await self._turn(run_names, f"{place}turn", params)
             if not identity.streaming:  # it may have been recorded by a run that streamed
                 payload = payload.get("response", payload)
         elif isinstance(identity, CapabilityOperationId):

@@ -60,10 +60,20 @@ class Branches:
         self._threads_at_work = 1
         self.waiting = 0
         """How many calls and waits it is in."""
+        self.turns: set[object] = set()
+        """Those that an adapter has under way. One that is cut off is paid for twice."""
 
     def check(self) -> None:
         if self.closed:
             raise Unloading
+
+    @contextmanager
+    def in_turn(self) -> Iterator[None]:
+        self.turns.add(turn := object())
+        try:
+            yield
+        finally:
+            self.turns.discard(turn)
 
     @contextmanager
     def task_waits(self) -> Iterator[None]:

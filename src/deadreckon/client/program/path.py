@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -49,6 +49,7 @@ class PathProgress:
         self._under_way: list[Step] = []
         self._unrecorded: list[Failure] = []
         self._began = time.monotonic()
+        self.is_unloading: Callable[[], bool] = bool
 
     def reach(self, name: str, *, has_context: bool = True) -> None:
         """Without its context, as in a new thread, a call may belong to any step that is under way."""
@@ -112,6 +113,8 @@ class PathProgress:
 
     def note_failure(self, failure: Failure) -> None:
         """It is recorded only if the program goes on to something else. Until then the step can be tried again."""
+        if self.is_unloading():  # which is the cause, and no part of the program's path
+            return
         with self._lock:
             self._unrecorded.append(failure)
 

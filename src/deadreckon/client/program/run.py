@@ -42,6 +42,7 @@ class Run:
         self.calls, self.steps = Calls(tenure, lease, program, entry), Steps(tenure, lease, program, session)
         self.path, self.order = tenure.path, FinishingOrder(self.state)
         self.waits, self.branches = Waits(tenure, lease), Branches()
+        self.path.is_unloading = lambda: self.branches.closed
 
     async def begin(self) -> None:
         def recovered() -> bool:

@@ -123,13 +123,16 @@ class ServedRun:
         until = min((at for at in timers if at is not None), default=None)
         return ev.Unloaded(seen, names, None if until is None else as_time(until))
 
+    def _is_computing(self) -> bool:
+        return self._run.path.has_step_under_way or bool(self._run.branches.turns)
+
     def _is_blocked(self) -> bool:
         """Whether all that it has asked of us has reached us, and has to wait."""
         run, program = self._run, self._state.program
         calls, open_waits = [program.calls.get(name) for name in run.program.awaited], run.waits.open
         if not 0 < run.branches.waiting == len(calls) + len(open_waits):
             return False
-        if run.path.has_step_under_way or run.calls.catching_up or not program.waits.keys() >= open_waits.keys():
+        if self._is_computing() or run.calls.catching_up or not program.waits.keys() >= open_waits.keys():
             return False
         if not all(op is not None and op.id in self._state.ledger.open and not op.doubt_accepted for op in calls):
             return False
@@ -178,9 +181,7 @@ class ServedRun:
     async def _drain(self) -> None:
         run, state = self._run, self._state
         run.branches.closed = True
-        while run.tenure.has_task and (
-            state.calls_in_flight or (run.path.has_step_under_way and not state.life.is_over)
-        ):
+        while run.tenure.has_task and (state.calls_in_flight or (self._is_computing() and not state.life.is_over)):
             await anyio.sleep(_TICK_SECONDS)
 
     async def _may_unload(self, execution: Execution, quiet_for: float) -> bool:

@@ -25,7 +25,7 @@ class Steps:
     def recall_at_hand(self, name: str, kind: StepKind | None) -> tuple[bool, Any] | None:
         """For any thread: what `recall` gives, unless that takes the store or is an error."""
         if (step := self._state.program.steps.get(name)) is not None:
-            return (True, step.value.value) if step.value.blob is None else None
+            return (True, step.value.copied()) if step.value.blob is None else None
         answer = self._lease.advance(wants.Step(name, kind == "turn")).answer
         is_limited = kind == "turn" and (budget.is_limited(self._state) or self._state.family.lineage is not None)
         is_plain = answer is not None and answer.kind == "compute" and not is_limited

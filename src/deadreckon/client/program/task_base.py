@@ -237,7 +237,7 @@ class TaskBase:
             self._offer_to_children(tool)
         self._reach(name)
         if receipt := self._running.calls.receipt_at_hand(intent):
-            return settled(receipt.value)
+            return settled(receipt.copied())
 
         async def call(running: Run) -> Any:
             try:
@@ -251,6 +251,8 @@ class TaskBase:
         name, running = checked_name(name), self._running
         if kind is None:
             running.path.resume_from(name)
+        elif kind == "turn":
+            running.branches.check()
         if recalled := running.steps.recall_at_hand(name, kind):
             return settled(recalled)
         return self._run(lambda running: running.steps.recall(name, kind))
