@@ -21,7 +21,7 @@ from deadreckon.projections.views.listing import needs_review
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import limits, subjects, work
 from deadreckon.schemas.addresses import recordable
-from deadreckon.schemas.commands import COMMANDS, Acquire, Claim, Command, Leased, Repair, Reply, Submit
+from deadreckon.schemas.commands import COMMANDS, Acquire, Claim, Command, Leased, Repair, Reply, Send, Submit
 from deadreckon.schemas.events import Body, HoldReleased
 from deadreckon.services.control.administration import Administration
 from deadreckon.services.control.auth.admission import Admission, Sender
@@ -157,7 +157,9 @@ class Control(Service):
 
     async def _execute(self, caller: Sender, command: Command) -> Reply:
         context = self._context
-        async with context.log.open(command.task, must_exist=not isinstance(command, Submit)) as task:
+        # A message is appended whatever the task does, so the append's own guard is enough.
+        must_exist, fresh = not isinstance(command, Submit), not isinstance(command, Send)
+        async with context.log.open(command.task, must_exist=must_exist, fresh=fresh) as task:
             caller.require(command, task.state.owner)
             if isinstance(command, Acquire | Leased):
                 repository = partial(self._store.repository, command.task)

@@ -2,14 +2,18 @@
 
 import hashlib
 import importlib
+import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from deadreckon.bus.ports import Machine
 from deadreckon.config.settings import is_file_reference
 from deadreckon.errors import DeadreckonError, ToolError, UsageError, describe
 from deadreckon.schemas import limits
@@ -81,6 +85,26 @@ def load_tools(references: Iterable[str], directory: str | None) -> dict[str, To
     if len(tools) > limits.TOOLS_PER_TASK:
         raise ToolError(f"{len(tools)} tools are past the limit of {limits.TOOLS_PER_TASK} for one task")
     return tools
+
+
+class ToolFiles:
+    """Loads them anew only once a file has changed, since that takes a thread and each run of a program asks."""
+
+    def __init__(self, references: Sequence[str], directory: str | None, machine: Machine) -> None:
+        self._references, self._directory, self._machine = references, directory, machine
+        self._loaded: tuple[object, dict[str, Tool[..., Any]]] | None = None
+
+    async def tools(self) -> dict[str, Tool[..., Any]]:
+        version: object = object()
+        with suppress(OSError):  # which loading them explains
+            files = map(os.stat, filter(is_file_reference, self._references))
+            version = [(each.st_ino, each.st_ctime_ns, each.st_size) for each in files]
+        if self._loaded is None or self._loaded[0] != version:
+            self._loaded = (
+                version,
+                await self._machine.in_thread(partial(load_tools, self._references, self._directory)),
+            )
+        return self._loaded[1]
 
 
 def program_named(name: str, tools: dict[str, Tool[..., Any]]) -> Program[..., Any]:

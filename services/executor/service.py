@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import anyio
 import msgspec
@@ -27,11 +27,10 @@ from deadreckon.schemas.work import CheckProgram, Presence
 from deadreckon.services.executor.builtin.commands import Commands
 from deadreckon.services.executor.eviction import Evictor
 from deadreckon.services.executor.lease import ACTOR, Lease, answer_heartbeats, releasing
-from deadreckon.services.executor.loading import BUILT_IN, load_tools, program_named
+from deadreckon.services.executor.loading import BUILT_IN, ToolFiles, load_tools, program_named
 from deadreckon.services.executor.mcp_tools import McpTools
 from deadreckon.services.executor.program import HostedRun
 from deadreckon.services.executor.session import LONGEST_SLEEP_SECONDS, Session
-from deadreckon.tools.definition import Tool
 from deadreckon.tools.programs import Program
 
 _HEAD_START_SECONDS = 0.15
@@ -44,7 +43,7 @@ class Berth(NamedTuple):
 
     lease: Lease
     session: Session
-    load_tools: Callable[[], dict[str, Tool[..., Any]]]
+    files: ToolFiles
     draining: anyio.Event
     is_crowded: Callable[[], bool]
     make_room: Callable[[], None]
@@ -110,6 +109,7 @@ class Executor(Service):
         only_programs: bool = False,
     ) -> None:
         self._run_program, self._only_programs = run_program, only_programs
+        self._files = ToolFiles(tools, None, context.machine)
         self._program_names: tuple[str, ...] = ()
         self._suspects = anyio.CapacityLimiter(1)
         self._leases = 0
@@ -144,11 +144,8 @@ class Executor(Service):
             self._program_names = tuple(name for name, each in tools.items() if isinstance(each, Program))
 
     async def _check_program(self, request: CheckProgram, _: Message) -> None:
-        def check() -> None:
-            tools = load_tools(self._pool_tools or (), None)
-            program_named(request.program, tools).checked(msgspec.json.decode(request.args))
-
-        await self._context.machine.in_thread(check)
+        program = program_named(request.program, await self._files.tools())
+        await self._context.machine.in_thread(partial(program.checked, msgspec.json.decode(request.args)))
 
     async def _serve(self, task_status: TaskStatus[None]) -> None:
         context = self._context
@@ -304,7 +301,7 @@ class Executor(Service):
     async def _hold_program(self, lease: Lease, session: Session) -> ev.Unloaded | None:
         assert self._run_program is not None
         task, setup = lease.task, lease.state.setup
-        place = (setup.tools, setup.directory) if self._pool_tools is None else (self._pool_tools, None)
+        files = self._files if lease.in_pool else ToolFiles(setup.tools, setup.directory, self._context.machine)
 
         async def clear_suspicion() -> None:
             await task.until(lambda state: not programs.is_suspect(state))
@@ -313,6 +310,6 @@ class Executor(Service):
         async with background_tasks() as group:
             if programs.is_suspect(task.state):
                 group.start_soon(clear_suspicion)
-            load, make_room = partial(load_tools, *place), partial(_give_back, self._slots, task)
-            return await self._run_program(Berth(lease, session, load, self.draining, self._is_crowded, make_room))
+            make_room = partial(_give_back, self._slots, task)
+            return await self._run_program(Berth(lease, session, files, self.draining, self._is_crowded, make_room))
         raise AssertionError

@@ -78,7 +78,7 @@ class ServedRun:
         if self._must_leave or advance.cannot_recover(state):
             return None
         try:
-            tools = await self._lease.context.machine.in_thread(self._berth.load_tools)
+            tools = await self._berth.files.tools()
             program = program_named(state.setup.program or "", tools)
             arguments = program.checked((state.program.args or Payload({})).value)
         except (errors.ToolError, errors.UsageError) as error:
