@@ -215,6 +215,8 @@ class LeaseReleased(Body, frozen=True):
     dormant: bool = False
     """No service has anything to do until the next event."""
     unloaded: Unloaded | None = None
+    in_tree: bool = False
+    """It has a parent or children."""
 
 
 class LeaseExpired(Body, frozen=True):

@@ -35,6 +35,7 @@ class McpTool(Struct, frozen=True, kw_only=True):
     approval: bool | None = None
     on_unknown: OnUnknown | None = None
     repeatable: bool | None = None
+    parallel: bool | None = None
     resource: str | None = None
     revoked_by: str | None = None
     activity_log: str | None = None
@@ -51,6 +52,8 @@ class McpTool(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.key_ttl is not None and not (self.key_argument or self.key_meta):
             raise ValueError("key_ttl allows a resend, but the server gets no key. Add key_argument or key_meta")
+        if self.parallel and not (self.key_ttl or self.settle_within or self.effect == "none"):
+            raise ValueError("calls that run side by side must be settled with no person. Add key_ttl or settle_within")
         if self.settle_within is not None and self.lookup is None:
             raise ValueError("settle_within says when an empty lookup can be believed. Add lookup, or drop it")
 

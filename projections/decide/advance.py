@@ -174,9 +174,13 @@ def _go_on(task: Task, run: Run | None, now: float) -> Ready:
 
 
 def _next_of_program(task: Task, made: list[Operation], now: float) -> Ready:
-    """It makes these side by side, so one that waits keeps no other waiting."""
-    if free := [op for op in made if gate.is_free(task, op, now)]:
+    """It makes these side by side, so one that waits holds up no other. Those that a model chose keep their order."""
+    of_models = [op for op in made if op.guarded]
+    in_turn = {op.id for op in takewhile(lambda op: gate.is_free(task, op, now), of_models)}
+    if free := [op for op in made if op.id in in_turn or (not op.guarded and gate.is_free(task, op, now))]:
         return _next_call(task, free, now)
+    if of_models and (questions := _next_call(task, of_models, now)).has_work:
+        return questions
     timed = (ready for op in made if (ready := _next_call(task, [op], now)).wake_at is not None)
     return min(timed, key=lambda ready: ready.wake_at or 0.0, default=NOTHING)
 

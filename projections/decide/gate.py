@@ -22,7 +22,7 @@ def company(task: Task, op: Operation) -> str | None:
     if contract is None or op.by_person or contract.starts_child or waits.is_wait(task, op):
         return None
     is_safe = contract.effect == "external" and contract.settles_alone
-    if task.setup.own_loop:
+    if not op.guarded:  # a program chose it, and no model
         return "any" if contract.effect == "none" or is_safe else None
     return "reads" if contract.effect == "none" else "parallel" if is_safe and contract.parallel else None
 

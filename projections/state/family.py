@@ -56,6 +56,10 @@ class Family(Struct):
     def stopped_with_parent(self) -> bool:
         return self.stop is not None and self.stop[1].with_parent is not None
 
+    @property
+    def is_in_tree(self) -> bool:
+        return bool(self.lineage or self.children)
+
     def _news(self) -> list[ev.ChildChanged]:
         return [child.news for child in self.children.values() if child.news]
 

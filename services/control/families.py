@@ -15,7 +15,7 @@ from deadreckon.projections.state.family import Child, may_be_child
 from deadreckon.projections.state.task import Task
 from deadreckon.runtime import ancestry
 from deadreckon.runtime.context import Context
-from deadreckon.runtime.supervision import Supervisor
+from deadreckon.runtime.supervision import Supervisor, says_dormant
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.values import Blob, Payload, Snapshot, shorten
@@ -44,6 +44,10 @@ def _concerns_a_tree(stored: Stored) -> bool:
     return True
 
 
+def _needs_no_look(last: ev.Body | None) -> bool:
+    return says_dormant(last) or (isinstance(last, ev.LeaseReleased) and not last.in_tree)
+
+
 class Families:
     def __init__(
         self,
@@ -53,7 +57,9 @@ class Families:
         with_no_cleanup: Callable[[], AbstractAsyncContextManager[None]],
     ) -> None:
         self._context, self._log, self._store, self._with_no_cleanup = context, context.log, store, with_no_cleanup
-        self.supervisor = Supervisor(context.log, self.bring_up_to_date, is_ours=is_ours, wakes=_concerns_a_tree)
+        self.supervisor = Supervisor(
+            context.log, self.bring_up_to_date, is_ours=is_ours, wakes=_concerns_a_tree, skips=_needs_no_look
+        )
         self._gone_through: dict[str, object] = {}
         """For each parent with children at work: how its stop stood when we last went through them all."""
 

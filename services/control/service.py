@@ -13,7 +13,7 @@ from deadreckon.bus.ports import Message, Stream
 from deadreckon.bus.roster import Roster
 from deadreckon.bus.service import Endpoint, Metric, Service
 from deadreckon.concurrency.groups import task_group
-from deadreckon.errors import Denied, Overloaded, Refused, Unavailable, UsageError
+from deadreckon.errors import DeadreckonError, Denied, Overloaded, Refused, Unavailable, UsageError
 from deadreckon.log.task_log import TaskLog
 from deadreckon.projections.decide import commands, status
 from deadreckon.projections.state.task import Task
@@ -201,8 +201,8 @@ class Control(Service):
         event = await task.append(caller.actor, decide, command.request_id)
         if was_broken:  # only now does it show what else is gone
             await task.append(caller.actor, decide, command.request_id)
-        if task.state.family.children or task.state.family.lineage:  # so that its sender sees the whole tree follow
-            with anyio.move_on_after(_TREE_SECONDS):
+        if task.state.family.is_in_tree:  # so that its sender sees the whole tree follow
+            with anyio.move_on_after(_TREE_SECONDS), suppress(DeadreckonError):
                 await self._families.bring_up_to_date(task)
         standing = status.standing(task.state, context.machine.now())
         return Reply(ok=True, n=task.state.chain.n, changed=event is not None, status=standing.status)

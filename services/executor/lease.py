@@ -40,7 +40,8 @@ _HEARD_AGAIN_SECONDS = 0.5
 def releasing(context: Context, state: Task, unloaded: ev.Unloaded | None = None) -> ev.LeaseReleased | None:
     if state.leases.current is None or state.leases.current.worker != context.worker or not state.readable:
         return None
-    return ev.LeaseReleased(state.leases.epoch, is_dormant(state, context.machine.now(), unloaded), unloaded)
+    dormant = is_dormant(state, context.machine.now(), unloaded)
+    return ev.LeaseReleased(state.leases.epoch, dormant, unloaded, state.family.is_in_tree)
 
 
 async def answer_heartbeats(context: Context, name: str, *, task_status: TaskStatus[None]) -> None:

@@ -15,7 +15,7 @@ from deadreckon.concurrency.groups import task_group
 from deadreckon.errors import DeadreckonError
 from deadreckon.log.task_log import Log, TaskLog
 from deadreckon.schemas import envelope
-from deadreckon.schemas.events import CleanupFinished, LeaseReleased
+from deadreckon.schemas.events import Body, CleanupFinished, LeaseReleased
 
 logger = logging.getLogger(__name__)
 
@@ -25,11 +25,8 @@ _FOLDS_AT_ONCE = 4
 _LONGEST_SLEEP_SECONDS = 60.0
 
 
-def _is_dormant(last: Stored) -> bool:
-    with suppress(envelope.Unreadable):
-        body = envelope.decode(last.data).body
-        return isinstance(body, LeaseReleased | CleanupFinished) and body.dormant
-    return False
+def says_dormant(last: Body | None) -> bool:
+    return isinstance(last, LeaseReleased | CleanupFinished) and last.dormant
 
 
 class Supervisor:
@@ -46,7 +43,10 @@ class Supervisor:
         *,
         is_ours: Callable[[str], bool] = lambda _: True,
         wakes: Callable[[Stored], bool] = lambda _: True,
+        skips: Callable[[Body | None], bool] = says_dormant,
     ) -> None:
+        """At the start it `skips` a task by its last event."""
+        self._skips = skips
         self._log, self._handle, self._is_ours, self._wakes = log, handle, is_ours, wakes
         self._woken: dict[str, bool] = {}
         self._alarms: dict[str, float] = {}
@@ -85,8 +85,13 @@ class Supervisor:
         ours = [task for task in await log.until_answered(log.stream.tasks) if self._is_ours(task)]
         for start in range(0, len(ours), _TASKS_A_PAGE):
             lasts = await log.until_answered(partial(log.stream.lasts, ours[start : start + _TASKS_A_PAGE]))
-            found += [(last.seq, last.task) for last in lasts if not _is_dormant(last)]
+            found += [(last.seq, last.task) for last in lasts if not self._is_skipped(last)]
         return [task for _, task in sorted(found, reverse=True)]
+
+    def _is_skipped(self, last: Stored) -> bool:
+        with suppress(envelope.Unreadable):
+            return self._skips(envelope.decode(last.data).body)
+        return False
 
     async def _wake_in_turn(self, group: TaskGroup, task_ids: list[str]) -> None:
         """Thousands of reads at once would time out, and crowd out new work."""

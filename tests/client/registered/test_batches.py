@@ -39,6 +39,21 @@ async def test_keyed_calls_run_together_up_to_the_limit(client, task_id, concurr
     assert await most_in_flight(client.get(task_id)) == together
 
 
+@pytest.mark.parametrize(("parallel", "together"), [(False, 1), (True, 3)])
+async def test_calls_that_a_model_chose_run_together_only_if_the_tool_says_so(client, task_id, parallel, together):
+    meeting, sent = threading.Barrier(together, timeout=30), []
+
+    @tool(key_ttl=60, parallel=parallel)
+    def bill(n: int):
+        meeting.wait()
+        sent.append(n)
+
+    async with client.task(task_id) as task:
+        await task.gather(*(task.perform(f"bill-{n}", bill, {"n": n}, guard_repeats=True) for n in range(3)))
+    assert await most_in_flight(client.get(task_id)) == together
+    assert parallel or sent == [0, 1, 2]
+
+
 async def test_a_slow_item_keeps_no_other_waiting(client, task_id):
     last_is_done = anyio.Event()
 
