@@ -104,6 +104,9 @@ class Machine(Protocol):
 
     def now(self) -> float: ...
 
+    def monotonic(self) -> float:
+        """For durations. Any thread may ask."""
+
     def clock(self) -> Clock: ...
 
     def random_bytes(self, count: int) -> bytes: ...

@@ -47,6 +47,9 @@ class RealMachine:
     def now(self) -> float:
         return time.time()
 
+    def monotonic(self) -> float:
+        return time.monotonic()
+
     def clock(self) -> Clock:
         return system.steady_clock(self.now)
 

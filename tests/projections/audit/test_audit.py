@@ -22,7 +22,7 @@ from deadreckon.projections.state.task import Task
 from deadreckon.schemas import bundle, envelope, limits, work
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract
-from deadreckon.schemas.values import Blob, Payload, Policy, Setup
+from deadreckon.schemas.values import OWN_LOOP, Blob, Payload, Policy, Setup
 from support.bench import simulated
 from support.bundles import (
     KEY,
@@ -132,7 +132,30 @@ def forked(parent_bodies, *more):
 
 
 UNKNOWN = *MAIL, CLAIMED, LOST
+SECOND = ev.CallIntended("op-2", "other key", "second", "mail", Payload({}), "digest")
+TOGETHER = (
+    replace(SUBMIT, setup=Setup(OWN_LOOP, program="p")),
+    LEASE_1,
+    TOOLS,
+    replace(SECOND, op="op-1", key="key", name="first"),
+    SECOND,
+    CLAIMED,
+)
+CLAIMED_TOO, PAID_TOO = replace(CLAIMED, op="op-2"), replace(PAID, op="op-2")
+CHILD = replace(SUBMIT, lineage=ev.Lineage("parent", "op-1", 1, policy=Policy(("m*",), approvers=("ann",)))), *MAIL[1:]
 BREACHES = {
+    "a result on its neighbour's claim": (CLAIM, *TOGETHER, PAID_TOO),
+    "a claim on its neighbour's approval": (
+        APPROVAL,
+        *TOGETHER[:-1],
+        ev.PolicyLoaded(Policy(("m*",))),
+        GRANT,
+        CLAIMED,
+        CLAIMED_TOO,
+    ),
+    "a neighbour's result by a fenced worker": (LEASE, *TOGETHER, CLAIMED_TOO, PAID, EXPIRED, LEASE_2, PAID_TOO),
+    "no approval that a child's inherited policy asks for": (APPROVAL, *CHILD, CLAIMED),
+    "a stranger's approval in a child": (APPROVAL, *CHILD, ("eve", GRANT), CLAIMED),
     "a result with no claim": (CLAIM, *MAIL, PAID),
     "a verdict with no claim": (CLAIM, *MAIL, HAPPENED),
     "evidence of an attempt never claimed": (CLAIM, *UNKNOWN, ev.EvidenceRecorded("op-1", 2, "receipt", Payload(1))),
@@ -178,6 +201,7 @@ def from_a_later_release():
 LATE = ev.EvidenceRecorded("op-1", 1, "receipt", Payload(41)), replace(PAID, evidence="its late receipt")
 TOMBSTONE = chained(ev.TaskErased("a leak", 1), after=LOG[-1])
 HONEST = {
+    "side by side": (chained(*TOGETHER, CLAIMED_TOO, PAID_TOO, PAID), "^$"),
     "erased": (TOMBSTONE, rf"ann erased .* \(a leak\). The 9 events .* 1 confirmed .* {envelope.digest(LOG[-1])}$"),
     "half erased": (LOG[4:] + TOMBSTONE, "erasure was cut off"),
     "repaired": (repaired(), "ann repaired a break after event 4"),

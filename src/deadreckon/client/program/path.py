@@ -1,7 +1,6 @@
 """How far a run has come along the path that earlier runs recorded. Any thread may use it."""
 
 import threading
-import time
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -23,7 +22,7 @@ class Step:
 
     name: str
     began_n: int
-    began: float = field(default_factory=time.monotonic)
+    began: float
     inner: list[str] = field(default_factory=list)
     """The names of the calls and steps that it has made."""
 
@@ -40,15 +39,15 @@ _within: ContextVar[tuple[Step, ...] | None] = ContextVar("within", default=None
 
 
 class PathProgress:
-    def __init__(self, state: Task) -> None:
-        self._state, self._lock = state, threading.Lock()
+    def __init__(self, state: Task, monotonic: Callable[[], float]) -> None:
+        self._state, self._monotonic, self._lock = state, monotonic, threading.Lock()
         self._ahead = OrderedDict((name, n) for n, name in sorted(state.program.path.items()))
         self._earlier_failures = {name: list(each) for name, each in state.program.failures.items()}
         self._failures_met = Counter[str]()
         self._reached: set[str] = set()
         self._under_way: list[Step] = []
         self._unrecorded: list[Failure] = []
-        self._began = time.monotonic()
+        self._began = self._monotonic()
         self.is_unloading: Callable[[], bool] = bool
 
     def reach(self, name: str, *, has_context: bool = True) -> None:
@@ -88,9 +87,12 @@ class PathProgress:
         with self._lock:
             return next((name for name in self._ahead if name in calls and calls[name].external), None)
 
+    def begin(self, name: str) -> Step:
+        return Step(name, self._state.chain.n, self._monotonic())
+
     @contextmanager
     def step(self, name: str) -> Iterator[Step]:
-        step = Step(name, self._state.chain.n)
+        step = self.begin(name)
         token = _within.set((*(_within.get() or ()), step))
         with self._lock:
             self._under_way.append(step)
@@ -120,7 +122,7 @@ class PathProgress:
 
     def note_cancellation(self, step: Step) -> None:
         """The timeout may be around earlier steps too, which a later run skips in no time."""
-        now = time.monotonic()
+        now = self._monotonic()
         seconds = min(now - self._began, now - step.began + _LONGEST_OUTER_TIMEOUT_SECONDS)
         self.note_failure(Failure(step, "a timeout or another cancellation", None, round(seconds, 3)))
 

@@ -19,7 +19,6 @@ from deadreckon.client.program.checks import (
     checked_wait,
 )
 from deadreckon.client.program.children import Child
-from deadreckon.client.program.path import Step
 from deadreckon.client.program.steps import StepKind
 from deadreckon.client.program.task_base import TaskBase, Tokens, enclosing
 from deadreckon.concurrency.waiting import awaited
@@ -93,7 +92,7 @@ class Task(TaskBase):
             if (op := running.state.program.calls.get(name)) is not None and op.attempts:
                 start()  # so that an attempt that was cut off can be settled
             await self._time_out_again(earlier)
-        awaiting = Step(name, running.state.chain.n)
+        awaiting = running.path.begin(name)
         try:
             receipt = await self._waiting_for(start())
         except asyncio.CancelledError:
@@ -123,7 +122,7 @@ class Task(TaskBase):
         wanted, running = checked_wait(wanted), self._running
         with self._once_a_run(wanted.name) as earlier:
             await self._time_out_again(earlier)
-            awaiting = Step(wanted.name, running.state.chain.n)
+            awaiting = running.path.begin(wanted.name)
             running.path.note_success(wanted.name)
             try:
                 value, error = await self._waiting_for(self._start_wait(wanted))

@@ -29,7 +29,7 @@ class Tenure:
         self.serving = True
         self.blocked: list[Operation] = []
         """The calls for which this run has raised, since they wait."""
-        self.path = PathProgress(self.state)
+        self.path = PathProgress(self.state, self._context.machine.monotonic)
 
     async def serve(self) -> None:
         await self._session.run()

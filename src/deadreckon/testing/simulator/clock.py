@@ -35,6 +35,8 @@ class Switch:
 
     def __init__(self) -> None:
         self.parked: list[asyncio.Handle] | None = None
+        self.detached: dict[asyncio.Task[Any], None] = {}
+        """Programs and their tools. They would run on another thread's loop, so no cancel scope reaches them."""
 
     def govern(self) -> None:
         _switch.set(self)
@@ -74,10 +76,20 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
         (self._ready if switch is None or switch.parked is None else switch.parked).append(handle)
         return handle
 
+    call_soon_threadsafe = call_soon  # type: ignore[assignment]
+
     def create_task(self, coro: Any, *, context: Context | None = None, **options: Any) -> "asyncio.Task[Any]":
         context = copy_context() if context is None else context.copy()
         context.run(_task_number.set, next(self._numbers))
-        return super().create_task(coro, context=context, **options)
+        task, maker, switch = (
+            super().create_task(coro, context=context, **options),
+            asyncio.current_task(self),
+            context.get(_switch),
+        )
+        if switch is not None and (maker is None or maker in switch.detached):
+            switch.detached[task] = None
+            task.add_done_callback(switch.detached.pop)
+        return task
 
     def _process_events(self, _: object) -> None:
         """Before each round. A cancellation wakes tasks in the order of their addresses, which no seed decides."""
@@ -127,6 +139,9 @@ class SimulatedMachine:
 
     def now(self) -> float:
         return EPOCH + self._skipped + self._suspended + asyncio.get_running_loop().time()
+
+    def monotonic(self) -> float:
+        return asyncio.get_running_loop().time()
 
     def clock(self) -> Clock:
         return Clock(self.boot, EPOCH + self._skipped)

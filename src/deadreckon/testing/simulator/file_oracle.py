@@ -52,6 +52,9 @@ class FileOracle:
         texts = [*(op.args.value["text"] for op in calls if op.state != "confirmed"), *task.program.steps_under_way]
         return {journal + text + end for text in texts for end in ("", "\n")}
 
+    def inherit(self, child: Task, parent: Task, op: str) -> None:
+        self._journals[child.id][0] = self._journal_at(parent, parent.ledger.operations[op].changed_n)
+
     def on_cut(self, before: Task, left: Task) -> None:
         journals, n = self._journals[before.id], left.chain.n
         if left.files.choice == "restore":  # the log has lost that this was done, so it is done again

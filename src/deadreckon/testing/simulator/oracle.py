@@ -22,7 +22,7 @@ from deadreckon.tools.definition import Call
 _NAMES = {promises.CLAIM: "CLAIM-FIRST", promises.APPROVAL: "NO-BLIND-REPEAT", promises.LEASE: "FENCED"}
 _SPINNING_EVENTS = 400
 _COMMANDS = "shell", "start_job"  # they need have no effect of their own
-_NEED_NO_LEASE = ev.LeaseAcquired, ev.LeaseRegained, ev.EvidenceRecorded, ev.WorkerEnded, ev.JobEnded
+_NEED_NO_LEASE = ev.LeaseAcquired, ev.LeaseRegained, ev.EvidenceRecorded, ev.WorkerEnded, ev.JobEnded, ev.ChildChanged
 
 
 def holder_of(task: Task) -> str | None:
@@ -40,6 +40,7 @@ class Oracle:
         self.commands = CommandOracle(self.service, self.breach)
         self.reached = Counter[str]()
         """The furthest position that each log has had."""
+        self.on_event: list[Callable[[Task, ev.Body | None], None]] = [self.commands.on_event]
         self._checkers: dict[str, promises.Checker] = defaultdict(promises.Checker)
         self._claims, self._invoked = Counter[tuple[str, int]](), Counter[tuple[str, int]]()
         self._not_yet_held: set[str] = set()
@@ -104,7 +105,10 @@ class Oracle:
             for effect in self.service.effects:
                 if effect.task == task.id and effect.key not in confirmed:
                     self.breach("HONEST-STATUS", f"{task.id} completed, and does not confirm {effect.text!r}")
-        self.commands.on_event(task, body)
+        for listener in self.on_event:
+            listener(task, body)
+        if isinstance(body, ev.TaskSubmitted) and body.lineage is not None:
+            self.files.inherit(task, self.tasks[body.lineage.parent], body.lineage.op)
         if task.setup.has_workspace:
             self.files.on_event(task, body)
         return None
@@ -115,7 +119,8 @@ class Oracle:
             denies = op.state in ("failed", "cancelled", "intended") and task.id not in self._not_yet_held
             if denies and happened:
                 self.breach("UNKNOWN-STAYS", f"{task.id} {op.id} ({op.tool}) is {op.state}, and happened")
-            if op.state == "confirmed" and op.external and not happened and op.tool not in _COMMANDS:
+            needs_effect = op.external and op.tool not in _COMMANDS and not op.starts_child
+            if op.state == "confirmed" and needs_effect and not happened:
                 self.breach("UNKNOWN-STAYS", f"{task.id} {op.id} ({op.tool}) is confirmed, and did not happen")
 
     def check_view(self, view: Task) -> None:

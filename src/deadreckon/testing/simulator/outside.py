@@ -1,7 +1,8 @@
 """The simulator's outside world: one service with a true record of its effects, and a tool for each contract."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ from deadreckon.tools.definition import Call, Rejected, Tool, Uncertain, tool
 
 LATE_SECONDS = 3.0
 LAG_SECONDS = 2.0
+SETTLE_SECONDS = LATE_SECONDS + LAG_SECONDS
+_TIMEOUT_SECONDS = 2
 BRIEF_KEY_SECONDS = 100.0
 SIDES = (" left", " right")
 """The endings of two texts of which a program means only one."""
@@ -35,6 +38,21 @@ class OutsideService:
         self.effects: list[Effect] = []
         self.odds_of_fault = 0.0
         self.on_call, self._on_effect, self._chance = on_call, on_effect, chance
+        self.on_opening: list[Callable[[Call, list[Call]], None]] = []
+        """They hear of each call, and of the others that are under way and not past their timeout."""
+        self._open: list[tuple[float, Call]] = []
+
+    @contextmanager
+    def attending(self, call: Call) -> Iterator[None]:
+        self.on_call(call)
+        now = anyio.current_time()
+        for listener in self.on_opening:
+            listener(call, [other for since, other in self._open if now < since + _TIMEOUT_SECONDS])
+        self._open.append((now, call))
+        try:
+            yield
+        finally:
+            self._open.remove((now, call))
 
     def took_effect(self, key: str) -> bool:
         return any(effect.key == key for effect in self.effects)
@@ -50,7 +68,6 @@ class OutsideService:
         await anyio.sleep(0.3 * self._chance.random())
 
     async def post(self, call: Call, text: str, *, key_ttl: float | None = None) -> dict[str, str]:
-        self.on_call(call)
         await self.take_time()
         fault = self._chance.choice(_FAULTS) if self._chance.random() < self.odds_of_fault else None
         if fault == "429":
@@ -75,19 +92,20 @@ class OutsideService:
 current: ContextVar[OutsideService] = ContextVar("outside")
 
 
-def _external(name: str, **terms: Any) -> Tool[..., Any]:
+def external(name: str, **terms: Any) -> Tool[..., Any]:
     async def post(call: Call, text: str) -> dict[str, str]:
-        return await current.get().post(call, text, key_ttl=terms.get("key_ttl"))
+        with current.get().attending(call):
+            return await current.get().post(call, text, key_ttl=terms.get("key_ttl"))
 
-    return tool(name=name, effect="external", timeout=2, **terms)(post)
+    return tool(name=name, effect="external", timeout=_TIMEOUT_SECONDS, **terms)(post)
 
 
-keyed = _external("keyed", key_ttl=86_400)
-briefly_keyed = _external("briefly_keyed", key_ttl=BRIEF_KEY_SECONDS)
-approved = _external("approved", key_ttl=86_400, approval=True)
-settled = _external("settled", settle_within=LATE_SECONDS + LAG_SECONDS)
-looked_up = _external("looked_up")
-bare = _external("bare")
+keyed = external("keyed", key_ttl=86_400)
+briefly_keyed = external("briefly_keyed", key_ttl=BRIEF_KEY_SECONDS)
+approved = external("approved", key_ttl=86_400, approval=True)
+settled = external("settled", settle_within=SETTLE_SECONDS)
+looked_up = external("looked_up")
+bare = external("bare")
 
 
 @settled.lookup
@@ -98,21 +116,22 @@ def find(call: Call) -> list[dict[str, str]]:
 
 @settled.undo
 async def take_back(call: Call, text: str) -> dict[str, str]:
-    return await current.get().post(call, UNDO + text)
+    with current.get().attending(call):
+        return await current.get().post(call, UNDO + text)
 
 
 @tool(effect="none")
 async def read(call: Call, text: str) -> str:
-    current.get().on_call(call)
-    await current.get().take_time()
+    with current.get().attending(call):
+        await current.get().take_time()
     return text
 
 
 @tool(effect="workspace")
 async def append(call: Call, text: str) -> str:
     assert call.workspace is not None
-    current.get().on_call(call)
-    await write_line(call.workspace, text)
+    with current.get().attending(call):
+        await write_line(call.workspace, text)
     return "appended"
 
 

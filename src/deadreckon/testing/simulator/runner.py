@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from deadreckon.testing.simulator.scenario import RunResult, simulate
+from deadreckon.testing.simulator.deployment import RunResult
+from deadreckon.testing.simulator.simulation import simulate
 
 # Homes are synced to disk as ever, which in memory costs nothing.
 _FAST_FOLDER = "/dev/shm"

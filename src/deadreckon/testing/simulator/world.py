@@ -39,11 +39,17 @@ class Process:
     def paused(self) -> AbstractContextManager[None]:
         return self.switch.off()
 
+    @property
+    def is_dead(self) -> bool:
+        return self.scope.cancel_called
+
     def kill(self) -> None:
         """The connection goes first, so that nothing that its clean-up says is heard."""
         self.connection.up = False
         self.switch.turn_on()
         self.scope.cancel()
+        for task in self.switch.detached:
+            task.cancel()
         self.alive.release()
 
 

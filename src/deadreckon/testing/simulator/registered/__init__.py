@@ -1,0 +1,1 @@
+"""The scenario with registered programs: waits, calls side by side, and trees of children."""
