@@ -170,6 +170,8 @@ class Checker(Struct):
                     reshaped = self._shapes.get(tool) not in (None, body.shapes.get(tool))
                     self._revisions[tool] += body.contracts.get(tool) != contract or reshaped
                 self._contracts, self._shapes = body.contracts, body.shapes
+            case ev.TaskSubmitted() if body.lineage is not None:
+                self._policy = body.lineage.policy
             case ev.PolicyLoaded():
                 self._revisions.update(authority.tools_affected(self._policy, body.policy, self._contracts or ()))
                 self._policy = body.policy

@@ -13,7 +13,7 @@ A command is steps joined by `&&` or `;`, as in a shell:
 import asyncio
 import math
 from collections import defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from functools import partial
@@ -114,6 +114,7 @@ class Surroundings:
         self.kept: dict[Path, list[tuple[str, AnyReport]]] = defaultdict(list)
         self.keepers: dict[asyncio.Task[None], Path] = {}
         """With the home of each."""
+        self._bugs: list[BaseException] = []
         current.set(self)
 
     def end_keepers(self, home: Path) -> None:
@@ -122,9 +123,17 @@ class Surroundings:
             keeper.cancel()
 
     def raise_any_bug(self) -> None:
-        for keeper in self.keepers:
-            if keeper.done() and not keeper.cancelled():
-                keeper.result()
+        if self._bugs:
+            raise self._bugs[0]
+
+    def start_keeper(self, keep: Coroutine[None, None, None], home: Path) -> None:
+        def on_end(keeper: asyncio.Task[None]) -> None:
+            if not keeper.cancelled() and (bug := keeper.exception()) is not None:
+                self._bugs.append(bug)
+
+        keeper = asyncio.get_running_loop().create_task(keep, context=self.context)
+        keeper.add_done_callback(on_end)
+        self.keepers[keeper] = home
 
     async def tell_desk(self, spool: Path, op: str, report: AnyReport) -> Told:
         """As `DeskClient` does."""
@@ -312,4 +321,4 @@ class SimulatedCommands(Commands):
                 if process.status is not None:
                     job.stem.with_suffix(".exit").write_text(str(process.status))
 
-        around.keepers[asyncio.get_running_loop().create_task(keep(), context=around.context)] = job.home
+        around.start_keeper(keep(), job.home)
