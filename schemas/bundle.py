@@ -14,9 +14,13 @@ from deadreckon.schemas.values import Count, Image, Name, Payload, Value
 
 VERSION = 1
 FIRST_LINE = b"deadreckon-audit %d" % VERSION
+TREE_VERSION = 2
+TREE_LINE = b"deadreckon-audit %d" % TREE_VERSION
+"""Begins a file of several bundles: a task's, and then those of the tasks below it."""
 KEY_PREFIX = "ed25519:"
 
 Digest = Annotated[str, Meta(pattern="^[0-9a-f]{64}$(?!\\n)")]
+Signature = Annotated[str, Meta(pattern="^[0-9a-f]{128}$(?!\\n)")]
 Label = Annotated[str, Meta(max_length=256)]
 
 _PART_BYTES = 48 * limits.KIB
@@ -33,6 +37,8 @@ class Header(Value, frozen=True):
     exported: Annotated[datetime, Meta(tz=True)]
     by: Label
     values: Annotated[int, Meta(ge=0, le=limits.BUNDLE_RECORDS)]
+    under: Signature | None = None
+    """That of its parent's header, which ties it to this export of the tree."""
 
 
 class Attestation(Value, frozen=True):
@@ -76,6 +82,10 @@ def signed_bytes(kind: str, content: bytes, header_signature: str) -> bytes:
 
 def signed_line(signed: Signed) -> bytes:
     return b"%s %s %s\n" % (signed.kind.encode(), signed.signature.encode(), signed.content)
+
+
+def header_signature(index: bytes) -> str:
+    return index.split(b"\n", 2)[1].split(b" ", 2)[1].decode()
 
 
 def message_line(data: bytes) -> bytes:

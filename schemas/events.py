@@ -554,6 +554,8 @@ class TaskRewound(Body, frozen=True):
     TYPE = "task_rewound"
     to: Count
     note: str = ""
+    below: tuple[str, ...] = ()
+    """What the tasks below it have done outside since, as the model is told."""
 
 
 class Remembered(Value, frozen=True):

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Raw
 
+from deadreckon.schemas.bundle import Signature
 from deadreckon.schemas.commands import Problem
 from deadreckon.schemas.events import ShadowCompared
 from deadreckon.schemas.values import (
@@ -118,6 +119,8 @@ class Erased(Value, frozen=True, omit_defaults=False):
     id: str
     events: int
     objects: int
+    descendants: tuple[str, ...] = ()
+    """They were erased with it, and the counts take them in."""
 
 
 class Fork(Authenticated, frozen=True, tag="fork"):
@@ -174,6 +177,7 @@ class Reprojected(Value, frozen=True):
 class Attest(Authenticated, frozen=True, tag="attest"):
     task: Name
     store: str | None = None
+    under: Signature | None = None
 
 
 class Attested(Value, frozen=True):

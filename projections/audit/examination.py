@@ -13,7 +13,7 @@ from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
 
 Tampering = Literal["altered", "dropped", "added", "reordered"]
-Kind = Literal["key", "signature", "file", "value", "chain"] | Tampering | promises.Promise
+Kind = Literal["key", "signature", "file", "value", "chain", "child"] | Tampering | promises.Promise
 
 
 class Problem(Struct, frozen=True):
@@ -21,6 +21,8 @@ class Problem(Struct, frozen=True):
     n: int | None
     """The position of the event that it is about."""
     text: str
+    task: str | None = None
+    """If it is about a task below the one that was exported."""
 
 
 class Replay:

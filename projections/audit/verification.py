@@ -2,16 +2,20 @@
 
 import codecs
 import hashlib
+from collections import deque
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from datetime import datetime
+from itertools import chain, takewhile
 from typing import TypeVar
 
 import msgspec
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 from msgspec import Struct
+from msgspec.structs import replace
 
+from deadreckon.projections.audit import ties
 from deadreckon.projections.audit.examination import Problem, Replay, Tampering
 from deadreckon.projections.decide import status
 from deadreckon.projections.state.operation import Operation
@@ -63,41 +67,92 @@ class Verdict(Struct, frozen=True):
     values: int | None = None
     status: Status | None = None
     operations: list[Action] = []
+    parent: str | None = None
+    descendants: list["Verdict"] = []
+    """Each before its own children. Their problems and notes are among this one's too."""
 
 
 def verify(readline: ReadLine, trusted: Collection[str] = ()) -> Verdict:
     """With no trusted key, the bundle is checked against the one that it names."""
     opening = readline(len(bundle.FIRST_LINE) + 32).removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n")
-    if opening != bundle.FIRST_LINE:
+    if opening not in (bundle.FIRST_LINE, bundle.TREE_LINE):
         name, _, version = opening.partition(b" ")
         if bundle.FIRST_LINE.startswith(name + b" ") and version.isdigit():
-            raise NotABundle(f"it has format {int(version)}, and this release reads {bundle.VERSION}. Upgrade")
+            raise NotABundle(
+                f"it has format {int(version)}, and this release reads up to {bundle.TREE_VERSION}. Upgrade"
+            )
         raise NotABundle(f"it does not begin with {bundle.FIRST_LINE.decode()!r}. If it is compressed, unpack it")
-    lines = _lines(readline)
-    first = bundle.parse_line(next(lines, b"").rstrip(b"\r\n"))
-    if not isinstance(first, Signed) or first.kind != "header" or (header := _decode(first, Header)) is None:
-        raise NotABundle("its second line is not a whole header. Get a new copy")
-    known = (header.task, header.key, bool(trusted), header.signer, header.exported, header.by)
-    if trusted and header.key not in trusted:
-        return Verdict(False, *known, [Problem("key", None, f"it names the key {header.key}, which is not yours")])
-    reading = _Reading(header, first)
-    for number, line in enumerate(lines, 3):
-        reading.take(number, line)
-    if problems := reading.tampering():
-        return Verdict(False, *known, problems)
-    problems, notes, task = *reading.judgement(), reading.replay.task
-    actions = [_action(task, op) for op in task.ledger.operations.values()]
+    lines = enumerate(_lines(readline), 2)
+    if opening == bundle.FIRST_LINE:
+        return _of_tree([_of_task(lines, trusted)])
+    if not _begins_bundle(next(lines, (2, b""))[1]):
+        raise NotABundle("its second line does not begin a task's bundle. Get a new copy")
+    return _of_tree(list(_each_task(lines, trusted)))
+
+
+def _begins_bundle(line: bytes) -> bool:
+    return line.rstrip(b"\r\n") == bundle.FIRST_LINE
+
+
+def _each_task(lines: Iterator[tuple[int, bytes]], trusted: Collection[str]) -> Iterator[tuple[Verdict, ties.Place]]:
+    for count, first in enumerate(lines):
+        if count > limits.BUNDLE_TASKS:
+            raise NotABundle(f"it is past the limit of {limits.BUNDLE_TASKS} tasks below its first")
+        own = takewhile(lambda numbered: not _begins_bundle(numbered[1]), chain([first], lines))
+        yield _of_task(own, trusted)
+        deque(own, 0)  # what is left of one that has another's key
+
+
+def _of_tree(checked: list[tuple[Verdict, ties.Place]]) -> Verdict:
+    if not checked:
+        raise NotABundle("it ends before its first header. Get a new copy")
+    root, *below = (verdict for verdict, _ in checked)
+    problems, notes = ties.check([place for _, place in checked])
+    problems += [replace(p, text=f"{each.task}: {p.text}", task=each.task) for each in below for p in each.problems]
+    notes += [f"{each.task}: {note}" for each in below for note in each.notes]
+    if root.parent is not None:
+        notes.insert(0, f"it is a child of {root.parent}, whose bundle has the operation that started it")
+    problems, notes = [*root.problems, *problems[:_REPORTED]], [*root.notes, *_cut(notes)]
+    return replace(root, ok=not problems, problems=problems, notes=notes, descendants=below)
+
+
+def _cut(notes: list[str]) -> list[str]:
     if len(notes) > _REPORTED:
         notes = [*notes[: _REPORTED - 1], f"{len(notes) - _REPORTED} more notes are left out", notes[-1]]
+    return [*map(shorten, notes)]
+
+
+def _of_task(lines: Iterator[tuple[int, bytes]], trusted: Collection[str]) -> tuple[Verdict, ties.Place]:
+    number, line = next(lines, (2, b""))
+    first = bundle.parse_line(line.rstrip(b"\r\n"))
+    if not isinstance(first, Signed) or first.kind != "header" or (header := _decode(first, Header)) is None:
+        raise NotABundle(
+            f"{'its second line' if number == 2 else f'line {number}'} is not a whole header. Get a new copy"
+        )
+    place = ties.Place(header, first.signature)
+    known = (header.task, header.key, bool(trusted), header.signer, header.exported, header.by)
+    if trusted and header.key not in trusted:
+        return Verdict(
+            False, *known, [Problem("key", None, f"it names the key {header.key}, which is not yours")]
+        ), place
+    reading = _Reading(header, first)
+    for number, line in lines:
+        reading.take(number, line)
+    if problems := reading.tampering():
+        return Verdict(False, *known, problems), place
+    problems, notes, task = *reading.judgement(), reading.replay.task
+    actions = [_action(task, op) for op in task.ledger.operations.values()]
     problems = [Problem(each.kind, each.n, shorten(each.text)) for each in problems[:_REPORTED]]
-    found = task.chain.n, task.chain.hash, len(reading.values), reading.status, actions
-    return Verdict(not problems, *known, problems, [*map(shorten, notes)], *found)
+    found = task.chain.n, task.chain.hash, len(reading.values), reading.status, actions, task.family.parent
+    place = replace(place, family=task.family, events=task.chain.n, is_erased=task.life.erasure is not None)
+    return Verdict(not problems, *known, problems, _cut(notes), *found), place
 
 
 def _action(task: Task, op: Operation) -> Action:
     approver = op.approval.approver if op.approval else None
+    is_outside = op.external and not op.starts_child
     of_commands = op.parent, traffic.request(op), traffic.is_cut_off(task, op)
-    return Action(op.id, op.tool, op.state, len(op.attempts), op.external, approver, op.owner, *of_commands)
+    return Action(op.id, op.tool, op.state, len(op.attempts), is_outside, approver, op.owner, *of_commands)
 
 
 def _lines(readline: ReadLine) -> Iterator[bytes]:

@@ -1,5 +1,6 @@
 """The event that a command becomes. Pure: time and new keys are passed in."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -24,6 +25,8 @@ class Circumstances(NamedTuple):
     new_key: str
     credential_seconds: float | None = None
     """How long the store's credentials last, if they expire."""
+    descendants: Mapping[str, Task] = {}
+    """For a rewind."""
 
 
 def decide(task: Task, command: cmd.Command, given: Circumstances) -> ev.Body | None:
@@ -62,7 +65,7 @@ def _about_task(task: Task, command: cmd.Command, given: Circumstances) -> ev.Bo
         case cmd.Revoke():
             return _revoke(task, command, given.new_key)
         case cmd.Rewind():
-            return _rewind(task, command)
+            return _rewind(task, command, given.descendants, given.now)
         case cmd.Release():
             if task.chain.hold is None:
                 raise Refused(f"{task.id} is not held; there is nothing to release")
@@ -237,14 +240,17 @@ def require_whole_record(task: Task, n: int) -> None:
         raise NotFound(f"{why}. See its positions with: deadreckon events {task.id}")
 
 
-def _rewind(task: Task, command: cmd.Rewind) -> ev.TaskRewound:
+def _rewind(task: Task, command: cmd.Rewind, descendants: Mapping[str, Task], now: float) -> ev.TaskRewound:
     require_whole_record(task, command.to)
     if task.leases.current is not None or task.ledger.in_flight:
         jobs = " --all" if task.ledger.running_jobs else ""  # a pool's worker keeps the task for as long as they run
         raise Refused(f"a worker has {task.id}. Let it come to rest, or: deadreckon stop {task.id}{jobs}")
     if any(child.status not in status.FINISHED for child in task.family.unfinished.values()):
         raise Refused(f"{task.id} has a child at work. Let it end, or: deadreckon stop {task.id}")
-    return ev.TaskRewound(command.to, command.note)
+    for below in descendants.values():
+        if status.standing(below, now).status not in status.FINISHED or below.ledger.in_flight:
+            raise Refused(f"{below.id}, below {task.id}, is at work. Let it end, or: deadreckon stop {below.id}")
+    return ev.TaskRewound(command.to, command.note, rewinding.lines_of_descendants(task, command.to, descendants))
 
 
 def _pin(task: Task, command: cmd.Pin) -> ev.SnapshotPinned | None:
@@ -260,6 +266,8 @@ def _require_undoable(task: Task, op: Operation, flags: str = "") -> None:
     if op.state != "confirmed" or op.by_person:
         what = "an undo itself" if op.undoes else "a revoke" if op.revokes else op.state
         raise Refused(f"{task.id}: {op.id} is {what}. Only a confirmed action can be undone.")
+    if op.starts_child:
+        raise Refused(f"{task.id}: {op.id} only started a child. For what that did: deadreckon report {task.id}")
     if op.owner is not None:
         there = f"deadreckon undo {op.owner} {op.id}{flags}"
         raise Refused(f"{task.id}: {op.id} is inherited. Undo it where it was done: {there}")

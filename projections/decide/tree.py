@@ -68,7 +68,8 @@ def order_for(child: Task, parent: Task) -> ev.StopRequested | ev.TaskResumed | 
     n, stop = parent.family.stop
     if not (parent.life.stopped or parent.leases.withdrawal):
         is_left = child.life.stopped and child.family.stopped_with_parent
-        return ev.TaskResumed(with_parent=True) if is_left else None
+        known = parent.family.children.get(child.id)
+        return ev.TaskResumed(with_parent=True) if is_left and not (known and known.left_stopped) else None
     if child.family.followed_stop >= n or (stop.scope != "all" and child.life.is_over and not child.family.unfinished):
         return None
     return replace(stop, with_parent=n, note=shorten(f"{parent.id} was stopped"))

@@ -4,6 +4,7 @@ import re
 
 from msgspec import Struct, field
 
+from deadreckon.projections.state.operation import Operation
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Setup, Snapshot, Status, Usage
 
@@ -16,6 +17,11 @@ _STEM_CHARS = 50
 def child_id(parent: str, key: str) -> str:
     """The key of the operation that starts it fixes it. The stem is the root's id."""
     return f"{_CHILD_SUFFIX.sub('', parent)[:_STEM_CHARS]}--{key[-12:]}"
+
+
+def started_by(task_id: str, op: Operation) -> str | None:
+    """The child, if the operation has started one."""
+    return child_id(op.owner or task_id, op.key) if op.starts_child and op.state == "confirmed" else None
 
 
 def may_be_child(task_id: str) -> bool:
@@ -31,6 +37,10 @@ class Child(Struct):
     news: ev.ChildChanged | None = None
     """None until its task is known to exist."""
     news_at: float = 0.0
+    endings: tuple[tuple[int, int], ...] = ()
+    """Each time that its parent was told of its end: the parent's position then, and its own."""
+    left_stopped: bool = False
+    """It was stopped with its parent, which was then rewound."""
 
     @property
     def status(self) -> Status:
@@ -39,7 +49,15 @@ class Child(Struct):
     @property
     def has_ended(self) -> bool:
         """One that was only stopped with its parent goes on with it too."""
-        return self.news is not None and self.news.status in FINISHED and not self.news.stopped_with_parent
+        return (
+            self.news is not None
+            and self.news.status in FINISHED
+            and (self.left_stopped or not self.news.stopped_with_parent)
+        )
+
+    def heard_up_to(self, n: int) -> int:
+        """How far into its log its parent's memory at this position reaches."""
+        return max((own for parents, own in self.endings if parents <= n), default=0)
 
 
 class Family(Struct):
@@ -51,6 +69,10 @@ class Family(Struct):
     followed_stop: int = 0
     """The position of the last of its parent's stops that it has followed."""
     first_closed_n: int = 0
+
+    @property
+    def parent(self) -> str | None:
+        return self.lineage.parent if self.lineage else None
 
     @property
     def stopped_with_parent(self) -> bool:

@@ -1,6 +1,6 @@
 """What a fork inherits: memory as it was at a position, and the ledger as it is now."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -19,9 +19,9 @@ _CALL = "key", "tool", "args", "actor", "fingerprint", "aliases", "defaults", "u
 _RESULT = "receipt", "undone_by", "doubt_accepted"
 
 
-def bequest(parent: Task, n: int) -> tuple[list[ev.Body], ev.TaskForked]:
+def bequest(parent: Task, n: int, below: Sequence[str] = ()) -> tuple[list[ev.Body], ev.TaskForked]:
     """The events that follow a fork's submission. The last still lacks the fork's own copy of the files."""
-    moment, note = rewinding.recall(parent, n), Said(0, Payload(rewinding.note(parent, n)), by_person=False)
+    moment, note = rewinding.recall(parent, n), Said(0, Payload(rewinding.note(parent, n, below)), by_person=False)
     entries = [*moment.memory, *moment.unread, note]
     replies = [entry for entry in moment.memory if isinstance(entry, ev.ModelReplied)]
     remembered = {intent.op for reply in replies for intent in reply.intents}

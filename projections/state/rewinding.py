@@ -1,14 +1,20 @@
 """Memory as it was at an earlier position, and what the model is told when it is taken back there."""
 
 from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from deadreckon.projections.state import memory, unheard
+from deadreckon.projections.state.family import started_by
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Moment, Task
 from deadreckon.schemas import events as ev
+from deadreckon.schemas.values import shorten
 from deadreckon.schemas.wording import counted
+
+_LINE_CHARS = 800
+_NOT_MADE = ("intended", "cancelled")
 
 
 def keep_moment(task: Task) -> None:
@@ -77,18 +83,40 @@ def outside_since(task: Task, n: int) -> list[Operation]:
     return [op for op in outside if op.changed_n > n or op.state in ("attempted", "unknown") or op.id in untold]
 
 
+def outside_below(task: Task, n: int, descendants: Mapping[str, Task]) -> Iterator[tuple[Task, Operation]]:
+    """The same of the tasks below it. Memory has news of a child's actions once it has heard of that child's end."""
+    for child in task.family.children.values():
+        if (below := descendants.get(child.id)) is not None:
+            heard = child.heard_up_to(n)
+            yield from ((below, op) for op in outside_since(below, heard) if not op.starts_child)
+            yield from outside_below(below, heard, descendants)
+
+
 def can_undo(task: Task, op: Operation) -> bool:
     contract = task.authority.contracts.get(op.tool)
     stands = op.state == "confirmed" and op.undone_by is None and not op.by_person
     return stands and contract is not None and contract.undo
 
 
-def note(task: Task, n: int) -> str:
+def lines_of_descendants(task: Task, n: int, descendants: Mapping[str, Task]) -> tuple[str, ...]:
+    """Those that are unknown come first, since the list is cut to fit an event."""
+    since = [(below, op) for below, op in outside_below(task, n, descendants) if op.state not in _NOT_MADE]
+    since.sort(key=lambda pair: (pair[1].state not in ("attempted", "unknown"), -pair[1].changed_at))
+    lines = [
+        shorten(f"- by the child {below.id}: {memory.call_text(op)}: {fate(below, op)}", _LINE_CHARS)
+        for below, op in since[: memory.DIGEST_CONFIRMED]
+    ]
+    lines += [f"- and {more} more outside actions of children"] if (more := len(since) - len(lines)) else []
+    return tuple(lines)
+
+
+def note(task: Task, n: int, below: Sequence[str] = ()) -> str:
     since = outside_since(task, n)
     settled = [op for op in since if op.state not in ("attempted", "unknown")]
     left_out = {op.id for op in settled[: -memory.DIGEST_CONFIRMED]}
     lines = [f"- {memory.call_text(op)}: {fate(task, op)}" for op in since if op.id not in left_out]
     lines += [f"- and {len(left_out)} earlier outside actions"] if left_out else []
+    lines += below
     what = "memory and workspace" if task.setup.has_workspace else "memory"
     opening = f"A person took your {what} back to this point."
     if not lines:
@@ -103,6 +131,8 @@ def fate(task: Task, op: Operation) -> str:
         return "was cut off" if op.state == "failed" and op.attempts[-1].contract.accounted else "did not happen"
     if op.undone_by is not None:
         return f"happened, and was undone by {op.undone_by}"
+    if (child := started_by(task.id, op)) is not None:
+        return f"started the child {child}; whatever that did outside stands"
     if op.attempts[-1].contract.repeatable:
         return "was run; whatever it did outside the workspace stands"
     undo = "a person can undo it" if can_undo(task, op) else "it has no undo"

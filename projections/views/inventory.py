@@ -11,7 +11,7 @@ from deadreckon.projections.decide import authority
 from deadreckon.projections.state import memory
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
-from deadreckon.projections.views import routes, traffic
+from deadreckon.projections.views import relatives, routes, traffic
 from deadreckon.projections.views.provenance import Provenance
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract, Reach, Route
@@ -48,6 +48,8 @@ class Connection(Struct, frozen=True, kw_only=True):
     events: list[int] = []
     reached: list[Way] = []
     """Of a host."""
+    tasks: list[str] = []
+    """In a tree, those that have it. An operation in `used` then follows its task's id, unless that is the root."""
 
 
 class HostRules(Struct, frozen=True):
@@ -251,6 +253,39 @@ def of_task(provenance: Provenance, here: Surroundings, built_in: frozenset[str]
         why = "ran unwatched or with the gateway off, and may have reached hosts that are not listed"
         caveats = [*caveats, f"These commands {why}: {memory.named(unseen)}."]
     return _inventory(task.id, [*found.values(), *_hosts(provenance.task)], equipment.policy, caveats)
+
+
+def joined(tree: Sequence[Inventory], caveats: Sequence[str]) -> Inventory:
+    """Those of a tree's tasks, as that of the first, its root. Only the root's events are named."""
+    root = tree[0]
+    alike: dict[tuple[str | None, ...], dict[str, Connection]] = defaultdict(dict)
+    for inventory in tree:
+        for each in inventory.connections:
+            alike[each.kind, each.name, each.resource, *each.undeclared][inventory.task or ""] = each
+    connections = [_as_one(by_task, root.task) for by_task in alike.values()] if tree[1:] else root.connections
+    return replace(
+        root,
+        connections=connections,
+        undeclared=sum(bool(each.undeclared) for each in connections),
+        caveats=[*relatives.remarks({each.task or "": each.caveats for each in tree}), *caveats],
+    )
+
+
+def _as_one(by_task: Mapping[str, Connection], root: str | None) -> Connection:
+    first, all_of_them = next(iter(by_task.values())), by_task.values()
+    used = {
+        op if task == root else f"{task} {op}": state
+        for task, each in by_task.items()
+        for op, state in (each.used or {}).items()
+    }
+    return replace(
+        first,
+        tasks=list(by_task),
+        used=None if all(each.used is None for each in all_of_them) else used,
+        events=first.events if root in by_task else [],
+        reached=[way for way in get_args(Way) if any(way in each.reached for each in all_of_them)],
+        notes=relatives.remarks({task: each.notes for task, each in by_task.items()}),
+    )
 
 
 def _ways(op: Operation) -> Iterator[tuple[str, Way]]:

@@ -34,12 +34,14 @@ class TaskBrief(Struct, frozen=True, array_like=True, gc=False):
     until: float | None
     asks: Raw
     """The items of its inbox, each after its time. They stay encoded until they are wanted."""
+    parent: str | None = None
 
     def holds_at(self, now: float) -> bool:
         return self.since <= now and (self.until is None or now < self.until)
 
     def overview(self) -> Overview:
-        return Overview(self.id, self.status, self.reason or None, self.prompt, self.turns, as_time(self.updated))
+        updated = as_time(self.updated)
+        return Overview(self.id, self.status, self.reason or None, self.prompt, self.turns, updated, self.parent)
 
     def items(self, now: float) -> list[inbox.Item]:
         if len(self.asks) == len(b"[]"):
@@ -84,4 +86,5 @@ def entry(task: Task, now: float) -> TaskBrief:
         now if task.ledger.open or task.ledger.watched else 0.0,
         _next_change(task, now),
         Raw(msgspec.json.encode([(asked_at(task, item), item) for item in inbox.items(task, now)])),
+        task.family.parent,
     )

@@ -102,6 +102,7 @@ class Provenance:
     def add(self, seq: int, message: bytes) -> None:
         task = self.task
         withdrawn, cut_off = task.leases.withdrawal is not None, [op for op in task.files.uncommitted if op.external]
+        is_new_child = task.family.lineage is not None and task.files.path is None  # its first files are no return
         if (event := chain.accept(task, seq, message)) is None or (body := event.body) is None:
             return
         if task.life.erasure is not None:  # one that was cut off has left events before it
@@ -127,7 +128,7 @@ class Provenance:
                 self._saved = n
             case ev.WorkspaceRecovered():
                 self.sandboxed = body.sandboxed
-                if body.action in _RETURNS or self.awaited is not None:
+                if (body.action in _RETURNS and not is_new_child) or self.awaited is not None:
                     self._note_return(event, body, cut_off)
                 self._saved = self.awaited = None
             case ev.TaskRewound():

@@ -1,7 +1,7 @@
 -- The queries that `deadreckon sql NAME` runs. Each begins with a line "-- name: what it answers".
 
 -- attention: Which tasks need a person, will not go on by themselves, failed, or ended with doubts?
-SELECT task, status, reason, updated_at FROM tasks
+SELECT task, status, reason, updated_at, parent FROM tasks
 WHERE needs_attention ORDER BY updated_at, task;
 
 -- unknowns: What may or may not have happened, and what was learnt last?
@@ -48,9 +48,9 @@ SELECT time::DATE AS day, model, count(*) AS requests, sum(input_tokens) AS inpu
        sum(cached_tokens) AS cached_tokens, sum(reasoning_tokens) AS reasoning_tokens, round(sum(cost), 6) AS cost
 FROM token_use GROUP BY ALL ORDER BY day DESC, model;
 
--- costly-tasks: Which 20 tasks cost the most, or else took the most tokens?
-SELECT task, model, turns, input_tokens, output_tokens, cost FROM tasks
-ORDER BY cost DESC NULLS LAST, input_tokens + output_tokens DESC, task LIMIT 20;
+-- costly-tasks: Which 20 tasks cost the most, with those below them, or else took the most tokens?
+SELECT task, model, turns, input_tokens, output_tokens, cost, tree_cost, parent FROM tasks
+ORDER BY tree_cost DESC NULLS LAST, input_tokens + output_tokens DESC, task LIMIT 20;
 
 -- recoveries: How did recoveries end, what became of the workspace, and how long did they take?
 SELECT outcome, workspace, count(*) AS recoveries, round(median(seconds), 3) AS median_seconds,

@@ -1,5 +1,6 @@
 """A task as `run`, `resume`, `show` and `list` print it."""
 
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
@@ -7,10 +8,10 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from deadreckon.projections.decide import status
-from deadreckon.projections.state import memory
+from deadreckon.projections.state import family, memory
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Job, Task
-from deadreckon.projections.views import inbox, traffic
+from deadreckon.projections.views import inbox, relatives, traffic, waiting
 from deadreckon.schemas.events import Origin
 from deadreckon.schemas.values import Payload, Snapshot, Status, as_time
 
@@ -39,6 +40,10 @@ class OperationSummary(Struct, frozen=True):
     reached: traffic.Reached | None = None
     cut_off: bool = False
     """It is a command that was cut off and left no doubt."""
+    batch: str | None = None
+    """The map that it is an item of."""
+    child: str | None = None
+    """The task that it started."""
 
 
 class JobSummary(Struct, frozen=True):
@@ -65,6 +70,7 @@ class Overview(Struct, frozen=True):
     prompt: str
     turns: int
     updated: datetime
+    parent: str | None
 
 
 class Summary(Overview, frozen=True):
@@ -89,9 +95,16 @@ class Summary(Overview, frozen=True):
     jobs: list[JobSummary]
     access: Access
     inbox: list[inbox.Item]
+    """Its own, and then those of the tasks below it."""
     program: str | None = None
     result: Any = None
     """What a registered program returned, as JSON."""
+    children: list[relatives.ChildSummary] = []
+    tree: relatives.Totals | None = None
+    """If it has children."""
+    waits: list[waiting.WaitSummary] = []
+    unread: dict[str, int] = {}
+    """How many messages it has yet to receive, by topic."""
 
 
 def of_operation(task: Task, op: Operation) -> OperationSummary:
@@ -116,6 +129,8 @@ def of_operation(task: Task, op: Operation) -> OperationSummary:
         traffic.request(op),
         traffic.reached(op),
         traffic.is_cut_off(task, op),
+        op.batch,
+        family.started_by(task.id, op),
     )
 
 
@@ -147,10 +162,17 @@ def of_access(task: Task, now: float) -> Access:
 
 def overview(task: Task, now: float) -> Overview:
     standing, updated = status.standing(task, now), as_time(task.updated_at)
-    return Overview(task.id, standing.status, standing.reason or None, task.prompt.text, task.memory.turns, updated)
+    facts = task.prompt.text, task.memory.turns, updated, task.family.parent
+    return Overview(task.id, standing.status, standing.reason or None, *facts)
 
 
-def summarize(task: Task, now: float, answer: Any) -> Summary:
+def may_need_person(child: family.Child) -> bool:
+    """Whether a summary needs the child's own log. Of one that completed, its parent's says enough."""
+    return child.status != "completed"
+
+
+def summarize(task: Task, now: float, answer: Any, descendants: Mapping[str, Task] | None = None) -> Summary:
+    below = descendants or {}
     saves = (n for n, kept in task.files.snapshots.items() if kept.saved and not kept.expired)
     return Summary(
         **asdict(overview(task, now)),
@@ -170,7 +192,11 @@ def summarize(task: Task, now: float, answer: Any) -> Summary:
         operations=[of_operation(task, op) for op in traffic.under_commands(task)],
         jobs=[of_job(job) for job in task.ledger.jobs.values()],
         access=of_access(task, now),
-        inbox=inbox.items(task, now),
+        inbox=[item for each in (task, *below.values()) for item in inbox.items(each, now)],
         program=task.setup.program,
         result=answer if task.setup.program else None,
+        children=relatives.children(task, now, below),
+        tree=relatives.totals(task),
+        waits=waiting.open_waits(task),
+        unread=waiting.unread(task),
     )

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from msgspec.structs import asdict
 
 from deadreckon.projections.decide import status
-from deadreckon.projections.state import memory
+from deadreckon.projections.state import family, memory
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Said, Task
 from deadreckon.projections.views import inbox, traffic
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
 
-VERSION = 6
+VERSION = 7
 """Raise this when a table or the fold changes: projections of another version are rebuilt."""
 
 Row = dict[str, Any]
@@ -24,7 +24,13 @@ _NEED_ATTENTION = "needs_decision", "failed", "completed_with_doubts"
 _BLOB = re.compile(rb'"blob":\{"id":"([0-9a-f]{64})","size":(\d{1,12})')
 # Nearly all of a stream is of these kinds. The views of the others need not read past them.
 _FREQUENT = {kind.TYPE for kind in (ev.ModelReplied, ev.AttemptStarted, ev.OperationConfirmed, ev.HistoryInherited)}
-_FREQUENT |= {ev.RequestIntended.TYPE, ev.CommandReached.TYPE}
+_FREQUENT |= {
+    ev.RequestIntended.TYPE,
+    ev.CommandReached.TYPE,
+    ev.CallIntended.TYPE,
+    ev.StepStarted.TYPE,
+    ev.StepRecorded.TYPE,
+}
 
 
 class Table(NamedTuple):
@@ -51,17 +57,17 @@ TABLES = {
     "blobs": _table(VARCHAR="id", BIGINT="size"),
     "tasks": _table(
         "task",
-        VARCHAR="status reason prompt answer model workspace pool owner unreadable forked_from",
+        VARCHAR="status reason prompt answer model workspace pool owner unreadable forked_from parent program",
         BIGINT=f"n turns {_TOKENS} pack_bytes kept_snapshots forked_at rewound_n",
-        DOUBLE="cost",
+        DOUBLE="cost tree_cost",
         BOOLEAN="needs_attention",
-        JSON="kept_turns kept_messages retold",
+        JSON="result kept_turns kept_messages retold",
         TIMESTAMP="created_at updated_at",
     ),
     "operations": _table(
         "task",
         "op",
-        VARCHAR="op tool state effect key reason undoes undone_by owner resolved_by parent method host path",
+        VARCHAR="op tool state effect key reason undoes undone_by owner resolved_by parent name child method host path",
         BIGINT="turn attempts duplicates duplicates_seen status",
         BOOLEAN="revokes awaits_approval cut_off contained arrived",
         JSON="args receipt refs",
@@ -156,6 +162,10 @@ def touched_operations(task: Task, event: Event) -> Iterable[str]:
             return [op.id for op in task.ledger.open.values() if op.connections]
         case ev.ExchangeClosed():  # it cancels the requests that no command sent again
             return [op.id for op in known.values() if op.changed_n == task.chain.n]
+        case ev.ChildChanged(child=child) if child in task.family.children:  # its end is that call's result
+            return [task.family.children[child].op]
+        case ev.MessageSent():  # it ends a model's wait for its children
+            return [child.op for child in task.family.unfinished.values()]
         case ev.ModelReplied(intents=named) | ev.HistoryInherited(operations=named):
             return [each.op for each in named if each.op in known]
         case ev.StopRequested() | ev.ChainRepaired() | ev.TaskHeld() | ev.TaskRewound() | ev.ProgramFinished():
@@ -212,7 +222,7 @@ def _after_rewinds(task: Task) -> Row:
 
 
 def _task_row(task: Task) -> Row:
-    standing = status.standing(task, task.updated_at)
+    standing, answer = status.standing(task, task.updated_at), task.life.answer
     return {
         "task": task.id,
         "seq": task.chain.seq,
@@ -220,7 +230,11 @@ def _task_row(task: Task) -> Row:
         "reason": standing.reason or None,
         "needs_attention": standing.status in _NEED_ATTENTION or inbox.has_more_than_status(task, task.updated_at),
         "prompt": task.prompt.text,
-        "answer": task.life.answer.text if task.life.answer else None,
+        "answer": answer.text if answer else None,
+        "result": answer.value if answer and answer.blob is None and task.setup.program else None,
+        "parent": task.family.parent,
+        "program": task.setup.program,
+        "tree_cost": (task.memory.spent + task.family.spent).cost,
         "model": task.setup.model,
         "workspace": task.files.path,
         "pool": task.setup.pool,
@@ -265,6 +279,9 @@ def _operation_row(task: Task, op: Operation) -> Row:
         "changed_at": op.changed_at,
         "cut_off": traffic.is_cut_off(task, op),
         "contained": traffic.is_contained(op),
+        "parent": op.parent or op.batch,
+        "name": op.name,
+        "child": family.started_by(task.id, op),
     } | _request_columns(op)
 
 
@@ -273,7 +290,7 @@ def _request_columns(op: Operation) -> Row:
         return {}
     route: Row = {"method": request.method, "host": op.write.address.name, "path": op.write.path or None}
     route |= {"arrived": traffic.may_have_arrived(op)}
-    return route | {"parent": op.parent, "status": request.status, "refs": request.refs or None}
+    return route | {"status": request.status, "refs": request.refs or None}
 
 
 def _reached_rows(task: Task, op: Operation) -> list[Row]:

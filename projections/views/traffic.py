@@ -79,7 +79,12 @@ def reached(op: Operation) -> Reached | None:
 
 
 def is_contained(op: Operation) -> bool:
-    """Whether other operations say all that it did outside: a command's requests, or the command of a connection."""
+    """Whether other operations say all that it did outside: a command's requests, or the command of a connection.
+
+    Those of a child say it for the operation that started that child.
+    """
+    if op.starts_child:
+        return True
     if op.write is not None:
         return op.write.method == CONNECT and op.state == "confirmed"
     return is_accounted(op) and not op.connections and all(each.contract.accounted == "all" for each in op.attempts)

@@ -6,13 +6,14 @@ SELECT task, n, type, time, actor, op, body, id, seq FROM stored.events;
 CREATE OR REPLACE VIEW tasks AS
 SELECT task, status, reason, prompt, answer, model, workspace, pool, owner, turns, input_tokens, output_tokens,
        n AS events, created_at, updated_at, forked_from, forked_at, cached_tokens, cache_write_tokens, reasoning_tokens, cost,
-       needs_attention
+       needs_attention, parent, program, result, tree_cost
 FROM stored.tasks;
 
 -- An operation with an owner was inherited by a fork, and has a row under that owner too.
 CREATE OR REPLACE VIEW operations AS
 SELECT task, op, tool, state, attempts, effect, turn, args, receipt, reason, duplicates, undoes, undone_by, key,
-       intended_at, changed_at, revokes, resolved_by, owner, parent, method, host, path, status, refs, cut_off, contained
+       intended_at, changed_at, revokes, resolved_by, owner, parent, method, host, path, status, refs, cut_off, contained,
+       name, child
 FROM stored.operations;
 
 -- One row for each command, address and way. A connection with no host says that the command was not watched.

@@ -66,7 +66,7 @@ class Administration:
                 query = work.Query(request.sql, request.task, request.parquet)  # without the token
                 return await context.calls.call("projector", subjects.SHARED, query, work.Rows)
             case work.Attest():
-                return await audit_signing.attest(context, request.task, actor, access.repository)
+                return await audit_signing.attest(context, request, actor, access.repository)
             case work.ShowAuditKey():
                 key = await machine.in_thread(partial(audit_signing.signing_key, context.home))
                 return audit_signing.public_key(key)

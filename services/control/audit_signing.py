@@ -15,7 +15,7 @@ from deadreckon.runtime.context import Context
 from deadreckon.schemas import bundle, envelope, limits
 from deadreckon.schemas.bundle import Attestation, Header, Listed, Signed
 from deadreckon.schemas.values import Value, as_time, shorten
-from deadreckon.schemas.work import Attested
+from deadreckon.schemas.work import Attest, Attested
 from deadreckon.storage import files
 from deadreckon.storage.repository import Repository
 
@@ -65,8 +65,8 @@ class Index:
         return bundle.FIRST_LINE + b"\n" + b"".join(map(bundle.signed_line, lines))
 
 
-async def attest(context: Context, task: str, actor: str, repository: Callable[[str], Repository]) -> Attested:
-    machine, index, last_seq = context.machine, Index(), 0
+async def attest(context: Context, request: Attest, actor: str, repository: Callable[[str], Repository]) -> Attested:
+    task, machine, index, last_seq = request.task, context.machine, Index(), 0
     # Taken first: the bundle holds everything that was acknowledged before this time.
     exported = as_time(machine.now())
     async for page in context.log.history(task):
@@ -88,7 +88,7 @@ async def attest(context: Context, task: str, actor: str, repository: Callable[[
     def sign() -> Attested:
         key, values = signing_key(context.home), [listed(*each) for each in index.references.items()]
         signer = shorten(socket.gethostname(), _LABEL_CHARS)
-        header = Header(task, public_key(key), signer, exported, actor, len(values))
+        header = Header(task, public_key(key), signer, exported, actor, len(values), request.under)
         return Attested(index.sign(key, header, values), last_seq, tuple(v.id for v in values if v.sha256 is not None))
 
     return await machine.in_thread(sign)

@@ -12,6 +12,7 @@ from deadreckon.log.task_log import TaskLog
 from deadreckon.projections.decide import commands
 from deadreckon.projections.state import forking, rewinding
 from deadreckon.projections.state.task import Task
+from deadreckon.runtime import descendants
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Setup, Snapshot
@@ -60,9 +61,15 @@ async def fork(
         raise Refused(f"there is a task {state.id} already, with another workspace. Choose another id.")
     if state.exists and state.life.stage != "forking":
         return
+    if (above := parent.family.parent) is not None:
+        raise Refused(
+            f"{parent.id} is a child of {above}, and a fork would be free of that task's limits, stops and authority. "
+            f"Rewind it instead, or take its files: deadreckon restore {parent.id} --to DIR"
+        )
+    below = await descendants.of(context.log, parent)
     commands.require_whole_record(parent, request.at)
     submitted = ev.TaskSubmitted(parent.prompt, parent.prompt_hash, _setup(parent, request), origin)
-    parts, forked = forking.bequest(parent, request.at)
+    parts, forked = forking.bequest(parent, request.at, rewinding.lines_of_descendants(parent, request.at, below))
     files_at = rewinding.files_position(parent, request.at)
     original = None if files_at is None else parent.files.snapshots[files_at].snapshot
     snapshot = await context.machine.in_thread(

@@ -18,10 +18,11 @@ from deadreckon.log.task_log import TaskLog
 from deadreckon.projections.decide import commands, status
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views.listing import needs_review
+from deadreckon.runtime import descendants
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import limits, subjects, work
 from deadreckon.schemas.addresses import recordable
-from deadreckon.schemas.commands import COMMANDS, Acquire, Claim, Command, Leased, Repair, Reply, Send, Submit
+from deadreckon.schemas.commands import COMMANDS, Acquire, Claim, Command, Leased, Repair, Reply, Rewind, Send, Submit
 from deadreckon.schemas.events import Body, HoldReleased
 from deadreckon.services.control.administration import Administration
 from deadreckon.services.control.auth.admission import Admission, Sender
@@ -188,11 +189,14 @@ class Control(Service):
     async def _record(self, caller: Sender, command: Command, task: TaskLog) -> Reply:
         context, credential_seconds = self._context, credentials.LIFETIME_SECONDS if self._store.issuer else None
         was_broken = isinstance(command, Repair) and bool(task.state.chain.strays)
+        below = await descendants.of(context.log, task.state) if isinstance(command, Rewind) else {}
 
         def decide(state: Task) -> Body | None:
             if isinstance(command, Submit):  # another may have taken the id just now
                 caller.require_free_or_own(state)
-            given = commands.Circumstances(caller.actor, context.machine.now(), context.new_key(), credential_seconds)
+            given = commands.Circumstances(
+                caller.actor, context.machine.now(), context.new_key(), credential_seconds, below
+            )
             if isinstance(command, Repair) and state.readable and state.chain.hold and state.chain.hold.reached:
                 is_repeat = command.request_id in state.chain.requests and not was_broken
                 return None if is_repeat else HoldReleased(command.note)

@@ -50,7 +50,7 @@ def run(segments: Segments, request: Query) -> Rows:
 def _define_views(connection: duckdb.DuckDBPyConnection, segments: Segments, task: str | None) -> None:
     connection.execute("SET TimeZone = 'UTC'; SET parquet_metadata_cache = true")
     try:
-        connection.execute(segments.script(task))
+        connection.execute(segments.script(() if task is None else segments.tree(connection, task)))
     except duckdb.Error as error:
         remedy = "Run: deadreckon projections rebuild"
         raise DeadreckonError(f"the projection cannot be read ({error}). {remedy}") from error

@@ -116,9 +116,18 @@ class Segments:
             query = f"SELECT DISTINCT task FROM {self._scan(self.manifest.tables['tasks'])}"
             return {task for (task,) in connection.execute(query).fetchall()}
 
-    def script(self, task: str | None = None) -> str:
-        """SQL that defines every view over the segments as they are now, for one task or for all."""
-        only = "" if task is None else f" WHERE task = {literal(task)}"
+    def tree(self, connection: "DuckDBPyConnection", root: str) -> list[str]:
+        """It and the tasks below it."""
+        tasks = self._current("tasks", self.manifest.tables.get("tasks", []))
+        query = f"""
+            WITH RECURSIVE links AS MATERIALIZED (SELECT task, parent FROM ({tasks}) WHERE parent IS NOT NULL),
+            tree(id) AS (SELECT {literal(root)} UNION SELECT task FROM links JOIN tree ON parent = id)
+            FROM tree"""
+        return [task for (task,) in connection.execute(query).fetchall()]
+
+    def script(self, tasks: Sequence[str] = ()) -> str:
+        """SQL that defines every view over the segments as they are now, for these tasks or else for all."""
+        only = f" WHERE task IN ({', '.join(map(literal, tasks))})" if tasks else ""
         lines = [
             f"-- deadreckon's projection, version {VERSION}, up to stream message {self.manifest.seq}.",
             "CREATE SCHEMA IF NOT EXISTS stored;",

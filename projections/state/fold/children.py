@@ -33,9 +33,17 @@ def stop_waiting(task: Task) -> None:
             _tell(task, child, f"The child {child.id} was started, and has not ended. A note follows when it does.")
 
 
+def leave_stopped(task: Task) -> None:
+    """After a rewind, the model may not even know of them."""
+    for child in task.family.unfinished.values():
+        child.left_stopped = True
+    task.family.unfinished.clear()
+
+
 def take_news(task: Task, body: ev.ChildChanged, event: Event) -> None:
     child = task.family.children[body.child]
     before, child.news = child.news, body
+    child.left_stopped = child.left_stopped and body.stopped_with_parent
     if not child.has_ended:
         task.family.unfinished[child.id] = child
         return
@@ -45,6 +53,7 @@ def take_news(task: Task, body: ev.ChildChanged, event: Event) -> None:
         task.program.news_n = task.chain.n
     if task.setup.own_loop or not (is_first or (before and before.status != body.status)):
         return
+    child.endings += ((task.chain.n, body.n),)
     _tell(task, child, memory.child_ending(task.ledger.operations[child.op], body))
     if task.life.stage == "ending" and task.life.answer is not None and is_first:
         task.life.drop_answer()  # it was given without this child's

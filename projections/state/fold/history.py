@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from deadreckon.projections.state import forking, memory, rewinding, unheard
-from deadreckon.projections.state.fold import ledger
+from deadreckon.projections.state.fold import children, ledger
 from deadreckon.projections.state.fold.model import start_afresh
 from deadreckon.projections.state.task import Compaction, Moment, Said, Task
 from deadreckon.schemas import events as ev
@@ -32,7 +32,8 @@ def rewind(task: Task, body: ev.TaskRewound, event: Event) -> None:
     for job in task.ledger.running_jobs:
         job.stop_requested = True
     _remember(task, moment)
-    task.note(rewinding.note(task, body.to))
+    children.leave_stopped(task)
+    task.note(rewinding.note(task, body.to, body.below))
     unheard.miss(task, unheard.since(task, body.to))
     task.memory.rewound_n, task.memory.forgotten_turns = task.chain.n, task.memory.turns - _replies(task)
     task.leases.stall = task.files.question = None

@@ -21,6 +21,7 @@ class Access(Struct, frozen=True, kw_only=True):
     text: str
     commands: list[str] = []
     events: list[int] = []
+    task: str = ""
 
 
 def access(provenance: Provenance, now: float) -> Iterator[Access]:

@@ -1,9 +1,11 @@
 """What a reset brought back and what it left, from the events and never from the model's words."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import UTC, datetime
+from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from deadreckon.projections.state import memory
 from deadreckon.projections.state.operation import Operation
@@ -29,6 +31,16 @@ class Need(Struct, frozen=True, kw_only=True):
     evidence: list[str] = []
     commands: list[str] = []
     events: list[int] = []
+    task: str = ""
+
+
+class Descendant(Struct, frozen=True, kw_only=True):
+    task: str
+    parent: str | None
+    """None once it is erased."""
+    status: Status
+    prompt: str
+    as_of: int
 
 
 class Report(Struct, frozen=True, kw_only=True):
@@ -46,6 +58,16 @@ class Report(Struct, frozen=True, kw_only=True):
     needs: list[Need]
     caveats: list[str]
     """What the evidence does not cover."""
+    parent: str | None = None
+    descendants: list[Descendant] = []
+    """The tasks below it. Each finding has its `task`, whose operations and events it names."""
+
+
+Finding = TypeVar("Finding", Reset, Change, Access, Need)
+
+
+def _of(task: Task, findings: Iterable[Finding]) -> list[Finding]:
+    return [replace(each, task=task.id) for each in findings]
 
 
 def build(
@@ -68,10 +90,11 @@ def build(
         prompt=timeline.brief(task.prompt, report_changes.BRIEF_CHARS),
         as_of=task.chain.n,
         time=datetime.fromtimestamp(now, UTC),
-        files=sorted(report_files.resets(provenance, compared), key=lambda reset: reset.events[-1]),
-        changes=changes,
-        access=access,
-        needs=_most_specific(list(_needs(provenance, now, changes, access))),
+        parent=task.family.parent,
+        files=_of(task, sorted(report_files.resets(provenance, compared), key=lambda reset: reset.events[-1])),
+        changes=_of(task, changes),
+        access=_of(task, access),
+        needs=_of(task, _most_specific(list(_needs(provenance, now, changes, access)))),
         caveats=[*_gaps(provenance), *_files_outside(provenance), *caveats],
     )
 
@@ -158,7 +181,7 @@ def _gaps(provenance: Provenance) -> Iterator[str]:
             f"{erased.unknown} of them unknown, and the erasure reversed none."
         )
     if task.origin is not None:
-        yield f"It is a fork of {task.origin.task}, whose report has that task's secrets, revokes and later actions."
+        yield f"It is a fork of {task.origin.task}, whose report has its secrets, revokes, children and later actions."
     if task.chain.foreign is not None:
         yield f"{task.chain.foreign} is from a later release, and this report leaves out what it says."
     if task.chain.strays:

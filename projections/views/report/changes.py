@@ -42,12 +42,13 @@ class Change(Struct, frozen=True, kw_only=True):
     command: str = ""
     """With `parent`, the command that sent a request."""
     connections: list[str] = []
+    task: str = ""
 
 
 def changes(provenance: Provenance, owners: Mapping[str, Provenance]) -> Iterator[Change]:
     undos = {each.task.id: _undos(each.task) for each in (provenance, *owners.values())}
     for op in provenance.task.ledger.operations.values():
-        if op.by_person or not op.external:
+        if op.by_person or op.starts_child or not op.external:
             continue
         owner = owners.get(op.owner or "")
         theirs = owner.task.ledger.operations.get(op.id) if owner else None

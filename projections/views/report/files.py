@@ -36,6 +36,7 @@ class Reset(Struct, frozen=True, kw_only=True):
     saved: str | None = None
     """The command that brings back what was replaced."""
     events: list[int]
+    task: str = ""
 
 
 _RETURN_TEXTS = {

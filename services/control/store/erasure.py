@@ -4,6 +4,8 @@ from collections.abc import Collection
 from functools import partial
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from deadreckon.bus.ports import Stream
 from deadreckon.errors import Damaged, Refused, StoreError
 from deadreckon.host import traces
@@ -11,6 +13,7 @@ from deadreckon.log.task_log import TaskLog
 from deadreckon.projections.decide import status
 from deadreckon.projections.state import memory
 from deadreckon.projections.state.task import Task
+from deadreckon.runtime import descendants
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.work import Erase, Erased
@@ -26,9 +29,10 @@ def _tombstone(request: Erase, now: float, task: Task) -> ev.TaskErased | None:
         return None
     ended = status.standing(task, now).status in status.FINISHED or task.life.stopped
     is_busy = task.leases.current is not None or task.ledger.in_flight or task.ledger.running_jobs
-    if task.readable and (not ended or is_busy):
+    has_child_to_come = any(child.news is None for child in task.family.unfinished.values())
+    if task.readable and (not ended or is_busy or has_child_to_come):
         raise Refused(f"{task.id} is not at rest. Stop it first, and let it end: deadreckon stop {task.id} --all")
-    outside = [op for op in task.ledger.operations.values() if op.external]
+    outside = [op for op in task.ledger.operations.values() if op.external and not op.starts_child]
     unknown = [op for op in outside if op.state in ("unknown", "attempted")]
     if unknown and not request.despite_unknowns:
         raise Refused(
@@ -59,8 +63,40 @@ def _empty(store: Store, task: str, doomed: Path, now: float) -> int:
 async def erase(
     context: Context, task: TaskLog, request: Erase, actor: str, stream: Stream, store: Store, keys: Keys
 ) -> Erased:
-    """`stream` is the janitor's own way to it."""
+    """With the tasks below it, which have copies of its files and words. `stream` is the janitor's own way to it."""
+    below, events, objects = await descendants.of(context.log, task.state), 0, 0
+    for each in (task.state, *below.values()):  # so that a refusal leaves the whole tree
+        _tombstone(request, context.machine.now(), each)
+    # Children first: only its parent's log names a child, for a second try.
+    for task_id in (*reversed(below), request.task):
+        async with context.log.open(task_id) as doomed:
+            erased = await _erase_one(context, doomed, request, actor, stream, store, keys)
+        events, objects = events + erased.events, objects + erased.objects
+    return Erased(request.task, events, objects, tuple(below))
+
+
+async def _release_parent(context: Context, parent_id: str | None, child_id: str, actor: str) -> None:
+    """It must not wait for a child that is gone."""
+
+    def news(parent: Task) -> ev.ChildChanged | None:
+        if not parent.readable or (child := parent.family.unfinished.get(child_id)) is None:
+            return None
+        known = child.news or ev.ChildChanged(child_id, 0, "failed")
+        return replace(known, status="failed", reason="it was erased", stopped_with_parent=False)
+
+    if parent_id is not None:
+        async with context.log.open(parent_id, must_exist=False) as parent:
+            await parent.append(actor, news)
+
+
+async def _erase_one(
+    context: Context, task: TaskLog, request: Erase, actor: str, stream: Stream, store: Store, keys: Keys
+) -> Erased:
+    # Before the tombstone, which names no parent, and after it, since news of the child may come between.
+    release = partial(_release_parent, context, task.state.family.parent, task.state.id, actor)
+    await release()
     await task.append(actor, partial(_tombstone, request, context.machine.now()))
+    await release()
     log, state, events = context.log, task.state, 0
     assert state.life.erasure is not None
     doomed, outage = context.home.keys / "erasing" / disk_names.name_of(state.id), None
@@ -78,6 +114,7 @@ async def erase(
                 events += 1
     await context.machine.in_thread(partial(traces.erase, context.home, state.id))
     if outage is not None:
-        raise StoreError(f"the key and the objects of {state.id} are still there, so erase it again: {outage}")
+        again = "it" if state.id == request.task else request.task
+        raise StoreError(f"the key and the objects of {state.id} are still there, so erase {again} again: {outage}")
     objects = await context.machine.in_thread(partial(_empty, store, state.id, doomed, context.machine.now()))
     return Erased(state.id, events, objects)

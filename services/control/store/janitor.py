@@ -104,7 +104,8 @@ class Cleanup:
         if request.scrub:
             lost = await self._do(lambda: [blob for blob in sorted(referenced) if not repository.opens_blob(blob)])
             damage += [f"blob {blob} is missing or damaged" for blob in lost]
-        at_rest = state.leases.current is None and state.life.is_over
+        # Control stores a child's answer here before the event that names it.
+        at_rest = state.leases.current is None and state.life.is_over and not state.family.unfinished
         orphans = await self._do(self._orphans, referenced) if at_rest else {}
         return _Plan(expiring, tuple(fresh), orphans, epoch, tree.sample(damage))
 

@@ -9,7 +9,7 @@ from deadreckon.cli import options
 from deadreckon.cli.command import Control, cli
 from deadreckon.cli.terminal import inform, print_result, table
 from deadreckon.schemas import limits
-from deadreckon.schemas.wording import one_line
+from deadreckon.schemas.wording import counted, one_line
 
 if TYPE_CHECKING:
     from deadreckon.projections.audit.verification import Verdict
@@ -24,7 +24,7 @@ def audit() -> None:
 @options.task_id
 @click.option("--output", "-o", required=True, metavar="FILE", help="A new file.")
 async def export(control: Control, task_id: str, output: str, as_json: bool) -> None:
-    """Write a task's events and large values, signed by control. The file is not encrypted.
+    """Write a task's events and large values, and its descendants', signed by control. The file is not encrypted.
 
     Example:
       deadreckon audit export fix-1 -o fix-1.audit
@@ -38,8 +38,8 @@ async def export(control: Control, task_id: str, output: str, as_json: bool) -> 
     for note in verdict.notes:
         inform(f"Note: {note}")
     facts = {name: getattr(verdict, name) for name in ("task", "events", "values", "head", "key", "ok")}
-    line = f"{file} holds {task_id} up to event {verdict.events}, signed with the key {verdict.key}"
-    print_result({"file": file, **facts}, line, as_json)
+    line = f"{file} holds {task_id} up to event {verdict.events}{_below(verdict)}, signed with the key {verdict.key}"
+    print_result({"file": file, **facts, "descendants": [each.task for each in verdict.descendants]}, line, as_json)
 
 
 @audit.command()
@@ -60,6 +60,10 @@ def verify(file: str, keys: tuple[str, ...], as_json: bool) -> int:
     return 0 if verdict.ok else 1
 
 
+def _below(verdict: "Verdict") -> str:
+    return f", with {counted(len(verdict.descendants), 'task')} below it" if verdict.descendants else ""
+
+
 def _describe(verdict: "Verdict") -> str:
     from deadreckon.cli import views
 
@@ -67,9 +71,9 @@ def _describe(verdict: "Verdict") -> str:
     if not verdict.ok:
         lines = [f"FAILED: {problem.text}" for problem in verdict.problems]
     elif checked:
-        lines = [f"Verified: {verdict.task} is as it was signed, with your key."]
+        lines = [f"Verified: {verdict.task} is as it was signed{_below(verdict)}, with your key."]
     else:
-        lines = [f"Consistent: {verdict.task} is as it was signed, but the key was NOT CHECKED."]
+        lines = [f"Consistent: {verdict.task} is as it was signed{_below(verdict)}, but the key was NOT CHECKED."]
     lines += [
         f"{'Signed' if intact else 'It says that it was signed'} on {verdict.signer} for {verdict.exported_by}, "
         f"at {verdict.exported.isoformat(timespec='seconds')}",
@@ -86,8 +90,16 @@ def _describe(verdict: "Verdict") -> str:
     lines += [f"Note: {note}" for note in verdict.notes]
     # A bundle's own text must not be able to start a line that reads as ours.
     lines = [one_line(line, limits.NOTE_CHARS) for line in lines]
-    if outside := [op for op in verdict.operations if op.external]:
-        rows = [(op.id, views.title(op), views.state(op), op.attempts, op.approver, op.owner) for op in outside]
+    if verdict.descendants:
+        tasks = [(each.task, each.parent, each.status, each.events) for each in verdict.descendants]
+        lines += ["", table(("TASK BELOW", "PARENT", "STATUS", "EVENTS"), tasks)]
+    named = [(op.id, op) for op in verdict.operations]
+    named += [(f"{each.task} {op.id}", op) for each in verdict.descendants for op in each.operations]
+    if rows := [
+        (name, views.title(op), views.state(op), op.attempts, op.approver, op.owner)
+        for name, op in named
+        if op.external
+    ]:
         lines += ["", table(("OUTSIDE ACTION", "TOOL", "STATE", "ATTEMPTS", "APPROVED BY", "INHERITED FROM"), rows)]
     return "\n".join(lines)
 

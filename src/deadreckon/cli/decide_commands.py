@@ -8,7 +8,6 @@ from deadreckon import client
 from deadreckon.cli import options
 from deadreckon.cli.command import Control, cli, with_client
 from deadreckon.cli.terminal import inform, print_result
-from deadreckon.schemas.wording import escaped_line
 
 _evidence = click.option("--note", required=True, metavar="TEXT", help="What you checked, for the record.")
 
@@ -178,7 +177,7 @@ def revoke(**fields: Any) -> int:
 @options.why
 @options.actor
 async def stop(control: Control, task_id: str, job: str | None, everything: bool, note: str, as_json: bool) -> int:
-    """End the current exchange. Jobs keep running, unless you say --job or --all.
+    """End the current exchange, in the tasks below it too. Jobs keep running, unless you say --job or --all.
 
     Examples:
       deadreckon stop fix-1
@@ -192,19 +191,10 @@ async def stop(control: Control, task_id: str, job: str | None, everything: bool
     stopping, has_ended = await client.decisions.stop(
         control, task_id, "job" if job is not None else "all" if everything else "exchange", job, note
     )
-    lines = [f"{task_id}: {stopping.status}"]
-    for op in stopping.in_flight:
-        now_is = "is still under way, and cannot be called back" if op.state == "attempted" else f"is now {op.state}"
-        lines.append(f"was in flight: {op.id} {views.title(op)}, which {'left no doubt' if op.cut_off else now_is}")
-    lines += [f"ended: {job.id} ({job.command})" for job in stopping.ended]
-    running = [f"{job.id} ({job.command})" for job in stopping.still_running]
-    lines += [f"still running: {each}" for each in running or ["no jobs"]]
-    if stopping.access.withdrawn:
-        lines.append(f"access withdrawn: {stopping.access.text}")
-        lines += [f"to withdraw a tool's access at its service: {command}" for command in stopping.access.revoke]
-    print_result(stopping, "\n".join(map(escaped_line, lines)), as_json)
+    print_result(stopping, views.of_stop(stopping), as_json)
     if not has_ended:
-        is_sending = any(op.request and op.state == "attempted" for op in stopping.in_flight)
+        in_flight = [op for each in (stopping, *stopping.descendants) for op in each.in_flight]
+        is_sending = any(op.request and op.state == "attempted" for op in in_flight)
         why = "a request waits for its answer" if is_sending else "its host has not answered"
         inform(f"Not everything has ended yet: {why}. Check with: deadreckon show {task_id}")
     return 0 if has_ended else 4

@@ -168,7 +168,7 @@ def restore_backup(file: str, as_json: bool) -> None:
 @click.option("--despite-unknowns", is_flag=True, help="Even if an outside action is still unknown.")
 @options.actor
 async def erase(control: Control, task_id: str, note: str, despite_unknowns: bool, as_json: bool) -> None:
-    """Remove a task's events, snapshots, key and rows for good, and leave a tombstone.
+    """Remove a task's events, snapshots, key and rows for good, with the tasks below it, and leave a tombstone.
 
     Example:
       deadreckon erase fix-1 --note "a tool printed a customer's password"

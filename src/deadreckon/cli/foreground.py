@@ -128,9 +128,12 @@ async def _report(client: ControlClient, task: Task, as_json: bool, *, seen: boo
     elif summary.answer and not (seen and terminal.results().isatty() and sys.stderr.isatty()):
         terminal.print_text(summary.answer)
     needs = [item for item in summary.inbox if item.kind not in ("failure", "unattended")]
+    failed_below = [item for item in summary.inbox if item.kind == "failure" and item.task != task.id]
     inform(f"{task.id}: {summary.status}" if needs and task.life.failure is None else views.headline(summary))
-    for item in needs:
-        inform(views.inbox_item(item))
+    for text in views.inbox_items(task.id, [*needs, *(failed_below if task.life.failure else ())]):
+        inform(text)
+    if summary.status == "needs_decision" and task.setup.pool is None and any(item.task != task.id for item in needs):
+        inform(f"Once that is answered, go on with: deadreckon resume {task.id}")
     for job in task.ledger.running_jobs:
         inform(f"{job.id} is still running. To end it: deadreckon stop {task.id} --job {job.id}")
     if task.setup.run_by_user and summary.status in ("failed", "waiting", "running"):
@@ -151,8 +154,8 @@ async def bring_files_back(client: ControlClient, task_id: str, standing: list[O
         summary = await client.summary(task := hosted.task.state)
     if as_json:
         terminal.print_json(asdict(summary) | {"still_standing": standing})
-    for item in summary.inbox:
-        inform(views.inbox_item(item))
+    for text in views.inbox_items(task.id, summary.inbox):
+        inform(text)
     if task.leases.recovery_wanted:
         inform(f"{views.headline(summary)}\nIts files may not be back yet. To go on: deadreckon resume {task.id}")
         return EXIT_STATUS.get(summary.status) or NOT_FINISHED

@@ -8,10 +8,12 @@ from deadreckon.cli.terminal import inform
 from deadreckon.client.workers import Workers
 from deadreckon.concurrency.groups import background_tasks
 from deadreckon.projections.views import timeline
+from deadreckon.projections.views.map_progress import MapProgress
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import subjects
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.signals import Live
+from deadreckon.schemas.wording import escaped_line
 
 _QUIET = (
     ev.LeaseAcquired,
@@ -39,6 +41,7 @@ class Progress:
     def __init__(self, workers: Workers) -> None:
         self._workers, self._task = workers, workers.task
         self._snapshot, self._mid_line, self._streamed_turn = self._task.state.files.snapshot, False, 0
+        self._maps = MapProgress()
 
     def _end_line(self) -> None:
         if self._mid_line:
@@ -49,11 +52,17 @@ class Progress:
         self._end_line()
         inform(line)
 
+    def _count_items(self, now: float | None = None) -> None:
+        for line in self._maps.counts(now):
+            self._say(f"     {escaped_line(line)}")
+
     def _on_event(self, event: Event) -> None:
+        is_aside = isinstance(event.body, _QUIET) or self._maps.is_item(self._task.state, event)
+        self._count_items(event.at if is_aside else None)
         if timeline.is_cut_off(self._task.state, event.body):
             if isinstance(event.body, ev.OperationFailed):
                 self._say(views.event_line(self._task.state, event, "cut off"))
-        elif not isinstance(event.body, _QUIET):
+        elif not isinstance(event.body, _QUIET) and self._maps.take(self._task.state, event):
             self._say(views.event_line(self._task.state, event))
         snapshot, before = getattr(event.body, "snapshot", None), self._snapshot
         if snapshot is None or snapshot.git_only or isinstance(event.body, ev.WorkspaceSaved):
@@ -91,5 +100,6 @@ class Progress:
                 await self._workers.until_rest(lambda text: self._say(f"     {text}"))
         finally:
             self._task.on_event.remove(self._on_event)
+            self._count_items()
             self._end_line()
         return self._streamed_turn

@@ -24,11 +24,16 @@ async def list_tasks(control: Control, as_json: bool) -> None:
     if as_json:
         print_json([task.overview() for task in tasks])
     elif tasks:
-        rows = [
-            (t.id, "erased" if t.erased else t.status, t.turns, f"{duration(now - t.updated)} ago", t.prompt)
+        rows: list[list[object]] = [
+            [t.id, "erased" if t.erased else t.status, t.turns, f"{duration(now - t.updated)} ago", t.prompt]
             for t in tasks
         ]
-        print_text(table(("ID", "STATUS", "TURNS", "UPDATED", "PROMPT"), rows, 64))
+        header = ["ID", "STATUS", "TURNS", "UPDATED", "PROMPT"]
+        if any(t.parent for t in tasks):
+            header.insert(4, "PARENT")
+            for row, t in zip(rows, tasks, strict=True):
+                row.insert(4, t.parent)
+        print_text(table(header, rows, 64))
     else:
         inform("There are no tasks yet. Start one with: deadreckon run PROMPT --model MODEL")
 

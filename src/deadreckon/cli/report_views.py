@@ -2,16 +2,20 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from deadreckon.cli.documents import Bullet, Document, Line, Section
 from deadreckon.projections.views import routes
 from deadreckon.projections.views.inventory import Connection, Inventory, Kind
-from deadreckon.projections.views.report.assembly import Report
+from deadreckon.projections.views.report.access import Access
+from deadreckon.projections.views.report.assembly import Need, Report
 from deadreckon.projections.views.report.changes import Change
 from deadreckon.projections.views.report.files import Reset
 from deadreckon.schemas import limits
-from deadreckon.schemas.wording import counted
+from deadreckon.schemas.wording import counted, some_of
+
+T = TypeVar("T", Reset, Change, Access, Need)
 
 _STANDINGS = {"stands": "REMAINS", "unknown": "UNKNOWN", "exposed": "EXPOSED", "ruled_out": "ruled out"}
 _STANDINGS |= {"unrecorded": "UNRECORDED"}
@@ -70,21 +74,68 @@ def _changes(changes: list[Change]) -> Iterator[Bullet]:
         yield Bullet(title, [*lines, *(Line(f"{each.op} (event {each.events[0]})", each.args) for each in group)])
 
 
-def of_report(report: Report) -> Document:
-    access = [
-        Bullet(f"{_ACCESS[each.state]}: {each.subject}", [Line(each.text), *_commands(each.commands)], each.events)
-        for each in report.access
+def _access(found: list[Access]) -> Iterator[Bullet]:
+    for each in found:
+        yield Bullet(
+            f"{_ACCESS[each.state]}: {each.subject}", [Line(each.text), *_commands(each.commands)], each.events
+        )
+
+
+def _needs(found: list[Need]) -> Iterator[Bullet]:
+    return (Bullet(each.text, [*map(Line, each.evidence), *_commands(each.commands)], each.events) for each in found)
+
+
+def _by_task(report: Report, findings: Sequence[T], show: Callable[[list[T]], Iterable[Bullet]]) -> list[Bullet]:
+    """In a tree each entry names its task, whose operations and events it means."""
+    grouped: dict[str, list[T]] = {}
+    for each in findings:
+        grouped.setdefault(each.task, []).append(each)
+    return [
+        bullet._replace(title=f"{task}: {bullet.title}") if report.descendants else bullet
+        for task, its in grouped.items()
+        for bullet in show(its)
     ]
-    needs = [Bullet(n.text, [*map(Line, n.evidence), *_commands(n.commands)], n.events) for n in report.needs]
+
+
+def _access_of_tree(report: Report) -> list[Bullet]:
+    """Tasks of which the same is true share an entry, with the events and commands of the first."""
+    alike: dict[tuple[str, ...], list[Access]] = {}
+    for each in report.access:
+        is_job = each.subject.startswith("job-")
+        alike.setdefault((each.subject, each.state, each.text, each.task if is_job else ""), []).append(each)
+    bullets = []
+    for first, *others in alike.values():
+        (bullet,) = _by_task(report, [first], _access)
+        also = [Line(f"The same in: {some_of([each.task for each in others])}")] if others else []
+        bullets.append(bullet._replace(lines=[*bullet.lines, *also]))
+    return bullets
+
+
+def _tree(report: Report) -> list[Section]:
+    """Those that did not simply complete come first."""
+    tasks = sorted(report.descendants, key=lambda each: each.status == "completed")
+    bullets = [
+        Bullet(f"{each.task}: {each.status}", [Line(f"child of {each.parent}:", each.prompt)] if each.parent else [])
+        for each in tasks[: limits.LISTED_PATHS]
+    ]
+    bullets += [Bullet(f"and {more} more, which --json lists")] if (more := len(tasks) - len(bullets)) else []
+    return [Section("Which tasks below it does this cover?", bullets)] if tasks else []
+
+
+def of_report(report: Report) -> Document:
+    files = _by_task(report, report.files, lambda resets: map(_reset, resets))
+    changes, needs = _by_task(report, report.changes, _changes), _by_task(report, report.needs, _needs)
+    parent = report.parent and f"It is a child of {report.parent}."
     as_of = f"As of event {report.as_of}, {report.time:%Y-%m-%d %H:%M:%S} UTC."
     return Document(
         f"Report on {report.task}: {report.status}",
-        [line for line in (report.reason, report.prompt and f"Prompt: {report.prompt}", as_of) if line],
+        [line for line in (report.reason, report.prompt and f"Prompt: {report.prompt}", parent, as_of) if line],
         [
-            Section("Which files returned?", list(map(_reset, report.files)), "No restore or rewind is on record."),
-            Section("Which remote changes remain?", list(_changes(report.changes)), "No outside action is on record."),
-            Section("Which access was withdrawn?", access, "None is on record."),
+            Section("Which files returned?", files, "No restore or rewind is on record."),
+            Section("Which remote changes remain?", changes, "No outside action is on record."),
+            Section("Which access was withdrawn?", _access_of_tree(report), "None is on record."),
             Section("What still needs a person?", needs, "Nothing."),
+            *_tree(report),
             *_caveats(report.caveats),
         ],
     )
@@ -97,6 +148,7 @@ def _connection(each: Connection) -> Bullet:
     reversible = None if each.reversible is None else "yes" if each.reversible else "NO"
     states = Counter((each.used or {}).values())
     facts = {
+        "tasks": some_of(each.tasks),
         "permits": each.permits,
         "reached": ", ".join(each.reached),
         "effect": said("effect", None),

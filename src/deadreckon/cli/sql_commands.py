@@ -17,7 +17,7 @@ FORMATS = ("table", "json", "csv", "parquet")
 @cli.command()
 @click.argument("query", required=False)
 @click.option("--list", "listing", is_flag=True, help="List the shipped queries; with a name, print its SQL.")
-@click.option("--task", metavar="ID", help="Let every view hold this task alone.")
+@click.option("--task", metavar="ID", help="Let every view hold only this task and those below it.")
 @click.option(
     "--format", "form", type=click.Choice(FORMATS, case_sensitive=False), help="[default: by FILE's ending, or table]"
 )

@@ -1,6 +1,7 @@
 """Tasks as text for people."""
 
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from deadreckon.cli.terminal import inform, print_bytes, print_text, table
@@ -14,7 +15,11 @@ from deadreckon.schemas.values import Payload, shorten
 from deadreckon.schemas.wording import counted, dollars, duration, escaped_line, noted
 
 if TYPE_CHECKING:
+    from deadreckon.client.decisions import Stopping
     from deadreckon.projections.audit.verification import Action
+
+# Of a list that may be thousands long. JSON has it all.
+_LISTED = 10
 
 
 def _hanging(text: str) -> str:
@@ -43,6 +48,17 @@ def inbox_item(item: Item) -> str:
     return "\n".join([*lines, *(f"    {line}" for line in (item.toml or "").splitlines())])
 
 
+def inbox_items(task_id: str, items: list[Item]) -> list[str]:
+    """A task's own, and the first few of those below it."""
+    own, below = [item for item in items if item.task == task_id], [item for item in items if item.task != task_id]
+    more = [f"The tasks below it have {len(below) - _LISTED} more. See: deadreckon inbox"] if below[_LISTED:] else []
+    return [*map(inbox_item, [*own, *below[:_LISTED]]), *more]
+
+
+def tally(states: Iterable[str]) -> str:
+    return ", ".join(f"{count} {name}" for name, count in Counter(states).most_common())
+
+
 def run_again(task: Task) -> str:
     return "run its program again" + (f": {escaped_line(task.program.command)}" if task.program.command else ".")
 
@@ -64,6 +80,7 @@ def _outcome(op: OperationSummary) -> str:
     marks += [f"undone by {op.undone_by}"] if op.undone_by else []
     marks += [f"inherited from {op.owner}"] if op.owner else []
     result = op.reason or (Payload(op.receipt).text if op.state == "confirmed" else "")
+    result = f"child {op.child}" if op.child else result
     return "; ".join([*marks, "it left no doubt" if op.cut_off else result])
 
 
@@ -89,14 +106,61 @@ def _under_command(op: OperationSummary) -> Iterator[str]:
         yield from (f"  {traffic.ref_text(Ref(**ref))}" for ref in op.request.refs)
 
 
+def _without_long_maps(operations: list[OperationSummary]) -> tuple[list[OperationSummary], list[str]]:
+    """Of each, only the first few items that did not simply succeed, and a line that counts them all."""
+    maps = defaultdict(list)
+    for op in operations:
+        maps[op.batch].append(op)
+    hidden, lines = set[str](), []
+    for name, items in maps.items():
+        if name is not None and items[_LISTED:]:
+            odd = [op for op in items if op.state != "confirmed" or op.duplicates or op.undone_by]
+            shown = sorted(odd, key=lambda op: op.state != "unknown")[:_LISTED] or items[:1]
+            hidden |= {op.id for op in items} - {op.id for op in shown}
+            states = tally("started" if op.child else state(op) for op in items)
+            lines.append(f"map {escaped_line(name)}: {states}. Listed: {len(shown)} of {len(items)}; --json has all.")
+    return [op for op in operations if op.id not in hidden], lines
+
+
 def ledger(operations: list[OperationSummary]) -> str:
+    operations, maps = _without_long_maps(operations)
     rows = [_ledger_row(op) for op in operations if op.parent is None]
     drawn = iter(table(("OP", "TOOL", "STATE", "ATTEMPTS", "ARGUMENTS", "RESULT"), rows, 48).split("\n"))
     lines = [next(drawn)]
     for op in operations:
         lines += [next(drawn)] if op.parent is None else []
         lines += [f"  {escaped_line(line)}" for line in _under_command(op)]
+    return "\n".join([*lines, *maps])
+
+
+def _children(summary: Summary) -> str:
+    """Those that may need a person come first."""
+    order = "needs_decision", "completed_with_doubts", "failed", "running", "waiting", "stopped", "completed"
+    children = sorted(summary.children, key=lambda child: order.index(child.status))
+    rows = [(c.id, c.op, c.name or c.program or "agent", c.status, c.reason) for c in children[:_LISTED]]
+    lines = [table(("CHILD", "OP", "NAME", "STATUS", "REASON"), rows, 64)]
+    if children[_LISTED:]:
+        lines.append(
+            f"children: {tally(c.status for c in children)}. Listed: {_LISTED} of {len(children)}; --json has all."
+        )
     return "\n".join(lines)
+
+
+def _place_and_waits(summary: Summary) -> Iterator[str]:
+    if summary.parent is not None:
+        yield f"parent     {summary.parent}"
+    if (tree := summary.tree) is not None:
+        used = [f"{counted(tree.descendants, 'task')} below it", f"in all {counted(tree.turns, 'turn')}"]
+        used += [] if tree.cost is None else [dollars(tree.cost)]
+        yield f"tree       {', '.join([*used, *([counted(tree.doubts, 'doubt')] if tree.doubts else [])])}"
+    waits = sorted(summary.waits, key=lambda wait: wait.child is not None)
+    for wait in waits[:_LISTED]:
+        until = f", until {wait.until.astimezone():%Y-%m-%d %H:%M:%S %Z}" if wait.until else ""
+        yield f"wait       {escaped_line(wait.text)}{until}"
+    if waits[_LISTED:]:
+        yield f"wait       and {len(waits) - _LISTED} more"
+    for topic, count in summary.unread.items():
+        yield f"unread     {counted(count, 'message')} {f'on the topic {topic}' if topic else 'with no topic'}"
 
 
 def _tokens(summary: Summary) -> str:
@@ -106,10 +170,11 @@ def _tokens(summary: Summary) -> str:
 
 
 def details(summary: Summary) -> str:
-    lines = [headline(summary), f"prompt     {_hanging(summary.prompt)}"]
+    lines = [headline(summary), f"{'program' if summary.program else 'prompt':<11}{_hanging(summary.prompt)}"]
     turns = counted(summary.turns, "turn")
     lines.append(f"model      {summary.model}, {turns}, {_tokens(summary)}")
     lines += [f"cost       {dollars(summary.cost)}"] if summary.cost is not None else []
+    lines += _place_and_waits(summary)
     if (origin := summary.forked_from) is not None:
         lines.append(f"fork of    {origin.task}, at event {origin.at}")
     if summary.workspace is not None:
@@ -125,5 +190,24 @@ def details(summary: Summary) -> str:
         lines.append(f"strays     stream messages {summary.skipped_messages[:20]} are not part of the chain")
     lines += [f"{job.id:<10} {job.text}: {escaped_line(job.command)}" for job in summary.jobs]
     blocks = ["\n".join(lines), *([ledger(summary.operations)] if summary.operations else [])]
+    blocks += [_children(summary)] if summary.children else []
     blocks += [summary.answer] if summary.answer else []
-    return "\n\n".join([*blocks, *map(inbox_item, summary.inbox)])
+    return "\n\n".join([*blocks, *inbox_items(summary.id, summary.inbox)])
+
+
+def of_stop(stopping: "Stopping") -> str:
+    lines = [f"{stopping.id}: {stopping.status}"]
+    lines += [f"below it: {tally(each.status for each in stopping.descendants)}"] if stopping.descendants else []
+    tasks = [("", stopping), *((f"{each.id} ", each) for each in stopping.descendants)]
+    for whose, op in ((whose, op) for whose, task in tasks for op in task.in_flight):
+        now_is = "is still under way, and cannot be called back" if op.state == "attempted" else f"is now {op.state}"
+        lines.append(f"was in flight: {whose}{op.id} {title(op)}, which {'left no doubt' if op.cut_off else now_is}")
+    lines += [f"ended: {whose}{job.id} ({job.command})" for whose, task in tasks for job in task.ended]
+    running = [f"{whose}{job.id} ({job.command})" for whose, task in tasks for job in task.still_running]
+    lines += [f"still running: {each}" for each in running or ["no jobs"]]
+    if stopping.access.withdrawn:
+        lines.append(f"access withdrawn: {stopping.access.text}")
+        # A revoke acts at the service, so one for each tool will do.
+        revokes = {command.split()[-1]: command for _, task in reversed(tasks) for command in task.access.revoke}
+        lines += [f"to withdraw a tool's access at its service: {command}" for command in revokes.values()]
+    return "\n".join(map(escaped_line, lines))

@@ -15,9 +15,10 @@ from deadreckon.gateway import seccomp
 from deadreckon.host import sandbox
 from deadreckon.host.background import SHARED_SERVICES
 from deadreckon.log.task_log import check_id
-from deadreckon.runtime import discovery
+from deadreckon.runtime import descendants, discovery
 from deadreckon.schemas import work
 from deadreckon.schemas.values import ActorRole, Retention
+from deadreckon.schemas.wording import some_of
 from deadreckon.schemas.work import Cleaned, Finding
 
 _START_SECONDS = 10.0
@@ -67,7 +68,10 @@ async def revoke_tokens(client: ControlClient, id_or_actor: str) -> list[work.To
 
 async def erase(client: ControlClient, task_id: str, note: str, despite_unknowns: bool) -> work.Erased:
     """A person is told of each place that may still hold something of the task."""
-    context, workspace = client.context, (await client.task(task_id)).setup.workspace
+    context, task = client.context, await client.task(task_id)
+    workspace, parent = task.setup.workspace, task.family.parent
+    for below in (await descendants.of(context.log, task)).values():
+        await client.review(below)
     request = work.Erase(task_id, context.log.mask.value(note), despite_unknowns, context.named_store)
     erased = await client.ask_control(request, work.Erased)
     try:
@@ -76,6 +80,10 @@ async def erase(client: ControlClient, task_id: str, note: str, despite_unknowns
         client.notify("No projector answers. Each removes the task's rows when it next runs.")
     if workspace is not None:
         client.notify(f"The folder {workspace} is yours, and is left as it is.")
+    if erased.descendants:
+        client.notify(f"The tasks below it were erased too: {some_of(erased.descendants)}.")
+    if parent is not None:
+        client.notify(f"Its parent keeps what it gave it and its answer. To remove those: deadreckon erase {parent}")
     client.notify("Backups and exports that were made earlier still hold the task.")
     return erased
 

@@ -1,41 +1,68 @@
-"""Writes a task's record to a signed bundle, and checks one. A check needs no server and no home."""
+"""Writes the record of a tree of tasks to a signed bundle, and checks one. A check needs no server and no home."""
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import IO, BinaryIO, TypeVar
+
+import anyio
 
 from deadreckon.client.control import ControlClient
 from deadreckon.config.files import decoded
 from deadreckon.config.settings import absolute
-from deadreckon.errors import Damaged, Refused, UsageError
+from deadreckon.errors import Damaged, NotFound, Overloaded, Refused, UsageError
 from deadreckon.log.task_log import check_id
 from deadreckon.projections.audit import verification
 from deadreckon.projections.audit.verification import NotABundle, Verdict
+from deadreckon.projections.state import chain
+from deadreckon.projections.state.task import Task
 from deadreckon.schemas import bundle
 from deadreckon.schemas.work import Attest, Attested, ShowAuditKey
 from deadreckon.storage.files import new_file
 from deadreckon.storage.repository import Repository
 
+T = TypeVar("T")
+
 _KEY = re.compile(f"(?:{bundle.KEY_PREFIX})?([0-9a-f]{{64}})")
 _KEY_FILE_BYTES = 1024
 
 
-async def write(client: ControlClient, task_id: str, file: BinaryIO) -> None:
+async def _within_rate(request: Callable[[], Awaitable[T]]) -> T:
+    """A tree may take more requests than control allows one actor at once."""
+    while True:
+        try:
+            return await request()
+        except Overloaded as error:
+            if error.retry_after is None:
+                raise
+            await anyio.sleep(error.retry_after)
+
+
+async def write(client: ControlClient, task_id: str, file: BinaryIO, under: str | None = None) -> None:
     """Control signs what it reads itself. The bulk is read here, and only fits if it is the same."""
-    context = client.context
-    attested = await client.ask_control(Attest(check_id(task_id), context.named_store), Attested)
+    context, request = client.context, Attest(check_id(task_id), client.context.named_store, under)
+    attested = await _within_rate(partial(client.ask_control, request, Attested))
+    async with context.log.open(task_id) as live:
+        if under is None and live.state.family.children:
+            file.write(bundle.TREE_LINE + b"\n")
     file.write(attested.index)
+    as_signed = Task(task_id)
     async for page in context.log.history(task_id):
-        file.writelines(bundle.message_line(stored.data) for stored in page if stored.seq <= attested.last_seq)
+        for stored in (each for each in page if each.seq <= attested.last_seq):
+            file.write(bundle.message_line(stored.data))
+            chain.accept(as_signed, stored.seq, stored.data)
 
     def copy(blob_id: str, repository: Repository) -> None:
         file.writelines(bundle.value_lines(blob_id, repository.get_blob(blob_id)))
 
     for blob_id in attested.values:
-        await context.with_repository(task_id, "read", partial(copy, blob_id))
+        await _within_rate(partial(context.with_repository, task_id, "read", partial(copy, blob_id)))
+    for child in as_signed.family.children:
+        with suppress(NotFound):  # the check says whether it should be there
+            await write(client, child, file, bundle.header_signature(attested.index))
 
 
 def _read_back(task_id: str, path: Path) -> Verdict:
@@ -44,8 +71,9 @@ def _read_back(task_id: str, path: Path) -> Verdict:
             verdict = verification.verify(file.readline)
     except NotABundle as error:
         raise Refused(f"{task_id} does not fit a bundle: {error}. Save it unsigned: deadreckon events --json") from None
-    if verdict.events is None:
-        raise Refused(f"{task_id} changed during the export, as by an erasure: {verdict.problems[0].text}. Try again.")
+    if changed := next((each for each in (verdict, *verdict.descendants) if each.events is None), None):
+        why = changed.problems[0].text
+        raise Refused(f"{changed.task} changed during the export, as by an erasure: {why}. Try again.")
     return verdict
 
 

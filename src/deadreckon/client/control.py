@@ -21,7 +21,7 @@ from deadreckon.log import catalog, outages
 from deadreckon.log.task_log import check_id
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import listing, summary
-from deadreckon.runtime import survey
+from deadreckon.runtime import descendants, survey
 from deadreckon.runtime.connection import connect
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import envelope, limits, subjects
@@ -125,13 +125,14 @@ class ControlClient:
 
     async def summary(self, task: Task) -> summary.Summary:
         answer = await self.context.unpack(task.id, task.life.answer, "read") if task.life.answer is not None else None
-        return summary.summarize(task, self.context.machine.now(), answer)
+        below = await descendants.of(self.context.log, task, summary.may_need_person)
+        return summary.summarize(task, self.context.machine.now(), answer, below)
 
     async def ask_control(self, request: ControlRequest, result: type[T]) -> T:
         return await self._calls.call("control", subjects.SHARED, replace(request, **self._identity), result)
 
     async def sql(self, query: str, task: str | None = None) -> tuple[tuple[str, ...], list[list[Any]]]:
-        """Columns and rows. With `task`, every view holds that task alone."""
+        """Columns and rows. With `task`, every view holds only that task and those below it."""
         rows = await self.query(query, task, parquet=False)
         return rows.columns, msgspec.json.decode(rows.json)
 

@@ -1,6 +1,7 @@
 """Takes a task back to an earlier event, by a rewind or a fork, and says what stands outside since."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
@@ -11,9 +12,11 @@ from deadreckon.config.settings import anchored_model
 from deadreckon.errors import Refused
 from deadreckon.log.task_log import check_id
 from deadreckon.projections.state import memory, rewinding
+from deadreckon.projections.state.family import FINISHED
 from deadreckon.projections.state.operation import BY_HAND, Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import traffic
+from deadreckon.runtime import descendants
 from deadreckon.schemas.commands import Rewind
 from deadreckon.schemas.contracts import Reach
 from deadreckon.schemas.work import Fork
@@ -31,6 +34,8 @@ class OutsideAction(Struct, frozen=True):
     text: str
     parent: str | None = None
     """Of a request: the command that sent it."""
+    task: str = ""
+    """Whose operation it is: the task's own, or that of one below it."""
 
 
 def _may_outlast_its_undo(task: Task, op: Operation) -> bool:
@@ -46,7 +51,8 @@ def _text(task: Task, op: Operation) -> str:
     return "; ".join([*parts, *(["some of it may stand"] if op.undone_by else [])])
 
 
-def still_standing(task: Task, at: int) -> list[OutsideAction]:
+def still_standing(root: Task, at: int, below: Mapping[str, Task] | None = None) -> list[OutsideAction]:
+    own = [(root, op) for op in rewinding.outside_since(root, at)]
     return [
         OutsideAction(
             op.id,
@@ -54,10 +60,11 @@ def still_standing(task: Task, at: int) -> list[OutsideAction]:
             op.args.value,
             op.state,
             f"deadreckon undo {op.owner or task.id} {op.id}" if rewinding.can_undo(task, op) else None,
-            _text(task, op),
+            _text(task, op) if task is root else f"{task.id} {_text(task, op)}",
             op.parent,
+            task.id,
         )
-        for op in rewinding.outside_since(task, at)
+        for task, op in (*own, *rewinding.outside_below(root, at, below or {}))
         if traffic.may_stand(task, op) and (op.undone_by is None or _may_outlast_its_undo(task, op))
     ]
 
@@ -87,7 +94,9 @@ async def fork(
     note, model = context.log.mask.value(note), model and anchored_model(model)
     await client.ask_control(Fork(task_id, at, check_id(new_id), folder, note, context.named_store, model), type(None))
     parent = await client.task(task_id)
-    if parent.leases.current is not None or any(op.state == "intended" for op in parent.ledger.open.values()):
+    has_more_to_do = any(op.state == "intended" for op in parent.ledger.open.values())
+    has_child_at_work = any(child.status not in FINISHED for child in parent.family.unfinished.values())
+    if parent.leases.current is not None or has_more_to_do or has_child_at_work:
         client.notify(f"{task_id} may go on acting, and {new_id} will not hear of it. To prevent that, stop {task_id}.")
     return at, await _recorded(client, new_id, parent, at)
 
@@ -95,4 +104,7 @@ async def fork(
 async def _recorded(client: ControlClient, task_id: str, past: Task, at: int) -> list[OutsideAction]:
     if (snapshot := (await client.task(task_id)).files.snapshot) is not None and snapshot.git_only:
         client.notify("That point has no snapshot. Git rebuilds it without ignored files, stashes or other branches.")
-    return still_standing(past, at)
+    below = await descendants.of(client.context.log, past)
+    for erased in (each for each in below.values() if each.life.erasure is not None):
+        client.notify(f"{erased.id}, a task below {past.id}, was erased. What it did outside is not listed.")
+    return still_standing(past, at, below)

@@ -10,10 +10,12 @@ from deadreckon.config.settings import Settings, absolute, anchored_tools, comma
 from deadreckon.errors import Refused
 from deadreckon.host import accounts, sandbox
 from deadreckon.host.home import host_of
-from deadreckon.projections.views import inventory
+from deadreckon.projections.views import inventory, relatives
 from deadreckon.projections.views.inventory import Account, Equipment, Inventory, Surroundings
+from deadreckon.projections.views.provenance import Provenance
 from deadreckon.schemas.addresses import without_login
 from deadreckon.schemas.values import OWN_LOOP, Sandbox
+from deadreckon.schemas.wording import some_of
 from deadreckon.services.agent import providers
 from deadreckon.services.executor.loading import BUILT_IN, load_tools
 from deadreckon.storage import locations
@@ -74,10 +76,20 @@ def of_settings(settings: Settings) -> Inventory:
 
 
 async def of_task(client: ControlClient, task_id: str) -> Inventory:
-    provenance, context = await reports.follow(client, task_id), client.context
-    task, found = provenance.task, []
-    if task.life.erasure is not None:
+    """With the tasks below it."""
+    tree = await reports.follow_tree(client, task_id)
+    erased = [name for name, each in tree.items() if each.task.life.erasure is not None]
+    if task_id in erased:
         raise Refused(f"{task_id} was erased, and its inventory with it. What is left: deadreckon report {task_id}")
+    caveats = relatives.without_record([each.task for each in tree.values()])
+    caveats += (
+        [f"These tasks below it were erased, and their inventories with them: {some_of(erased)}."] if erased else []
+    )
+    return inventory.joined([await _of_one(client, each) for name, each in tree.items() if name not in erased], caveats)
+
+
+async def _of_one(client: ControlClient, provenance: Provenance) -> Inventory:
+    task, context, found = provenance.task, client.context, []
     caveats = await reports.search_large_values(client, provenance)
     caveats.append("The log does not record secrets' names, accounts or our own servers. Those are from here, now.")
     if task.authority.definitions is None:

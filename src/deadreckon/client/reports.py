@@ -8,9 +8,10 @@ from deadreckon.client import files
 from deadreckon.client.control import ControlClient
 from deadreckon.errors import Damaged, DeadreckonError, NotFound
 from deadreckon.projections.views.provenance import Provenance, Return
-from deadreckon.projections.views.report import assembly
+from deadreckon.projections.views.report import assembly, trees
 from deadreckon.projections.views.report.assembly import Report
 from deadreckon.projections.views.report.files import Compared, Path, PathFate
+from deadreckon.runtime import descendants
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import Payload
 from deadreckon.snapshots import tree
@@ -46,6 +47,14 @@ def _comparison(provenance: Provenance, returned: Return) -> Callable[[Repositor
     return partial(_compare, before, returned.body.snapshot.id)
 
 
+async def follow_tree(client: ControlClient, task_id: str) -> dict[str, Provenance]:
+    """It and the tasks below it, each before its own children."""
+    followed = {task_id: (provenance := await follow(client, task_id))}
+    for below in await descendants.of(client.context.log, provenance.task):
+        followed[below] = await follow(client, below)
+    return followed
+
+
 async def search_large_values(client: ControlClient, provenance: Provenance) -> list[str]:
     budget, missed, cause = limits.REPORT_SEARCH_BYTES, [], f"a report reads {limits.REPORT_SEARCH_BYTES} bytes at most"
     for sighting, blob in provenance.unread:
@@ -64,8 +73,13 @@ async def search_large_values(client: ControlClient, provenance: Provenance) -> 
 
 
 async def report(client: ControlClient, task_id: str) -> Report:
-    """The log alone gives a report. The store adds to it, and a caveat says where it could not."""
-    provenance = await follow(client, task_id)
+    """Of the task and all below it. The log alone gives a report; a caveat says where the store could not add to it."""
+    followed = await follow_tree(client, task_id)
+    return trees.joined([await _of_one(client, each) for each in followed.values()], followed)
+
+
+async def _of_one(client: ControlClient, provenance: Provenance) -> Report:
+    task_id = provenance.task.id
     compared, caveats = {}, await search_large_values(client, provenance)
     for returned in provenance.returns:
         n = returned.event.envelope.n

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from deadreckon.client.control import ControlClient
 from deadreckon.errors import NotFound
 from deadreckon.projections.decide import status
-from deadreckon.projections.state import chain
+from deadreckon.projections.state import chain, family
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views.inbox import Item
 from deadreckon.projections.views.listing import TaskBrief
@@ -68,7 +68,16 @@ async def events(
 
 
 async def _result(client: ControlClient, task_id: str, op_id: str) -> Payload:
-    op = (await client.task(task_id)).ledger.operations.get(op_id)
+    task = await client.task(task_id)
+    op = task.ledger.operations.get(op_id)
+    if op is not None and (child := family.started_by(task_id, op)) is not None:
+        known = task.family.children.get(child)
+        if known is None or known.news is None or known.news.answer is None:
+            how = f"is {known.status}" if known else f"belongs to {op.owner}"
+            raise NotFound(
+                f"{op_id} started {child}, which {how}: {task_id} has no answer of it. See: deadreckon show {child}"
+            )
+        return known.news.answer
     if op is None or (payload := op.receipt or op.printed) is None:
         raise NotFound(f"{task_id} has no result for {op_id}. See its operations with: deadreckon show {task_id}")
     return payload.without_reply

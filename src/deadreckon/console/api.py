@@ -14,6 +14,8 @@ from deadreckon.console.timeline import Timelines
 from deadreckon.errors import NotFound, Unavailable, UsageError
 from deadreckon.projections.decide import status
 from deadreckon.projections.state.task import Task
+from deadreckon.projections.views import summary
+from deadreckon.runtime import descendants
 from deadreckon.schemas import commands, limits
 from deadreckon.schemas.values import Name, Note, Verdict
 
@@ -128,7 +130,7 @@ class ConsoleApi:
         end = _number(query, "end")
         match part:
             case []:
-                return task_page.head(task, self._now())
+                return task_page.head(task, self._now(), await descendants.of(self._log, task, summary.may_need_person))
             case ["timeline"]:
                 lines = await self._timelines.lines(task)
                 return paging.page([line for line in lines if line.mark] if "marked" in query else lines, end)

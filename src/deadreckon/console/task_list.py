@@ -35,6 +35,7 @@ class TaskRow(Struct, frozen=True):
     created: float
     updated: float
     running: list[Activity]
+    parent: str | None
 
 
 def row(task: Task, now: float) -> TaskRow:
@@ -45,7 +46,9 @@ def row(task: Task, now: float) -> TaskRow:
     ]
     running += [Activity(job.id, "job", timeline.brief(Payload(job.command))) for job in task.ledger.running_jobs]
     prompt, times = timeline.brief(task.prompt, 300), (task.created_at, task.updated_at)
-    return TaskRow(task.id, standing.status, standing.reason, prompt, task.memory.turns, *times, running)
+    return TaskRow(
+        task.id, standing.status, standing.reason, prompt, task.memory.turns, *times, running, task.family.parent
+    )
 
 
 class TaskList:
@@ -73,7 +76,7 @@ class TaskList:
             if not (each.live or each.until or each.items(self._now())):
                 prompt = timeline.brief(Payload(each.prompt), 300)
                 facts = each.status, each.reason, prompt, each.turns, each.created, each.updated
-                self._settled[each.id] = TaskRow(each.id, *facts, [])
+                self._settled[each.id] = TaskRow(each.id, *facts, [], each.parent)
         self.unread.update(task_id for task_id in sizes if task_id not in self._settled)
 
     def _hear(self, stored: Stored) -> None:

@@ -1,6 +1,7 @@
 """One task, as its page shows it. Long texts are cut, and long lists come in pages."""
 
 from bisect import bisect_left
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -12,10 +13,10 @@ from deadreckon.console import paging, task_list
 from deadreckon.console.timeline import TimelineLine
 from deadreckon.errors import NotFound
 from deadreckon.projections.decide import status
-from deadreckon.projections.state import memory
+from deadreckon.projections.state import family, memory
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Said, Task
-from deadreckon.projections.views import inbox, summary, timeline, traffic
+from deadreckon.projections.views import inbox, relatives, summary, timeline, traffic, waiting
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import Payload, shorten
 
@@ -62,8 +63,11 @@ def inbox_card(task: Task, item: inbox.Item, now: float) -> dict[str, Any]:
     return shown | {"tool": op.title, "text": text, "args": args, "owner": op.owner or task.id}
 
 
-def head(task: Task, now: float) -> dict[str, Any]:
-    access, items = summary.of_access(task, now), inbox.items(task, now)
+def head(task: Task, now: float, descendants: Mapping[str, Task]) -> dict[str, Any]:
+    access, items, size = summary.of_access(task, now), inbox.items(task, now), limits.CONSOLE_ROWS
+    asked = [(task, item) for item in items]
+    asked += [(below, item) for below in descendants.values() for item in inbox.items(below, now)]
+    children = sorted(relatives.children(task, now, descendants), key=lambda child: child.status == "completed")
     return {
         "row": task_list.row(task, now),
         "answer": _text(task.life.answer) if task.life.answer else None,
@@ -73,7 +77,16 @@ def head(task: Task, now: float) -> dict[str, Any]:
         "tokens": {"input": task.memory.spent.input_tokens, "output": task.memory.spent.output_tokens},
         "withdrawn": access.text if access.withdrawn else None,
         "resume": None if any(item.kind == "unattended" for item in items) else resume_command(task, now),
-        "inbox": [inbox_card(task, item, now) for item in items[: limits.CONSOLE_ROWS]],
+        "inbox": [inbox_card(whose, item, now) for whose, item in asked[:size]],
+        "program": task.setup.program,
+        "parent": task.family.parent,
+        "children": {"rows": children[:size], "total": len(children)},
+        "tree": relatives.totals(task),
+        "waits": [wait for wait in waiting.open_waits(task) if wait.child is None][:size],
+        "unread": [
+            {"topic": topic, "count": len(mail), "next": timeline.brief(mail[0].content, 200)}
+            for topic, mail in list(task.mail.items())[:size]
+        ],
     }
 
 
@@ -115,6 +128,8 @@ def _operation(task: Task, op: Operation) -> dict[str, Any]:
         "state": traffic.state(task, op),
         "outside": op.external and not traffic.is_contained(op),
         "parent": op.parent,
+        "name": op.name,
+        "child": family.started_by(task.id, op),
         "reached": traffic.reached_lines(traffic.reached(op)),
         "attempts": len(op.attempts),
         "duplicates": op.duplicates,
@@ -164,4 +179,4 @@ async def changes(client: ControlClient, task: Task, n: int, start: int) -> dict
 async def report(client: ControlClient, task: Task) -> dict[str, Any]:
     whole = await reports.report(client, task.id)
     answers = {name: paging.page(getattr(whole, name), None) for name in ("files", "changes", "access", "needs")}
-    return answers | {"caveats": whole.caveats, "as_of": whole.as_of}
+    return answers | {"caveats": whole.caveats, "as_of": whole.as_of, "descendants": len(whole.descendants)}

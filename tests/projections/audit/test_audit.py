@@ -266,7 +266,7 @@ HEAD = b"".join(BUNDLE.splitlines(keepends=True)[:2])
 UNREADABLE = {
     "does not begin with": b"",
     "unpack it": gzip.compress(BUNDLE),
-    "has format 2": BUNDLE.replace(b"audit 1", b"audit 2"),
+    "has format 3": BUNDLE.replace(b"audit 1", b"audit 3"),
     "not a whole header": bundle.FIRST_LINE + b"\nheader " + b"0" * 128 + b' {"x":' + b"[" * 8000 + b"}",
     "line 3 is past the limit": HEAD + b"event " + b"x" * limits.BUNDLE_LINE_BYTES,
     "line 3 does not belong, and nor do": HEAD + b"junk\n" * 2000,

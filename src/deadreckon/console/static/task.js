@@ -4,20 +4,20 @@ import { get } from "./api.js";
 import { h } from "./dom.js";
 import { files } from "./files.js";
 import { card } from "./inbox.js";
-import { activities, ago, badge, command, empty, pager, problem, sentence, table } from "./parts.js";
+import { activities, ago, badge, command, count, empty, pager, problem, sentence, table, taskLink } from "./parts.js";
 import { report } from "./report.js";
 import { timeline } from "./timeline.js";
 import { transcript } from "./transcript.js";
 
 function operation(op) {
-  const notes = [op.parent ? `sent by ${op.parent}` : op.outside && "acts outside", ...op.reached,
+  const notes = [op.name, op.parent ? `sent by ${op.parent}` : op.outside && "acts outside", ...op.reached,
     op.attempts > 1 && `${op.attempts} attempts`, op.undone_by && `undone by ${op.undone_by}`];
   return [
     op.op,
     h("div", { class: op.parent && "request" }, h("b.mono", `${op.op} ${op.tool}`), h("p.muted.small", notes.filter(Boolean).join(", "))),
     [badge(op.state), op.duplicates > 0 && badge("duplicate")],
     h("span.mono", op.args),
-    op.result && h("span.mono", op.result),
+    op.child ? taskLink(op.child) : op.result && h("span.mono", op.result),
   ];
 }
 
@@ -31,7 +31,7 @@ function latestFirst(rows) {
 const ledger = (page, route) => [
   h("div.card.ledger", page.total
     ? table(["Operation", "State", "Arguments", "Result"], latestFirst(page.rows).map(operation))
-    : empty("No operations", "The model has called no tool.")),
+    : empty("No operations", "It has called no tool.")),
   pager(route, page),
 ];
 
@@ -41,19 +41,30 @@ const tabOf = (route) => (Object.hasOwn(TABS, route.path[2]) ? route.path[2] : "
 function facts(head) {
   const tokens = `${head.tokens.input.toLocaleString()} in, ${head.tokens.output.toLocaleString()} out`;
   const all = {
-    Model: head.model, Pool: head.pool, Started: head.owner && [ago(head.row.created), ` by ${head.owner}`],
+    Parent: head.parent && taskLink(head.parent), Program: head.program, Model: !head.program && head.model, Pool: head.pool, Started: head.owner && [ago(head.row.created), ` by ${head.owner}`],
     Updated: ago(head.row.updated), Turns: String(head.row.turns), Tokens: tokens, "Access withdrawn": head.withdrawn,
+    "Whole tree": head.tree && [count(head.tree.descendants + 1, "task"), count(head.tree.turns, "turn"),
+      head.tree.cost != null && `$${head.tree.cost.toFixed(4)}`].filter(Boolean).join(", "),
   };
   return h("dl.facts", Object.entries(all).map(([name, value]) => value && h("div", h("dt", name), h("dd", [value]))));
 }
 
+const lines = (rows, show) => h("ul.relatives", rows.map((each) => h("li", show(each))));
+const child = (each) => [taskLink(each.id), " ", badge(each.status), h("p.muted.small.clamp", [each.name, each.reason].filter(Boolean).join(": "))];
+const wait = (each) => [sentence(each.text), each.until && h("p.muted.small", `until ${new Date(each.until).toLocaleString()}`)];
+const mail = (each) => [`${count(each.count, "message")} ${each.topic ? `on the topic ${each.topic}` : "with no topic"}`, h("p.muted.small.mono", each.next)];
+
 function panels(head) {
+  const { rows, total } = head.children;
   const panel = (title, ...content) => h("section.card.panel", h("h2", title), content);
   return [
-    head.inbox.map((item) => card(item, false)),
+    head.inbox.map((item) => card(item, item.task !== head.row.id)),
     head.row.running.length > 0 && panel("Still running", activities(head.row.running)),
     head.resume && panel("It will not go on by itself", command(head.resume)),
-    head.answer && panel("The model's answer", h("p.prose", head.answer)),
+    head.waits.length > 0 && panel("Waits", lines(head.waits, wait)),
+    head.unread.length > 0 && panel("Not yet received", lines(head.unread, mail)),
+    head.answer && panel(head.program ? "The program's result" : "The model's answer", h("p.prose", head.answer)),
+    total > 0 && panel("Children", lines(rows, child), total > rows.length && h("p.muted", `And ${(total - rows.length).toLocaleString()} more.`)),
   ];
 }
 

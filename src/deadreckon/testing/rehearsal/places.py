@@ -169,8 +169,10 @@ def bind(plan: Plan, path: Path) -> list[Place]:
     for name, action in plan.actions.items():
         try:
             if action.tool not in tools and action.tool not in BUILT_IN:
-                known = ", ".join([*tools, *sorted(BUILT_IN)])
+                known = ", ".join([*(n for n in tools if not tools[n].contract.starts_child), *sorted(BUILT_IN)])
                 raise UsageError(f"there is no tool {action.tool!r}. There are: {known}.")
+            if action.tool in tools and tools[action.tool].contract.starts_child:
+                raise UsageError(f"{action.tool} is a program, and no tool. Rehearse the tools that it calls.")
             inspector = None if action.inspect.function is None else load_function(action.inspect.function)
             places.append(Place(name, action, tools.get(action.tool), inspector))
             places[-1].check()
