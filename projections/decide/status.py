@@ -87,6 +87,8 @@ def _without_program(task: Task, now: float) -> Standing | None:
 
 def _waiting(task: Task, now: float) -> Standing | None:
     """For its children, a message or a time."""
+    if (asked := _left_for_a_childs_question(task, now)) is not None:
+        return asked
     unloaded, open_waits = task.program.unloaded, list(task.program.waits.values())
     is_its_turn = task.setup.own_loop and task.life.answer is None and not (open_waits and not task.ledger.active)
     if (is_its_turn and not unloaded) or not (open_waits or unloaded or task.family.unfinished) or is_busy(task, now):
@@ -119,12 +121,29 @@ def _waiting_for_children(task: Task) -> Standing | None:
     )
 
 
+def _was_left(task: Task) -> bool:
+    """With no pool a program is never unloaded. Its process leaves it at a question, and it is due ever after."""
+    is_let_go = task.leases.current is None and task.leases.released
+    return task.setup.program is not None and task.setup.pool is None and is_let_go
+
+
+def _left_for_a_childs_question(task: Task, now: float) -> Standing | None:
+    if not (_was_left(task) and task.program.waits) or task.ledger.active:
+        return None
+    for_children = _waiting_for_children(task)
+    is_asked = for_children is not None and for_children.status == "needs_decision"
+    return for_children if is_asked and waits.first_to_end(task, task.program.waits.values(), now) is None else None
+
+
 def is_moving(task: Task, current: Standing, now: float) -> bool:
     """Whether it, or a task below it, is at work or about to be."""
     if current.status == "running" or (current.waits_for == "worker" and task.leases.stall is None):
         return True
     has_child_at_work = any(child.status == "running" for child in task.family.unfinished.values())
-    return has_child_at_work or (current.status == "needs_decision" and is_busy(task, now))
+    if has_child_at_work or current.status != "needs_decision":
+        return has_child_at_work
+    is_as_left = _was_left(task) and task.updated_at <= task.leases.ended_at
+    return is_busy(task, now) and not (is_as_left or _left_for_a_childs_question(task, now))
 
 
 def _at_work(task: Task, now: float) -> Standing:

@@ -343,3 +343,49 @@ def test_a_browser_shows_a_request_under_its_command_and_offers_no_retry_of_it(r
         page.get_by_role("link", name="Report").click()
         expect(page.locator(".findings").nth(1)).to_contain_text("op-1: curl -s")
         assert errors == []
+
+
+TREE = """
+from deadreckon import program, tool
+@tool
+def pay():
+    raise TimeoutError
+@program
+async def leaf(task):
+    await task.gather(task.call("pay", pay), task.receive("verdict", "ci", timeout=3600))
+@program
+async def root(task):
+    await (await task.spawn("ask", leaf)).result()
+"""
+
+
+@pytest.mark.slow
+def test_a_browser_goes_between_a_program_and_its_child_and_answers_the_childs_question_at_the_root(rig):
+    from playwright.sync_api import expect
+
+    from support.browser import chromium
+
+    (rig.root / "app.py").write_text(TREE)
+    child = rig.cli("start", "root", "--id", "t", "--tools", "app.py", "--json", status=3).json["children"][0]["id"]
+    rig.cli("send", child, HOSTILE, "--topic", "other")
+    _, url = start_console(rig)
+
+    with chromium() as browser:
+        page, errors = browser.new_page(), []
+        page.on("pageerror", lambda error: errors.append(error))
+        page.goto(url)
+        page.get_by_role("link", name=child).click()
+        expect(page.locator("aside")).to_contain_text("waits for a message on the topic ci")
+        expect(page.locator("aside")).to_contain_text(f"1 message on the topic other{HOSTILE}")
+        page.locator(".facts").get_by_role("link", name="t", exact=True).click()
+        expect(page.locator(".relatives").get_by_role("link")).to_have_text([child])
+        for tab, text in (("Transcript", "root()"), ("Ledger", child), ("Report", "op-1 pay")):
+            page.get_by_role("link", name=tab).click()
+            expect(page.locator(".record")).to_contain_text(text)
+        expect(page.locator(".findings").nth(1).get_by_role("link")).to_have_text([child])
+        page.get_by_role("radio").first.check()
+        page.get_by_label("What you checked").fill("it is there")
+        page.get_by_role("button", name="Resolve").click()
+        expect(page.get_by_role("radio")).to_have_count(0)
+        assert errors == []
+    assert rig.cli("show", child, "--json").json["operations"][0]["state"] == "confirmed"

@@ -121,6 +121,12 @@ def test_a_plan_that_cannot_be_tried_is_refused_with_its_cause(checked, old, new
         checked((old, new))
 
 
+def test_a_program_is_not_rehearsed_as_a_tool(checked, tmp_path):
+    (tmp_path / "app.py").write_text("import deadreckon\n@deadreckon.program\ndef release(task, title: str): ...\n")
+    with pytest.raises(UsageError, match="release is a program, and no tool"):
+        checked(("tools = [", 'tools = ["app.py", '), ('tool = "create_ticket"', 'tool = "release"'))
+
+
 def test_only_picks_checks_and_actions_and_revocations_go_last(checked):
     early = LOCAL[LOCAL.index("[actions.remote") :].replace("remote-record", "Early")
 

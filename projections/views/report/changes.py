@@ -42,6 +42,8 @@ class Change(Struct, frozen=True, kw_only=True):
     command: str = ""
     """With `parent`, the command that sent a request."""
     connections: list[str] = []
+    batch: str | None = None
+    """The map that it is an item of."""
     task: str = ""
 
 
@@ -111,6 +113,7 @@ def _change(
         parent=op.parent,
         command=shorten(traffic.command_line(sender), BRIEF_CHARS) if sender else "",
         connections=traffic.connected_to(op),
+        batch=op.batch,
     )
 
 

@@ -41,7 +41,7 @@ class Progress:
     def __init__(self, workers: Workers) -> None:
         self._workers, self._task = workers, workers.task
         self._snapshot, self._mid_line, self._streamed_turn = self._task.state.files.snapshot, False, 0
-        self._maps = MapProgress()
+        self._maps, self._children = MapProgress(), dict[str, tuple[str, str]]()
 
     def _end_line(self) -> None:
         if self._mid_line:
@@ -56,7 +56,16 @@ class Progress:
         for line in self._maps.counts(now):
             self._say(f"     {escaped_line(line)}")
 
+    def _is_old_news(self, body: ev.Body | None) -> bool:
+        """A parent also hears when only a child's counts have changed."""
+        if not isinstance(body, ev.ChildChanged):
+            return False
+        before, self._children[body.child] = self._children.get(body.child), (body.status, body.reason)
+        return before == self._children[body.child]
+
     def _on_event(self, event: Event) -> None:
+        if self._is_old_news(event.body):
+            return
         is_aside = isinstance(event.body, _QUIET) or self._maps.is_item(self._task.state, event)
         self._count_items(event.at if is_aside else None)
         if timeline.is_cut_off(self._task.state, event.body):

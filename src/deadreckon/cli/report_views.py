@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from deadreckon.cli.documents import Bullet, Document, Line, Section
+from deadreckon.cli.views import LISTED
 from deadreckon.projections.views import routes
 from deadreckon.projections.views.inventory import Connection, Inventory, Kind
 from deadreckon.projections.views.report.access import Access
@@ -58,10 +59,32 @@ def _change(change: Change) -> Bullet:
     return Bullet(title, [*lines, *_commands(change.commands)], change.events)
 
 
+def _long_maps(changes: list[Change]) -> Iterator[list[Change]]:
+    """The items that simply happened. Any other keeps an entry of its own."""
+    alike: dict[tuple[str, str], list[Change]] = {}
+    for change in changes:
+        if change.batch is not None and change.standing == "stands" and not change.duplicates:
+            alike.setdefault((change.batch, change.text), []).append(change)
+    return (items for items in alike.values() if items[LISTED:])
+
+
+def _map(items: list[Change]) -> Bullet:
+    first = items[0]
+    title = f"REMAINS: {len(items)} items of the map {first.batch}, by {first.tool}"
+    lines = [Line(f"Of each: {first.text}"), Line(f"Route: {routes.NAMES[first.route]}. {first.advice}")]
+    lines += [Line(f"{each.op} (event {each.events[0]})", each.args) for each in items[:LISTED]]
+    lines += [Line(f"and {len(items) - LISTED} more, which --json lists")]
+    lines += [Line("for the first:", command) for command in first.commands]
+    return Bullet(title + (f" at {first.resource}" if first.resource else ""), lines)
+
+
 def _changes(changes: list[Change]) -> Iterator[Bullet]:
     """Commands are many and alike, so those of which the same is true share an entry."""
     alike: dict[tuple[str, str | None], list[Change]] = {}
-    for change in sorted(changes, key=lambda each: not each.remains):
+    maps = list(_long_maps(changes))
+    mapped = {each.op for items in maps for each in items}
+    yield from map(_map, maps)
+    for change in sorted((each for each in changes if each.op not in mapped), key=lambda each: not each.remains):
         if change.standing == "unrecorded" or (change.connections and change.standing == "stands"):
             alike.setdefault((change.text, change.resource), []).append(change)
         else:

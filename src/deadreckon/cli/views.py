@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from deadreckon.projections.audit.verification import Action
 
 # Of a list that may be thousands long. JSON has it all.
-_LISTED = 10
+LISTED = 10
 
 
 def _hanging(text: str) -> str:
@@ -51,8 +51,8 @@ def inbox_item(item: Item) -> str:
 def inbox_items(task_id: str, items: list[Item]) -> list[str]:
     """A task's own, and the first few of those below it."""
     own, below = [item for item in items if item.task == task_id], [item for item in items if item.task != task_id]
-    more = [f"The tasks below it have {len(below) - _LISTED} more. See: deadreckon inbox"] if below[_LISTED:] else []
-    return [*map(inbox_item, [*own, *below[:_LISTED]]), *more]
+    more = [f"The tasks below it have {len(below) - LISTED} more. See: deadreckon inbox"] if below[LISTED:] else []
+    return [*map(inbox_item, [*own, *below[:LISTED]]), *more]
 
 
 def tally(states: Iterable[str]) -> str:
@@ -113,9 +113,9 @@ def _without_long_maps(operations: list[OperationSummary]) -> tuple[list[Operati
         maps[op.batch].append(op)
     hidden, lines = set[str](), []
     for name, items in maps.items():
-        if name is not None and items[_LISTED:]:
+        if name is not None and items[LISTED:]:
             odd = [op for op in items if op.state != "confirmed" or op.duplicates or op.undone_by]
-            shown = sorted(odd, key=lambda op: op.state != "unknown")[:_LISTED] or items[:1]
+            shown = sorted(odd, key=lambda op: op.state != "unknown")[:LISTED] or items[:1]
             hidden |= {op.id for op in items} - {op.id for op in shown}
             states = tally("started" if op.child else state(op) for op in items)
             lines.append(f"map {escaped_line(name)}: {states}. Listed: {len(shown)} of {len(items)}; --json has all.")
@@ -137,11 +137,11 @@ def _children(summary: Summary) -> str:
     """Those that may need a person come first."""
     order = "needs_decision", "completed_with_doubts", "failed", "running", "waiting", "stopped", "completed"
     children = sorted(summary.children, key=lambda child: order.index(child.status))
-    rows = [(c.id, c.op, c.name or c.program or "agent", c.status, c.reason) for c in children[:_LISTED]]
+    rows = [(c.id, c.op, c.name or c.program or "agent", c.status, c.reason) for c in children[:LISTED]]
     lines = [table(("CHILD", "OP", "NAME", "STATUS", "REASON"), rows, 64)]
-    if children[_LISTED:]:
+    if children[LISTED:]:
         lines.append(
-            f"children: {tally(c.status for c in children)}. Listed: {_LISTED} of {len(children)}; --json has all."
+            f"children: {tally(c.status for c in children)}. Listed: {LISTED} of {len(children)}; --json has all."
         )
     return "\n".join(lines)
 
@@ -154,11 +154,11 @@ def _place_and_waits(summary: Summary) -> Iterator[str]:
         used += [] if tree.cost is None else [dollars(tree.cost)]
         yield f"tree       {', '.join([*used, *([counted(tree.doubts, 'doubt')] if tree.doubts else [])])}"
     waits = sorted(summary.waits, key=lambda wait: wait.child is not None)
-    for wait in waits[:_LISTED]:
+    for wait in waits[:LISTED]:
         until = f", until {wait.until.astimezone():%Y-%m-%d %H:%M:%S %Z}" if wait.until else ""
         yield f"wait       {escaped_line(wait.text)}{until}"
-    if waits[_LISTED:]:
-        yield f"wait       and {len(waits) - _LISTED} more"
+    if waits[LISTED:]:
+        yield f"wait       and {len(waits) - LISTED} more"
     for topic, count in summary.unread.items():
         yield f"unread     {counted(count, 'message')} {f'on the topic {topic}' if topic else 'with no topic'}"
 
@@ -172,7 +172,8 @@ def _tokens(summary: Summary) -> str:
 def details(summary: Summary) -> str:
     lines = [headline(summary), f"{'program' if summary.program else 'prompt':<11}{_hanging(summary.prompt)}"]
     turns = counted(summary.turns, "turn")
-    lines.append(f"model      {summary.model}, {turns}, {_tokens(summary)}")
+    if summary.turns or not summary.program:
+        lines.append(f"model      {summary.model}, {turns}, {_tokens(summary)}")
     lines += [f"cost       {dollars(summary.cost)}"] if summary.cost is not None else []
     lines += _place_and_waits(summary)
     if (origin := summary.forked_from) is not None:

@@ -11,7 +11,7 @@ import nats
 import pytest
 
 from support.rig import Rig, eventually
-from support.scripts import DONE, write
+from support.scripts import DONE, use, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.anyio]
 SECRET = "the-merger"
@@ -61,6 +61,16 @@ def team(tmp_path_factory):
         yield made
     finally:
         rig.close()
+
+
+def test_the_children_of_its_own_tasks_are_its_own(team):
+    model = team.rig.script([use("delegate", prompt="help", tools=[]), DONE], "parent")
+    done = team.cli("bo", "run", "go", "--id", "parent", "--model", model, "--pool", "default", "--json").json
+    child = done["children"][0]["id"]
+
+    assert team.cli("bo", "show", child, "--json").json["parent"] == "parent"
+    assert [each["task"] for each in team.cli("bo", "report", "parent", "--json").json["descendants"]] == [child]
+    assert "there is no task" in team.cli("ada", "show", child, status=1).err
 
 
 def test_the_commands_show_only_its_own(team):
