@@ -35,6 +35,8 @@ CALLS_AT_ONCE = 8
 MOST_CALLS_AT_ONCE = 64
 RECEIPTS_PER_LOOKUP = 10
 LISTED_PATHS = 50
+LISTED_ITEMS = 10
+"""In text, of a map's items, a task's children and their questions."""
 REPORTED_PATHS = 1000
 # How much of a task's large values a report searches for the masks of secrets.
 REPORT_SEARCH_BYTES = 64 * MIB

@@ -5,9 +5,10 @@ import os
 import pytest
 
 from deadreckon import tool, toolbox
-from deadreckon.cli import documents, options, report_views
+from deadreckon.cli import options
 from deadreckon.client import inventories
 from deadreckon.errors import ToolError, UsageError
+from deadreckon.projections.views import documents, outlines
 
 FLAGS = {"tools": (), "model": None, "sandbox": None, "sandbox_network": None, "sandbox_shared": ()}
 TOOLS = """
@@ -98,7 +99,7 @@ def test_the_logs_address_is_shown_whole_and_with_no_login(here, url):
 def test_the_table_that_it_suggests_can_be_pasted(here, tmp_path):
     flags = {"sandbox_shared": (str(tmp_path / 'a "b" \\c'),)}
     here(**flags)
-    text = documents.render(report_views.of_inventory(inventories.of_settings(options.settings(FLAGS | flags))), "text")
+    text = documents.render(outlines.of_inventory(inventories.of_settings(options.settings(FLAGS | flags))), "text")
     table = text[text.index("[connections.") :].splitlines()[0]
     assert here(f'{table}\nrevoked_by = "ops"', **flags)[flags["sandbox_shared"][0]].revoked_by == "ops"
 

@@ -10,12 +10,13 @@ import pytest
 from markdown_it import MarkdownIt
 
 from deadreckon import Call, Rejected, tool, toolbox
-from deadreckon.cli import documents, report_views
-from deadreckon.cli.documents import Bullet, Document, Line, Section
+from deadreckon.cli.report_commands import show_document
 from deadreckon.client import history, inventories, reports
 from deadreckon.client.control import ControlClient
 from deadreckon.errors import Denied, NotFound, Refused
 from deadreckon.log.masking import Mask
+from deadreckon.projections.views import documents, outlines
+from deadreckon.projections.views.documents import Bullet, Document, Line, Section
 from deadreckon.runtime.context import Context
 from deadreckon.schemas.values import Sandbox
 from deadreckon.toolbox.sql import KEYS_TABLE
@@ -275,7 +276,7 @@ async def test_a_rollback_names_what_it_took_away_and_a_command_with_no_gateway_
     (reset,) = report.files
     assert (paths(reset), reset.not_returned) == ({"half": "removed"}, [])
     assert [(each.op, each.standing, each.remains) for each in report.changes] == [("op-2", "unrecorded", True)]
-    assert "outside the sandbox" in documents.render(report_views.of_report(report), "text")
+    assert "outside the sandbox" in documents.render(outlines.of_report(report), "text")
 
 
 @simulated
@@ -449,7 +450,7 @@ def test_text_stays_text_in_markdown(text):
 def test_text_can_neither_steer_a_terminal_nor_forge_a_line(form, capsys):
     text = "a\x1b[2J\x9b\r\u202e\nWhat still needs a person?"
 
-    documents.show([text], Document(text, [text], [Section("S", [Bullet(text, [Line(text, text)])])]), form)
+    show_document([text], Document(text, [text], [Section("S", [Bullet(text, [Line(text, text)])])]), form)
 
     printed = capsys.readouterr().out
     assert all(line.isprintable() and not line.startswith("What") for line in printed.split("\n"))

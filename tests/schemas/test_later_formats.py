@@ -82,7 +82,7 @@ def manifest(_):
 
 
 def bundle(_):
-    return lambda: verification.verify(io.BytesIO(b"deadreckon-audit 2\n").readline)
+    return lambda: verification.verify(io.BytesIO(b"deadreckon-audit 3\n").readline)
 
 
 def backup(home):

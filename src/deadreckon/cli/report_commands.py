@@ -1,22 +1,32 @@
 """Commands that say what a reset leaves behind."""
 
 import os
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import click
 
 from deadreckon import client
 from deadreckon.cli import options
 from deadreckon.cli.command import cli, with_client
-from deadreckon.cli.terminal import inform, reserve_stdout
+from deadreckon.cli.terminal import inform, print_json, print_text, reserve_stdout
 
+if TYPE_CHECKING:
+    from deadreckon.projections.views.documents import Document
+
+_Form = Literal["text", "markdown", "json"]
 _markdown = click.option("--markdown", is_flag=True, help="Print Markdown.")
 
 
-def _form(markdown: bool, as_json: bool) -> Literal["text", "markdown", "json"]:
+def _form(markdown: bool, as_json: bool) -> _Form:
     if markdown and as_json:
         raise click.UsageError("choose one of --markdown and --json")
     return "json" if as_json else "markdown" if markdown else "text"
+
+
+def show_document(value: object, document: "Document", form: _Form) -> None:
+    from deadreckon.projections.views.documents import render
+
+    return print_json(value) if form == "json" else print_text(render(document, form))
 
 
 @cli.command()
@@ -29,10 +39,10 @@ def report(task_id: str, markdown: bool, as_json: bool) -> None:
       deadreckon report fix-1
       deadreckon report fix-1 --markdown > incident.md
     """
-    from deadreckon.cli import documents, report_views
+    from deadreckon.projections.views import outlines
 
     form, built = _form(markdown, as_json), with_client(client.reports.report, task_id)
-    documents.show(built, report_views.of_report(built), form)
+    show_document(built, outlines.of_report(built), form)
 
 
 @cli.command()
@@ -49,7 +59,7 @@ def inventory(task_id: str | None, check: bool, markdown: bool, as_json: bool, *
       deadreckon inventory --tools tools.py --sandbox --check
       deadreckon inventory fix-1
     """
-    from deadreckon.cli import documents, report_views
+    from deadreckon.projections.views import outlines
 
     form = _form(markdown, as_json)
     if task_id is None:
@@ -63,7 +73,7 @@ def inventory(task_id: str | None, check: bool, markdown: bool, as_json: bool, *
         )
     else:
         found = with_client(client.inventories.of_task, task_id)
-    documents.show(found, report_views.of_inventory(found), form)
+    show_document(found, outlines.of_inventory(found), form)
     if check and found.undeclared:
         inform(f"Not fully declared: {', '.join(each.name for each in found.connections if each.undeclared)}")
         return 1

@@ -11,15 +11,13 @@ from deadreckon.projections.views.inbox import Item
 from deadreckon.projections.views.summary import OperationSummary, Summary
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.gateway import Ref
+from deadreckon.schemas.limits import LISTED_ITEMS
 from deadreckon.schemas.values import Payload, shorten
 from deadreckon.schemas.wording import counted, dollars, duration, escaped_line, noted
 
 if TYPE_CHECKING:
     from deadreckon.client.decisions import Stopping
     from deadreckon.projections.audit.verification import Action
-
-# Of a list that may be thousands long. JSON has it all.
-LISTED = 10
 
 
 def _hanging(text: str) -> str:
@@ -51,8 +49,12 @@ def inbox_item(item: Item) -> str:
 def inbox_items(task_id: str, items: list[Item]) -> list[str]:
     """A task's own, and the first few of those below it."""
     own, below = [item for item in items if item.task == task_id], [item for item in items if item.task != task_id]
-    more = [f"The tasks below it have {len(below) - LISTED} more. See: deadreckon inbox"] if below[LISTED:] else []
-    return [*map(inbox_item, [*own, *below[:LISTED]]), *more]
+    more = (
+        [f"The tasks below it have {len(below) - LISTED_ITEMS} more. See: deadreckon inbox"]
+        if below[LISTED_ITEMS:]
+        else []
+    )
+    return [*map(inbox_item, [*own, *below[:LISTED_ITEMS]]), *more]
 
 
 def tally(states: Iterable[str]) -> str:
@@ -113,9 +115,9 @@ def _without_long_maps(operations: list[OperationSummary]) -> tuple[list[Operati
         maps[op.batch].append(op)
     hidden, lines = set[str](), []
     for name, items in maps.items():
-        if name is not None and items[LISTED:]:
+        if name is not None and items[LISTED_ITEMS:]:
             odd = [op for op in items if op.state != "confirmed" or op.duplicates or op.undone_by]
-            shown = sorted(odd, key=lambda op: op.state != "unknown")[:LISTED] or items[:1]
+            shown = sorted(odd, key=lambda op: op.state != "unknown")[:LISTED_ITEMS] or items[:1]
             hidden |= {op.id for op in items} - {op.id for op in shown}
             states = tally("started" if op.child else state(op) for op in items)
             lines.append(f"map {escaped_line(name)}: {states}. Listed: {len(shown)} of {len(items)}; --json has all.")
@@ -137,11 +139,11 @@ def _children(summary: Summary) -> str:
     """Those that may need a person come first."""
     order = "needs_decision", "completed_with_doubts", "failed", "running", "waiting", "stopped", "completed"
     children = sorted(summary.children, key=lambda child: order.index(child.status))
-    rows = [(c.id, c.op, c.name or c.program or "agent", c.status, c.reason) for c in children[:LISTED]]
+    rows = [(c.id, c.op, c.name or c.program or "agent", c.status, c.reason) for c in children[:LISTED_ITEMS]]
     lines = [table(("CHILD", "OP", "NAME", "STATUS", "REASON"), rows, 64)]
-    if children[LISTED:]:
+    if children[LISTED_ITEMS:]:
         lines.append(
-            f"children: {tally(c.status for c in children)}. Listed: {LISTED} of {len(children)}; --json has all."
+            f"children: {tally(c.status for c in children)}. Listed: {LISTED_ITEMS} of {len(children)}; --json has all."
         )
     return "\n".join(lines)
 
@@ -154,11 +156,11 @@ def _place_and_waits(summary: Summary) -> Iterator[str]:
         used += [] if tree.cost is None else [dollars(tree.cost)]
         yield f"tree       {', '.join([*used, *([counted(tree.doubts, 'doubt')] if tree.doubts else [])])}"
     waits = sorted(summary.waits, key=lambda wait: wait.child is not None)
-    for wait in waits[:LISTED]:
+    for wait in waits[:LISTED_ITEMS]:
         until = f", until {wait.until.astimezone():%Y-%m-%d %H:%M:%S %Z}" if wait.until else ""
         yield f"wait       {escaped_line(wait.text)}{until}"
-    if waits[LISTED:]:
-        yield f"wait       and {len(waits) - LISTED} more"
+    if waits[LISTED_ITEMS:]:
+        yield f"wait       and {len(waits) - LISTED_ITEMS} more"
     for topic, count in summary.unread.items():
         yield f"unread     {counted(count, 'message')} {f'on the topic {topic}' if topic else 'with no topic'}"
 

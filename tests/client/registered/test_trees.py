@@ -5,10 +5,11 @@ import pytest
 
 import deadreckon
 from deadreckon import ChildFailed, program, tool
-from deadreckon.cli import documents, report_views, views
+from deadreckon.cli import views
 from deadreckon.client import administration, decisions, history, tasks
 from deadreckon.errors import NotFound, Refused
 from deadreckon.projections.state.memory import conversation
+from deadreckon.projections.views import documents, outlines
 from deadreckon.schemas import bundle
 from support.bundles import verify
 from support.rig import PATIENCE
@@ -99,7 +100,7 @@ async def test_a_doubt_in_a_grandchild_shows_in_all_that_is_read_of_the_root(cli
         ]
         assert [(each.task, each.commands[0]) for each in report.needs] == [(last, resolve)]
         assert {each.task for each in report.access} == {task_id, middle, last}
-        text = documents.render(report_views.of_report(report), "text")
+        text = documents.render(outlines.of_report(report), "text")
         assert f"{last}: UNKNOWN: op-2 pay" in text
         assert "12 items of the map bills" in text
         assert text.count("REMAINS") == 2

@@ -8,11 +8,11 @@ from contextlib import suppress
 import anyio
 import pytest
 
-from deadreckon.cli import documents, report_views, views
+from deadreckon.cli import views
 from deadreckon.client import decisions, history, inventories, reports, tasks
 from deadreckon.client.control import ControlClient
 from deadreckon.errors import Refused
-from deadreckon.projections.views import inbox, timeline
+from deadreckon.projections.views import documents, inbox, outlines, timeline
 from deadreckon.services.projector import metrics, shipped
 from support import bundles, reporting_commands
 from support.bench import simulated
@@ -140,7 +140,7 @@ async def test_the_report_the_inventory_and_a_rewind_list_what_was_done_and_no_m
         ("op-7", "stands", True, FORGE),
         ("op-9", "unknown", True, API),
     ]
-    assert PUSHED in documents.render(report_views.of_report(report), "text")
+    assert PUSHED in documents.render(outlines.of_report(report), "text")
     assert not [each for each in report.access if "http.write" in each.subject]
     assert [(each.name, each.reached, each.undeclared) for each in inventory.connections if each.kind == "host"] == [
         (API, ["read", "written"], []),

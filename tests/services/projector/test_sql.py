@@ -88,7 +88,7 @@ async def test_every_shipped_query_answers_rightly(bench):
     packs = sum(map(len, bench.world.store.objects.values()))
     logged = sum(len(event.data) for event in events)
     expected = {
-        "attention": [["t", "needs_decision", ANY, ANY]],
+        "attention": [["t", "needs_decision", ANY, ANY, None]],
         "unknowns": [["t", "op-7", "mail", {"text": "second"}, ANY, "bo resolved it as unknown: no way to tell"]],
         "outside-actions": [
             action("op-7", "mail", "unknown", text="second"),
@@ -113,7 +113,7 @@ async def test_every_shipped_query_answers_rightly(bench):
         ],
         "slow-tools": [["think", 1, *[pytest.approx(12, abs=0.1)] * 3], ANY, ANY, ANY, ANY],
         "tokens-by-day": [[f"{events[0].envelope.time:%Y-%m-%d}", "script:bench", 5, 500, 35, 200, 10, 1.25]],
-        "costly-tasks": [["t", "script:bench", 5, 500, 35, 1.25]],
+        "costly-tasks": [["t", "script:bench", 5, 500, 35, 1.25, 1.25, None]],
         "recoveries": [["recovered", "rolled_back", 1, took, took]],
         "failures-by-phase": [["snapshot", "store", 1, 1, "the disk is full"]],
         "largest-tasks": [["t", len(bench.task.files.snapshots), packs, 0, logged, packs + logged]],

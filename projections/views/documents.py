@@ -1,13 +1,12 @@
-"""One outline, printed for a terminal or as Markdown. Whatever it holds stays text, on the line that it was given."""
+"""One outline, written for a terminal or as Markdown. Whatever it holds stays text, on the line that it was given."""
 
 import re
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from deadreckon.cli.terminal import print_json, print_text
 from deadreckon.schemas.wording import escaped_line
 
-Form = Literal["text", "markdown", "json"]
+Form = Literal["text", "markdown"]
 
 # Inline syntax, what GitHub would turn into a link or a formula, and what would open a block.
 _MARKUP = re.compile(r"[\\`*\[\]<>&|~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=]", re.IGNORECASE)
@@ -77,7 +76,3 @@ def _markdown(document: Document) -> Iterator[str]:
 
 def render(document: Document, form: Form) -> str:
     return "\n".join(_markdown(document) if form == "markdown" else _text(document))
-
-
-def show(value: object, document: Document, form: Form) -> None:
-    return print_json(value) if form == "json" else print_text(render(document, form))

@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from deadreckon.cli.documents import Bullet, Document, Line, Section
-from deadreckon.cli.views import LISTED
 from deadreckon.projections.views import routes
+from deadreckon.projections.views.documents import Bullet, Document, Line, Section
 from deadreckon.projections.views.inventory import Connection, Inventory, Kind
 from deadreckon.projections.views.report.access import Access
 from deadreckon.projections.views.report.assembly import Need, Report
@@ -65,15 +64,15 @@ def _long_maps(changes: list[Change]) -> Iterator[list[Change]]:
     for change in changes:
         if change.batch is not None and change.standing == "stands" and not change.duplicates:
             alike.setdefault((change.batch, change.text), []).append(change)
-    return (items for items in alike.values() if items[LISTED:])
+    return (items for items in alike.values() if items[limits.LISTED_ITEMS :])
 
 
 def _map(items: list[Change]) -> Bullet:
     first = items[0]
     title = f"REMAINS: {len(items)} items of the map {first.batch}, by {first.tool}"
     lines = [Line(f"Of each: {first.text}"), Line(f"Route: {routes.NAMES[first.route]}. {first.advice}")]
-    lines += [Line(f"{each.op} (event {each.events[0]})", each.args) for each in items[:LISTED]]
-    lines += [Line(f"and {len(items) - LISTED} more, which --json lists")]
+    lines += [Line(f"{each.op} (event {each.events[0]})", each.args) for each in items[: limits.LISTED_ITEMS]]
+    lines += [Line(f"and {len(items) - limits.LISTED_ITEMS} more, which --json lists")]
     lines += [Line("for the first:", command) for command in first.commands]
     return Bullet(title + (f" at {first.resource}" if first.resource else ""), lines)
 
