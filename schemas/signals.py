@@ -24,3 +24,5 @@ class Live(Value, frozen=True):
     kind: Literal["text", "retry", "progress"]
     text: str
     turn: int = 0
+    name: str | None = None
+    """From a program: the name under which it will record the whole."""

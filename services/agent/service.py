@@ -25,7 +25,6 @@ from deadreckon.services.agent.model import Answer, Model, Request
 from deadreckon.services.agent.turn import Accepted, TurnAttempt, failure_event, store_reply
 
 ACTOR = "agent"
-_LIVE_CHARS = 16_000
 
 
 def is_due(task: Task, turn: int, rewound_n: int | None = None) -> bool:
@@ -115,7 +114,7 @@ class Agent(RpcService):
     async def _ask(self, task: Task, model: Model, request: Request) -> Answer:
         async def on_text(text: str) -> None:
             if request.turn is not None:
-                live = Live(1, "text", shorten(text, _LIVE_CHARS), task.memory.turns + 1)
+                live = Live(1, "text", shorten(text, limits.LIVE_CHARS), task.memory.turns + 1)
                 await self._context.show_live(task.id, live)
 
         async with self._asking:

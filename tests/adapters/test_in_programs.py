@@ -7,7 +7,7 @@ import deadreckon
 from deadreckon.adapters.ledgered import current_call
 from deadreckon.client.program import served
 from support import frameworks, service_tools
-from support.scripts import DONE, use
+from support.scripts import DONE, call, turn, use
 from support.served import event, serving, unloaded
 
 pytestmark = [pytest.mark.slow, pytest.mark.anyio]
@@ -70,6 +70,28 @@ async def test_an_approval_outlasts_the_worker(client, task_id, model, service, 
         return [texts[-1], await task.receive("thanks")]
 
     await approve_on_another_worker(client, task_id, support, model, service)
+
+
+@pytest.mark.parametrize("framework", frameworks.ALL)
+async def test_a_second_call_of_the_turn_happens_once_too(client, task_id, model, service, url, framework):
+    model.script = [turn(call("note", text="b"), call("refund", text="a"), call("note", text="c")), DONE]
+
+    def note(text: str) -> dict:
+        """Note it."""
+        return refund(text)
+
+    @deadreckon.program
+    async def support(task):
+        return (await framework(task, url, [note, refund], APPROVED | {"note": KEYED["refund"]}, "go", False))[-1]
+
+    async with serving(client, task_id, support):
+        handle = await client.start(support, id=task_id)
+        asked = await event(handle, "approval_requested")
+        await unloaded(handle, asked.n)
+    async with serving(client, task_id, support):
+        await handle.approve(asked.body["op"])
+        assert await handle.result() == "done"
+    assert (sorted(service.texts()), len(service.requests), len(model.requests)) == (["a", "b", "c"], 3, 2)
 
 
 @pytest.mark.parametrize("framework", frameworks.BLOCKING)

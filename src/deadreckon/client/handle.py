@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, contextmanager
 from datetime import datetime
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from deadreckon.client import audit, files, history, inventories, reports, runs, tasks
+from deadreckon.client import audit, files, history, inventories, recorded, reports, runs, tasks
 from deadreckon.client.bridge import Blocking, Held, blocked_on, blocking
 from deadreckon.client.control import ControlClient
 from deadreckon.client.engine import Engine
@@ -192,6 +192,33 @@ class TaskHandle:
         """What `deadreckon show --json` prints."""
         return await self._use(tasks.show)
 
+    async def recall(self, name: str, default: Any = None) -> Any:
+        """What its program has recorded under this name, as JSON."""
+        return await self._use(recorded.value, name, default)
+
+    async def values(self, prefix: str = "") -> dict[str, Any]:
+        """All that it has recorded under names that begin so, oldest first."""
+        return await self._use(recorded.values, prefix)
+
+    def _live(self, name: str) -> Held[recorded.Parts]:
+        engine = self._engine.value
+        return Held(lambda: recorded.live(engine, self.id, name), "read the live text inside its `with` block")
+
+    @asynccontextmanager
+    async def live(self, name: str) -> AsyncIterator[AsyncIterator[str]]:
+        """The text that its program publishes from now on, until the name is recorded, or it ends or needs a person."""
+
+        async def parts() -> AsyncIterator[str]:
+            while (part := await awaited(held.run(anext))) is not None:
+                yield part
+
+        held = self._live(name)
+        try:
+            await awaited(held.entered)
+            yield parts()
+        finally:
+            held.leave()
+
     def _cursor(self) -> Held[Cursor]:
         engine = self._engine.value
 
@@ -259,6 +286,8 @@ class BlockingTaskHandle(Blocking[TaskHandle]):
     show = blocking(TaskHandle.show)
     wait = blocking(TaskHandle.wait)
     result = blocking(TaskHandle.result)
+    recall = blocking(TaskHandle.recall)
+    values = blocking(TaskHandle.values)
     _fork = blocking(TaskHandle.fork)
 
     @property
@@ -275,6 +304,15 @@ class BlockingTaskHandle(Blocking[TaskHandle]):
         note: str = "",
     ) -> "BlockingTaskHandle":
         return BlockingTaskHandle(self._held, self._fork(id=id, at=at, workspace=workspace, model=model, note=note))
+
+    @contextmanager
+    def live(self, name: str) -> Iterator[Iterator[str]]:
+        held = self._twin._live(name)
+        try:
+            blocked_on(held.entered)
+            yield iter(lambda: blocked_on(held.run(anext)), None)
+        finally:
+            held.leave()
 
     def events(self, after: int = 0) -> Iterator[Event]:
         cursor = self._twin._cursor()

@@ -66,7 +66,7 @@ SERVICE_RIGHTS = {
         ),
     ),
     "agent": Rights((*_APPEND, _LIVE, *_work("values")), _work("agent")),
-    "executor": Rights((*_APPEND, *_work("agent", "snapshotter", "values")), (_HEARTBEATS, *_work("executor"))),
+    "executor": Rights((*_APPEND, _LIVE, *_work("agent", "snapshotter", "values")), (_HEARTBEATS, *_work("executor"))),
     "snapshotter": Rights((_LIVE, *_work("snapshots")), _work("snapshotter")),
     "reconciler": Rights((*_APPEND, _HEARTBEATS, _OUTSIDE_HEARTBEATS), _work("reconciler")),
     "projector": Rights((), _work("projector")),

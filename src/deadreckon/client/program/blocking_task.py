@@ -158,5 +158,8 @@ class BlockingTask(TaskBase):
         known, value = blocked_on(self._start_recall(name, kind))
         return value if known else default
 
+    def publish(self, name: str, text: str) -> None:
+        blocked_on(self._start_publish(name, text))
+
     def names(self, prefix: str = "") -> list[str]:
         return blocked_on(self._start_names(prefix))

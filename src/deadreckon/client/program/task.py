@@ -216,6 +216,10 @@ class Task(TaskBase):
         known, value = await awaited(self._start_recall(name, kind))
         return value if known else default
 
+    async def publish(self, name: str, text: str) -> None:
+        """Show `handle.live(name)` a part of what will be recorded under this name. It is not stored."""
+        await awaited(self._start_publish(name, text))
+
     async def names(self, prefix: str = "") -> list[str]:
         """Of the recorded values, oldest first."""
         return await awaited(self._start_names(prefix))

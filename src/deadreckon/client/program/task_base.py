@@ -26,6 +26,8 @@ from deadreckon.errors import CallFailed, DeadreckonError, NeedsDecision, UsageE
 from deadreckon.projections.decide import wants
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import digest
+from deadreckon.schemas.limits import LIVE_CHARS
+from deadreckon.schemas.signals import Live
 from deadreckon.schemas.values import Usage, shorten
 from deadreckon.services.executor.footprint import step_footprint
 from deadreckon.services.executor.program import Offer
@@ -266,6 +268,19 @@ class TaskBase:
             self._refuse_inside_tool("a step")
             self._reach(name)
         return self._run(lambda running: running.steps.record(name, kind, plain, usage, step))
+
+    def _start_publish(self, name: str, text: str) -> Future[None]:
+        if not isinstance(text, str):
+            raise UsageError(f"publish takes text, and not {text!r:.60}")
+        name, text = checked_name(name), recording.as_json(text, "the text", escaping=True)
+
+        async def publish(running: Run) -> None:
+            context = running.lease.context
+            masked = context.log.mask.value(text)
+            for start in range(0, len(masked), LIVE_CHARS):
+                await context.show_live(self.id, Live(1, "text", masked[start : start + LIVE_CHARS], name=name))
+
+        return self._run(publish)
 
     def _start_names(self, prefix: str) -> Future[list[str]]:
         async def names(running: Run) -> list[str]:
