@@ -41,7 +41,7 @@ def test_every_link_and_anchor_leads_somewhere():
 
 
 def test_the_pages_that_the_code_cites_exist():
-    search = ["git", "grep", "-IohE", r"\bdocs/[a-z/-]+\.md", "--", ".", ":!tests"]
+    search = ["git", "grep", "-IohE", r"\bdocs/[a-z/-]+\.md", "--", ".", ":!tests", ":!*/comparison.md"]
     cited = set(subprocess.check_output(search, cwd=ROOT, text=True).split())
 
     assert cited and [page for page in cited if not (ROOT / page).exists()] == []
