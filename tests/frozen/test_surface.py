@@ -48,7 +48,7 @@ def rename_an_argument(monkeypatch):
 
 
 def drop_an_event(monkeypatch):
-    monkeypatch.delitem(BODIES, "job_ended")
+    monkeypatch.setattr(surface, "BODIES", {name: kind for name, kind in BODIES.items() if name != "job_ended"})
 
 
 @pytest.mark.parametrize(
