@@ -26,10 +26,16 @@ def checked_items(name: str, items: Iterable[Mapping[str, Any]], concurrency: in
     return listed
 
 
+def close_unbegun(branches: Sequence[Any]) -> None:
+    """Python would warn that the program forgot to await them."""
+    for each in filter(inspect.iscoroutine, branches):
+        if inspect.getcoroutinestate(each) == inspect.CORO_CREATED:
+            each.close()
+
+
 def checked_branches(given: Sequence[Any], is_fit: Callable[[Any], bool], example: str) -> None:
     if not all(map(is_fit, given)):
-        for each in filter(inspect.iscoroutine, given):
-            each.close()
+        close_unbegun(given)
         raise UsageError(f"gather takes its branches one by one, as in: task.gather({example}, ...)")
 
 

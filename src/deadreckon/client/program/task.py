@@ -9,7 +9,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from deadreckon.client.bridge import InProgram, to_the_end
-from deadreckon.client.program.batches import Batch, checked_branches, checked_items
+from deadreckon.client.program.batches import Batch, checked_branches, checked_items, close_unbegun
 from deadreckon.client.program.checks import (
     as_message,
     checked_child,
@@ -148,7 +148,10 @@ class Task(TaskBase):
         """Their results, once all have ended. Raises BatchFailed if some failed."""
         checked_branches(branches, inspect.isawaitable, 'task.call("a", tool)')
         batch = Batch("a gather", len(branches), return_exceptions=return_exceptions)
-        return await batch.on_loop(branches.__getitem__, len(branches))
+        try:
+            return await batch.on_loop(branches.__getitem__, len(branches))
+        finally:
+            close_unbegun(branches)
 
     async def map(
         self,

@@ -84,7 +84,7 @@ class _Performance:
                 case "call":
                     self._oracle.saw(act.name, await self._task.call(act.name, _tool(act.tool), text=act.name))
                 case "step":
-                    self._oracle.saw(act.name, await self._task.step(act.name, self._step, act.name))
+                    self._oracle.saw(act.name, await self._task.step(act.name, self._step, act.name, act.seconds))
                 case "sleep":
                     await self._sleep(act.name, act.seconds or 0.0)
                 case "receive":
@@ -98,9 +98,9 @@ class _Performance:
                 case "child":
                     await self._spawn(act)
 
-    async def _step(self, text: str) -> float:
+    async def _step(self, text: str, seconds: float) -> float:
         folder = self._task.workspace
-        await (outside.write_line(folder, text) if folder else outside.current.get().take_time())
+        await (outside.write_line(folder, text) if folder else asyncio.sleep(seconds))
         return anyio.current_time()
 
     async def _sleep(self, name: str, seconds: float) -> None:

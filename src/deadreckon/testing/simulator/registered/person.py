@@ -48,12 +48,15 @@ class Operator(Person):
                         await self._client.command(cmd.Send, task.id, once_for=text, text=text, topic=TOPIC)
                         self._run.note("message", text)
 
+    def _is_noticed(self, task: Task) -> bool:
+        if not self._watches_only_roots or task.family.lineage is None:
+            return True
+        root = self._oracle.tasks[self._programs.plan_of(task).above[0].name]
+        return self.standing(root).status not in ("running", "waiting")
+
     async def answer(self, *, truly: bool) -> None:
-        for task in list(self._oracle.tasks.values()):
-            if self._watches_only_roots and task.family.lineage is not None:
-                root = self._oracle.tasks[self._programs.plan_of(task).above[0].name]
-                if self.standing(root).status in ("running", "waiting"):
-                    continue
+        # Children first, since a parent whose child has failed would only fail again.
+        for task in [task for task in reversed(self._oracle.tasks.values()) if self._is_noticed(task)]:
             for item in inbox.items(task, self._client.context.machine.now()):
                 await self._answer_item(task, item, truly)
 
@@ -70,7 +73,7 @@ class Operator(Person):
             if not task.chain.era:
                 self._oracle.breach("SAME-PATH", f"{task.id} branches only on what is recorded, and {item.text}")
             await self.command(cmd.Accept, task.id)
-        elif item.kind == "unknown" and truly and self._chance.random() < 0.25:
+        elif item.kind == "unknown" and truly and self._chance.random() < 0.4:
             self._run.note("doubt_carried", f"{task.id} {item.op}")
             await self.command(cmd.Resolve, task.id, op=item.op, note="cannot tell", verdict="unknown")
         elif item.kind != "unmade":

@@ -85,7 +85,7 @@ class Planner:
 
     def _batch(self, plan: Plan, kind: Kind, name: str) -> Act:
         chance, tool = self._chance, self._tool(plan)
-        is_large = chance.random() < 0.15
+        is_large = chance.random() < 0.25
         if is_large:
             tool = "parallel_keyed" if plan.runner == AGENT else "keyed"
         names = [f"{name}[{n}]" for n in range(CALLS_AT_ONCE + 2 if is_large else chance.randint(2, 4))]

@@ -34,7 +34,7 @@ from deadreckon.testing.simulator.registered.plans import AGENT, FATAL, Plan, Pl
 from deadreckon.testing.simulator.world import Process, World
 
 _ROOT = "t"
-_STOP_SECONDS = 30.0
+_STOP_SECONDS = 10.0
 _DRAIN_SECONDS = 10.0
 
 
@@ -48,7 +48,7 @@ class PoolScenario(Deployment):
         self._set_clocks_apart()
         self._cuts, self._has_fatal = chance.random() < 0.12, chance.random() < 0.12
         self._places = chance.choice((1, 2, 8, 8))
-        with_children = not self._cuts and chance.random() < 0.6
+        with_children = chance.random() < 0.6
         self._planner = Planner(chance, with_children=with_children, with_branches=not self._cuts)
         self._programs = ProgramOracle(self.oracle, self._planner.plans)
         times = [machine.now() for machine in self._machines.values()]
@@ -121,12 +121,14 @@ class PoolScenario(Deployment):
         harms = *[self._replace, self._crash_at_an_append] * 3, *[self._pause, self._partition, self._drain] * 2
         faults: list[Fault] = [partial(self._harm_one_process, harm) for harm in harms]
         faults += [self._store_outage, self._step_a_clock]
-        faults += [self._stop_and_continue] * 3 * (not self._cuts)
+        gap = chance.choice((0.5, 1.0, 2.5))
         async with task_group() as group:
             if self._cuts:
                 group.start_soon(self._in_time, self._cut)
-            for _ in range(chance.randint(1, 6)):
-                await anyio.sleep(chance.expovariate(1.0))
+            for _ in range(0 if self._cuts else chance.choice((0, 0, 0, 1, 2))):
+                group.start_soon(self._in_time, self._stop_and_continue)
+            for _ in range(chance.randint(1, 8)):
+                await anyio.sleep(chance.expovariate(1 / gap))
                 group.start_soon(chance.choice(faults))
                 group.start_soon(partial(self._person.answer, truly=False))
         self._heal()
