@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from deadreckon.projections.decide import budget, status
-from deadreckon.projections.state.family import FINISHED, Child
+from deadreckon.projections.state.family import FINISHED, Child, child_id
+from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.contracts import Contract
-from deadreckon.schemas.values import OWN_LOOP, Setup, Status, shorten
+from deadreckon.schemas.values import OWN_LOOP, Payload, Setup, Status, shorten
 
 
 def depth(task: Task) -> int:
@@ -59,6 +60,17 @@ def limit_above(ancestors: Sequence[Task], task: Task) -> ev.TaskFailed | None:
         if (reason := budget.limit_of_tree(above, task)) is not None:
             return ev.TaskFailed("limit", reason)
     return None
+
+
+def starts_in_doubt(parent: Task) -> list[Operation]:
+    unknown = (op for op in parent.ledger.open.values() if op.state == "unknown" and op.owner is None)
+    return [op for op in unknown if op.starts_child] if parent.readable else []
+
+
+def proof_of_start(child: str, parent: Task) -> ev.OperationConfirmed | None:
+    """For a child that exists."""
+    op = next((op for op in starts_in_doubt(parent) if child_id(parent.id, op.key) == child), None)
+    return op and ev.OperationConfirmed(op.id, Payload(child), evidence="its child's log")
 
 
 def order_for(child: Task, parent: Task) -> ev.StopRequested | ev.TaskResumed | None:

@@ -11,7 +11,7 @@ from deadreckon.bus.ports import Stored
 from deadreckon.errors import Damaged
 from deadreckon.log.task_log import TaskLog
 from deadreckon.projections.decide import tree
-from deadreckon.projections.state.family import Child, may_be_child
+from deadreckon.projections.state.family import Child, child_id, may_be_child
 from deadreckon.projections.state.task import Task
 from deadreckon.runtime import ancestry
 from deadreckon.runtime.context import Context
@@ -26,6 +26,7 @@ from deadreckon.storage import payloads
 
 ACTOR = "control"
 _OF_PARENTS = {kind.TYPE for kind in (ev.StopRequested, ev.MessageSent, ev.TaskResumed, ev.TaskRewound)}
+_OF_LOSSES = {kind.TYPE for kind in (ev.TaskHeld, ev.HoldReleased, ev.ChainRepaired, ev.OperationResolved)}
 # These leave a child at work.
 _ROUTINE = {kind.TYPE for kind in (ev.AttemptStarted, ev.StepStarted, ev.CallIntended, ev.LeaseAcquired)}
 
@@ -40,12 +41,17 @@ def _concerns_a_tree(stored: Stored) -> bool:
         kind = msgspec.json.decode(stored.data, type=_Heading).type
         if may_be_child(stored.task):
             return kind not in _ROUTINE
-        return kind in _OF_PARENTS or kind == ev.OperationResolved.TYPE or b'"child":' in stored.data
+        return kind in _OF_PARENTS or kind in _OF_LOSSES or b'"child":' in stored.data
     return True
 
 
 def _needs_no_look(last: ev.Body | None) -> bool:
     return says_dormant(last) or (isinstance(last, ev.LeaseReleased) and not last.in_tree)
+
+
+def _still_has(parent: Task, child: Child) -> bool:
+    """A log that has lost events is folded anew, and may then lack the child's arguments and its own policy."""
+    return parent.family.children.get(child.id) is child
 
 
 class Families:
@@ -67,11 +73,21 @@ class Families:
         state = task.state
         if state.family.lineage is not None:
             async with self._log.open(state.family.lineage.parent, must_exist=False, fresh=False) as parent:
+                if state.id not in parent.state.family.children:
+                    await self._find_lost_children(parent)
                 await self._pass_order(task, parent)
+        await self._find_lost_children(task)
         if state.readable and state.family.children:
             await self._go_through_children(task)
         if state.family.lineage is not None:
             await ancestry.tell_ancestors(self._log, state, ACTOR, self._copy_blob)
+
+    async def _find_lost_children(self, parent: TaskLog) -> None:
+        """A child may outlast its parent's record of it. It would be in no tree, and might be started again."""
+        for op in tree.starts_in_doubt(parent.state):
+            async with self._log.open(child_id(parent.state.id, op.key), must_exist=False) as child:
+                if child.state.exists:
+                    await parent.append(ACTOR, partial(tree.proof_of_start, child.state.id))
 
     async def _pass_order(self, child: TaskLog, parent: TaskLog) -> None:
         if tree.order_for(child.state, parent.state) is not None:
@@ -88,7 +104,9 @@ class Families:
         for child in children:
             async with self._log.open(child.id, must_exist=False) as task:
                 if not task.state.exists and child.news is None:
-                    await self._make(parent.state, child, task)
+                    await self._make(state, child, task)
+                if not _still_has(state, child):
+                    return await self._go_through_children(parent)
                 if task.state.family.lineage is not None:
                     await self.bring_up_to_date(task)
                 elif not child.has_ended:
@@ -96,6 +114,7 @@ class Families:
         self._gone_through[state.id] = stop
         if not family.unfinished:
             self._gone_through.pop(state.id)
+        return None
 
     async def _give_up_on(self, parent: TaskLog, child: Child, reason: str) -> None:
         known = child.news or ev.ChildChanged(child.id, 0, "failed")
@@ -103,7 +122,7 @@ class Families:
         await parent.append(ACTOR, lambda state: news if state.readable and not child.has_ended else None)
 
     async def _make(self, parent: Task, child: Child, task: TaskLog) -> None:
-        if child.setup is None:
+        if child.setup is None or not _still_has(parent, child):
             return
         setup, op, in_thread = child.setup, parent.ledger.operations[child.op], self._context.machine.in_thread
         original = child.snapshot if setup.has_workspace else None
@@ -119,7 +138,7 @@ class Families:
             except Damaged:
                 return  # which its parent then hears
             body = ev.TaskSubmitted(Payload(prompt), digest(prompt.encode()), setup, None, given, lineage, snapshot)
-            await task.append(parent.owner, lambda state: None if state.exists else body)
+            await task.append(parent.owner, lambda state: body if not state.exists and _still_has(parent, child) else None)
 
     def _copy_files(self, snapshot: Snapshot, parent: Task, child: str) -> Snapshot:
         copied = copying.copy(snapshot, self._store.repository(parent.id), self._store.repository(child))

@@ -52,9 +52,6 @@ class FileOracle:
         texts = [*(op.args.value["text"] for op in calls if op.state != "confirmed"), *task.program.steps_under_way]
         return {journal + text + end for text in texts for end in ("", "\n")}
 
-    def inherit(self, child: Task, parent: Task, op: str) -> None:
-        self._journals[child.id][0] = self._journal_at(parent, parent.ledger.operations[op].changed_n)
-
     def on_cut(self, before: Task, left: Task) -> None:
         journals, n = self._journals[before.id], left.chain.n
         if left.files.choice == "restore":  # the log has lost that this was done, so it is done again
@@ -65,6 +62,8 @@ class FileOracle:
 
     def on_event(self, task: Task, body: ev.Body | None) -> None:
         self._check_journal(task, body)
+        if isinstance(body, ev.OperationConfirmed) and body.child is not None:
+            self._journals[body.receipt.text][0] = self._journal_at(task, task.chain.n)
         if isinstance(body, ev.TaskRewound) or (isinstance(body, ev.TaskResumed) and body.files == "restore"):
             self._asked_to_replace.add(task.id)
         elif isinstance(body, ev.WorkspaceSaved):

@@ -107,8 +107,6 @@ class Oracle:
                     self.breach("HONEST-STATUS", f"{task.id} completed, and does not confirm {effect.text!r}")
         for listener in self.on_event:
             listener(task, body)
-        if isinstance(body, ev.TaskSubmitted) and body.lineage is not None:
-            self.files.inherit(task, self.tasks[body.lineage.parent], body.lineage.op)
         if task.setup.has_workspace:
             self.files.on_event(task, body)
         return None

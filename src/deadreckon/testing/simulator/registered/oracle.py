@@ -170,6 +170,8 @@ class ProgramOracle:
 
     def _check_effects(self, task: Task, plan: Plan) -> None:
         """A call may be left out only if it was denied, failed or is in doubt, or if a stop took it from a model."""
+        if any(task.ledger.operations[each].state == "unknown" for each in task.ledger.lost):
+            return  # nothing says which call that was
         done = {effect.text for effect in self._oracle.service.effects if effect.task == task.id}
         excused = {
             op.args.value.get("text") or op.args.value.get("plan") or op.args.value.get("prompt")

@@ -46,7 +46,7 @@ class PoolScenario(Deployment):
         chance = self._chance
         self._hosts = HOSTS[: chance.choice((1, 2, 2))]
         self._set_clocks_apart()
-        self._cuts, self._has_fatal = chance.random() < 0.12, chance.random() < 0.12
+        self._cuts, self._has_fatal = chance.random() < 0.2, chance.random() < 0.12
         self._places = chance.choice((1, 2, 8, 8))
         with_children = chance.random() < 0.6
         self._planner = Planner(chance, with_children=with_children, with_branches=not self._cuts)
