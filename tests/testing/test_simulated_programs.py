@@ -8,13 +8,14 @@ import anyio
 import pytest
 from msgspec.structs import replace
 
-from deadreckon.client.program import batches, finishing_order
+from deadreckon.client.program import batches
+from deadreckon.client.program.calls import Calls
 from deadreckon.concurrency.waiting import on_loop
 from deadreckon.projections.decide import commands, gate, programs, status, tree, waits
 from deadreckon.projections.decide.wants import Ready
 from deadreckon.projections.state.family import Family
 from deadreckon.projections.state.fold import program as program_fold
-from deadreckon.schemas.values import as_time
+from deadreckon.schemas.values import Payload, as_time
 from deadreckon.services.executor import children
 from deadreckon.services.executor.program import HostedRun
 from deadreckon.testing.simulator import runner
@@ -77,21 +78,29 @@ def without_the_second_item(take=batches.Batch._next):
     return lambda batch: take(batch) if (index := take(batch)) == 1 else index
 
 
+def with_another_receipt():
+    def at_hand(calls, intent):
+        op = calls._state.program.calls.get(intent.name)
+        return Payload("another") if op and op.state == "confirmed" and not op.starts_child else None
+
+    return at_hand
+
+
 SABOTAGES = [
-    (gate, "company", lambda *_: "any", "ONE-QUESTION.*together", 0),
-    (HostedRun, "calls_at_once", 64, "ONE-QUESTION.*limit", 0),
-    (gate, "held_by", lambda *_: None, "DOUBT-HOLDS", 0),
-    (waits, "as_time", lambda at: as_time(at - 2), "NEVER-EARLY", 0),
-    (commands, "decide", with_a_new_request_id(), "ONCE-IN-ORDER.*twice", 0),
-    (program_fold, "take_mail", lambda task, topic: task.mail.pop(topic)[-1], "ONCE-IN-ORDER.*oldest", 0),
-    (finishing_order, "_predecessors", lambda _: {}, "SAME-PATH", 0),
-    (children, "child_id", lambda *_: "another", "ONE-CHILD", 0),
+    (gate, "company", lambda *_: "any", "ONE-QUESTION.*together", 11),
+    (HostedRun, "calls_at_once", 64, "ONE-QUESTION.*limit", 151),
+    (gate, "held_by", lambda *_: None, "DOUBT-HOLDS", 31),
+    (waits, "as_time", lambda at: as_time(at - 2), "NEVER-EARLY", 3),
+    (commands, "decide", with_a_new_request_id(), "ONCE-IN-ORDER.*twice", 39),
+    (program_fold, "take_mail", lambda task, topic: task.mail.pop(topic)[-1], "ONCE-IN-ORDER.*oldest", 15),
+    (Calls, "receipt_at_hand", with_another_receipt(), "SAME-PATH", 3),
+    (children, "child_id", lambda *_: "another", "ONE-CHILD", 63),
     (tree, "order_for", lambda *_: None, "STOPS-REACH", 0),
-    (Family, "doubts", 0, "HONEST-STATUS.*has a doubt", 0),
-    (batches.Batch, "_next", without_the_second_item(), "HONEST-STATUS.*never took effect", 0),
-    (status, "_waiting_for_children", with_no_question(), "NEVER-STUCK.*is waiting", 0),
-    (programs, "next_run", lambda *_: Ready(run_program=True), "NEVER-STUCK.*recorded nothing", 0),
-    (programs, "is_suspect", lambda _: False, "NEVER-STUCK.*parked for", 0),
+    (Family, "doubts", 0, "HONEST-STATUS.*has a doubt", 79),
+    (batches.Batch, "_next", without_the_second_item(), "HONEST-STATUS.*never took effect", 31),
+    (status, "_waiting_for_children", with_no_question(), "NEVER-STUCK.*is waiting", 43),
+    (programs, "next_run", lambda *_: Ready(run_program=True), "NEVER-STUCK.*recorded nothing", 3),
+    (programs, "is_suspect", lambda _: False, "NEVER-STUCK.*parked for", 39),
 ]
 
 

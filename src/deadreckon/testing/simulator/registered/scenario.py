@@ -30,7 +30,7 @@ from deadreckon.testing.simulator.person import Circumstances
 from deadreckon.testing.simulator.registered import cast
 from deadreckon.testing.simulator.registered.oracle import ProgramOracle
 from deadreckon.testing.simulator.registered.person import Operator
-from deadreckon.testing.simulator.registered.plans import AGENT, FATAL, Plan, Planner
+from deadreckon.testing.simulator.registered.plans import AGENT, FATAL, Act, Plan, Planner
 from deadreckon.testing.simulator.world import Process, World
 
 _ROOT = "t"
@@ -93,12 +93,16 @@ class PoolScenario(Deployment):
         runners = {_ROOT: chance.choice((AGENT, "with_files", "with_files"))}
         runners |= {"u": "with_files", "f": FATAL} if self._has_fatal else {}
         roots = [self._planner.plan(name, runner, chance.random() < 0.3) for name, runner in runners.items()]
+        if self._has_fatal and not roots[1].has_files:  # it records nothing for as long as the other takes to be parked
+            roots[1].acts.insert(0, Act("step", "u.slow", seconds=8.0))
         async with background_tasks() as self._background:
             for plan in self._planner.plans.values():
                 if plan.messages:
                     self._background.start_soon(self._person.deliver, plan)
             for plan in roots:
                 await self._submit(plan)
+            if self._has_tree and chance.random() < 0.25:
+                await self._stop_with_no_faults()
             await self._inject_faults()
             await self._await_recovery()
         if not self.oracle.breaches:
@@ -125,8 +129,8 @@ class PoolScenario(Deployment):
         async with task_group() as group:
             if self._cuts:
                 group.start_soon(self._in_time, self._cut)
-            for _ in range(0 if self._cuts else chance.choice((0, 0, 0, 1, 2))):
-                group.start_soon(self._in_time, self._stop_and_continue)
+            for _ in range(0 if self._cuts else chance.choice((0, 0, self._has_tree, 1, 2))):
+                group.start_soon(self._stop_and_continue)
             for _ in range(chance.randint(1, 8)):
                 await anyio.sleep(chance.expovariate(1 / gap))
                 group.start_soon(chance.choice(faults))
@@ -181,22 +185,38 @@ class PoolScenario(Deployment):
             if is_parked and task.setup.program != FATAL and self._struck >= set(deaths[-limits.DEATHS_TO_PARK :]):
                 self.oracle.breach("NEVER-STUCK", f"{task.id} is parked for the deaths that another task caused")
 
+    @property
+    def _has_tree(self) -> bool:
+        return any(plan.above and plan.above[0].name == _ROOT for plan in self._planner.plans.values())
+
     async def _stop_and_continue(self) -> None:
+        with anyio.move_on_after(5):
+            while self._has_tree and not self._programs.below(_ROOT):
+                await anyio.sleep(0.1)
+        await anyio.sleep(self._chance.expovariate(self._chance.choice((0.5, 5))))
         if self._is_stopping:
             return
         self._is_stopping, root = True, self.oracle.tasks[_ROOT]
         await self._person.command(cmd.Stop, _ROOT, scope=self._chance.choice(("exchange", "all")))
         if self._chance.random() < 0.5:
             await self._outage()
-            await self._person.command(cmd.Send, _ROOT, text="go on") if root.life.stopped else None
+            if root.life.stopped:
+                await self._person.command(cmd.Send, _ROOT, text="go on")
             self._is_stopping = False
 
-    async def _see_the_stop_through(self) -> None:
+    async def _stop_with_no_faults(self) -> None:
+        """Amid faults a stop may take so long that the children end by themselves."""
+        await anyio.sleep(self._chance.random())
+        await self._person.command(cmd.Stop, _ROOT, scope=self._chance.choice(("exchange", "all")))
+        if self.oracle.tasks[_ROOT].life.stopped:
+            await self._see_the_stop_through(0.1)
+
+    async def _see_the_stop_through(self, seconds: float) -> None:
         def at_work() -> list[str]:
             below = self._programs.below(_ROOT)
             return [task.id for task in below if self._person.standing(task).status not in status.FINISHED]
 
-        with anyio.move_on_after(_STOP_SECONDS):
+        with anyio.move_on_after(seconds):
             while at_work():
                 await anyio.sleep(0.5)
         for task_id in at_work():
@@ -216,7 +236,7 @@ class PoolScenario(Deployment):
         while ended_for < 2 and not self.oracle.breaches:  # news takes a moment to reach a root
             await anyio.sleep(0.5)
             if tasks[_ROOT].life.stopped:
-                await self._see_the_stop_through()
+                await self._see_the_stop_through(_STOP_SECONDS)
             await self._person.answer(truly=anyio.current_time() - began > 1)
             left = [task for task in tasks.values() if not self._has_ended(task)]
             ended_for = 0 if left else ended_for + 1
