@@ -70,7 +70,7 @@ def starts_in_doubt(parent: Task) -> list[Operation]:
 def proof_of_start(child: str, parent: Task) -> ev.OperationConfirmed | None:
     """For a child that exists."""
     op = next((op for op in starts_in_doubt(parent) if child_id(parent.id, op.key) == child), None)
-    return op and ev.OperationConfirmed(op.id, Payload(child), evidence="its child's log")
+    return None if op is None else ev.OperationConfirmed(op.id, Payload(child), evidence="its child's log")
 
 
 def order_for(child: Task, parent: Task) -> ev.StopRequested | ev.TaskResumed | None:

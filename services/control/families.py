@@ -138,7 +138,9 @@ class Families:
             except Damaged:
                 return  # which its parent then hears
             body = ev.TaskSubmitted(Payload(prompt), digest(prompt.encode()), setup, None, given, lineage, snapshot)
-            await task.append(parent.owner, lambda state: body if not state.exists and _still_has(parent, child) else None)
+            await task.append(
+                parent.owner, lambda state: body if not state.exists and _still_has(parent, child) else None
+            )
 
     def _copy_files(self, snapshot: Snapshot, parent: Task, child: str) -> Snapshot:
         copied = copying.copy(snapshot, self._store.repository(parent.id), self._store.repository(child))
