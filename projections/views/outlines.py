@@ -34,7 +34,8 @@ def _caveats(texts: list[str]) -> list[Section]:
 
 
 def _commands(commands: list[str]) -> list[Line]:
-    return [Line(code=command) for command in commands]
+    more = [Line(f"and {len(rest)} more, which --json lists")] if (rest := commands[limits.LISTED_PATHS :]) else []
+    return [*(Line(code=command) for command in commands[: limits.LISTED_PATHS]), *more]
 
 
 def _reset(reset: Reset) -> Bullet:

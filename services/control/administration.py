@@ -80,9 +80,7 @@ class Administration:
             case work.Clean():
                 return await self.clean(request)
             case work.Erase():
-                async with self.as_only_janitor(), context.log.open(request.task) as task:
-                    store = await machine.in_thread(lambda: access.store)
-                    return await erasure.erase(context, task, request, actor, self._janitors_stream, store, access.keys)
+                return await erasure.erase(context, request, actor, self._janitors_stream, access, self.as_only_janitor)
             case work.CreateToken():
                 return tokens.create(request.holder, request.roles, request.expires_in, actor, machine.now())
             case work.RevokeTokens():

@@ -18,6 +18,7 @@ def pay(): ...
 @program
 async def leaf(task):
     await task.call("pay", pay)
+    return "paid"
 @program
 async def billing(task):
     await task.map("bill", bill, [{"n": n} for n in range(60)], return_exceptions=True)
@@ -38,7 +39,10 @@ def test_start_counts_a_maps_items_and_ends_with_a_childs_question(rig):
     assert len(said.splitlines()) < 40
     (approve,) = [line.split() for line in said.splitlines() if "deadreckon approve" in line]
     assert rig.cli("show", "t").out.startswith(f"t: needs_decision: its child {approve[2]}")
-    rig.cli(*approve[1:])
+    assert rig.cli(*approve[1:]).err.endswith("deadreckon resume t\n")
+    assert rig.cli("resume", approve[2]).err.endswith(
+        "t waits for this. No worker has it. To go on: deadreckon resume t\n"
+    )
     rig.cli("resume", "t")
 
 

@@ -1,6 +1,7 @@
 """The janitor's other duty: removing all of a task. The tombstone comes first, so a second try can finish the first."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from deadreckon.runtime.context import Context
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.work import Erase, Erased
 from deadreckon.services.control.store import janitor, sharing
+from deadreckon.services.control.store.access import StoreAccess
 from deadreckon.services.control.store.keys import Keys
 from deadreckon.storage import disk_names, files
 from deadreckon.storage.repository import Repository
@@ -61,15 +63,22 @@ def _empty(store: Store, task: str, doomed: Path, now: float) -> int:
 
 
 async def erase(
-    context: Context, task: TaskLog, request: Erase, actor: str, stream: Stream, store: Store, keys: Keys
+    context: Context,
+    request: Erase,
+    actor: str,
+    stream: Stream,
+    access: StoreAccess,
+    as_only_janitor: Callable[[], AbstractAsyncContextManager[None]],
 ) -> Erased:
     """With the tasks below it, which have copies of its files and words. `stream` is the janitor's own way to it."""
-    below, events, objects = await descendants.of(context.log, task.state), 0, 0
+    async with context.log.open(request.task) as task:
+        below, events, objects = await descendants.of(context.log, task.state), 0, 0
+    store, keys = await context.machine.in_thread(lambda: access.store), access.keys
     for each in (task.state, *below.values()):  # so that a refusal leaves the whole tree
         _tombstone(request, context.machine.now(), each)
     # Children first: only its parent's log names a child, for a second try.
     for task_id in (*reversed(below), request.task):
-        async with context.log.open(task_id) as doomed:
+        async with as_only_janitor(), context.log.open(task_id) as doomed:
             erased = await _erase_one(context, doomed, request, actor, stream, store, keys)
         events, objects = events + erased.events, objects + erased.objects
     return Erased(request.task, events, objects, tuple(below))
@@ -92,6 +101,7 @@ async def _release_parent(context: Context, parent_id: str | None, child_id: str
 async def _erase_one(
     context: Context, task: TaskLog, request: Erase, actor: str, stream: Stream, store: Store, keys: Keys
 ) -> Erased:
+    _tombstone(request, context.machine.now(), task.state)  # it may have been continued meanwhile
     # Before the tombstone, which names no parent, and after it, since news of the child may come between.
     release = partial(_release_parent, context, task.state.family.parent, task.state.id, actor)
     await release()

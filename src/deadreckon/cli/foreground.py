@@ -13,7 +13,7 @@ from msgspec.structs import asdict, replace
 from deadreckon.cli import options, terminal, views
 from deadreckon.cli.progress import Progress
 from deadreckon.cli.terminal import inform
-from deadreckon.client import runs, setups, starts, workers
+from deadreckon.client import decisions, runs, setups, starts, workers
 from deadreckon.client.control import ControlClient, connected, outage_for
 from deadreckon.client.history import OutsideAction
 from deadreckon.concurrency import loops
@@ -134,6 +134,8 @@ async def _report(client: ControlClient, task: Task, as_json: bool, *, seen: boo
         inform(text)
     if summary.status == "needs_decision" and task.setup.pool is None and any(item.task != task.id for item in needs):
         inform(f"Once that is answered, go on with: deadreckon resume {task.id}")
+    if summary.answer and (above := await decisions.topmost_waiting(client, task)) is not task:
+        inform(f"{above.id} waits for this. {views.how_to_go_on(above)}")
     for job in task.ledger.running_jobs:
         inform(f"{job.id} is still running. To end it: deadreckon stop {task.id} --job {job.id}")
     if task.setup.run_by_user and summary.status in ("failed", "waiting", "running"):

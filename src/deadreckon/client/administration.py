@@ -18,7 +18,7 @@ from deadreckon.log.task_log import check_id
 from deadreckon.runtime import descendants, discovery
 from deadreckon.schemas import work
 from deadreckon.schemas.values import ActorRole, Retention
-from deadreckon.schemas.wording import some_of
+from deadreckon.schemas.wording import counted, some_of
 from deadreckon.schemas.work import Cleaned, Finding
 
 _START_SECONDS = 10.0
@@ -70,8 +70,10 @@ async def erase(client: ControlClient, task_id: str, note: str, despite_unknowns
     """A person is told of each place that may still hold something of the task."""
     context, task = client.context, await client.task(task_id)
     workspace, parent = task.setup.workspace, task.family.parent
-    for below in (await descendants.of(context.log, task)).values():
-        await client.review(below)
+    for each in (below := await descendants.of(context.log, task)).values():
+        await client.review(each)
+    if below:
+        client.notify(f"{task_id} has {counted(len(below), 'task')} below it, to be erased one by one before it.")
     request = work.Erase(task_id, context.log.mask.value(note), despite_unknowns, context.named_store)
     erased = await client.ask_control(request, work.Erased)
     try:

@@ -10,7 +10,7 @@ from deadreckon.client.control import ControlClient
 from deadreckon.projections.decide import status, tree
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import summary
-from deadreckon.runtime import descendants
+from deadreckon.runtime import ancestry, descendants
 from deadreckon.schemas.commands import Stop
 from deadreckon.schemas.events import StopRequested
 from deadreckon.schemas.values import Status, StopScope
@@ -38,6 +38,17 @@ class _UnderWay(NamedTuple):
 
 def waits_for_worker(task: Task, now: float) -> bool:
     return task.leases.current is None and (status.standing(task, now).status == "waiting" or status.is_busy(task, now))
+
+
+async def topmost_waiting(client: ControlClient, task: Task) -> Task:
+    """The one to resume, since with no pool whoever works on a parent works on the children that it waits for."""
+    for above in [] if task.setup.pool else await ancestry.ancestors(client.context.log, task):
+        if above.life.stopped or above.life.failure or above.leases.current or task.life.stage == "paused":
+            break
+        if task.id not in above.family.unfinished and above.life.is_over:
+            break
+        task = above
+    return task
 
 
 def _under_way(task: Task, scope: StopScope) -> _UnderWay:
