@@ -39,6 +39,10 @@ class NamedCall(NamedTuple):
     batch: str | None = None
 
 
+class _NameFreed(Exception):
+    """Nothing came of the call, as after a stop that was taken back. A later run would make it anew, so we do."""
+
+
 class Calls:
     def __init__(self, tenure: Tenure, lease: Lease, program: HostedRun, entry: RunOptions) -> None:
         self._tenure, self._lease, self._program, self._entry = tenure, lease, program, entry
@@ -96,7 +100,9 @@ class Calls:
                     self._room.acquire_on_behalf_of_nowait(place)
                 except anyio.WouldBlock:
                     await self._room.acquire_on_behalf_of(place)
-            return await self._call(intent, make_room)
+            while True:
+                with suppress(_NameFreed):
+                    return await self._call(intent, make_room)
         finally:
             self._calling[intent.offer.tool.name] -= 1
             make_room()
@@ -173,7 +179,7 @@ class Calls:
             if answer is None:
                 return False
             if answer.kind == "failed":
-                raise outcomes.failed(self._state, op)
+                raise self._failure(op)
             make_room()
             if answer.kind == "off path" or (is_behind and is_catching_up()):
                 self.catching_up.add(op.name or "")
@@ -189,6 +195,10 @@ class Calls:
         if off_path is not None:
             await self._tenure.leave_path(off_path.reason)
         return await self._context.unpack(self._state.id, op.receipt or Payload())
+
+    def _failure(self, op: Operation) -> Exception:
+        has_name = self._state.program.calls.get(op.name or "") is op
+        return outcomes.failed(self._state, op) if has_name or self._state.life.is_over else _NameFreed()
 
     def _waits_out(self, obstacle: Answer, waited: float) -> bool:
         if obstacle.until is not None and obstacle.until < self._context.machine.now() + self._context.settings.wait:

@@ -90,11 +90,13 @@ class ServedRun:
         if state.life.is_over:
             return await self._tidy_up()
         execution, held = Execution(run, program, loop), Held(lambda: nullcontext(run), Unloading(), group)
+        last_stop = state.family.stop
         try:
             await awaited(held.entered)
             execution.start(held, self._entry, arguments, group)
             unloaded = await self._watch(execution)
-            has_ended = execution.is_over and not run.branches.closed
+            # How it ended may be the work of a stop, even one that has been taken back since.
+            has_ended = execution.is_over and not run.branches.closed and state.family.stop == last_stop
         finally:
             run.branches.closed = True
             execution.cancel()
