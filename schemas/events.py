@@ -525,6 +525,8 @@ class ChildChanged(Body, frozen=True):
     descendants: int = 0
     turns: int = 0
     spent: Usage = Usage()
+    era: int = 0
+    """The epoch of its last hold. After a loss its positions are given out anew."""
 
 
 class PathLeft(Body, frozen=True):

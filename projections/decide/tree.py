@@ -103,6 +103,7 @@ def news_of(child: Task, now: float) -> ev.ChildChanged:
         family.descendants,
         child.memory.turns + family.turns,
         child.memory.spent + family.spent,
+        child.chain.era,
     )
 
 
@@ -116,4 +117,5 @@ def is_news(parent: Task, news: ev.ChildChanged, *, with_spending: bool) -> bool
     if news.status == known.status == "running" and not with_spending:  # a parent need not hear of every turn
         news = replace(news, doubts=known.doubts, turns=known.turns, spent=known.spent)
     same_answer = (known.answer and known.answer.value) == (news.answer and news.answer.value)
-    return news.n >= known.n and not (same_answer and replace(news, n=known.n, answer=known.answer) == known)
+    is_same = same_answer and replace(news, n=known.n, era=known.era, answer=known.answer) == known
+    return (news.era, news.n) >= (known.era, known.n) and not is_same

@@ -63,11 +63,19 @@ class Families:
         with_no_cleanup: Callable[[], AbstractAsyncContextManager[None]],
     ) -> None:
         self._context, self._log, self._store, self._with_no_cleanup = context, context.log, store, with_no_cleanup
-        self.supervisor = Supervisor(
-            context.log, self.bring_up_to_date, is_ours=is_ours, wakes=_concerns_a_tree, skips=_needs_no_look
-        )
+
+        def wakes(stored: Stored) -> bool:
+            return is_ours(stored.task) and _concerns_a_tree(stored)
+
+        self.supervisor = Supervisor(context.log, self.bring_up_to_date, wakes=wakes, skips=_needs_no_look)
+        self._scans = 0
         self._gone_through: dict[str, object] = {}
-        """For each parent with children at work: how its stop stood when we last went through them all."""
+        """For each parent with children at work: how its stop stood, and the scan, when we last went through them."""
+
+    def rescan(self) -> None:
+        """Of every tree, whoever has it. A child that ended under a dead control is found only through its parent."""
+        self._scans += 1
+        self.supervisor.rescan()
 
     async def bring_up_to_date(self, task: TaskLog) -> None:
         state = task.state
@@ -97,7 +105,8 @@ class Families:
     async def _go_through_children(self, parent: TaskLog) -> None:
         state, family = parent.state, parent.state.family
         stop = family.stop and (family.stop[0], state.life.stopped, state.leases.withdrawal is not None)
-        if self._gone_through.get(state.id, ()) == stop:
+        standing = stop, self._scans
+        if self._gone_through.get(state.id) == standing:
             children = [child for child in family.unfinished.values() if child.news is None]
         else:
             children = list((family.children if state.leases.withdrawal else family.unfinished).values())
@@ -111,7 +120,7 @@ class Families:
                     await self.bring_up_to_date(task)
                 elif not child.has_ended:
                     await self._give_up_on(parent, child, "its task does not exist, or was erased")
-        self._gone_through[state.id] = stop
+        self._gone_through[state.id] = standing
         if not family.unfinished:
             self._gone_through.pop(state.id)
         return None

@@ -65,9 +65,7 @@ class Control(Service):
         stream = janitors_stream or context.log.stream
         self._administration = Administration(context, self._store, tokens, self._connections, stream)
         self._families = Families(context, self._store, self._roster.is_ours, self._administration.as_only_janitor)
-        self._roster.on_change = lambda other: (
-            self._families.supervisor.rescan() if other.service == "control" else None
-        )
+        self._roster.on_change = lambda other: self._families.rescan() if other.service == "control" else None
         self._refusals = Counter(dict.fromkeys(_REFUSALS, 0))
         self._commands = Endpoint("commands", subjects.command(subjects.EVERY), "control")
         shared = [subjects.SHARED]

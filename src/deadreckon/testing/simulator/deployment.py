@@ -77,7 +77,7 @@ class Deployment(ABC):
         return name if name in HOSTS else "hub"
 
     def _shared_service(self, name: str) -> list[Starter]:
-        return [lambda c: Control(c).run] if name == "control" else [lambda c: Reconciler(c).run]
+        return [lambda c: Control(c).run] if name.endswith("control") else [lambda c: Reconciler(c).run]
 
     async def _launch(self, name: str, services: list[Starter], *, follows: bool = True, **options: Any) -> None:
         host = self._host_of(name)
@@ -86,9 +86,9 @@ class Deployment(ABC):
         assert isinstance(process.connection, FaultyConnection)
         self._processes[name], process.connection.worker = process, process.context.worker
 
-    async def _open(self) -> None:
+    async def _open(self, *others: str) -> None:
         async with task_group() as starting:
-            for name in ("control", "reconciler", *self._hosts):
+            for name in ("control", "reconciler", *self._hosts, *others):
                 starting.start_soon(self._start, name)
             person = await self._world.start(Settings(home=self._root / "hub"), follows=False)
             self._client = ControlClient(person.context)

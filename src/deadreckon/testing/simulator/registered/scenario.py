@@ -34,6 +34,7 @@ from deadreckon.testing.simulator.registered.plans import AGENT, FATAL, Act, Pla
 from deadreckon.testing.simulator.world import Process, World
 
 _ROOT = "t"
+_TWO_CONTROLS_EVERY = 5
 _STOP_SECONDS = 10.0
 _DRAIN_SECONDS = 10.0
 
@@ -87,7 +88,7 @@ class PoolScenario(Deployment):
 
     async def play(self) -> None:
         chance = self._chance
-        await self._open()
+        await self._open(*["second control"] * (self._result.seed % _TWO_CONTROLS_EVERY == 0))
         run = Circumstances(self._note, self._outage, self._outage, {}, self._cuts, False, len(self._hosts) == 1)
         self._person = Operator(self._client, self.oracle, self._programs, chance, run)
         runners = {_ROOT: chance.choice((AGENT, "with_files", "with_files"))}
