@@ -1,11 +1,12 @@
 """What users send to `deadreckon.cmd.<name>`, and what comes back."""
 
 from datetime import datetime
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from msgspec import Meta
 
 from deadreckon.schemas.contracts import Contract, Reach
+from deadreckon.schemas.schedules import Cron, ScheduleSummary
 from deadreckon.schemas.values import (
     Actor,
     CallName,
@@ -26,15 +27,18 @@ Text = Annotated[str, Meta(min_length=1)]
 Reason = Annotated[Note, Meta(min_length=1)]
 
 
-class Command(Value, frozen=True, kw_only=True, forbid_unknown_fields=True):
+class AnyCommand(Value, frozen=True, kw_only=True, forbid_unknown_fields=True):
     NAME: ClassVar[str]
-    task: Name
     request_id: Name
     """Sending the same id again has no further effect."""
     token: str | None = None
     actor: Actor | None = None
     """Who sends it, on a server that asks for no token. With a token, the actor is the token's."""
     v: Literal[1] = 1
+
+
+class Command(AnyCommand, frozen=True, kw_only=True):
+    task: Name
 
 
 class Submit(Command, frozen=True, kw_only=True):
@@ -232,10 +236,34 @@ class Leave(Leased, frozen=True, kw_only=True):
     NAME = "leave"
 
 
+class AddSchedule(AnyCommand, frozen=True, kw_only=True):
+    """At each time of `cron`, submit a task. The last four fields are those of `submit`."""
+
+    NAME = "schedule_add"
+    name: Name
+    cron: Cron
+    zone: str = "UTC"
+    prompt: Text
+    setup: Setup
+    args: dict[str, Any] = {}  # noqa: RUF012
+    checked: bool = False
+
+
+class RemoveSchedule(AnyCommand, frozen=True, kw_only=True):
+    NAME = "schedule_remove"
+    name: Name
+
+
+class ListSchedules(AnyCommand, frozen=True, kw_only=True):
+    NAME = "schedule_list"
+
+
+ScheduleCommand = AddSchedule | RemoveSchedule | ListSchedules
 WORKER_COMMANDS: tuple[type[Command], ...] = (Acquire, *Leased.__subclasses__())
-COMMANDS: dict[str, type[Command]] = {
+TASK_COMMANDS: dict[str, type[Command]] = {
     kind.NAME: kind for kind in (*Command.__subclasses__(), *WORKER_COMMANDS) if kind is not Leased
 }
+COMMANDS: dict[str, type[AnyCommand]] = {**TASK_COMMANDS, **{kind.NAME: kind for kind in get_args(ScheduleCommand)}}
 
 
 class Instruction(Value, frozen=True):
@@ -273,3 +301,6 @@ class Reply(Value, frozen=True):
     next: Instruction | None = None
     late: bool = False
     """A report came too late to be the attempt's result, and counts as evidence."""
+    schedules: tuple[ScheduleSummary, ...] = ()
+    warning: str | None = None
+    """About the schedules as a whole."""

@@ -76,8 +76,11 @@ def _times(body: Body | None) -> list[datetime]:
             | ev.ModelUnavailable(until=time)
             | ev.LookupFinished(started=time)
             | ev.ApprovalGranted(expires=time)
+            | ev.ScheduleAdded(after=time)
         ):
             return [time]
+        case ev.ScheduleFired() | ev.ScheduleSkipped() | ev.TaskSubmitted() if body.occasion is not None:
+            return [body.occasion.due]
         case ev.HistoryInherited(operations=given):
             return [time for op in given for time in (op.intended, op.changed, *(each.started for each in op.attempts))]
     return []

@@ -7,6 +7,7 @@ import msgspec
 
 from deadreckon.schemas.contracts import Contract, Reach
 from deadreckon.schemas.gateway import Address, Write
+from deadreckon.schemas.schedules import Moment, Occasion, Plan
 from deadreckon.schemas.values import (
     CallName,
     Count,
@@ -69,6 +70,8 @@ class TaskSubmitted(Body, frozen=True):
     lineage: Lineage | None = None
     snapshot: Snapshot | None = None
     """A child's copy of its parent's files."""
+    occasion: Occasion | None = None
+    """For a schedule's run."""
 
 
 class TaskResumed(Body, frozen=True):
@@ -827,6 +830,53 @@ class JobEnded(Body, frozen=True):
     job: str
     how: Literal["exited", "stopped", "lost"]
     exit_code: int | None = None
+
+
+class ScheduleAdded(Body, frozen=True):
+    """It replaces one of the same name. Its actor owns the runs."""
+
+    TYPE = "schedule_added"
+    name: str
+    plan: Plan
+    key: str
+    """Goes into the ids of its runs."""
+    after: Moment
+    """Only later times count."""
+    login: str | None = None
+    """The id of the token that added it, whose authority it has."""
+
+
+class ScheduleRemoved(Body, frozen=True):
+    TYPE = "schedule_removed"
+    name: str
+
+
+class ScheduleFired(Body, frozen=True):
+    """The claim of a run. Control makes that task once this is in the log."""
+
+    TYPE = "schedule_fired"
+    occasion: Occasion
+    run: str
+
+
+class ScheduleSkipped(Body, frozen=True):
+    TYPE = "schedule_skipped"
+    occasion: Occasion
+    reason: str
+
+
+class RunSubmitted(Body, frozen=True):
+    """There is a task with the id that was claimed."""
+
+    TYPE = "run_submitted"
+    run: str
+    id_was_taken: bool = False
+
+
+class SchedulesRestored(Body, frozen=True):
+    """From a backup, or with a home that was copied."""
+
+    TYPE = "schedules_restored"
 
 
 BODIES: dict[str, type[Body]] = {

@@ -51,6 +51,10 @@ CHILDREN_PER_TREE = 1000
 DEATHS_TO_SUSPECT = 2
 DEATHS_TO_PARK = 5
 
+SCHEDULES = 500
+CRON_CHARS = 256
+MISSED_TIMES_COUNTED = 100_000
+
 # For Git reconstruction: the local commits, and the files that a patch covers.
 GIT_BYTES = 16 * MIB
 # What one clean-up may name in its event. The next takes the rest.

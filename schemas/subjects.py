@@ -13,8 +13,10 @@ AUTH_CALLOUT = "$SYS.REQ.USER.AUTH"
 AUTH_REPLY_PREFIX = "$SYS._INBOX."
 SERVER_REPORT = "$SYS.REQ.SERVER.PING.JSZ"
 CONNECTION_REPORT = "$SYS.REQ.SERVER.PING.CONNZ"
-# Not a valid name, so that no task can have it.
+# Not valid names, so that no task can have them.
 RESTORE_MARK = "restore~"
+SCHEDULES = "schedules~"
+"""The log of all schedules. It has a task's form, and whatever goes through the tasks passes it by."""
 PRESENCE = "deadreckon.presence"
 EVERY = "*"
 SHARED = "all"
@@ -27,6 +29,10 @@ _NAME = re.compile(NAME_PATTERN)
 
 def is_name(text: str) -> bool:
     return _NAME.fullmatch(text) is not None
+
+
+def has_log(name: str) -> bool:
+    return is_name(name) or name == SCHEDULES
 
 
 def events(task: str) -> str:

@@ -95,6 +95,10 @@ def _about_operation(task: Task, op: Operation, command: cmd.Command, given: Cir
 def _submit(task: Task, command: cmd.Submit) -> ev.TaskSubmitted:
     if task.exists:
         raise Refused(f"there is a task {task.id} already. Choose another id, or: deadreckon resume {task.id}")
+    return submitted(command)
+
+
+def submitted(command: cmd.Submit) -> ev.TaskSubmitted:
     if command.setup.sandbox is not None and command.setup.snapshots not in (None, "enabled"):
         raise UsageError("the sandbox needs snapshots enabled: the other modes run Git on what the agent has written")
     if command.setup.program is None and command.args:

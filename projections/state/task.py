@@ -5,9 +5,11 @@ from msgspec import Struct, field
 from deadreckon.projections.state.family import Family
 from deadreckon.projections.state.life import Life
 from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.schedules import Schedules
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract, Reach
 from deadreckon.schemas.envelope import Event
+from deadreckon.schemas.schedules import Occasion
 from deadreckon.schemas.values import FilesChoice, GitState, Payload, Policy, Setup, Snapshot, Status, Usage
 
 
@@ -312,6 +314,7 @@ class Task(Struct):
     prompt_hash: str = ""
     setup: Setup = Setup(model="")
     origin: ev.Origin | None = None
+    occasion: Occasion | None = None
     created_at: float = 0.0
     updated_at: float = 0.0
 
@@ -326,6 +329,8 @@ class Task(Struct):
     family: Family = field(default_factory=Family)
     mail: dict[str, list[Mail]] = field(default_factory=dict)
     """The messages that are yet to be received, by topic."""
+    schedules: Schedules | None = None
+    """Only in the log of the schedules."""
 
     @property
     def exists(self) -> bool:

@@ -20,7 +20,17 @@ from deadreckon.schemas.wording import counted
 
 OperationKind = Literal["unknown", "approval", "duplicate", "unmade"]
 Kind = Literal[
-    OperationKind, "workspace", "log", "held", "failure", "circles", "unattended", "path", "change", "parked"
+    OperationKind,
+    "workspace",
+    "log",
+    "held",
+    "failure",
+    "circles",
+    "unattended",
+    "path",
+    "change",
+    "parked",
+    "schedule",
 ]
 
 

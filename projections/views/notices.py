@@ -8,6 +8,7 @@ from deadreckon.projections.views import inbox, timeline
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.signals import Notice
+from deadreckon.schemas.subjects import SCHEDULES
 
 _KINDS: dict[type[ev.Body], str] = {
     ev.ApprovalRequested: "approval",
@@ -29,6 +30,7 @@ _KINDS: dict[type[ev.Body], str] = {
     ev.CheckpointFailed: "checkpoint",
     ev.ExchangeClosed: "finished",
     ev.PathLeft: "decision",
+    ev.ScheduleSkipped: "schedule",
 }
 # Not a submission or a resume, whose sender is about to bring a worker.
 _MAY_LEAVE_UNATTENDED = (
@@ -47,6 +49,12 @@ def _kind(task: Task, body: ev.Body) -> str | None:
             return "decision"
         case ev.LooseningWithheld() if body.digest is not None:
             return "decision"
+        case ev.ScheduleSkipped() if task.schedules and (each := task.schedules.by_name.get(body.occasion.schedule)):
+            return "schedule" if each.skips_in_a_row.bit_count() == 1 else None  # ever more rarely
+        case ev.RunSubmitted(id_was_taken=True):
+            return "schedule"
+        case ev.TaskHeld() if task.id == SCHEDULES:
+            return "schedule"
         case ev.CleanupFinished() if body.damage:
             return "damage"
         case ev.LookupFinished() if body.found > 1:
@@ -62,5 +70,5 @@ def notices_for(task: Task, event: Event) -> Iterator[Notice]:
 
     if event.body is not None and (kind := _kind(task, event.body)) is not None:
         yield notice(kind, timeline.describe(task, event))
-    if isinstance(event.body, _MAY_LEAVE_UNATTENDED) and status.is_unattended(task, event.at):
+    if isinstance(event.body, _MAY_LEAVE_UNATTENDED) and task.id != SCHEDULES and status.is_unattended(task, event.at):
         yield notice("unattended", "; ".join([status.standing(task, event.at).reason, *inbox.commands_to_go_on(task)]))

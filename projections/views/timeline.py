@@ -9,6 +9,7 @@ from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import traffic
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
+from deadreckon.schemas.schedules import Occasion
 from deadreckon.schemas.values import Payload, shorten
 from deadreckon.schemas.wording import counted, noted
 
@@ -31,7 +32,8 @@ def _sentence(task: Task, event: Event) -> str:
     if is_of_operation and (op := task.ledger.operations.get(getattr(body, "op", ""))) is not None:
         said = traffic.CUT_OFF if is_cut_off(task, body) else _traffic(body, op) or _operation(body, op.args, actor)
         return f"{op.id} {op.title}  {said}"
-    return _request(body, event) or _program(body) or _model(body) or _life(body) or _files(body, event)
+    said = _schedule(body, actor) or _request(body, event) or _program(body)
+    return said or _model(body) or _life(body) or _files(body, event)
 
 
 def is_cut_off(task: Task, body: ev.Body | None) -> bool:
@@ -96,6 +98,30 @@ def _request(body: ev.Body, event: Event) -> str:
             return f"{actor} asked to undo {body.undoes}, as {body.op}"
         case ev.ChainRepaired() | ev.HoldReleased():
             return f"{actor}: {body.note}"
+    return ""
+
+
+def _occasion(occasion: Occasion) -> str:
+    missed = f", after {counted(occasion.missed, 'missed time')}" if occasion.missed else ""
+    return f"the schedule {occasion.schedule} for {occasion.due:%Y-%m-%d %H:%M:%S} UTC{missed}"
+
+
+def _schedule(body: ev.Body, actor: str) -> str:
+    match body:
+        case ev.TaskSubmitted(occasion=Occasion() as occasion):
+            return f"{actor}, by {_occasion(occasion)}: {brief(body.prompt)}"
+        case ev.ScheduleAdded():
+            return f"{actor} added {body.name}, at {body.plan.cron} in {body.plan.zone}"
+        case ev.ScheduleRemoved():
+            return f"{actor} removed {body.name}"
+        case ev.ScheduleFired():
+            return f"{_occasion(body.occasion)} starts {body.run}"
+        case ev.ScheduleSkipped():
+            return f"{_occasion(body.occasion)} starts no run: {body.reason}"
+        case ev.RunSubmitted():
+            return f"{body.run} did not start: another task had its id" if body.id_was_taken else body.run
+        case ev.SchedulesRestored():
+            return "this log is a copy, so earlier times get no run"
     return ""
 
 

@@ -1,4 +1,4 @@
-"""Answers commands and requests for access, and keeps the janitor."""
+"""Answers commands and requests for access, and keeps the janitor and the schedules."""
 
 from collections import Counter
 from contextlib import suppress
@@ -24,6 +24,7 @@ from deadreckon.schemas import limits, subjects, work
 from deadreckon.schemas.addresses import recordable
 from deadreckon.schemas.commands import COMMANDS, Acquire, Claim, Command, Leased, Repair, Reply, Rewind, Send, Submit
 from deadreckon.schemas.events import Body, HoldReleased
+from deadreckon.schemas.commands import AnyCommand, ScheduleCommand
 from deadreckon.services.control.administration import Administration
 from deadreckon.services.control.auth.admission import Admission, Sender
 from deadreckon.services.control.auth.connections import ConnectionAuth
@@ -31,6 +32,7 @@ from deadreckon.services.control.auth.tokens import Tokens
 from deadreckon.services.control.families import Families
 from deadreckon.services.control.program_checks import check_program
 from deadreckon.services.control.remote_workers import WorkerCommand
+from deadreckon.services.control.schedules import Scheduler
 from deadreckon.services.control.store import credentials, janitor
 from deadreckon.services.control.store.access import StoreAccess
 from deadreckon.snapshots import cloning
@@ -41,7 +43,7 @@ _TREE_SECONDS = 4.0
 _REFUSALS = ("unauthenticated", "forbidden", "denied", "overloaded")
 
 
-def _parse(message: Message) -> Command:
+def _parse(message: Message) -> AnyCommand:
     name = subjects.last_token(message.subject)
     if name not in COMMANDS:
         raise UsageError(f"there is no command {name!r}. There are: {', '.join(COMMANDS)}.")
@@ -56,7 +58,9 @@ def _parse(message: Message) -> Command:
 
 
 class Control(Service):
-    def __init__(self, context: Context, janitors_stream: Stream | None = None) -> None:
+    def __init__(self, context: Context, janitors_stream: Stream | None = None, *, fires: bool = True) -> None:
+        """`fires` is off where there are no schedules, as in the simulator, whose seeds count every read."""
+        self._fires = fires
         self._context, self._store, tokens = context, StoreAccess(context), Tokens(context.home.keys)
         self._presence = work.Presence(context.worker, "control", keys=self._store.keys.folder_id())
         self._roster = Roster(context.bus, lambda: self._presence)
@@ -66,6 +70,7 @@ class Control(Service):
         self._administration = Administration(context, self._store, tokens, self._connections, stream)
         self._families = Families(context, self._store, self._roster.is_ours, self._administration.as_only_janitor)
         self._roster.on_change = lambda other: self._families.rescan() if other.service == "control" else None
+        self._scheduler = Scheduler(context, self._roster, tokens, self._store.keys)
         self._refusals = Counter(dict.fromkeys(_REFUSALS, 0))
         self._commands = Endpoint("commands", subjects.command(subjects.EVERY), "control")
         shared = [subjects.SHARED]
@@ -86,6 +91,8 @@ class Control(Service):
                 await group.start(server.serve)
             await group.start(self._connections.keep)
             group.start_soon(self._families.supervisor.run)
+            if self._fires:
+                group.start_soon(self._scheduler.run)
             group.start_soon(janitor.keep_schedule, context, self._administration.clean)
             async with context.bus.subscribe(self._commands.subject, self._commands.queue) as messages:
                 task_status.started()
@@ -154,7 +161,10 @@ class Control(Service):
         if source is not None and source != recordable(source):
             await self._context.machine.in_thread(lambda: cloning.keep_login(self._store.repository(task), source))
 
-    async def _execute(self, caller: Sender, command: Command) -> Reply:
+    async def _execute(self, caller: Sender, command: AnyCommand) -> Reply:
+        if isinstance(command, ScheduleCommand):
+            return await self._scheduler.answer(caller, command)
+        assert isinstance(command, Command)
         context = self._context
         # A message is appended whatever the task does, so the append's own guard is enough.
         must_exist, fresh = not isinstance(command, Submit), not isinstance(command, Send)

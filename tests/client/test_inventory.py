@@ -7,6 +7,7 @@ import pytest
 from deadreckon import tool, toolbox
 from deadreckon.cli import options
 from deadreckon.client import inventories
+from deadreckon.config.flags import from_flags
 from deadreckon.errors import ToolError, UsageError
 from deadreckon.projections.views import documents, outlines
 
@@ -46,7 +47,7 @@ def here(tmp_path, monkeypatch):
     def connections(settings="", environment=(), **flags):
         (tmp_path / "deadreckon.toml").write_text(settings)
         os.environ.update(environment)
-        return {each.name: each for each in inventories.of_settings(options.settings(FLAGS | flags)).connections}
+        return {each.name: each for each in inventories.of_settings(from_flags(FLAGS | flags)).connections}
 
     return connections
 
@@ -99,7 +100,7 @@ def test_the_logs_address_is_shown_whole_and_with_no_login(here, url):
 def test_the_table_that_it_suggests_can_be_pasted(here, tmp_path):
     flags = {"sandbox_shared": (str(tmp_path / 'a "b" \\c'),)}
     here(**flags)
-    text = documents.render(outlines.of_inventory(inventories.of_settings(options.settings(FLAGS | flags))), "text")
+    text = documents.render(outlines.of_inventory(inventories.of_settings(from_flags(FLAGS | flags))), "text")
     table = text[text.index("[connections.") :].splitlines()[0]
     assert here(f'{table}\nrevoked_by = "ops"', **flags)[flags["sandbox_shared"][0]].revoked_by == "ops"
 

@@ -8,6 +8,7 @@ from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract, Reach
 from deadreckon.schemas.gateway import Address, Ref, Write
+from deadreckon.schemas.schedules import Occasion, Plan
 from deadreckon.schemas.values import Blob, Payload, Policy, Setup, Snapshot, Usage
 from support.bundles import START, chained
 
@@ -164,6 +165,17 @@ REGISTERED = [
     ev.StopRequested("exchange", with_parent=7),
     ev.TaskResumed(with_parent=True),
 ]
+OCCASION = Occasion("nightly", START, missed=2)
+SCHEDULES = [
+    ev.TaskSubmitted(TEXT, "hash", Setup("program"), occasion=OCCASION),
+    ev.ScheduleAdded("nightly", Plan("30 2 * * *", "UTC", "text", SETUP), "key", START, "login"),
+    ev.ScheduleFired(OCCASION, "run-1"),
+    ev.RunSubmitted("run-1", id_was_taken=True),
+    ev.ScheduleSkipped(OCCASION, "why"),
+    ev.SchedulesRestored(),
+    ev.TaskHeld(START, 5, 9),
+    ev.ScheduleRemoved("nightly"),
+]
 
 
 def fork():
@@ -177,4 +189,4 @@ def fork():
 
 def logs():
     erased = [*WORK[:2], ev.ChainRepaired("ok"), ev.TaskErased("asked")]
-    return [WORK, DOUBT, REWIND, STOP, OWN_LOOP, fork(), COMMANDS, REGISTERED, erased]
+    return [WORK, DOUBT, REWIND, STOP, OWN_LOOP, fork(), COMMANDS, REGISTERED, SCHEDULES, erased]

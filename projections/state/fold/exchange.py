@@ -26,7 +26,7 @@ def evolve(task: Task, body: Events, event: Event) -> None:
         case ev.TaskSubmitted():
             task.owner, task.created_at, task.origin = event.envelope.actor, event.at, body.origin
             task.prompt, task.prompt_hash, task.setup = body.prompt, body.prompt_hash, body.setup
-            task.program.args = body.args
+            task.program.args, task.occasion = body.args, body.occasion
             if body.origin is not None:
                 task.life.move("fork begun")
             if body.lineage is not None:

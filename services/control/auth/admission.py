@@ -14,11 +14,13 @@ from deadreckon.schemas import limits, subjects, work
 from deadreckon.schemas.values import ActorRole
 from deadreckon.services.control.auth.tokens import Tokens
 
-Request = cmd.Command | work.Authenticated
+Request = cmd.AnyCommand | work.Authenticated
 
 # The role that covers a request on any task, and the one that covers it on the caller's own. `administer` covers all.
 _NEEDS: dict[type, tuple[ActorRole, ActorRole | None]] = {
     cmd.Submit: ("submit", None),
+    cmd.AddSchedule: ("submit", None),
+    cmd.RemoveSchedule: ("administer", "submit"),
     cmd.Resume: ("administer", "submit"),
     cmd.Send: ("administer", "submit"),
     cmd.Rewind: ("administer", "submit"),
@@ -84,7 +86,7 @@ class Admission:
             return Sender(token.actor, token.roles, token.id)
         if self._context.settings.require_tokens or subjects.CROSSED_HEADER in message.headers:
             raise Unauthenticated('this needs a token. Set DEADRECKON_TOKEN, or the field "token" of a command.')
-        if request.actor is None and isinstance(request, cmd.Command):
+        if request.actor is None and isinstance(request, cmd.AnyCommand):
             raise UsageError('a command needs the field "token", or else "actor"')
         return Sender(request.actor or "owner", get_args(ActorRole))
 

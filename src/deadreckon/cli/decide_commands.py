@@ -14,10 +14,10 @@ _evidence = click.option("--note", required=True, metavar="TEXT", help="What you
 
 def _send(name: str, task_id: str, actor: str | None, then_resume: bool, as_json: bool, **fields: Any) -> int:
     from deadreckon.cli import views
-    from deadreckon.schemas.commands import COMMANDS
+    from deadreckon.schemas.commands import TASK_COMMANDS
 
     async def record(control: Control) -> None:
-        reply = await control.command(COMMANDS[name], task_id, **fields)
+        reply = await control.command(TASK_COMMANDS[name], task_id, **fields)
         effect = "is recorded" if reply.changed else "changes nothing"
         line = f"{task_id}: {name.replace('_', ' ')} {effect}; the task is {reply.status}"
         if then_resume:

@@ -159,6 +159,8 @@ def restore_backup(file: str, as_json: bool) -> None:
         f"{len(done.held)} of them were live, and are held. See: deadreckon inbox",
         "Revoke again the tokens, and erase again the tasks, that were revoked or erased after that time.",
     ]
+    if done.schedules:
+        lines.append(f"{counted(done.schedules, 'schedule')} will fire from now on. See: deadreckon schedule list")
     print_result(done, "\n".join(lines), as_json)
 
 

@@ -10,15 +10,15 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
-from deadreckon.cli import options, terminal, views
+from deadreckon.cli import terminal, views
 from deadreckon.cli.progress import Progress
 from deadreckon.cli.terminal import inform
 from deadreckon.client import decisions, runs, setups, starts, workers
 from deadreckon.client.control import ControlClient, connected, outage_for
+from deadreckon.client.flags import parsed
 from deadreckon.client.history import OutsideAction
 from deadreckon.concurrency import loops
-from deadreckon.config import task_setup
-from deadreckon.config.settings import Settings, anchored_tools, current_directory
+from deadreckon.config.settings import Settings, anchored_tools, current_directory, load
 from deadreckon.host import log_output
 from deadreckon.log.task_log import check_id
 from deadreckon.projections.state import memory
@@ -29,18 +29,8 @@ EXIT_STATUS = {"completed": 0, "failed": 1, "stopped": 1, "needs_decision": 3, "
 NOT_FINISHED = 4
 
 
-def _parsed(
-    workspace: str | None = None, source: str | None = None, pool: str | None = None, **flags: Any
-) -> tuple[Settings, dict[str, Any]]:
-    """The settings, and the parts of a setup that the flags alone state."""
-    chosen = {name: value for name in ("snapshots", "strict") if (value := flags.pop(name, None))}
-    settings, flags = options.settings(flags), options.with_implied(flags)
-    chosen |= task_setup.stated(settings, [name for name in task_setup.RECORDED if flags.get(name) not in (None, ())])
-    return settings, chosen | setups.placement(settings, workspace, source, pool, names_tools=bool(flags.get("tools")))
-
-
 def run(prompt: str, task_id: str | None, new: bool, as_json: bool, detach: bool, files: Any, **flags: Any) -> int:
-    settings, chosen = _parsed(**flags)
+    settings, chosen = parsed(**flags)
     begin = partial(runs.start, prompt=prompt, chosen=chosen, task_id=task_id, new=new, files=files)
     return _execute(settings, begin, task_id, as_json, detach)
 
@@ -50,7 +40,7 @@ def start(
 ) -> int:
     """With a pool, a tools file only serves to check the arguments here."""
     for_checking = flags.pop("tools") if flags["pool"] else ()
-    settings, chosen = _parsed(**flags)
+    settings, chosen = parsed(**flags)
     if for_checking:
         starts.check_locally(program, arguments, anchored_tools(for_checking), str(current_directory()))
     task_id = task_id or f"t-{secrets.token_hex(4)}"
@@ -62,13 +52,13 @@ def start(
 
 def resume(task_id: str, as_json: bool, detach: bool = False, files: Any = None, **flags: Any) -> int:
     # Flags alone: a deadreckon.toml where the user happens to stand must not reshape the task.
-    settings, chosen = _parsed(**flags)
+    settings, chosen = parsed(**flags)
     begin = partial(runs.resume, task_id=task_id, changes=chosen, files=files)
     return _execute(settings, begin, task_id, as_json, detach)
 
 
 def supervise(task_id: str) -> int:
-    return _execute(replace(options.settings({}), wait=math.inf), None, task_id, False, False)
+    return _execute(replace(load(), wait=math.inf), None, task_id, False, False)
 
 
 def _execute(

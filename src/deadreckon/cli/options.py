@@ -3,14 +3,9 @@
 import json
 from collections.abc import Callable
 from functools import reduce
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import click
-
-from deadreckon.errors import UsageError
-
-if TYPE_CHECKING:
-    from deadreckon.config.settings import Settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -48,16 +43,7 @@ def parsed_json(text: str, flag: str) -> Any:
         raise click.BadParameter(f"it is not JSON: {error}", param_hint=flag) from error
 
 
-def settings(flags: dict[str, Any]) -> "Settings":
-    """With these flags over the environment and the file."""
-    from deadreckon.config.settings import load
-
-    return load(**with_implied(flags))
-
-
-def with_implied(flags: dict[str, Any]) -> dict[str, Any]:
-    if not (flags.get("sandbox_network") or flags.get("sandbox_shared")):
-        return flags
-    if flags["sandbox"] is False:
-        raise UsageError("--allow-network and --share are about the sandbox, which --no-sandbox turns off")
-    return flags | {"sandbox": True}
+def program_arguments(text: str) -> dict[str, Any]:
+    if not isinstance(arguments := parsed_json(text, "--args"), dict):
+        raise click.BadParameter("""it is a JSON object, such as '{"version": "7"}'""", param_hint="--args")
+    return arguments

@@ -59,11 +59,12 @@ def inventory(task_id: str | None, check: bool, markdown: bool, as_json: bool, *
       deadreckon inventory --tools tools.py --sandbox --check
       deadreckon inventory fix-1
     """
+    from deadreckon.config.flags import from_flags
     from deadreckon.projections.views import outlines
 
     form = _form(markdown, as_json)
     if task_id is None:
-        settings = options.settings(flags)
+        settings = from_flags(flags)
         reserve_stdout()
         os.environ["AWS_EC2_METADATA_DISABLED"] = "true"  # or boto3 would ask for credentials as a tool is made
         found = client.inventories.of_settings(settings)

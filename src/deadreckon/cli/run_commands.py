@@ -81,9 +81,7 @@ def start(args: str, **flags: Any) -> int:
     """
     from deadreckon.cli import foreground
 
-    if not isinstance(arguments := options.parsed_json(args, "--args"), dict):
-        raise click.BadParameter("""it is a JSON object, such as '{"version": "7"}'""", param_hint="--args")
-    return foreground.start(arguments=arguments, **flags)
+    return foreground.start(arguments=options.program_arguments(args), **flags)
 
 
 @cli.command()

@@ -23,9 +23,10 @@ _serving_options = options.together(
 
 
 def _serve(names: tuple[str, ...], pool: str, as_json: bool, **flags: Any) -> None:
+    from deadreckon.config.flags import from_flags
     from deadreckon.fleet import serving
 
-    settings = options.settings(flags)
+    settings = from_flags(flags)
     reserve_stdout()
     serving.serve(settings, names, pool, inform, lambda served: print_json(served) if as_json else None)
 

@@ -1,6 +1,7 @@
 """`deadreckon.connect()`, and the client that it gives."""
 
 import asyncio
+import logging
 import os
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -9,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypedDict, TypeVar, Unpack, get_args
 
-from deadreckon.client import queries, runs, setups, starts, tasks
+from deadreckon.client import queries, runs, schedules, setups, starts, tasks
 from deadreckon.client.bridge import Blocking, Held, blocked_on, blocking, to_the_end
 from deadreckon.client.control import ControlClient
 from deadreckon.client.engine import Engine, started
@@ -29,11 +30,13 @@ from deadreckon.log.task_log import check_id
 from deadreckon.projections.views.inbox import Item
 from deadreckon.projections.views.inventory import Inventory
 from deadreckon.projections.views.summary import Overview
+from deadreckon.schemas.schedules import ScheduleSummary
 from deadreckon.schemas.values import FilesChoice
 from deadreckon.tools import results
 from deadreckon.tools.definition import Tool
 from deadreckon.tools.programs import Program, with_companions
 
+logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
@@ -53,6 +56,7 @@ class SubmitOptions(TypedDict, total=False):
 
 
 _START_OPTIONS = ("args", "pool", "workspace", "source", "strict", *task_setup.LIMITS)
+_AGENT_SCHEDULE_OPTIONS = ("prompt", "model", *_START_OPTIONS[1:])
 
 
 class TaskOptions(TypedDict, total=False):
@@ -77,6 +81,19 @@ def _refuse_unknown(options: Iterable[str], known: Iterable[str], function: str)
 
 def _path(given: PathLike | None) -> str | None:
     return None if given is None else os.fspath(given)
+
+
+def _call_of(program: Program[..., Any] | str, given: dict[str, Any]) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """Its name, its arguments, and the keywords that are not its own."""
+    if not isinstance(program, Program | str):
+        what = getattr(program, "name", None) or getattr(program, "__name__", repr(program))
+        raise UsageError(f"{what} is not a program. Put @deadreckon.program on it, and pass it without calling it.")
+    own = () if isinstance(program, str) else program.signature.parameters
+    options = {name: given.pop(name) for name in _START_OPTIONS if name in given and name not in own}
+    given |= options.pop("args", {})
+    if isinstance(program, str):
+        return program, recording.as_json(given, "the arguments"), options
+    return program.name, recording.arguments_for(program, given, program.name), options
 
 
 class Serving:
@@ -136,18 +153,11 @@ class Client:
         A keyword that is no parameter of the program is `pool`, `workspace`, `source`, a limit, or `args`.
         With no pool, it goes to the one in which this client serves it, or else this process works on it.
         """
-        if not isinstance(program, Program | str):
-            what = getattr(program, "name", None) or getattr(program, "__name__", repr(program))
-            raise UsageError(f"{what} is not a program. Put @deadreckon.program on it, and pass it without calling it.")
+        name, arguments, options = _call_of(program, given)
         task_id, served = check_id(id or f"t-{secrets.token_hex(4)}"), self._engine.value.served
-        own = () if isinstance(program, str) else program.signature.parameters
-        options = {name: given.pop(name) for name in _START_OPTIONS if name in given and name not in own}
-        given |= options.pop("args", {})
         if isinstance(program, str):
-            name, arguments, returns = program, recording.as_json(given, "the arguments"), Any
-            pool = options.pop("pool", None) or served.get(name, "default")
+            pool, returns = options.pop("pool", None) or served.get(name, "default"), Any
         else:
-            name, arguments = program.name, recording.arguments_for(program, given, program.name)
             pool, returns = options.pop("pool", None) or served.get(name), results.returned_by(program.body)
             options |= {} if pool else {"tools": setups.tool_references(task_id, with_companions([program]))}
         places = _path(options.pop("workspace", None)), _path(options.pop("source", None)), pool
@@ -160,6 +170,51 @@ class Client:
 
         await awaited(self._engine.run(start))
         return TaskHandle(self._engine, task_id, hosts=pool is None, returns=returns)
+
+    async def add_schedule(
+        self,
+        name: str,
+        cron: str,
+        program: Program[..., Any] | str | None = None,
+        /,
+        *,
+        tz: str | None = None,
+        **given: Any,
+    ) -> ScheduleSummary:
+        """At each time of this cron line, start a program. The other keywords are those of `start`, less `id`.
+
+        With no program our agent runs, and they are `prompt` and those of `submit`, less `id` and `tools`.
+        """
+        if program is None:
+            _refuse_unknown(given, _AGENT_SCHEDULE_OPTIONS, "add_schedule")
+            use_case, options, pool = partial(schedules.add_run, prompt=given.pop("prompt", "")), given, "default"
+            if model := options.pop("model", None):
+                options["model"] = configuration.anchored_model(model)
+        else:
+            called, arguments, options = _call_of(program, given)
+            terms: dict[str, Any] = {
+                "program": called,
+                "arguments": arguments,
+                "is_checked": isinstance(program, Program),
+            }
+            use_case, pool = partial(schedules.add_start, **terms), self._engine.value.served.get(called, "default")
+        places = (
+            _path(options.pop("workspace", None)),
+            _path(options.pop("source", None)),
+            options.pop("pool", None) or pool,
+        )
+        chosen = options | setups.placement(self.settings, *places, names_tools=False)
+        added = await self._use(lambda ours: use_case(ours, name, cron, tz, chosen=chosen))
+        if not added.live:
+            logger.warning("the schedule %s is not live: %s. Run: %s", name, added.problem, added.commands[0])
+        return added
+
+    async def schedules(self) -> list[ScheduleSummary]:
+        return await self._use(schedules.listing)
+
+    async def remove_schedule(self, name: str) -> None:
+        """Its runs stay, and one that is under way goes on."""
+        await self._use(partial(schedules.remove, name=name))
 
     def serve(self, *programs: Tool[..., Any], pool: str = "default") -> "Serving":
         """Be a worker for these programs meanwhile. The other programs and the tools of their modules come along."""
@@ -225,6 +280,9 @@ class BlockingClient(Blocking[Client]):
     inbox = blocking(Client.inbox)
     inventory = blocking(Client.inventory)
     sql = blocking(Client.sql)
+    add_schedule = blocking(Client.add_schedule)
+    schedules = blocking(Client.schedules)
+    remove_schedule = blocking(Client.remove_schedule)
     _submit = blocking(Client.submit)
     _start = blocking(Client.start)
 

@@ -26,7 +26,7 @@ from deadreckon.runtime.connection import connect
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import envelope, limits, subjects
 from deadreckon.schemas.addresses import recordable
-from deadreckon.schemas.commands import Command, Reply
+from deadreckon.schemas.commands import AnyCommand, Command, Reply
 from deadreckon.schemas.events import TaskSubmitted
 from deadreckon.schemas.work import ControlRequest, Query, Review, Rows
 
@@ -50,13 +50,16 @@ class ControlClient:
 
     async def command(self, kind: type[Command], task: str, once_for: str | None = None, **fields: Any) -> Reply:
         """Send until answered. The request id makes that harmless. With `once_for`, that id comes from this text."""
+        return await self.send(kind, once_for, task=check_id(task), **fields)
+
+    async def send(self, kind: type[AnyCommand], once_for: str | None = None, **fields: Any) -> Reply:
         context = self.context
         request_id = context.machine.random_bytes(12).hex()
         if once_for is not None:
             request_id = envelope.digest(f"{kind.NAME} {fields.get('topic')} {once_for!a}".encode())[:32]
         mask = context.log.mask
         fields = {name: mask.value(value) if name in _FREE_TEXT else value for name, value in fields.items()}
-        command = kind(task=check_id(task), request_id=request_id, **self._identity, **fields)
+        command = kind(request_id=request_id, **self._identity, **fields)
         try:
             data = msgspec.json.encode(command)
             setup = msgspec.to_builtins(fields.get("setup") or {}) | fields.get("changes", {})
@@ -77,7 +80,8 @@ class ControlClient:
             except Unavailable as error:
                 maybe_done = maybe_done or isinstance(error, NoAnswer)
                 if anyio.current_time() > deadline:
-                    doubt = f" The command may have been carried out; see: deadreckon show {task}" if maybe_done else ""
+                    see = f"show {command.task}" if isinstance(command, Command) else "schedule list"
+                    doubt = f" The command may have been carried out; see: deadreckon {see}" if maybe_done else ""
                     raise Unavailable(
                         f"control does not answer ({error}). Start it: deadreckon serve control.{doubt}"
                     ) from error

@@ -11,6 +11,7 @@ from deadreckon.errors import NotFound, Refused, UsageError
 from deadreckon.host import folder_claim
 from deadreckon.log.task_log import check_id
 from deadreckon.projections.state.task import Task
+from deadreckon.runtime.context import Context
 from deadreckon.schemas import subjects
 from deadreckon.schemas.commands import Submit
 from deadreckon.schemas.values import OWN_LOOP, FilesChoice, Setup, problem_with
@@ -34,6 +35,20 @@ def _refuse_another(task: Task, name: str, arguments: dict[str, Any]) -> None:
         raise UsageError(f"{task.id} was started as {task.prompt.text[:200]!r}, and this differs. Choose another id.")
 
 
+def setup_for(context: Context, label: str, name: str, arguments: dict[str, Any], chosen: dict[str, Any]) -> Setup:
+    """Refuses what cannot be recorded. `label` is the task's id, or the schedule's name."""
+    settings = context.settings
+    if not subjects.is_name(name):
+        raise UsageError(f"{name!r} cannot name a program. Give the name of a function that has @deadreckon.program.")
+    if problem := problem_with(arguments):
+        raise UsageError(f"the arguments cannot be stored: {problem}")
+    context.log.mask.refuse_in_call(label, name, arguments)
+    setup, _ = task_setup.changed(
+        Setup(OWN_LOOP, program=name), task_setup.stated(settings, _STATED) | chosen, settings
+    )
+    return setup
+
+
 async def start(
     client: ControlClient,
     name: str,
@@ -46,14 +61,7 @@ async def start(
 ) -> str:
     """`chosen` has the parts of the setup that the caller stated. With no pool, the caller then hosts the workers."""
     context, settings = client.context, client.context.settings
-    if not subjects.is_name(name):
-        raise UsageError(f"{name!r} cannot name a program. Give the name of a function that has @deadreckon.program.")
-    if problem := problem_with(arguments):
-        raise UsageError(f"the arguments cannot be stored: {problem}")
-    context.log.mask.refuse_in_call(check_id(task_id), name, arguments)
-    setup, _ = task_setup.changed(
-        Setup(OWN_LOOP, program=name), task_setup.stated(settings, _STATED) | chosen, settings
-    )
+    setup = setup_for(context, check_id(task_id), name, arguments, chosen)
     try:
         task = await client.task(task_id)
     except NotFound:

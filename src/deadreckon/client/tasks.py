@@ -4,6 +4,7 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
+from deadreckon.client import schedules
 from deadreckon.client.control import ControlClient
 from deadreckon.errors import NotFound
 from deadreckon.projections.decide import status
@@ -35,7 +36,8 @@ async def listing(client: ControlClient) -> list[TaskBrief]:
 async def inbox(client: ControlClient) -> list[Item]:
     """What needs a person, oldest first."""
     tasks, now = await _entries(client), client.context.machine.now()
-    return sorted((item for task in tasks for item in task.items(now)), key=attrgetter("age_seconds"), reverse=True)
+    items = [item for task in tasks for item in task.items(now)] + await schedules.inbox(client)
+    return sorted(items, key=attrgetter("age_seconds"), reverse=True)
 
 
 async def show(client: ControlClient, task_id: str) -> Summary:

@@ -88,7 +88,7 @@ class ConsoleApi:
         except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
             raise UsageError(f"this is no valid {name}: {error}") from error
         await self._client.task(task_id)  # an attempt whose worker is dead must be unknown before it can be resolved
-        reply = await self._client.command(commands.COMMANDS[name], task_id, **fields)
+        reply = await self._client.command(commands.TASK_COMMANDS[name], task_id, **fields)
         self.task_list.unread.add(task_id)
         async with self._log.open(task_id) as live:
             return {"changed": reply.changed, "resume": task_page.resume_command(live.state, self._now())}

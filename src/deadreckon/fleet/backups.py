@@ -47,6 +47,7 @@ class BackupRestored(Struct, frozen=True):
     taken: datetime
     tasks: int
     held: list[str]
+    schedules: int
 
 
 @asynccontextmanager
@@ -68,10 +69,11 @@ async def create(settings: Settings, path: Path) -> BackupMade:
         with backup_file.writing(path) as add:
             add(Header(backup_file.VERSION, taken))
             async for page in context.log.history(None):
-                for stored in (stored for stored in page if subjects.is_name(stored.task)):
+                for stored in (stored for stored in page if subjects.has_log(stored.task)):
                     add(Message(stored.task, stored.data))
                     tasks.add(stored.task)
                     events += 1
+            tasks.discard(subjects.SCHEDULES)
             if tasks and not (keys / "master.key").exists():
                 raise Refused(f"{keys} lacks the keys of these tasks. Run this with control's DEADRECKON_HOME.")
             with Lock(keys / ".lock") as no_rotation:
@@ -105,11 +107,12 @@ async def restore(settings: Settings, path: Path) -> BackupRestored:
         for name, data in keys.items():
             # A token that was revoked here stays revoked.
             files.write_file(context.home.keys / name, data, replace=not name.startswith("tokens/"))
-        tasks = await _copy_messages(log, path)
+        tasks = await _copy_messages(log, path) - {subjects.SCHEDULES}
+        schedules = await survey.note_restored_schedules(log)
         marked = log.marks.tasks() if log.marks else ()  # this home may know of tasks that the backup lacks
         held = [task for task in sorted({*tasks, *marked}) if await _hold(context, task, header.taken)]
         await _copy(log, RESTORE_MARK, outages.RESTORE_FINISHED, begun_at)
-    return BackupRestored(header.taken, len(tasks), held)
+    return BackupRestored(header.taken, len(tasks), held, schedules)
 
 
 async def _has_only_stand_ins(log: Log) -> bool:

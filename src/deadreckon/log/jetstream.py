@@ -206,7 +206,8 @@ class JetStream:
         while True:
             info = await self._api("STREAM.INFO", {"subjects_filter": subjects.events(only or EVERY), "offset": offset})
             page = info["state"].get("subjects") or {}
-            found |= {task: count for subject, count in page.items() if subjects.is_name(task := subject[prefix:])}
+            counts = {subject[prefix:]: count for subject, count in page.items()}
+            found |= {task: count for task, count in counts.items() if subjects.is_name(task) or task == only}
             offset += len(page)
             if not page or offset >= info.get("total", 0):
                 return found

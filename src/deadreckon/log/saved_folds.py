@@ -48,7 +48,7 @@ class SavedFolds:
         return None
 
     def save(self, task: Task) -> None:
-        """Only the projector does, since it alone sees each erasure after its own last write."""
+        """For a task only the projector does, since it alone sees each erasure after its own last write."""
         with collector.paused():
             body = pickle.dumps(task, pickle.HIGHEST_PROTOCOL)
         path = self._home.saved_fold(task.id)

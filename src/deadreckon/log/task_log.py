@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from datetime import UTC, datetime
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -204,6 +204,10 @@ class Log:
         self._cursor, self._swept = self._anchor.seq - 1 if self._anchor else 0, reconnections
 
     def _announce(self, stored: Stored) -> None:
+        if stored.task == subjects.SCHEDULES:  # no news for those who follow tasks
+            if (schedules := self._tasks.get(stored.task)) is not None and not self.restore_begun.is_set():
+                schedules.hear(stored)
+            return
         self.heard = max(self.heard, stored.seq)
         if stored.task == subjects.RESTORE_MARK:
             self.restore_begun.set()  # from here on the tasks are half there, and nobody may act on them
@@ -213,10 +217,18 @@ class Log:
             for callback in self.on_event:
                 callback(stored)
 
-    @asynccontextmanager
-    async def open(self, task_id: str, *, must_exist: bool = True, fresh: bool = True) -> AsyncIterator["TaskLog"]:
+    def open(
+        self, task_id: str, *, must_exist: bool = True, fresh: bool = True
+    ) -> AbstractAsyncContextManager["TaskLog"]:
         """The task as the leader has it; with `fresh` off, as far as deliveries have brought it."""
-        task = self._tasks.get(check_id(task_id)) or self._tasks.setdefault(task_id, TaskLog(self, task_id))
+        return self._open(check_id(task_id), must_exist, fresh)
+
+    def open_schedules(self) -> AbstractAsyncContextManager["TaskLog"]:
+        return self._open(subjects.SCHEDULES, must_exist=False, fresh=True)
+
+    @asynccontextmanager
+    async def _open(self, task_id: str, must_exist: bool, fresh: bool) -> AsyncIterator["TaskLog"]:
+        task = self._tasks.get(task_id) or self._tasks.setdefault(task_id, TaskLog(self, task_id))
         task.users += 1
         self._idle.pop(task_id, None)
         try:

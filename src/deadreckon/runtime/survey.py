@@ -36,6 +36,15 @@ def hold_if_live(task: Task, now: float, since: datetime | None = None) -> ev.Ta
     return ev.TaskHeld(since or datetime.fromtimestamp(task.updated_at, UTC), epoch=epoch)
 
 
+async def note_restored_schedules(log: Log) -> int:
+    """Their original may have gone on, so a time that has passed gets no run. Returns how many there are."""
+    async with log.open_schedules() as schedules:
+        await schedules.append(
+            _ACTOR, lambda state: ev.SchedulesRestored() if state.schedules and state.readable else None
+        )
+        return len(schedules.state.schedules.by_name) if schedules.state.schedules else 0
+
+
 async def hold_live_tasks(context: Context) -> None:
     """The original of a copied home may have gone on with them since.
 
@@ -54,6 +63,7 @@ async def hold_live_tasks(context: Context) -> None:
             if key.name in copied.key_files or task_id in copied.key_files or not key.exists():  # else it is new
                 async with log.open(task_id, must_exist=False) as task:
                     await task.append(_ACTOR, partial(hold_if_live, now=context.machine.now()))
+        await note_restored_schedules(log)
         copies.write(home, replace(copied, tasks_held=True))
 
 

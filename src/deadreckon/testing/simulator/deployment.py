@@ -77,7 +77,7 @@ class Deployment(ABC):
         return name if name in HOSTS else "hub"
 
     def _shared_service(self, name: str) -> list[Starter]:
-        return [lambda c: Control(c).run] if name.endswith("control") else [lambda c: Reconciler(c).run]
+        return [lambda c: Control(c, fires=False).run] if name.endswith("control") else [lambda c: Reconciler(c).run]
 
     async def _launch(self, name: str, services: list[Starter], *, follows: bool = True, **options: Any) -> None:
         host = self._host_of(name)

@@ -202,7 +202,7 @@ class Connection:
     async def tasks(self, only: str | None = None) -> dict[str, int]:
         await self._hop()
         messages = self._network.messages if only is None else {only: self._network.messages.get(only, [])}
-        return {task: len(own) for task, own in messages.items() if task and own and subjects.is_name(task)}
+        return {task: len(own) for task, own in messages.items() if task and own and (subjects.is_name(task) or only)}
 
     async def gaps(self) -> int:
         await self._hop()
