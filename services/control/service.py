@@ -22,9 +22,21 @@ from deadreckon.runtime import descendants
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import limits, subjects, work
 from deadreckon.schemas.addresses import recordable
-from deadreckon.schemas.commands import COMMANDS, Acquire, Claim, Command, Leased, Repair, Reply, Rewind, Send, Submit
+from deadreckon.schemas.commands import (
+    COMMANDS,
+    Acquire,
+    AnyCommand,
+    Claim,
+    Command,
+    Leased,
+    Repair,
+    Reply,
+    Rewind,
+    ScheduleCommand,
+    Send,
+    Submit,
+)
 from deadreckon.schemas.events import Body, HoldReleased
-from deadreckon.schemas.commands import AnyCommand, ScheduleCommand
 from deadreckon.services.control.administration import Administration
 from deadreckon.services.control.auth.admission import Admission, Sender
 from deadreckon.services.control.auth.connections import ConnectionAuth

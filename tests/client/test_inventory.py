@@ -5,7 +5,6 @@ import os
 import pytest
 
 from deadreckon import tool, toolbox
-from deadreckon.cli import options
 from deadreckon.client import inventories
 from deadreckon.config.flags import from_flags
 from deadreckon.errors import ToolError, UsageError

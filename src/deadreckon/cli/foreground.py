@@ -13,7 +13,7 @@ from msgspec.structs import asdict, replace
 from deadreckon.cli import terminal, views
 from deadreckon.cli.progress import Progress
 from deadreckon.cli.terminal import inform
-from deadreckon.client import decisions, runs, setups, starts, workers
+from deadreckon.client import decisions, runs, starts, workers
 from deadreckon.client.control import ControlClient, connected, outage_for
 from deadreckon.client.flags import parsed
 from deadreckon.client.history import OutsideAction
