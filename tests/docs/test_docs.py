@@ -63,7 +63,9 @@ def test_the_commands_flags_and_tests_that_the_docs_name_exist():
         ):
             command = cli.get_command(context, name)
             assert command, f"{page.name}: {name}"
-            assert set(re.findall(r" (--[a-z-]+)", rest)) <= flags(command), f"{page.name}: {name}{rest}"
+            inner = re.findall(r" -- (run|start) ", rest)  # which a schedule is to do
+            known = flags(command).union(*(flags(cli.get_command(context, each)) for each in inner))
+            assert set(re.findall(r" (--[a-z-]+)", rest)) <= known, f"{page.name}: {name}{rest}"
         for name in re.findall(r"`(?:tests/)?(test_\w+)(?:\.py)?`", text):
             assert any(ROOT.glob(f"tests/**/{name}.py")), f"{page.name}: {name}"
 

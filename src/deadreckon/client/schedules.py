@@ -1,5 +1,6 @@
 """Adds, lists and removes schedules."""
 
+import os
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -57,8 +58,18 @@ async def add_start(
     return await _add(client, name, cron, zone, **terms)
 
 
+def _check_paths(setup: Setup) -> None:
+    """A pool's worker makes no workspace, so each run would fail."""
+    script = setup.model.removeprefix("script:") if setup.model.startswith("script:") else None
+    for path in (setup.workspace, setup.source, script):
+        if path is not None and os.path.isabs(path) and not os.path.exists(path):
+            raise UsageError(f"{path} does not exist, and each run needs it. Make it first, or name another.")
+
+
 async def _add(client: ControlClient, name: str, cron: str, zone: str | None, **terms: Any) -> ScheduleSummary:
     machine, zone = client.context.machine, zones.local_name() if zone is None else zone
+    if not client.context.settings.nats_url:  # else the workers may be on other hosts
+        _check_paths(terms["setup"])
     if len(cron) > limits.CRON_CHARS:
         raise UsageError(f"a cron line may have {limits.CRON_CHARS} characters. Use ranges and steps, as in 0-30/5.")
     cron = cron_lines.checked(cron, await machine.in_thread(partial(zones.checked, zone)), machine.now())

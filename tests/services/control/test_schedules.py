@@ -68,7 +68,10 @@ async def test_with_no_worker_it_is_not_live_and_then_only_the_latest_time_runs(
 
 @simulated
 async def test_a_run_that_waits_has_times_skipped_in_plain_sight(bench):
-    await begin(bench, script=[{"calls": [{"tool": "receive", "args": {"topic": "ok"}}]}, {"text": "done"}])
+    await begin(
+        bench,
+        script=[{"calls": [{"tool": "receive", "args": {"topic": "ok", "timeout_seconds": 900}}]}, {"text": "done"}],
+    )
     await anyio.sleep(35)
     shown = await summary(bench)
     assert (shown.runs, shown.skipped) == (1, 2)
@@ -191,11 +194,12 @@ def soon(seconds):
 @pytest.mark.parametrize("event", ["schedule_fired", "task_submitted", "run_submitted"])
 def test_three_workers_and_a_kill_at_the_tick_start_one_run(rig, nats_url, moment, event):
     rig.env["DEADRECKON_NATS_URL"], app = nats_url, rig.tools(APP)
-    doomed = rig.start("up", "--tools", app, crash=f"{moment}:{event}:1").says("ready")
     others = [rig.start("up", "--tools", app) for _ in range(2)]
     for each in others:
         each.says("ready")
     with deadreckon.connect(home=rig.home, nats_url=nats_url) as client:
+        client.add_schedule("n", soon(86_400), "nightly", tz="UTC")  # their log begins with a task_submitted too
+        doomed = rig.start("up", "--tools", app, crash=f"{moment}:{event}:1").says("ready")
         client.add_schedule("n", soon(3), "nightly", tz="UTC")
         for each in others:  # held back, so that the doomed one is first at each event
             each.process.send_signal(signal.SIGSTOP)
@@ -216,6 +220,7 @@ def test_bad_input_is_refused_and_a_schedule_outlives_a_restore(rig):
         "Did you mean Europe/Berlin": ("@daily", "--tz", "Europe/Berln", *start),
         "do not fit": ("@daily", *start, "--args", '{"x": 1}'),
         "no --id": ("@daily", *start, "--id", "x"),
+        "does not exist": ("@daily", *start, "--workspace", rig.root / "none"),
         "name a model": ("@daily", "--", "run", "hi"),
     }.items():
         assert remedy in rig.cli("schedule", "add", "n", *words, status=2).err
