@@ -36,8 +36,16 @@ class _UnderWay(NamedTuple):
     jobs: tuple[str, ...] = ()
 
 
+# In a pool, any other wait ends by itself, and no worker comes before that.
+_NEED_A_START = ("worker", "message", "program")
+
+
 def waits_for_worker(task: Task, now: float) -> bool:
-    return task.leases.current is None and (status.standing(task, now).status == "waiting" or status.is_busy(task, now))
+    if task.leases.current is not None:
+        return False
+    current = status.standing(task, now)
+    is_left = current.status == "waiting" and (task.setup.pool is None or current.waits_for in _NEED_A_START)
+    return is_left or status.is_busy(task, now)
 
 
 async def topmost_waiting(client: ControlClient, task: Task) -> Task:

@@ -20,7 +20,7 @@ def _shared_loop(_process: int) -> asyncio.AbstractEventLoop:
 
     def run() -> None:
         while True:
-            with suppress(SystemExit):  # asyncio lets one task's sys.exit end the whole loop
+            with suppress(SystemExit, KeyboardInterrupt):  # with which asyncio lets one task end the whole loop
                 loop.run_forever()
 
     threading.Thread(target=run, name="deadreckon-programs", daemon=True).start()

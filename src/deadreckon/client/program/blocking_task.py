@@ -4,11 +4,13 @@ import inspect
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future
+from functools import wraps
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from deadreckon.client.bridge import InProgram, blocked_on
 from deadreckon.client.program.batches import Batch, checked_branches, checked_items
+from deadreckon.client.program.branches import Unloading
 from deadreckon.client.program.checks import as_message, checked_child, checked_function, checked_name, checked_wait
 from deadreckon.client.program.children import BlockingChild
 from deadreckon.client.program.steps import StepKind
@@ -18,6 +20,21 @@ from deadreckon.errors import UsageError
 from deadreckon.projections.decide.wants import Wait
 from deadreckon.schemas.limits import CALLS_AT_ONCE
 from deadreckon.tools.definition import Tool
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _paced(method: Callable[Concatenate["BlockingTask", P], R]) -> Callable[Concatenate["BlockingTask", P], R]:
+    @wraps(method)
+    def paced(task: "BlockingTask", /, *arguments: P.args, **options: P.kwargs) -> R:
+        try:
+            return method(task, *arguments, **options)
+        except Unloading as error:
+            time.sleep(task._pause_after(error))
+            raise
+
+    return paced
 
 
 class BlockingTask(TaskBase):
@@ -32,6 +49,7 @@ class BlockingTask(TaskBase):
     def _twin(self) -> Task:
         twin = Task(self._engine, self._entry, self._tools)
         twin._held, twin.workspace = self._held, self.workspace
+        twin._own_module = self._own_module
         return twin
 
     def __exit__(self, _: object, error: BaseException | None, __: TracebackType | None) -> None:
@@ -59,6 +77,7 @@ class BlockingTask(TaskBase):
     ) -> Any:
         return self._perform(name, tool, arguments, guard_repeats, repeat_of)
 
+    @_paced
     def _perform(
         self,
         name: str,
@@ -82,6 +101,7 @@ class BlockingTask(TaskBase):
     def receive(self, name: str, topic: str | None = None, *, timeout: float | None = None, returns: Any = Any) -> Any:
         return as_message(self._wait(Wait(name, timeout, topic or "")), returns, name)
 
+    @_paced
     def _wait(self, wanted: Wait) -> Any:
         wanted = checked_wait(wanted)
         with self._once_a_run(wanted.name):
@@ -98,12 +118,14 @@ class BlockingTask(TaskBase):
         child = self._perform(name, checked_child(name, program), arguments, batch=batch)
         return BlockingChild(name, child, lambda wanted: self._result_of(program, self._wait(wanted), wanted.name))
 
+    @_paced
     def gather(self, *branches: Callable[[], Any], return_exceptions: bool = False) -> list[Any]:
         """Each branch is a function, and gets a thread."""
         checked_branches(branches, callable, 'lambda: task.call("a", tool)')
         batch = Batch("a gather", len(branches), return_exceptions=return_exceptions)
         return batch.on_threads(lambda index: branches[index](), len(branches), self._running.branches)
 
+    @_paced
     def map(
         self,
         name: str,
@@ -134,6 +156,7 @@ class BlockingTask(TaskBase):
     def turn(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return self._typed(self._once(name, "turn", function, args, kwargs), function, name)
 
+    @_paced
     def _once(self, name: str, kind: StepKind, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         checked_function(function, kind)
         if inspect.iscoroutinefunction(function):
@@ -151,15 +174,19 @@ class BlockingTask(TaskBase):
                     value = function(*args, **kwargs)
                 return blocked_on(self._finish_step(step, kind, value, earlier))
 
+    @_paced
     def record(self, name: str, value: object, *, kind: StepKind = "state", tokens: Tokens = (0, 0)) -> Any:
         return blocked_on(self._start_record(name, value, kind, tokens))
 
+    @_paced
     def recall(self, name: str, default: Any = None, *, kind: StepKind | None = None) -> Any:
         known, value = blocked_on(self._start_recall(name, kind))
         return value if known else default
 
+    @_paced
     def publish(self, name: str, text: str) -> None:
         blocked_on(self._start_publish(name, text))
 
+    @_paced
     def names(self, prefix: str = "") -> list[str]:
         return blocked_on(self._start_names(prefix))

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import inspect
+import threading
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
@@ -34,6 +35,7 @@ class Execution:
     def start(self, held: Held[Run], entry: RunOptions, arguments: dict[str, Any], group: TaskGroup) -> None:
         task = (BlockingTask if self._loop is None else Task)(None, entry, ())
         task._held, task.workspace = held, self._run.lease.folder
+        task._own_module = self._program.body.__module__
         self._task, context = task, contextvars.copy_context()
         context.run(enclosing.set, task._twin() if isinstance(task, BlockingTask) else task)
 
@@ -66,11 +68,13 @@ class Execution:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> bool:
         while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1 and not hasattr(error, "results"):
             error = error.exceptions[0]
-        if isinstance(error, KeyboardInterrupt):
+        # Ctrl-C reaches only the main thread. Elsewhere this is the program's own error.
+        is_ctrl_c = isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread()
+        if is_ctrl_c:
             self._run.branches.closed = True
         self.error, self.is_over = None if isinstance(error, SystemExit) and not error.code else error, True
         self.news.open_from_thread()
-        return not isinstance(error, KeyboardInterrupt)
+        return not is_ctrl_c
 
     async def pause(self, seconds: float) -> None:
         self.news = Latch()

@@ -59,20 +59,20 @@ def arguments_for(tool: Tool[..., Any], given: Mapping[str, Any], name: str) -> 
     raise UsageError(f"{what} {problem}")
 
 
-def error_as_json(error: Exception) -> dict[str, Any] | None:
+def error_as_json(error: Exception, own_module: str | None = None) -> dict[str, Any] | None:
     """None if it cannot be made again from JSON."""
     with suppress(Exception):
         reduced: Any = error.__reduce__()
         parts = [list(reduced[1]), dict(*reduced[2:])]
-        described = {"class": _class_name(type(error)), "arguments": parts[0], "state": parts[1]}
-        if repr(jsonable(parts)) == repr(parts) and repr(error_from_json(described)) == repr(error):
+        described = {"class": _class_name(type(error), own_module), "arguments": parts[0], "state": parts[1]}
+        if repr(jsonable(parts)) == repr(parts) and repr(error_from_json(described, own_module)) == repr(error):
             return described
     return None
 
 
-def error_from_json(described: Mapping[str, Any]) -> Exception | None:
+def error_from_json(described: Mapping[str, Any], own_module: str | None = None) -> Exception | None:
     """Only a class that the program has already loaded is used."""
-    kinds = [kind for kind in _subclasses(Exception) if _class_name(kind) == described["class"]]
+    kinds = [kind for kind in _subclasses(Exception) if _class_name(kind, own_module) == described["class"]]
     if not kinds:
         return None
     try:
@@ -85,8 +85,9 @@ def error_from_json(described: Mapping[str, Any]) -> Exception | None:
     return error
 
 
-def _class_name(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
+def _class_name(kind: type, own_module: str | None) -> str:
+    """A registered program's own module has another name after each edit, and in each way of serving it."""
+    return f"{'' if kind.__module__ == own_module else kind.__module__}:{kind.__qualname__}"
 
 
 def _subclasses(kind: type[Exception]) -> Iterator[type[Exception]]:

@@ -2,14 +2,15 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from concurrent.futures import Future
-from functools import partial
+from functools import partial, wraps
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from deadreckon.client.bridge import InProgram, to_the_end
 from deadreckon.client.program.batches import Batch, checked_branches, checked_items, close_unbegun
+from deadreckon.client.program.branches import Unloading
 from deadreckon.client.program.checks import (
     as_message,
     checked_child,
@@ -31,6 +32,26 @@ from deadreckon.services.executor.program import Offer
 from deadreckon.tools.definition import Tool
 
 TURN_POLL_SECONDS = 0.05
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _paced(
+    method: Callable[Concatenate["Task", P], Coroutine[Any, Any, R]],
+) -> Callable[Concatenate["Task", P], Coroutine[Any, Any, R]]:
+    """For a method that a run which is over may refuse with no pause."""
+
+    @wraps(method)
+    async def paced(task: "Task", /, *arguments: P.args, **options: P.kwargs) -> R:
+        try:
+            return await method(task, *arguments, **options)
+        except Unloading as error:
+            if pause := task._pause_after(error):
+                await asyncio.sleep(pause)
+            raise
+
+    return paced
 
 
 class Task(TaskBase):
@@ -77,6 +98,7 @@ class Task(TaskBase):
         """`call`, for one that a model chose: `guard_repeats` refuses an action that was done under another name."""
         return await self._perform(name, tool, arguments, guard_repeats, repeat_of)
 
+    @_paced
     async def _perform(
         self,
         name: str,
@@ -118,6 +140,7 @@ class Task(TaskBase):
         """The oldest message on the topic that no other name has received. Raises WaitTimeout, a TimeoutError."""
         return as_message(await self._wait(Wait(name, timeout, topic or "")), returns, name)
 
+    @_paced
     async def _wait(self, wanted: Wait) -> Any:
         wanted, running = checked_wait(wanted), self._running
         with self._once_a_run(wanted.name) as earlier:
@@ -153,6 +176,7 @@ class Task(TaskBase):
         finally:
             close_unbegun(branches)
 
+    @_paced
     async def map(
         self,
         name: str,
@@ -193,6 +217,7 @@ class Task(TaskBase):
         """A step that asks a model. It counts as a turn, with its tokens, and takes no snapshot."""
         return self._typed(await self._once(name, "turn", function, args, kwargs), function, name)
 
+    @_paced
     async def _once(self, name: str, kind: StepKind, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         checked_function(function, kind)
         with self._once_a_run(name) as earlier:
@@ -210,10 +235,12 @@ class Task(TaskBase):
                     value = await value if inspect.isawaitable(value) else value
                 return await awaited(self._finish_step(step, kind, value, earlier))
 
+    @_paced
     async def record(self, name: str, value: object, *, kind: StepKind = "state", tokens: Tokens = (0, 0)) -> Any:
         """Keep a value under a name. The first one stands, and is returned."""
         return await awaited(self._start_record(name, value, kind, tokens))
 
+    @_paced
     async def recall(self, name: str, default: Any = None, *, kind: StepKind | None = None) -> Any:
         """With the kind "turn", this raises if the name is not recorded and a limit allows no further turn."""
         known, value = await awaited(self._start_recall(name, kind))

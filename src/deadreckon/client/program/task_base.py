@@ -1,6 +1,7 @@
 """What the async and the blocking form of `client.task(...)` share."""
 
 import asyncio
+import logging
 import math
 import threading
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from deadreckon.client import setups
 from deadreckon.client.bridge import Held, InProgram, inside_tool, settled
 from deadreckon.client.engine import Engine
 from deadreckon.client.program import recording, run
+from deadreckon.client.program.branches import Unloading
 from deadreckon.client.program.calls import NamedCall
 from deadreckon.client.program.checks import checked_function, checked_name, checked_tool
 from deadreckon.client.program.entering import RunOptions
@@ -38,6 +40,10 @@ from deadreckon.tools.programs import with_companions
 
 if TYPE_CHECKING:
     from deadreckon.client.program.task import Task
+
+logger = logging.getLogger(__name__)
+
+_UNLOADINGS_AT_ONCE = 100
 
 T = TypeVar("T")
 Tokens = tuple[int, int]
@@ -62,6 +68,8 @@ class TaskBase:
         self._turns_under_way: set[str] = set()
         self._lock = threading.Lock()
         self._stays_open = False
+        self._own_module: str | None = None
+        self._unloadings = 0
         self._for_children: list[Tool[..., Any]] = list(self._tools)
 
     def leave_open(self) -> None:
@@ -80,6 +88,14 @@ class TaskBase:
     def _running(self) -> Run:
         """For what any thread may look at."""
         return self._entered.value
+
+    def _pause_after(self, error: Unloading) -> float:
+        """A loop with `except BaseException` asks again at once, for ever, which would starve other programs."""
+        error.__traceback__ = error.__context__ = None  # one error serves the whole run, and would grow
+        self._unloadings += 1
+        if self._unloadings == _UNLOADINGS_AT_ONCE:
+            logger.warning("%s: a run that is over goes on, since its program catches CancelledError", self.id)
+        return 0.0 if self._unloadings < _UNLOADINGS_AT_ONCE else 1.0
 
     def _typed(self, value: Any, function: Callable[..., Any], name: str) -> Any:
         return results.as_type(value, results.returned_by(function), name) if self._entry.typed else value
@@ -151,7 +167,8 @@ class TaskBase:
         try:
             self._reach(name)
             earlier = self._running.path.earlier_failure(name)
-            if earlier is not None and earlier.error and (error := recording.error_from_json(earlier.error.value)):
+            described = earlier.error if earlier else None
+            if described and (error := recording.error_from_json(described.value, self._own_module)):
                 raise error
             yield earlier
         except BaseException:
@@ -171,7 +188,8 @@ class TaskBase:
                 raise
             except Exception as error:
                 if earlier is None and not isinstance(error, DeadreckonError):  # ours come again by themselves
-                    path.note_failure(Failure(step, shorten(describe(error)), recording.error_as_json(error), None))
+                    described = recording.error_as_json(error, self._own_module)
+                    path.note_failure(Failure(step, shorten(describe(error)), described, None))
                 raise
 
     def _may_take_turn(self, name: str) -> bool:
