@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from deadreckon.client.program import batches
 from deadreckon.client.program.calls import Calls
 from deadreckon.concurrency.waiting import on_loop
-from deadreckon.projections.decide import commands, gate, programs, status, tree, waits
+from deadreckon.projections.decide import commands, gate, programs, schedules, status, tree, waits
 from deadreckon.projections.decide.wants import Ready
 from deadreckon.projections.state.family import Family
 from deadreckon.projections.state.fold import program as program_fold
@@ -30,7 +30,16 @@ def runs(first_seed, how_many):
 def test_seeded_runs_keep_every_promise():
     results = list(runs(0, 10))
     assert {result.seed: result.breaches for result in results if result.breaches} == {}
-    for kind in ("crash", "drain", "message", "wait_ended", "child_changed", "stopped_tree", "parked"):
+    for kind in (
+        "crash",
+        "drain",
+        "message",
+        "wait_ended",
+        "child_changed",
+        "stopped_tree",
+        "parked",
+        "schedule_fired",
+    ):
         assert any(result.counts[kind] for result in results), kind
 
 
@@ -96,6 +105,7 @@ SABOTAGES = [
     (Calls, "receipt_at_hand", with_another_receipt(), "SAME-PATH", 3),
     (children, "child_id", lambda *_: "another", "ONE-CHILD", 63),
     (tree, "order_for", lambda *_: None, "STOPS-REACH", 295),
+    (schedules.Surroundings, "is_last_going", False, "ONE-RUN", 15),
     (Family, "doubts", 0, "HONEST-STATUS.*has a doubt", 459),
     (batches.Batch, "_next", without_the_second_item(), "HONEST-STATUS.*never took effect", 31),
     (status, "_waiting_for_children", with_no_question(), "NEVER-STUCK.*is waiting", 43),

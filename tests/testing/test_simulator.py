@@ -118,6 +118,11 @@ def replace_files_without_saving_them(monkeypatch):
     monkeypatch.setattr(Lease, "commit", without_the_pin)
 
 
+def test_a_cut_while_a_process_looks_for_losses_leaves_no_stray():
+    result = runner.run_one(4607)
+    assert (result.breaches, result.counts["cut"]) == ([], 1)
+
+
 def test_a_cut_in_the_middle_of_a_sweep_ends_no_service():
     (result,) = runner.run_many(range(8178, 8179), jobs=1)
     assert (list(result.breaches), result.counts["cut"]) == ([], 1)

@@ -329,15 +329,21 @@ class TaskLog:
                 await self._catch_up()
                 if log.restore_begun.is_set() or (event := await self.witness.remedy(seal)) is None:
                     break
-                append = partial(log.stream.append, state.id, event.data, event.envelope.type, state.chain.seq)
+                if log.bus.reconnections != reconnections:
+                    break  # what we have folded may be lost too, and another event may have its sequence
                 with suppress(Conflict):
-                    await log.until_answered(append)
+                    await log.until_answered(partial(self._append_remedy, event, state.chain.seq, reconnections))
                     await self._catch_up()
                     await self._announce(event)
             self._borne_out_at = reconnections
             if state.exists and not state.chain.strays:  # else it cannot be held yet
                 self._verified_at = reconnections
                 self.witness.note_if_new()
+
+    async def _append_remedy(self, event: Event, expected: int, reconnections: int) -> None:
+        if self._log.bus.reconnections != reconnections:
+            raise Conflict
+        await self._log.stream.append(self.state.id, event.data, event.envelope.type, expected)
 
     async def _fold_anew(self) -> None:
         self.witness.note()  # what we have heard from other homes counts too

@@ -44,6 +44,7 @@ class RunResult:
 
 class Deployment(ABC):
     _client: ControlClient
+    _has_schedule = False
 
     def __init__(self, fleet: World, network: FaultyNetwork, root: Path, result: RunResult) -> None:
         self._world, self._network, self._root, self._result = fleet, network, root, result
@@ -77,7 +78,11 @@ class Deployment(ABC):
         return name if name in HOSTS else "hub"
 
     def _shared_service(self, name: str) -> list[Starter]:
-        return [lambda c: Control(c, fires=False).run] if name.endswith("control") else [lambda c: Reconciler(c).run]
+        return (
+            [lambda c: Control(c, fires=self._has_schedule).run]
+            if name.endswith("control")
+            else [lambda c: Reconciler(c).run]
+        )
 
     async def _launch(self, name: str, services: list[Starter], *, follows: bool = True, **options: Any) -> None:
         host = self._host_of(name)

@@ -32,6 +32,8 @@ _COUNTED = (
     "job_started",
     "wait_ended",
     "child_changed",
+    "schedule_fired",
+    "schedule_skipped",
 )
 
 

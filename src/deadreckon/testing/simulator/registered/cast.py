@@ -176,6 +176,11 @@ async def with_approval(task: Task, plan: str) -> str:
 
 
 @program
+async def on_schedule(task: Task) -> str:
+    return await _Performance(task, current.get().oracle.name_of(task.id)).give()
+
+
+@program
 async def fatal(task: Task, plan: str) -> str:
     await outside.current.get().take_time()
     current.get().strike()

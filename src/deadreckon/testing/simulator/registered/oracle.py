@@ -9,11 +9,11 @@ from deadreckon.bus.ports import Stored
 from deadreckon.projections.decide import status
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
-from deadreckon.schemas import envelope, limits
+from deadreckon.schemas import envelope, limits, subjects
 from deadreckon.schemas import events as ev
 from deadreckon.testing.simulator import outside
 from deadreckon.testing.simulator.oracle import Oracle
-from deadreckon.testing.simulator.registered.plans import AGENT, Act, Plan
+from deadreckon.testing.simulator.registered.plans import AGENT, Act, Plan, name_of_run
 from deadreckon.tools.definition import Call
 
 _SETTLE_ALONE = "keyed", "settled", "approved", "parallel_keyed", "parallel_settled"
@@ -46,7 +46,12 @@ class ProgramOracle:
         oracle.on_event.append(self._on_event)
         oracle.service.on_opening.append(self._check_company)
 
+    def name_of(self, task_id: str) -> str:
+        return next(name for name, each in self.task_of.items() if each == task_id)
+
     def plan_of(self, task: Task) -> Plan:
+        if task.occasion is not None:
+            return self._plans[name_of_run(task.occasion)]
         return self._plans[task.program.args.value["plan"] if task.program.args else task.prompt.text]
 
     def below(self, root: str) -> list[Task]:
@@ -109,7 +114,7 @@ class ProgramOracle:
 
     def _on_event(self, task: Task, body: ev.Body | None) -> None:
         match body:
-            case ev.TaskSubmitted():
+            case ev.TaskSubmitted() if task.id != subjects.SCHEDULES:
                 self.spawned(self.plan_of(task).name, task.id)
             case ev.MessageSent() if body.topic is not None:
                 if body.text.text in self.mail[task.id]:

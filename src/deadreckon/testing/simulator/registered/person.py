@@ -11,6 +11,7 @@ from deadreckon.projections.decide import status
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import inbox
 from deadreckon.schemas import commands as cmd
+from deadreckon.schemas import subjects
 from deadreckon.testing.simulator.oracle import Oracle
 from deadreckon.testing.simulator.person import Circumstances, Person
 from deadreckon.testing.simulator.registered.cast import TOPIC
@@ -49,6 +50,8 @@ class Operator(Person):
                         self._run.note("message", text)
 
     def _is_noticed(self, task: Task) -> bool:
+        if task.id == subjects.SCHEDULES:
+            return False
         if not self._watches_only_roots or task.family.lineage is None:
             return True
         root = self._oracle.tasks[self._programs.plan_of(task).above[0].name]

@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from deadreckon.schemas.limits import CALLS_AT_ONCE
+from deadreckon.schemas.schedules import Occasion
 
 AGENT = "delegate"
 PROGRAMS = ("with_files", "with_files", "without_files", "with_approval")
-FATAL = "fatal"
+FATAL, SCHEDULED = "fatal", "on_schedule"
 _TOOLS = ("keyed", "keyed", "settled", "looked_up", "bare", "approved", "read")
 _SECONDS = (0.3, 0.3, 1.0, 1.0, 3.0, 3.0, 7.0)
 # Past the time for which a service keeps a sleeping task in memory.
@@ -46,6 +47,10 @@ class Plan:
     @property
     def single_acts(self) -> list[Act]:
         return [part for act in self.acts for part in act.parts or (act,)]
+
+
+def name_of_run(occasion: Occasion) -> str:
+    return f"{occasion.schedule}{occasion.due:%H%M%S}"
 
 
 class Planner:

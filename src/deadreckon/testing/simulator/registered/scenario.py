@@ -31,10 +31,11 @@ from deadreckon.testing.simulator.registered import cast
 from deadreckon.testing.simulator.registered.oracle import ProgramOracle
 from deadreckon.testing.simulator.registered.person import Operator
 from deadreckon.testing.simulator.registered.plans import AGENT, FATAL, Act, Plan, Planner
+from deadreckon.testing.simulator.registered.timetable import Timetable
 from deadreckon.testing.simulator.world import Process, World
 
 _ROOT = "t"
-_TWO_CONTROLS_EVERY = 5
+_SCHEDULE_EVERY = 5
 _STOP_SECONDS = 10.0
 _DRAIN_SECONDS = 10.0
 
@@ -62,6 +63,11 @@ class PoolScenario(Deployment):
         self._is_stopping = False
         self._outer = copy_context()
         self.oracle.on_event.append(self._check_deaths)
+        self._timetable = None
+        self._has_schedule = result.seed % _SCHEDULE_EVERY == 0
+        if self._has_schedule:
+            hub = self._machines["hub"]
+            self._timetable = Timetable(self.oracle, self._planner.plans, chance, lambda: hub.now() + self._stepped)
 
     async def _start(self, name: str) -> None:
         if name not in HOSTS:
@@ -88,7 +94,7 @@ class PoolScenario(Deployment):
 
     async def play(self) -> None:
         chance = self._chance
-        await self._open(*["second control"] * (self._result.seed % _TWO_CONTROLS_EVERY == 0))
+        await self._open(*["second control"] * self._has_schedule)
         run = Circumstances(self._note, self._outage, self._outage, {}, self._cuts, False, len(self._hosts) == 1)
         self._person = Operator(self._client, self.oracle, self._programs, chance, run)
         runners = {_ROOT: chance.choice((AGENT, "with_files", "with_files"))}
@@ -100,6 +106,8 @@ class PoolScenario(Deployment):
             for plan in self._planner.plans.values():
                 if plan.messages:
                     self._background.start_soon(self._person.deliver, plan)
+            if self._timetable is not None:
+                await self._timetable.add(self._client)
             for plan in roots:
                 await self._submit(plan)
             if self._has_tree and chance.random() < 0.25:
@@ -228,7 +236,7 @@ class PoolScenario(Deployment):
     def _has_ended(self, task: Task) -> bool:
         is_settled = all(op.doubt_accepted for op in task.ledger.open.values())
         is_complete = self._person.standing(task).status in ("completed", "completed_with_doubts")
-        return is_complete and is_settled and task.leases.current is None
+        return task.id == subjects.SCHEDULES or (is_complete and is_settled and task.leases.current is None)
 
     async def _await_recovery(self) -> None:
         began, tasks = anyio.current_time(), self.oracle.tasks
@@ -239,9 +247,14 @@ class PoolScenario(Deployment):
             if tasks[_ROOT].life.stopped:
                 await self._see_the_stop_through(_STOP_SECONDS)
             await self._person.answer(truly=anyio.current_time() - began > 1)
-            left = [task for task in tasks.values() if not self._has_ended(task)]
+            left = [self._trouble(task) for task in tasks.values() if not self._has_ended(task)]
+            if self._timetable is not None and not await self._timetable.see_out(self._client):
+                left.append("the schedule starts no run")
             ended_for = 0 if left else ended_for + 1
             if anyio.current_time() - began > RECOVERY_SECONDS + self._stepped + sleeps:
-                for task in left:
-                    standing = self._person.standing(task)
-                    self.oracle.breach("NEVER-STUCK", f"{task.id} is {standing.status}: {standing.reason}")
+                for trouble in left:
+                    self.oracle.breach("NEVER-STUCK", trouble)
+
+    def _trouble(self, task: Task) -> str:
+        standing = self._person.standing(task)
+        return f"{task.id} is {standing.status}: {standing.reason}"
