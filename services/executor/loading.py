@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import logging
 import os
 import sys
 import threading
@@ -19,6 +20,8 @@ from deadreckon.errors import DeadreckonError, ToolError, UsageError, describe
 from deadreckon.schemas import limits
 from deadreckon.tools.definition import Tool
 from deadreckon.tools.programs import Program, agent
+
+logger = logging.getLogger(__name__)
 
 BUILT_IN = frozenset(
     {"shell", "read_file", "write_file", "edit_file", "read_result", "sleep", "start_job", "job_output", "stop_job"}
@@ -100,11 +103,17 @@ class ToolFiles:
             files = map(os.stat, filter(is_file_reference, self._references))
             version = [(each.st_ino, each.st_ctime_ns, each.st_size) for each in files]
         if self._loaded is None or self._loaded[0] != version:
-            self._loaded = (
-                version,
-                await self._machine.in_thread(partial(load_tools, self._references, self._directory)),
-            )
+            self._loaded = version, await self._load()
         return self._loaded[1]
+
+    async def _load(self) -> dict[str, Tool[..., Any]]:
+        try:
+            return await self._machine.in_thread(partial(load_tools, self._references, self._directory))
+        except ToolError as error:  # an edit that is half done must not fail each task that wakes meanwhile
+            if self._loaded is None:
+                raise
+            logger.warning("%s. Programs run as they were before that edit.", error)
+            return self._loaded[1]
 
 
 def program_named(name: str, tools: dict[str, Tool[..., Any]]) -> Program[..., Any]:

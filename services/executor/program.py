@@ -41,6 +41,8 @@ class HostedRun:
     """Held while files may be half changed."""
     has_reached: Callable[[Operation], bool] = lambda _: True
     missed_before: Callable[[Operation], str | None] = lambda _: None
+    has_turn: Callable[[Operation], bool] = lambda _: True
+    """Not while another branch's step has the workspace."""
     widths: list[int] = field(default_factory=list)
     """The concurrency of each map that is under way."""
     servable: Collection[str] | None = None
@@ -58,7 +60,7 @@ class HostedRun:
         return self.offer_for(op) is not None
 
     def awaits(self, op: Operation) -> bool:
-        return op.name in self.awaited
+        return op.name in self.awaited and self.has_turn(op)
 
     @property
     def calls_at_once(self) -> int:

@@ -157,6 +157,7 @@ class Executor(Service):
                 return
             await context.machine.in_thread(self._load_pool_tools)
             if self._program_names:
+                await self._files.tools()
                 await group.start(context.server("executor", [], CheckProgram, self._check_program).serve)
             await group.start(answer_heartbeats, context, context.home.host)
             group.start_soon(self._evictor.run)

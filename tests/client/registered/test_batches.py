@@ -156,3 +156,29 @@ async def test_a_list_that_has_shifted_since_the_last_run_sends_nothing(client, 
         async with client.task(task_id) as task:
             await task.map("bill", bill, [{"n": n} for n in (1, 0, 2)], return_exceptions=True)
     assert sorted(sent) == [1, 2]
+
+
+async def test_no_commit_holds_half_of_a_steps_work(client, task_id, tmp_path):
+    @tool(key_ttl=60)
+    async def bill(n: int):
+        await anyio.sleep(0.01)
+
+    async with client.task(task_id, workspace=tmp_path / "work") as task:
+
+        async def append(n):
+            for half in "()":
+                with open(task.workspace / "journal", "a") as journal:
+                    journal.write(half)
+                await anyio.sleep(0.03)
+            if n == 1:
+                raise ValueError
+            return await task.call(f"inner-{n}", bill, n=n)
+
+        items = [{"n": n} for n in range(4)]
+        await task.gather(task.map("bill", bill, items), task.map("append", append, items, return_exceptions=True))
+    handle = client.get(task_id)
+    commits = [each.n async for each in handle.events() if each.type in ("operation_confirmed", "step_recorded")]
+    assert len(commits) == 10
+    for n in commits:
+        await handle.restore(folder := tmp_path / str(n), at=n)
+        assert not "".join(each.read_text() for each in folder.iterdir()).replace("()", "")

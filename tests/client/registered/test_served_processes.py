@@ -103,3 +103,13 @@ def test_a_program_that_kills_its_worker_is_parked_and_others_go_on(rig, service
     (item,) = rig.cli("inbox", "--json").json
     assert (item["task"], item["kind"], item["commands"][0]) == ("lethal", "parked", "deadreckon resume lethal")
     assert service.texts().count("lethal") == limits.DEATHS_TO_PARK
+
+
+def test_an_edit_that_does_not_load_fails_no_task(rig):
+    source = "@program\nasync def version(task):\n    await task.receive('go')\n    return {}\n"
+    pool = rig.start("up", "--tools", rig.tools(source.format(1))).says("ready")
+    for task, edit, expected in [("broken", "(", 1), ("mended", "2", 2)]:
+        rig.tools(source.format(edit))
+        rig.cli("start", "version", "--id", task, "--pool", "default", "--detach")
+        assert rig.cli("send", task, "now", "--resume", "--json").json["result"] == expected
+    assert "Programs run as they were before that edit" in pool.err

@@ -123,7 +123,8 @@ class BlockingTask(TaskBase):
         """Each branch is a function, and gets a thread."""
         checked_branches(branches, callable, 'lambda: task.call("a", tool)')
         batch = Batch("a gather", len(branches), return_exceptions=return_exceptions)
-        return batch.on_threads(lambda index: branches[index](), len(branches), self._running.branches)
+        with self._side_by_side(CALLS_AT_ONCE):
+            return batch.on_threads(lambda index: branches[index](), len(branches), self._running.branches)
 
     @_paced
     def map(
@@ -147,7 +148,7 @@ class BlockingTask(TaskBase):
 
         blocked_on(self._start_map(name, work, listed))
         batch = Batch(repr(name), len(listed), return_exceptions=return_exceptions)
-        with self._widened(concurrency):
+        with self._side_by_side(concurrency):
             return batch.on_threads(item, concurrency, self._running.branches)
 
     def step(self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -169,7 +170,7 @@ class BlockingTask(TaskBase):
                 self._running.order.block_until_turn_of(name)
                 return value
             with self._attempting(name, earlier) as step:
-                blocked_on(self._start_step(name, kind))
+                blocked_on(self._start_step(step, kind))
                 with self._journalling(name, kind):
                     value = function(*args, **kwargs)
                 return blocked_on(self._finish_step(step, kind, value, earlier))

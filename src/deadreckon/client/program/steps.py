@@ -6,6 +6,7 @@ from deadreckon import errors
 from deadreckon.client.program.path import Step
 from deadreckon.client.program.tenure import Tenure
 from deadreckon.projections.decide import budget, wants
+from deadreckon.projections.state.operation import Operation
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Snapshot, Usage
 from deadreckon.services.executor import footprint
@@ -21,6 +22,10 @@ class Steps:
         self._tenure, self._lease, self._program, self._session = tenure, lease, program, session
         self._context, self._state, self._path = lease.context, lease.state, tenure.path
         self._turns_cleared: set[str] = set()
+        self._writers: list[Step] = []
+        self.take_turns = self._state.setup.program is not None
+        """At the workspace. A block's own branches may wait for each other, until it uses `gather` or `map`."""
+        program.has_turn = self._has_turn
 
     def recall_at_hand(self, name: str, kind: StepKind | None) -> tuple[bool, Any] | None:
         """For any thread: what `recall` gives, unless that takes the store or is an error."""
@@ -42,6 +47,33 @@ class Steps:
         if kind == "turn":
             self._turns_cleared.add(name)
         return False, None
+
+    def _writer(self) -> Step | None:
+        """The step that has the workspace."""
+        return next((step for step in self._writers if step.name not in self._state.program.steps), None)
+
+    def _has_turn(self, op: Operation) -> bool:
+        return (writer := self._writer()) is None or op.name in writer.inner
+
+    async def begin_in_turn(self, step: Step) -> None:
+        """ONE-COMMIT: a commit beside it would hold half of its work, which a later run would then do again."""
+        writer = self._writer()
+        if not self.take_turns or (writer is not None and step.name in writer.inner):
+            return await self.begin(step.name)
+
+        def is_alone() -> bool:
+            self._tenure.check()
+            return self._writer() is step and not self._state.calls_in_flight
+
+        self._writers.append(step)
+        await self._tenure.until(is_alone)
+        await self.begin(step.name)
+        return await self._tenure.until(is_alone)  # a claim may have been on its way
+
+    async def end_turn(self, step: Step) -> None:
+        if step in self._writers:
+            self._writers.remove(step)
+            self._program.nudge()
 
     async def begin(self, name: str) -> None:
         await self._tenure.record_failures(name)

@@ -172,7 +172,8 @@ class Task(TaskBase):
         checked_branches(branches, inspect.isawaitable, 'task.call("a", tool)')
         batch = Batch("a gather", len(branches), return_exceptions=return_exceptions)
         try:
-            return await batch.on_loop(branches.__getitem__, len(branches))
+            with self._side_by_side(CALLS_AT_ONCE):
+                return await batch.on_loop(branches.__getitem__, len(branches))
         finally:
             close_unbegun(branches)
 
@@ -198,7 +199,7 @@ class Task(TaskBase):
             return self._typed(await self._perform(named, work, listed[index], batch=name), work.function, named)
 
         await awaited(self._start_map(name, work, listed))
-        with self._widened(concurrency):
+        with self._side_by_side(concurrency):
             return await Batch(repr(name), len(listed), return_exceptions=return_exceptions).on_loop(item, concurrency)
 
     async def _time_out_again(self, earlier: ev.StepFailed | None) -> None:
@@ -229,7 +230,7 @@ class Task(TaskBase):
                 await self._running.order.turn_of(name)
                 return value
             with self._attempting(name, earlier) as step:
-                await awaited(self._start_step(name, kind))
+                await awaited(self._start_step(step, kind))
                 with self._journalling(name, kind):
                     value = function(*args, **kwargs)
                     value = await value if inspect.isawaitable(value) else value

@@ -139,8 +139,8 @@ class TaskBase:
                 self._running.program.child_tools = setups.tool_references(self.id, self._for_children)
 
     @contextmanager
-    def _widened(self, concurrency: int) -> Iterator[None]:
-        widths = self._running.program.widths
+    def _side_by_side(self, concurrency: int) -> Iterator[None]:
+        widths, self._running.steps.take_turns = self._running.program.widths, True
         widths.append(concurrency)
         try:
             yield
@@ -191,6 +191,9 @@ class TaskBase:
                     described = recording.error_as_json(error, self._own_module)
                     path.note_failure(Failure(step, shorten(describe(error)), described, None))
                 raise
+            finally:
+                if self.workspace is not None:
+                    self._run(lambda running: running.steps.end_turn(step))
 
     def _may_take_turn(self, name: str) -> bool:
         """Not while the turns that are under way may use up the limit."""
@@ -201,11 +204,11 @@ class TaskBase:
                 self._turns_under_way.add(name)
             return may
 
-    def _start_step(self, name: str, kind: StepKind) -> Future[None]:
+    def _start_step(self, step: Step, kind: StepKind) -> Future[None]:
         if kind == "step":
             self._refuse_inside_tool("a step")
         with_files = kind == "step" and self.workspace is not None
-        return self._run(lambda running: running.steps.begin(name)) if with_files else settled(None)
+        return self._run(lambda running: running.steps.begin_in_turn(step)) if with_files else settled(None)
 
     def _journalling(self, name: str, kind: StepKind) -> AbstractContextManager[None]:
         return step_footprint(self._running.lease, name) if kind == "step" else nullcontext()
