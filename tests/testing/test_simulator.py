@@ -136,7 +136,7 @@ SABOTAGES = [
     (ignore_the_steady_clock, "NO-BLIND-REPEAT", 361),
     (ignore_a_clock_that_is_set_back, "NO-BLIND-REPEAT", 42),
     (ignore_the_marks, "NO-BLIND-REPEAT", 26),
-    (forget_the_lost_claims, "HONEST-STATUS", 49),
+    (forget_the_lost_claims, "HONEST-STATUS", 102),
     (ignore_the_path, "SAME-PATH", 52),
     (take_every_change_for_our_own, "NOTHING-DESTROYED.*unasked", 14),
     (keep_what_a_cut_off_step_wrote, "ONE-COMMIT", 166),
