@@ -122,7 +122,11 @@ def _about_task(task: Task, now: float) -> Item | None:
         choose = f"{resume} --files {'|'.join(question.choices)}"
         return item("workspace", question.reason, question.details, choose, hint=advice)
     if task.life.failure is not None:
-        return item("failure", task.life.failure.reason, [], *commands_to_go_on(task))
+        reason = task.life.failure.reason
+        causes = (child for child in task.family.children.values() if child.status == "failed" and child.id in reason)
+        return item(
+            "failure", reason, [], *(f"deadreckon resume {each.id}" for each in causes), *commands_to_go_on(task)
+        )
     if task.program.left is not None and not task.life.stopped:
         advice = "Accept only a change of code that was meant. Otherwise make it take the same path, and run it again."
         accept = f'deadreckon accept {task.id} --note "..."'

@@ -71,7 +71,7 @@ def _parse(message: Message) -> AnyCommand:
 
 class Control(Service):
     def __init__(self, context: Context, janitors_stream: Stream | None = None, *, fires: bool = True) -> None:
-        """`fires` is off where there are no schedules, as in the simulator, whose seeds count every read."""
+        """`fires` is off in the simulator's runs that have no schedule, whose seeds count every read."""
         self._fires = fires
         self._context, self._store, tokens = context, StoreAccess(context), Tokens(context.home.keys)
         self._presence = work.Presence(context.worker, "control", keys=self._store.keys.folder_id())

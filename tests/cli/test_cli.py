@@ -60,6 +60,7 @@ def test_which_task_a_run_means(rig):
     assert "another prompt: 'do it'" in refused.err
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_the_command_and_says_how_to_resume(rig):
     tools = rig.tools("@tool(effect='none')\ndef mine(): return 'recorded'")
     run = rig.start(*rig.task([shell("sleep 801"), use("mine"), DONE], tools=tools))

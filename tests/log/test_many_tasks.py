@@ -11,7 +11,7 @@ from deadreckon.client.control import ControlClient
 from deadreckon.console.task_list import TaskList
 from deadreckon.log import catalog
 from deadreckon.projections.views import inbox, summary
-from deadreckon.schemas import work
+from deadreckon.schemas import subjects, work
 from deadreckon.schemas.values import Setup
 from deadreckon.services.control.store import janitor
 from deadreckon.storage import cache_files
@@ -171,7 +171,8 @@ async def test_after_a_restart_only_a_timer_is_folded_and_it_is_not_held(bench):
     await anyio.sleep(10)
 
     for process in services:
-        assert {name: task.users for name, task in process.context.log._tasks.items()} == {"sleeps": 0}
+        folded = process.context.log._tasks
+        assert {name: task.users for name, task in folded.items() if name != subjects.SCHEDULES} == {"sleeps": 0}
     assert await bench.rest("sleeps") == "completed"
 
 

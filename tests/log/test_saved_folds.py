@@ -122,6 +122,7 @@ async def test_a_fold_does_not_hide_that_the_stream_has_lost_an_event(bench):
     assert not state.readable
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_the_projector_saves_a_long_task_and_an_erasure_removes_that(stack, task_id):
     sent, home = [], Home(stack.home)

@@ -101,7 +101,9 @@ async def test_a_childs_failure_fails_its_parent_until_both_are_resumed(client, 
         handle = await client.start(root, id=task_id)
         with pytest.raises(NoResult, match=r"ChildFailed: its child .* failed: ValueError: no such file"):
             await handle.result()
-        await (await first_child(client, handle)).resume()
+        child = await first_child(client, handle)
+        assert (await handle.show()).inbox[0].commands == [f"deadreckon resume {each.id}" for each in (child, handle)]
+        await child.resume()
         await handle.resume()
         assert await handle.result() == "fine"
 

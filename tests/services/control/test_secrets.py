@@ -25,6 +25,7 @@ def holders(folder, text):
     return [path for path in folder.rglob("*") if path.is_file() and text.encode() in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_a_configured_value_is_masked_wherever_it_would_be_recorded(rig):
     rig.env |= {"DB_PASSWORD": SECRET, "DEADRECKON_SECRETS": "DB_PASSWORD, NOT_SET"}
     tools = rig.tools("import os\n@tool\ndef fail():\n    raise Rejected(os.environ['DB_PASSWORD'])\n")

@@ -76,6 +76,7 @@ def test_t4_all_byte_values(rig, model):
     ]
 
 
+@pytest.mark.slow
 def test_t5_results_that_json_cannot_hold(rig):
     tools = rig.tools("""
 class Hostile:

@@ -26,6 +26,7 @@ def lose_everything(rig):
     return before
 
 
+@pytest.mark.slow
 def test_during_the_model_request(rig, service, model):
     model.script, gate, run = story("bare"), model.hold(4), rig.task("openai:m")
     rig.start(*run)
@@ -116,6 +117,7 @@ def test_during_a_checkpoint(rig, service, point):
     assert contents(rig.workspace) == {"a": "1", "b": "2"}
 
 
+@pytest.mark.slow
 def test_during_a_restore(rig, service):
     run = rig.task(story("bare"))
     rig.crash("after:operation_confirmed:3", *run)

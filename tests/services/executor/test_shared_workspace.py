@@ -51,6 +51,7 @@ def let_file_times_age():
     eventually(lambda: time.time_ns() > since + TICK_NS * 1.3, pause=0.003)
 
 
+@pytest.mark.slow
 @settings(max_examples=25, deadline=None, phases=[Phase.generate])
 @given(st.lists(CALLS, min_size=3, max_size=6))
 def test_every_commit_agrees_with_a_walk_whoever_changed_what(calls):

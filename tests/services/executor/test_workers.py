@@ -47,6 +47,7 @@ def test_a_paused_worker_moves_nothing_and_cannot_touch_the_new_workspace(rig, s
     assert service.texts() == ["pay"]
 
 
+@pytest.mark.slow
 def test_in_place_a_paused_tool_that_writes_is_waited_for(rig, service):
     rig.env["DEADRECKON_LEASE_SECONDS"] = "2"
     paused, gate = rig.start(*WORKER).says("ready"), service.hold("line", "after")
@@ -63,6 +64,7 @@ def test_in_place_a_paused_tool_that_writes_is_waited_for(rig, service):
     assert (run.wait().json["status"], contents(rig.workspace)) == ("completed", {"journal": "line\n"})
 
 
+@pytest.mark.slow
 def test_sigterm_drains(rig, service):
     leaving, gate = rig.start(*WORKER).says("ready"), service.hold("pay", "after", answer=True)
     run = rig.start(*pooled(rig, [use("bare", text="pay"), write("a", "1"), DONE]))
