@@ -9,6 +9,7 @@ import math
 import operator
 import random
 import sys
+import threading
 from types import SimpleNamespace
 from typing import Annotated, TypedDict
 
@@ -172,7 +173,23 @@ def test_an_interrupt_in_a_tool_is_no_unknown_and_each_answer_reaches_its_own_qu
     assert states(run.show()) == ["failed", "confirmed"] * 2
 
 
-def test_an_answer_is_not_given_twice_after_a_crash(lg, run, monkeypatch):
+@pytest.mark.parametrize("is_stored_late", [False, True])
+def test_an_answer_is_not_given_twice_after_a_crash(lg, run, monkeypatch, is_stored_late):
+    from langgraph._internal._constants import NULL_TASK_ID, RESUME
+
+    from deadreckon.adapters.langgraph.checkpointer import Checkpointer
+
+    put_writes, first_is_stored = Checkpointer.put_writes, threading.Event()
+
+    def in_order(saver, config, writes, task_id, task_path=""):
+        """The person's answer, and the node's note that it has taken it."""
+        is_answer = any(channel == RESUME for channel, _ in writes)
+        assert not (is_answer and (task_id == NULL_TASK_ID) == is_stored_late) or first_is_stored.wait(30)
+        put_writes(saver, config, writes, task_id, task_path)
+        if is_answer:
+            first_is_stored.set()
+
+    monkeypatch.setattr(Checkpointer, "put_writes", in_order)
     graph = lg.graph(lambda _: {"messages": [lg.interrupt("first"), lg.interrupt("second")]})
 
     def program(task, crash=False):

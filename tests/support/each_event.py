@@ -10,14 +10,14 @@ from pathlib import Path
 from deadreckon import fault_points
 
 # A kill there would only add to the recovery that it belongs to.
-_OF_RECOVERY = ("lease_expired", "worker_ended", "operation_unknown", "step_ordered", "phases_recorded")
+OF_RECOVERY = {"lease_expired", "worker_ended", "operation_unknown", "step_ordered", "phases_recorded", "task_stalled"}
 # The result is about to be lost, or a commit that starts a child.
 _ALSO_BEFORE = ("operation_confirmed", "wait_ended", "task_submitted", "child_changed")
 
 
 def watch(point, data):
     moment, _, kind = point.partition(":")
-    if not data or kind in _OF_RECOVERY or (moment == "before" and kind not in _ALSO_BEFORE):
+    if not data or kind in OF_RECOVERY or (moment == "before" and kind not in _ALSO_BEFORE):
         return
     event = json.loads(data)
     about = (event["body"].get(name) for name in ("op", "name", "child"))

@@ -7,9 +7,8 @@ import sys
 import pytest
 
 from deadreckon.schemas import limits
+from support.each_event import OF_RECOVERY
 from support.rig import SUPPORT, eventually, ledger
-
-pytestmark = pytest.mark.slow
 
 PROGRAMS = SUPPORT / "served_programs.py"
 HUB = ("serve", "nats", "reconciler", "projector")
@@ -41,6 +40,7 @@ def kill_at_each_event(rig, commands):
             return [line.split()[:2] for line in kills.read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_program_that_is_killed_at_each_of_its_events_finishes_by_itself(rig, service):
     sends = [("send", "t", text, "--topic", "ci", "--message-id", text) for text in ("red", "green", "red")]
     kills = kill_at_each_event(rig, [in_pool("release", version="7"), *sends])
@@ -50,11 +50,10 @@ def test_a_program_that_is_killed_at_each_of_its_events_finishes_by_itself(rig, 
     assert sorted(service.texts()) == ["bill 0", "bill 1", "tag 7"]
     assert len(service.requests) > 3
     types = {event["type"] for event in rig.events()} - {"task_submitted", "message_sent"}
-    assert types - {point.partition(":")[2] for _, point in kills} <= {
-        *("lease_expired", "worker_ended", "operation_unknown", "step_ordered", "phases_recorded")
-    }
+    assert types - {point.partition(":")[2] for _, point in kills} <= OF_RECOVERY
 
 
+@pytest.mark.matrix
 def test_so_does_a_tree_three_deep(rig, service):
     kills = kill_at_each_event(rig, [in_pool("level", left=3)])
 
@@ -63,6 +62,7 @@ def test_so_does_a_tree_three_deep(rig, service):
     assert len({task for task, _ in kills}) == 4
 
 
+@pytest.mark.slow
 def test_a_map_that_dies_midway_does_only_the_rest(rig, service):
     rig.crash("after:operation_confirmed:117", *start("bill", count=200))
     rig.cli(*start("bill", count=200))
@@ -71,6 +71,7 @@ def test_a_map_that_dies_midway_does_only_the_rest(rig, service):
     assert len(service.requests) < 200 + limits.CALLS_AT_ONCE
 
 
+@pytest.mark.slow
 def test_start_has_the_exit_statuses_of_run_and_hosts_a_tree_itself(rig, service):
     assert rig.cli(*start("level", left=2)).json["answer"] == "2"
     assert rig.cli(*start("refund", id="r"), status=3).json["inbox"][0]["kind"] == "approval"
@@ -87,6 +88,7 @@ def test_start_has_the_exit_statuses_of_run_and_hosts_a_tree_itself(rig, service
     assert "x" not in [task["id"] for task in rig.cli("list", "--json").json]
 
 
+@pytest.mark.slow
 def test_a_program_that_kills_its_worker_is_parked_and_others_go_on(rig, service):
     rig.start("serve", "nats", "control", "reconciler", "projector").says("ready")
     worker = ("serve", "agent", "executor", "snapshotter", "--tools", PROGRAMS)
@@ -105,6 +107,7 @@ def test_a_program_that_kills_its_worker_is_parked_and_others_go_on(rig, service
     assert service.texts().count("lethal") == limits.DEATHS_TO_PARK
 
 
+@pytest.mark.slow
 def test_an_edit_that_does_not_load_fails_no_task(rig):
     source = "@program\nasync def version(task):\n    await task.receive('go')\n    return {}\n"
     pool = rig.start("up", "--tools", rig.tools(source.format(1))).says("ready")

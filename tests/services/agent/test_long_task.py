@@ -9,21 +9,21 @@ from itertools import pairwise
 
 import pytest
 
-from support.asking import each_api, extends
+from support.asking import CHAT, MESSAGES, RESPONSES, extends
 from support.model_server import conversation
 from support.rig import eventually
 from support.scripts import DONE, shell
 
 TURNS, OUTAGE_AT, OUTAGE_SECONDS = 150, 100, 60
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+pytestmark = [pytest.mark.matrix, pytest.mark.timeout(300)]
 
 
 def turn_of(request):
     return 1 + max(map(int, re.findall(r"did step (\d+)\.", json.dumps(conversation(request)))), default=0)
 
 
-@each_api
+@pytest.mark.parametrize("spec", [CHAT, RESPONSES, pytest.param(MESSAGES, marks=pytest.mark.slow)])
 def test_150_turns_through_compactions_kills_a_wipe_and_an_outage(rig, model, spec):
     answered = Counter()
 

@@ -39,6 +39,7 @@ class GraphCall:
 
     checkpointed: bool = False
     wrote: bool = False
+    took_answer: bool = False
     superseded: bool = False
     end: JournalRecord | None = None
 
@@ -83,7 +84,10 @@ class Thread:
         """An answer that a node has taken is withdrawn, or after a crash the next interrupt() would take it too."""
         if entry["task"] == NULL_TASK_ID:
             self.answer_at = entry["ns"], entry["id"]
-        elif self.answer_at is not None:
+        else:
+            self.current.took_answer = True
+        # LangGraph stores the two from threads of its own, in either order.
+        if self.answer_at is not None and self.current.took_answer:
             self.writes[self.answer_at].pop((NULL_TASK_ID, WRITES_IDX_MAP[RESUME]), None)
 
 
