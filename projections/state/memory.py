@@ -47,6 +47,8 @@ def result_text(op: Operation) -> str:
         return f"Error: {op.reason}" + (printed if op.attempts[-1].contract.accounted else "")
     if op.state == "cancelled":
         return f"Not run: {op.reason}"
+    if op.took_no_message:
+        return "Not run: it was cut off, and has taken no message."
     # The tool's own error text stays out: a model that reads "failed" sends it again.
     text = f"{op.id}: outcome unknown. It may or may not have taken effect."
     text += " Do not repeat it, and do not report it as done."

@@ -185,6 +185,11 @@ class Operation(Struct, gc=False):
         return bool(self.attempts) and self.attempts[-1].contract.starts_child
 
     @property
+    def took_no_message(self) -> bool:
+        """It is a `receive` that was cut off. Only its commit takes one."""
+        return self.state == "unknown" and self.attempts[-1].contract.role == "receive"
+
+    @property
     def by_person(self) -> bool:
         return self.undoes is not None or self.revokes
 

@@ -168,7 +168,8 @@ def _tell(task: Task, op: Operation, state_before: operation.State, duplicates_b
     if op.result_text is None:
         is_left = op.state == "unknown" and (op.doubt_accepted or op.halted)
         if settled or (is_left and not reconciliation.leaves_no_doubt(task, op)):  # else its verdict is about to come
-            op.result_text, op.result_is_error = memory.result_text(op), op.state in ("failed", "cancelled")
+            op.result_text = memory.result_text(op)
+            op.result_is_error = op.state in ("failed", "cancelled") or op.took_no_message
             op.result_n = task.chain.n
             task.memory.context_tokens += memory.result_tokens(op.result_text, op.images)
             if op.undoes is not None:

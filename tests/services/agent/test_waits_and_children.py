@@ -63,6 +63,21 @@ async def test_a_message_on_a_topic_does_not_undo_a_stop(bench):
 
 
 @simulated
+async def test_a_receive_that_is_cut_off_and_stopped_leaves_its_message_for_the_next(bench):
+    wait = use("receive", topic="ci", timeout_seconds=DAY)
+    await bench.submit([wait, wait, DONE], pool="p")
+    await bench.command("send", text="green", topic="ci")
+    await bench.join_pool("a")
+    bench.kill_at("before", "operation_confirmed")
+    await bench.death()
+    await bench.command("stop")
+    await bench.command("send", text="Go on")
+    await bench.join_pool("b")
+    assert await bench.rest() == "completed"
+    assert bench.results() == ["Not run: it was cut off, and has taken no message.", "green"]
+
+
+@simulated
 async def test_a_users_tool_may_have_the_name_of_one_of_these(bench):
     @tool(effect="none")
     def receive(topic: str, timeout_seconds: int):
