@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ import anyio
 from anyio.abc import TaskStatus
 
 from deadreckon.bus import rpc
-from deadreckon.errors import Denied
+from deadreckon.errors import Damaged, Denied
 from deadreckon.log.task_log import Decide, TaskLog
 from deadreckon.projections.decide.advance import advance, is_dormant
 from deadreckon.projections.decide.attempts import Outcome
@@ -258,8 +258,13 @@ async def keep_as_evidence(lease: Lease, op: Operation, attempt: int, outcome: O
         attempts = same.attempts[attempt - 1 : attempt] if same and same.key == op.key else []
         return any(each.epoch == lease.epoch for each in attempts)
 
+    async def is_stored(task: TaskLog) -> bool:
+        with suppress(Damaged):  # events were lost just now, and `is_known` looks at what is left
+            return bool(await task.append(ACTOR, lambda s: evidence if s.readable and is_known(s) else None))
+        return False
+
     async with lease.context.log.open(lease.state.id, fresh=False) as task:
-        while not await task.append(ACTOR, lambda s: evidence if s.readable and is_known(s) else None):
+        while not await is_stored(task):
             await task.until(lambda state: state.readable or state.life.erasure is not None)
             if task.state.life.erasure is not None or not is_known(task.state):
                 return

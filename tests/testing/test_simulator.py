@@ -118,8 +118,9 @@ def replace_files_without_saving_them(monkeypatch):
     monkeypatch.setattr(Lease, "commit", without_the_pin)
 
 
-def test_a_cut_while_a_process_looks_for_losses_leaves_no_stray():
-    result = runner.run_one(4607)
+@pytest.mark.parametrize("seed", [4607, 6536], ids=["while a process looks for losses", "under late evidence"])
+def test_a_cut_leaves_no_stray_and_ends_no_worker(seed):
+    result = runner.run_one(seed)
     assert (result.breaches, result.counts["cut"]) == ([], 1)
 
 

@@ -68,6 +68,8 @@ class ProgramOracle:
             self._breach("ONE-CHILD", f"the child {plan!r} gave the answer {answer!r}")
 
     def spawned(self, plan: str, task_id: str) -> None:
+        if self._has_lost_history and self.task_of.get(plan) not in self._oracle.tasks:
+            self.task_of.pop(plan, None)  # its start was lost before it became a task
         if self.task_of.setdefault(plan, task_id) != task_id:
             self._breach("ONE-CHILD", f"{plan!r} is both {self.task_of[plan]} and {task_id}")
 
