@@ -72,6 +72,7 @@ def deployment(rig):
     }
 
 
+@pytest.mark.slow
 def test_a_task_runs_with_a_creds_file_and_a_client_certificate(rig, service, deployment):
     done = rig.cli(*rig.task([use("keyed", text="pay"), DONE], workspace=False))
     assert (ledger(done.json), service.texts()) == ([("keyed", "confirmed", 1)], ["pay"])

@@ -12,6 +12,7 @@ from support.ports import free_ports
 from support.scripts import DONE
 
 
+@pytest.mark.slow
 def test_a_server_whose_syncing_we_cannot_see_needs_the_users_word(rig):
     (port,) = free_ports(1)
     server = [nats_server.find_binary(), "-a", "127.0.0.1", "-p", str(port), "-js", "-sd", rig.root / "own"]

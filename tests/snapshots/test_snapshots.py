@@ -174,6 +174,7 @@ def names_by_inode(folder):
     return sorted(map(sorted, groups.values()))
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(st.lists(st.tuples(EDITS, PATHS, PATHS, st.integers(0, 63)), min_size=12, max_size=40))
 def test_random_edits_snapshots_and_restores_agree_with_a_walk(tmp_path_factory, steps):

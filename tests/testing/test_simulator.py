@@ -145,6 +145,7 @@ SABOTAGES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sabotage", "breach", "first_seed"), SABOTAGES)
 def test_the_checks_can_fail(monkeypatch, sabotage, breach, first_seed):
     """The search begins at a seed that shows it. A change to the scenario only makes the search longer."""

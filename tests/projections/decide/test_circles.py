@@ -59,6 +59,7 @@ async def test_a_model_that_heeds_the_note_is_told_again_before_anyone_is_asked(
     assert (await bench.run(script, fail), circled(bench)) == ("completed", [(3, False), (3, False)])
 
 
+@pytest.mark.slow
 @simulated
 async def test_polling_with_sleeps_and_trying_again_after_edits_are_no_circles(bench):
     polling = [use("fail"), use("sleep", seconds=60)] * 20

@@ -50,6 +50,7 @@ def test_pages_of_a_long_file_split_no_character(files):
     assert read == text
 
 
+@pytest.mark.slow
 def test_commands_get_neither_our_credentials_nor_the_models_key(rig, model):
     model.script = [shell("env; exit 7"), DONE]
     rig.cli(*rig.task("openai:m", tools=None), env={"MINE": "kept", "DEADRECKON_WAIT": "31337"})

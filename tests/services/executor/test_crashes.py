@@ -146,6 +146,7 @@ def test_after_completion(rig, service, task_id):
     assert walk(rig.workspace) == before
 
 
+@pytest.mark.slow
 def test_t1_three_calls_in_one_turn(rig, service, model):
     model.script = [
         turn(call("bare", text="first"), call("looked_up", text="second"), call("bare", text="third")),

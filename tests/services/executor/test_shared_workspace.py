@@ -303,6 +303,7 @@ async def test_a_tool_that_removes_the_last_file_commits(bench):
     assert (contents(bench.workspace), bench.task.files.snapshot.entries) == ({}, 0)
 
 
+@pytest.mark.slow
 def test_a_step_that_removes_the_last_file_commits(rig):
     (rig.workspace / "last").write_text("x")
     (program := rig.root / "program.py").write_text(f"""
