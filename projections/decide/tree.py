@@ -107,6 +107,12 @@ def news_of(child: Task, now: float) -> ev.ChildChanged:
     )
 
 
+def given_up(child: Child, reason: str) -> ev.ChildChanged:
+    """News of a child whose own log will give no more."""
+    known = child.news or ev.ChildChanged(child.id, 0, "failed")
+    return replace(known, status="failed", reason=shorten(reason), stopped_with_parent=False)
+
+
 def is_news(parent: Task, news: ev.ChildChanged, *, with_spending: bool) -> bool:
     child = parent.family.children.get(news.child)
     if child is None or not parent.readable:

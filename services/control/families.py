@@ -18,7 +18,7 @@ from deadreckon.runtime.context import Context
 from deadreckon.runtime.supervision import Supervisor, says_dormant
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import digest
-from deadreckon.schemas.values import Blob, Payload, Snapshot, shorten
+from deadreckon.schemas.values import Blob, Payload, Snapshot
 from deadreckon.schemas.wording import call_line
 from deadreckon.services.control.store.access import StoreAccess
 from deadreckon.snapshots import copying
@@ -126,8 +126,7 @@ class Families:
         return None
 
     async def _give_up_on(self, parent: TaskLog, child: Child, reason: str) -> None:
-        known = child.news or ev.ChildChanged(child.id, 0, "failed")
-        news = replace(known, status="failed", reason=shorten(reason), stopped_with_parent=False)
+        news = tree.given_up(child, reason)
         await parent.append(ACTOR, lambda state: news if state.readable and not child.has_ended else None)
 
     async def _make(self, parent: Task, child: Child, task: TaskLog) -> None:

@@ -5,13 +5,11 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from deadreckon.bus.ports import Stream
 from deadreckon.errors import Damaged, Refused, StoreError
 from deadreckon.host import traces
 from deadreckon.log.task_log import TaskLog
-from deadreckon.projections.decide import status
+from deadreckon.projections.decide import status, tree
 from deadreckon.projections.state import memory
 from deadreckon.projections.state.task import Task
 from deadreckon.runtime import descendants
@@ -90,8 +88,7 @@ async def _release_parent(context: Context, parent_id: str | None, child_id: str
     def news(parent: Task) -> ev.ChildChanged | None:
         if not parent.readable or (child := parent.family.unfinished.get(child_id)) is None:
             return None
-        known = child.news or ev.ChildChanged(child_id, 0, "failed")
-        return replace(known, status="failed", reason="it was erased", stopped_with_parent=False)
+        return tree.given_up(child, "it was erased")
 
     if parent_id is not None:
         async with context.log.open(parent_id, must_exist=False) as parent:
