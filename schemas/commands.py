@@ -87,6 +87,8 @@ class Resolve(Command, frozen=True, kw_only=True):
     note: Reason
     retry: bool = False
     receipt: Any = None
+    items: tuple[int, ...] = ()
+    """With "partly": those of a batch that happened, counted from 1."""
 
 
 class Approve(Command, frozen=True, kw_only=True):
@@ -160,6 +162,11 @@ class Terms(Contract, frozen=True, forbid_unknown_fields=True):
     accounted: None = None
     """We watch only the commands that we start."""
     role: None = None
+    batch: None = None
+    """The worker itself reads its service's answers, and chooses a contract for each tool."""
+    errors: tuple[()] = ()
+    error_if: None = None
+    when: tuple[()] = ()
 
 
 class Claim(Leased, frozen=True, kw_only=True):
@@ -183,7 +190,7 @@ class Report(Leased, frozen=True, kw_only=True):
     NAME = "report"
     op: Name
     attempt: Count
-    outcome: Literal["receipt", "refusal", "error", "timeout"]
+    outcome: Literal["receipt", "refusal", "error", "timeout", "already_done"]
     receipt: Any = None
     reason: Note = ""
     retry_after: Seconds | None = None

@@ -2,6 +2,7 @@
 
 from typing import Any, Literal
 
+from deadreckon.schemas.answers import ErrorRule, Sign, Typed
 from deadreckon.schemas.values import Count, Seconds, Value
 
 Effect = Literal["none", "workspace", "external"]
@@ -18,6 +19,28 @@ DELEGATE_TOOL = "delegate"
 WRITE_TOOL = "http.write"
 """Stands in for a tool's name in a command's requests. No tool's name has a dot."""
 MAX_SLEEP_SECONDS = 366 * 86_400
+# For how long `idempotent` allows a resend. A later one may overwrite what others have done since.
+IDEMPOTENT_SECONDS = 3600.0
+
+
+class Case(Typed, frozen=True, kw_only=True):
+    """Terms that hold only for calls with these arguments. Each has one value, or a list of them."""
+
+    arguments: dict[str, Any]
+    effect: Literal["none", "external"] | None = None
+    key_ttl: Seconds | None = None
+    idempotent: bool | None = None
+    lookup: bool | None = None
+    settle_within: Seconds | None = None
+    approval: bool | None = None
+    on_unknown: OnUnknown | None = None
+    repeatable: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not self.arguments:
+            raise ValueError('a case needs the arguments for which it holds, as in arguments = { platform = "x" }')
+        if self.lookup:
+            raise ValueError("a case can only switch the tool's lookup off, with lookup = false")
 
 
 class Contract(Value, frozen=True):
@@ -41,6 +64,12 @@ class Contract(Value, frozen=True):
     """A model's calls of such tools may run side by side."""
     role: Role | None = None
     """We carry it out ourselves: it starts a child of that kind, or takes a message."""
+    batch: str | None = None
+    """The argument that holds a list of items, each of which takes effect by itself."""
+    errors: tuple[ErrorRule, ...] = ()
+    error_if: Sign | None = None
+    """A result that shows this is an error."""
+    when: tuple[Case, ...] = ()
 
     @property
     def starts_child(self) -> bool:

@@ -1,10 +1,11 @@
 """The typed bodies of events. A stored event is for ever: only add types, and fields with defaults."""
 
 from datetime import datetime
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import msgspec
 
+from deadreckon.schemas import limits
 from deadreckon.schemas.contracts import Contract, Reach
 from deadreckon.schemas.gateway import Address, Write
 from deadreckon.schemas.schedules import Moment, Occasion, Plan
@@ -606,6 +607,7 @@ class InheritedOperation(Value, frozen=True, kw_only=True):
     connections: tuple[Address, ...] = ()
     missed: bool = False
     """It acted outside, and the fork's memory lacks its result."""
+    partly: bool = False
 
 
 class HistoryInherited(Body, frozen=True):
@@ -638,6 +640,19 @@ class OperationEvent(Body, frozen=True):
     op: str
 
 
+class EarlierListing(Value, frozen=True):
+    """What a lookup by content listed just before an attempt. All of it is digests."""
+
+    likenesses: tuple[str, ...]
+    """Of what its receipt will look like, or that of each item."""
+    scope: str = ""
+    """Of what the lookup was asked."""
+    seen: tuple[str, ...] | None = None
+    """The entries that match already. None if the lookup failed."""
+    ends: tuple[str, ...] = ()
+    """The first and the last entries, by which a later listing shows that it reaches back this far."""
+
+
 class AttemptStarted(OperationEvent, frozen=True):
     """The claim."""
 
@@ -652,6 +667,11 @@ class AttemptStarted(OperationEvent, frozen=True):
     """With the first attempt: pairs of a path and a value, for the arguments that the caller left out."""
     under: str | None = None
     """For a request: the command that sends it this time."""
+    earlier: EarlierListing | None = None
+    size: Annotated[int, msgspec.Meta(ge=0, le=limits.BATCH_ITEMS)] = 0
+    """How many items its batch has."""
+    items: tuple[int, ...] = ()
+    """Those that this attempt sends, if not all."""
 
 
 class AttemptRefused(OperationEvent, frozen=True):
@@ -672,12 +692,16 @@ class OperationConfirmed(OperationEvent, frozen=True):
     images: tuple[Image, ...] = ()
     child: Setup | None = None
     """Of the child that it starts. Control makes that task once this is in the log."""
+    already_done: bool = False
+    """The service said so, and this attempt did nothing."""
 
 
 class OperationFailed(OperationEvent, frozen=True):
     TYPE = "operation_failed"
     reason: str
     snapshot: Snapshot | None = None
+    partly: bool = False
+    """For an inherited one: its owner knows that a part of it happened."""
 
 
 class OperationUnknown(OperationEvent, frozen=True):
@@ -693,6 +717,8 @@ class OperationCancelled(OperationEvent, frozen=True):
     TYPE = "operation_cancelled"
     reason: str
     repeats: str | None = None
+    reworded: str | None = None
+    """Its own fingerprint, if it is not identical to the operation that it may repeat."""
 
 
 class OperationResolved(OperationEvent, frozen=True):
@@ -701,6 +727,13 @@ class OperationResolved(OperationEvent, frozen=True):
     note: str
     retry: bool = False
     receipt: Payload | None = None
+    items: tuple[int, ...] = ()
+
+
+class ResultDelivered(OperationEvent, frozen=True):
+    """A proxy's caller has now been told that it happened, after a time in which it could not know."""
+
+    TYPE = "result_delivered"
 
 
 class DoubtCarried(OperationEvent, frozen=True):
@@ -731,6 +764,11 @@ class LookupFinished(OperationEvent, frozen=True):
     receipts: tuple[Payload, ...] = ()
     error: str | None = None
     retry_after: float | None = None
+    items: tuple[int, ...] = ()
+    """Those of a batch that it found. There is a receipt only once it finds them all."""
+    doubt: str | None = None
+    """Why what it did not find is not known to be absent."""
+    dormant: bool = False
 
 
 class ApprovalRequested(OperationEvent, frozen=True):
@@ -797,7 +835,7 @@ class CommandReached(OperationEvent, frozen=True):
 
 
 class ReplyMissed(OperationEvent, frozen=True):
-    """The command did not get this request's reply. Said of a command, it holds for all of its requests."""
+    """Its caller did not get the reply. Said of a command, it holds for all of its requests."""
 
     TYPE = "reply_missed"
 

@@ -35,6 +35,9 @@ CALLS_AT_ONCE = 8
 # What `map` may raise that to.
 MOST_CALLS_AT_ONCE = 64
 RECEIPTS_PER_LOOKUP = 10
+BATCH_ITEMS = 1000
+# How many older entries that match a call are remembered with its claim.
+LOOK_ALIKES = 2000
 LISTED_PATHS = 50
 LISTED_ITEMS = 10
 """In text, of a map's items, a task's children and their questions."""

@@ -4,13 +4,13 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
-from deadreckon.schemas.contracts import Effect, OnUnknown, Route
+from deadreckon.schemas.answers import ErrorRule, Filled, Matching, Sign
+from deadreckon.schemas.contracts import Case, Effect, OnUnknown, Route
 from deadreckon.schemas.values import Count, Seconds
 
-Filled = Annotated[str, Meta(min_length=1)]
 MCP_RESOURCE = "the MCP server "
 """With the server's name, the resource of a tool that states none."""
-_NOT_TERMS = ("key_argument", "key_meta", "lookup", "undo", "error_means", "description")
+_NOT_TERMS = ("key_argument", "key_meta", "lookup", "undo", "error_means", "description", "errors", "error_if")
 
 
 class McpCall(Struct, frozen=True, kw_only=True):
@@ -20,7 +20,9 @@ class McpCall(Struct, frozen=True, kw_only=True):
     arguments: dict[str, Any] = field(default_factory=dict)
 
 
-class McpLookup(McpCall, frozen=True, kw_only=True):
+class McpLookup(Matching, frozen=True, kw_only=True):
+    tool: Filled
+    arguments: dict[str, Any] = field(default_factory=dict)
     receipts: Filled | None = None
     """The field of the result that holds the list, if the result is not the list itself."""
 
@@ -36,6 +38,11 @@ class McpTool(Struct, frozen=True, kw_only=True):
     on_unknown: OnUnknown | None = None
     repeatable: bool | None = None
     parallel: bool | None = None
+    idempotent: bool | None = None
+    batch: Filled | None = None
+    errors: tuple[ErrorRule, ...] = ()
+    error_if: Sign | None = None
+    when: tuple[Case, ...] | None = None
     resource: str | None = None
     revoked_by: str | None = None
     activity_log: str | None = None
@@ -50,9 +57,13 @@ class McpTool(Struct, frozen=True, kw_only=True):
     error_means: Literal["unknown", "not-happened"] = "unknown"
 
     def __post_init__(self) -> None:
-        if self.key_ttl is not None and not (self.key_argument or self.key_meta):
-            raise ValueError("key_ttl allows a resend, but the server gets no key. Add key_argument or key_meta")
-        if self.parallel and not (self.key_ttl or self.settle_within or self.effect == "none"):
+        needs_key = any(each.key_ttl is not None and not each.idempotent for each in (self, *(self.when or ())))  # type: ignore[attr-defined]
+        if needs_key and not (self.key_argument or self.key_meta):
+            raise ValueError(
+                "key_ttl allows a resend, but the server gets no key. Add key_argument or key_meta, "
+                "or idempotent = true if a repeat has no further effect"
+            )
+        if self.parallel and not (self.key_ttl or self.idempotent or self.settle_within or self.effect == "none"):
             raise ValueError("calls that run side by side must be settled with no person. Add key_ttl or settle_within")
         if self.settle_within is not None and self.lookup is None:
             raise ValueError("settle_within says when an empty lookup can be believed. Add lookup, or drop it")
@@ -71,8 +82,10 @@ class McpServer(Struct, frozen=True, kw_only=True):
     cwd: Filled | None = None
     url: Filled | None = None
     headers: dict[str, str] = field(default_factory=dict)
-    trust: bool = False
-    """Whether the server's own hints count."""
+    trust: bool | None = None
+    """Whether the server's own hints count. If nothing is said, the proxy believes only that a tool reads."""
+    errors: tuple[ErrorRule, ...] = ()
+    error_if: Sign | None = None
     prefix: Annotated[str, Meta(pattern="^[A-Za-z0-9_-]{0,32}$")] | None = None
     only: tuple[str, ...] | None = None
     start_timeout: Seconds = 60.0

@@ -114,7 +114,9 @@ class Checker(Struct):
         if op.revokes or (op.undone_for is not None and self._may_approve(op.undone_for)):
             return None
         if op.grant is None:
-            declared = claim.contract.approval or (self._contracts or {}).get(op.tool, Contract()).approval
+            loaded = (self._contracts or {}).get(op.tool, Contract())
+            has_exception = any(case.approval is False for case in loaded.when)
+            declared = claim.contract.approval or (loaded.approval and not has_exception)
             by_policy = any(fnmatchcase(op.tool, pattern) for pattern in self._policy.require_approval)
             by_policy = hosts.needs_approval(self._policy, op.write) if op.write else by_policy
             return "without the approval that it needs" if declared or by_policy or op.asked else None

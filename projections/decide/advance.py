@@ -10,6 +10,7 @@ from deadreckon.projections.decide import (
     calls,
     circles,
     gate,
+    last_checks,
     programs,
     reconciliation,
     traffic,
@@ -75,8 +76,10 @@ def needs_worker(task: Task, now: float) -> bool:
     return task.leases.current is None and pending_work(task, now).has_work
 
 
-def is_dormant(task: Task, now: float, unloaded: ev.Unloaded | None = None) -> bool:
-    """Whether no service has anything to do until the next event. `unloaded` is how its lease is about to end."""
+def is_dormant(task: Task, now: float, unloaded: ev.Unloaded | None = None, checked: Operation | None = None) -> bool:
+    """Whether no service has anything to do, once its lease has ended as `unloaded` or `checked` has been checked."""
+    if task.setup.pool is not None and any(op is not checked for op, _ in last_checks.owed(task)):
+        return False
     if task.setup.program and programs.next_run(task, unloaded or task.program.unloaded, now) != NOTHING:
         return False
     quiet = pending_work(task, now) == NOTHING and not task.ledger.in_flight and not task.ledger.running_jobs

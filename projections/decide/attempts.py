@@ -31,6 +31,10 @@ class Outcome:
     illustrated: Illustrated | None = None
     """Then `value` is the receipt for when the images are not kept."""
     child: Setup | None = None
+    already_done: bool = False
+    """An error by which the service says so. It proves nothing once the attempt's lease has ended."""
+    raised: BaseException | None = None
+    """For the contract's `errors` to read."""
 
 
 def timed_out(timeout: float, *, over: bool) -> Outcome:
@@ -61,6 +65,10 @@ def result(
     may_retry = len(op.attempts) < contract.max_attempts and not op.halted and op.resolved_by is None
     if outcome.kind == "receipt" and content is not None:
         return ev.OperationConfirmed(op.id, content, snapshot, images=images, child=outcome.child)
+    if outcome.already_done and op.external and op.size < 2:  # of a batch, one item is enough for a service to say so
+        by_whom = "" if op.in_doubt else ", perhaps by someone else"
+        evidence = f"the service says that it was already done{by_whom}"
+        return ev.OperationConfirmed(op.id, Payload(outcome.value), snapshot, evidence, already_done=True)
     if outcome.kind == "refusal":
         if op.in_doubt or (outcome.retry_after is not None and may_retry):
             return ev.AttemptRefused(op.id, outcome.value, outcome.retry_after, snapshot)

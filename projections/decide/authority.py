@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from deadreckon.projections.decide import hosts
+from deadreckon.projections.decide import cases, hosts
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas.values import Policy
@@ -34,7 +34,7 @@ def lacks_permission(task: Task, op: Operation) -> str | None:
 
 def lacks_approval(task: Task, op: Operation, now: float) -> str | None:
     """Why the operation needs an approval before its next attempt, or None."""
-    contract, policy, subject = task.authority.contracts.get(op.tool), task.authority.policy, op.tool
+    contract, policy, subject = cases.contract_of(task, op), task.authority.policy, op.tool
     if op.write is not None:
         required, subject = hosts.needs_approval(policy, op.write), op.title
     else:

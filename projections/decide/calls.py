@@ -2,14 +2,14 @@
 
 from collections.abc import Collection
 
-from deadreckon.projections.decide import authority, budget, gate, reconciliation, waits
+from deadreckon.projections.decide import authority, budget, cases, gate, reconciliation, waits
 from deadreckon.projections.decide.settlement import AskPerson, WaitUntil
 from deadreckon.projections.decide.wants import NOTHING, Answer, Call, Declare, Ending, Ready, Run, Step, Wait
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
-from deadreckon.schemas.contracts import Reach
+from deadreckon.schemas.contracts import Contract, Reach
 from deadreckon.schemas.values import Payload
 
 
@@ -46,7 +46,8 @@ def _detour(task: Task, op: Operation, run: Run) -> Answer | None:
     for other in () if authority.is_promised(op) else _promised(task):
         if other.tool == op.tool and not run.has_reached(other):  # this may be the same action under a new name
             return Answer("rival", "is approved and not yet made" if other.approval else "waits for approval", other)
-    if task.authority.contracts[op.tool].effect == "external" and (missed := run.missed_before(op)) is not None:
+    acts_outside = (cases.contract_of(task, op) or Contract()).effect == "external"
+    if acts_outside and (missed := run.missed_before(op)) is not None:
         return Answer("off path", f"this run came to {op.name!r} without {missed!r}, which an earlier run recorded", op)
     return None
 
@@ -98,7 +99,7 @@ def record(task: Task, call: Call) -> Ready:
 
 def _spare_tool(task: Task, in_use: Collection[str]) -> str | None:
     """The oldest one that nothing depends on. It is declared again at its next call."""
-    needed = {op.tool for ops in (task.ledger.open, task.ledger.watched) for op in ops.values()}
+    needed = {op.tool for ops in (task.ledger.open, task.ledger.watched, task.ledger.unchecked) for op in ops.values()}
     return next((tool for tool in task.authority.contracts if tool not in needed and tool not in in_use), None)
 
 

@@ -7,7 +7,7 @@ import msgspec
 
 from deadreckon.errors import NotFound, Refused, UsageError
 from deadreckon.projections.decide import authority, setup_changes, status
-from deadreckon.projections.state import rewinding
+from deadreckon.projections.state import batches, rewinding
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import commands as cmd
@@ -191,8 +191,8 @@ def _fits_an_event(value: object) -> bool:
 
 
 def _resolve(task: Task, op: Operation, command: cmd.Resolve) -> ev.OperationResolved:
-    if command.retry and command.verdict != "not-happened":
-        raise UsageError("--retry goes with --as not-happened: only what did not happen is tried again")
+    if command.retry and command.verdict not in ("not-happened", "partly"):
+        raise UsageError("--retry goes with --as not-happened or partly: only what did not happen is tried again")
     adds_to_record = (op.state == "failed" and op.external) or op.duplicates > op.duplicates_seen
     if op.state != "unknown" and not (adds_to_record and command.verdict == "happened"):
         because = f" ({op.reason})" if op.reason else ""
@@ -202,13 +202,32 @@ def _resolve(task: Task, op: Operation, command: cmd.Resolve) -> ev.OperationRes
         raise UsageError(f"a receipt goes with --as happened, and is JSON of at most {limits.INLINE_BYTES} bytes")
     if op.receipt is not None and command.verdict != "happened":
         raise Refused(f"{task.id}: {op.id} has a receipt, so it happened: {op.receipt.text[:200]}")
+    _check_items(task, op, command)
     if op.owner is not None and command.retry:
         raise Refused(f"{task.id}: {op.id} is inherited, and only {op.owner} may attempt it. Resolve it there.")
     if command.retry and task.life.stopped:
         raise Refused(f"{task.id} is stopped, and sends nothing. Continue it first: deadreckon send {task.id} TEXT")
     # Only a command can send a request again. And a model that was held is about to repeat its command itself.
     retry = command.retry and op.write is None and not op.in_the_way
-    return ev.OperationResolved(op.id, command.verdict, command.note, retry, receipt)
+    return ev.OperationResolved(op.id, command.verdict, command.note, retry, receipt, tuple(sorted({*command.items})))
+
+
+def _check_items(task: Task, op: Operation, command: cmd.Resolve) -> None:
+    subject, happened = f"{task.id}: {op.id}", op.done | {*command.items}
+    if command.verdict != "partly":
+        if command.items:
+            raise UsageError("--items goes with --as partly")
+        if command.verdict == "not-happened" and op.partly:
+            raise Refused(f"{subject} did not fail as a whole. {batches.account(op)}. Say --as partly.")
+    elif not op.size and (command.items or command.retry):
+        raise UsageError(
+            f"{subject} is no batch by its contract, so its rest cannot be sent. "
+            "Drop --items and --retry, and say in the note what happened. The model gets the note."
+        )
+    elif op.size and not (happened and all(0 < item <= op.size for item in happened)):
+        raise UsageError(f"{subject} has the items 1 to {op.size}. Name those that happened, as in --items 1,2")
+    elif op.size and len(happened) == op.size:
+        raise UsageError(f"{subject} has no other items than those. Say --as happened.")
 
 
 def _awaits_answer(task: Task, op: Operation, now: float) -> bool:

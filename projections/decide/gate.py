@@ -1,12 +1,15 @@
 """The part of `advance` that stands before every attempt: holds, backoff, the repeat guard and approvals."""
 
-from deadreckon.projections.decide import authority, reconciliation, settlement, traffic, waits
+from msgspec.structs import replace
+
+from deadreckon.projections.decide import authority, cases, reconciliation, settlement, traffic, waits
 from deadreckon.projections.decide.attempts import Meaning
 from deadreckon.projections.decide.wants import Claim
 from deadreckon.projections.state import clocks, memory
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
+from deadreckon.schemas.contracts import Contract
 
 
 def held_by(task: Task, op: Operation) -> Operation | None:
@@ -18,7 +21,7 @@ def held_by(task: Task, op: Operation) -> Operation | None:
 
 def company(task: Task, op: Operation) -> str | None:
     """Calls of the same company may be under way together. One with none goes alone, so a kill leaves one question."""
-    contract = task.authority.contracts.get(op.tool)
+    contract = cases.contract_of(task, op)
     if contract is None or op.by_person or contract.starts_child or waits.is_wait(task, op):
         return None
     is_safe = contract.effect == "external" and contract.settles_alone
@@ -56,10 +59,8 @@ def claim(task: Task, wanted: Claim, now: float) -> ev.OperationEvent | ev.Clock
     if op.guarded and op.state == "intended" and any(twin.state == "attempted" for twin in _twins(task, op, meaning)):
         return None  # the repeat guard needs to know how that one ends
     # A hold makes a call unknown that may never have come this far.
-    if (op.state == "intended" or not op.claimed_n) and (earlier := _repeated(task, op, meaning)) is not None:
-        if op.state != "intended":
-            return refusal(op, memory.repeat_refusal(earlier))
-        return ev.OperationCancelled(op.id, memory.repeat_refusal(earlier), repeats=earlier.id)
+    if (op.state == "intended" or not op.claimed_n) and (earlier := _repeated(task, op, meaning, contract)):
+        return _as_repeat(op, earlier, meaning)
     if contract.accounted and op.state == "intended" and (hindrance := traffic.rerun(task, op, meaning.fingerprint)):
         return hindrance
     if forbidden := authority.lacks_permission(task, op):
@@ -69,7 +70,19 @@ def claim(task: Task, wanted: Claim, now: float) -> ev.OperationEvent | ev.Clock
     if unapproved := authority.lacks_approval(task, op, now):
         return ev.ApprovalRequested(op.id, revision, unapproved, meaning.defaults)
     first = Meaning(meaning.fingerprint) if op.attempts else meaning
-    return ev.AttemptStarted(op.id, len(op.attempts) + 1, wanted.epoch, contract, *first)
+    items = settlement.items_to_send(op, contract, now)
+    if contract.errors or contract.error_if:  # no recovery reads these
+        contract = replace(contract, errors=(), error_if=None)
+    number = len(op.attempts) + 1
+    return ev.AttemptStarted(op.id, number, wanted.epoch, contract, *first, None, wanted.earlier, wanted.size, items)
+
+
+def _as_repeat(op: Operation, earlier: Operation, meaning: Meaning) -> ev.OperationEvent:
+    is_reworded = {meaning.fingerprint, *meaning.aliases}.isdisjoint({earlier.fingerprint, *earlier.aliases})
+    reason = memory.twin_refusal(earlier) if is_reworded else memory.repeat_refusal(earlier)
+    if op.state != "intended":
+        return refusal(op, reason)
+    return ev.OperationCancelled(op.id, reason, earlier.id, meaning.fingerprint if is_reworded else None)
 
 
 def _twins(task: Task, op: Operation, meaning: Meaning) -> list[Operation]:
@@ -78,10 +91,20 @@ def _twins(task: Task, op: Operation, meaning: Meaning) -> list[Operation]:
     return sorted((twin for twin in found if twin is not op), key=lambda twin: twin.claimed_n)
 
 
-def _repeated(task: Task, op: Operation, meaning: Meaning) -> Operation | None:
+def _unknown_to_its_caller(task: Task, op: Operation, contract: Contract) -> list[Operation]:
+    """Calls of the same tool that had happened without the model's knowing when it asked for this one."""
+    if contract.effect != "external" or contract.repeatable or contract.role or op.by_person:
+        return []
+    since = (each for each in task.ledger.recovered.values() if each.tool == op.tool and each.unsure_n < op.intended_n)
+    return [each for each in since if not 0 < each.told_n < op.intended_n]
+
+
+def _repeated(task: Task, op: Operation, meaning: Meaning, contract: Contract) -> Operation | None:
     twins = _twins(task, op, meaning)
     if unknown := next((twin for twin in twins if twin.state == "unknown"), None):
         return unknown
-    standing = [twin for twin in twins if twin.state == "confirmed" and twin.undone_by is None]
+    if task.ledger.recovered:
+        twins = sorted([*twins, *_unknown_to_its_caller(task, op, contract)], key=lambda twin: twin.claimed_n)
+    standing = [twin for twin in twins if twin.has_acted and twin.undone_by is None]
     # Naming the latest one means that a replay of this very call is caught in its turn.
     return standing[-1] if standing and op.guarded and op.repeat_of != standing[-1].id else None

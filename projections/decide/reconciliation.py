@@ -5,7 +5,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from deadreckon.projections.decide import authority, hosts, settlement
+from deadreckon.projections.decide import authority, cases, hosts, settlement
 from deadreckon.projections.decide.settlement import AskPerson, Confirm, Fail, LookUp, Resend, Step, WaitUntil
 from deadreckon.projections.state import memory, unheard
 from deadreckon.projections.state.operation import Operation
@@ -25,7 +25,7 @@ _CUT_OFF = "it was cut off. It may have changed files, outside the workspace too
 def contract_today(task: Task, op: Operation) -> Contract | None:
     if op.write is not None:
         return hosts.request_contract(task.authority.policy, op.write)
-    contract = task.authority.contracts.get(op.tool)
+    contract = task.authority.contracts.get(op.tool) if op.by_person else cases.contract_of(task, op)
     if contract is None or not op.by_person:
         return contract
     # The tool's key and lookup describe the action, not its undo or its revoke.
@@ -33,10 +33,15 @@ def contract_today(task: Task, op: Operation) -> Contract | None:
     return Contract(timeout=contract.timeout, max_attempts=contract.max_attempts) if offered else None
 
 
+def _verifies_now(task: Task) -> bool:
+    """A proxy's task has no end at which to do it."""
+    return task.life.answer is not None or task.program.on_demand
+
+
 def step_for(task: Task, op: Operation, now: float) -> Step | None:
     today = contract_today(task, op)
     if op.id in task.ledger.unverified:
-        due = task.life.answer is not None and today is not None and today.lookup and not op.lookups_cut_off
+        due = _verifies_now(task) and today is not None and today.lookup and not op.lookups_cut_off
         return LookUp("checking that it took effect only once") if due else None
     if op.owner is not None:
         return _step_for_inherited(op, today, now)
@@ -103,7 +108,7 @@ def steps(task: Task, now: float) -> Iterator[tuple[Operation, Step]]:
         return ((op, step) for op in ops if (step := step_for(task, op, now)) is not None)
 
     yield from of((*task.ledger.active.values(), *task.ledger.watched.values()))
-    if task.life.answer is not None:
+    if _verifies_now(task):
         yield from list(islice(of(task.ledger.unverified.values()), _VERIFIED_AT_A_TIME))
 
 
@@ -111,6 +116,7 @@ def is_plain(task: Task) -> bool:
     """Whether it is under way with nothing in doubt and no job, so that no step or timer can be due."""
     ledger = task.ledger
     doubt = ledger.watched or any(op.state == "unknown" or op.missed for op in ledger.active.values())
+    doubt = doubt or (task.program.on_demand and bool(ledger.unverified))
     return task.readable and not (doubt or task.life.is_over or task.ledger.running_jobs)
 
 
@@ -150,7 +156,7 @@ def holds(task: Task, doubt: Operation, op: Operation) -> bool:
     """Whether this operation keeps that call from starting. A request holds commands only at their own writes."""
     if doubt.state != "unknown" or not doubt.external or doubt.doubt_accepted or op.by_person:
         return False
-    contract = task.authority.contracts.get(op.tool)
+    contract = cases.contract_of(task, op)
     return contract is not None and contract.effect == "external" and not (doubt.write and contract.accounted)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from msgspec import Struct, structs
 
+from deadreckon.projections.state import batches
 from deadreckon.projections.state.operation import Attempt, Lookup, Operation
 from deadreckon.schemas.contracts import Contract, Effect
 from deadreckon.schemas.values import Clock, Payload
@@ -15,6 +16,8 @@ RETRY_CAP_SECONDS = 60.0
 LOOKUP_CAP_SECONDS = 3600.0
 LOOK_BEFORE_ASKING_SECONDS = 10.0
 LOOKUP_TRIES = 3
+# With the pauses between them, these outlast an outage of several minutes.
+LAST_CHECK_TRIES = 9
 
 _EFFECTS: tuple[Effect, ...] = ("none", "workspace", "external")
 
@@ -63,11 +66,13 @@ def weaker(a: Contract, b: Contract) -> Contract:
         effect=max(a.effect, b.effect, key=_EFFECTS.index),
         key_ttl=both(min, a.key_ttl, b.key_ttl),
         lookup=a.lookup and b.lookup,
-        settle_within=both(max, a.settle_within, b.settle_within),
+        settle_within=both(max, a.settle_within, b.settle_within) if a.batch == b.batch else None,
         max_pause=both(max, a.max_pause, b.max_pause),
         timeout=max(a.timeout, b.timeout),
         max_attempts=min(a.max_attempts, b.max_attempts),
         on_unknown="continue" if a.on_unknown == b.on_unknown == "continue" else "hold",
+        errors=a.errors if a.errors == b.errors else (),
+        error_if=b.error_if or a.error_if,
     )
 
 
@@ -95,10 +100,10 @@ def next_step(op: Operation, today: Contract | None, now: float) -> Step | None:
     if op.state in ("unknown", "failed") and op.receipt is not None:
         source = "found by lookup" if any(lookup.found for lookup in op.lookups) else "its result came late"
         return Confirm(op.receipt, source)
-    if op.state in ("confirmed", "failed"):
-        return _second_look(op, now) if needs_watching(op) and effective(op, today).lookup and today else None
     if op.state != "unknown":
         return None
+    if op.size and len(op.done) == op.size:
+        return Confirm(Payload(f"all {op.size} items"), "each item was found")
     if op.external and not op.retry_allowed and not op.lost_attempts:
         return Fail("every attempt was refused, or ruled out by a person")
     if today is None:
@@ -140,8 +145,16 @@ def key_deadline(op: Operation, contract: Contract) -> float | None:
         return None
     margin = max(contract.key_ttl / 10, min(contract.timeout, contract.key_ttl / 2))
     # The service may count from a refused request too.
-    first = next(attempt for attempt in op.attempts if attempt.outcome != "absent")
+    first = next((attempt for attempt in op.attempts if attempt.outcome != "absent"), op.attempts[0])
     return first.started_at + contract.key_ttl - margin - op.set_back
+
+
+def items_to_send(op: Operation, contract: Contract, now: float) -> tuple[int, ...]:
+    """Of a batch, if not all. While the service knows the key, it must get the same request, and skips what it has."""
+    if not op.done:
+        return ()
+    deadline = key_deadline(op, effective(op, contract))
+    return op.attempts[-1].items if deadline is not None and now < deadline else batches.rest(op)
 
 
 def _settle_outside_action(op: Operation, contract: Contract, now: float) -> Step:
@@ -195,23 +208,25 @@ def _settled_at(op: Operation, contract: Contract, look: Lookup) -> float | None
     return None if None in bounds else max(bound for bound in bounds if bound is not None)
 
 
-def _next_look(op: Operation, looks: list[Lookup]) -> float:
+def next_look(op: Operation, looks: list[Lookup]) -> float:
     return looks[-1].ended_at + max(backoff(op.key, len(looks), LOOKUP_CAP_SECONDS), looks[-1].retry_after or 0.0)
 
 
 def _settle_by_lookup(op: Operation, contract: Contract, looks: list[Lookup], now: float) -> Step:
     if (settled_at := _settled_at(op, contract, looks[-1])) is None:
         cause = "nothing bounds the lookup's lag" if contract.settle_within is None else "the attempt may still send"
-        return _keep_looking(op, looks, now, f"an empty lookup proves nothing, since {cause}")
+        return _keep_looking(op, looks, now, looks[-1].doubt or f"an empty lookup proves nothing, since {cause}")
     conclusive = [lookup for lookup in looks if lookup.started_at >= (_settled_at(op, contract, lookup) or math.inf)]
-    if any(lookup.error is None for lookup in conclusive):
-        evidence = f"a lookup found nothing {contract.settle_within:g} s after the attempt was over"
+    answered = [lookup for lookup in conclusive if lookup.error is None]
+    if answered and answered[-1].doubt is None:
+        nothing = "nothing more" if op.done else "nothing"
+        evidence = f"a lookup found {nothing} {contract.settle_within:g} s after the attempt was over"
         blocked = _why_no_retry(op, contract)
         return Fail(f"{evidence}, and {blocked}") if blocked else _retry(op, now, evidence)
     if conclusive:
-        return _keep_looking(op, conclusive, now, "")
+        return _keep_looking(op, conclusive, now, conclusive[-1].doubt or "")
     last = looks[-1]
-    due = min(_next_look(op, looks), max(settled_at, last.ended_at + (last.retry_after or 0.0)))
+    due = min(next_look(op, looks), max(settled_at, last.ended_at + (last.retry_after or 0.0)))
     if now >= due or op.look_now:
         return LookUp("the service may have a receipt by now")
     return WaitUntil(due, "the service may not show it yet", max(due, settled_at))
@@ -219,7 +234,7 @@ def _settle_by_lookup(op: Operation, contract: Contract, looks: list[Lookup], no
 
 def _keep_looking(op: Operation, looks: list[Lookup], now: float, why_unsure: str) -> Step:
     ask_at = looks[0].started_at + LOOK_BEFORE_ASKING_SECONDS
-    last, due = looks[-1], _next_look(op, looks)
+    last, due = looks[-1], next_look(op, looks)
     patient = last.started_at < ask_at
     if patient and last.retry_after is None:
         due = min(due, ask_at)
@@ -228,36 +243,6 @@ def _keep_looking(op: Operation, looks: list[Lookup], now: float, why_unsure: st
     if patient:
         return WaitUntil(due, "the service may not show it yet", max(due, ask_at))
     return AskPerson(f"its lookup fails: {last.error}" if last.error else why_unsure, due)
-
-
-def _second_look_at(op: Operation) -> float | None:
-    """When to look for a late twin, if a lost attempt could still have one."""
-    if not op.attempts or not op.attempts[0].contract.lookup:
-        return None
-    sent = sum(attempt.outcome != "refused" for attempt in op.attempts)
-    retried = op.state == "confirmed" and sent > 1 and not op.under_one_key
-    if not retried and not (op.state == "failed" and op.lost_attempts):
-        return None
-    return op.changed_at + (op.attempts[0].contract.settle_within or LOOK_BEFORE_ASKING_SECONDS)
-
-
-def needs_watching(op: Operation) -> bool:
-    if op.state == "failed" and op.receipt is not None:
-        return True
-    if (due := _second_look_at(op)) is None:
-        return False
-    looks = [lookup for lookup in op.lookups if lookup.started_at >= due]
-    return all(lookup.error for lookup in looks) and len(looks) < LOOKUP_TRIES
-
-
-def _second_look(op: Operation, now: float) -> LookUp | WaitUntil | None:
-    due = _second_look_at(op)
-    if due is None or op.lookups_cut_off >= LOOKUP_TRIES:
-        return None
-    if looks := [lookup for lookup in op.lookups if lookup.started_at >= due]:
-        due = _next_look(op, looks)
-    reason = "a second look, in case a lost attempt landed late"
-    return LookUp(reason) if now >= due else WaitUntil(due, reason)
 
 
 def is_at_rest(op: Operation, now: float) -> bool:
@@ -269,7 +254,7 @@ def is_at_rest(op: Operation, now: float) -> bool:
 
 
 def needs_verifying(op: Operation) -> bool:
-    """The network can deliver one request twice, so even a clean result is checked once."""
+    """The network can deliver one request twice, so even a clean result is checked when the exchange ends."""
     return (
         op.state == "confirmed"
         and op.attempts[-1].outcome == "succeeded"

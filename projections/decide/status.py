@@ -80,6 +80,8 @@ def _without_program(task: Task, now: float) -> Standing | None:
     lease = task.leases.current
     if not task.setup.run_by_user or (lease and (lease.program or is_busy(task, now))):
         return None
+    if task.program.left_open and (op := next(iter(task.ledger.duplicated.values()), None)):  # no ending will say so
+        return Standing("needs_decision", "person", f"{op.id} ({op.tool}) took effect {op.duplicates + 1} times")
     if task.program.left_open:
         return Standing("waiting", "program", "its program left it open")
     return Standing("waiting", "program", "its loop is a program of its own, which has to be run again")

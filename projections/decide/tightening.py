@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from msgspec.structs import asdict, replace
 
-from deadreckon.projections.decide import authority, hosts, settlement
+from deadreckon.projections.decide import authority, cases, hosts, settlement
 from deadreckon.schemas.contracts import Contract
 from deadreckon.schemas.gateway import Address
 from deadreckon.schemas.values import Host, Policy, Value
@@ -76,12 +76,15 @@ def contracts(
 
     def tightened(before: Contract | None, after: Contract) -> Contract:
         if before is None:
-            return replace(after, approval=True)
+            return replace(cases.weakest(after), approval=True)
+        if before != after:
+            before, after = cases.weakest(before), cases.weakest(after)
         return replace(
             settlement.weaker(after, before),
             approval=after.approval or before.approval,
             repeatable=after.repeatable and before.repeatable,
             timeout=after.timeout,
+            batch=after.batch or before.batch,
             max_attempts=after.max_attempts,
         )
 

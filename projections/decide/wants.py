@@ -37,6 +37,9 @@ class Claim(Struct, frozen=True):
     meaning: Meaning
     epoch: int
     clock: Clock
+    earlier: ev.EarlierListing | None = None
+    size: int = 0
+    """How many items its batch has."""
 
 
 class Connect(Struct, frozen=True):

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from deadreckon.projections.state import rewinding, unheard
+from deadreckon.projections.state import batches, rewinding, unheard
 from deadreckon.projections.state.operation import Attempt, Operation, Traffic
 from deadreckon.projections.state.task import Said, Task
 from deadreckon.schemas import events as ev
@@ -16,7 +16,7 @@ from deadreckon.schemas.wording import noted
 _PART_BYTES = 256 * limits.KIB
 # The fields of an operation that a fork takes over as they are.
 _CALL = "key", "tool", "args", "actor", "fingerprint", "aliases", "defaults", "undoes", "revokes", "write", "parent"
-_RESULT = "receipt", "undone_by", "doubt_accepted"
+_RESULT = "receipt", "undone_by", "doubt_accepted", "partly"
 
 
 def bequest(parent: Task, n: int, below: Sequence[str] = ()) -> tuple[list[ev.Body], ev.TaskForked]:
@@ -152,5 +152,7 @@ def verdict_of_owner(op: Operation, owner: Task) -> ev.OperationEvent | None:
     if theirs.state == "confirmed":
         # A receipt that is stored by reference lies in the owner's store, so its excerpt must do.
         return ev.OperationConfirmed(op.id, Payload(theirs.receipt.value if theirs.receipt else None), None, evidence)
-    not_happened = theirs.state in ("failed", "cancelled") and theirs.id not in owner.ledger.watched
-    return ev.OperationFailed(op.id, evidence) if not_happened else None
+    if theirs.state not in ("failed", "cancelled") or theirs.id in owner.ledger.watched | owner.ledger.unchecked:
+        return None
+    part = f". {batches.account(theirs)}" if theirs.partly else ""
+    return ev.OperationFailed(op.id, evidence + part, partly=theirs.partly)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
+from deadreckon.projections.state import batches
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Said, Task
 from deadreckon.schemas import events as ev
@@ -37,11 +38,22 @@ def shown(op: Operation, payload: Payload) -> str:
     return f'{payload.text}\n[{payload.blob.size} bytes in all; read more with read_result(op="{op.id}", offset=...)]'
 
 
+def remark_on(op: Operation) -> str | None:
+    """What the receipt of a confirmed operation does not say."""
+    if op.reason:
+        return f"[{op.id} happened: {op.reason}]"
+    if op.was_sent_in_parts:
+        return f"[All {op.size} items of {op.id} happened. That result is only of those that had to be sent again.]"
+    return None
+
+
 def result_text(op: Operation) -> str:
     """What there is to say about an operation that is not going to change soon."""
     if op.state == "confirmed" and op.receipt is not None:
         receipt = shown(op, op.receipt)
-        return receipt if op.reason in ("", receipt) else f"{receipt}\n[{op.id} happened: {op.reason}]"
+        return f"{receipt}\n{remark}" if op.reason != receipt and (remark := remark_on(op)) else receipt
+    if op.has_acted:
+        return f"Error: {op.id} happened only in part. {batches.account(op)}. Do not send that part again. {op.reason}"
     printed = f"\nIt had printed:\n{shown(op, op.printed)}" if op.printed is not None else ""
     if op.state == "failed":
         return f"Error: {op.reason}" + (printed if op.attempts[-1].contract.accounted else "")
@@ -54,7 +66,7 @@ def result_text(op: Operation) -> str:
     text += " Do not repeat it, and do not report it as done."
     if op.attempts[-1].contract.repeatable:
         text += f" It was cut off{_connected(op)}. Go on with other work, and say in your answer what is unknown."
-    return text + printed
+    return text + (f" {batches.account(op)}." if op.partly else "") + printed
 
 
 def _connected(command: Operation) -> str:
@@ -68,7 +80,22 @@ def repeat_refusal(earlier: Operation) -> str:
             f"this exact action already happened as {earlier.id}. If you mean to do it a second time, call again with "
             f'{REPEAT_ARGUMENT}="{earlier.id}". Its receipt: {shorten(shown(earlier, earlier.receipt), 3000)}'
         )
+    if earlier.has_acted:
+        return (
+            f"this exact action happened in part as {earlier.id}. {batches.account(earlier)}. Send only the rest. "
+            f'If you mean to do all of it anew, call again with {REPEAT_ARGUMENT}="{earlier.id}".'
+        )
     return f"this exact action was tried as {earlier.id}, outcome unknown. Only a person can have it repeated."
+
+
+def twin_refusal(earlier: Operation) -> str:
+    """For a call that may be an earlier one in other words, made before the model knew that that one had happened."""
+    result = shown(earlier, earlier.receipt) if earlier.receipt else batches.account(earlier)
+    return (
+        f"{call_text(earlier)} has turned out to have happened{'' if earlier.receipt else ' in part'}. If this call is "
+        "the same action in other words, do not send it. If it is another action, call again with "
+        f'{REPEAT_ARGUMENT}="{earlier.id}". The receipt of {earlier.id}: {shorten(result, 3000)}'
+    )
 
 
 def ledger_digest(task: Task) -> str:
@@ -76,6 +103,7 @@ def ledger_digest(task: Task) -> str:
     outside = [op for op in task.ledger.operations.values() if op.external]
     confirmed = [op for op in outside if op.state == "confirmed" and not op.attempts[-1].contract.repeatable]
     lines = [f"{call_text(op)}: outcome unknown; do not repeat it" for op in outside if op.state == "unknown"]
+    lines += [f"{call_text(op)}: {batches.account(op)}" for op in outside if op.state == "failed" and op.partly]
     for op in confirmed[-DIGEST_CONFIRMED:]:
         undone = f", undone by {op.undone_by}" if op.undone_by else ""
         lines.append(f"{call_text(op)}: DONE{undone}, receipt {receipt_text(op)}")

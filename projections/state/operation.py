@@ -53,6 +53,8 @@ class Attempt(Struct, gc=False):
     over_clock: Clock | None = None
     lookups_before_over: int = 0
     """How many its operation had had by `over_at`."""
+    items: tuple[int, ...] = ()
+    """Of a batch, if it sent only some."""
 
 
 class Lookup(Struct, frozen=True):
@@ -64,6 +66,7 @@ class Lookup(Struct, frozen=True):
     after_attempt: int
     after_verdict: bool
     clock: Clock | None = None
+    doubt: str | None = None
 
 
 class Evidence(Struct, frozen=True):
@@ -163,6 +166,32 @@ class Operation(Struct, gc=False):
     """The model has not had this request's reply from its command."""
     in_the_way: bool = False
     """Its being unknown has kept a command from something."""
+    earlier: ev.EarlierListing | None = None
+    size: int = 0
+    """How many items it has, if its tool takes a batch that is not atomic."""
+    done: frozenset[int] = frozenset()
+    """The items that a lookup or a person found while its outcome was not known."""
+    partly: bool = False
+    """At least a part of it happened."""
+    unsure_n: int = 0
+    """The position from which its caller could not know how it ended."""
+    told_n: int = 0
+    """The position at which its caller then learnt that it had happened."""
+    reworded: bool = False
+    """The repeat guard refused it, though it is not identical to the operation that it may repeat."""
+
+    @property
+    def has_acted(self) -> bool:
+        return self.state == "confirmed" or (self.state == "failed" and self.partly)
+
+    @property
+    def was_sent_in_parts(self) -> bool:
+        return any(attempt.items and attempt.outcome != "refused" for attempt in self.attempts)
+
+    @property
+    def sent_since(self) -> float:
+        """No effect of it is older."""
+        return next((each.started_at for each in self.attempts if each.outcome != "refused"), self.intended_at)
 
     @property
     def connections(self) -> list[Address]:
@@ -245,7 +274,7 @@ def trigger_of(op: Operation, body: ev.OperationEvent) -> Trigger | None:
             return None if op.state == "confirmed" else "confirmed"  # a person takes note of the duplicate
         case ev.OperationConfirmed() | ev.OperationResolved(verdict="happened"):
             return "confirmed"
-        case ev.OperationFailed() | ev.OperationResolved(verdict="not-happened", retry=False):
+        case ev.OperationFailed() | ev.OperationResolved(verdict="not-happened" | "partly", retry=False):
             return "failed"
         case ev.OperationUnknown():
             return "lost"
@@ -288,7 +317,8 @@ def evolve(op: Operation, body: ev.OperationEvent, at: float, actor: str, worker
         op.evidence.append(Evidence(at, kind, actor, text))
 
     if isinstance(body, ev.AttemptStarted):
-        op.attempts.append(Attempt(body.attempt, at, body.epoch, worker, body.contract, clock=clock))
+        op.attempts.append(Attempt(body.attempt, at, body.epoch, worker, body.contract, clock=clock, items=body.items))
+        op.earlier, op.size = body.earlier or op.earlier, op.size or body.size
         if body.attempt == 1:
             op.aliases, op.defaults = body.aliases, op.defaults or body.defaults
         op.fingerprint, op.reason = body.fingerprint, ""
@@ -313,7 +343,7 @@ def _take_finding(op: Operation, body: ev.OperationEvent, at: float, clock: Cloc
             _end_attempt(op, "refused", at, clock, body.reason, retry_after=body.retry_after)
             note("refusal", f"attempt {len(op.attempts)} was refused: {body.reason}")
         case ev.OperationConfirmed():
-            _end_attempt(op, "succeeded", at, clock, "")
+            _end_attempt(op, "refused" if body.already_done else "succeeded", at, clock, "")
             if op.state == "unknown" and body.evidence is None and op.attempts:  # under a lease that was regained
                 op.attempts[-1].outcome = "succeeded"
             op.receipt, op.reason, op.images = body.receipt, body.evidence or "", body.images
@@ -323,6 +353,7 @@ def _take_finding(op: Operation, body: ev.OperationEvent, at: float, clock: Cloc
             if op.state == "unknown":
                 note("verdict", body.reason)
             _end_attempt(op, "refused", at, clock, body.reason)
+            op.partly = op.partly or body.partly
         case ev.OperationUnknown():
             _end_attempt(op, "lost", at, clock, body.reason, over=body.over, retry_after=body.retry_after)
             note("lost", f"attempt {len(op.attempts)}: {body.reason}")
@@ -332,19 +363,36 @@ def _take_finding(op: Operation, body: ev.OperationEvent, at: float, clock: Cloc
             _learn_late(op, body, at, clock)
             note(f"late_{body.kind}", f"attempt {body.attempt} ended with this {body.kind}: {body.content.text[:500]}")
         case ev.LookupFinished():
-            place = len(op.attempts), op.state in ("confirmed", "failed"), clock
-            op.lookups.append(Lookup(body.started.timestamp(), at, body.found, body.error, body.retry_after, *place))
-            op.order, op.look_now, op.lookups_cut_off = None, False, 0
-            if body.receipts and op.receipt is None:
-                op.receipt = body.receipts[0]
-            seen = ", ".join(receipt.text[:200] for receipt in body.receipts) or "nothing"
-            note("lookup", f"the lookup failed: {body.error}" if body.error else f"the lookup found {seen}")
+            _take_lookup(op, body, at, clock)
+            note("lookup", _what_it_found(op, body))
+
+
+def _take_lookup(op: Operation, body: ev.LookupFinished, at: float, clock: Clock | None) -> None:
+    place = len(op.attempts), op.state in ("confirmed", "failed"), clock, body.doubt
+    op.lookups.append(Lookup(body.started.timestamp(), at, body.found, body.error, body.retry_after, *place))
+    op.order, op.look_now, op.lookups_cut_off = None, False, 0
+    if body.receipts and op.receipt is None:
+        op.receipt = body.receipts[0]
+    if body.items and op.state != "confirmed":
+        _note_done(op, body.items)
+
+
+def _note_done(op: Operation, items: tuple[int, ...]) -> None:
+    op.done, op.partly = op.done | {item for item in items if 0 < item <= op.size}, True
+
+
+def _what_it_found(op: Operation, body: ev.LookupFinished) -> str:
+    if body.error:
+        return f"the lookup failed: {body.error}"
+    part = f"{len(body.items)} of its {op.size} items" if body.items else "nothing"
+    seen = ", ".join(receipt.text[:200] for receipt in body.receipts) or part
+    return f"the lookup found {seen}" + (f" for sure: {body.doubt}" if body.doubt else "")
 
 
 def _take_decision(op: Operation, body: ev.OperationEvent, at: float, actor: str, note: Note) -> None:
     match body:
         case ev.OperationCancelled():
-            op.reason, op.repeats = body.reason, body.repeats
+            op.reason, op.repeats, op.reworded = body.reason, body.repeats, body.reworded is not None
         case ev.OperationResolved():
             _resolve(op, body, actor)
             note("person", op.reason)
@@ -420,6 +468,8 @@ def _resolve(op: Operation, body: ev.OperationResolved, actor: str) -> None:
     elif body.verdict == "unknown":
         op.doubt_accepted = op.halted = True
     else:
+        if body.verdict == "partly":
+            _note_done(op, body.items)
         for attempt in op.lost_attempts:
             attempt.outcome = "absent"
         if body.retry:

@@ -273,7 +273,14 @@ class Ledger(Struct):
     active: dict[str, Operation] = field(default_factory=dict)
     """The open ones, less the doubts that the task carries and that only a person or late evidence can settle."""
     watched: dict[str, Operation] = field(default_factory=dict)
-    """Settled operations that late evidence may still bear on."""
+    """Failed operations whose receipt has come after all, until that confirms them."""
+    unchecked: dict[str, Operation] = field(default_factory=dict)
+    """Settled operations whose lookup is asked once more, when the lag has passed."""
+    duplicated: dict[str, Operation] = field(default_factory=dict)
+    """Those with a duplicate that no person has taken note of."""
+    recovered: dict[str, Operation] = field(default_factory=dict)
+    """A model's calls that happened while it could not know, and that it may therefore ask for in other words."""
+    by_likeness: dict[str, list[Operation]] = field(default_factory=dict)
     unverified: dict[str, Operation] = field(default_factory=dict)
     """Plainly confirmed operations whose lookup is asked once, when the exchange ends."""
     by_fingerprint: dict[str, list[Operation]] = field(default_factory=dict)
@@ -299,6 +306,12 @@ class Ledger(Struct):
     @property
     def doubts(self) -> list[Operation]:
         return [op for op in self.operations.values() if op.state == "unknown" or op.duplicates]
+
+    @property
+    def tools_needed(self) -> set[str]:
+        """To settle, check or undo what has been called."""
+        owing = self.active, self.watched, self.unverified, self.unchecked
+        return {op.tool for ops in owing for op in ops.values()}
 
     def job_of(self, command: Operation) -> Job | None:
         return next((job for job in self.jobs.values() if job.op == command.id), None)

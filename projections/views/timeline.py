@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from deadreckon.projections.decide import circles, waits
-from deadreckon.projections.state import losses, memory
+from deadreckon.projections.state import batches, losses, memory
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import traffic
@@ -227,10 +227,20 @@ def _files(body: ev.Body, event: Event) -> str:
     return ""
 
 
+def _found(body: ev.LookupFinished) -> str:
+    if body.error:
+        return f"cannot tell: {body.error}"
+    found = f"found the items {batches.spelt(body.items)}" if body.items else f"found {body.found}"
+    return f"{found} for sure: {body.doubt}" if body.doubt else found
+
+
 def _operation(body: ev.Body, args: Payload, actor: str) -> str:
     match body:
         case ev.AttemptStarted():
-            return brief(args) if body.attempt == 1 else f"attempt {body.attempt}"
+            items = f", with the items {batches.spelt(body.items)}" if body.items else ""
+            return brief(args) if body.attempt == 1 else f"attempt {body.attempt}{items}"
+        case ev.ResultDelivered():
+            return "its caller has been told that it happened"
         case ev.OperationConfirmed():
             return f"{body.evidence}: {brief(body.receipt)}" if body.evidence else brief(body.receipt)
         case ev.AttemptRefused() | ev.OperationFailed() | ev.OperationUnknown() | ev.OperationCancelled():
@@ -240,11 +250,12 @@ def _operation(body: ev.Body, args: Payload, actor: str) -> str:
         case ev.StepOrdered():
             return f"{body.step}: {body.reason}"
         case ev.LookupFinished():
-            return f"cannot tell: {body.error}" if body.error else f"found {body.found}"
+            return _found(body)
         case ev.EvidenceRecorded():
             return f"{body.kind} of attempt {body.attempt}: {brief(body.content)}"
         case ev.OperationResolved():
-            return f"{body.verdict}{', retry' if body.retry else ''}, says {actor}: {body.note}"
+            items = f" (items {batches.spelt(body.items)})" if body.items else ""
+            return f"{body.verdict}{items}{', retry' if body.retry else ''}, says {actor}: {body.note}"
         case ev.UndoneByHand():
             return f"says {actor}: {body.note}"
         case ev.ApprovalGranted() | ev.ApprovalDenied():

@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from deadreckon.errors import Busy, Forbidden, LeaseLost, Refused, Stopped, UsageError
-from deadreckon.projections.decide import advance, attempts, calls, reconciliation, status
+from deadreckon.projections.decide import advance, attempts, calls, last_checks, reconciliation, status
 from deadreckon.projections.decide.attempts import Outcome
 from deadreckon.projections.decide.wants import Answer, Ending, Ready, Request, Result, Wants
 from deadreckon.projections.state.operation import Operation
@@ -125,6 +125,10 @@ def _about(op: Operation, **terms: object) -> Tell:
     return Tell(cmd.Instruction(op=op.id, tool=op.tool, key=op.key, **terms), op.args)  # type: ignore[arg-type]
 
 
+def _look_up(op: Operation, now: float) -> Tell:
+    return _about(op, do="look_up", started=as_time(now), timeout=op.attempts[-1].contract.timeout)
+
+
 def _wait(reason: str, now: float, until: float | None = None) -> Tell:
     pause = _SOON_SECONDS if until is None else round(min(max(until - now, _SOON_SECONDS), _LONGEST_WAIT_SECONDS), 3)
     return Tell(cmd.Instruction("wait", reason=reason, retry_after=pause, until=as_time(until) if until else None))
@@ -153,7 +157,7 @@ def _due(task: Task, command: cmd.Claim | cmd.Finish, ready: Ready, now: float) 
     if ready.perform and command.request_id in task.chain.requests:
         raise Refused(f"{task.id}: this request_id has had its attempt. Ask again with a new one.")
     if (op := ready.look_up) is not None:
-        return _about(op, do="look_up", started=as_time(now), timeout=op.attempts[-1].contract.timeout)
+        return _look_up(op, now)
     return Carry(ready.perform[0]) if ready.perform else ready.append
 
 
@@ -188,7 +192,10 @@ def for_ending(task: Task, command: cmd.Finish, answer: Payload, now: float) -> 
     if (due := _due(task, command, run.advance(None, now), now)) is not None:
         return due
     if task.life.is_closed and reconciliation.decide(task, now) is None:
-        return Tell(cmd.Instruction("done"))
+        owed = [(op, at) for op, at in last_checks.owed(task) if run.has_tool(op)]
+        if checked := next((op for op, at in owed if at <= now), None):
+            return _look_up(checked, now)
+        return Tell(cmd.Instruction("done", until=as_time(min(at for _, at in owed)) if owed else None))
     return _wait("the last lookups are not done", now, reconciliation.next_timer(task, now))
 
 
@@ -209,6 +216,8 @@ def reported(task: Task, command: cmd.Report, login: str, receipt: Payload) -> e
         return None
     if command.outcome == "timeout":
         outcome = attempts.timed_out(attempt.contract.timeout, over=False)
+    elif command.outcome == "already_done":
+        outcome = Outcome("error", command.reason or "no reason given", already_done=True)
     else:
         outcome = Outcome(command.outcome, command.reason or "no reason given", command.retry_after)
     if holds(task, command.epoch, login) and op.state == "attempted" and attempt is op.attempts[-1]:
@@ -226,7 +235,8 @@ def looked_up(task: Task, command: cmd.Found, receipts: tuple[Payload, ...], now
     started = command.started.timestamp()
     if started > now + limits.CLOCK_SKEW_SECONDS:
         raise UsageError(f"{task.id}: no lookup of {op.id} began at that time. Send `started` as it was given.")
-    if not command.receipts and (op.order != "lookup" or started < op.attempts[-1].started_at):
+    is_wanted = op.order == "lookup" or op.id in task.ledger.unchecked
+    if not command.receipts and (not is_wanted or started < op.attempts[-1].started_at):
         return None  # it was settled or sent again meanwhile, and an empty answer says nothing of that
     found = len(command.receipts or ())
     return ev.LookupFinished(op.id, command.started, found, receipts, command.error, command.retry_after)

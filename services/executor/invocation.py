@@ -17,7 +17,7 @@ from deadreckon.schemas.values import shorten
 from deadreckon.services.executor.program import ToolRunner
 from deadreckon.storage.jsonable import jsonable
 from deadreckon.tools import images
-from deadreckon.tools.definition import Call, Rejected, Signature, Uncertain
+from deadreckon.tools.definition import AlreadyDone, Call, ErrorReply, Rejected, Signature, Uncertain
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +33,15 @@ def _returned(value: object) -> Outcome:
 
 
 def _raised(error: BaseException) -> Outcome:
-    if isinstance(error, Rejected | Uncertain):
-        reason = shorten(describe(error).partition(": ")[2] or "no reason given")
-        return Outcome("refusal" if isinstance(error, Rejected) else "error", reason, error.retry_after)
-    logger.debug("a tool raised", exc_info=error)
-    return Outcome("error", shorten(describe(error)))
+    if not isinstance(error, Rejected | Uncertain | AlreadyDone | ErrorReply):
+        logger.debug("a tool raised", exc_info=error)
+        return Outcome("error", shorten(describe(error)), raised=error)
+    reason = shorten(describe(error).partition(": ")[2] or "no reason given")
+    if isinstance(error, ErrorReply):
+        return Outcome("refusal" if error.is_harmless else "error", reason, raised=error)
+    if isinstance(error, AlreadyDone):
+        return Outcome("error", reason, already_done=True)
+    return Outcome("refusal" if isinstance(error, Rejected) else "error", reason, error.retry_after)
 
 
 async def invoke_built_in(function: Callable[[], Awaitable[object]]) -> Outcome:

@@ -66,9 +66,13 @@ class McpTools:
 
 def recorded_servers(setup: Setup) -> Servers:
     """From the task's own settings file, as it is now, and never from where the worker happens to stand."""
-    if setup.config is None or setup.own_loop or not os.path.isfile(setup.config):
+    return {} if setup.own_loop else servers_in(setup.config)
+
+
+def servers_in(config: str | None) -> Servers:
+    if config is None or not os.path.isfile(config):
         return {}
-    servers: Servers = settings.read_file(Path(setup.config)).get("mcp", {})
+    servers: Servers = settings.read_file(Path(config)).get("mcp", {})
     return servers
 
 

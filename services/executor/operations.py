@@ -6,30 +6,28 @@ import logging
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime, timedelta
 from functools import partial
 from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
-from msgspec import structs
 
 from deadreckon.concurrency.backoff import Backoff
 from deadreckon.concurrency.groups import background_tasks
-from deadreckon.errors import DeadreckonError, Denied, WorkspaceGone
-from deadreckon.projections.decide import gate, hosts
+from deadreckon.errors import DeadreckonError, WorkspaceGone
+from deadreckon.projections.decide import gate, reconciliation
 from deadreckon.projections.decide.attempts import Illustrated, Meaning, Outcome, fingerprint, result
 from deadreckon.projections.decide.wants import Claim
 from deadreckon.projections.state.operation import Operation
-from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import Blob, Image, Payload, Snapshot, shorten
-from deadreckon.services.executor import children, host_lookup
+from deadreckon.services.executor import children, replies
 from deadreckon.services.executor.builtin.commands import clear_spool
 from deadreckon.services.executor.footprint import leaving_footprint
 from deadreckon.services.executor.invocation import Invocation, bound, invoke, invoke_built_in
 from deadreckon.services.executor.lease import Fenced, Lease, keep_as_evidence
+from deadreckon.services.executor.lookups import Lookups, call_of
 from deadreckon.services.executor.program import Offer
 from deadreckon.services.executor.toolset import Toolset
 from deadreckon.storage.jsonable import jsonable
@@ -37,7 +35,7 @@ from deadreckon.storage.repository import Repository
 from deadreckon.tools import images
 from deadreckon.tools.arguments import canonical_json
 from deadreckon.tools.defaults import Default, gained
-from deadreckon.tools.definition import Call, InvalidArguments, Signature, Tool
+from deadreckon.tools.definition import InvalidArguments, Signature, Tool
 
 logger = logging.getLogger(__name__)
 
@@ -134,6 +132,21 @@ class _Prepared:
     signature: Signature
     arguments: dict[str, Any]
     meaning: Meaning
+    size: int = 0
+    """How many items its batch has."""
+
+
+def _batch_size(batch: str | None, arguments: dict[str, Any]) -> int:
+    size = len(items) if batch and isinstance(items := arguments.get(batch), list | tuple) else 0
+    if size > limits.BATCH_ITEMS:
+        raise InvalidArguments(f"{batch} has {size} items, and the limit is {limits.BATCH_ITEMS}. Send fewer at once.")
+    return size
+
+
+def _narrowed(arguments: dict[str, Any], claim: ev.AttemptStarted) -> dict[str, Any]:
+    if not claim.items or (batch := claim.contract.batch) is None:
+        return arguments
+    return arguments | {batch: type(arguments[batch])(arguments[batch][item - 1] for item in claim.items)}
 
 
 class Operations:
@@ -141,10 +154,11 @@ class Operations:
         self._lease, self._toolset, self._stragglers = lease, toolset, stragglers
         self._context = lease.context
 
-    def _call(self, op: Operation, attempt: int) -> Call:
-        state = self._lease.state
-        undoes_key = state.ledger.operations[op.undoes].key if op.undoes else None
-        return Call(op.key, attempt, self._lease.folder, op.owner or state.id, op.id, op.intended_at, undoes_key)
+    @property
+    def _lookups(self) -> Lookups:
+        lease = self._lease
+        terms = self._offer, lease.unpack, lease.pack, lease.folder, self._toolset.find_receipts
+        return Lookups(self._context, lease.state, self._stragglers, *terms)
 
     def _offer(self, op: Operation) -> Offer:
         if self._lease.program is not None and (offer := self._lease.program.offer_for(op)) is not None:
@@ -153,7 +167,7 @@ class Operations:
             raise InvalidArguments(f"there is no tool named {op.tool!r}. There are: {', '.join(self._toolset.tools)}.")
         return Offer(tool)
 
-    async def _prepare(self, op: Operation, *, to_send: bool) -> _Prepared:
+    async def _prepare(self, op: Operation) -> _Prepared:
         """From the stored arguments and the first attempt's defaults, so that every attempt sends the same."""
         state, tool = self._lease.state, self._offer(op).tool
         if op.revokes:
@@ -165,11 +179,11 @@ class Operations:
         try:
             if defaults is not None:
                 given, lost = tool.restated(stated, first := await self._lease.unpack(defaults))
-                if lost and to_send and op.undoes is None:
+                if lost and op.undoes is None:
                     raise InvalidArguments(f"its first attempt had {lost[0]}, which the tool no longer takes")
             # A copy, since a tool may change what it is given, and the next attempt must not see that.
             arguments, canonical = tool.validate(copy.deepcopy(given))
-            if to_send and self._is_resend(op) and (added := gained(first, self._defaults(tool, stated, arguments))):
+            if self._is_resend(op) and (added := gained(first, self._defaults(tool, stated, arguments))):
                 raise InvalidArguments(f"the tool now adds {added[0]}, which its first attempt did not have")
         except InvalidArguments as error:
             raise InvalidArguments(f"the arguments do not fit {op.tool}: {error}") from error
@@ -181,12 +195,19 @@ class Operations:
             meaning = Meaning(fingerprint(op.tool, canonical))
             if not op.attempts and tool.contract.effect == "external" and op.tool not in self._toolset.built_in:
                 meaning = await self._first_meaning(tool, meaning.fingerprint, stated, arguments)
-            return _Prepared(tool.signature, arguments, meaning)
+            size = _batch_size(tool.contract.batch, arguments)
+            if op.done and size != op.size:
+                raise InvalidArguments(f"some of its items happened, and {op.tool} no longer takes them as a batch")
+            return _Prepared(tool.signature, arguments, meaning, size)
         if tool.undo_signature is None:
             raise InvalidArguments(f"{op.tool} no longer has an undo")
         undone = state.ledger.operations[op.undoes]
         if undone.by_word_alone and "receipt" in tool.undo_signature.parameters:
             raise InvalidArguments(f"the undo needs a receipt, and {undone.id} was resolved without --receipt")
+        if undone.was_sent_in_parts and "receipt" in (tool.undo_signature.parameters or ["receipt"]):
+            raise InvalidArguments(
+                f"{undone.id} was sent in parts, and its receipt covers only the last. Undo it by hand"
+            )
         receipt = await self._lease.unpack(undone.receipt or Payload())
         return _Prepared(
             tool.undo_signature, arguments | {"receipt": receipt}, Meaning(fingerprint("undo", op.key.encode()))
@@ -209,14 +230,21 @@ class Operations:
     async def attempt(self, op: Operation, on_claim: Callable[[], None] | None = None) -> None:
         lease, machine = self._lease, self._context.machine
         try:
-            (tool, caller), prepared = self._offer(op), await self._prepare(op, to_send=True)
+            (tool, caller), prepared = self._offer(op), await self._prepare(op)
         except InvalidArguments as error:
             reason = shorten(str(error))
             await lease.decide(lambda _: gate.refusal(op, reason) if op.state in ("intended", "unknown") else None)
             return
-        event = await lease.decide(
-            lambda _: lease.advance(Claim(op, prepared.meaning, lease.epoch, machine.clock())).append
-        )
+
+        def claiming(earlier: ev.EarlierListing | None) -> ev.Body | None:
+            return lease.advance(
+                Claim(op, prepared.meaning, lease.epoch, machine.clock(), earlier, prepared.size)
+            ).append
+
+        body = claiming(None) if tool.listing is not None and op.state == "intended" else None
+        is_cleared = isinstance(body, ev.AttemptStarted) and body.contract.lookup
+        earlier = await self._lookups.look_before(op) if is_cleared else None
+        event = await lease.decide(lambda _: claiming(earlier))
         if event is None or not isinstance(claim := event.body, ev.AttemptStarted):
             return
         # CLAIM-FIRST: the attempt is durably in the log.
@@ -228,7 +256,8 @@ class Operations:
         if claim.contract.starts_child:
             await Commit(lease, op, claim, await children.begin(lease, op, tool, prepared.arguments)).run()
             return
-        invocation = bound(prepared.signature, self._call(op, claim.attempt), prepared.arguments, caller)
+        call = call_of(lease.state, op, claim.attempt, lease.folder)
+        invocation = bound(prepared.signature, call, _narrowed(prepared.arguments, claim), caller)
         with ExitStack() as stack:
             if claim.contract.effect == "workspace":
                 journal = stack.enter_context(
@@ -245,8 +274,12 @@ class Operations:
             return await invoke_built_in(invocation.function)
         machine, timeout = self._context.machine, claim.contract.timeout
         if claim.contract.effect != "workspace":
-            on_late = partial(keep_as_evidence, self._lease, op, claim.attempt)
-            began, outcome = machine.now(), await invoke(machine, invocation, timeout, self._stragglers, on_late)
+            read = partial(replies.interpreted, reconciliation.contract_today(self._lease.state, op))
+
+            async def on_late(late: Outcome) -> None:
+                await keep_as_evidence(self._lease, op, claim.attempt, read(late))
+
+            began, outcome = machine.now(), read(await invoke(machine, invocation, timeout, self._stragglers, on_late))
             # A tool that gave up waiting for a child or a process pool has raised, and that may still send.
             bears_on_lookup = outcome.kind == "error" and outcome.over and claim.contract.settle_within is not None
             return replace(outcome, over=False) if bears_on_lookup and machine.has_children_since(began) else outcome
@@ -257,43 +290,6 @@ class Operations:
             await self._lease.stall("tools", TimeoutError(f"{op.id} ({op.tool}) is past its timeout, and still runs"))
         return outcome if outcome.over else await late.get()
 
-    async def _lookup_of(self, op: Operation) -> tuple[Invocation, float]:
-        """With its timeout."""
-        if op.write is not None:
-            host = hosts.contract(self._lease.state.authority.policy, op.write.address)
-            return Invocation(partial(self._toolset.find_receipts, host, op.key)), 2 * host_lookup.SECONDS
-        (tool, caller), prepared = self._offer(op), await self._prepare(op, to_send=False)
-        if tool.lookup_signature is None:
-            raise InvalidArguments(f"{op.tool} no longer has a lookup")
-        call = self._call(op, len(op.attempts))
-        return bound(tool.lookup_signature, call, prepared.arguments, caller), tool.contract.timeout
-
     async def look_up(self, op: Operation) -> None:
-        machine = self._context.machine
-        started, offset = datetime.fromtimestamp(machine.now(), UTC), machine.clock().offset
-        try:
-            outcome = await invoke(machine, *await self._lookup_of(op), self._stragglers)
-        except (InvalidArguments, Denied) as error:
-            outcome = Outcome("error", shorten(str(error)))
-        if outcome.kind != "receipt":
-            finished = ev.LookupFinished(op.id, started, error=outcome.value, retry_after=outcome.retry_after)
-        elif not isinstance(outcome.value, list):
-            # Reading None as "nothing found" would turn a forgotten return into a duplicate.
-            returned = self._context.excerpt(outcome.value, 200).text
-            error_text = f"it must return a list of receipts, and returned {returned}"
-            finished = ev.LookupFinished(op.id, started, error=error_text)
-        else:
-            receipts = [await self._receipt(value) for value in outcome.value[: limits.RECEIPTS_PER_LOOKUP]]
-            finished = ev.LookupFinished(op.id, started, len(outcome.value), tuple(receipts))
-
-        def by_todays_clock(_: Task) -> ev.LookupFinished:
-            """The event's stamp is taken now. Had the time been set back, the lookup would seem to have begun later."""
-            return structs.replace(finished, started=started + timedelta(seconds=machine.clock().offset - offset))
-
-        await self._lease.decide(by_todays_clock)
-
-    async def _receipt(self, value: object) -> Payload:
-        try:
-            return await self._lease.pack(value)
-        except DeadreckonError:
-            return self._context.excerpt(value)
+        finished = await self._lookups.look_up(op)
+        await self._lease.decide(lambda _: finished())

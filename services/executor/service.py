@@ -1,9 +1,9 @@
 """Takes the lease of each task that it may serve and that has work."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import anyio
 import msgspec
@@ -16,7 +16,7 @@ from deadreckon.concurrency.groups import background_tasks, task_group
 from deadreckon.host import traces
 from deadreckon.host.home import host_of
 from deadreckon.log.task_log import TaskLog
-from deadreckon.projections.decide import advance, programs, reconciliation
+from deadreckon.projections.decide import advance, last_checks, programs, reconciliation
 from deadreckon.projections.state.task import Task
 from deadreckon.runtime import process_cleanup
 from deadreckon.runtime.context import Context
@@ -24,16 +24,18 @@ from deadreckon.runtime.supervision import Supervisor
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import DELEGATE_TOOL, RECEIVE_TOOL
 from deadreckon.schemas.work import CheckProgram, Presence
+from deadreckon.services.executor import checking
 from deadreckon.services.executor.builtin.commands import Commands
 from deadreckon.services.executor.eviction import Evictor
 from deadreckon.services.executor.lease import ACTOR, Lease, answer_heartbeats, releasing
 from deadreckon.services.executor.loading import BUILT_IN, ToolFiles, load_tools, program_named
 from deadreckon.services.executor.mcp_tools import McpTools
-from deadreckon.services.executor.program import HostedRun
+from deadreckon.services.executor.program import HostedRun, Offer, ToolRunner
 from deadreckon.services.executor.session import LONGEST_SLEEP_SECONDS, Session
 from deadreckon.tools.programs import Program
 
 _HEAD_START_SECONDS = 0.15
+_CHECKS_HEAD_START_SECONDS = 2.0
 _SUSPECTS_PAUSE_SECONDS = 0.5
 _WRITTEN_WITH_NO_LEASE = {kind.TYPE for kind in (ev.LeaseReleased, ev.EvidenceRecorded, ev.JobEnded, ev.WorkerEnded)}
 
@@ -50,7 +52,11 @@ class Berth(NamedTuple):
     """The run only waits from now on, so another task may have its place."""
 
 
-RunProgram = Callable[[Berth], Awaitable[ev.Unloaded | None]]
+class RunProgram(Protocol):
+    async def __call__(self, berth: Berth) -> ev.Unloaded | None: ...
+
+    def tool_runner(self) -> ToolRunner:
+        """For a program's tools, when the program itself does not run."""
 
 
 def _give_back(limiter: anyio.CapacityLimiter, task: TaskLog) -> None:
@@ -208,12 +214,31 @@ class Executor(Service):
                 # The reconciler's clock may be ahead of ours, so its order may not be due here yet.
                 ordered = any(op.order in ("resend", "lookup") for op, _ in reconciliation.steps(state, now))
                 until = ready.wake_at or (reconciliation.next_timer(state, now) if ordered else None)
+                if self._pool is not None and state.ledger.unchecked:
+                    until = min(filter(None, (until, await self._check(task, stragglers))), default=None)
+                    now = context.machine.now()
                 if until is None or until - now > LONGEST_SLEEP_SECONDS:
                     return until
                 await task.changed(seen, until - now)
         if state.life.erasure is not None:
             await context.machine.in_thread(partial(traces.erase, context.home, state.id))
         return None
+
+    async def _check(self, task: TaskLog, stragglers: TaskGroup) -> float | None:
+        """Makes its last checks, unless an executor that is before us in line does. When to come back."""
+        context, state = self._context, task.state
+        if (at := last_checks.next_at(state)) is None:
+            return None
+        place = place_in_line(state, context.worker, self._roster.members("executor", self._pool))
+        if place is None:
+            return max(at, context.machine.now()) + LONGEST_SLEEP_SECONDS
+        if context.machine.now() < at + place * _CHECKS_HEAD_START_SECONDS:
+            return at + place * _CHECKS_HEAD_START_SECONDS
+        tools = await self._files.tools()
+        tools = await context.machine.in_thread(partial(self._mcp.added_to, tools, context.settings.mcp))
+        caller = self._run_program.tool_runner() if self._run_program and state.setup.program else None
+        offers = {name: Offer(tool, caller) for name, tool in tools.items()}
+        return await checking.make_due(context, task, lambda op: offers.get(op.tool), stragglers, self._commands)
 
     def _may_take(self, state: Task) -> bool:
         if state.setup.pool != self._pool or self.draining.is_set():

@@ -25,11 +25,12 @@ if TYPE_CHECKING:
         UsageError,
         WaitTimeout,
     )
-    from deadreckon.tools.definition import Call, Rejected, Tool, Uncertain, tool
+    from deadreckon.tools.definition import AlreadyDone, Call, Rejected, Tool, Uncertain, tool
     from deadreckon.tools.dynamic import DynamicTool
     from deadreckon.tools.programs import Program, agent, program
 
 __all__ = [
+    "AlreadyDone",
     "ApprovalNeeded",
     "BadMessage",
     "BatchFailed",

@@ -117,6 +117,10 @@ class CallFailed(DeadreckonError):
     code = "call_failed"
     repeats: str | None = None
     """The operation that it would have repeated."""
+    reworded = False
+    """It is not identical to that one, which happened while the model could not know."""
+    items: tuple[int, ...] = ()
+    """Of a batch that failed in part: those that happened, counted from 1."""
 
     def __init__(self, message: str, *, name: str = "", op: str = "", state: str = "", for_model: str = "") -> None:
         super().__init__(message)
@@ -185,6 +189,8 @@ class OutcomeUnknown(NeedsDecision):
 
     for_model: str | None = None
     """Set if a person or the tool's contract lets the task go on with the doubt: what to tell a model."""
+    verdict_at: float | None = None
+    """When its contract will have settled it with no person, in seconds since 1970."""
 
 
 def from_code(code: str, message: str, retry_after: float | None = None) -> DeadreckonError:

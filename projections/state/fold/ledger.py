@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from deadreckon.projections.decide import reconciliation, settlement, waits
+from deadreckon.projections.decide import last_checks, reconciliation, settlement, waits
 from deadreckon.projections.state import memory, operation, unheard
 from deadreckon.projections.state.fold import children
 from deadreckon.projections.state.operation import Operation, Traffic
@@ -90,6 +90,8 @@ def evolve_operation(task: Task, body: ev.OperationEvent, at: float, actor: str,
     elif isinstance(body, ev.UndoneByHand):
         op.changed_n = task.chain.n
         task.note(f"{actor} undid {op.id} ({op.tool}) by hand: {body.note}")
+    if op.guarded and op.write is None:
+        _follow_caller(task, op, body, state_before)
     if op.state != state_before:
         op.changed_n = task.chain.n
         if op.state == "confirmed":
@@ -102,6 +104,20 @@ def evolve_operation(task: Task, body: ev.OperationEvent, at: float, actor: str,
         unheard.follow_command(task, op, body)
 
 
+def _follow_caller(task: Task, op: Operation, body: ev.OperationEvent, state_before: operation.State) -> None:
+    """From when to when the model could not know that its call had happened. A proxy says when it has told it."""
+    if op.state == "unknown" or isinstance(body, ev.ReplyMissed):
+        op.unsure_n = op.unsure_n or task.chain.n
+    elif isinstance(body, ev.OperationCancelled) and (earlier := task.ledger.operations.get(body.repeats or "")):
+        earlier.told_n = earlier.told_n or (task.chain.n if earlier.has_acted else 0)
+        if body.reworded is not None:
+            task.ledger.by_fingerprint.setdefault(body.reworded, []).append(earlier)
+    elif isinstance(body, ev.ResultDelivered):
+        op.told_n = op.told_n or task.chain.n
+    elif op.unsure_n and op.state != state_before and op.has_acted and not task.program.on_demand:
+        op.told_n = task.chain.n
+
+
 def _goes_on_beside(other: Operation, op: Operation) -> bool:
     return other.state == "attempted" and other.attempts[-1].epoch == op.attempts[-1].epoch
 
@@ -110,6 +126,7 @@ def _take_effect(task: Task, op: Operation, body: ev.OperationEvent) -> None:
     if op.undoes is not None:
         undone = task.ledger.operations[op.undoes]
         undone.undone_by, undone.changed_n = op.id, task.chain.n
+        index(task, undone)
     elif op.starts_child and op.owner is None:
         children.add(task, op, body.child if isinstance(body, ev.OperationConfirmed) else None)
     elif op.attempts[-1].contract.role == "receive" and (topic := waits.topic_taken(task, op)) is not None:
@@ -125,6 +142,9 @@ def take_mail(task: Task, topic: str) -> Mail:
 
 def _take_claim(task: Task, op: Operation, claim: ev.AttemptStarted) -> None:
     is_first, op.claimed_n, effect = not op.claimed_n, task.chain.n, claim.contract.effect
+    for likeness in dict.fromkeys(claim.earlier.likenesses if claim.earlier else ()):
+        if op not in (alike := task.ledger.by_likeness.setdefault(likeness, []))[-1:]:
+            alike.append(op)
     if claim.under is not None:
         _put_under(task.ledger.operations[claim.under], op)
         return
@@ -146,13 +166,15 @@ def guard(task: Task, op: Operation) -> None:
 
 
 def index(task: Task, op: Operation) -> None:
-    watched = op.owner is None and settlement.needs_watching(op)
     is_open = op.state in ("intended", "attempted", "unknown")
     memberships = (
         (task.ledger.open, is_open),
         (task.ledger.active, is_open and not settlement.is_at_rest(op, task.updated_at)),
-        (task.ledger.watched, watched),
-        (task.ledger.unverified, op.owner is None and not watched and settlement.needs_verifying(op)),
+        (task.ledger.watched, op.owner is None and op.state == "failed" and op.receipt is not None),
+        (task.ledger.unverified, op.owner is None and settlement.needs_verifying(op)),
+        (task.ledger.unchecked, last_checks.due_at(op) is not None),
+        (task.ledger.duplicated, op.duplicates > op.duplicates_seen),
+        (task.ledger.recovered, op.unsure_n and op.has_acted and op.external and not op.by_person),
     )
     for members, belongs in memberships:
         if belongs:

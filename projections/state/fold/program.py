@@ -95,7 +95,8 @@ def forget_failure(task: Task, names: list[str]) -> None:
     program.failures.clear()
     program.steps_under_way = dict.fromkeys(program.steps_under_way, True)
     for name in names:
-        if (failed := program.calls.get(name)) is not None and failed.state in ("failed", "cancelled"):
+        # To make a batch anew of which a part has happened would repeat that part.
+        if (failed := program.calls.get(name)) and failed.state in ("failed", "cancelled") and not failed.partly:
             del program.calls[name]
         if (wait := program.ended_waits.get(name)) is not None and wait.mail is None:
             _forget_wait(task, name)

@@ -57,7 +57,10 @@ class FrameworkTool(DynamicTool):
             now = self._left_out(arguments, self.validated.model_validate(arguments))
         except ValueError as error:
             raise Rejected(f"{UNFIT}: {error}") from error
-        pinned: dict[str, Any] = restated(arguments, self.defaults(arguments, arguments), now)[0]
+        then, batch = self.defaults(arguments, arguments), self._contract.batch
+        if batch and len(getattr(self.validated, batch, None) or ()) != len(arguments.get(batch) or ()):
+            then = [each for each in then if each[0][0] != batch]  # only some items go, and their places have shifted
+        pinned: dict[str, Any] = restated(arguments, then, now)[0]
         return pinned
 
 

@@ -56,14 +56,17 @@ def send(text: str, parse: bool, **fields: Any) -> int:
 @cli.command()
 @options.task_id
 @options.op_id
-@click.option("--as", "verdict", required=True, type=click.Choice(["happened", "not-happened", "unknown"], False))
-@click.option("--retry", is_flag=True, help="With not-happened: allow one new attempt.")
+@click.option(
+    "--as", "verdict", required=True, type=click.Choice(["happened", "not-happened", "partly", "unknown"], False)
+)
+@click.option("--retry", is_flag=True, help="With not-happened or partly: allow one new attempt, of what is missing.")
+@click.option("--items", metavar="1,3-5", default="", help="With partly: the items of a batch that happened.")
 @click.option(
     "--receipt", metavar="JSON", help="With happened: what the tool would have returned. An undo may need it."
 )
 @_evidence
 @options.of_a_decision
-def resolve(receipt: str | None, **fields: Any) -> int:
+def resolve(receipt: str | None, items: str, **fields: Any) -> int:
     """Say what became of an unknown operation.
 
     `not-happened` fails it. `unknown` lets the task go on with the doubt on record.
@@ -71,7 +74,9 @@ def resolve(receipt: str | None, **fields: Any) -> int:
     Examples:
       deadreckon resolve fix-1 op-2 --as happened --note "ticket 41 exists"
       deadreckon resolve fix-1 op-2 --as not-happened --retry --note "nothing in the sent folder"
+      deadreckon resolve fix-1 op-2 --as partly --items 1,2 --retry --note "two rows are there"
     """
+    fields["items"] = options.parsed_items(items)
     return _send("resolve", receipt=None if receipt is None else options.parsed_json(receipt, "--receipt"), **fields)
 
 

@@ -4,6 +4,7 @@ import logging
 import math
 import secrets
 import sys
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from msgspec.structs import asdict, replace
 from deadreckon.cli import terminal, views
 from deadreckon.cli.progress import Progress
 from deadreckon.cli.terminal import inform
-from deadreckon.client import decisions, runs, starts, workers
+from deadreckon.client import decisions, last_checks, runs, starts, workers
 from deadreckon.client.control import ControlClient, connected, outage_for
 from deadreckon.client.flags import parsed
 from deadreckon.client.history import OutsideAction
@@ -24,6 +25,7 @@ from deadreckon.log.task_log import check_id
 from deadreckon.projections.state import memory
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import traffic
+from deadreckon.schemas.wording import duration
 
 EXIT_STATUS = {"completed": 0, "failed": 1, "stopped": 1, "needs_decision": 3, "completed_with_doubts": 3}
 NOT_FINISHED = 4
@@ -61,6 +63,16 @@ def supervise(task_id: str) -> int:
     return _execute(replace(load(), wait=math.inf), None, task_id, False, False)
 
 
+def make_last_checks(task_id: str) -> int:
+    async def work() -> None:
+        async with connected(settings := load(), outage_for(settings)) as client:
+            await last_checks.see_to(client.context, task_id)
+
+    log_output.for_a_command(logging.INFO)
+    loops.run(work)
+    return 0
+
+
 def _execute(
     settings: Settings,
     begin: Callable[[ControlClient], Awaitable[str | None]] | None,
@@ -84,7 +96,11 @@ def _execute(
             # The lease ends only after the report, so that a run that dies now is attached to and not repeated.
             async with workers.of_this_process(client, task_id) as hosted:
                 streamed_turn, task = await Progress(hosted).show(), hosted.task.state
-                return await _report(client, task, as_json, seen=streamed_turn == task.memory.turns)
+                checks_at = await last_checks.see_to(client.context, task_id)
+                code = await _report(client, task, as_json, seen=streamed_turn == task.memory.turns)
+                if checks_at is not None:
+                    inform(f"A check for duplicates follows in {duration(checks_at - time.time())}, in the background.")
+                return code
 
     async def let_calls_finish() -> None:
         if hosted is not None:

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import json
+import re
 from collections.abc import Callable
 from functools import reduce
 from typing import Any, TypeVar
@@ -41,6 +42,13 @@ def parsed_json(text: str, flag: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise click.BadParameter(f"it is not JSON: {error}", param_hint=flag) from error
+
+
+def parsed_items(text: str) -> tuple[int, ...]:
+    runs = [re.fullmatch(r"(\d{1,4})(?:-(\d{1,4}))?", each, re.ASCII) for each in text.replace(",", " ").split()]
+    if not all(run and int(run[1]) <= int(run[2] or run[1]) for run in runs):
+        raise click.BadParameter("they are numbers from 1, such as 1,3-5", param_hint="--items")
+    return tuple(item for run in runs if run for item in range(int(run[1]), int(run[2] or run[1]) + 1))
 
 
 def program_arguments(text: str) -> dict[str, Any]:

@@ -109,6 +109,15 @@ def supervise(task_id: str) -> int:
     return foreground.supervise(task_id)
 
 
+@cli.command("last-checks", hidden=True)
+@options.task_id
+def last_checks(task_id: str) -> int:
+    """What a command leaves behind for the checks that wait out a service's lag."""
+    from deadreckon.cli import foreground
+
+    return foreground.make_last_checks(task_id)
+
+
 @cli.command()
 def demo(as_json: bool) -> int:
     """Kill an agent just after its curl filed a ticket, and see that its retry files no second one.

@@ -5,13 +5,14 @@ import logging
 import os
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager
+from concurrent.futures import Future
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, TypedDict, TypeVar, Unpack, get_args
 
 from deadreckon.client import queries, runs, schedules, setups, starts, tasks
-from deadreckon.client.bridge import Blocking, Held, blocked_on, blocking, to_the_end
+from deadreckon.client.bridge import Blocking, Held, blocked_on, blocking, settled, to_the_end
 from deadreckon.client.control import ControlClient
 from deadreckon.client.engine import Engine, started
 from deadreckon.client.handle import BlockingTaskHandle, PathLike, TaskHandle
@@ -25,7 +26,7 @@ from deadreckon.concurrency.waiting import awaited
 from deadreckon.config import settings as configuration
 from deadreckon.config import task_setup
 from deadreckon.config.settings import Settings
-from deadreckon.errors import UsageError
+from deadreckon.errors import DeadreckonError, UsageError
 from deadreckon.log.task_log import check_id
 from deadreckon.projections.views.inbox import Item
 from deadreckon.projections.views.inventory import Inventory
@@ -324,16 +325,30 @@ class Connection:
             await awaited(self._held.entered)
         return Client(self._held, self._settings)
 
-    async def __aexit__(self, *_: object) -> None:
-        await to_the_end(self._held.leave())
+    def _last_checks(self, error: object) -> Future[None]:
+        """Only this process has the tools of its blocks."""
+        if error is not None or self._held.is_inherited:
+            return settled(None)
+        return self._held.run(lambda engine: engine.checker.finish(self._settings.wait))
+
+    async def __aexit__(self, error: object, *_: object) -> None:
+        try:
+            with suppress(DeadreckonError):
+                await awaited(self._last_checks(error))
+        finally:
+            await to_the_end(self._held.leave())
 
     def __enter__(self) -> BlockingClient:
         with self._open().entering():
             blocked_on(self._held.entered)
         return BlockingClient(self._held, Client(self._held, self._settings))
 
-    def __exit__(self, *_: object) -> None:
-        self._held.leave().result()
+    def __exit__(self, error: object, *_: object) -> None:
+        try:
+            with suppress(DeadreckonError):
+                blocked_on(self._last_checks(error))
+        finally:
+            self._held.leave().result()
 
     def __await__(self) -> NoReturn:
         raise UsageError("write `async with deadreckon.connect() as client:`")

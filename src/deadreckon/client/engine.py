@@ -14,6 +14,7 @@ from anyio.abc import TaskGroup
 from deadreckon.client import setups
 from deadreckon.client.control import ControlClient, connected, outage_for
 from deadreckon.client.hosting import ProgramHost
+from deadreckon.client.last_checks import Checker
 from deadreckon.client.workers import Workers, as_another_worker, check_can_host, following, is_at_rest
 from deadreckon.concurrency.groups import background_tasks
 from deadreckon.config.settings import Settings
@@ -51,6 +52,7 @@ class Engine:
         self.client, self.group, self._owns_process = client, group, owns_process
         self.context, self.settings = client.context, client.context.settings
         self._hosted: dict[str, anyio.CancelScope] = {}
+        self.checker = Checker(self.context, group)
 
     def _tag_children(self) -> None:
         """So that what a dead program left running is ended before an empty lookup is believed."""
@@ -95,7 +97,11 @@ class Engine:
         async with self.following(task_id, as_worker=True) as (context, task), background_tasks() as group:
             workers = Workers(context, task, group, self.programs)
             await workers.start()
-            yield workers
+            try:
+                yield workers
+            finally:
+                if task.state.setup.pool is None and not task.state.setup.run_by_user:
+                    self.checker.take_hosted(task.state, self.programs)
 
     async def host(self, task_id: str) -> None:
         """Be the task's worker until it ends or the client closes, unless that is a pool's or a program's job."""

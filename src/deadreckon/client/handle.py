@@ -1,7 +1,7 @@
 """A task as a program steers and watches it."""
 
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from datetime import datetime
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -123,9 +123,18 @@ class TaskHandle:
         return self._command(cmd.Accept, note=note)
 
     def resolve(
-        self, op: str, verdict: Verdict, note: str, *, retry: bool = False, receipt: Any = None
+        self,
+        op: str,
+        verdict: Verdict,
+        note: str,
+        *,
+        retry: bool = False,
+        receipt: Any = None,
+        items: Iterable[int] = (),
     ) -> Awaitable[None]:
-        return self._command(cmd.Resolve, op=op, verdict=verdict, note=note, retry=retry, receipt=receipt)
+        """With "partly", `items` are those of a batch that happened, counted from 1."""
+        terms = {"retry": retry, "receipt": receipt, "items": tuple(items)}
+        return self._command(cmd.Resolve, op=op, verdict=verdict, note=note, **terms)
 
     def undo(self, op: str, note: str = "", *, by_hand: bool = False) -> Awaitable[None]:
         """With `by_hand` nothing runs, and the note records how you reversed it yourself."""

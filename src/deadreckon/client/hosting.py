@@ -7,6 +7,7 @@ from functools import cache
 from os import getpid
 from typing import TYPE_CHECKING
 
+from deadreckon.client.bridge import InProgram
 from deadreckon.schemas import events as ev
 
 if TYPE_CHECKING:
@@ -34,6 +35,9 @@ class ProgramHost:
 
     def loop(self) -> asyncio.AbstractEventLoop:
         return self._loop or _shared_loop(getpid())
+
+    def tool_runner(self) -> InProgram:
+        return InProgram(None, self.loop())
 
     async def __call__(self, berth: "Berth") -> ev.Unloaded | None:
         from deadreckon.client.program.served import ServedRun  # which a worker with no program does without

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 from msgspec import Meta, Struct
 
-from deadreckon.config import hosts
+from deadreckon.config import contract_tables, hosts
 from deadreckon.config.files import as_struct, as_table, known_keys, read_text, read_toml
 from deadreckon.errors import UsageError
 from deadreckon.schemas.contracts import DECLARABLE, Reach
@@ -23,7 +23,6 @@ _LISTS = ("tools", "exclude", "secrets", "folders", "sandbox_shared", "sandbox_r
 _PATHS = ("nats_credentials", "nats_ca", "nats_cert", "nats_key", "token_file")
 _PATH_LISTS = ("folders", "sandbox_shared", "sandbox_readable")
 _CHOICES = ("snapshots", "log_format")
-_MCP_CHOICES = ("effect", "on_unknown", "route", "error_means")
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -163,8 +162,7 @@ def _mcp_tool(value: object, where: str) -> Any:
     for role, kind in (("lookup", McpLookup), ("undo", McpCall)):
         if role in table:
             table[role] = as_table(table[role], kind, f"{where} {role}")
-    choices = {name: str(table[name]).lower() for name in _MCP_CHOICES if name in table}
-    return as_struct(table | choices, McpTool, where)
+    return as_struct(contract_tables.read(table, where), McpTool, where)
 
 
 def _mcp_server(name: str, value: object, path: Path) -> Any:
@@ -174,7 +172,7 @@ def _mcp_server(name: str, value: object, path: Path) -> Any:
         table["tools"] = {tool: _mcp_tool(terms, f"{path} [mcp.{name}.tools.{tool}]") for tool, terms in tools.items()}
     if "command" in table and isinstance(cwd := table.get("cwd", "."), str):
         table["cwd"] = str(absolute(cwd, path.parent))
-    return as_struct(table, McpServer, where)
+    return as_struct(contract_tables.read(table, where), McpServer, where)
 
 
 def read_file(path: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Starts, in the background, whichever of the shared services this home lacks."""
 
 import hashlib
+import math
 import os
 import subprocess
 import sys
@@ -24,6 +25,7 @@ _CONNECTION = ("nats_url", "nats_credentials", "nats_ca", "nats_cert", "nats_key
 _TERMS = ("store", "store_role", "lease_seconds", "require_tokens", "rate_limit", "queue_limit", "secrets")
 _PASSED = (*_CONNECTION, *_TERMS, "idle_seconds", "gc_hours")
 _RETIRE_SECONDS = 10.0
+_LATER = 'sleep "$1" && [ -d "$2" ] && shift 2 && exec "$@"'
 _LOG_BYTES = 1024 * 1024
 
 
@@ -101,14 +103,21 @@ class Background:
 
 
 def detach(
-    home: Home, arguments: list[str], environ: dict[str, str], log_name: str, descriptors: Iterable[int] = ()
+    home: Home,
+    arguments: list[str],
+    environ: dict[str, str],
+    log_name: str,
+    descriptors: Iterable[int] = (),
+    after: float | None = None,
 ) -> subprocess.Popen[bytes]:
     """Run a deadreckon command that outlives this process and its terminal."""
     files.make_folder(home.logs)
     log = home.logs / f"{log_name}.log"
+    # A shell takes next to no memory while it waits.
+    delay = [] if after is None else ["/bin/sh", "-c", _LATER, "deadreckon", str(math.ceil(after)), str(home.path)]
     with open(log, "wb" if log.exists() and log.stat().st_size > _LOG_BYTES else "ab") as output:
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", "deadreckon", *arguments],
+            [*delay, sys.executable, "-P", "-m", "deadreckon", *arguments],
             env={name: value for name, value in environ.items() if name != processes.OWNER_VARIABLE},
             stdin=subprocess.DEVNULL,
             stdout=output,

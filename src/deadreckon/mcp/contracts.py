@@ -2,25 +2,22 @@
 
 import re
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
-from jsonschema import Draft202012Validator, SchemaError
-from jsonschema.exceptions import best_match
-from jsonschema.validators import validator_for
-from mcp import types
+from mcp import MCPError, types
 from mcp.types import CallToolResult
-from referencing import Registry
-from referencing.exceptions import Unresolvable
 
 from deadreckon.config.variables import refuse_forms
-from deadreckon.errors import ToolError
+from deadreckon.errors import ToolError, describe
 from deadreckon.mcp import results
+from deadreckon.mcp.schemas import Schema, ServerTool, without
+from deadreckon.projections.decide import error_meanings, placeholders, receipts
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.mcp import MCP_RESOURCE, McpCall, McpLookup, McpServer, McpTool
 from deadreckon.schemas.values import shorten
-from deadreckon.tools.definition import Call, InvalidArguments, Rejected, Signature, Uncertain
+from deadreckon.tools.contract_terms import require_argument
+from deadreckon.tools.definition import AlreadyDone, Call, ErrorReply, Rejected, Signature, Uncertain
 from deadreckon.tools.dynamic import DynamicTool
 
 CallTool = Callable[[str, dict[str, Any], dict[str, Any] | None], Awaitable[CallToolResult]]
@@ -28,9 +25,6 @@ CallTool = Callable[[str, dict[str, Any], dict[str, Any] | None], Awaitable[Call
 
 It raises Rejected only if nothing was sent. Any other exception leaves the outcome unknown.
 """
-
-_IDEMPOTENT_SECONDS = 3600.0
-_PLACEHOLDER = re.compile(r"\{(\w+)((?:\.[^.{}]+)*)\}")
 
 
 def tool_name(server_name: str, server: McpServer, name: str) -> str:
@@ -40,71 +34,51 @@ def tool_name(server_name: str, server: McpServer, name: str) -> str:
     return plain if len(plain) <= 64 else f"{plain[:55]}_{digest(full.encode())[:8]}"
 
 
-def _hinted(described: types.Tool, server: McpServer, stated: McpTool) -> dict[str, Any]:
+def _hinted(described: types.Tool, server: McpServer, stated: McpTool, *, for_proxy: bool) -> dict[str, Any]:
     hints = described.annotations
-    says_how_to_recover = stated.effect or stated.key_ttl or stated.lookup or stated.undo or stated.on_unknown
-    if not server.trust or hints is None or says_how_to_recover:
+    own_terms = stated.effect, stated.key_ttl, stated.lookup, stated.undo, stated.on_unknown, stated.when, stated.batch
+    if hints is None or any(own_terms) or stated.idempotent is not None:
         return {}
-    if hints.read_only_hint:
+    by_default = for_proxy and server.trust is None and not (hints.destructive_hint or stated.key_argument)
+    if hints.read_only_hint and (server.trust or by_default):
         return {"effect": "none"}
-    return {"key_ttl": _IDEMPOTENT_SECONDS} if hints.idempotent_hint else {}
+    return {"idempotent": True} if hints.idempotent_hint and server.trust else {}
 
 
-def _without(schema: dict[str, Any], argument: str | None) -> dict[str, Any]:
-    properties = {name: each for name, each in (schema.get("properties") or {}).items() if name != argument}
-    required = {"required": [name for name in schema["required"] if name != argument]} if "required" in schema else {}
-    return schema | {"properties": properties} | required
+def _arguments(companion: McpCall | McpLookup, sources: dict[str, Any]) -> Any:
+    try:
+        return placeholders.filled(companion.arguments, sources)
+    except placeholders.Missing as path:
+        raise Rejected(f"{companion.tool} needs {{{path}}}, and there is no such value") from None
 
 
-def _at(value: Any, path: str) -> Any:
-    for step in filter(None, path.split(".")):
-        value = value[int(step)] if isinstance(value, list) else value[step]
-    return value
-
-
-def _filled(template: Any, read: Callable[[str, str], Any]) -> Any:
-    if isinstance(template, dict):
-        return {name: _filled(each, read) for name, each in template.items()}
-    if isinstance(template, list):
-        return [_filled(each, read) for each in template]
-    if not isinstance(template, str):
-        return template
-    if whole := _PLACEHOLDER.fullmatch(template):
-        return read(whole[1], whole[2])
-    return _PLACEHOLDER.sub(lambda match: str(read(match[1], match[2])), template)
-
-
-def _arguments(companion: McpCall, sources: dict[str, Any]) -> Any:
-    def read(source: str, path: str) -> Any:
-        try:
-            return _at(sources[source], path)
-        except (LookupError, TypeError, ValueError):
-            raise Rejected(f"{companion.tool} needs {{{source}{path}}}, and there is no such value") from None
-
-    return _filled(companion.arguments, read)
-
-
-def _check_placeholders(where: str, companion: McpCall, offered: Sequence[str]) -> None:
-    used: set[str] = set()
+def _check_placeholders(where: str, companion: McpCall | McpLookup, offered: Sequence[str]) -> None:
     # A dollar sign may stand before a placeholder, as in "${arguments.amount}".
-    refuse_forms(where, str(_filled(companion.arguments, lambda source, _: used.add(source))))
-    choices = ", ".join(f"{{{each}}}" for each in offered)
-    if unknown := sorted(used.difference(offered)):
+    refuse_forms(where, str(placeholders.replaced(companion.arguments, lambda _: None)))
+    if unknown := sorted(placeholders.sources_of(companion.arguments).difference(offered)):
+        choices = ", ".join(f"{{{each}}}" for each in offered)
         raise ToolError(f"{where}: there is no {{{unknown[0]}}} for {companion.tool}. There are: {choices}.")
-    if not used and isinstance(companion, McpLookup):
-        raise ToolError(f"{where}: this lookup would find the same for every call. Give it one of {choices}.")
 
 
-def _check_settings(where: str, server: McpServer, stated: McpTool, taken: dict[str, Any]) -> None:
-    if stated.key_argument is not None and stated.key_argument not in taken:
-        raise ToolError(f"{where}: it has no argument {stated.key_argument}. It has: {', '.join(taken) or 'none'}.")
+def _listing(where: str, lookup: McpLookup, batch: str | None) -> receipts.Listing | None:
+    """None if the server itself picks the receipts, by the key."""
+    if lookup.match is None and batch is None and "key" in placeholders.sources_of(lookup.arguments):
+        return None
+    if problem := receipts.problem_with(lookup, in_batch=batch is not None):
+        raise ToolError(f"{where}: {problem}. A lookup with no match must be given {{key}} in its arguments.")
+    return receipts.Listing(lookup, [lookup.tool, lookup.arguments])
+
+
+def _check_settings(where: str, server: McpServer, stated: McpTool, schema: Schema) -> None:
+    if stated.key_argument is not None:
+        require_argument(where, schema, stated.key_argument)
     if stated.lookup is not None and server.tools.get(stated.lookup.tool, McpTool()).approval:
         raise ToolError(
             f"{where}: its lookup would call {stated.lookup.tool} without the approval which that tool needs. "
             "Look up with another tool, or drop that approval."
         )
     refuse_forms(f"{where} key_meta", stated.key_meta or "")
-    if REPEAT_ARGUMENT in taken:
+    if REPEAT_ARGUMENT in (schema.get("properties") or {}):
         raise ToolError(f"{where}: the argument name {REPEAT_ARGUMENT} is reserved. Leave the tool out with `only`.")
     if stated.lookup is not None:
         _check_placeholders(where, stated.lookup, ("key", "arguments"))
@@ -112,16 +86,72 @@ def _check_settings(where: str, server: McpServer, stated: McpTool, taken: dict[
         _check_placeholders(where, stated.undo, ("key", "arguments", "receipt"))
 
 
-class _ServerTool(DynamicTool):
-    def validate(self, arguments: object) -> tuple[dict[str, Any], bytes]:
-        """Checked here, since a server's own complaint would not prove that nothing happened."""
-        validated = super().validate(arguments)
-        kind = validator_for(self._schema, Draft202012Validator)
-        with suppress(SchemaError, Unresolvable):  # a schema that we cannot use is the server's to apply
-            kind.check_schema(self._schema)
-            if error := best_match(kind(self._schema, registry=Registry()).iter_errors(validated[0])):
-                raise InvalidArguments(f"{shorten(error.message, 300)} - at `{error.json_path}`")
-        return validated
+class _Calls:
+    """The call, the lookup and the undo of one tool."""
+
+    def __init__(self, server: McpServer, name: str, call_tool: CallTool, attempt: CallTool, *, verbatim: bool) -> None:
+        self._server, self._name, self._call_tool, self._attempt = server, name, call_tool, attempt
+        self._verbatim, self._stated = verbatim, self._terms_of(name)
+
+    def _terms_of(self, name: str) -> McpTool:
+        return self._server.tools.get(name, McpTool())
+
+    async def _send(self, by: CallTool, name: str, key: str | None, arguments: dict[str, Any]) -> CallToolResult:
+        """Only what the server has answered is an ErrorReply, so that no rule can fit a lost connection."""
+        its, meta = self._terms_of(name), None
+        if key is not None:
+            arguments = arguments | ({its.key_argument: key} if its.key_argument else {})
+            meta = {its.key_meta: key} if its.key_meta else None
+        try:
+            result = await by(name, arguments, meta)
+        except (Rejected, Uncertain, ErrorReply):
+            raise
+        except Exception as error:
+            if isinstance(error, MCPError) and results.is_answer(error):
+                raise ErrorReply(results.reply_of_error(error)) from error
+            raise Uncertain(describe(error)) from error
+        sign = its.error_if or self._server.error_if
+        if result.is_error or (sign is not None and error_meanings.shows(sign, results.reply_of(result))):
+            raise ErrorReply(results.reply_of(result), is_harmless=its.error_means == "not-happened")
+        return result
+
+    def _receipt(self, result: CallToolResult) -> Any:
+        if self._verbatim:
+            return result.model_dump(by_alias=True, mode="json", exclude_none=True)
+        return results.receipt_of(result)
+
+    async def perform(self, call: Call, arguments: dict[str, Any]) -> Any:
+        return self._receipt(await self._send(self._attempt, self._name, call.key, arguments))
+
+    async def look_up(self, call: Call, arguments: dict[str, Any]) -> Any:
+        lookup = self._stated.lookup
+        assert lookup is not None
+        asked = _arguments(lookup, {"key": call.key, "arguments": arguments})
+        try:
+            found = results.data_of(await self._send(self._call_tool, lookup.tool, None, asked))
+        except ErrorReply as error:
+            raise ErrorReply(error.reply._replace(text=f"{lookup.tool} reported an error: {error}")) from error
+        if lookup.receipts is None:
+            return found["result"] if isinstance(found, dict) and found.keys() == {"result"} else found
+        try:
+            return placeholders.at(found, lookup.receipts)
+        except placeholders.Missing:
+            raise Uncertain(f"the result of {lookup.tool} has no field {lookup.receipts}") from None
+
+    async def take_back(self, call: Call, arguments: dict[str, Any]) -> Any:
+        undo = self._stated.undo
+        assert undo is not None
+        earlier = results.data_in(arguments.get("receipt"), self._verbatim)
+        sent = _arguments(undo, {"key": call.undoes_key, "arguments": arguments, "receipt": earlier})
+        try:
+            return self._receipt(await self._send(self._call_tool, undo.tool, call.key, sent))
+        except ErrorReply as error:  # the ledger has no contract for an undo, so the rules of its tool apply here
+            meant = error_meanings.outcome_of((*self._terms_of(undo.tool).errors, *self._server.errors), error.reply)
+            if meant is None:
+                raise
+            if meant.already_done:
+                raise AlreadyDone(error) from error
+            raise (Rejected if meant.kind == "refusal" else Uncertain)(error, retry_after=meant.retry_after) from error
 
 
 def make_tool(
@@ -132,69 +162,38 @@ def make_tool(
     attempt: CallTool | None = None,
     *,
     verbatim: bool = False,
-) -> DynamicTool:
-    """With `verbatim`, the receipt of a call is the whole CallToolResult as JSON, and not a form for a model.
+) -> ServerTool:
+    """With `verbatim`, as for the proxy, the receipt of a call is the whole CallToolResult as JSON.
 
     `attempt` takes the place of `call_tool` for the call itself, and not for its lookup or undo.
     """
     stated, where = server.tools.get(described.name, McpTool()), f"[mcp.{server_name}.tools.{described.name}]"
+    rules = (*stated.errors, *server.errors)
     terms: dict[str, Any] = {"resource": MCP_RESOURCE + server_name}
-    terms |= _hinted(described, server, stated) | stated.terms
-    _check_settings(where, server, stated, described.input_schema.get("properties") or {})
-
-    def receipt(result: CallToolResult, *, harmless: bool) -> Any:
-        if result.is_error:
-            raise (Rejected if harmless else Uncertain)(results.text_of(result) or "the server reported an error")
-        if verbatim:
-            return result.model_dump(by_alias=True, mode="json", exclude_none=True)
-        return results.receipt_of(result)
-
-    async def send(by: CallTool, name: str, its: McpTool, call: Call, arguments: dict[str, Any]) -> CallToolResult:
-        keyed = arguments | ({its.key_argument: call.key} if its.key_argument else {})
-        return await by(name, keyed, {its.key_meta: call.key} if its.key_meta else None)
-
-    async def perform(call: Call, arguments: dict[str, Any]) -> Any:
-        harmless = stated.error_means == "not-happened" or terms.get("effect") == "none"
-        return receipt(await send(attempt or call_tool, described.name, stated, call, arguments), harmless=harmless)
-
-    tool = _ServerTool(
+    terms |= _hinted(described, server, stated, for_proxy=verbatim) | stated.terms
+    terms |= {"errors": rules} if rules and stated.effect != "workspace" else {}
+    _check_settings(where, server, stated, described.input_schema)
+    calls = _Calls(server, described.name, call_tool, attempt or call_tool, verbatim=verbatim)
+    tool = ServerTool(
         tool_name(server_name, server, described.name),
-        perform,
+        calls.perform,
         description=stated.description or described.description or "",
-        parameters=_without(described.input_schema, stated.key_argument),
+        parameters=without(described.input_schema, stated.key_argument),
         **terms,
     )
-    if (lookup := stated.lookup) is not None:
-
-        async def look_up(call: Call, arguments: dict[str, Any]) -> Any:
-            result = await call_tool(lookup.tool, _arguments(lookup, {"key": call.key, "arguments": arguments}), None)
-            if result.is_error:
-                raise Uncertain(f"{lookup.tool} reported an error: {results.text_of(result)}")
-            found = results.data_of(result)
-            if lookup.receipts is None:
-                return found["result"] if isinstance(found, dict) and found.keys() == {"result"} else found
-            try:
-                return _at(found, lookup.receipts)
-            except (LookupError, TypeError, ValueError):
-                raise Uncertain(f"the result of {lookup.tool} has no field {lookup.receipts}") from None
-
-        tool.lookup_signature = tool.companion(look_up, "lookup", Signature)
-    if (undo := stated.undo) is not None:
-
-        async def take_back(call: Call, arguments: dict[str, Any]) -> Any:
-            earlier = results.data_in(arguments.get("receipt"), verbatim)
-            sent = _arguments(undo, {"key": call.undoes_key, "arguments": arguments, "receipt": earlier})
-            its = server.tools.get(undo.tool, McpTool())
-            result = await send(call_tool, undo.tool, its, call, sent)
-            return receipt(result, harmless=its.error_means == "not-happened")
-
-        tool.undo_signature = tool.companion(take_back, "undo", Signature)
+    tool.refusal_is_known = "not-happened" in (stated.error_means, *(rule.means for rule in rules))
+    if stated.lookup is not None:
+        tool.lookup_signature = tool.companion(calls.look_up, "lookup", Signature)
+        tool.listing = _listing(where, stated.lookup, stated.batch)
+    if stated.undo is not None:
+        tool.undo_signature = tool.companion(calls.take_back, "undo", Signature)
+    _ = tool.contract  # refuses one that makes no sense
     return tool
 
 
 def make_tools(
     server_name: str, server: McpServer, listed: Sequence[types.Tool], call_tool: CallTool, *, verbatim: bool = False
-) -> dict[str, DynamicTool]:
+) -> dict[str, ServerTool]:
     """By the server's own names. A setting that names a tool that the server lacks is refused."""
     names = [each.name for each in listed]
     companions = [each.tool for stated in server.tools.values() for each in (stated.lookup, stated.undo) if each]
@@ -218,8 +217,7 @@ def stated_tools(server_name: str, server: McpServer) -> dict[str, DynamicTool]:
         raise Rejected("the server was not started")
 
     def made(name: str) -> DynamicTool:
-        schema = {"type": "object", "properties": {server.tools.get(name, McpTool()).key_argument or "": {}}}
-        return make_tool(server_name, server, types.Tool(name=name, input_schema=schema), unconnected)
+        return make_tool(server_name, server, types.Tool(name=name, input_schema={"type": "object"}), unconnected)
 
     named = {tool.name: tool for tool in map(made, server.tools if server.only is None else server.only)}
     rest = tool_name(server_name, server, "") or f"{server_name}:"

@@ -6,10 +6,12 @@ from contextlib import suppress
 from typing import Any
 
 import msgspec
-from mcp import types
+from mcp import MCPError, types
 from pydantic import ValidationError
 
 from deadreckon.projections.decide.attempts import Illustrated
+from deadreckon.projections.decide.error_meanings import Reply, parsed
+from deadreckon.schemas.values import Payload
 
 
 def _block_text(block: types.ContentBlock) -> str:
@@ -35,16 +37,26 @@ def text_of(result: types.CallToolResult) -> str:
     return "\n".join(map(_block_text, result.content))
 
 
-def _parsed(text: str) -> Any:
-    with suppress(msgspec.DecodeError, RecursionError):
-        if isinstance(value := msgspec.json.decode(text), dict | list):
-            return value
-    return text
-
-
 def data_of(result: types.CallToolResult) -> Any:
     """The structured result; else the text, as JSON if it is an object or a list."""
-    return _parsed(text_of(result)) if result.structured_content is None else result.structured_content
+    return parsed(text_of(result)) if result.structured_content is None else result.structured_content
+
+
+def reply_of(result: types.CallToolResult) -> Reply:
+    """For a contract's rules. Servers often put words before an error's JSON."""
+    text, data = text_of(result), data_of(result)
+    if isinstance(data, str):
+        data = parsed(data[data.find("{") : data.rfind("}") + 1])
+    return Reply(text or (Payload(data).text if data else ""), data)
+
+
+def is_answer(error: MCPError) -> bool:
+    """Otherwise our own side made it up, for want of one."""
+    return error.code not in (types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT)
+
+
+def reply_of_error(error: MCPError) -> Reply:
+    return Reply(error.message, {"code": error.code, "message": error.message, "data": error.data})
 
 
 def _image_in(block: types.ContentBlock) -> bytes | None:
@@ -83,7 +95,7 @@ def _receipt(data: Any, texts: list[str]) -> Any:
     bare = data.get("result", data) if isinstance(data, dict) else data
     copies = [data, bare, *(bare if isinstance(bare, list) else ())]
     copies += [msgspec.json.encode(each).decode() for each in copies if isinstance(each, int | float)]
-    rest = [text for text in texts if text not in copies and _parsed(text) not in copies]
+    rest = [text for text in texts if text not in copies and parsed(text) not in copies]
     if not rest:
         return data
     return (data if isinstance(data, dict) and "_text" not in data else {"result": data}) | {"_text": "\n".join(rest)}
@@ -100,4 +112,4 @@ def data_in(receipt: Any, verbatim: bool) -> Any:
     """What "{receipt.X}" reads."""
     if verbatim and is_result(receipt):
         return data_of(types.CallToolResult.model_validate(receipt))
-    return _parsed(receipt) if isinstance(receipt, str) else receipt
+    return parsed(receipt) if isinstance(receipt, str) else receipt

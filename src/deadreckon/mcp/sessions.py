@@ -14,10 +14,12 @@ import msgspec
 from mcp import Client, ClientSession, MCPError, types
 
 from deadreckon.errors import DeadreckonError, ToolError, describe, first_error
-from deadreckon.mcp import contracts, transports
+from deadreckon.mcp import contracts, results, transports
+from deadreckon.mcp.schemas import Schema, without
+from deadreckon.projections.decide.error_meanings import status_of
 from deadreckon.schemas.addresses import without_login
-from deadreckon.schemas.mcp import McpServer
-from deadreckon.tools.definition import Rejected, Uncertain
+from deadreckon.schemas.mcp import McpServer, McpTool
+from deadreckon.tools.definition import ErrorReply, Rejected, Uncertain
 from deadreckon.tools.dynamic import DynamicTool
 
 T = TypeVar("T")
@@ -49,6 +51,8 @@ class _ServerSession:
         self._calls, self._settled = 0, asyncio.Event()
         self._scope = anyio.CancelScope(deadline=anyio.current_time() + server.start_timeout)
         self.listed: list[types.Tool] = []
+        self.schemas: dict[str, Schema] = {}
+        """As the server gave them before its last call."""
         self.retired = False
         self.held = asyncio.create_task(self._hold())
 
@@ -84,7 +88,8 @@ class _ServerSession:
 
     async def answers(self) -> bool:
         with suppress(Exception), anyio.move_on_after(self._server.start_timeout):
-            await (await self.opened()).list_tools()  # every revision of the protocol has this, unlike ping
+            page = await (await self.opened()).list_tools()  # every revision of the protocol has this, unlike ping
+            self.schemas |= {tool.name: tool.input_schema for tool in page.tools}
             return not self.retired
         return False
 
@@ -152,20 +157,31 @@ class Sessions:
         try:
             return await self._there(link.call(tool, arguments, meta))
         except BaseException as error:
-            answered = isinstance(error, MCPError) and error.code != types.CONNECTION_CLOSED
+            answered = isinstance(error, MCPError) and results.is_answer(error)
             if server.command is not None and not answered and not isinstance(error, Rejected):
                 # The attempt counts as over once we return, and until its process is gone it may still act.
                 with anyio.CancelScope(shield=True):
                     await self._there(link.end())
+            if isinstance(error, MCPError) and answered:
+                said = f"the MCP server {name} answered with an error: {_cause(error)}"
+                reply = results.reply_of_error(error)
+                raise ErrorReply(reply._replace(text=said, status=status_of(reply))) from error
             if isinstance(error, MCPError):
-                said = "answered with an error" if answered else "gave no answer"
-                raise Uncertain(f"the MCP server {name} {said}: {_cause(error)}") from error
+                raise Uncertain(f"the MCP server {name} gave no answer: {_cause(error)}") from error
             raise
 
     def tools(self, name: str, server: McpServer) -> list[DynamicTool]:
         """Starts the server, if need be. It blocks."""
         link = asyncio.run_coroutine_threadsafe(self._link(name, server), self._loop).result()
-        return list(contracts.make_tools(name, server, link.listed, partial(self._call, name, server)).values())
+        tools = contracts.make_tools(name, server, link.listed, partial(self._call, name, server))
+        for own_name, tool in tools.items():
+            tool.latest_schema = partial(self._latest_schema, name, server, own_name)
+        return list(tools.values())
+
+    def _latest_schema(self, name: str, server: McpServer, tool: str) -> Schema | None:
+        link = self._current[msgspec.json.encode([name, server])]
+        schema = link.schemas.get(tool) or next((each.input_schema for each in link.listed if each.name == tool), None)
+        return schema and without(schema, server.tools.get(tool, McpTool()).key_argument)
 
     def close(self) -> None:
         """Ends every server that was started. It blocks."""

@@ -15,7 +15,7 @@ from deadreckon.concurrency.groups import task_group
 from deadreckon.errors import DeadreckonError
 from deadreckon.log.task_log import Log, TaskLog
 from deadreckon.schemas import envelope
-from deadreckon.schemas.events import Body, CleanupFinished, LeaseReleased
+from deadreckon.schemas.events import Body, CleanupFinished, LeaseReleased, LookupFinished
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _LONGEST_SLEEP_SECONDS = 60.0
 
 
 def says_dormant(last: Body | None) -> bool:
-    return isinstance(last, LeaseReleased | CleanupFinished) and last.dormant
+    return isinstance(last, LeaseReleased | CleanupFinished | LookupFinished) and last.dormant
 
 
 class Supervisor:

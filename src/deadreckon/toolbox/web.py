@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 import httpx2
 
 from deadreckon.errors import ToolError
+from deadreckon.projections.decide.error_meanings import DOUBTFUL_STATUSES
 from deadreckon.tools.definition import Rejected, Uncertain
 
 _BODY_BYTES = 32 * 1024 * 1024
 _PAGES = 1000
-# A timeout, or a conflict with a request that is still in flight, may end in an effect.
-_DOUBTFUL_CLIENT_ERRORS = (408, 409, 499)
 
 
 def is_refusal(status: int) -> bool:
-    return 400 <= status < 500 and status not in _DOUBTFUL_CLIENT_ERRORS
+    return 400 <= status < 500 and status not in DOUBTFUL_STATUSES
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

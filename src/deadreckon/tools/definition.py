@@ -4,7 +4,7 @@ import inspect
 import math
 import re
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,8 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 import msgspec
 
 from deadreckon.errors import ToolError, describe
+from deadreckon.projections.decide import placeholders, receipts
+from deadreckon.projections.decide.error_meanings import Reply
 from deadreckon.schemas.contracts import (
     DECLARABLE,
     REPEAT_ARGUMENT,
@@ -26,6 +28,7 @@ from deadreckon.schemas.contracts import (
     ToolDefinition,
 )
 from deadreckon.schemas.envelope import digest
+from deadreckon.tools import contract_terms
 from deadreckon.tools.arguments import canonical_json, converted, shape_of
 from deadreckon.tools.defaults import Default, added, recordable, restated
 
@@ -71,6 +74,18 @@ class Uncertain(_Verdict):
     """It may have happened. Any exception says so; this one can also carry a service's Retry-After."""
 
 
+class AlreadyDone(Exception):
+    """The service refuses, since the very thing has been done. The operation is confirmed."""
+
+
+class ErrorReply(Exception):
+    """An error that a service answered, for the contract's `errors` to read. `is_harmless` holds if no rule fits."""
+
+    def __init__(self, reply: Reply, *, is_harmless: bool = False) -> None:
+        super().__init__(reply.text or "the server reported an error")
+        self.reply, self.is_harmless = reply, is_harmless
+
+
 class InvalidArguments(ValueError):
     """The model's arguments do not fit the tool's signature."""
 
@@ -82,6 +97,8 @@ class Signature:
         self.function = function
         self.parameters: dict[str, inspect.Parameter] = {}
         self.takes_any = True
+        self.further_type: Any = Any
+        """Of the arguments that it does not name."""
         self.call_parameter: str | None = None
 
     def bind(self, call: Call, arguments: dict[str, Any]) -> Callable[[], Any]:
@@ -106,7 +123,7 @@ class _NamedSignature(Signature):
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.POSITIONAL_ONLY):
                 raise ToolError(f"{name}: {parameter} cannot be passed by name. Use plain named parameters.")
             if parameter.kind is parameter.VAR_KEYWORD:
-                self.takes_any = True
+                self.takes_any, self.further_type = True, hint
             elif hint in (Call, Call | None) or (parameter.name == "call" and hint is Any):
                 self.call_parameter = parameter.name
             else:
@@ -128,13 +145,12 @@ class Tool(Generic[P, R]):
     def __init__(self, name: str, function: Callable[P, R], description: str, terms: dict[str, Any]) -> None:
         if not TOOL_NAME.fullmatch(name):
             raise ToolError(f"{name!r} cannot name a tool. Pass name= with 1 to 64 of A-Z, a-z, 0-9, _ and -.")
-        if unknown := sorted(terms.keys() - _OPTIONS):
-            raise ToolError(f"{name}: @tool has no option {unknown[0]}. It has: {', '.join(sorted(_OPTIONS))}.")
-        stated = {term: value for term, value in terms.items() if value is not None}
-        self._reach, self._contract = _checked_reach(name, stated), _checked_contract(name, stated)
+        self._reach, self._contract = contract_terms.checked(name, terms)
         self.name, self.function, self.signature = name, function, self._signature_of(function)
         self.__doc__ = self.description = description
         self.lookup_signature: Signature | None = None
+        self.listing: receipts.Listing | None = None
+        """If its lookup lists more than this operation's receipts."""
         self.undo_signature: Signature | None = None
         self.revoke_signature: Signature | None = None
         self._schema: dict[str, Any] = {"type": "object", "properties": {}}
@@ -145,10 +161,45 @@ class Tool(Generic[P, R]):
     def __repr__(self) -> str:
         return f"<tool {self.name}>"
 
-    def lookup(self, function: F) -> F:
-        """Register the function that lists every receipt visible for `call.key`, and raises if it cannot tell."""
-        self.lookup_signature = self.companion(function, "lookup")
-        return function
+    @overload
+    def lookup(self, function: F) -> F: ...
+    @overload
+    def lookup(
+        self,
+        *,
+        match: Mapping[str, Any] | Sequence[str] | str,
+        id: str | None = None,
+        time: str | None = None,
+        clock_skew: float | None = None,
+    ) -> Callable[[F], F]: ...
+    def lookup(self, function: Callable[..., Any] | None = None, **terms: Any) -> Any:
+        """Register the function that lists every receipt for `call.key`, and raises if it cannot tell.
+
+        With `match` it may list anything, and the receipts are found in that by their content.
+        """
+
+        def register(function: F) -> F:
+            signature = self.companion(function, "lookup")
+            self.listing, self.lookup_signature = self._listing_of(signature, terms), signature
+            return function
+
+        return register if function is None else register(function)
+
+    def _listing_of(self, signature: Signature, terms: dict[str, Any]) -> receipts.Listing | None:
+        batch, own = self._contract.batch, self.signature
+        if not terms and batch is None and signature.call_parameter is not None:
+            return None
+        matching = contract_terms.checked_matching(self.name, terms)
+        asked = [f"{{arguments.{name}}}" for name in signature.parameters if name != batch]
+        asked += ["{arguments}"] if signature.takes_any and not terms else []
+        is_all_matches = not terms and batch is None and asked
+        if not is_all_matches and (problem := receipts.problem_with(matching, in_batch=batch is not None)):
+            raise ToolError(f"{self.name}: {problem}.")
+        for paths in placeholders.used(receipts.templates(matching, in_batch=batch is not None)):
+            names = [path.split(".")[1] for path in paths if path.startswith("arguments.")]
+            if len(names) == len(paths) and not own.takes_any and own.parameters.keys().isdisjoint(names):
+                raise ToolError(f"{self.name}: match names {names[0]}, but it has only: {', '.join(own.parameters)}")
+        return receipts.Listing(matching, asked)
 
     def undo(self, function: F) -> F:
         """Register the function that takes a `receipt` and compensates for it."""
@@ -164,7 +215,7 @@ class Tool(Generic[P, R]):
         """Say more about the access of a tool that was made elsewhere, with the options that @tool has for that."""
         if unknown := sorted(terms.keys() - DECLARABLE):
             raise ToolError(f"{self.name}: declare has no option {unknown[0]}. It has: {', '.join(DECLARABLE)}.")
-        self._reach = _checked_reach(self.name, msgspec.structs.asdict(self._reach) | terms)
+        self._reach = contract_terms.checked_reach(self.name, msgspec.structs.asdict(self._reach) | terms)
         return self
 
     def as_command(self, accounted: Accounted | None) -> Self:
@@ -192,7 +243,7 @@ class Tool(Generic[P, R]):
     def contract(self) -> Contract:
         """The whole contract, which is known only once the lookup and the undo have been registered."""
         has_lookup, has_undo = self.lookup_signature is not None, self.undo_signature is not None
-        if self._contract.settle_within is not None and not has_lookup:
+        if not has_lookup and (self._contract.settle_within or any(case.settle_within for case in self._contract.when)):
             raise ToolError(
                 f"{self.name}: settle_within says when an empty lookup can be believed, but there is no lookup. "
                 f"Add @{self.name}.lookup, or drop settle_within."
@@ -207,7 +258,8 @@ class Tool(Generic[P, R]):
     @property
     def definition(self) -> ToolDefinition:
         schema = self._schema
-        if self._contract.effect == "external" and (self._contract.accounted or not self._contract.repeatable):
+        is_guarded = not self._contract.repeatable or any(case.repeatable is False for case in self._contract.when)
+        if self._contract.effect == "external" and (self._contract.accounted or is_guarded):
             schema = schema | {"properties": schema["properties"] | {REPEAT_ARGUMENT: _REPEAT_SCHEMA}}
         return ToolDefinition(self.name, self.description, schema)
 
@@ -217,6 +269,10 @@ class Tool(Generic[P, R]):
             raise InvalidArguments("they must be a JSON object")
         return arguments, canonical_json(arguments)
 
+    def as_received(self, arguments: object) -> dict[str, Any]:
+        """For the lookup of a call that was made, perhaps under another schema."""
+        return self.validate(arguments)[0]
+
     def defaults(self, stated: dict[str, Any], received: dict[str, Any]) -> list[Default]:
         """What the function gets beyond the arguments that were stated. It fills them in itself, as its schema says."""
         properties = self._schema["properties"].items()
@@ -225,7 +281,7 @@ class Tool(Generic[P, R]):
 
     def restated(self, stated: dict[str, Any], defaults: list[Default]) -> tuple[dict[str, Any], list[str]]:
         """Arguments that give what these did under earlier defaults, and the parameters that have gone since."""
-        return restated(stated, defaults, self.defaults(stated, self.validate(stated)[0]))
+        return restated(stated, defaults, self.defaults(stated, self.as_received(stated)))
 
     def in_effect(self, received: dict[str, Any]) -> bytes:
         """A form that is equal for calls from which the function gets the same."""
@@ -244,69 +300,35 @@ class TypedTool(Tool[P, R]):
 
     def __init__(self, name: str, function: Callable[P, R], description: str, terms: dict[str, Any]) -> None:
         super().__init__(name, function, description, terms)
-        if self.signature.takes_any:
-            raise ToolError(f"{name}: a model cannot be told what **keywords takes. Name each parameter.")
         if REPEAT_ARGUMENT in self.signature.parameters:
             raise ToolError(f"{name}: the parameter name {REPEAT_ARGUMENT} is reserved. Rename it.")
         self._arguments, self._schema = shape_of(name, function, tuple(self.signature.parameters.values()))
+        if self.signature.takes_any:
+            self._schema = self._schema | {"additionalProperties": True}
+        if self._contract.when or self._contract.batch:
+            self._contract = contract_terms.fitted(name, self._contract, self._schema)
 
     def validate(self, arguments: object) -> tuple[dict[str, Any], bytes]:
+        parameters, further = self.signature.parameters, {}
+        if self.signature.takes_any and isinstance(arguments, dict):
+            further = {name: each for name, each in arguments.items() if name not in parameters}
+            arguments = {name: each for name, each in arguments.items() if name in parameters}
+        if self.signature.call_parameter in further:
+            raise InvalidArguments(f"the name `{self.signature.call_parameter}` is reserved")
         try:
-            parsed = converted(arguments, self._arguments)
+            values = msgspec.structs.asdict(converted(arguments, self._arguments))
+            further = converted(further, dict[str, self.signature.further_type]) if further else {}  # type: ignore[name-defined]
         except msgspec.ValidationError as error:
             raise InvalidArguments(str(error)) from error
-        values, parameters = msgspec.structs.asdict(parsed), self.signature.parameters
         # Defaults stay out, so that a deploy that adds an optional parameter does not blind the repeat guard.
         stated = {name: value for name, value in values.items() if value != parameters[name].default}
-        return values, canonical_json(stated)
+        return values | further, canonical_json(stated | further)
 
     def defaults(self, stated: dict[str, Any], received: dict[str, Any]) -> list[Default]:
         return added(stated, received)
 
     def in_effect(self, received: dict[str, Any]) -> bytes:
         return canonical_json(received)
-
-
-def _checked_reach(name: str, terms: dict[str, Any]) -> Reach:
-    try:
-        return msgspec.convert(terms, Reach)
-    except msgspec.ValidationError as error:
-        routes = ", ".join(typing.get_args(Route))
-        raise ToolError(f"{name}: {error}. reversible is True or False; route is one of {routes}.") from error
-
-
-def _checked_contract(name: str, terms: dict[str, Any]) -> Contract:
-    try:
-        contract = msgspec.convert({**terms, "declared": bool(terms.keys() & _RECOVERY_TERMS)}, Contract)
-    except msgspec.ValidationError as error:
-        raise ToolError(
-            f'{name}: {error}. effect is "none", "workspace" or "external"; on_unknown is "hold" or "continue"; '
-            "times are seconds above 0."
-        ) from error
-    if contract.effect != "external" and (misplaced := sorted(terms.keys() & (_RECOVERY_TERMS - {"effect"}))):
-        raise ToolError(
-            f"{name}: a tool with effect={contract.effect!r} is simply run again, so {misplaced[0]} means nothing. "
-            'Drop it, or say effect="external".'
-        )
-    if contract.parallel and not (contract.settles_alone or contract.effect == "none"):
-        raise ToolError(
-            f"{name}: calls that run side by side must be settled with no person. "
-            "Give key_ttl, or a lookup with settle_within, or drop parallel."
-        )
-    if contract.max_pause is not None and contract.settle_within is None:
-        raise ToolError(f"{name}: max_pause extends settle_within, which is not given. Add it, or drop max_pause.")
-    return contract
-
-
-_RECOVERY_TERMS = frozenset({"effect", "key_ttl", "settle_within", "max_pause", "on_unknown"})
-_OPTIONS = {*Contract.__struct_fields__, *Reach.__struct_fields__} - {
-    "lookup",
-    "undo",
-    "declared",
-    "revoke",
-    "accounted",
-    "role",
-}
 
 
 @overload
@@ -324,6 +346,11 @@ def tool(
     on_unknown: OnUnknown | None = None,
     repeatable: bool | None = None,
     parallel: bool | None = None,
+    idempotent: bool | None = None,
+    batch: str | None = None,
+    errors: Sequence[Mapping[str, Any]] | None = None,
+    error_if: Mapping[str, Any] | None = None,
+    when: Sequence[Mapping[str, Any]] | None = None,
     resource: str | None = None,
     revoked_by: str | None = None,
     activity_log: str | None = None,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from deadreckon.tools import contract_terms
 from deadreckon.tools.arguments import converted
 from deadreckon.tools.definition import Call, Signature, Tool
 
@@ -46,7 +47,10 @@ class DynamicTool(Tool[..., Any]):
     ) -> None:
         super().__init__(name, function, description, terms)
         self._schema |= parameters or {}
+        if parameters and (self._contract.when or self._contract.batch):
+            self._contract = contract_terms.fitted(name, self._contract, self._schema)
         if like is not None:
+            self.listing = like.listing
             self._contract, self._reach, self.revoke_signature = like._contract, like._reach, like.revoke_signature
             self.lookup_signature, self.undo_signature = (
                 each and _Borrowed(each, like.signature) for each in (like.lookup_signature, like.undo_signature)

@@ -1,8 +1,10 @@
 """One tools/call: onto the ledger, to the server, and back to the agent in words that it cannot mistake."""
 
+import math
 import secrets
-from collections.abc import Collection
-from contextlib import AbstractContextManager
+from collections.abc import Awaitable, Callable, Collection
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import anyio
@@ -11,11 +13,14 @@ from mcp import types
 from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
 from deadreckon.adapters.ledgered import CallResult, split_repeat, validated
-from deadreckon.adapters.mcp_proxy import catalog
+from deadreckon.adapters.mcp_proxy import catalog, ledger_tool
 from deadreckon.adapters.mcp_proxy.catalog import ServedTool
 from deadreckon.adapters.mcp_proxy.lease import SharedTask
 from deadreckon.adapters.mcp_proxy.link import Json
+from deadreckon.adapters.mcp_proxy.settling import offer_for_unsettled
 from deadreckon.client.program.task import Task
+from deadreckon.concurrency.groups import background_tasks
+from deadreckon.concurrency.waiting import awaited
 from deadreckon.errors import (
     ApprovalNeeded,
     CallFailed,
@@ -26,11 +31,21 @@ from deadreckon.errors import (
     OutcomeUnknown,
 )
 from deadreckon.mcp import results
+from deadreckon.projections.decide import cases
+from deadreckon.projections.decide.settlement import LOOK_BEFORE_ASKING_SECONDS
+from deadreckon.projections.state import memory
+from deadreckon.projections.views.summary import OperationSummary
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.envelope import digest
+from deadreckon.schemas.values import as_time
 from deadreckon.tools.definition import InvalidArguments, Rejected
 
 _DOUBT = "outcome unknown. It may or may not have taken effect. Do not repeat it, and do not report it as done."
+_WAITING = {"unknown": "finding out whether the call took effect", "intended": "waiting until the call may be sent"}
+_TICK_SECONDS = 0.5
+_PROGRESS_SECONDS = 5.0
+
+Progress = Callable[[float, float | None, str | None], Awaitable[None]]
 
 
 def _text(words: str) -> Json:
@@ -45,21 +60,21 @@ def _from_receipt(receipt: Any) -> Json:
     return dict(receipt) if results.is_result(receipt) else {"content": [_text(CallResult(receipt).text)]}
 
 
-async def offer_for_unsettled(task: Task, entries: Collection[ServedTool]) -> bool:
-    """Lets the task settle or undo what earlier calls left. Whether a contract may yet settle something."""
-    left = [op for op in await task.unsettled() if op.state != "intended" or op.undoes]
-    tools = {entry.tool.name: entry.tool for entry in entries}
-    await task.offer(*{op.tool: tools[op.tool] for op in left if op.tool in tools}.values())
-    unknown = [tools[op.tool] for op in left if op.tool in tools and op.state == "unknown"]
-    return any(tool.lookup_signature or tool.contract.key_ttl for tool in unknown)
+@dataclass
+class Memory:
+    """What the calls of one proxy share."""
+
+    awaited: set[str] = field(default_factory=set)
+    told_duplicates: set[tuple[str, int]] = field(default_factory=set)
 
 
 class ProxiedCall:
-    def __init__(self, shared: SharedTask, entry: ServedTool, params: Json, awaited: set[str]) -> None:
-        self._shared, self._entry, self._awaited = shared, entry, awaited
+    def __init__(self, shared: SharedTask, entry: ServedTool, params: Json, common: Memory, progress: Progress) -> None:
+        self._shared, self._entry, self._memory, self._progress = shared, entry, common, progress
+        self.is_settled = False
         self._arguments, self._repeat_of = split_repeat(params.get("arguments") or {})
         self._meta: Json = params.get("_meta") or {}
-        self._reads = entry.tool.contract.effect == "none"
+        self._reads = cases.for_arguments(entry.tool.contract, self._arguments).effect == "none"
         self._name: str | None = None
         self._maybe_sent = False
         self._answer: Json | MCPError | None = None
@@ -85,7 +100,7 @@ class ProxiedCall:
         stem = f"mcp/{digest(msgspec.json.encode([self._entry.tool.name, self._repeat_of]) + canonical)[:32]}/"
         states = ("intended",) if self._reads else ("intended", "attempted", "unknown")
         for op in await task.unsettled():
-            if op.name and op.name.startswith(stem) and op.name not in self._awaited and op.state in states:
+            if op.name and op.name.startswith(stem) and op.name not in self._memory.awaited and op.state in states:
                 self._maybe_sent = op.state != "intended"
                 return op.name
         return stem + secrets.token_hex(8)
@@ -106,48 +121,114 @@ class ProxiedCall:
                 return self._unknown(f"This call: {_DOUBT}\n{error}")
             return not_run(str(error))
         finally:
-            self._awaited.discard(self._name or "")
+            self._memory.awaited.discard(self._name or "")
             if self._reads:  # to cancel an outside action would only leave its outcome unknown
                 self._reading.cancel()
 
     async def _held(self, entries: Collection[ServedTool], canonical: bytes) -> Json:
         async with self._shared.held() as task:
             self._name = name = self._name or await self._claim_name(task, canonical)
-            self._awaited.add(name)
+            self._memory.awaited.add(name)
             await offer_for_unsettled(task, entries)
-            tool = self._entry.through(self._send)
+            result = await self._while_patient(task, name)
+            news = [] if self._reads else await self._news(task, name)
+            return result | {"content": [*result.get("content", ()), *news]} if news else result
+
+    async def _news(self, task: Task, name: str) -> list[Json]:
+        """Each duplicate is told once, with the next result of an outside action."""
+        found = await awaited(task._run(lambda run: run.calls.duplicates(name)))
+        new = [op for op in found if (op.id, op.duplicates) not in self._memory.told_duplicates]
+        self._memory.told_duplicates.update((op.id, op.duplicates) for op in new)
+        return [_text(f"{memory.call_text(op)} took effect {op.duplicates + 1} times. Tell the user.") for op in new]
+
+    async def _own(self, task: Task) -> OperationSummary | None:
+        return next((op for op in await task.unsettled() if op.name == self._name), None)
+
+    async def _while_patient(self, task: Task, name: str) -> Json:
+        result, wait = None, self._shared.client.settings.wait
+
+        async def keep_company(scope: anyio.CancelScope) -> None:
+            """Reports progress while the ledger waits, and ends a wait for a service that keeps putting it off."""
+            began, reported_at = anyio.current_time(), -math.inf
+            with suppress(DeadreckonError):
+                while True:
+                    await anyio.sleep(_TICK_SECONDS)
+                    own, waited = await self._own(task), anyio.current_time() - began
+                    if own is None or own.state not in ("intended", "unknown"):
+                        continue
+                    if own.state == "intended" and own.attempts and waited > wait:
+                        return scope.cancel()
+                    if waited >= reported_at + _PROGRESS_SECONDS:
+                        reported_at = waited
+                        await self._progress(round(waited, 1), None, _WAITING[own.state])
+
+        async with background_tasks() as group:
+            group.start_soon(keep_company, group.cancel_scope)
+            result = await self._outcome(task, name, anyio.current_time() + min(wait, LOOK_BEFORE_ASKING_SECONDS))
+        return result or self._with_answer(not_run("the service asks for a later try. Make the same call again then."))
+
+    async def _outcome(self, task: Task, name: str, looks_until: float) -> Json:
+        """A lookup often finds a receipt long before its verdict is due, so the first few are waited for."""
+        tool = self._entry.through(self._send)
+        while True:
             try:
                 receipt = await task.perform(name, tool, self._arguments, guard_repeats=True, repeat_of=self._repeat_of)
             except CallFailed as error:
                 return await self._failed(task, error)
             except ApprovalNeeded as error:
-                return await self._waits(task, error, f"deadreckon approve {task.id} {error.op}")
+                return await self._waits(task, error, f"Ask the user to run: deadreckon approve {task.id} {error.op}")
             except OutcomeUnknown as error:
                 if error.for_model is not None:
                     return self._unknown(error.for_model)
-                resolve = f'deadreckon resolve {task.id} {error.op} --as happened|not-happened --note "..."'
-                return await self._waits(task, error, resolve)
-            answer = self._answer
-            return answer if isinstance(answer, dict) and not answer.get("isError") else _from_receipt(receipt)
+                if error.verdict_at is None or anyio.current_time() >= looks_until:
+                    return await self._waits(task, error, self._way_on(task, error))
+                await anyio.sleep(_TICK_SECONDS)
+                continue
+            self.is_settled = True
+            return await self._happened(task, name, receipt)
+
+    async def _happened(self, task: Task, name: str, receipt: Any) -> Json:
+        op = task._running.state.program.calls[name]
+        is_own_return = isinstance(self._answer, dict) and not op.reason
+        result = self._answer if isinstance(self._answer, dict) and is_own_return else _from_receipt(receipt)
+        remark = memory.remark_on(op) if op.was_sent_in_parts or op.attempts[-1].outcome == "refused" else None
+        return result | {"content": [*result.get("content", ()), _text(remark)]} if remark else result
+
+    def _way_on(self, task: Task, error: OutcomeUnknown) -> str:
+        if error.verdict_at is None:
+            resolve = f'deadreckon resolve {task.id} {error.op} --as happened|not-happened --note "..."'
+            return f"Ask the user to see to it with: {resolve}"
+        left = math.ceil(error.verdict_at - self._shared.now())
+        return (
+            f"Nobody needs to be asked: the service is being checked. The verdict on {error.op} is due in {left} s, "
+            f"at {as_time(error.verdict_at):%Y-%m-%d %H:%M:%S} UTC. Then {ledger_tool.NAME} will show it."
+        )
+
+    def _with_answer(self, result: Json, words: str = "The server's answer:") -> Json:
+        said = self._answer
+        blocks = [_text(said.message)] if isinstance(said, MCPError) else said.get("content") if said else None
+        return result | {"content": [*result["content"], _text(words), *blocks]} if blocks else result
 
     def _unknown(self, words: str) -> Json:
         """Never flagged as an error: a model that reads "failed" sends it again."""
-        said = self._answer
-        blocks = [_text(said.message)] if isinstance(said, MCPError) else said.get("content") if said else None
-        heard = [_text("The server's answer, which does not prove that nothing happened:"), *blocks] if blocks else []
-        return {"content": [_text(words), *heard], "isError": False}
+        result = {"content": [_text(words)], "isError": False}
+        return self._with_answer(result, "The server's answer, which does not prove that nothing happened:")
 
-    async def _waits(self, task: Task, error: NeedsDecision, command: str) -> Json:
-        own = next((op for op in await task.unsettled() if op.name == self._name), None)
+    async def _waits(self, task: Task, error: NeedsDecision, way_on: str) -> Json:
+        own = await self._own(task)
         if own is None or own.state != "intended":
-            return self._unknown(f"{error.op}: {_DOUBT} Ask the user to see to it with: {command}")
+            return self._unknown(f"{error.op}: {_DOUBT} {way_on}")
         if isinstance(error, ApprovalNeeded):
-            why = f"{error.op} needs a person's approval"
-        else:
-            why = f"outside actions are held while the outcome of {error.op} is unknown"
-        return not_run(f"{why}. Ask the user to run: {command}\nThen make the same call again.")
+            return not_run(f"{error.op} needs a person's approval. {way_on}\nThen make the same call again.")
+        return not_run(
+            f"outside actions are held while the outcome of {error.op} is unknown. {way_on}\n"
+            f"If this call is {error.op} in other words, drop it. Ask for it later only if it is another action."
+        )
 
     async def _failed(self, task: Task, error: CallFailed) -> Json:
+        op = task._running.state.ledger.operations[error.repeats or error.op]
+        if error.reworded or (op.has_acted and op.state == "failed"):
+            return {"content": [_text(error.for_model)], "isError": True}
         if error.repeats is not None:
             try:
                 earlier = _from_receipt(await task.receipt(error.repeats))
@@ -160,6 +241,6 @@ class ProxiedCall:
             return earlier | {"content": [_text(note), *earlier["content"]]}
         if isinstance(self._answer, MCPError):
             raise self._answer
-        if self._answer is not None and self._answer.get("isError"):
+        if self._answer is not None and op.attempts and op.attempts[-1].outcome == "refused":
             return self._answer
         return {"content": [_text(error.for_model)], "isError": True}

@@ -7,11 +7,12 @@ from mcp import types
 from mcp.shared.exceptions import MCPError
 from pydantic import ValidationError
 
+from deadreckon.adapters.ledgered import split_repeat, validated
 from deadreckon.adapters.mcp_proxy import ledger_tool
 from deadreckon.adapters.mcp_proxy.link import Json, Link, Unreachable
 from deadreckon.errors import ToolError
 from deadreckon.mcp.contracts import CallTool, make_tool, make_tools
-from deadreckon.tools.definition import Rejected
+from deadreckon.tools.definition import InvalidArguments, Rejected
 from deadreckon.tools.dynamic import DynamicTool
 
 
@@ -38,6 +39,13 @@ class ServedTool:
         """The tool, with its attempts sent by that function."""
         link = self.link
         return make_tool(link.name, link.server, self.described, partial(call_tool, link), attempt, verbatim=True)
+
+    def takes(self, arguments: Json) -> bool:
+        try:
+            validated(self.tool, split_repeat(arguments)[0])
+        except InvalidArguments:
+            return False
+        return True
 
     def shown(self, name: str) -> Json:
         shown = self.raw | {"name": name, "inputSchema": self.tool.definition.parameters}

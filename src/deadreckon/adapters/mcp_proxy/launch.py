@@ -41,12 +41,12 @@ def _given(command: Sequence[str], url: str | None, trust: bool) -> McpServer:
     if url:
         if not url.lower().startswith(("http://", "https://")):
             raise UsageError("--url must start with http:// or https://")
-        return McpServer(url=url, trust=trust)
+        return McpServer(url=url, trust=trust or None)
     if shutil.which(command[0]) is None:
         raise UsageError(f"there is no program {command[0]!r}. Give its full path, with each argument as a word.")
     # The agent's host set these variables for the server that we stand in for.
     env = {name: literal(value) for name, value in configuration.command_environment(os.environ).items()}
-    return McpServer(command=literal(command[0]), args=tuple(map(literal, command[1:])), env=env, trust=trust)
+    return McpServer(command=literal(command[0]), args=tuple(map(literal, command[1:])), env=env, trust=trust or None)
 
 
 def _configured(settings: Settings, names: Sequence[str]) -> dict[str, McpServer]:

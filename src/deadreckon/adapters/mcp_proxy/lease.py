@@ -2,17 +2,20 @@
 
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
 from deadreckon.client.connection import Client
+from deadreckon.client.engine import Engine
 from deadreckon.client.program.task import Task
+from deadreckon.concurrency.waiting import awaited
 from deadreckon.errors import DeadreckonError, NeedsDecision, TaskBusy
 
 _LINGER_SECONDS = 1.0
 _POLL_SECONDS = 0.05
+_HAND_OVER_SECONDS = 2.0
 _log = logging.getLogger(__name__)
 
 
@@ -40,6 +43,24 @@ class SharedTask:
         self._description, self._group = description, group
         self._block: _OpenBlock | None = None
         self._entering = anyio.Lock()
+
+    def now(self) -> float:
+        return self.client._engine.value.context.machine.now()
+
+    async def has_work_left(self) -> bool:
+        """Whether earlier calls have left something to settle, check or undo."""
+
+        async def look(engine: Engine) -> bool:
+            ledger = (await engine.client.task(self.id)).ledger
+            is_open = any(op.state != "intended" or op.undoes for op in ledger.active.values())
+            return is_open or (bool(ledger.unchecked or ledger.unverified) and self._block is None)
+
+        return await awaited(self.client._engine.run(look))
+
+    async def hand_over_checks(self) -> None:
+        """To a process that outlives this one."""
+        with anyio.move_on_after(_HAND_OVER_SECONDS, shield=True), suppress(DeadreckonError):
+            await awaited(self.client._engine.run(lambda engine: engine.checker.hand_over(self.id)))
 
     async def _keep(self, *, task_status: TaskStatus[_OpenBlock | BaseException]) -> None:
         block = None

@@ -12,11 +12,14 @@ from deadreckon.client.program import outcomes
 from deadreckon.client.program.entering import RunOptions
 from deadreckon.client.program.tenure import Tenure
 from deadreckon.errors import NotFound
+from deadreckon.projections.decide import reconciliation
 from deadreckon.projections.decide.wants import Answer, Call, Declare, Result
 from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Task
 from deadreckon.projections.views.summary import OperationSummary, of_operation
+from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Payload
-from deadreckon.services.executor.lease import Lease
+from deadreckon.services.executor.lease import Fenced, Lease
 from deadreckon.services.executor.program import HostedRun, Offer
 from deadreckon.tools.arguments import canonical_json
 from deadreckon.tools.definition import InvalidArguments
@@ -25,6 +28,8 @@ from deadreckon.tools.dynamic import DynamicTool
 # Calls that a program makes side by side reach us in any order.
 _OFFER_SECONDS = 1.0
 _CATCH_UP_SECONDS = 3.0
+_NOTE_SECONDS = 2.0
+_CHECK_SECONDS = 5.0
 # Each call that waits looks at every event, so the rest of a large batch queue before they are recorded.
 _CALLS_AT_ONCE = 16
 
@@ -75,6 +80,24 @@ class Calls:
         unsettled = (ledger.active | ledger.watched).values()
         return [of_operation(self._state, op) for op in unsettled if not op.doubt_accepted]
 
+    async def tools_needed(self) -> set[str]:
+        return self._state.ledger.tools_needed
+
+    async def next_due(self) -> float | None:
+        """When the tools that this run has offered are next needed to settle something."""
+        state, now = self._state, self._context.machine.now()
+        if not self._tenure.has_task:
+            raise self._tenure.lost()
+        is_busy = state.calls_in_flight or self._lease.advance().has_work or reconciliation.decide(state, now)
+        return now if is_busy else reconciliation.next_timer(state, now)
+
+    async def duplicates(self, name: str) -> list[Operation]:
+        """Those that are known once this call has had its first check."""
+        ledger, op = self._state.ledger, self._state.program.calls.get(name)
+        with anyio.move_on_after(_CHECK_SECONDS):
+            await self._tenure.until(lambda: op is None or op.id not in ledger.unverified)
+        return list(ledger.duplicated.values())
+
     async def receipt(self, op_id: str) -> Any:
         if (op := self._state.ledger.operations.get(op_id)) is None or op.state != "confirmed":
             raise NotFound(f"{self._state.id} has no confirmed operation {op_id}")
@@ -117,17 +140,35 @@ class Calls:
         if not isinstance(intent.offer.tool, DynamicTool):  # which is for this call alone
             program.by_tool[tool] = intent.offer
         program.awaited.append(name)
+        is_missed = False
         try:
             program.nudge()
             return await self._outcome(self._state.program.calls[name], make_room)
+        except anyio.get_cancelled_exc_class():
+            is_missed = True
+            raise
         finally:
             program.awaited.remove(name)
             self.catching_up.discard(name)
             ledger = self._state.ledger
             if (op := self._state.program.calls.get(name)) is None or op.state == "intended":
                 program.nudge()  # it no longer keeps later calls waiting
-            elif not any(op.id in ops for ops in (ledger.open, ledger.watched, ledger.unverified)):
+            elif not any(op.id in ops for ops in (ledger.open, ledger.watched, ledger.unverified, ledger.unchecked)):
                 program.by_call.pop(name, None)
+            if op is not None and self._entry.on_demand:
+                await self._note_delivery(op, is_missed)
+
+    async def _note_delivery(self, op: Operation, is_missed: bool) -> None:
+        """Until a proxy's caller knows that its call has happened, its next one may be the same in other words."""
+
+        def news(_: Task) -> ev.OperationEvent | None:
+            if is_missed:
+                return ev.ReplyMissed(op.id) if op.external and op.guarded and not op.unsure_n else None
+            return ev.ResultDelivered(op.id) if op.has_acted and op.unsure_n and not op.told_n else None
+
+        if news(self._state) is not None:
+            with anyio.move_on_after(_NOTE_SECONDS, shield=True), suppress(Fenced):
+                await self._lease.decide(news)
 
     async def record(self, intent: NamedCall) -> None:
         if (op := self._state.program.calls.get(intent.name)) is not None:

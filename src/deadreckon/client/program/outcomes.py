@@ -3,7 +3,7 @@
 from deadreckon import errors
 from deadreckon.projections.decide import status, waits
 from deadreckon.projections.decide.wants import Answer
-from deadreckon.projections.state import memory
+from deadreckon.projections.state import batches, memory
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task, Wait
 from deadreckon.projections.views import inbox
@@ -21,9 +21,10 @@ def error_for(answer: Answer) -> errors.DeadreckonError:
 
 def failed(task: Task, op: Operation) -> errors.CallFailed:
     what = "failed" if op.state == "failed" else "was not run"
+    what = f"happened only in part. {batches.account(op)}. The rest failed" if op.has_acted else what
     message = f"{task.id}: {_subject(op)} {what}: {op.reason}"
     error = errors.CallFailed(message, name=op.name or "", op=op.id, state=op.state, for_model=memory.result_text(op))
-    error.repeats = op.repeats
+    error.repeats, error.reworded, error.items = op.repeats, op.reworded, tuple(sorted(op.done))
     return error
 
 
@@ -65,6 +66,7 @@ def blocked(task: Task, call: Operation, obstacle: Answer) -> errors.NeedsDecisi
     message = f"{opening} may have happened ({op.reason}), and {obstacle.reason}. {remedy}:\n  {resolve}"
     error = errors.OutcomeUnknown(message, task=task.id, op=op.id)
     error.for_model = memory.result_text(op) if obstacle.kind == "accepted" else None
+    error.verdict_at = obstacle.until
     return error
 
 

@@ -144,3 +144,4 @@ async def running(engine: Engine, entry: RunOptions) -> AsyncIterator[Run]:
                 yield run
         finally:
             await lease.release()
+            engine.checker.take(task.state, program.offer_for)

@@ -111,7 +111,7 @@ class ServedRun:
         """So that what is open can be settled or undone, whether or not this run comes to it."""
         ledger, hosted = self._state.ledger, self._run.program
         hosted.servable = tools.keys()
-        needed = {op.tool for ops in (ledger.active, ledger.watched, ledger.unverified) for op in ops.values()}
+        needed = ledger.tools_needed
         found = ({agent.name: agent} | tools).items()
         await self._run.calls.offer([Offer(tool, InProgram(None, loop)) for name, tool in found if name in needed])
 

@@ -256,7 +256,7 @@ class Task(TaskBase):
         return await awaited(self._start_names(prefix))
 
     async def unsettled(self) -> list[OperationSummary]:
-        """The operations that are intended, under way or in doubt, or that are watched for a late twin."""
+        """The operations that are intended, under way or in doubt, and those whose receipt has come late."""
         return await awaited(self._run(lambda running: running.calls.unsettled()))
 
     async def offer(self, *tools: Tool[..., Any]) -> None:

@@ -1,0 +1,135 @@
+"""Asks an operation's lookup, and makes an event of the answer. This needs no lease."""
+
+import copy
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from anyio.abc import TaskGroup
+from msgspec.structs import replace
+
+from deadreckon.errors import DeadreckonError, Denied
+from deadreckon.projections.decide import hosts, receipts, reconciliation
+from deadreckon.projections.decide.attempts import Outcome
+from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.task import Task
+from deadreckon.runtime.context import Context
+from deadreckon.schemas import events as ev
+from deadreckon.schemas import limits
+from deadreckon.schemas.values import Host, Payload, as_time, shorten
+from deadreckon.services.executor import host_lookup, replies
+from deadreckon.services.executor.invocation import Invocation, bound, invoke
+from deadreckon.services.executor.program import Offer
+from deadreckon.tools.definition import Call, InvalidArguments, Tool
+
+# A read that hangs must not keep a write waiting for long.
+_LOOK_BEFORE_SECONDS = 30.0
+
+
+def call_of(task: Task, op: Operation, attempt: int, folder: Path | None) -> Call:
+    undoes_key = task.ledger.operations[op.undoes].key if op.undoes else None
+    return Call(op.key, attempt, folder, op.owner or task.id, op.id, op.intended_at, undoes_key)
+
+
+@dataclass(frozen=True)
+class _Question:
+    invocation: Invocation
+    timeout: float
+    search: receipts.Search | None = None
+    """If the answer is a listing, in which the receipts are yet to be found."""
+
+
+@dataclass(frozen=True)
+class Lookups:
+    context: Context
+    task: Task
+    stragglers: TaskGroup
+    offer_for: Callable[[Operation], Offer]
+    unpack: Callable[[Payload], Awaitable[Any]]
+    pack: Callable[[object], Awaitable[Payload]]
+    folder: Path | None
+    find_receipts: Callable[[Host, str], list[str]]
+
+    async def _arguments(self, tool: Tool[..., Any], op: Operation) -> dict[str, Any]:
+        stated = await self.unpack(op.args)
+        try:
+            given = stated if op.defaults is None else tool.restated(stated, await self.unpack(op.defaults))[0]
+            return tool.as_received(copy.deepcopy(given))
+        except InvalidArguments as error:
+            raise InvalidArguments(f"the arguments do not fit {op.tool}: {error}") from error
+
+    async def _question(self, op: Operation) -> _Question:
+        if op.write is not None:
+            host = hosts.contract(self.task.authority.policy, op.write.address)
+            return _Question(Invocation(partial(self.find_receipts, host, op.key)), 2 * host_lookup.SECONDS)
+        tool, caller = self.offer_for(op)
+        if tool.lookup_signature is None:
+            raise InvalidArguments(f"{op.tool} no longer has a lookup")
+        arguments, search = await self._arguments(tool, op), None
+        if tool.listing is not None:
+            sources = {"key": op.key, "arguments": msgspec.json.decode(tool.in_effect(arguments))}
+            search = receipts.search(tool.listing, sources, tool.contract.batch)
+        call = call_of(self.task, op, len(op.attempts), self.folder)
+        return _Question(bound(tool.lookup_signature, call, arguments, caller), tool.contract.timeout, search)
+
+    async def _answer(self, op: Operation, question: _Question, timeout: float) -> Outcome:
+        outcome = await invoke(self.context.machine, question.invocation, timeout, self.stragglers)
+        outcome = replies.interpreted(reconciliation.contract_today(self.task, op), outcome)
+        if outcome.kind != "receipt" or isinstance(outcome.value, list):
+            return outcome
+        # Reading None as "nothing found" would turn a forgotten return into a duplicate.
+        returned = self.context.excerpt(outcome.value, 200).text
+        return Outcome("error", f"it must return a list of receipts, and returned {returned}")
+
+    async def look_before(self, op: Operation) -> ev.EarlierListing | None:
+        """What matches before an attempt cannot be its receipt. None if its lookup does not go by content."""
+        question = await self._question(op)
+        if question.search is None or question.search.by_key:
+            return None
+        outcome = await self._answer(op, question, min(question.timeout, _LOOK_BEFORE_SECONDS))
+        listing = outcome.value if outcome.kind == "receipt" else None
+        return await self.context.machine.in_thread(partial(receipts.earlier_listing, question.search, listing))
+
+    async def look_up(self, op: Operation) -> Callable[[], ev.LookupFinished]:
+        """Gives what makes the event, at the moment of its append."""
+        machine = self.context.machine
+        empty, offset = ev.LookupFinished(op.id, as_time(machine.now())), machine.clock().offset
+        try:
+            question = await self._question(op)
+            outcome = await self._answer(op, question, question.timeout)
+            if outcome.kind != "receipt":
+                finished = replace(empty, error=outcome.value, retry_after=outcome.retry_after)
+            elif question.search is None:
+                kept = [await self._receipt(value) for value in outcome.value[: limits.RECEIPTS_PER_LOOKUP]]
+                finished = replace(empty, found=len(outcome.value), receipts=tuple(kept))
+            else:
+                finished = await self._sifted(op, question.search, outcome.value, empty)
+        except (InvalidArguments, Denied) as error:
+            finished = replace(empty, error=shorten(str(error)))
+        # Had the time been set back meanwhile, the lookup would seem to have begun later.
+        return lambda: replace(finished, started=empty.started + timedelta(seconds=machine.clock().offset - offset))
+
+    async def _sifted(
+        self, op: Operation, search: receipts.Search, listing: list[Any], empty: ev.LookupFinished
+    ) -> ev.LookupFinished:
+        rivals = [
+            receipts.Rival(Counter(earlier.likenesses), earlier.scope, await self.unpack(other.receipt or Payload()))
+            for other in receipts.rivals(self.task, op, search)
+            if (earlier := other.earlier) is not None
+        ]
+        findings = await self.context.machine.in_thread(partial(receipts.sift, op, search, listing, rivals))
+        is_whole = len(findings.items) == len(search.sought)
+        kept = (await self._receipt(findings.receipts if op.size else findings.receipts[0]),) if is_whole else ()
+        items = () if is_whole else findings.items
+        return replace(empty, found=findings.found, receipts=kept, items=items, doubt=findings.doubt)
+
+    async def _receipt(self, value: object) -> Payload:
+        try:
+            return await self.pack(value)
+        except DeadreckonError:
+            return self.context.excerpt(value)
