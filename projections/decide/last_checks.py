@@ -14,7 +14,8 @@ def due_at(op: Operation) -> float | None:
     if op.state == "failed":
         may_land_late = is_owed = bool(op.lost_attempts) and op.receipt is None
     else:
-        may_land_late, is_owed = sum(attempt.outcome != "refused" for attempt in op.attempts) > 1, not op.under_one_key
+        is_owed = True
+        may_land_late = sum(attempt.outcome != "refused" for attempt in op.attempts) > 1 and not op.under_one_key
     lag = contract.settle_within or (settlement.LOOK_BEFORE_ASKING_SECONDS if may_land_late else None)
     if lag is None or not is_owed or op.owner is not None or op.undone_by is not None:
         return None

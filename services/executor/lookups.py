@@ -63,14 +63,14 @@ class Lookups:
         except InvalidArguments as error:
             raise InvalidArguments(f"the arguments do not fit {op.tool}: {error}") from error
 
-    async def _question(self, op: Operation) -> _Question:
+    async def _question(self, op: Operation, arguments: dict[str, Any] | None = None) -> _Question:
         if op.write is not None:
             host = hosts.contract(self.task.authority.policy, op.write.address)
             return _Question(Invocation(partial(self.find_receipts, host, op.key)), 2 * host_lookup.SECONDS)
         tool, caller = self.offer_for(op)
         if tool.lookup_signature is None:
             raise InvalidArguments(f"{op.tool} no longer has a lookup")
-        arguments, search = await self._arguments(tool, op), None
+        arguments, search = await self._arguments(tool, op) if arguments is None else arguments, None
         if tool.listing is not None:
             sources = {"key": op.key, "arguments": msgspec.json.decode(tool.in_effect(arguments))}
             search = receipts.search(tool.listing, sources, tool.contract.batch)
@@ -86,9 +86,9 @@ class Lookups:
         returned = self.context.excerpt(outcome.value, 200).text
         return Outcome("error", f"it must return a list of receipts, and returned {returned}")
 
-    async def look_before(self, op: Operation) -> ev.EarlierListing | None:
+    async def look_before(self, op: Operation, arguments: dict[str, Any]) -> ev.EarlierListing | None:
         """What matches before an attempt cannot be its receipt. None if its lookup does not go by content."""
-        question = await self._question(op)
+        question = await self._question(op, arguments)
         if question.search is None or question.search.by_key:
             return None
         outcome = await self._answer(op, question, min(question.timeout, _LOOK_BEFORE_SECONDS))

@@ -4,7 +4,7 @@ import asyncio
 import copy
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -143,6 +143,17 @@ def _batch_size(batch: str | None, arguments: dict[str, Any]) -> int:
     return size
 
 
+def _copied(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A lookup may change what it is given. A default such as a connection cannot be copied, and is shared."""
+
+    def copied(value: Any) -> Any:
+        with suppress(Exception):
+            return copy.deepcopy(value)
+        return value
+
+    return {name: copied(each) for name, each in arguments.items()}
+
+
 def _narrowed(arguments: dict[str, Any], claim: ev.AttemptStarted) -> dict[str, Any]:
     if not claim.items or (batch := claim.contract.batch) is None:
         return arguments
@@ -243,7 +254,7 @@ class Operations:
 
         body = claiming(None) if tool.listing is not None and op.state == "intended" else None
         is_cleared = isinstance(body, ev.AttemptStarted) and body.contract.lookup
-        earlier = await self._lookups.look_before(op) if is_cleared else None
+        earlier = await self._lookups.look_before(op, _copied(prepared.arguments)) if is_cleared else None
         event = await lease.decide(lambda _: claiming(earlier))
         if event is None or not isinstance(claim := event.body, ev.AttemptStarted):
             return

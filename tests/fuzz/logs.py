@@ -83,6 +83,7 @@ DOUBT = [
     ev.LookupFinished("op-3", START, 2, (TEXT,)),
     ev.EvidenceRecorded("op-3", 1, "receipt", TEXT),
     ev.OperationResolved("op-3", "happened", "seen"),
+    ev.ResultDelivered("op-3"),
     ev.MemoryCompacted(1, TEXT, "threshold"),
     ev.ModelUnavailable("overloaded", START, 1, 0.5),
     ev.ReplyDiscarded(2, "m", "empty", "the reply was empty", Usage(5, 0, cost=0.1)),

@@ -89,7 +89,8 @@ async def test_a_lone_surrogate_in_a_result_is_spelled_out(client, task_id, tmp_
 
     text = (LEGAL + " half \ud83d") * 5000  # so that chunks end inside escapes
     post.write("pictures", {"type": "text", "text": text})
-    async with mcp_agent.in_process(client, task_id, tmp_path, post.table(transport=transport)) as agent:
+    toml = post.table(transport=transport) + "trust = false\n"
+    async with mcp_agent.in_process(client, task_id, tmp_path, toml) as agent:
         first, again = [(await agent.call_tool("picture", {})).content for _ in range(2)]
     assert [op.state for op in (await client.get(task_id).show()).operations] == ["confirmed", "cancelled"]
     assert first[1].text == text.replace("\ud83d", "\\ud83d") and again[1:] == first

@@ -198,7 +198,7 @@ async def test_a_server_that_died_between_calls_leaves_no_doubt(load, post):
         ('env = { A = "${OPENAI_API_KEY}" }', "no server gets deadreckon's credentials"),
         ("[mcp.post.tools.sned]", "names the tool sned, which the server lacks. It has: send, find"),
         (SEND + 'key_argument = "token"', "no argument token. It has: text, key"),
-        (SEND + 'lookup = { tool = "find" }', "would find the same for every call"),
+        (SEND + 'lookup = { tool = "find" }', "could match anything"),
         (SEND + 'lookup = { tool = "find", arguments = { key = "{kye}" } }', "there is no {kye}"),
         ('[mcp.other]\ncommand = "no-such-program"', r"mcp.other\]: no-such-program does not start: .*No such file"),
         ('[mcp.other]\ncommand = "sh"\nargs = ["-c", "echo no licence >&2"]', "It printed: no licence"),

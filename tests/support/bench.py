@@ -13,6 +13,7 @@ import anyio
 from msgspec.structs import replace
 
 from deadreckon.bus.ports import NoAnswer
+from deadreckon.client import last_checks
 from deadreckon.client.control import ControlClient
 from deadreckon.client.hosting import ProgramHost
 from deadreckon.config.settings import Settings
@@ -169,6 +170,13 @@ class Bench:
         await self.submit(script, *tools, **setup)
         await self.start_worker()
         return await self.rest()
+
+    async def last_checks(self, task="t"):
+        """As the process that a `run` leaves behind does. Returns the status after them."""
+        context = self.user.context
+        while (at := await last_checks.make_due(context, task)) is not None:
+            await anyio.sleep(max(at - context.machine.now(), 0.1))
+        return await self.rest(task)
 
     async def restart(self, host="home", **resume):
         """As `resume` does after a kill."""

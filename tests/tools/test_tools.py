@@ -105,7 +105,7 @@ def test_functions_that_cannot_be_tools_or_their_companions():
     def opaque(thing: Exception):
         pass
 
-    for function in (generator, opaque, lambda *values: None, lambda **named: None, lambda repeat_of: None):
+    for function in (generator, opaque, lambda *values: None, lambda repeat_of: None):
         with pytest.raises(ToolError):
             tool(name="f")(function)
     with pytest.raises(ToolError, match="only an external tool has a lookup"):

@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 # A command stays for a check that is as near as this.
 _BRIEF_SECONDS = 2.0
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.05
 # While the task is at work again.
 _LATER_SECONDS = 5.0
 _MUCH_LATER_SECONDS = 60.0
@@ -109,8 +109,9 @@ class Checker:
         self._context, self._group = context, group
         self._offers: dict[str, dict[str, Offer]] = {}
         self._wakes: dict[str, anyio.Event] = {}
-        self.due: dict[str, float] = {}
-        """When each task's next check is."""
+        self._due: dict[str, float] = {}
+        self._awaited: set[str] = set()
+        """The tasks for which closing waits. A service that honours the key makes no duplicate."""
 
     def take(self, task: Task, offer_for: checking.OfferFor) -> None:
         """As a block ends, with the tools that it had."""
@@ -118,14 +119,17 @@ class Checker:
             found = {f"call {op.name}": offer for op, _ in owed if (offer := offer_for(op)) is not None}
             self._offers.setdefault(task.id, {}).update(found)
         if owed or task.family.children:
-            self._start(task.id, None)
+            self._start(task, None)
 
     def take_hosted(self, task: Task, programs: ProgramHost) -> None:
         if task.ledger.unchecked or task.family.children:
-            self._start(task.id, programs.tool_runner())
+            self._start(task, programs.tool_runner())
 
-    def _start(self, task_id: str, caller: ToolRunner | None) -> None:
-        self.due[task_id] = 0.0
+    def _start(self, task: Task, caller: ToolRunner | None) -> None:
+        task_id = task.id
+        if task.family.children or not all(op.under_one_key for op in task.ledger.unchecked.values()):
+            self._awaited.add(task_id)
+        self._due[task_id] = 0.0
         if task_id in self._wakes:
             self._wakes[task_id].set()
         else:
@@ -151,13 +155,14 @@ class Checker:
                 woken = self._wakes[task_id] = anyio.Event()
                 if (at := await self._make_due(task_id, caller)) is None and not woken.is_set():
                     return
-                self.due[task_id] = at or 0.0
+                self._due[task_id] = at or 0.0
                 with anyio.move_on_after(min(at - now(), _MUCH_LATER_SECONDS) if at and at > now() else _LATER_SECONDS):
                     await woken.wait()
         except DeadreckonError as error:
             logger.warning("%s: its last check for duplicates was not made: %s", task_id, error)
         finally:
-            del self._wakes[task_id], self.due[task_id]
+            del self._wakes[task_id], self._due[task_id]
+            self._awaited.discard(task_id)
             self._offers.pop(task_id, None)
 
     async def hand_over(self, task_id: str) -> None:
@@ -173,5 +178,5 @@ class Checker:
         now = self._context.machine.now
         end = now() + seconds
         with anyio.move_on_after(seconds + _BRIEF_SECONDS):
-            while any(at <= end for at in self.due.values()):
-                await anyio.sleep(_POLL_SECONDS / 10 if 0.0 in self.due.values() else _POLL_SECONDS)
+            while any(self._due[task_id] <= end for task_id in self._awaited):
+                await anyio.sleep(_POLL_SECONDS)

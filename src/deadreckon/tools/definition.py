@@ -192,7 +192,7 @@ class Tool(Generic[P, R]):
         matching = contract_terms.checked_matching(self.name, terms)
         asked = [f"{{arguments.{name}}}" for name in signature.parameters if name != batch]
         asked += ["{arguments}"] if signature.takes_any and not terms else []
-        is_all_matches = not terms and batch is None and asked
+        is_all_matches = not terms and batch is None and (asked or not (own.parameters or own.takes_any))
         if not is_all_matches and (problem := receipts.problem_with(matching, in_batch=batch is not None)):
             raise ToolError(f"{self.name}: {problem}.")
         for paths in placeholders.used(receipts.templates(matching, in_batch=batch is not None)):

@@ -148,10 +148,11 @@ async def test_backoff_grows_and_differs_between_operations(bench):
 async def test_an_empty_read_counts_only_once_the_settle_time_is_over(bench):
     remote = Remote(bench, "500 before")
     await bench.run(SEND, remote.tool("settled"))
+    await bench.last_checks()
 
     (first, _), (second, _) = remote.requests
     assert first + 120 <= max(at for at in remote.lookups if at < second) < first + 122
-    assert remote.lookups[-1] >= second + 120, "the second look"
+    assert remote.lookups[-1] >= second + 120, "the last check"
     assert "found nothing 120 s after" in next(
         e.body.reason for e in bench.events() if getattr(e.body, "step", "") == "resend"
     )
@@ -161,7 +162,8 @@ async def test_an_empty_read_counts_only_once_the_settle_time_is_over(bench):
 async def test_a_late_twin_under_a_false_contract_shows_in_ledger_status_and_inbox(bench):
     remote = Remote(bench, "late commit")
 
-    assert await bench.run(SEND, remote.tool("settled", settle_within=60)) == "completed_with_doubts"
+    await bench.run(SEND, remote.tool("settled", settle_within=60))
+    assert await bench.last_checks() == "completed_with_doubts"
     assert (len(remote.effects), bench.task.ledger.operations["op-1"].duplicates) == (2, 1)
     assert [item.kind for item in bench.inbox] == ["duplicate"]
 
@@ -184,6 +186,7 @@ async def test_late_evidence_turns_a_failure_into_a_confirmation(bench):
 
     assert await bench.run(SEND, remote.tool("settled", settle_within=60, max_attempts=1)) == "completed"
     assert bench.results()[0].startswith("Error: a lookup found nothing")
+    await bench.last_checks()
     assert bench.ledger == [("send", "confirmed", 1)]
 
 
@@ -262,7 +265,8 @@ async def test_an_unknown_holds_later_calls_until_a_person_accepts_the_doubt(ben
 @simulated
 async def test_the_hold_outlasts_a_stop_and_spares_reads(bench):
     remote = Remote(bench, "reply lost")
-    await bench.run([use("send", text="a"), use("sleep", seconds=0), use("send", text="b"), DONE], remote.tool())
+    script = [use("send", text="a"), use("sleep", seconds=0), use("send", text="b", repeat_of="op-1"), DONE]
+    await bench.run(script, remote.tool())
     await bench.command("stop")
     await bench.command("send", text="go on")
 
