@@ -26,7 +26,7 @@ _SECTIONS = {
     "Decide": "approve deny resolve accept undo revoke release repair",
     "Files and history": "diff restore rewind fork pin replay result",
     "Account for a task": "report inventory audit sql console",
-    "Serve": "mcp up serve fleet token",
+    "Serve": "mcp draft up serve fleet token",
     "Maintain": "doctor gc backup erase rotate-key projections schema",
     "Test": "rehearse lab simulate",
 }
