@@ -205,7 +205,7 @@ async def test_all_else_passes_with_several_servers_and_past_the_limit_of_tools(
 
     from support.mcp_showcase import FIXED
 
-    async with proxied(post.table() + SHOWCASE, sampling_callback=sample, message_handler=hear) as agent:
+    async with proxied(post.table() + SHOWCASE, mode="legacy", sampling_callback=sample, message_handler=hear) as agent:
         mixed = await agent.call_tool("show_test_multiple_content_types", {})
         blocks = [block.model_dump(by_alias=True, exclude_none=True) for block in mixed.content]
         assert blocks == FIXED["test_multiple_content_types"]

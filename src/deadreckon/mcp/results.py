@@ -9,6 +9,7 @@ import msgspec
 from mcp import MCPError, types
 from pydantic import ValidationError
 
+from deadreckon.mcp.rounds import Unfinished
 from deadreckon.projections.decide.attempts import Illustrated
 from deadreckon.projections.decide.error_meanings import Reply, parsed
 from deadreckon.schemas.values import Payload
@@ -52,7 +53,7 @@ def reply_of(result: types.CallToolResult) -> Reply:
 
 def is_answer(error: MCPError) -> bool:
     """Otherwise our own side made it up, for want of one."""
-    return error.code not in (types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT)
+    return not isinstance(error, Unfinished) and error.code not in (types.CONNECTION_CLOSED, types.REQUEST_TIMEOUT)
 
 
 def reply_of_error(error: MCPError) -> Reply:

@@ -14,7 +14,7 @@ import msgspec
 from mcp import Client, ClientSession, MCPError, types
 
 from deadreckon.errors import DeadreckonError, ToolError, describe, first_error
-from deadreckon.mcp import contracts, results, transports
+from deadreckon.mcp import contracts, results, rounds, transports
 from deadreckon.mcp.schemas import Schema, without
 from deadreckon.projections.decide.error_meanings import status_of
 from deadreckon.schemas.addresses import without_login
@@ -96,10 +96,17 @@ class _ServerSession:
     async def call(self, name: str, arguments: dict[str, Any], meta: Any) -> types.CallToolResult:
         if self.retired or self._session is None:
             raise Rejected(f"nothing was sent: {self._failure}", retry_after=0)
+        session = self._session
+
+        async def one_round(added: dict[str, Any]) -> dict[str, Any]:
+            # Not Client.call_tool, which sends the call again after some answers.
+            state = added.get("requestState")
+            result = await session.call_tool(name, arguments, meta=meta, request_state=state, allow_input_required=True)
+            return result.model_dump(by_alias=True, exclude_unset=True)
+
         self._calls += 1
         try:
-            # Not Client.call_tool, which sends the call again after some answers.
-            return await self._session.call_tool(name, arguments, meta=meta)
+            return types.CallToolResult.model_validate(await rounds.final_result(self._name, one_round, None))
         finally:
             self._calls -= 1
             if self.retired:
@@ -166,6 +173,8 @@ class Sessions:
                 said = f"the MCP server {name} answered with an error: {_cause(error)}"
                 reply = results.reply_of_error(error)
                 raise ErrorReply(reply._replace(text=said, status=status_of(reply))) from error
+            if isinstance(error, rounds.Unfinished):
+                raise Uncertain(error.message) from error
             if isinstance(error, MCPError):
                 raise Uncertain(f"the MCP server {name} gave no answer: {_cause(error)}") from error
             raise

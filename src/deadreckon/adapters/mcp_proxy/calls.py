@@ -2,8 +2,8 @@
 
 import math
 import secrets
-from collections.abc import Awaitable, Callable, Collection
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,9 +14,10 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError
 
 from deadreckon.adapters.ledgered import CallResult, split_repeat, validated
 from deadreckon.adapters.mcp_proxy import catalog, ledger_tool
+from deadreckon.adapters.mcp_proxy.agent import Asking
 from deadreckon.adapters.mcp_proxy.catalog import ServedTool
+from deadreckon.adapters.mcp_proxy.dialect import Json
 from deadreckon.adapters.mcp_proxy.lease import SharedTask
-from deadreckon.adapters.mcp_proxy.link import Json
 from deadreckon.adapters.mcp_proxy.settling import offer_for_unsettled
 from deadreckon.client.program.task import Task
 from deadreckon.concurrency.groups import background_tasks
@@ -31,6 +32,7 @@ from deadreckon.errors import (
     OutcomeUnknown,
 )
 from deadreckon.mcp import results
+from deadreckon.mcp.rounds import Unfinished
 from deadreckon.projections.decide import cases
 from deadreckon.projections.decide.settlement import LOOK_BEFORE_ASKING_SECONDS
 from deadreckon.projections.state import memory
@@ -44,8 +46,6 @@ _DOUBT = "outcome unknown. It may or may not have taken effect. Do not repeat it
 _WAITING = {"unknown": "finding out whether the call took effect", "intended": "waiting until the call may be sent"}
 _TICK_SECONDS = 0.5
 _PROGRESS_SECONDS = 5.0
-
-Progress = Callable[[float, float | None, str | None], Awaitable[None]]
 
 
 def _text(words: str) -> Json:
@@ -69,12 +69,13 @@ class Memory:
 
 
 class ProxiedCall:
-    def __init__(self, shared: SharedTask, entry: ServedTool, params: Json, common: Memory, progress: Progress) -> None:
-        self._shared, self._entry, self._memory, self._progress = shared, entry, common, progress
+    def __init__(self, shared: SharedTask, entry: ServedTool, params: Json, common: Memory, asking: Asking) -> None:
+        self._shared, self._entry, self._memory, self._asking = shared, entry, common, asking
         self.is_settled = False
         self._arguments, self._repeat_of = split_repeat(params.get("arguments") or {})
         self._meta: Json = params.get("_meta") or {}
-        self._reads = cases.for_arguments(entry.tool.contract, self._arguments).effect == "none"
+        self._contract = cases.for_arguments(entry.tool.contract, self._arguments)
+        self._reads = self._contract.effect == "none"
         self._name: str | None = None
         self._maybe_sent = False
         self._answer: Json | MCPError | None = None
@@ -82,15 +83,18 @@ class ProxiedCall:
         self._reading = anyio.CancelScope()
 
     async def _send(self, name: str, arguments: Json, meta: Json | None) -> types.CallToolResult:
-        link = self._entry.link
+        link, answer_by = self._entry.link, anyio.current_time() + self._contract.timeout
         self._maybe_sent, self._answer = True, None
         gone, self._reading = self._reading.cancel_called, anyio.CancelScope()
         with self._reading:
             if not gone:
                 try:
-                    self._answer = answer = await catalog.send(link, name, arguments, self._meta | (meta or {}))
+                    meta = self._meta | (meta or {})
+                    self._answer = answer = await catalog.send(link, name, arguments, meta, self._asking, answer_by)
                 except MCPError as error:
                     self._answer = None if isinstance(error, ConnectionClosedError) else error
+                    if self._reads and isinstance(error, Unfinished):  # another attempt would put the same questions
+                        raise Rejected(error.message) from error
                     raise
                 return types.CallToolResult.model_validate(answer)
         raise Rejected("the agent cancelled it")
@@ -105,17 +109,16 @@ class ProxiedCall:
                 return op.name
         return stem + secrets.token_hex(8)
 
-    async def run(self, entries: Collection[ServedTool], attending: AbstractContextManager[None]) -> Json:
+    async def run(self, entries: Collection[ServedTool]) -> Json:
         try:
             canonical = validated(self._entry.tool, self._arguments)
         except InvalidArguments as error:
             return not_run(f"the arguments are not valid: {error}")
         try:
-            with attending:
-                try:
-                    return await self._held(entries, canonical)
-                except LeaseLost:
-                    return await self._held(entries, canonical)  # under the same name, so it is not sent anew
+            try:
+                return await self._held(entries, canonical)
+            except LeaseLost:
+                return await self._held(entries, canonical)  # under the same name, so it is not sent anew
         except (DeadreckonError, NeedsDecision) as error:
             if self._maybe_sent and not self._reads:
                 return self._unknown(f"This call: {_DOUBT}\n{error}")
@@ -160,7 +163,7 @@ class ProxiedCall:
                         return scope.cancel()
                     if waited >= reported_at + _PROGRESS_SECONDS:
                         reported_at = waited
-                        await self._progress(round(waited, 1), None, _WAITING[own.state])
+                        await self._asking.progress(round(waited, 1), None, _WAITING[own.state])
 
         async with background_tasks() as group:
             group.start_soon(keep_company, group.cancel_scope)

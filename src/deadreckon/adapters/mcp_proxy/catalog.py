@@ -1,5 +1,6 @@
 """The servers' tools, as one agent is shown them."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,17 +10,23 @@ from pydantic import ValidationError
 
 from deadreckon.adapters.ledgered import split_repeat, validated
 from deadreckon.adapters.mcp_proxy import ledger_tool
-from deadreckon.adapters.mcp_proxy.link import Json, Link, Unreachable
+from deadreckon.adapters.mcp_proxy.agent import Asking
+from deadreckon.adapters.mcp_proxy.dialect import Json
+from deadreckon.adapters.mcp_proxy.link import Link, Unreachable
 from deadreckon.errors import ToolError
 from deadreckon.mcp.contracts import CallTool, make_tool, make_tools
 from deadreckon.tools.definition import InvalidArguments, Rejected
 from deadreckon.tools.dynamic import DynamicTool
 
 
-async def send(link: Link, name: str, arguments: Json, meta: Json | None) -> Json:
+async def send(
+    link: Link, name: str, arguments: Json, meta: Json | None, asking: Asking | None = None, answer_by: float = math.inf
+) -> Json:
     try:
         await link.probe()
-        return await link.request("tools/call", {"name": name, "arguments": arguments, "_meta": meta})
+        return await link.request(
+            "tools/call", {"name": name, "arguments": arguments, "_meta": meta}, asking, answer_by
+        )
     except Unreachable as error:
         raise Rejected(error.message, retry_after=0) from error
 

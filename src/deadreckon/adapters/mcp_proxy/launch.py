@@ -90,6 +90,6 @@ def serve(
             else:
                 from deadreckon.adapters.mcp_proxy import http
 
-                await http.serve_http(running.serve, port, partial(on_ready, task_id))
+                await http.serve_http(running.relay, port, partial(on_ready, task_id))
 
     anyio.run(until_signalled, work, lambda: None)

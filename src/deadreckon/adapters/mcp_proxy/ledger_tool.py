@@ -2,7 +2,7 @@
 
 import msgspec
 
-from deadreckon.adapters.mcp_proxy.link import Json
+from deadreckon.adapters.mcp_proxy.dialect import Json
 from deadreckon.client.handle import TaskHandle
 from deadreckon.errors import NotFound
 from deadreckon.projections.views.summary import OperationSummary

@@ -9,11 +9,12 @@ from anyio.abc import TaskGroup
 from mcp.shared.exceptions import MCPError
 from mcp.types import INTERNAL_ERROR, INVALID_PARAMS
 
-from deadreckon.adapters.mcp_proxy import ledger_tool
+from deadreckon.adapters.mcp_proxy import ledger_tool, session
+from deadreckon.adapters.mcp_proxy.agent import Agent, Asking
 from deadreckon.adapters.mcp_proxy.calls import Memory, ProxiedCall, not_run
 from deadreckon.adapters.mcp_proxy.catalog import ServedTool
+from deadreckon.adapters.mcp_proxy.dialect import Json
 from deadreckon.adapters.mcp_proxy.lease import SharedTask
-from deadreckon.adapters.mcp_proxy.link import Asking, Json
 from deadreckon.adapters.mcp_proxy.relay import Relay
 from deadreckon.adapters.mcp_proxy.settling import Settler
 from deadreckon.client.connection import Client
@@ -33,10 +34,13 @@ class Proxy:
 
     async def serve(self, read: Any, write: Any) -> None:
         """One agent, until it closes these streams."""
-        relay = Relay(self._servers, self._group, read, write)
+        await session.serve(self.relay, read, write)
+
+    def relay(self, agent: Agent) -> Relay:
+        relay = Relay(self._servers, self._group, agent)
         relay.handlers = {"tools/list": partial(self._list, relay), "tools/call": partial(self._call, relay)}
         relay.on_ready = partial(self._settle_with, relay)
-        await relay.run()
+        return relay
 
     def _settle_with(self, relay: Relay) -> None:
         async def entries() -> Collection[ServedTool]:
@@ -63,9 +67,9 @@ class Proxy:
             entries = await relay.tools(anew=True)  # not every server announces a change
         if (entry := entries.get(name)) is None:
             raise MCPError(INVALID_PARAMS, f"Unknown tool: {name}")
-        call = ProxiedCall(self._shared, entry, params, self._memory, asking.progress)
+        call = ProxiedCall(self._shared, entry, params, self._memory, asking)
         try:
-            return await call.run(entries.values(), relay.attending(entry.link, asking, params))
+            return await call.run(entries.values())
         finally:
             if not call.is_settled:
                 self._settle_with(relay)
