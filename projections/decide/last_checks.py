@@ -19,6 +19,8 @@ def due_at(op: Operation) -> float | None:
     lag = contract.settle_within or (settlement.LOOK_BEFORE_ASKING_SECONDS if may_land_late else None)
     if lag is None or not is_owed or op.owner is not None or op.undone_by is not None:
         return None
+    if op.lookups_cut_off >= settlement.LOOKUP_TRIES:
+        return None
     if not (looks := [lookup for lookup in op.lookups if lookup.started_at >= op.changed_at + lag]):
         return op.changed_at + lag
     is_over = any(lookup.error is None for lookup in looks) or len(looks) >= settlement.LAST_CHECK_TRIES
@@ -36,5 +38,5 @@ def next_at(task: Task) -> float | None:
 
 
 def has_room(task: Task) -> bool:
-    """A lookup does not run beside the task's own calls."""
+    """For one with no lease. A holder that is at work makes them itself, between its calls."""
     return task.leases.current is None or (task.life.is_closed and not task.calls_in_flight)

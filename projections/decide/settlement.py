@@ -119,6 +119,8 @@ def next_step(op: Operation, today: Contract | None, now: float) -> Step | None:
 def _why_no_retry(op: Operation, contract: Contract) -> str | None:
     if op.halted:
         return "further attempts were stopped or denied"
+    if op.partly and not op.done:
+        return "a part of it happened, and the log does not say which"
     if len(op.attempts) >= contract.max_attempts:
         return f"all {len(op.attempts)} attempts are used"
     return None

@@ -117,7 +117,7 @@ def evolve_stand_in(task: Task, body: OperationEvent, at: float, actor: str) -> 
     """If it did not happen, whoever made the call makes it anew."""
     op = task.ledger.operations[body.op]
     evolve_operation(task, replace(body, retry=False) if isinstance(body, OperationResolved) else body, at, actor)
-    if op.state == "failed" and task.program.calls.get(op.name or "") is op:
+    if op.state == "failed" and not op.partly and task.program.calls.get(op.name or "") is op:
         del task.program.calls[op.name or ""]
         task.program.path = {n: name for n, name in task.program.path.items() if name != op.name}
 

@@ -407,6 +407,7 @@ def _take_decision(op: Operation, body: ev.OperationEvent, at: float, actor: str
             op.in_the_way, op.doubt_accepted, op.asked = True, False, False
             note("hold", f"it held {body.by}")
         case ev.StepOrdered():
+            op.lookups_cut_off += op.order == body.step == "lookup"  # a last check, whose process did not come back
             op.order = body.step
             op.asked = op.asked or body.step == "ask"
         case ev.ApprovalRequested():

@@ -166,17 +166,20 @@ class Operations:
         self._context = lease.context
 
     @property
-    def _lookups(self) -> Lookups:
+    def lookups(self) -> Lookups:
         lease = self._lease
         terms = self._offer, lease.unpack, lease.pack, lease.folder, self._toolset.find_receipts
         return Lookups(self._context, lease.state, self._stragglers, *terms)
 
-    def _offer(self, op: Operation) -> Offer:
+    def offer_for(self, op: Operation) -> Offer | None:
         if self._lease.program is not None and (offer := self._lease.program.offer_for(op)) is not None:
             return offer
-        if (tool := self._toolset.tools.get(op.tool)) is None:
+        return Offer(tool) if (tool := self._toolset.tools.get(op.tool)) else None
+
+    def _offer(self, op: Operation) -> Offer:
+        if (offer := self.offer_for(op)) is None:
             raise InvalidArguments(f"there is no tool named {op.tool!r}. There are: {', '.join(self._toolset.tools)}.")
-        return Offer(tool)
+        return offer
 
     async def _prepare(self, op: Operation) -> _Prepared:
         """From the stored arguments and the first attempt's defaults, so that every attempt sends the same."""
@@ -254,7 +257,7 @@ class Operations:
 
         body = claiming(None) if tool.listing is not None and op.state == "intended" else None
         is_cleared = isinstance(body, ev.AttemptStarted) and body.contract.lookup
-        earlier = await self._lookups.look_before(op, _copied(prepared.arguments)) if is_cleared else None
+        earlier = await self.lookups.look_before(op, _copied(prepared.arguments)) if is_cleared else None
         event = await lease.decide(lambda _: claiming(earlier))
         if event is None or not isinstance(claim := event.body, ev.AttemptStarted):
             return
@@ -302,5 +305,5 @@ class Operations:
         return outcome if outcome.over else await late.get()
 
     async def look_up(self, op: Operation) -> None:
-        finished = await self._lookups.look_up(op)
+        finished = await self.lookups.look_up(op)
         await self._lease.decide(lambda _: finished())

@@ -21,6 +21,7 @@ from deadreckon.services.executor import folders
 from deadreckon.services.executor.authority import load_policy
 from deadreckon.services.executor.builtin.commands import Commands
 from deadreckon.services.executor.builtin.files import FileTools
+from deadreckon.services.executor.checking import BetweenCalls
 from deadreckon.services.executor.lease import ACTOR, Fenced, Lease
 from deadreckon.services.executor.mcp_tools import McpTools
 from deadreckon.services.executor.operations import Operations
@@ -52,6 +53,7 @@ class Session:
         self._context, self._state, self._mcp = lease.context, lease.state, mcp
         # A program brings its tools, and its lease may need no recovery.
         self._operations = Operations(lease, Toolset({}, None, frozenset()), stragglers) if lease.program else None
+        self._checks = BetweenCalls(lease.task)
         self._folder_locks = ExitStack()
         self._desk = ExitStack()
         self._files: FileTools | None = None
@@ -82,6 +84,8 @@ class Session:
                 if lease.in_pool and program is None:
                     return False
                 await anyio.sleep_forever()
+            if self._state.ledger.unchecked and await self._make_last_check(ready):
+                return True
             if not ready.has_work:
                 return await self._idle(ready, seen)
             side_by_side = bool(ready.perform) and gate.company(self._state, ready.perform[0]) is not None
@@ -100,6 +104,15 @@ class Session:
         if self._state.chain.seq == seen:  # the state moved under us, or a service is down
             await lease.task.changed(seen, POLL_SECONDS)
         return True
+
+    async def _make_last_check(self, ready: Ready) -> bool:
+        """Never in place of a resend, whose key may be about to expire."""
+        state, operations = self._state, self._operations
+        is_needed = ready.recover or ready.append or state.calls_in_flight or any(op.attempts for op in ready.perform)
+        if operations is None or is_needed or advance.cannot_recover(state):
+            return False
+        with phase("store"):
+            return await self._checks.make_one(operations.lookups, operations.offer_for)
 
     async def _act(self, ready: Ready) -> None:
         lease = self._lease
@@ -203,6 +216,8 @@ class Session:
             if min(timers, default=linger) >= linger and not status.is_busy(state, now):
                 return False
         longest = POLL_SECONDS if state.ledger.running_jobs or self._lease.in_pool else LONGEST_SLEEP_SECONDS
+        if state.ledger.unchecked and (check_at := self._checks.next_at()) is not None:
+            timers.append(check_at - now if check_at > now else POLL_SECONDS)
         with self._lease.program.idling() if self._lease.program else nullcontext():
             await self._lease.task.changed(seen, min([longest, *timers]), self._concerns_us)
         return True

@@ -83,7 +83,8 @@ async def test_l12_a_server_commits_and_drops_the_connection(proxied, post, clie
 
         await client.get(task_id).resolve("op-1", "happened", "seen in the mailbox")
         assert "already happened as op-1" in (await send(agent, "drop"))[1]
-        assert await send(agent, "next") == (False, '{"id": "m2"}')
+        assert 'repeat_of="op-1"' in (await send(agent, "next"))[1]
+        assert await send(agent, "next", repeat_of="op-1") == (False, '{"id": "m2"}')
     assert [effect["text"] for effect in post.effects] == ["drop", "next"]
 
 

@@ -56,6 +56,8 @@ class Program(TypedTool[P, R]):
         super().__init__(name, _less_the_task(name, body), about.strip(), _terms(approval))
         if (taken := self.signature.call_parameter) is not None:
             raise ToolError(f"{name}: only a tool gets a Call. Rename {taken}, or give it a type.")
+        if self.signature.takes_any:
+            raise ToolError(f"{name}: `start` could not tell its **keywords from options. Name each parameter.")
         self.body, self.files, self.__doc__ = body, files, inspect.getdoc(body)
         self.in_role("program")
 

@@ -100,6 +100,19 @@ async def test_downtime_does_not_change_who_wins_a_race(client, task_id, comes_i
         assert await handle.result() == ("message" if came_in_time else "timer, then hello")
 
 
+async def test_a_busy_loop_still_hears_of_the_first_wait_before_the_second(client, task_id):
+    @program
+    async def race(task):
+        waits = [asyncio.create_task(task.sleep(name, seconds)) for name, seconds in (("first", 0), ("second", 0.05))]
+        await asyncio.sleep(0)
+        asyncio.get_running_loop().call_soon(time.sleep, 0.5)
+        done, _ = await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(waits)
+        return [each in done for each in waits]
+
+    assert await (await client.start(race, id=task_id)).result() == [True, False]
+
+
 async def _in_task_group(task):
     async with asyncio.TaskGroup() as group:
         group.create_task(task.receive("a"))

@@ -17,6 +17,7 @@ _PATIENCE_SECONDS = 1.0
 _WAITS_IN_VAIN = 3
 # For whoever awaits the earlier result to wake first.
 _GAP_SECONDS = 0.001
+_ROUNDS_TO_WAKE = 8
 
 
 def _predecessors(state: Task) -> dict[str, str]:
@@ -73,6 +74,15 @@ class FinishingOrder:
             await asyncio.wait([asyncio.wrap_future(earlier)], timeout=_PATIENCE_SECONDS)
             await asyncio.sleep(_GAP_SECONDS)
         self._give(name)
+
+    @property
+    def count(self) -> int:
+        return self._count
+
+    async def let_earlier_be_heard(self, count: int) -> None:
+        """If results were given since `count`. A busy loop would else show two waits as having ended together."""
+        for _ in range(_ROUNDS_TO_WAKE if self._count != count else 0):
+            await asyncio.sleep(0)
 
     def block_until_turn_of(self, name: str) -> None:
         for earlier in self._waits(name):

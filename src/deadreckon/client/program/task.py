@@ -148,7 +148,9 @@ class Task(TaskBase):
             awaiting = running.path.begin(wanted.name)
             running.path.note_success(wanted.name)
             try:
+                given = running.order.count
                 value, error = await self._waiting_for(self._start_wait(wanted))
+                await running.order.let_earlier_be_heard(given)
                 await running.order.turn_of(wanted.name)
             except asyncio.CancelledError:  # what it has taken, if anything, goes back
                 running.path.note_cancellation(awaiting)

@@ -9,11 +9,12 @@ import anyio
 from deadreckon.bus.ports import Stored
 from deadreckon.projections.audit import promises
 from deadreckon.projections.state import chain
+from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
 from deadreckon.storage.repository import Repository
-from deadreckon.testing.simulator import outside
+from deadreckon.testing.simulator import awkward, outside
 from deadreckon.testing.simulator.command_oracle import CommandOracle
 from deadreckon.testing.simulator.faults import FaultyConnection
 from deadreckon.testing.simulator.file_oracle import FileOracle
@@ -96,12 +97,14 @@ class Oracle:
         while checker.breaches:
             found = checker.breaches.pop()
             self.breach(_NAMES[found.promise], f"{task.id}: {found.text}")
-        if event.envelope.actor == "executor" and writer.worker != holder and not isinstance(body, _NEED_NO_LEASE):
+        is_last_check = isinstance(body, ev.StepOrdered | ev.LookupFinished) and body.op not in task.ledger.open
+        needs_lease = event.envelope.actor == "executor" and not (is_last_check or isinstance(body, _NEED_NO_LEASE))
+        if needs_lease and writer.worker != holder:
             self.breach("FENCED", f"{task.id}: {event.envelope.type} was written by a worker with no lease")
         if isinstance(body, ev.OperationEvent | ev.TaskHeld):
             self._check_ledger(task)
         if isinstance(body, ev.ExchangeClosed) and body.status == "completed":
-            confirmed = {op.key for op in task.ledger.operations.values() if op.state == "confirmed"}
+            confirmed = {op.key for op in task.ledger.operations.values() if op.has_acted}
             for effect in self.service.effects:
                 if effect.task == task.id and effect.key not in confirmed:
                     self.breach("HONEST-STATUS", f"{task.id} completed, and does not confirm {effect.text!r}")
@@ -114,12 +117,25 @@ class Oracle:
     def _check_ledger(self, task: Task) -> None:
         for op in task.ledger.operations.values():
             happened = self.service.took_effect(op.key)
-            denies = op.state in ("failed", "cancelled", "intended") and task.id not in self._not_yet_held
+            denies = (
+                op.state in ("failed", "cancelled", "intended") and not op.partly and task.id not in self._not_yet_held
+            )
             if denies and happened:
                 self.breach("UNKNOWN-STAYS", f"{task.id} {op.id} ({op.tool}) is {op.state}, and happened")
+            if op.tool == awkward.batched.name or op.duplicates:
+                self._check_counts(task, op)
             needs_effect = op.external and op.tool not in _COMMANDS and not op.starts_child
             if op.state == "confirmed" and needs_effect and not happened:
                 self.breach("UNKNOWN-STAYS", f"{task.id} {op.id} ({op.tool}) is confirmed, and did not happen")
+
+    def _check_counts(self, task: Task, op: Operation) -> None:
+        items, subject = self.service.items_of(op.key), f"{task.id} {op.id} ({op.tool})"
+        if op.duplicates and op.write is None:
+            self.breach("HONEST-STATUS", f"{subject} is said to have a duplicate")
+        elif op.done - items or (op.state == "confirmed" and len(items) < len(awkward.PARTS)):
+            self.breach("UNKNOWN-STAYS", f"{subject} counts an item that did not happen")
+        elif op.state == "failed" and op.size and items - op.done and task.id not in self._not_yet_held:
+            self.breach("UNKNOWN-STAYS", f"{subject} denies an item that happened")
 
     def check_view(self, view: Task) -> None:
         """A process's own fold, once it has caught up."""

@@ -14,7 +14,8 @@ from deadreckon.tools.definition import Call, Rejected, Tool, Uncertain, tool
 LATE_SECONDS = 3.0
 LAG_SECONDS = 2.0
 SETTLE_SECONDS = LATE_SECONDS + LAG_SECONDS
-_TIMEOUT_SECONDS = 2
+TIMEOUT_SECONDS = 2
+LONG_KEY_SECONDS = 86_400
 BRIEF_KEY_SECONDS = 100.0
 SIDES = (" left", " right")
 """The endings of two texts of which a program means only one."""
@@ -47,7 +48,7 @@ class OutsideService:
         self.on_call(call)
         now = anyio.current_time()
         for listener in self.on_opening:
-            listener(call, [other for since, other in self._open if now < since + _TIMEOUT_SECONDS])
+            listener(call, [other for since, other in self._open if now < since + TIMEOUT_SECONDS])
         self._open.append((now, call))
         try:
             yield
@@ -56,6 +57,10 @@ class OutsideService:
 
     def took_effect(self, key: str) -> bool:
         return any(effect.key == key for effect in self.effects)
+
+    def items_of(self, key: str) -> set[int]:
+        """Those of a batch that took effect."""
+        return {int(each.text[-1]) for each in self.effects if each.key == key and "/" in each.text}
 
     def _remembers(self, key: str, seconds: float) -> bool:
         return any(effect.key == key and anyio.current_time() < effect.at + seconds for effect in self.effects)
@@ -67,14 +72,15 @@ class OutsideService:
     async def take_time(self) -> None:
         await anyio.sleep(0.3 * self._chance.random())
 
-    async def post(self, call: Call, text: str, *, key_ttl: float | None = None) -> dict[str, str]:
+    async def post(self, call: Call, *texts: str, key_ttl: float | None = None) -> dict[str, str]:
         await self.take_time()
         fault = self._chance.choice(_FAULTS) if self._chance.random() < self.odds_of_fault else None
         if fault == "429":
             raise Rejected("429", retry_after=0.5)
         if fault not in ("request lost", "500 before") and not (key_ttl and self._remembers(call.key, key_ttl)):
             late = LATE_SECONDS * self._chance.random() if fault == "late commit" else 0.0
-            self.record(Effect(anyio.current_time() + late, call.task, call.key, text))
+            for text in texts[: self._chance.randint(1, len(texts))] if fault and texts[1:] else texts:
+                self.record(Effect(anyio.current_time() + late, call.task, call.key, text))
         if fault in ("request lost", "reply lost"):
             await anyio.sleep_forever()
         await self.take_time()
@@ -82,11 +88,13 @@ class OutsideService:
             raise Uncertain("500")
         return {"key": call.key}
 
-    def find(self, call: Call) -> list[dict[str, str]]:
+    def visible(self) -> list[tuple[int, Effect]]:
         if self._chance.random() < self.odds_of_fault / 2:
             raise Uncertain("503")
-        visible = anyio.current_time() - LAG_SECONDS
-        return [{"key": effect.key} for effect in self.effects if effect.key == call.key and effect.at <= visible]
+        return [(n, each) for n, each in enumerate(self.effects) if each.at <= anyio.current_time() - LAG_SECONDS]
+
+    def find(self, call: Call) -> list[dict[str, str]]:
+        return [{"key": effect.key} for _, effect in self.visible() if effect.key == call.key]
 
 
 current: ContextVar[OutsideService] = ContextVar("outside")
@@ -97,12 +105,12 @@ def external(name: str, **terms: Any) -> Tool[..., Any]:
         with current.get().attending(call):
             return await current.get().post(call, text, key_ttl=terms.get("key_ttl"))
 
-    return tool(name=name, effect="external", timeout=_TIMEOUT_SECONDS, **terms)(post)
+    return tool(name=name, effect="external", timeout=TIMEOUT_SECONDS, **terms)(post)
 
 
-keyed = external("keyed", key_ttl=86_400)
+keyed = external("keyed", key_ttl=LONG_KEY_SECONDS)
 briefly_keyed = external("briefly_keyed", key_ttl=BRIEF_KEY_SECONDS)
-approved = external("approved", key_ttl=86_400, approval=True)
+approved = external("approved", key_ttl=LONG_KEY_SECONDS, approval=True)
 settled = external("settled", settle_within=SETTLE_SECONDS)
 looked_up = external("looked_up")
 bare = external("bare")

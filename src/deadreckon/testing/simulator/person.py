@@ -12,6 +12,7 @@ from deadreckon.projections.views import inbox
 from deadreckon.schemas import commands as cmd
 from deadreckon.schemas.values import Retention
 from deadreckon.schemas.work import Clean, Cleaned, Fork
+from deadreckon.testing.simulator import awkward
 from deadreckon.testing.simulator.oracle import Oracle
 from deadreckon.testing.simulator.program import ScriptedProgram
 
@@ -122,5 +123,9 @@ class Person:
                 return
             happened = self._oracle.service.took_effect(op.key)
             retry = not (op.halted or op.doubt_accepted)  # a model that has gone on may have done it another way
-            verdict = {"verdict": "happened"} if happened else {"verdict": "not-happened", "retry": retry}
+            verdict: dict[str, Any] = (
+                {"verdict": "happened"} if happened else {"verdict": "not-happened", "retry": retry}
+            )
+            if 0 < len(items := self._oracle.service.items_of(op.key)) < len(awkward.PARTS):
+                verdict = {"verdict": "partly", **({"items": tuple(items), "retry": retry} if op.size else {})}
             await self.command(cmd.Resolve, task.id, op=op.id, note="looked", **verdict)

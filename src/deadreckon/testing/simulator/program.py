@@ -21,11 +21,16 @@ from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.values import Usage
 from deadreckon.services.executor.footprint import step_footprint
 from deadreckon.services.executor.program import Offer
-from deadreckon.testing.simulator import outside
+from deadreckon.testing.simulator import awkward, outside
 from deadreckon.tools.arguments import canonical_json
 from deadreckon.tools.definition import Tool
 
 _STEP = "step"
+
+
+def _tool(name: str) -> Tool[..., Any]:
+    found: Tool[..., Any] = getattr(outside, name, None) or getattr(awkward, name)
+    return found
 
 
 class ScriptedProgram:
@@ -37,13 +42,16 @@ class ScriptedProgram:
         self._lines = [(f"{task}{n}", chance.choice(kinds)) for n in range(chance.randint(2, 5))]
         actions = [text for text, kind in self._lines if kind not in (_STEP, "append", "read")]
         self._branches_at = chance.choice(actions) if actions and chance.random() < 0.6 else None
-        offers = [Offer(getattr(outside, kind)) for kind in sorted({kind for _, kind in self._lines} - {_STEP})]
+        offers = [Offer(_tool(kind)) for kind in sorted({kind for _, kind in self._lines} - {_STEP})]
         workspace = str(folder) if folder else None
         self._entry = RunOptions(task, workspace, "go", offers, wait_for_person=chance.choice((0, 3)))
 
     def choose_branch(self, done: list[str]) -> None:
         """From now on it takes one branch: the one that has taken effect, if any has."""
-        self._sides = [next((side for side in outside.SIDES if f"{self._branches_at}{side}" in done), self._sides[0])]
+        actions = {text.partition("/")[0] for text in done}
+        self._sides = [
+            next((side for side in outside.SIDES if f"{self._branches_at}{side}" in actions), self._sides[0])
+        ]
 
     async def keep_running(
         self, context: Context, is_wanted: Callable[[], bool], *, task_status: TaskStatus[None]
@@ -63,7 +71,7 @@ class ScriptedProgram:
             try:
                 for text, kind in self._lines:
                     side = taken if text == self._branches_at else ""
-                    await (self._step(run, text) if kind == _STEP else _call(run, text + side, getattr(outside, kind)))
+                    await (self._step(run, text) if kind == _STEP else _call(run, text + side, _tool(kind)))
             except (DeadreckonError, NeedsDecision) as error:
                 await run.end(error, "")
             else:
@@ -86,6 +94,6 @@ class ScriptedProgram:
 
 async def _call(run: Run, text: str, tool: Tool[..., Any]) -> None:
     run.path.reach(text)
-    arguments = {"text": text}
+    arguments = awkward.arguments(tool.name, text)
     with suppress(CallFailed):  # as after a denial
         await run.calls.call(NamedCall(text, Offer(tool), arguments, digest(canonical_json(arguments))[:32]))

@@ -9,7 +9,7 @@ from typing import Any
 import anyio
 
 from deadreckon.concurrency.groups import task_group
-from deadreckon.projections.decide import status
+from deadreckon.projections.decide import last_checks, status
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import commands as cmd
 from deadreckon.schemas import subjects
@@ -18,7 +18,7 @@ from deadreckon.services.agent.model import Answer, OnText, Request, ToolCall
 from deadreckon.services.agent.service import Agent
 from deadreckon.services.executor.service import Executor
 from deadreckon.services.snapshotter.service import Snapshotter
-from deadreckon.testing.simulator import command_model, outside, web
+from deadreckon.testing.simulator import awkward, command_model, outside, web
 from deadreckon.testing.simulator.command_model import CommandModel
 from deadreckon.testing.simulator.deployment import (
     HOSTS,
@@ -40,6 +40,13 @@ COMMANDS_EVERY = 7
 """One seed in so many has tasks that act through commands."""
 
 
+_AWKWARD_TOOLS = ("by_content", "by_content", "batched", "batched", "only_once")
+
+
+def is_awkward(seed: int) -> bool:
+    return seed % COMMANDS_EVERY == 3
+
+
 def has_commands(seed: int) -> bool:
     return seed % COMMANDS_EVERY == COMMANDS_EVERY - 1
 
@@ -57,7 +64,7 @@ class _ScriptedModel:
         self._scripts[task] = [[] for _ in range(chance.randint(1, 3))]
         for turn in self._scripts[task]:
             for _ in range(chance.choice((1, 1, 2))):
-                fresh = ToolCall("", chance.choice(tools), {"text": f"{task}{len(calls)}"})
+                fresh = ToolCall("", name := chance.choice(tools), awkward.arguments(name, f"{task}{len(calls)}"))
                 call = chance.choice(calls) if calls and chance.random() < 0.15 else fresh
                 calls.append(ToolCall(f"c{len(calls)}", call.name, call.arguments))
                 turn.append(calls[-1])
@@ -107,7 +114,7 @@ class Scenario(Deployment):
             services = [
                 lambda c: Snapshotter(c, [c.home.host]).run,
                 lambda c: Agent(c, [subjects.pool_scope(POOL)], lambda _: self._model).run,
-                lambda c: Executor(c, POOL, [outside.__name__], SimulatedCommands).run,
+                lambda c: Executor(c, POOL, [outside.__name__, awkward.__name__], SimulatedCommands).run,
             ]
         elif (program := self._programs.get(name)) is not None:
             services = [lambda c: partial(program.keep_running, c, lambda: not self._is_over(name))]
@@ -128,7 +135,7 @@ class Scenario(Deployment):
 
     async def _submit(self, task: str) -> None:
         tools = (*_TOOLS, *["briefly_keyed" if self._outlasts_keys else "settled"] * 8 * self._steps_clocks)
-        folder = None
+        tools, folder = _AWKWARD_TOOLS if is_awkward(self._result.seed) else tools, None
         self.oracle.tasks[task] = Task(task)
         if self._in_place:
             (folder := self._folders.setdefault(task, self._root / f"folder of {task}")).mkdir()
@@ -231,6 +238,11 @@ class Scenario(Deployment):
             return False
         is_passing = task.life.failure.phase == "program" or "it is full" in task.life.failure.reason
         return not (task.id in self._programs and is_passing)
+
+    def _is_over(self, task_id: str) -> bool:
+        task = self.oracle.tasks[task_id]
+        owes_check = is_awkward(self._result.seed) and task.setup.pool and last_checks.next_at(task)
+        return super()._is_over(task_id) and not owes_check
 
     async def _await_recovery(self) -> None:
         began, tasks = anyio.current_time(), self.oracle.tasks
