@@ -120,7 +120,9 @@ def test_each_proposal_loads_alone_and_with_all_the_others(config, listed, quest
     variants = [*each_confirmed(text), uncommented(text)]
 
     assert len(variants) == questions + 1
-    assert all(contracts(config, each, listed) != contracts(config, text, listed) for each in variants)
+    for each in variants:
+        assert tomllib.loads(each) != tomllib.loads(text)
+        assert contracts(config, each, listed).keys() == contracts(config, text, listed).keys()
 
 
 def test_what_it_proposes():
