@@ -104,7 +104,7 @@ async def invoke(
     stragglers: TaskGroup,
     on_late: Callable[[Outcome], Awaitable[None]] | None = None,
 ) -> Outcome:
-    """A thread cannot be ended. If it outlives the timeout, `on_late` gets whatever it comes to."""
+    """A thread cannot be ended. If it outlives the timeout or our caller, `on_late` gets whatever it comes to."""
     outcomes: list[Outcome] = []
     done, waiting = Latch(), True
 
@@ -112,9 +112,12 @@ async def invoke(
         outcomes.append(await _run(machine, invocation, timeout))
         done.open()
         if not waiting and on_late is not None:
+            await anyio.lowlevel.checkpoint_if_cancelled()  # the end of the worker is no outcome
             await on_late(outcomes[0])
 
     stragglers.start_soon(run)
-    await done.wait(timeout + min(_GRACE_SECONDS, timeout / 4))
-    waiting = False
+    try:
+        await done.wait(timeout + min(_GRACE_SECONDS, timeout / 4))
+    finally:
+        waiting = False
     return outcomes[0] if outcomes else timed_out(timeout, over=False)

@@ -56,12 +56,14 @@ class Commit:
     async def run(self) -> None:
         op, outcome = self._op, self._outcome
         try:
-            await self._until_stored()
-        except (Fenced, WorkspaceGone):
-            await self._keep()
-            raise
+            try:
+                await self._until_stored()
+            except (Fenced, WorkspaceGone):
+                await self._keep()
+                raise
         except anyio.get_cancelled_exc_class():
-            if op.external and op.state == "attempted":
+            # A program that learns that it has lost the lease ends its run at once.
+            if op.external and (op.state == "attempted" or (op.state == "unknown" and not self._lease.held)):
                 with anyio.move_on_after(_LAST_WORDS_SECONDS, shield=True):
                     await self._keep()
                 if not self._kept:

@@ -53,7 +53,7 @@ class Held(Generic[T]):
         group: TaskGroup | None = None,
     ) -> None:
         """With `group`, it is held there, on the caller's loop."""
-        self._process = getpid()
+        self._process, self.group = getpid(), group
         self._loop = _loop(self._process) if group is None else asyncio.get_running_loop()
         self._closed = UsageError(closed) if isinstance(closed, str) else closed
         self._value: T | None = None

@@ -230,7 +230,7 @@ class TaskBase:
         assert self._engine is not None
         entry = replace(self._entry, tools=[Offer(tool, caller) for tool in self._tools])
         closed = f"the block of client.task({self.id!r}) has ended. Make its calls inside the block."
-        self._held = Held(partial(run.running, self._engine.value, entry), closed)
+        self._held = Held(partial(run.running, self._engine.value, entry), closed, self._engine.group)
         return self._held
 
     def _run(self, function: Callable[[Run], Awaitable[T]]) -> Future[T]:
