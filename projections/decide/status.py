@@ -80,7 +80,8 @@ def _without_program(task: Task, now: float) -> Standing | None:
     lease = task.leases.current
     if not task.setup.run_by_user or (lease and (lease.program or is_busy(task, now))):
         return None
-    if task.program.left_open and (op := next(iter(task.ledger.duplicated.values()), None)):  # no ending will say so
+    has_no_ending = task.program.left_open or task.program.on_demand
+    if has_no_ending and (op := next(iter(task.ledger.duplicated.values()), None)):
         return Standing("needs_decision", "person", f"{op.id} ({op.tool}) took effect {op.duplicates + 1} times")
     if task.program.left_open:
         return Standing("waiting", "program", "its program left it open")

@@ -27,6 +27,7 @@ class Circumstances(NamedTuple):
     cuts: bool
     has_commands: bool
     has_one_host: bool
+    has_each_home_told: Callable[[Task], bool] = lambda _: True
 
 
 class Person:
@@ -113,7 +114,9 @@ class Person:
         elif item.kind == "path" and truly and task.chain.era:  # a lost call may have to come before the known ones
             self._run.programs[task.id].choose_branch([effect.text for effect in self._oracle.service.effects])
             await self.command(cmd.Accept, task.id)
-        elif item.kind in ("held", "log") and (truly or self._run.has_one_host):  # once each home has told
+        elif item.kind in ("held", "log") and (
+            self._run.has_one_host or (truly and self._run.has_each_home_told(task))
+        ):
             await self.command(cmd.Repair, task.id, note="looked")
         elif item.kind == "workspace" and task.files.question is not None:
             await self.command(cmd.Resume, task.id, files=self._chance.choice(task.files.question.choices))

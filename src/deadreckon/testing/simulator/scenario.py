@@ -10,6 +10,7 @@ import anyio
 
 from deadreckon.concurrency.groups import task_group
 from deadreckon.projections.decide import last_checks, status
+from deadreckon.projections.state import losses
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import commands as cmd
 from deadreckon.schemas import subjects
@@ -123,7 +124,7 @@ class Scenario(Deployment):
     async def play(self) -> None:
         chance = self._chance
         await self._open()
-        terms = self._programs, self._cuts, self._has_commands, len(self._hosts) == 1
+        terms = self._programs, self._cuts, self._has_commands, len(self._hosts) == 1, self._has_each_home_told
         run = Circumstances(self._note, self._outage, self._restart_workers, *terms)
         self._person = Person(self._client, self.oracle, chance, run)
         for task in ("t", "u")[: chance.choice((1, 1, 1, 2))]:
@@ -238,6 +239,11 @@ class Scenario(Deployment):
             return False
         is_passing = task.life.failure.phase == "program" or "it is full" in task.life.failure.reason
         return not (task.id in self._programs and is_passing)
+
+    def _has_each_home_told(self, task: Task) -> bool:
+        """Of the claims that the log has lost. While it is broken, none can."""
+        homes = (process.context.log.marks for process in self._processes.values())
+        return not (task.readable and any(marks and losses.missing(task, marks.attempts(task.id)) for marks in homes))
 
     def _is_over(self, task_id: str) -> bool:
         task = self.oracle.tasks[task_id]
