@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
@@ -70,11 +69,8 @@ class Lookups:
         tool, caller = self.offer_for(op)
         if tool.lookup_signature is None:
             raise InvalidArguments(f"{op.tool} no longer has a lookup")
-        arguments, search = await self._arguments(tool, op) if arguments is None else arguments, None
-        if tool.listing is not None:
-            sources = {"key": op.key, "arguments": msgspec.json.decode(tool.in_effect(arguments))}
-            search = receipts.search(tool.listing, sources, tool.contract.batch)
-        call = call_of(self.task, op, len(op.attempts), self.folder)
+        arguments = await self._arguments(tool, op) if arguments is None else arguments
+        call, search = call_of(self.task, op, len(op.attempts), self.folder), tool.search(op.key, arguments)
         return _Question(bound(tool.lookup_signature, call, arguments, caller), tool.contract.timeout, search)
 
     async def _answer(self, op: Operation, question: _Question, timeout: float) -> Outcome:

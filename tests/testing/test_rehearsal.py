@@ -1,11 +1,14 @@
 import json
 import signal
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from deadreckon import tool
 from deadreckon.errors import UsageError
 from deadreckon.testing.rehearsal import checks, places, plan, runner, service_checks
+from support.awkward import Awkward
 from support.rig import eventually
 
 LOCAL = runner.LOCAL_PLAN.read_text()
@@ -250,3 +253,17 @@ def test_an_interrupted_rehearsal_keeps_its_marks_and_ends_its_processes(rig):
     evidence = json.loads((rig.root / "kept" / "evidence.json").read_text())
     assert (evidence["ok"], evidence["results"][0]["marks"]) == (False, [mark])
     eventually(lambda: not rig.processes(), "the end of the rehearsal's processes")
+
+
+@pytest.mark.parametrize(("match", "found"), [("subject", 1), ({"subject": "Re: {arguments.subject}"}, 0)])
+def test_a_lookup_by_content_is_rehearsed_by_its_match(tmp_path, match, found):
+    office = Awkward(tmp_path / "mail").set()
+    office.add("ann", "hello", age=86_400)
+
+    @tool(settle_within=1)
+    def send(subject: str):
+        return office.send("ann", subject=subject)
+
+    send.lookup(match=match)(lambda subject: office.search("ann"))
+    call = places.MarkedCall(places.Place("mail", SimpleNamespace(args={"subject": "hello"}), send, None), tmp_path)
+    assert (call.look_up(), call.send().kind, len(call.look_up())) == ([], "receipt", found)

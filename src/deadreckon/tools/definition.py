@@ -287,6 +287,13 @@ class Tool(Generic[P, R]):
         """A form that is equal for calls from which the function gets the same."""
         return canonical_json({path[0]: value for path, value in self.defaults(received, received)} | received)
 
+    def search(self, key: str, received: dict[str, Any]) -> receipts.Search | None:
+        """What to look for in the lookup's answer. None if all of it is receipts."""
+        if self.listing is None:
+            return None
+        sources = {"key": key, "arguments": msgspec.json.decode(self.in_effect(received))}
+        return receipts.search(self.listing, sources, self._contract.batch)
+
     @cached_property
     def shape(self) -> str:
         """A digest of its parameters and their defaults."""

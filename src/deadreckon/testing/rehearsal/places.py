@@ -15,12 +15,15 @@ import anyio
 from deadreckon.concurrency.groups import background_tasks
 from deadreckon.config.settings import absolute, anchored_tools
 from deadreckon.errors import DeadreckonError, UsageError
+from deadreckon.projections.decide import receipts
 from deadreckon.projections.decide.attempts import Outcome
+from deadreckon.projections.state.operation import Attempt, Operation
 from deadreckon.runtime.machine import RealMachine
 from deadreckon.schemas import limits
-from deadreckon.schemas.values import shorten
+from deadreckon.schemas.values import Payload, shorten
 from deadreckon.services.executor.invocation import Invocation, invoke
 from deadreckon.services.executor.loading import BUILT_IN, import_reference, load_tools
+from deadreckon.services.executor.replies import interpreted
 from deadreckon.storage.jsonable import as_text
 from deadreckon.testing.rehearsal.plan import Action, Plan, fill
 from deadreckon.tools.definition import Call, InvalidArguments, Signature, Tool
@@ -124,6 +127,7 @@ class MarkedCall:
         self.place, self.mark = place, f"rehearsal-{secrets.token_hex(6)}"
         self._workspace, self._key, self._intended_at, self._sent = workspace, str(uuid.uuid4()), time.time(), 0
         self.args: dict[str, Any] = self.filled(place.action.args)
+        self._sought: tuple[Operation, receipts.Search] | None = None
 
     def filled(self, value: Any) -> Any:
         return fill(value, mark=self.mark, workspace=self._workspace)
@@ -131,14 +135,33 @@ class MarkedCall:
     def _call(self, signature: Signature | None) -> Outcome:
         assert signature is not None
         call = Call(self._key, max(self._sent, 1), self._workspace, self.mark, "op-1", self._intended_at)
-        return _invoke(signature.bind(call, self.place.arguments(self)), self.place.tool.contract.timeout)
+        contract = self.place.tool.contract
+        return interpreted(contract, _invoke(signature.bind(call, self.place.arguments(self)), contract.timeout))
 
     def send(self) -> Outcome:
+        self._look_before()
         self._sent += 1
         return self._call(self.place.tool.signature)
 
-    def look_up(self) -> list[Any]:
+    def _listing(self) -> list[Any]:
         return _listed(self._call(self.place.tool.lookup_signature), "the lookup")
+
+    def _look_before(self) -> None:
+        """As the executor does, for a lookup by content."""
+        if self._sought is None and (search := self.place.tool.search(self._key, self.place.arguments(self))):
+            op = Operation("op-1", self._key, self.place.tool.name, Payload(self.args), "", self._intended_at)
+            op.earlier = receipts.earlier_listing(search, self._listing())
+            op.attempts.append(Attempt(1, time.time(), 1, "", self.place.tool.contract))
+            self._sought = op, search
+
+    def look_up(self) -> list[Any]:
+        self._look_before()
+        if self._sought is None:
+            return self._listing()
+        found = receipts.sift(*self._sought, self._listing(), ())
+        if found.doubt is not None:
+            raise Inconclusive(f"the lookup cannot tell: {found.doubt}")
+        return found.receipts if len(found.items) == len(self._sought[1].sought) else []
 
     def records(self) -> list[Any]:
         """What the place itself holds with this mark. The ledger has no part in it."""

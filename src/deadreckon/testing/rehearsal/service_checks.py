@@ -50,7 +50,7 @@ def key(home: RehearsalHome, place: Place, result: CheckResult) -> None:
     time.sleep(place.action.resend_after)
     again = call.send()
     (records,) = home.count(result, "after the second send", call)
-    if records == 0 or (records == 1 and again.kind != "receipt"):
+    if records == 0 or (records == 1 and again.kind != "receipt" and not again.already_done):
         raise Inconclusive(f"the resend left {records} records, and ended with this {again.kind}: {again.value}")
     observed = "honoured" if records == 1 else "ignored"
     description = f"{observed}: two sends with one key left {records} record{'s' * (records > 1)}"
