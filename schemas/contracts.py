@@ -2,11 +2,12 @@
 
 from typing import Any, Literal
 
-from deadreckon.schemas.answers import ErrorRule, Sign, Typed
+from deadreckon.schemas.answers import ErrorRule, Sign
+from deadreckon.schemas.values import Case as Case
 from deadreckon.schemas.values import Count, Seconds, Value
+from deadreckon.schemas.values import OnUnknown as OnUnknown
 
 Effect = Literal["none", "workspace", "external"]
-OnUnknown = Literal["hold", "continue"]
 Accounted = Literal["all", "network"]
 Role = Literal["program", "agent", "receive"]
 Route = Literal["compensate", "restore_separately", "send_correction", "rotate_secret"]
@@ -21,26 +22,6 @@ WRITE_TOOL = "http.write"
 MAX_SLEEP_SECONDS = 366 * 86_400
 # For how long `idempotent` allows a resend. A later one may overwrite what others have done since.
 IDEMPOTENT_SECONDS = 3600.0
-
-
-class Case(Typed, frozen=True, kw_only=True):
-    """Terms that hold only for calls with these arguments. Each has one value, or a list of them."""
-
-    arguments: dict[str, Any]
-    effect: Literal["none", "external"] | None = None
-    key_ttl: Seconds | None = None
-    idempotent: bool | None = None
-    lookup: bool | None = None
-    settle_within: Seconds | None = None
-    approval: bool | None = None
-    on_unknown: OnUnknown | None = None
-    repeatable: bool | None = None
-
-    def __post_init__(self) -> None:
-        if not self.arguments:
-            raise ValueError('a case needs the arguments for which it holds, as in arguments = { platform = "x" }')
-        if self.lookup:
-            raise ValueError("a case can only switch the tool's lookup off, with lookup = false")
 
 
 class Contract(Value, frozen=True):

@@ -672,6 +672,8 @@ class AttemptStarted(OperationEvent, frozen=True):
     """How many items its batch has."""
     items: tuple[int, ...] = ()
     """Those that this attempt sends, if not all."""
+    kept: Payload | None = None
+    """For a request: the arguments that its lookup needs. They are only in the store, as a reply is."""
 
 
 class AttemptRefused(OperationEvent, frozen=True):

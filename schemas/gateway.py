@@ -8,6 +8,8 @@ import msgspec
 from deadreckon.schemas.values import Policy, Value
 
 KEPT_REPLY_BYTES = 16 * 1024
+READ_BODY_BYTES = 1024 * 1024
+"""A contract reads a request or a reply only if its body is smaller."""
 CONNECT = "CONNECT"
 """The method of a request that stands for a connection, so that a person can approve it."""
 KEY_HEADER = "Idempotency-Key"
@@ -51,6 +53,13 @@ class Write(Value, frozen=True):
     refs: tuple[Ref, ...] = ()
     needs_approval: bool = False
     """By the path as it was sent."""
+    routes: tuple[str, ...] = ()
+    """Those with a contract that it is on, by that path too."""
+    fits: tuple[str, ...] = ()
+    misfits: tuple[str, ...] = ()
+    """The marks of those routes' cases. One that is in neither list may or may not hold for it."""
+    items: tuple[str, ...] = ()
+    """A digest of each item of its batch."""
 
     @classmethod
     def of_connection(cls, address: Address) -> "Write":
@@ -99,6 +108,10 @@ class Sending(Report, frozen=True):
     key: str | None = None
     """The command's own idempotency key."""
     refs: tuple[Ref, ...] = ()
+    query: bytes = b""
+    body: bytes | None = None
+    """Decompressed. None if it is too large for a contract to read. This report is never written anywhere."""
+    content_type: str = ""
 
 
 class Answered(Report, frozen=True):
@@ -119,6 +132,8 @@ class Answered(Report, frozen=True):
     """The `problem` beside a status is that the reply is incomplete. A push's status alone says nothing of its fate."""
     took_some: bool = False
     """The server rejected only some of a push's refs."""
+    is_whole: bool = True
+    """Whether `reply` is all of the body."""
 
 
 class Missed(Report, frozen=True):
@@ -145,6 +160,10 @@ class Passage(Value, frozen=True):
     attempt: int = 0
     headers: dict[str, str] = msgspec.field(default_factory=dict)
     """To add to the request."""
+    is_read: bool = False
+    """By its arguments it changes nothing, so it has no operation."""
+    whole_from: int | None = None
+    """With this status or a higher one, the verdict depends on the reply's whole body."""
 
 
 AnyReport = Reaching | Sending | Answered | Missed | Advertised

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from deadreckon.schemas import limits
+from deadreckon.schemas.answers import ErrorRule, Filled, Matching, Sign, Typed
 from deadreckon.schemas.subjects import NAME_PATTERN
 
 # The lookahead stands in for \Z, which JSON Schema lacks: $ alone accepts a final newline.
@@ -23,6 +24,7 @@ Status = Literal["running", "waiting", "needs_decision", "completed", "completed
 FilesChoice = Literal["keep", "restore", "snapshot", "git"]
 Mode = Literal["enabled", "shadow", "disabled"]
 Verdict = Literal["happened", "not-happened", "partly", "unknown"]
+OnUnknown = Literal["hold", "continue"]
 StopScope = Literal["exchange", "job", "all"]
 ActorRole = Literal["submit", "approve", "audit", "administer"]
 Actor = Annotated[str, Meta(min_length=1, max_length=128)]
@@ -44,7 +46,7 @@ class Blob(Value, frozen=True):
     id: str
     size: int
     kind: Literal["json", "bytes", "reply"]
-    """A reply is what a service answered a command. It may hold credentials, so only the model is shown it."""
+    """A reply is of what passed between a command and a service. It may hold credentials, so no person is shown it."""
 
 
 class Payload(Value, frozen=True):
@@ -229,23 +231,66 @@ class Retention(Value, frozen=True):
     """Younger packs are spared, so that a long checkpoint need not start over. Safety does not depend on it."""
 
 
+class Case(Typed, frozen=True, kw_only=True):
+    """Terms that hold only for calls with these arguments. Each has one value, or a list of them."""
+
+    arguments: dict[str, Any]
+    effect: Literal["none", "external"] | None = None
+    key_ttl: Seconds | None = None
+    idempotent: bool | None = None
+    lookup: bool | None = None
+    settle_within: Seconds | None = None
+    approval: bool | None = None
+    on_unknown: OnUnknown | None = None
+    repeatable: bool | None = None
+
+    def __post_init__(self) -> None:
+        if not self.arguments:
+            raise ValueError('a case needs the arguments for which it holds, as in arguments = { platform = "x" }')
+        if self.lookup:
+            raise ValueError("a case can only switch the tool's lookup off, with lookup = false")
+
+
+class HostLookup(Matching, frozen=True, kw_only=True):
+    url: Filled
+    """It may hold `{key}` and `{arguments.X}`."""
+    headers: dict[str, str] = msgspec.field(default_factory=dict)
+    """Their values name variables, as `${NAME}`."""
+    receipts: Filled | None = None
+    """The field of a page that holds the list, if the page is not itself the list."""
+
+
+class HostRoute(Value, frozen=True, kw_only=True):
+    """A route plays the part of a tool. A request's arguments are its body, its query and the path's `{names}`."""
+
+    key_ttl: Seconds | None = None
+    idempotent: bool | None = None
+    lookup: HostLookup | bool | None = None
+    """False switches off the host's."""
+    settle_within: Seconds | None = None
+    approval: bool = False
+    batch: Filled | None = None
+    errors: tuple[ErrorRule, ...] = ()
+    error_if: Sign | None = None
+    when: tuple[Case, ...] = ()
+
+
 class Host(Value, frozen=True):
     """The contract of a host that commands reach. A route is "METHOD /path", with globs, or "push"."""
 
     key_header: Annotated[str, Meta(pattern="^[A-Za-z0-9_-]+$(?!\\n)")] | None = None
     """The gateway puts the operation's key in it, unless the command sends a key of its own there."""
     key_ttl: Seconds | None = None
-    lookup_url: str | None = None
-    lookup_headers: dict[str, str] = msgspec.field(default_factory=dict)
-    """Their values name variables, as `${NAME}`."""
-    lookup_list: str | None = None
-    """The field of a page that holds the receipts, if the page is not itself the list."""
+    lookup: HostLookup | None = None
     settle_within: Seconds | None = None
     reads: tuple[str, ...] = ()
     approval: tuple[str, ...] = ()
     tunnel: bool = False
     scratch: bool = False
     """Nothing done there needs to be settled."""
+    errors: tuple[ErrorRule, ...] = ()
+    error_if: Sign | None = None
+    routes: dict[str, HostRoute] = msgspec.field(default_factory=dict)
 
 
 class Policy(Value, frozen=True):

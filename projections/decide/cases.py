@@ -13,7 +13,7 @@ from deadreckon.schemas.answers import listed
 from deadreckon.schemas.contracts import IDEMPOTENT_SECONDS, Case, Contract
 
 
-def _applies(case: Case, arguments: object) -> bool:
+def applies(case: Case, arguments: object) -> bool:
     """None among a case's values stands for an argument that is left out."""
     return all(
         comparable(first_at(arguments, name)) in map(comparable, listed(values) or (None,))
@@ -41,7 +41,7 @@ def weakest(contract: Contract) -> Contract:
 
 
 def for_arguments(contract: Contract, arguments: object) -> Contract:
-    return applied(contract, [case for case in contract.when if _applies(case, arguments)])
+    return applied(contract, [case for case in contract.when if applies(case, arguments)])
 
 
 def contract_of(task: Task, op: Operation) -> Contract | None:

@@ -1,18 +1,20 @@
-"""What the policy says of an address."""
+"""What the policy says of an address, and of a route."""
 
 import posixpath
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from typing import Literal
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
-from deadreckon.schemas.contracts import Contract
+from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.gateway import CONNECT, Address, Write
-from deadreckon.schemas.values import Host, Policy
+from deadreckon.schemas.values import Case, Host, HostRoute, Policy
 
 PUSH = "push"
 _PUSH_PATH = "/git-receive-pack"
+NAMED_SEGMENT = re.compile(r"\{([A-Za-z_]\w*)\}")
 _NO_CONTRACT = asdict(Host())
 
 
@@ -41,13 +43,27 @@ def is_denied(policy: Policy, address: Address) -> bool:
     return any(names(pattern, address) for pattern in policy.deny_hosts)
 
 
+def tables(policy: Policy, address: Address) -> list[Host]:
+    """The entries that name it, the longest first."""
+    return [policy.hosts[pattern] for pattern in sorted(policy.hosts, key=len)[::-1] if names(pattern, address)]
+
+
 def contract(policy: Policy, address: Address) -> Host:
-    """Of all entries that name it, the longest has the say. Routes add up, so no entry can lift an approval."""
-    matching = [policy.hosts[pattern] for pattern in sorted(policy.hosts, key=len) if names(pattern, address)]
+    """The longest entry has the say. `approval` has each route on which a request may need it, so none can lift one."""
+    matching = tables(policy, address)[::-1]
     stated = {name: each for host in matching for name, each in asdict(host).items() if each != _NO_CONTRACT[name]}
     stated["reads"] = tuple(route for host in matching for route in host.reads)
-    stated["approval"] = tuple(route for host in matching for route in host.approval)
+    stated["approval"] = tuple(route for host in matching for route in _guarded_routes(host))
     return Host(**stated)
+
+
+def _guarded_routes(host: Host) -> list[str]:
+    asking = (name for name, route in host.routes.items() if any(each.approval for each in (route, *route.when)))  # type: ignore[attr-defined]
+    return [*host.approval, *map(as_glob, asking)]
+
+
+def as_glob(route: str) -> str:
+    return NAMED_SEGMENT.sub("*", route)
 
 
 def unescaped(path: str) -> str:
@@ -88,6 +104,47 @@ def on_route(routes: Iterable[str], method: str, path: str) -> bool:
     return any(map(matches, routes))
 
 
+def segments(route: str, method: str, path: str) -> dict[str, str] | None:
+    """What stands in a path for the `{names}` of a route with a contract. None if it is not on that route."""
+    if not NAMED_SEGMENT.search(route):
+        return {} if on_route([route], method, path) else None
+    its_method, its_path = route.split(None, 1)
+    parts = NAMED_SEGMENT.split(posixpath.normpath("/" + _spelt_out(its_path).lstrip("/")))
+    pattern = "([^/]+)".join(re.escape(part).replace(r"\*", ".*") for part in parts[::2])
+    # An escaped slash is a part of its segment to some servers, and ends it to others.
+    for spelling in (re.sub("(?i)%2f", "\0", path), path):
+        match = re.fullmatch(pattern, _spelt_out(posixpath.normpath("/" + spelling.lstrip("/"))), re.I | re.S)
+        if match and fnmatchcase(method.upper(), its_method.upper()):
+            return {name: each.replace("\0", "/") for name, each in zip(parts[1::2], match.groups(), strict=True)}
+    return None
+
+
+def routes_of(policy: Policy, write: Write) -> list[tuple[str, HostRoute]]:
+    """The routes with a contract that it is on, the longest first."""
+    stated = (each for host in tables(policy, write.address) for each in host.routes.items())
+    on = (each for each in stated if each[0] in write.routes or segments(each[0], write.method, write.path) is not None)
+    return [] if write.method == CONNECT else sorted(on, key=lambda each: -len(as_glob(each[0])))
+
+
+def apart_from_approval(route: HostRoute) -> HostRoute:
+    cases = (replace(case, approval=None) for case in route.when)
+    return replace(route, approval=False, when=tuple(case for case in cases if case != Case(arguments=case.arguments)))
+
+
+def mark(route: str, case: Case) -> str:
+    """Names what a case asks of a request. It is a digest of the policy, and of nothing that was sent."""
+    return digest(ascii((route, sorted(case.arguments.items()))).encode())[:12]
+
+
+def possible(term: Literal["approval", "idempotent"], name: str, route: HostRoute, write: Write) -> set[bool | None]:
+    """What a route may say of this request. There are several only if it is not known which cases hold."""
+    values = {getattr(route, term)}
+    for case in route.when:
+        if (stated := getattr(case, term)) is not None and mark(name, case) not in write.misfits:
+            values = {stated} if mark(name, case) in write.fits else {stated, *values}
+    return values
+
+
 def is_scratch(policy: Policy, address: Address) -> bool:
     return bool(policy.hosts) and contract(policy, address).scratch
 
@@ -99,26 +156,18 @@ def are_all_scratch(policy: Policy, addresses: Iterable[Address]) -> bool:
 
 def needs_approval(policy: Policy, write: Write) -> bool:
     """Nobody can tell what goes through a plain connection, so any route that needs approval may."""
-    routes = contract(policy, write.address).approval
-    return write.needs_approval or (
-        bool(routes) if write.method == CONNECT else on_route(routes, write.method, write.path)
-    )
+    if write.needs_approval or write.method == CONNECT:
+        return write.needs_approval or bool(contract(policy, write.address).approval)
+    is_listed = any(on_route(host.approval, write.method, write.path) for host in tables(policy, write.address))
+    return is_listed or any(True in possible("approval", *each, write) for each in routes_of(policy, write))
 
 
 def is_guarded(policy: Policy) -> bool:
     """Whether it has a rule that only the watch and the gateway can keep."""
-    return bool(policy.deny_hosts) or any(host.approval for host in policy.hosts.values())
+    return bool(policy.deny_hosts) or any(map(_guarded_routes, policy.hosts.values()))
 
 
-def request_contract(policy: Policy, write: Write) -> Contract:
-    """A lookup goes by our key, which is not sent beside the command's own."""
-    host = contract(policy, write.address)
-    has_our_key = host.key_header is not None and write.key is None
-    lookup = has_our_key and host.lookup_url is not None
-    key_ttl = host.key_ttl if has_our_key or write.key is not None else None
-    return Contract(key_ttl=key_ttl, lookup=lookup, settle_within=host.settle_within if lookup else None)
-
-
-def is_idempotent(write: Write) -> bool:
-    """A push names the commit that it replaces, so it cannot take effect twice either."""
-    return write.method in ("PUT", "DELETE") or is_push(write.method, write.path)
+def is_idempotent(policy: Policy, write: Write) -> bool:
+    """By its method. A push names the commit that it replaces, so it cannot take effect twice either."""
+    is_by_nature = write.method in ("PUT", "DELETE") or is_push(write.method, write.path)
+    return is_by_nature and not any(False in possible("idempotent", *each, write) for each in routes_of(policy, write))

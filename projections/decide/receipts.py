@@ -4,6 +4,7 @@ An entry counts if it matches, is new, and is no other operation's. One that may
 receipt nor a sign of absence (UNKNOWN-STAYS).
 """
 
+import hmac
 import math
 import re
 from collections import Counter
@@ -11,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from deadreckon.projections.decide import placeholders
@@ -30,8 +32,9 @@ _CLOSE_SECONDS = 2.0
 _YEAR_2000, _DAY, _WIDEST_ZONE = 946_684_800, 86_400, 14 * 3600
 
 
-def _mark(*parts: object) -> str:
-    return digest(ascii(parts).encode())[:12]
+def _mark(secret: bytes, *parts: object) -> str:
+    data = ascii(parts).encode()
+    return (hmac.digest(secret, data, "sha256").hex() if secret else digest(data))[:12]
 
 
 class Sought(NamedTuple):
@@ -57,6 +60,8 @@ class Search(NamedTuple):
     scope: str
     by_key: bool
     """The operation's key picks the entries, so each is new and its own."""
+    secret: bytes = b""
+    """Keys every digest, where the log must not give the arguments away."""
 
 
 class Rival(NamedTuple):
@@ -96,10 +101,10 @@ def problem_with(matching: Matching, *, in_batch: bool) -> str | None:
     return None
 
 
-def search(listing: Listing, sources: Mapping[str, Any], batch: str | None) -> Search:
+def search(listing: Listing, sources: Mapping[str, Any], batch: str | None, secret: bytes = b"") -> Search:
     """`sources` has the operation's `key` and `arguments`."""
     fields, wholes = templates(listing.matching, in_batch=batch is not None)
-    scope = _mark(comparable(placeholders.replaced(listing.asked, lambda paths: first_at(sources, *paths))))
+    scope = _mark(secret, comparable(placeholders.replaced(listing.asked, lambda paths: first_at(sources, *paths))))
 
     def value_of(template: Any, item: Any) -> Any:
         with suppress(Missing):
@@ -111,11 +116,11 @@ def search(listing: Listing, sources: Mapping[str, Any], batch: str | None) -> S
         for whole in (value_of(template, item) for template in wholes):
             values |= whole if isinstance(whole, dict) and whole else {".": whole}
         wanted = {path: None if value is None else comparable(value) for path, value in values.items()}
-        return Sought(wanted, _mark(sorted(wanted.items()) or scope))
+        return Sought(wanted, _mark(secret, sorted(wanted.items()) or scope))
 
     items = listed(first_at(sources["arguments"], batch)) if batch else ()
     by_key = "key" in placeholders.sources_of([fields, listing.asked])
-    return Search(listing.matching, [sought(item) for item in items or (None,)], scope, by_key)
+    return Search(listing.matching, [sought(item) for item in items or (None,)], scope, by_key, secret)
 
 
 def _span(stamp: Any) -> tuple[float, float] | None:
@@ -134,12 +139,13 @@ def _span(stamp: Any) -> tuple[float, float] | None:
 
 
 class _Entry:
-    def __init__(self, value: Any, matching: Matching, repeats: Counter[str]) -> None:
+    def __init__(self, value: Any, wanted: Search, repeats: Counter[str]) -> None:
+        matching, mark = wanted.matching, partial(_mark, wanted.secret)
         own = first_at(value, matching.id or "id")
         self.value, self.own_id = value, None if own is None else str(own)
         if self.own_id is None:  # known by its content, which may change
-            repeats[content := _mark(comparable(value))] += 1
-        self.id = _mark(self.own_id) if self.own_id is not None else _mark(content, repeats[content])
+            repeats[content := mark(comparable(value))] += 1
+        self.id = mark(self.own_id) if self.own_id is not None else mark(content, repeats[content])
         self.span = _span(first_at(value, matching.time)) if matching.time else None
         self._fields: dict[str, str | None] = {}
 
@@ -164,10 +170,10 @@ class _Entry:
         return True if agrees and not lacks else None
 
 
-def _entries(matching: Matching, listing: Sequence[Any]) -> list[_Entry]:
+def _entries(wanted: Search, listing: Sequence[Any]) -> list[_Entry]:
     """Pages that shifted can list one entry twice."""
     repeats = Counter[str]()
-    return list({entry.id: entry for entry in (_Entry(each, matching, repeats) for each in listing)}.values())
+    return list({entry.id: entry for entry in (_Entry(each, wanted, repeats) for each in listing)}.values())
 
 
 def _kinds(wanted: Search) -> list[Sought]:
@@ -178,7 +184,7 @@ def _kinds(wanted: Search) -> list[Sought]:
 def earlier_listing(wanted: Search, listing: Sequence[Any] | None) -> EarlierListing:
     """What a claim keeps of a look just before it. `listing` is None if that failed."""
     likenesses, kinds = tuple(each.likeness for each in wanted.sought), _kinds(wanted)
-    entries = _entries(wanted.matching, listing or ())
+    entries = _entries(wanted, listing or ())
     seen = tuple(entry.id for entry in entries if any(entry.fits(each) is not False for each in kinds))
     if listing is None or len(seen) > limits.LOOK_ALIKES:
         return EarlierListing(likenesses, wanted.scope)
@@ -219,7 +225,7 @@ def _ids_in(receipt: Any, name: str, depth: int = 0, *, is_id: bool = True) -> I
 
 class _Sieve:
     def __init__(self, op: Operation, wanted: Search, listing: Sequence[Any], others: Sequence[Rival]) -> None:
-        self._op, self._wanted, self.entries = op, wanted, _entries(wanted.matching, listing)
+        self._op, self._wanted, self.entries = op, wanted, _entries(wanted, listing)
         self._seen = None if op.earlier is None or op.earlier.seen is None else set(op.earlier.seen)
         self._has_lost_some = bool((self._seen or set()) - {entry.id for entry in self.entries})
         name = (wanted.matching.id or "id").rpartition(".")[2]

@@ -5,7 +5,7 @@ from itertools import islice
 
 from msgspec.structs import replace
 
-from deadreckon.projections.decide import authority, cases, hosts, settlement
+from deadreckon.projections.decide import authority, cases, hosts, request_terms, settlement
 from deadreckon.projections.decide.settlement import AskPerson, Confirm, Fail, LookUp, Resend, Step, WaitUntil
 from deadreckon.projections.state import memory, unheard
 from deadreckon.projections.state.operation import Operation
@@ -24,7 +24,7 @@ _CUT_OFF = "it was cut off. It may have changed files, outside the workspace too
 
 def contract_today(task: Task, op: Operation) -> Contract | None:
     if op.write is not None:
-        return hosts.request_contract(task.authority.policy, op.write)
+        return request_terms.of(task.authority.policy, op.write).contract
     contract = task.authority.contracts.get(op.tool) if op.by_person else cases.contract_of(task, op)
     if contract is None or not op.by_person:
         return contract
@@ -63,7 +63,7 @@ def _step_for_cut_off(task: Task, op: Operation) -> Step | None:
     if not leaves_no_doubt(task, op):
         return None
     sent = (each for each in unheard.requests_of(task, op) if each.write and each.write.method != CONNECT)
-    if any(each.state in ("attempted", "unknown", "confirmed") for each in sent):
+    if any(each.has_acted or each.state in ("attempted", "unknown") for each in sent):
         return Fail(f"{_CUT_OFF} Notes follow about the writes that it had sent. Run again only the rest of it.")
     but = " but those declared as scratch" if op.connections else ""
     return Fail(f"{_CUT_OFF} It changed nothing at any outside service{but}, so you can run it again.")

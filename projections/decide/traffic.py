@@ -1,12 +1,13 @@
 """The part of `advance` that stands before a command's connections and requests (COMMANDS-ACCOUNTED)."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from deadreckon.projections.decide import authority, hosts, reconciliation, settlement
-from deadreckon.projections.decide.wants import Answer, Connect, Ready, Send
-from deadreckon.projections.state import clocks, memory, unheard
+from deadreckon.projections.decide import authority, hosts, reconciliation, request_terms, settlement
+from deadreckon.projections.decide.wants import Answer, Connect, Groundwork, Ready, Send
+from deadreckon.projections.state import batches, clocks, memory, unheard
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
@@ -70,10 +71,23 @@ def send(task: Task, wanted: Send, now: float) -> Ready:
         )
         text = f"{memory.call_text(op)} waits for a person's approval. You will be told; do not try another way."
         return Ready(asking, answer=Answer("approval", text, op))
-    contract = hosts.request_contract(task.authority.policy, write)
-    if wanted.by_job:  # its gateway outlives us, so we cannot tell when an attempt is over
+    return _claim(task, op, wanted)
+
+
+def _claim(task: Task, op: Operation, wanted: Send) -> Ready:
+    write, groundwork = wanted.write, wanted.groundwork or Groundwork()
+    terms = request_terms.of(task.authority.policy, write)
+    needs_groundwork = op.state == "intended" and request_terms.needs_groundwork(terms.lookup)
+    if needs_groundwork and wanted.groundwork is None:
+        return Ready(answer=Answer("compute", op=op))
+    contract = terms.contract
+    # A job's gateway outlives us, so we cannot tell when its attempt is over.
+    if wanted.by_job or (needs_groundwork and groundwork.kept is None):
         contract = replace(contract, settle_within=None)
-    claim = ev.AttemptStarted(op.id, len(op.attempts) + 1, wanted.epoch, contract, write.digest, under=command.id)
+    claim = ev.AttemptStarted(
+        op.id, len(op.attempts) + 1, wanted.epoch, contract, write.digest, under=wanted.command.id
+    )
+    claim = replace(claim, earlier=groundwork.earlier, size=len(write.items), kept=groundwork.kept)
     return Ready(claim, answer=Answer("done", op=op))
 
 
@@ -139,11 +153,19 @@ def _hindrance(task: Task, wanted: Send, doubts: list[Operation], now: float) ->
         is_same = op.state == "unknown" and op.fingerprint == write.digest and hosts.is_same_route(op.write, write)
         if is_same and not _is_safe_repeat(task, op, write, now):
             return Ready(answer=Answer("rival", memory.repeat_refusal(op), op))
-    if like_it := [op for op in unheard.on_route(task, write) if not _is_safe_repeat(task, op, write, now)]:
+    on_route = (op for op in unheard.on_route(task, write) if not _is_the_rest(op, write))
+    if like_it := [op for op in on_route if not _is_safe_repeat(task, op, write, now)]:
         latest = max(like_it, key=lambda op: op.changed_n)
         return None if unheard.is_named(latest, command.repeat_of) else _rival(latest)
     connected = (op for op in task.ledger.unheard.get(unheard.COMMANDS, ()) if op.touches(write.address))
     return _rival(earlier) if (earlier := unheard.unmeant(task, command, connected)) else None
+
+
+def _is_the_rest(op: Operation, write: Write) -> bool:
+    """Of a batch that happened in part. An item that it did not have may be one that happened, in other words."""
+    if op.state != "failed" or op.write is None or not write.items or len(op.write.items) != op.size:
+        return False
+    return Counter(write.items) <= Counter(op.write.items[item - 1] for item in batches.rest(op))
 
 
 def _denied_before(task: Task, command: Operation, write: Write) -> Ready | None:
@@ -168,15 +190,17 @@ def _is_safe_repeat(task: Task, op: Operation, write: Write, now: float) -> bool
     if op.write is None or not hosts.is_same_route(op.write, write) or op.write.key != write.key:
         return False
     is_identical = op.write.digest == write.digest
-    if is_identical and hosts.is_idempotent(write):
+    if is_identical and hosts.is_idempotent(task.authority.policy, write):
         return True
-    # Our own key goes only with a further attempt, and only an unknown operation has one.
-    has_same_key = write.key is not None or (is_identical and _may_attempt(task, op))
+    if request_terms.of(task.authority.policy, op.write).is_idempotent:
+        is_repeat = is_identical
+    else:  # our own key goes only with a further attempt, and only an unknown operation has one
+        is_repeat = write.key is not None or (is_identical and _may_attempt(task, op))
     if op.approval is not None and not is_identical:  # if the first never arrived, this would go in its place
         return False
     today = reconciliation.in_force(task, op, reconciliation.contract_today(task, op))
     deadline = settlement.key_deadline(op, settlement.effective(op, today))
-    return has_same_key and deadline is not None and now < deadline
+    return is_repeat and deadline is not None and now < deadline
 
 
 def _asked_before(task: Task, command: Operation, write: Write) -> Operation | None:
@@ -187,6 +211,7 @@ def _asked_before(task: Task, command: Operation, write: Write) -> Operation | N
         # A form's boundary differs each time, so the same command with a body of the same size will do.
         asker = task.ledger.operations[op.parent or op.id]
         is_form = asker.fingerprint == command.fingerprint and op.write.size == write.size and not write.refs
+        is_form = is_form and (op.write.fits, op.write.items) == (write.fits, write.items)
         if op.write.digest == write.digest and write.method != CONNECT:
             return True
         # Unless a file has changed, or that command sent several there, of which this may be another.

@@ -51,6 +51,13 @@ class Connect(Struct, frozen=True):
     """It stands for a write to a scratch host, whose route is known to need no approval."""
 
 
+class Groundwork(Struct, frozen=True):
+    """What a request's first claim records for its lookup."""
+
+    kept: Payload | None = None
+    earlier: ev.EarlierListing | None = None
+
+
 class Send(Struct, frozen=True):
     """To let it send a write."""
 
@@ -61,6 +68,7 @@ class Send(Struct, frozen=True):
     epoch: int
     clock: Clock
     by_job: bool = False
+    groundwork: Groundwork | None = None
 
 
 class Turn(Struct, frozen=True):
@@ -134,7 +142,7 @@ class Wants(Struct, frozen=True):
 class Answer(Struct, frozen=True):
     kind: Literal[
         "done",
-        "compute",  # the step is not recorded
+        "compute",  # the step is not recorded, or the request lacks its groundwork
         "waits",
         "behind",  # another wait ends first
         "failed",

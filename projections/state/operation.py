@@ -167,6 +167,8 @@ class Operation(Struct, gc=False):
     in_the_way: bool = False
     """Its being unknown has kept a command from something."""
     earlier: ev.EarlierListing | None = None
+    kept: Payload | None = None
+    """Of a request, the arguments that its lookup needs."""
     size: int = 0
     """How many items it has, if its tool takes a batch that is not atomic."""
     done: frozenset[int] = frozenset()
@@ -319,6 +321,7 @@ def evolve(op: Operation, body: ev.OperationEvent, at: float, actor: str, worker
     if isinstance(body, ev.AttemptStarted):
         op.attempts.append(Attempt(body.attempt, at, body.epoch, worker, body.contract, clock=clock, items=body.items))
         op.earlier, op.size = body.earlier or op.earlier, op.size or body.size
+        op.kept = body.kept or op.kept
         if body.attempt == 1:
             op.aliases, op.defaults = body.aliases, op.defaults or body.defaults
         op.fingerprint, op.reason = body.fingerprint, ""

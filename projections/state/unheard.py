@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 
 from deadreckon.projections.decide import hosts
-from deadreckon.projections.state import memory
+from deadreckon.projections.state import batches, memory
 from deadreckon.projections.state.operation import Operation, State
 from deadreckon.projections.state.task import Said, Task
 from deadreckon.schemas import events as ev
@@ -14,6 +14,8 @@ from deadreckon.schemas.values import Payload
 
 COMMANDS = ""
 """In `Ledger.unheard`, in place of a route."""
+MEANS = ", which means "
+"""In a request's reason, between its status and what a rule of its contract makes of that."""
 _REPLIES_TOLD = 5
 _UNREAD_NOTES = 20
 _MORE = Payload("More requests were answered after their commands had gone. Repeating one that happened is refused.")
@@ -77,7 +79,7 @@ def invites_a_rerun(task: Task, command: Operation, *, was_refused: bool) -> boo
 
 
 def _has_happened(op: Operation) -> bool:
-    return op.state == "confirmed" and bool(op.write.method != CONNECT if op.write else op.connections)
+    return op.has_acted and op.write.method != CONNECT if op.write else op.state == "confirmed" and bool(op.connections)
 
 
 def _keep(task: Task, op: Operation) -> None:
@@ -95,7 +97,9 @@ def miss(task: Task, ops: list[Operation]) -> None:
     done = list(filter(_has_happened, ops))
     for op in (*done, *(op for op in ops if op.state == "unknown" and op.resolved_by)):
         _keep(task, op)
-    requests = [op for op in done if op.write]
+    for op in (op for op in done if op.state == "failed"):
+        task.note(account(op))
+    requests = [op for op in done if op.write and op.state == "confirmed"]
     if earlier := requests[:-_REPLIES_TOLD]:
         more = len(earlier) - memory.DIGEST_CONFIRMED
         lines = [f"- {len(earlier[:more])} earlier ones"] if more > 0 else []
@@ -124,6 +128,10 @@ def account(op: Operation) -> str:
         return f"{name}: outcome unknown. Do not repeat it. To do something else there, {by_name}"
     if op.write is None:
         return f"{name} has ALREADY RUN, and what it did stands. To go there again on purpose, {by_name}"
+    if op.state == "failed":
+        rest = "A request with only the other items passes. To send anything else" if op.done else "To send the rest"
+        part = f"{name} happened IN PART ({op.reason}). {batches.account(op)}."
+        return f"{part} Do not send that part again. {rest} there, {by_name}"
     happened = f"{name} HAPPENED ({memory.receipt_text(op)}), though its command may not have said so."
     if hosts.is_push(op.write.method, op.write.path):
         return happened
@@ -138,7 +146,7 @@ def _doubt(task: Task, op: Operation, write: Write) -> str:
     """What an unknown request holds, and how to go on. The system prompt forbids repeating what is called unknown."""
     name, last = memory.call_text(op), op.attempts[-1]
     held = f"Other writes to {write.address.name} are held until it is settled; reads and local work go on."
-    is_safe = hosts.is_idempotent(write) or last.contract.key_ttl is not None
+    is_safe = hosts.is_idempotent(task.authority.policy, write) or last.contract.key_ttl is not None
     if task.setup.strict and not op.halted:  # the model is not asked until it is settled
         return f"{name} got no clear answer ({last.reason})."
     if is_safe and last.outcome == "lost":
@@ -156,14 +164,14 @@ def follow_request(task: Task, op: Operation, body: ev.OperationEvent, before: S
     was_missed = op.missed
     if isinstance(body, ev.AttemptStarted | ev.ReplyMissed):
         op.missed = isinstance(body, ev.ReplyMissed)
-    is_own_return = isinstance(body, ev.OperationConfirmed) and body.evidence is None and not op.missed
-    is_news = op.state == "confirmed" and before != "confirmed" and not is_own_return
+    is_own_return = isinstance(body, ev.OperationConfirmed) and (body.evidence is None or body.already_done)
+    is_news = op.has_acted and op.state != before and (op.missed or not is_own_return)
     if is_news or (op.missed and not was_missed) or (isinstance(body, ev.OperationResolved) and op.state == "unknown"):
         miss(task, [op])
-    if op.state == "failed" and before == "unknown":
+    if op.state == "failed" and before == "unknown" and not op.partly:
         _forget(task, lambda each: each is op)
     if op.write is not None and not is_news and (news := _news(task, op, op.write, body, before)):
-        if op.state == "failed" and before == "attempted":
+        if op.state != "unknown" and before == "attempted" and (op.state == "failed" or len(op.attempts) == 1):
             _tell(task, Payload(news))
         else:
             task.note(news)
@@ -180,8 +188,15 @@ def _news(task: Task, op: Operation, write: Write, body: ev.OperationEvent, befo
             return denial(op)
         case ev.OperationResolved() if op.state == "unknown":
             return f"{op.reason}. {account(op)}"
-    if write.method == CONNECT or op.state == before:
-        return None
+    return None if write.method == CONNECT or op.state == before else _new_state(task, op, write, before)
+
+
+def _new_state(task: Task, op: Operation, write: Write, before: State) -> str | None:
+    name = memory.call_text(op)
+    if op.state == "confirmed" and op.reason and not any(each.outcome == "lost" for each in op.attempts):
+        return f"{name}: {op.reason}."
+    if op.state == "failed" and before == "attempted" and MEANS in op.reason and not op.missed:
+        return f"{name} did not happen ({op.reason})."
     if op.state == "confirmed" and len(op.attempts) > 1:
         return f"{name} is now known to have happened, once."
     if op.state == "failed" and (before == "unknown" or op.missed):

@@ -199,7 +199,7 @@ def _rules(host: Host) -> list[str]:
         f"These need an approval: {', '.join(host.approval)}.": host.approval,
         f"These only read: {', '.join(host.reads)}.": host.reads,
         f"A write has a key in {host.key_header or KEY_HEADER}{ttl}.": host.key_header or host.key_ttl,
-        "It has a lookup.": host.lookup_url,
+        "It has a lookup.": host.lookup or any(route.lookup for route in host.routes.values()),
         "It is tunnelled, so only the connection is recorded.": host.tunnel,
         "It is scratch, so nothing done there is settled.": host.scratch,
     }

@@ -1,18 +1,22 @@
 """Puts what a command's watch and gateway report to `advance`, and into the log."""
 
 import asyncio
+import hmac
 import logging
 from concurrent.futures import CancelledError
+from contextlib import suppress
 
-import anyio
+from msgspec.structs import replace
 
+from deadreckon.concurrency.groups import background_tasks
 from deadreckon.errors import DeadreckonError, WorkspaceGone
-from deadreckon.projections.decide import answers, attempts, hosts
-from deadreckon.projections.decide.wants import Answer, Connect, Ready, Send
+from deadreckon.projections.decide import answers, attempts, hosts, request_terms
+from deadreckon.projections.decide.wants import Answer, Connect, Groundwork, Ready, Send
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.gateway import (
+    KEPT_REPLY_BYTES,
     Accounts,
     Advertised,
     Answered,
@@ -24,8 +28,12 @@ from deadreckon.schemas.gateway import (
     Write,
 )
 from deadreckon.schemas.values import Blob, Payload, Snapshot
-from deadreckon.services.executor import request_records
+from deadreckon.services.executor import host_lookup, request_arguments, request_records, request_store
 from deadreckon.services.executor.lease import Fenced, Lease, keep_as_evidence
+from deadreckon.services.executor.lookups import Lookups
+from deadreckon.services.executor.program import Offer
+from deadreckon.services.executor.request_store import Kept
+from deadreckon.tools.definition import InvalidArguments
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +41,12 @@ _NO_LEASE = Passage("its worker no longer has the task, so nothing more may go o
 # Some clients log in only once they are asked to, and then send the request again.
 _ASKS_FOR_LOGIN, _MOST_LOGINS = 401, 5
 _DIGEST_LABEL = b"deadreckon: the secret for the digests of a task's requests"
+_LOOKUP_LABEL = b"deadreckon: the secret for the digests of what its lookups list"
 
 
 class Bookkeeper:
-    def __init__(self, lease: Lease) -> None:
-        self._lease, self._state = lease, lease.state
+    def __init__(self, lease: Lease, find_receipts: host_lookup.Find) -> None:
+        self._lease, self._state, self._find_receipts = lease, lease.state, find_receipts
         self._loop = asyncio.get_running_loop()
         self._secret: bytes | None = None
         self.refused: set[str] = set()
@@ -88,7 +97,7 @@ class Bookkeeper:
 
         while ready.answer is None:
             await self._lease.decide(decide)
-        if ready.answer.kind not in ("done", "invalid", "connection"):
+        if ready.answer.kind not in ("done", "invalid", "connection", "compute"):
             self.refused.add(request.command.id)
         return ready.answer
 
@@ -116,18 +125,53 @@ class Bookkeeper:
         lease, write, policy = self._lease, await self._recordable(request), self._state.authority.policy
         if hosts.is_scratch(policy, write.address) and not write.needs_approval:
             return _passage(await self._ask(Connect(command, Reaching(write.address, "connection"), is_request=True)))
+        if (terms := request_terms.of(policy, write)).only_reads:
+            return replace(_passage(await self._ask(Connect(command, Reaching(write.address, "read")))), is_read=True)
         if self._state.life.is_over and not lease.in_pool:  # the lease is about to be given back
             return Passage("a job's writes are held until its task runs again.")
         if hosts.is_push(write.method, write.path):
             await self._commit_files(command)
-        answer = await self._ask(self._wanted(command, write))
+        answer = await self._ask(wanted := self._wanted(command, write))
+        if answer.kind == "compute" and answer.op is not None:
+            groundwork = await self._groundwork(answer.op, request, write)
+            answer = await self._ask(replace(wanted, groundwork=groundwork, clock=lease.context.machine.clock()))
         if answer.kind != "done" or (op := answer.op) is None:
             return _passage(answer)
         if not lease.held:
             await self._answered(Answered(op.id, len(op.attempts), problem="its worker lost the task", sent=False))
             raise Fenced
         header = hosts.contract(policy, write.address).key_header if write.key is None else None
-        return Passage(op=op.id, attempt=len(op.attempts), headers={header: op.key} if header else {})
+        headers = {header: op.key} if header else {}
+        return Passage(op=op.id, attempt=len(op.attempts), headers=headers, whole_from=answers.whole_from(terms))
+
+    def _kept(self, request: Sending, write: Write) -> Kept | None:
+        """None if its lookup could not tell its receipt from another."""
+        terms = request_terms.of(self._state.authority.policy, write)
+        if terms.lookup is None or self._secret is None or (terms.contract.batch and not write.items):
+            return None
+        paths, arguments = request_terms.paths_used(terms.lookup, terms.contract.batch), {}
+        if paths != {"key"}:
+            if (given := request_records.arguments_of(request, write.routes)) is None:
+                return None
+            if not request_arguments.is_clear(given, paths):
+                return None
+            arguments = request_arguments.named(given.values, paths, terms.contract.batch)
+        # A secret would be stored as its mask, which no entry matches.
+        is_masked = self._lease.context.log.mask.finds_in(arguments)
+        return None if is_masked else Kept(arguments, hmac.digest(self._secret, _LOOKUP_LABEL, "sha256").hex())
+
+    async def _groundwork(self, op: Operation, request: Sending, write: Write) -> Groundwork:
+        lease = self._lease
+        if (kept := self._kept(request, write)) is None:
+            return Groundwork()
+        blob, earlier = await self._stored(kept.encoded()), None
+        async with background_tasks() as stragglers:
+            terms = _no_tool, lease.unpack, lease.pack, lease.folder, self._find_receipts
+            with suppress(InvalidArguments):  # the policy has just changed
+                earlier = await Lookups(lease.context, self._state, stragglers, *terms).look_before_request(
+                    op, write, kept
+                )
+        return Groundwork(Payload(None, blob) if blob else None, earlier)
 
     async def _commit_files(self, command: Operation) -> None:
         """So that the pushed commit survives a wipe. A tool's half-made changes must not be committed with it."""
@@ -147,12 +191,15 @@ class Bookkeeper:
         lease, op = self._lease, self._state.ledger.operations.get(report.op)
         if op is None or op.write is None or report.attempt > len(op.attempts):
             return  # the log has lost it
-        outcome = answers.outcome(op.write, report)
-        content = Payload(outcome.value, await self._stored(report.reply) if outcome.kind == "receipt" else None)
+        outcome = answers.outcome(self._state.authority.policy, op.write, report)
+        # Until the command's result is committed, and after a rewind, the model may have to be shown the reply.
+        reply = lease.context.log.mask.value(report.reply)[:KEPT_REPLY_BYTES] if outcome.kind == "receipt" else b""
+        content = Payload(outcome.value, await self._stored(reply))
+        asks_for_login = report.status == _ASKS_FOR_LOGIN and outcome.kind == "refusal"
 
         def record(task: Task) -> ev.Body:
             if op.state == "attempted" and report.attempt == len(op.attempts) and task.holds(op.attempts[-1].epoch):
-                if report.status == _ASKS_FOR_LOGIN and op.approval and len(op.attempts) < _MOST_LOGINS:
+                if asks_for_login and op.approval and len(op.attempts) < _MOST_LOGINS:
                     return ev.AttemptRefused(op.id, outcome.value)  # so its approval stands
                 return attempts.result(task, op, outcome, content, None)
             return ev.EvidenceRecorded(op.id, report.attempt, outcome.kind, content)
@@ -167,16 +214,12 @@ class Bookkeeper:
             await keep_as_evidence(lease, op, report.attempt, outcome)
             raise
 
-    async def _stored(self, reply: bytes) -> Blob | None:
-        """Until the command's result is committed, and after a rewind, the model may have to be shown it."""
-        reply = self._lease.context.log.mask.value(reply)
-        with anyio.move_on_after(self._lease.context.settings.lease_seconds):
-            try:
-                if reply.strip():
-                    return Blob(await self._lease.with_repository(lambda it: it.put_blob(reply)), len(reply), "reply")
-            except DeadreckonError as error:  # the verdict matters more
-                logger.warning("a reply could not be stored: %s", error)
-        return None
+    async def _stored(self, data: bytes) -> Blob | None:
+        return await request_store.stored(self._lease.context, self._lease.with_repository, data)
+
+
+def _no_tool(op: Operation) -> Offer:
+    raise InvalidArguments(f"{op.id} is a request, and has no tool")
 
 
 def _passage(answer: Answer) -> Passage:

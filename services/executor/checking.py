@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
+from deadreckon.errors import Denied, Forbidden, Unauthenticated
 from deadreckon.log.task_log import TaskLog
 from deadreckon.projections.decide import advance, last_checks
 from deadreckon.projections.state.operation import Operation
@@ -69,7 +70,17 @@ async def make_due(
     async def excerpt(value: object) -> Payload:
         return context.excerpt(value)
 
-    folder, unpack = Path(state.files.path) if state.files.path else None, partial(context.unpack, state.id)
+    async def unpack(payload: Payload) -> Any:
+        """A worker's right to the store ends with its lease. Its user may still read."""
+        try:
+            return await context.unpack(state.id, payload)
+        except Denied:
+            try:
+                return await context.unpack(state.id, payload, "read")
+            except (Forbidden, Unauthenticated) as error:
+                raise Denied(f"what its lookup needs is in the task's store, and {error}") from error
+
+    folder = Path(state.files.path) if state.files.path else None
     lookups = Lookups(context, state, stragglers, offered, unpack, excerpt, folder, commands.find_receipts)
     for op, _ in ours(state, offer_for):
         if last_checks.has_room(state):

@@ -1,6 +1,7 @@
 """Asks an operation's lookup, and makes an event of the answer. This needs no lease."""
 
 import copy
+import json
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -12,27 +13,40 @@ from typing import Any
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
-from deadreckon.errors import DeadreckonError, Denied
-from deadreckon.projections.decide import hosts, receipts, reconciliation
+from deadreckon.errors import Damaged, DeadreckonError, Denied
+from deadreckon.projections.decide import receipts, reconciliation, request_terms
 from deadreckon.projections.decide.attempts import Outcome
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
-from deadreckon.schemas.values import Host, Payload, as_time, shorten
-from deadreckon.services.executor import host_lookup, replies
+from deadreckon.schemas.gateway import KEPT_REPLY_BYTES, Write
+from deadreckon.schemas.values import Payload, as_time, shorten
+from deadreckon.services.executor import host_lookup, replies, request_store
 from deadreckon.services.executor.invocation import Invocation, bound, invoke
 from deadreckon.services.executor.program import Offer
+from deadreckon.services.executor.request_store import Kept
 from deadreckon.tools.definition import Call, InvalidArguments, Tool
 
 # A read that hangs must not keep a write waiting for long.
 _LOOK_BEFORE_SECONDS = 30.0
+_NOT_KEPT = "the arguments that its lookup needs were not kept. Its body may be too large, or neither JSON nor a form"
 
 
 def call_of(task: Task, op: Operation, attempt: int, folder: Path | None) -> Call:
     undoes_key = task.ledger.operations[op.undoes].key if op.undoes else None
     return Call(op.key, attempt, folder, op.owner or task.id, op.id, op.intended_at, undoes_key)
+
+
+def _owned(op: Operation, earlier: ev.EarlierListing) -> Counter[str]:
+    """A batch that ended in part has no receipts for its other items, which a later operation may send."""
+    is_part = op.state == "failed" and bool(op.done)
+    return Counter(each for item, each in enumerate(earlier.likenesses, 1) if item in op.done or not is_part)
+
+
+class _CannotTell(Exception):
+    """No listing could settle the operation."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +66,7 @@ class Lookups:
     unpack: Callable[[Payload], Awaitable[Any]]
     pack: Callable[[object], Awaitable[Payload]]
     folder: Path | None
-    find_receipts: Callable[[Host, str], list[str]]
+    find_receipts: host_lookup.Find
 
     async def _arguments(self, tool: Tool[..., Any], op: Operation) -> dict[str, Any]:
         stated = await self.unpack(op.args)
@@ -62,10 +76,33 @@ class Lookups:
         except InvalidArguments as error:
             raise InvalidArguments(f"the arguments do not fit {op.tool}: {error}") from error
 
+    def _of_request(self, op: Operation, write: Write, kept: Kept | None) -> _Question:
+        terms = request_terms.of(self.task.authority.policy, write)
+        if (lookup := terms.lookup) is None:
+            raise InvalidArguments("its host no longer has a lookup")
+        if kept is None and request_terms.needs_groundwork(lookup):
+            raise _CannotTell(_NOT_KEPT)
+        sources, search = {"key": op.key, "arguments": kept and kept.arguments}, None
+        if kept is not None and lookup.match is not None:
+            search = receipts.search(request_terms.listing(lookup), sources, terms.contract.batch, kept.secret.encode())
+        invocation = Invocation(partial(self.find_receipts, lookup, sources, terms.error_if))
+        return _Question(invocation, 2 * host_lookup.SECONDS, search)
+
+    async def _of_sent_request(self, op: Operation, write: Write) -> _Question:
+        try:
+            kept = Kept.decoded(await self.unpack(op.kept)) if op.kept else None
+        except Damaged:
+            raise _CannotTell("the store has lost the arguments that its lookup needs") from None
+        question, earlier = self._of_request(op, write, kept), op.earlier
+        if (search := question.search) is not None and not search.by_key:
+            asked = search.scope, tuple(each.likeness for each in search.sought)
+            if earlier is not None and earlier.seen is not None and asked != (earlier.scope, earlier.likenesses):
+                raise _CannotTell("its lookup has changed since it was sent")
+        return question
+
     async def _question(self, op: Operation, arguments: dict[str, Any] | None = None) -> _Question:
         if op.write is not None:
-            host = hosts.contract(self.task.authority.policy, op.write.address)
-            return _Question(Invocation(partial(self.find_receipts, host, op.key)), 2 * host_lookup.SECONDS)
+            return await self._of_sent_request(op, op.write)
         tool, caller = self.offer_for(op)
         if tool.lookup_signature is None:
             raise InvalidArguments(f"{op.tool} no longer has a lookup")
@@ -84,7 +121,12 @@ class Lookups:
 
     async def look_before(self, op: Operation, arguments: dict[str, Any]) -> ev.EarlierListing | None:
         """What matches before an attempt cannot be its receipt. None if its lookup does not go by content."""
-        question = await self._question(op, arguments)
+        return await self._look_before(op, await self._question(op, arguments))
+
+    async def look_before_request(self, op: Operation, write: Write, kept: Kept) -> ev.EarlierListing | None:
+        return await self._look_before(op, self._of_request(op, write, kept))
+
+    async def _look_before(self, op: Operation, question: _Question) -> ev.EarlierListing | None:
         if question.search is None or question.search.by_key:
             return None
         outcome = await self._answer(op, question, min(question.timeout, _LOOK_BEFORE_SECONDS))
@@ -107,6 +149,8 @@ class Lookups:
                 finished = await self._sifted(op, question.search, outcome.value, empty)
         except (InvalidArguments, Denied) as error:
             finished = replace(empty, error=shorten(str(error)))
+        except _CannotTell as why:
+            finished = replace(empty, doubt=str(why))
         # Had the time been set back meanwhile, the lookup would seem to have begun later.
         return lambda: replace(finished, started=empty.started + timedelta(seconds=machine.clock().offset - offset))
 
@@ -114,15 +158,30 @@ class Lookups:
         self, op: Operation, search: receipts.Search, listing: list[Any], empty: ev.LookupFinished
     ) -> ev.LookupFinished:
         rivals = [
-            receipts.Rival(Counter(earlier.likenesses), earlier.scope, await self.unpack(other.receipt or Payload()))
+            receipts.Rival(_owned(other, earlier), earlier.scope, await self._receipt_of(other))
             for other in receipts.rivals(self.task, op, search)
             if (earlier := other.earlier) is not None
         ]
         findings = await self.context.machine.in_thread(partial(receipts.sift, op, search, listing, rivals))
         is_whole = len(findings.items) == len(search.sought)
-        kept = (await self._receipt(findings.receipts if op.size else findings.receipts[0]),) if is_whole else ()
+        keep = partial(self._as_reply, op) if op.write else self._receipt
+        kept = (await keep(findings.receipts if op.size else findings.receipts[0]),) if is_whole else ()
         items = () if is_whole else findings.items
         return replace(empty, found=findings.found, receipts=kept, items=items, doubt=findings.doubt)
+
+    async def _receipt_of(self, op: Operation) -> Any:
+        try:
+            return await self.unpack(op.receipt or Payload())
+        except Damaged:
+            if op.write is None:
+                raise
+            return None  # a reply is kept only as well as the store allows
+
+    async def _as_reply(self, op: Operation, entry: object) -> Payload:
+        """It stands in for the reply that was lost, and like that it stays out of the log."""
+        data = b"" if op.receipt else json.dumps(entry, ensure_ascii=False).encode(errors="replace")[:KEPT_REPLY_BYTES]
+        with_repository = partial(self.context.with_repository, self.task.id, "values")
+        return Payload("an entry that matches it", await request_store.stored(self.context, with_repository, data))
 
     async def _receipt(self, value: object) -> Payload:
         try:

@@ -3,13 +3,19 @@
 import hmac
 import re
 from collections.abc import Callable
+from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
-from deadreckon.projections.decide import hosts
+from deadreckon.projections.decide import cases, hosts, request_terms
+from deadreckon.projections.decide.placeholders import comparable, first_at
+from deadreckon.schemas import limits
 from deadreckon.schemas.gateway import Sending, Write
 from deadreckon.schemas.limits import KIB
 from deadreckon.schemas.values import Policy, shorten
+from deadreckon.services.executor import request_arguments
+from deadreckon.services.executor.request_arguments import Arguments
 
 _SEGMENT_CHARS = 32
 _PATH_CHARS = 500
@@ -42,14 +48,42 @@ def recordable(request: Sending, policy: Policy, secret: bytes, is_secret: Calla
         path = f"/~{keyed(hosts.plain_path(request.path))[:12]}/{path.rpartition('/')[2]}"
     # A push is what it asks for, however its objects are packed this time.
     digest = keyed(repr(sorted(request.refs, key=lambda ref: ref.name)) if request.refs else request.digest)
-    return Write(
+    write = Write(
         shorten(request.method, 32),
         request.scheme,
         request.address,
-        path,
+        request.path,
         digest,
         request.size,
         request.key and keyed(request.key),
         request.refs if len(msgspec.json.encode(request.refs)) <= _REFS_BYTES else (),
-        hosts.on_route(hosts.contract(policy, request.address).approval, request.method, request.path),
     )
+    write = _with_routes(request, policy, write, keyed)
+    return replace(write, path=path, needs_approval=hosts.needs_approval(policy, write))
+
+
+def arguments_of(request: Sending, routes: tuple[str, ...]) -> Arguments | None:
+    found = (hosts.segments(route, request.method, request.path) or {} for route in reversed(routes))
+    return request_arguments.read(request, {name: value for each in found for name, value in each.items()})
+
+
+def _with_routes(request: Sending, policy: Policy, write: Write, keyed: Callable[[str], str]) -> Write:
+    """What its contract makes of the path and the arguments, which the log will not have."""
+    routes = hosts.routes_of(policy, write)
+    write = replace(write, routes=tuple(dict.fromkeys(name for name, _ in routes)))
+    if not any(route.when or route.batch for _, route in routes) or not (given := arguments_of(request, write.routes)):
+        return write
+    unsure = given.torn | given.repeated
+    verdicts = {
+        hosts.mark(name, case): cases.applies(case, given.values)
+        for name, route in routes
+        for case in route.when
+        if unsure.isdisjoint(each for path in case.arguments for each in (path, path.partition(".")[0]))
+    }
+    fits, misfits = (tuple(mark for mark, each in verdicts.items() if each is side) for side in (True, False))
+    write = replace(write, fits=fits, misfits=misfits)
+    batch = request_terms.of(policy, write).contract.batch
+    items: Any = first_at(given.values, batch) if batch else None
+    if not isinstance(items, list) or len(items) > limits.BATCH_ITEMS:
+        return write
+    return replace(write, items=tuple(keyed(f"item {comparable(each)}")[:16] for each in items))

@@ -1,6 +1,6 @@
 """The tools of one task: the built-in ones and the user's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,10 +10,10 @@ from deadreckon.host import markers, sandbox
 from deadreckon.host.sandbox import Jail
 from deadreckon.log.masking import Mask
 from deadreckon.projections.decide import tree
-from deadreckon.schemas.values import Host
 from deadreckon.services.executor.builtin import tasks
 from deadreckon.services.executor.builtin.commands import Commands
 from deadreckon.services.executor.builtin.files import FileTools
+from deadreckon.services.executor.host_lookup import Find
 from deadreckon.services.executor.lease import Lease
 from deadreckon.snapshots import git_state
 from deadreckon.storage import locations
@@ -27,7 +27,7 @@ class Toolset:
     built_in: frozenset[str]
     file_tools: frozenset[str] = frozenset()
     commands: Commands | None = None
-    find_receipts: Callable[[Host, str], list[str]] = Commands.find_receipts
+    find_receipts: Find = Commands.find_receipts
 
     def refuse_masks(self, called: Tool[..., Any], arguments: bytes, mask: Mask) -> None:
         """Only our file tools can put a secret back. Any other tool would write the mask over it."""

@@ -10,7 +10,9 @@ from deadreckon.gateway.routes import parse_target
 from deadreckon.projections.decide import hosts
 from deadreckon.schemas.gateway import Address
 
-LOOKUP = '[hosts.shop]\nkey_header = "Key"\nlookup_url = '
+LOOKUP = '[hosts.shop]\nkey_header = "Key"\nlookup.url = '
+ROUTE = '[hosts.shop.routes."POST /mail"]\n'
+BY_CONTENT = f"{ROUTE}lookup.match = ['to']\nlookup.url = "
 
 
 @pytest.fixture
@@ -105,11 +107,42 @@ def test_a_route_matches_what_it_means(policy, typed, method, path):
         ("[policy.hosts.shop]\nscratch = true", "outside [policy]"),
         ("[[hosts]]\nname = 'shop'", "a table for each host"),
         ("[hosts.shop]\napprovals = true", "Did you mean approval?"),
-        ("[hosts.shop]\nsettle_within = 5", "go with lookup_url"),
-        ('[hosts.shop]\nlookup_url = "https://shop/?key={key}"', "in key_header"),
+        ("[hosts.shop]\nsettle_within = 5", "Add lookup, or drop it"),
+        ('[hosts.shop]\nlookup.url = "https://shop/?key={key}"', "in key_header"),
         (f'{LOOKUP}"https://me:pw@shop/"', "hold no login"),
-        (f'{LOOKUP}"https://shop/?key={{key}}&api_key=abc"', 'api_key in lookup_url as "${VARIABLE}"'),
-        (f'{LOOKUP}"https://shop/"\nlookup_headers = {{ Authorization = "Bearer abc" }}', '"${VARIABLE}"'),
+        (f'{LOOKUP}"https://shop/?key={{key}}&api_key=abc"', 'api_key in url as "${VARIABLE}"'),
+        (f'{LOOKUP}"https://shop/"\nlookup.headers = {{ Authorization = "Bearer abc" }}', '"${VARIABLE}"'),
+        (f'{LOOKUP}"https://shop/all"', "could match anything"),
+        (f'{LOOKUP}"https://shop/?to={{arguments.to}}"', 'Put this lookup in [hosts."shop".routes."POST /v1/charges"]'),
+        (f'{ROUTE}lookup.url = "https://shop/?to={{arguments.to}}"', "could match anything"),
+        (f'{ROUTE}lookup = {{ url = "https://shop/", match = {{ state = "sent" }} }}', "could match anything"),
+        (f'{ROUTE}lookup = "https://shop/"', "lookup must be a table"),
+        (f"{ROUTE}lookup = true", "lookup must be a table"),
+        (
+            f'{ROUTE}batch = "rows"\nlookup = {{ url = "https://shop/", match = {{ a = "{{arguments.a}}" }} }}',
+            "items apart",
+        ),
+        *[
+            (f"{BY_CONTENT}'{each}'", "no placeholder before its path")
+            for each in (
+                "https://{arguments.to}/",
+                "https://shop{arguments.to}",
+                "https://shop:{key}/",
+                "{arguments.to}",
+            )
+        ],
+        (f"{BY_CONTENT}'https://shop/{{to}}'", "Write {key}, {arguments.NAME}"),
+        (f"{BY_CONTENT}'https://shop/?in=#{{arguments.to}}'", "Write %23"),
+        (f"{BY_CONTENT}'https://shop/'\nlookup.headers.Accept = '{{arguments.to}}'", "has a placeholder"),
+        (f"{ROUTE}settle_within = 5", "Add lookup, or drop it"),
+        (f"{ROUTE}when = {{ arguments.a = 1, repeatable = true }}", "are for tools"),
+        (f"{ROUTE}errors = {{ means = 'try-later' }}", "would fit every answer"),
+        (f"{ROUTE}idempotant = true", """[hosts."shop".routes."POST /mail"]: there is no setting 'idempotant'"""),
+        ("[hosts.shop]\nidempotent = true", "belongs to a route"),
+        ("[hosts.shop]\nroutes = ['POST /a']", "a table for each route"),
+        ('[hosts.shop.routes."/mail"]', "a method and a path"),
+        ('[hosts.shop.routes."POST /mail/:id"]', "would match no request"),
+        ('[hosts.shop.routes."POST /{id}/{id}"]', "Give each its own"),
         ('[hosts.localhost]\nscratch = true\n[hosts."127.0.0.1:80"]\nscratch = false', "cannot make an exception"),
         ('[hosts."*:443"]\ntunnel = true\n[hosts."shop.example"]\ntunnel = false', "cannot make an exception"),
     ],
@@ -123,6 +156,8 @@ def test_a_rule_that_would_not_hold_is_refused_with_the_remedy(policy, text, rem
     "text",
     [
         f'{LOOKUP}"https://shop/?idempotency_key={{key}}&token=${{TOKEN}}&limit=5"',
+        f"{BY_CONTENT}'https://${{SHOP}}?to={{arguments.to}}&token=${{TOKEN}}'",
+        f"{LOOKUP}'https://shop/'\nlookup.match = {{ 'meta.key' = '{{key}}' }}",
         '[hosts."db:5432"]\nscratch = true\n[hosts."db:5433"]\nscratch = false',
         '[hosts.db]\nscratch = false\n[hosts."db:5432"]\nscratch = true',
         '[hosts."unix:///run/docker.sock"]\nscratch = true',

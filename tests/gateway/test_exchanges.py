@@ -31,8 +31,9 @@ def test_a_write_is_asked_for_before_it_leaves_and_told_before_the_client_has_th
     stage.decide = decide
     stage.output(f"curl -sS -o reply -H 'Idempotency-Key: k' -d amount=5 '{web.url}/pay?to=é'")
     digest = hashlib.sha256("to=é\namount=5".encode()).hexdigest()
+    content = "to=é".encode(), b"amount=5", "application/x-www-form-urlencoded"
     assert stage.reports == [
-        Sending(Address(f"localhost:{web.port}"), web.url.split(":")[0], "POST", "/pay", digest, 8, "k"),
+        Sending(Address(f"localhost:{web.port}"), web.url.split(":")[0], "POST", "/pay", digest, 8, "k", (), *content),
         Answered("op-7", 2, 201, b"receipt 1"),
     ]
     assert seen == [(0, False), (1, False)]
@@ -75,7 +76,8 @@ def test_large_bodies_pass_whole_both_ways(stage, web, options):
     stage.output(f"curl -sS --expect100-timeout 600 {options} -T up -o down '{web.url}/large?mb=5'")
     assert web.writes[0].body == (stage.folder / "down").read_bytes() == BLOCK * 5
     assert stage.told(Sending)[0].size == 5 * len(BLOCK)
-    assert stage.reports[1:] == [Answered("op-1", 1, 200, BLOCK[:KEPT_REPLY_BYTES])]
+    assert stage.reports[1:] == [Answered("op-1", 1, 200, BLOCK[:KEPT_REPLY_BYTES], is_whole=False)]
+    assert stage.reports[0].body is None
 
 
 def test_a_server_may_answer_at_length_while_it_reads(stage, web):
@@ -101,7 +103,7 @@ def test_a_stream_is_passed_on_as_it_comes(stage, web, options, monkeypatch):
 
 def test_a_long_stream_is_told_before_its_end_and_missed_if_the_client_goes(stage, plain):
     curl = stage.start(f"exec curl -sSN -d x {plain.url}/stream")
-    assert stage.wait_for(Answered) == Answered("op-1", 1, 200, b"first\n")
+    assert stage.wait_for(Answered) == Answered("op-1", 1, 200, b"first\n", is_whole=False)
     curl.kill()
     assert stage.wait_for(Missed) == Missed("op-1")
 

@@ -193,6 +193,6 @@ def test_the_requests_of_a_long_command_are_all_verified_and_a_decision_looks_at
     steps_of, most = reconciliation.steps, []
     monkeypatch.setattr(reconciliation, "steps", lambda *a: most.append(len(found := [*steps_of(*a)])) or iter(found))
     command = " && ".join(f"POST api/{n} a" for n in range(20))
-    steps = f'> hosts api key_header = "Key"; lookup_url = "https://api/{{key}}"\n> shell {command}\n> run'
+    steps = f'> hosts api key_header = "Key"; lookup = {{ url = "https://api/{{key}}" }}\n> shell {command}\n> run'
     text = transcripts.played(tmp_path, steps, holders.Agent, Player)[0]
     assert (text.count("lookup_finished"), max(most)) == (20, 8)

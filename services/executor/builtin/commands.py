@@ -105,7 +105,7 @@ class Commands:
 
     def __init__(self, lease: Lease, folder: Path, withheld: tuple[str, ...], jail: Jail | None) -> None:
         self._lease, self._folder, self._withheld, self._jail = lease, folder, withheld, jail
-        self._machine, self._books = lease.context.machine, Bookkeeper(lease)
+        self._machine, self._books = lease.context.machine, Bookkeeper(lease, self.find_receipts)
         self._roots = lease.context.home.path / "run" / "roots"
         self._desk: Desk | None = None
 

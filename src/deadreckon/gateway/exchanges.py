@@ -7,16 +7,27 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from deadreckon.gateway import pushes
-from deadreckon.gateway.messages import Refusal, Reply, Request
+from deadreckon.gateway.messages import Refusal, Reply, Request, whole
 from deadreckon.gateway.reporter import Reporter
 from deadreckon.gateway.upstream import Upstream, reason
 from deadreckon.gateway.wire import CalledOff, Wire
 from deadreckon.projections.decide.hosts import is_push
-from deadreckon.schemas.gateway import KEPT_REPLY_BYTES, KEY_HEADER, Advertised, Answered, Missed, Passage, Ref, Sending
+from deadreckon.schemas.gateway import (
+    KEPT_REPLY_BYTES,
+    KEY_HEADER,
+    READ_BODY_BYTES,
+    Advertised,
+    Answered,
+    Missed,
+    Passage,
+    Ref,
+    Sending,
+)
 from deadreckon.schemas.values import Host, shorten
 
 WAIT_FOR_ABANDONED = 30.0
 _REPORT_STREAM_AFTER = 1.0
+_WAIT_FOR_WHOLE_REPLY = 30.0
 # Many short replies come in chunks. Held this long, they reach the command only once they are in the log.
 _HOLD_STREAM_FOR = 0.05
 
@@ -118,11 +129,13 @@ class Exchange:
         if turn.is_stale():
             raise Refusal(408, f"A write to {name} was not sent, because its client had given up long before.")
         passage = self._reporter.ask(self._sending(contract))
+        if passage.is_read:
+            return self.read()
         request.put(passage.headers)
         if b"br" in (encodings := request.words("accept-encoding")):  # we could not read such a reply for the model
             request.put({"Accept-Encoding": b", ".join(each for each in encodings if each != b"br").decode("latin-1")})
         reply = self._reply_to_write(passage)
-        error = self._read_start(reply)
+        error = self._read_start(reply, passage)
         self._is_missed |= self._client.has_hung_up()
         self._reporter.tell(answered := self._answered(passage, reply, error))
         try:
@@ -149,6 +162,9 @@ class Exchange:
             request.size,
             request.header(contract.key_header or KEY_HEADER) or None,
             self._refs(),
+            request.query,
+            None if self._is_push else request.whole_body(READ_BODY_BYTES),
+            request.header("content-type"),
         )
 
     def _refs(self) -> tuple[Ref, ...]:
@@ -176,12 +192,13 @@ class Exchange:
         outcome = "got no answer, and may have taken effect" if sent else "was not sent"
         raise self._failure(f"A write to {self._address.name} {outcome}: {problem}.")
 
-    def _read_start(self, reply: Reply) -> OSError | None:
+    def _read_start(self, reply: Reply, passage: Passage) -> OSError | None:
         """Reads as much as the ledger is told. The piece that would complete the reply stays held."""
         self._held = reply.head
-        reply.keeps = pushes.LIST_BYTES if self._is_push else KEPT_REPLY_BYTES
+        is_judged = passage.whole_from is not None and reply.status >= passage.whole_from
+        reply.keeps = pushes.LIST_BYTES if self._is_push else READ_BODY_BYTES if is_judged else KEPT_REPLY_BYTES
         began = time.monotonic()
-        report_at = None if self._is_push else began + _REPORT_STREAM_AFTER
+        report_at = None if self._is_push else began + (_WAIT_FOR_WHOLE_REPLY if is_judged else _REPORT_STREAM_AFTER)
         hold_until = began + (_HOLD_STREAM_FOR if reply.remaining is None else _REPORT_STREAM_AFTER)
         try:
             while not reply.is_complete:
@@ -214,5 +231,9 @@ class Exchange:
             else:
                 problem, broke_off = shorten(f"the server rejected {', '.join(refused)}") if refused else None, False
                 took_some = bool(refused) and refused != [pushes.WHOLE_PACK] and len(refused) < len(self._refs())
-        told = reply.status, body[:KEPT_REPLY_BYTES], problem, True, self._is_missed, broke_off, took_some
+        start = body[:KEPT_REPLY_BYTES] if self._is_push else body
+        is_whole = reply.is_complete and start == whole(
+            bytes(reply.body), reply.words(b"content-encoding"), reply.keeps
+        )
+        told = reply.status, start, problem, True, self._is_missed, broke_off, took_some, is_whole
         return Answered(passage.op, passage.attempt, *told)

@@ -133,6 +133,10 @@ class Request:
         self._body.seek(0)
         return decoded(self._body.read(limit), self.words("content-encoding"), limit)
 
+    def whole_body(self, limit: int) -> bytes | None:
+        self._body.seek(0)
+        return whole(self._body.read(limit), self.words("content-encoding"), limit) if self.size < limit else None
+
     def send(self, server: Wire, origin: bytes = b"", login: bytes = b"") -> bool:
         """Says whether all of it went. A server may answer before it has read it, and then close or stop reading."""
         for piece in self._pieces(origin, login):
@@ -182,6 +186,12 @@ def decoded(data: bytes, encodings: list[bytes], limit: int) -> bytes:
             case [b"zstd"]:
                 return zstandard.ZstdDecompressor().stream_reader(data).read(limit)
     return b""
+
+
+def whole(data: bytes, encodings: list[bytes], limit: int) -> bytes | None:
+    """None if the body cannot be read, or reaches the limit."""
+    body = decoded(data, encodings, limit)
+    return body if max(len(data), len(body)) < limit and (body or not data) else None
 
 
 class Reply:

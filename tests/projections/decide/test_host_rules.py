@@ -3,10 +3,11 @@ from msgspec.structs import replace
 
 from deadreckon.projections.decide import hosts, tightening
 from deadreckon.schemas.gateway import Address
-from deadreckon.schemas.values import Host, Policy
+from deadreckon.schemas.values import Host, HostLookup, Policy
 
 API = Address("api.example.com:443")
-KEYED = Host("Key", 600, "https://api.example.com/?key={key}", {"Authorization": "${KEY}"}, "data", 60)
+LOOKUP = HostLookup(url="https://api.example.com/?key={key}", headers={"Authorization": "${KEY}"}, receipts="data")
+KEYED = Host("Key", 600, LOOKUP, 60)
 
 
 def in_force(old, new):
@@ -14,7 +15,13 @@ def in_force(old, new):
 
 
 @pytest.mark.parametrize(
-    "change", [{"key_header": "Other"}, {"lookup_headers": {}}, {"lookup_list": "errors"}, {"settle_within": 1}]
+    "change",
+    [
+        {"key_header": "Other"},
+        {"lookup": replace(LOOKUP, headers={})},
+        {"lookup": replace(LOOKUP, receipts="errors")},
+        {"settle_within": 1},
+    ],
 )
 def test_a_change_to_one_term_of_a_key_or_a_lookup_withholds_them_all(change):
     assert in_force({"api.example.com": KEYED}, {"api.example.com": replace(KEYED, **change)}) == Host()

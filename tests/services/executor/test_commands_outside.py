@@ -163,8 +163,8 @@ def test_a_hosts_lookup_settles_a_lost_reply_with_nobody_asked(rig, web):
     web.answer, rig.env["SHOP_LOGIN"] = answer, "s3cr3t"
     configure(
         rig,
-        f'[hosts.localhost]\nkey_header = "X-Key"\nlookup_url = "{web.url}/charges?key={{key}}"\nlookup_list = "data"\n'
-        'lookup_headers = { Authorization = "Bearer ${SHOP_LOGIN}" }\n',
+        f'[hosts.localhost]\nkey_header = "X-Key"\n[hosts.localhost.lookup]\nurl = "{web.url}/charges?key={{key}}"\n'
+        'receipts = "data"\nheaders = { Authorization = "Bearer ${SHOP_LOGIN}" }\n',
     )
     web.next_mishaps.append("lost")
 

@@ -9,7 +9,7 @@ from deadreckon.services.agent.model import Answer, Message, PastCall, PastReply
 from deadreckon.testing.simulator import outside
 
 KEY_SECONDS = 86_400
-_LOOKUP = 'key_header = "Key"\nlookup_url = "https://lookup.invalid/{key}"'
+_LOOKUP = 'key_header = "Key"\nlookup = { url = "https://lookup.invalid/{key}" }'
 SETTINGS = f"""
 [hosts.keyed]
 key_header = "Key"

@@ -13,12 +13,12 @@ A command is steps joined by `&&` or `;`, as in a shell:
 import asyncio
 import math
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import anyio
 from anyio.abc import TaskGroup
@@ -26,6 +26,7 @@ from msgspec.structs import replace
 
 from deadreckon.concurrency.groups import task_group
 from deadreckon.host import processes
+from deadreckon.schemas.answers import Sign
 from deadreckon.schemas.gateway import (
     Address,
     Advertised,
@@ -38,7 +39,7 @@ from deadreckon.schemas.gateway import (
     Sending,
     Terms,
 )
-from deadreckon.schemas.values import Host
+from deadreckon.schemas.values import HostLookup
 from deadreckon.services.executor.builtin.commands import Commands, Ran
 from deadreckon.testing.simulator.clock import SimulatedMachine
 from deadreckon.testing.simulator.network import Connection
@@ -249,9 +250,8 @@ class _Process:
 
     async def _exchange(self, gateway: TaskGroup, address: Address, request: Request, has_gone: anyio.Event) -> Reply:
         body = request.body
-        told = await self._ask(
-            Sending(address, "https", request.method, request.path, body, len(body), request.key, request.refs)
-        )
+        sending = Sending(address, "https", request.method, request.path, body, len(body), request.key, request.refs)
+        told = await self._ask(replace(sending, body=body.encode()))
         passage = told.passage
         self._witness.on_leaving(self._call, address, told)
         request = request._replace(key=next(iter(passage.headers.values()), request.key))
@@ -279,8 +279,9 @@ class SimulatedCommands(Commands):
     _own_desk: _Desk | None = None
 
     @staticmethod
-    def find_receipts(host: Host, key: str) -> list[str]:
-        return current.get().hosts.find(key)
+    def find_receipts(lookup: HostLookup, sources: Mapping[str, Any], error_if: Sign | None) -> list[Any]:
+        hosts = current.get().hosts
+        return hosts.find(sources["key"]) if lookup.match is None else hosts.entries()
 
     async def _take(self, command: str, report: AnyReport) -> Told:
         passage = await self._books.take(command, report)

@@ -1,7 +1,8 @@
 """The hosts that simulated commands reach. They keep their own record, and keep to their contracts by true time."""
 
+import json
 from collections.abc import Awaitable, Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import anyio
 
@@ -64,6 +65,11 @@ class Hosts:
     def find(self, key: str) -> list[str]:
         shown = (each for each in self.arrivals if each.is_effect and each.at <= anyio.current_time())
         return ["a receipt with its key" for each in shown if each.request.key == key]
+
+    def entries(self) -> list[Any]:
+        """For a lookup by content: each JSON body that took effect, with an id."""
+        shown = (each for each in self.arrivals if each.is_effect and each.at <= anyio.current_time())
+        return [{"id": f"e{n}", **json.loads(each.request.body)} for n, each in enumerate(shown, 1)]
 
     def _is_new(self, request: Request) -> bool:
         effects = [each for each in self.arrivals if each.is_effect and each.request.host == request.host]
