@@ -167,3 +167,16 @@ async def test_a_service_that_puts_a_call_off_for_long_does_not_hang_the_agent(p
     async with deadreckon.connect(wait=0) as impatient, proxied(ERRORS, impatient) as agent:
         flagged, text = await send(agent)
     assert flagged and "later try" in text and "Too Many Requests" in text and office.effects == []
+
+
+@slow
+async def test_a_retry_that_a_person_orders_is_sent_with_no_further_call(proxied, office, client, task_id):
+    office.set("500 before")
+    async with proxied() as agent:
+        assert "outcome unknown" in (await send(agent))[1]
+        with anyio.fail_after(60):
+            while (await client._use(lambda ours: ours.task(task_id))).leases.current is not None:
+                await anyio.sleep(0.05)
+        await client.get(task_id).resolve("op-1", "not-happened", "looked", retry=True)
+        await until(client, task_id, lambda summary: summary.operations[0].state == "confirmed")
+    assert office.effects == ["hello"]

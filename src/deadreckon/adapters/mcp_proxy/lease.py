@@ -1,7 +1,7 @@
 """The proxy has its task only while it has work, so that several proxies can keep one ledger."""
 
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
 
 import anyio
@@ -12,11 +12,17 @@ from deadreckon.client.engine import Engine
 from deadreckon.client.program.task import Task
 from deadreckon.concurrency.waiting import awaited
 from deadreckon.errors import DeadreckonError, NeedsDecision, TaskBusy
+from deadreckon.projections.state.task import Task as TaskState
 
 _LINGER_SECONDS = 1.0
 _POLL_SECONDS = 0.05
 _HAND_OVER_SECONDS = 2.0
 _log = logging.getLogger(__name__)
+
+
+def doubts_in(state: TaskState) -> set[str]:
+    """The unknown operations for which no person has ordered another attempt."""
+    return {op.id for op in state.ledger.active.values() if op.state == "unknown" and not op.retry_allowed}
 
 
 class _OpenBlock:
@@ -56,6 +62,18 @@ class SharedTask:
             return is_open or (bool(ledger.unchecked or ledger.unverified) and self._block is None)
 
         return await awaited(self.client._engine.run(look))
+
+    async def until_one_is_decided(self, doubts: Collection[str]) -> None:
+        """Follows the log with no lease."""
+
+        def is_decided(state: TaskState) -> bool:
+            return not doubts_in(state).issuperset(doubts)
+
+        async def follow(engine: Engine) -> None:
+            async with engine.following(self.id) as (_, task):
+                await task.until(is_decided)
+
+        await awaited(self.client._engine.run(follow))
 
     async def hand_over_checks(self) -> None:
         """To a process that outlives this one."""
