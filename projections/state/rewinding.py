@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from deadreckon.projections.state import memory, unheard
+from deadreckon.projections.state import batches, memory, unheard
 from deadreckon.projections.state.family import started_by
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Moment, Task
@@ -14,6 +14,7 @@ from deadreckon.schemas.values import shorten
 from deadreckon.schemas.wording import counted
 
 _LINE_CHARS = 800
+_NOTE_CHARS = 300
 _NOT_MADE = ("intended", "cancelled")
 
 
@@ -100,7 +101,7 @@ def can_undo(task: Task, op: Operation) -> bool:
 
 def lines_of_descendants(task: Task, n: int, descendants: Mapping[str, Task]) -> tuple[str, ...]:
     """Those that are unknown come first, since the list is cut to fit an event."""
-    since = [(below, op) for below, op in outside_below(task, n, descendants) if op.state not in _NOT_MADE]
+    since = [(below, op) for below, op in outside_below(task, n, descendants) if op.partly or op.state not in _NOT_MADE]
     since.sort(key=lambda pair: (pair[1].state not in ("attempted", "unknown"), -pair[1].changed_at))
     lines = [
         shorten(f"- by the child {below.id}: {memory.call_text(op)}: {fate(below, op)}", _LINE_CHARS)
@@ -124,9 +125,17 @@ def note(task: Task, n: int, below: Sequence[str] = ()) -> str:
     return f"{opening} The outside world was not taken back. Since this point:\n" + "\n".join(lines)
 
 
+def stands_in_part(op: Operation) -> bool:
+    """A part of it happened, and the rest did not. That holds too while its rest waits, and once that is cancelled."""
+    return op.partly and op.state in ("failed", "intended", "cancelled")
+
+
 def fate(task: Task, op: Operation) -> str:
     if op.state in ("attempted", "unknown"):
-        return "outcome unknown; do not repeat it"
+        return "outcome unknown; do not repeat it" + (f". {batches.account(op)}" if op.partly else "")
+    if stands_in_part(op):
+        said = f" ({shorten(op.reason, _NOTE_CHARS)})" if op.reason and not op.done else ""
+        return f"DONE IN PART, which still stands; do not repeat that part. {batches.account(op)}{said}"
     if op.state != "confirmed":
         return "was cut off" if op.state == "failed" and op.attempts[-1].contract.accounted else "did not happen"
     if op.undone_by is not None:

@@ -11,10 +11,10 @@ from msgspec.structs import replace
 
 from deadreckon.projections.decide import authority, hosts, programs, status
 from deadreckon.projections.decide.budget import flag_to_raise
-from deadreckon.projections.state import losses
+from deadreckon.projections.state import batches, losses
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
-from deadreckon.projections.views import timeline, traffic
+from deadreckon.projections.views import batch_items, contract_hints, timeline, traffic
 from deadreckon.schemas.values import Payload
 from deadreckon.schemas.wording import counted
 
@@ -49,6 +49,8 @@ class Item(Struct, frozen=True, kw_only=True):
     """The lines for the settings file of which the hint speaks."""
     parent: str | None = None
     request: traffic.Request | None = None
+    items: list[batch_items.BatchItem] = []
+    """Of a batch that may have happened."""
 
 
 def bare_tool_hint(tool: str) -> str:
@@ -168,13 +170,32 @@ def _with_scratch(task: Task, op: Operation, item: Item) -> Item:
         return item
     patterns = [glob.escape(name) if name.startswith("unix:") else name for name in names]
     toml = "\n".join(f"[hosts.{json.dumps(pattern, ensure_ascii=False)}]\nscratch = true" for pattern in patterns)
-    file = "its workers' deadreckon.toml" if task.setup.pool else task.setup.config or "./deadreckon.toml"
+    file = contract_hints.settings_file(task)
     merged = ", joined with the table that is there" if policy.hosts.keys() & patterns else ""
     hint = (
         f"If nothing at {' or '.join(names)} needs settling, as with a test database, put these lines in {file}"
         f"{merged}. Then run: deadreckon resume {task.id}"
     )
     return replace(item, hint=hint, toml=toml)
+
+
+def _with_hint(task: Task, op: Operation, item: Item) -> Item:
+    if (hint := contract_hints.for_unknown(task, op)) is None:
+        return item
+    is_bare = hint.toml is None and not op.attempts[-1].contract.declared
+    return replace(item, hint=f"{bare_tool_hint(op.tool)} {hint.text}" if is_bare else hint.text, toml=hint.toml)
+
+
+def _verdicts(op: Operation) -> list[str]:
+    """Those that `resolve` takes. We keep no request's body, so only a command can send one again."""
+    if op.partly:
+        whole = ["happened|unknown"]
+    else:
+        whole = ["happened|not-happened|unknown", *([] if op.write else ["not-happened --retry"])]
+    if op.size < 2:
+        return [*whole, "partly"] if op.partly else whole
+    partly = f"partly --items {batches.spelt(op.done).replace(' ', '') or 'NUMBERS'}"
+    return [*whole, partly, *([] if op.write else [f"{partly} --retry"])]
 
 
 def _is_left_unmade(task: Task, now: float) -> bool:
@@ -210,17 +231,11 @@ def _about_operation(task: Task, op: Operation, now: float) -> Item | None:
     if op.state == "unknown" and op.resolved_by is not None and op.doubt_accepted:
         return None  # a person has seen it; it stays in the status
     if (question := status.question_about(task, op, now)) is not None:
-        # We keep no request's body, so only a command can send one again.
-        retry = [] if op.write else [f'resolve {subject} --as not-happened --retry --note "..."']
-        unknown = item(
-            "unknown",
-            op.changed_at,
-            f"may have happened, and {question}. Check, then say which:",
-            f'resolve {subject} --as happened|not-happened|unknown --note "..."',
-            *retry,
-            hint=None if op.attempts[-1].contract.declared else bare_tool_hint(op.tool),
-        )
-        return _with_scratch(task, op, unknown)
+        known = f" {batches.account(op)}." if op.partly else ""
+        text = f"may have happened, and {question}.{known} Check, then say which:"
+        commands = (f'resolve {subject} --as {verdict} --note "..."' for verdict in _verdicts(op))
+        unknown = replace(item("unknown", op.changed_at, text, *commands), items=batch_items.items(op))
+        return _with_scratch(task, op, _with_hint(task, op, unknown))
     if op.duplicates > op.duplicates_seen:
         text = f"took effect {op.duplicates + 1} times. Remove the extra at the service, then take it off this list:"
         return item("duplicate", op.changed_at, text, f'resolve {subject} --as happened --note "..."')

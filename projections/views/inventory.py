@@ -7,13 +7,14 @@ from typing import Literal, get_args
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from deadreckon.projections.decide import authority
+from deadreckon.projections.decide import authority, cases
 from deadreckon.projections.state import memory
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
-from deadreckon.projections.views import relatives, routes, traffic
+from deadreckon.projections.views import relatives, routes, toml_text, traffic
 from deadreckon.projections.views.provenance import Provenance
 from deadreckon.schemas import events as ev
+from deadreckon.schemas.answers import listed
 from deadreckon.schemas.contracts import Contract, Reach, Route
 from deadreckon.schemas.gateway import KEY_HEADER
 from deadreckon.schemas.values import Host, Policy, Sandbox
@@ -113,6 +114,25 @@ def _connection(kind: Kind, name: str, reach: Reach, *notes: str, changes: bool 
     )
 
 
+def _terms(contract: Contract) -> Iterator[str]:
+    """What differs from call to call, or within one."""
+    if contract.batch is not None:
+        yield f"Each item of {contract.batch} takes effect by itself, so a call can happen in part."
+    for case in contract.when:
+        # None stands for an argument that is left out, whose default is among the values.
+        given = {name: [each for each in listed(values) if each is not None] for name, values in case.arguments.items()}
+        condition = " and ".join(f"{name} is {' or '.join(map(toml_text.value, its))}" for name, its in given.items())
+        terms = {term: each for term, each in asdict(case).items() if each is not None and term != "arguments"}
+        yield f"If {condition}: {', '.join(toml_text.lines(terms))}."
+
+
+def _approval_note(name: str, contract: Contract, policy: Policy) -> list[str]:
+    needs = [each.approval for each in (contract, *(cases.applied(contract, [case]) for case in contract.when))]
+    if all(needs) or authority.needs_approval(policy, name):
+        return ["Each call needs an approval."]
+    return ["Some calls need an approval."] if any(needs) else []
+
+
 def _tool(name: str, contract: Contract, equipment: Equipment) -> Connection | None:
     reach, changes = equipment.reach.get(name, Reach()), contract.effect == "external"
     if contract.role is not None:
@@ -127,8 +147,9 @@ def _tool(name: str, contract: Contract, equipment: Equipment) -> Connection | N
     notes = ["It has an undo."] if contract.undo else []
     if not authority.may_use(equipment.policy, equipment.actor, name):
         notes.append(f"The policy does not let {equipment.actor} use it.")
-    elif contract.approval or authority.needs_approval(equipment.policy, name):
-        notes.append("Each call needs an approval.")
+    else:
+        notes += _approval_note(name, contract, equipment.policy)
+    notes += _terms(contract)
     if not changes and reach.resource is None:
         notes.append(f'If it reaches nothing outside, say resource="{INSIDE}".')
     found = _connection("tool", name, reach, *notes, changes=changes)

@@ -47,6 +47,8 @@ def _ending(task: Task, body: ev.Body | None) -> str | None:
             return None if body.status in ("running", "waiting") else "done" if body.answer else body.status
         case ev.StepRecorded() | ev.StepFailed():
             return "done" if isinstance(body, ev.StepRecorded) else "failed"
+        case ev.OperationEvent() if (op := task.ledger.operations[body.op]).state == "failed" and op.partly:
+            return "partly"
         case ev.OperationEvent() if (op := task.ledger.operations[body.op]).state not in ("intended", "attempted"):
             return op.state if op.state != "confirmed" else None if op.starts_child else "done"
     return None

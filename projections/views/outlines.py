@@ -55,7 +55,9 @@ def _change(change: Change) -> Bullet:
     lines += [Line(label, code) for label, code in (("asked:", change.args), ("receipt:", change.receipt)) if code]
     lines += [Line(f"sent by {change.parent}:", change.command)] if change.command else []
     lines += [Line(f"Route: {routes.NAMES[change.route]}. {change.advice}")] if change.remains else []
-    title = f"{_STANDINGS.get(change.standing, change.standing)}: {subject if change.op else change.resource}"
+    standing = _STANDINGS.get(change.standing, change.standing)
+    standing += " IN PART" if change.partly and change.standing == "stands" else ""
+    title = f"{standing}: {subject if change.op else change.resource}"
     return Bullet(title, [*lines, *_commands(change.commands)], change.events)
 
 
@@ -63,7 +65,7 @@ def _long_maps(changes: list[Change]) -> Iterator[list[Change]]:
     """The items that simply happened. Any other keeps an entry of its own."""
     alike: dict[tuple[str, str], list[Change]] = {}
     for change in changes:
-        if change.batch is not None and change.standing == "stands" and not change.duplicates:
+        if change.batch is not None and change.standing == "stands" and not (change.duplicates or change.partly):
             alike.setdefault((change.batch, change.text), []).append(change)
     return (items for items in alike.values() if items[limits.LISTED_ITEMS :])
 

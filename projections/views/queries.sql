@@ -10,8 +10,9 @@ FROM operations LEFT JOIN evidence USING (task, op, tool)
 WHERE state = 'unknown' AND NOT cut_off AND owner IS NULL GROUP BY ALL ORDER BY since, task, op;
 
 -- outside-actions: What was done outside, or may have been, and was it undone? The latest 1,000.
-SELECT changed_at AS time, task, op, tool, state, args, receipt, undoes, undone_by FROM operations
-WHERE effect = 'external' AND state IN ('confirmed', 'unknown', 'attempted') AND NOT contained AND owner IS NULL
+SELECT changed_at AS time, task, op, tool, if(partly AND state NOT IN ('unknown', 'attempted'), 'partly', state) AS state,
+       args, receipt, undoes, undone_by FROM operations
+WHERE effect = 'external' AND (state IN ('confirmed', 'unknown', 'attempted') OR partly) AND NOT contained AND owner IS NULL
 ORDER BY time DESC, task, op LIMIT 1000;
 
 -- hosts: Which hosts did commands read from, write to or connect to?

@@ -1,13 +1,14 @@
 """A task as `run`, `resume`, `show` and `list` print it."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
-from deadreckon.projections.decide import status
+from deadreckon.projections.decide import last_checks, reconciliation, status
+from deadreckon.projections.decide.settlement import LookUp, WaitUntil
 from deadreckon.projections.state import family, memory
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Job, Task
@@ -44,6 +45,16 @@ class OperationSummary(Struct, frozen=True):
     """The map that it is an item of."""
     child: str | None = None
     """The task that it started."""
+    partly: bool = False
+    """Only a part of it is known to have happened, whatever its state."""
+    items: int | None = None
+    """How many it has, if it is a batch."""
+    items_done: list[int] = []
+    """With `partly`: those that happened, counted from 1."""
+    verdict_due: datetime | None = None
+    """If it is unknown, and its contract is still at work on that."""
+    last_check_due: datetime | None = None
+    """If it is yet to be checked for a duplicate."""
 
 
 class JobSummary(Struct, frozen=True):
@@ -105,9 +116,12 @@ class Summary(Overview, frozen=True):
     waits: list[waiting.WaitSummary] = []
     unread: dict[str, int] = {}
     """How many messages it has yet to receive, by topic."""
+    last_check_due: datetime | None = None
+    """When the last of its operations is to be checked for a duplicate. Until then its status may change."""
 
 
 def of_operation(task: Task, op: Operation) -> OperationSummary:
+    partly = op.partly and op.state != "confirmed"
     return OperationSummary(
         op.id,
         op.tool,
@@ -131,7 +145,24 @@ def of_operation(task: Task, op: Operation) -> OperationSummary:
         traffic.is_cut_off(task, op),
         op.batch,
         family.started_by(task.id, op),
+        partly,
+        op.size or None,
+        sorted(op.done) if partly else [],
     )
+
+
+def _verdict_due(task: Task, op: Operation, now: float) -> float | None:
+    step = reconciliation.step_for(task, op, now) if op.state == "unknown" and task.readable else None
+    if isinstance(step, LookUp) and op.lookups:  # a look on the way there
+        step = reconciliation.step_for(task, op, op.lookups[-1].ended_at)
+    return step.verdict_at or step.at if isinstance(step, WaitUntil) else None
+
+
+def _with_timers(task: Task, now: float, owed: Mapping[str, float]) -> Iterator[OperationSummary]:
+    for op in traffic.under_commands(task):
+        shown, verdict, check = of_operation(task, op), _verdict_due(task, op, now), owed.get(op.id)
+        shown = shown if verdict is None else replace(shown, verdict_due=as_time(verdict))
+        yield shown if check is None else replace(shown, last_check_due=as_time(check))
 
 
 def of_job(job: Job) -> JobSummary:
@@ -172,7 +203,7 @@ def may_need_person(child: family.Child) -> bool:
 
 
 def summarize(task: Task, now: float, answer: Any, descendants: Mapping[str, Task] | None = None) -> Summary:
-    below = descendants or {}
+    below, owed = descendants or {}, {op.id: at for op, at in last_checks.owed(task)}
     saves = (n for n, kept in task.files.snapshots.items() if kept.saved and not kept.expired)
     return Summary(
         **asdict(overview(task, now)),
@@ -189,7 +220,7 @@ def summarize(task: Task, now: float, answer: Any, descendants: Mapping[str, Tas
         snapshot=task.files.snapshot,
         saved=[f"deadreckon restore {task.id} --at {n} --to DIR" for n in saves],
         skipped_messages=task.chain.skipped,
-        operations=[of_operation(task, op) for op in traffic.under_commands(task)],
+        operations=list(_with_timers(task, now, owed)),
         jobs=[of_job(job) for job in task.ledger.jobs.values()],
         access=of_access(task, now),
         inbox=[item for each in (task, *below.values()) for item in inbox.items(each, now)],
@@ -199,4 +230,5 @@ def summarize(task: Task, now: float, answer: Any, descendants: Mapping[str, Tas
         tree=relatives.totals(task),
         waits=waiting.open_waits(task),
         unread=waiting.unread(task),
+        last_check_due=as_time(max(owed.values())) if owed else None,
     )

@@ -14,7 +14,7 @@ from deadreckon.projections.views import inbox, traffic
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
 
-VERSION = 7
+VERSION = 8
 """Raise this when a table or the fold changes: projections of another version are rebuilt."""
 
 Row = dict[str, Any]
@@ -68,9 +68,9 @@ TABLES = {
         "task",
         "op",
         VARCHAR="op tool state effect key reason undoes undone_by owner resolved_by parent name child method host path",
-        BIGINT="turn attempts duplicates duplicates_seen status",
-        BOOLEAN="revokes awaits_approval cut_off contained arrived",
-        JSON="args receipt refs",
+        BIGINT="turn attempts duplicates duplicates_seen status items",
+        BOOLEAN="revokes awaits_approval cut_off contained arrived partly",
+        JSON="args receipt refs items_done",
         TIMESTAMP="intended_at changed_at",
     ),
     "reached": _table("task", "op", "host", "how", VARCHAR="op tool host how owner"),
@@ -257,6 +257,7 @@ def _place(task: Task, op: Operation) -> Row:
 
 
 def _operation_row(task: Task, op: Operation) -> Row:
+    partly = op.partly and op.state != "confirmed"
     return {
         **_place(task, op),
         "state": op.state,
@@ -281,6 +282,9 @@ def _operation_row(task: Task, op: Operation) -> Row:
         "contained": traffic.is_contained(op),
         "parent": op.parent or op.batch,
         "name": op.name,
+        "partly": partly,
+        "items": op.size or None,
+        "items_done": sorted(op.done) if partly and op.done else None,
         "child": family.started_by(task.id, op),
     } | _request_columns(op)
 

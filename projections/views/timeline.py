@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from deadreckon.projections.decide import circles, waits
 from deadreckon.projections.state import batches, losses, memory
 from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.rewinding import stands_in_part
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import traffic
 from deadreckon.schemas import events as ev
@@ -54,6 +55,10 @@ def _traffic(body: ev.Body, op: Operation) -> str:
             return "runs unwatched, so its connections are not recorded"
         case ev.CommandReached():
             return f"{'reads from' if body.how == 'read' else 'connects to'} {body.address.name}"
+        case ev.ReplyMissed() if op.write is None and not traffic.is_accounted(op):
+            return "its caller stopped waiting, and did not get the result"
+        case ev.OperationFailed() | ev.OperationCancelled() if stands_in_part(op) and op.reason == body.reason:
+            return f"{batches.account(op)}. The rest did not: {brief(Payload(body.reason), 200)}"
         case ev.ReplyMissed():
             return "its command did not get the reply" if op.write else "was ended, and may not have shown its replies"
         case ev.HoldMet():

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from deadreckon.projections.decide import reconciliation
 from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.rewinding import stands_in_part
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import limits
 from deadreckon.schemas.gateway import CONNECT, Ref, Write
@@ -99,13 +100,13 @@ def is_cut_off(task: Task, op: Operation) -> bool:
 
 def may_stand(task: Task, op: Operation) -> bool:
     """Whether an outside operation did, or may have done, something that no other operation says."""
-    has_run = op.state in ("confirmed", "attempted", "unknown") or is_cut_off(task, op)
+    has_run = op.state in ("confirmed", "attempted", "unknown") or op.partly or is_cut_off(task, op)
     return has_run and not is_contained(op)
 
 
 def state(task: Task, op: Operation) -> str:
-    """For people, to whom a cut-off command must not read as an error."""
-    return "cut off" if is_cut_off(task, op) else op.state
+    """For people, to whom a cut-off command must not read as an error, nor a part that happened as nothing."""
+    return "partly" if stands_in_part(op) else "cut off" if is_cut_off(task, op) else op.state
 
 
 def command_line(command: Operation) -> str:

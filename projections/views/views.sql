@@ -13,7 +13,7 @@ FROM stored.tasks;
 CREATE OR REPLACE VIEW operations AS
 SELECT task, op, tool, state, attempts, effect, turn, args, receipt, reason, duplicates, undoes, undone_by, key,
        intended_at, changed_at, revokes, resolved_by, owner, parent, method, host, path, status, refs, cut_off, contained,
-       name, child
+       name, child, partly, items, items_done
 FROM stored.operations;
 
 -- One row for each command, address and way. A connection with no host says that the command was not watched.

@@ -160,6 +160,13 @@ def test_a_lookup_by_key_is_never_offered_without_the_argument_that_sends_the_ke
     assert {frozenset(each) for each in tables} == {frozenset(), frozenset({"key_argument", "lookup", "settle_within"})}
 
 
+def test_a_prefix_that_most_tools_share_pairs_none_of_them():
+    listed = [described("chat_post_message", shaped("text")), described("chat_list_users", readOnlyHint=True)]
+
+    assert "lookup" not in drafted(listed)
+    assert 'lookup = { tool = "chat_list_messages"' in drafted([*listed, described("chat_list_messages")])
+
+
 def test_a_servers_words_stay_text(config):
     text = drafted(ODD_TOOLS)
     parsed = tomllib.loads(uncommented(text))

@@ -80,7 +80,7 @@ def _tool_access(provenance: Provenance, name: str, revoke: Operation | None) ->
     else:
         state, text = "withdrawn", f"{revoke.actor} had it revoked by {revoke.id}."
         calls = (op for op in task.ledger.operations.values() if op.tool == name and not op.revokes)
-        if later := [op for op in calls if op.state == "confirmed" and op.claimed_n > revoke.claimed_n]:
+        if later := [op for op in calls if op.has_acted and op.claimed_n > revoke.claimed_n]:
             state, text = "open", f"{text} Yet {memory.named(later)} succeeded after that."
             events = [*events, *(op.claimed_n for op in later)]
     if state != "withdrawn":

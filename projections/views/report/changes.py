@@ -6,14 +6,16 @@ from typing import Literal
 from msgspec import Struct
 from msgspec.structs import replace
 
-from deadreckon.projections.state import memory
+from deadreckon.projections.state import batches, memory
 from deadreckon.projections.state.operation import BY_HAND, Operation
+from deadreckon.projections.state.rewinding import stands_in_part
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import routes, timeline, traffic
 from deadreckon.projections.views.provenance import Provenance, Sighting
 from deadreckon.schemas.contracts import Contract, Reach, Route
 from deadreckon.schemas.gateway import Write
 from deadreckon.schemas.values import Sandbox, shorten
+from deadreckon.schemas.wording import noted
 
 BRIEF_CHARS = 300
 
@@ -45,6 +47,8 @@ class Change(Struct, frozen=True, kw_only=True):
     batch: str | None = None
     """The map that it is an item of."""
     task: str = ""
+    partly: bool = False
+    """Only a part of it is known to have happened."""
 
 
 def changes(provenance: Provenance, owners: Mapping[str, Provenance]) -> Iterator[Change]:
@@ -114,6 +118,7 @@ def _change(
         command=shorten(traffic.command_line(sender), BRIEF_CHARS) if sender else "",
         connections=traffic.connected_to(op),
         batch=op.batch,
+        partly=op.partly and op.state != "confirmed",
     )
 
 
@@ -121,6 +126,8 @@ def _request(provenance: Provenance, op: Operation, write: Write) -> Change:
     change = _action(provenance, op, None)
     text = " ".join([change.text, *(f"The push {traffic.ref_text(ref)}." for ref in write.refs)])
     advice = "Push a revert, or put each ref back." if write.refs else "Reverse it at the service, if it can be."
+    if stands_in_part(op):
+        return replace(change, text=text, advice=advice)
     if op.state != "confirmed":
         return replace(change, text=text, advice=f"Find out first. If it happened: {advice}")
     by_hand = f'deadreckon undo {provenance.task.id} {op.id} --by-hand --note "..."'
@@ -162,15 +169,26 @@ def _command(provenance: Provenance, op: Operation) -> Change | None:
     return replace(change, advice=advice, commands=commands)
 
 
+def _in_part(provenance: Provenance, op: Operation, reach: Reach) -> Change:
+    """No undo runs for it, since it has no receipt."""
+    text = f"It happened in part. {batches.account(op)}." if op.done else "It happened in part."
+    text += f" {noted('The rest did not', op.reason)}."
+    advice = "No undo runs for a part. Look at the service, and put right what happened."
+    return replace(_change(provenance, op, "stands", text), route=routes.route(Contract(), reach), advice=advice)
+
+
 def _action(provenance: Provenance, op: Operation, undo: Operation | None) -> Change:
     task = provenance.task
     reach = provenance.reach.get(op.tool, Reach())
     contract = task.authority.contracts.get(op.tool) or replace(op.attempts[-1].contract, undo=False)
     standing: Standing = "stands"
     commands = []
+    if stands_in_part(op):
+        return _in_part(provenance, op, reach)
     if op.state != "confirmed":
         standing = "unknown"
         text = "It is in flight." if op.state == "attempted" else f"It may have happened: {op.reason}."
+        text += f" {batches.account(op)}." if op.partly else ""
     else:
         text = f"It took effect {op.duplicates + 1} times." if op.duplicates else "It happened."
         text += f" The only evidence is a person's word: {op.reason}." if op.by_word_alone else ""

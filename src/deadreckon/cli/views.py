@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from deadreckon.cli.terminal import inform, print_bytes, print_text, table
+from deadreckon.projections.state.batches import spelt
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import timeline, traffic
 from deadreckon.projections.views.inbox import Item
@@ -13,11 +14,13 @@ from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.gateway import Ref
 from deadreckon.schemas.limits import LISTED_ITEMS
 from deadreckon.schemas.values import Payload, shorten
-from deadreckon.schemas.wording import counted, dollars, duration, escaped_line, noted
+from deadreckon.schemas.wording import counted, dollars, duration, escaped_line, noted, some_of
 
 if TYPE_CHECKING:
     from deadreckon.client.decisions import Stopping
     from deadreckon.projections.audit.verification import Action
+
+_BATCH_ITEMS = 50
 
 
 def _hanging(text: str) -> str:
@@ -41,6 +44,10 @@ def print_event(task: Task, event: Event | None, *, as_json: bool) -> None:
 def inbox_item(item: Item) -> str:
     lines = [f"{item.task}, {duration(item.age_seconds)} ago: {_hanging(item.text)}"]
     lines += [f"    - {' '.join(evidence.split())}" for evidence in item.evidence]
+    for each in item.items[:_BATCH_ITEMS]:
+        lines.append(f"    {each.number:>4}  {'happened' if each.happened else '?':<8}  {escaped_line(each.text)}")
+    if item.items[_BATCH_ITEMS:]:
+        lines.append(f"    and {len(item.items) - _BATCH_ITEMS} more items; --json has all")
     lines += [f"  {command}" for command in item.commands]
     lines += [f"  Hint: {escaped_line(item.hint)}"] if item.hint else []
     return "\n".join([*lines, *(f"    {line}" for line in (item.toml or "").splitlines())])
@@ -79,6 +86,8 @@ def headline(summary: Summary) -> str:
 
 def _outcome(op: OperationSummary) -> str:
     marks = [f"DUPLICATED {op.duplicates}x"] if op.duplicates else []
+    marks += [f"items {spelt(op.items_done)} of {op.items} happened"] if op.items_done else []
+    marks += ["a part happened"] if op.partly and not op.items_done else []
     marks += [f"undone by {op.undone_by}"] if op.undone_by else []
     marks += [f"inherited from {op.owner}"] if op.owner else []
     result = op.reason or (Payload(op.receipt).text if op.state == "confirmed" else "")
@@ -91,7 +100,8 @@ def title(op: "OperationSummary | Action") -> str:
 
 
 def state(op: "OperationSummary | Action") -> str:
-    return "cut off" if op.cut_off else op.state
+    is_partly = isinstance(op, OperationSummary) and op.partly and op.state not in ("attempted", "unknown")
+    return "partly" if is_partly else "cut off" if op.cut_off else op.state
 
 
 def _ledger_row(op: OperationSummary) -> tuple[object, ...]:
@@ -104,7 +114,7 @@ def _under_command(op: OperationSummary) -> Iterator[str]:
     yield from traffic.reached_lines(op.reached)
     if op.request is not None:
         attempts = f", {op.attempts} attempts" if op.attempts > 1 else ""
-        yield noted(f"{op.id} {title(op)}  {op.state}{attempts}", shorten(_outcome(op), 200))
+        yield noted(f"{op.id} {title(op)}  {state(op)}{attempts}", shorten(_outcome(op), 200))
         yield from (f"  {traffic.ref_text(Ref(**ref))}" for ref in op.request.refs)
 
 
@@ -161,6 +171,9 @@ def _place_and_waits(summary: Summary) -> Iterator[str]:
         yield f"wait       {escaped_line(wait.text)}{until}"
     if waits[LISTED_ITEMS:]:
         yield f"wait       and {len(waits) - LISTED_ITEMS} more"
+    if (due := summary.last_check_due) is not None:
+        owed = some_of([op.id for op in summary.operations if op.last_check_due])
+        yield f"last check of {owed} for a duplicate is still owed, due {due.astimezone():%Y-%m-%d %H:%M:%S %Z}"
     for topic, count in summary.unread.items():
         yield f"unread     {counted(count, 'message')} {f'on the topic {topic}' if topic else 'with no topic'}"
 

@@ -44,6 +44,7 @@ class _Resolution(msgspec.Struct, forbid_unknown_fields=True):
     note: commands.Reason
     retry: bool = False
     receipt: Any = None
+    items: tuple[int, ...] = ()
 
 
 _DECISIONS: dict[str, type[msgspec.Struct]] = {"approve": _Approval, "deny": _Approval, "resolve": _Resolution}

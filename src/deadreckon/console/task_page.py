@@ -12,8 +12,8 @@ from deadreckon.client.control import ControlClient
 from deadreckon.console import paging, task_list
 from deadreckon.console.timeline import TimelineLine
 from deadreckon.errors import NotFound
-from deadreckon.projections.decide import status
-from deadreckon.projections.state import family, memory
+from deadreckon.projections.decide import last_checks, status
+from deadreckon.projections.state import batches, family, memory
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Said, Task
 from deadreckon.projections.views import inbox, relatives, summary, timeline, traffic, waiting
@@ -60,7 +60,7 @@ def inbox_card(task: Task, item: inbox.Item, now: float) -> dict[str, Any]:
     args = msgspec.json.format(msgspec.json.encode(op.args.value)).decode()
     if op.args.blob is not None:
         args = f"[an excerpt of {op.args.blob.size} bytes]\n{op.args.text}"
-    return shown | {"tool": op.title, "text": text, "args": args, "owner": op.owner or task.id}
+    return shown | {"tool": op.title, "text": text, "args": args, "owner": op.owner or task.id, "partly": op.partly}
 
 
 def head(task: Task, now: float, descendants: Mapping[str, Task]) -> dict[str, Any]:
@@ -78,6 +78,7 @@ def head(task: Task, now: float, descendants: Mapping[str, Task]) -> dict[str, A
         "withdrawn": access.text if access.withdrawn else None,
         "resume": None if any(item.kind == "unattended" for item in items) else resume_command(task, now),
         "inbox": [inbox_card(whose, item, now) for whose, item in asked[:size]],
+        "last_check_due": max((at for _, at in last_checks.owed(task)), default=None),
         "program": task.setup.program,
         "parent": task.family.parent,
         "children": {"rows": children[:size], "total": len(children)},
@@ -122,6 +123,8 @@ def transcript(task: Task, end: int | None) -> dict[str, Any]:
 
 def _operation(task: Task, op: Operation) -> dict[str, Any]:
     result = Payload(f"It {traffic.CUT_OFF}.") if traffic.is_cut_off(task, op) else op.receipt or Payload(op.reason)
+    if op.partly and op.state != "confirmed":
+        result = Payload(f"{batches.account(op)}. {op.reason}")
     return {
         "op": op.id,
         "tool": op.title,

@@ -1,6 +1,7 @@
 """Lists a server's tools, calls none, and drafts its table."""
 
 import asyncio
+import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -81,6 +82,7 @@ def draft(command: Sequence[str], url: str | None, wanted: str | None, name: str
     name = name or own_name
     where = address.Address(name, server, with_env=not command)
     mask = _mask(settings, server, where.withheld)
+    logging.getLogger("mcp").addHandler(logging.NullHandler())  # the SDK would quote a server's stray output unmasked
     try:
         with closing(_Lister()) as sessions:
             listed = sessions.listed(name, server)

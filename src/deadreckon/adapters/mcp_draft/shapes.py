@@ -1,7 +1,8 @@
 """What a tool's name and schemas suggest. A server may put anything in them, so every step checks what it gets."""
 
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mcp import types
@@ -95,13 +96,13 @@ class Field:
 
 
 class Shape:
-    def __init__(self, tool: types.Tool) -> None:
+    def __init__(self, tool: types.Tool, prefix: set[str]) -> None:
         self.name, self.description = tool.name, tool.description or ""
         self.hints = tool.annotations or types.ToolAnnotations()
         self.input = Field(tool.input_schema, tool.input_schema)
         self.output = Field(tool.output_schema, tool.output_schema or {})
         self.arguments, self.words = self.input.fields, words(tool.name)
-        self.nouns = set(self.words) - _NO_NOUNS
+        self.nouns = set(self.words) - _NO_NOUNS - prefix
         named = (word for word in (*self.words, *words(self.description)[:1]) if word in READING | _CHANGING)
         self.verb = next(named, "")
 
@@ -119,3 +120,10 @@ class Shape:
     def may_read(self) -> bool:
         is_denied = self.hints.read_only_hint is False or self.hints.destructive_hint
         return self.says_it_reads or (self.verb in READING and not (is_denied or self.sounds_like_a_change))
+
+
+def of_tools(tools: Sequence[types.Tool]) -> list[Shape]:
+    """A word that opens most names, as in `slack_post_message`, does not show which tools belong together."""
+    openings = Counter(word for tool in tools for word in words(tool.name)[:1])
+    prefix = {word for word, count in openings.items() if count > len(tools) / 2}
+    return [Shape(tool, prefix) for tool in tools]

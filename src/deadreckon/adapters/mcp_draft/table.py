@@ -11,7 +11,7 @@ from msgspec.structs import fields, replace
 
 from deadreckon.adapters.mcp_draft import proposals
 from deadreckon.adapters.mcp_draft.proposals import Proposal, Terms
-from deadreckon.adapters.mcp_draft.shapes import Shape
+from deadreckon.adapters.mcp_draft.shapes import Shape, of_tools
 from deadreckon.errors import ToolError
 from deadreckon.log.masking import Mask
 from deadreckon.mcp import contracts
@@ -57,7 +57,7 @@ class Table:
     def __init__(self, name: str, server: McpServer, listed: Sequence[types.Tool], mask: Mask) -> None:
         self._name, self._server, self._mask = name, server, mask
         self._tools = {tool.name: tool for tool in listed}
-        shapes = [Shape(tool) for tool in self._tools.values() if not mask.finds_in(tool.name)]
+        shapes = of_tools([tool for tool in self._tools.values() if not mask.finds_in(tool.name)])
         self._reads = [each for each in shapes if self._only_reads(each)]
         self._writes = [each for each in shapes if each not in self._reads]
         by_full_name: dict[str, str] = {}

@@ -5,6 +5,7 @@ import msgspec
 from deadreckon.adapters.mcp_proxy.dialect import Json
 from deadreckon.client.handle import TaskHandle
 from deadreckon.errors import NotFound
+from deadreckon.projections.state.batches import spelt
 from deadreckon.projections.views.summary import OperationSummary
 from deadreckon.schemas.values import Payload, shorten
 
@@ -40,9 +41,24 @@ def _brief(value: object) -> object:
     return value if len(text) <= _VALUE_CHARS else shorten(text, _VALUE_CHARS)
 
 
+def _meaning(op: OperationSummary) -> str:
+    part = f"the items {spelt(op.items_done)} of {op.items}, counted from 1," if op.items_done else "a part of it"
+    if op.partly and op.state not in ("attempted", "unknown"):
+        return f"{part} happened, and the rest did not; do not repeat that part"
+    known = f"{part} happened; the rest " if op.partly else ""
+    due = f"; a verdict is due at {op.verdict_due:%Y-%m-%d %H:%M:%S} UTC, so look again then" if op.verdict_due else ""
+    return known + _MEANINGS[op.state] + due
+
+
 def _row(op: OperationSummary) -> Json:
-    row = {"op": op.id, "tool": op.tool, "arguments": _brief(op.args), "state": op.state, "means": _MEANINGS[op.state]}
+    state = "partly" if op.partly and op.state not in ("attempted", "unknown") else op.state
+    row = {"op": op.id, "tool": op.tool, "arguments": _brief(op.args), "state": state, "means": _meaning(op)}
     more = {"receipt": _brief(op.receipt), "undoes": op.undoes, "undone_by": op.undone_by, "duplicates": op.duplicates}
+    more |= {"items_done": op.items_done, "note": op.partly and not op.items_done and op.reason}
+    more |= {
+        name: at and at.isoformat()
+        for name, at in (("verdict_due", op.verdict_due), ("last_check_due", op.last_check_due))
+    }
     return row | {name: value for name, value in more.items() if value}
 
 

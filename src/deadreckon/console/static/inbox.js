@@ -8,6 +8,8 @@ const VERDICTS = {
   happened: ["It happened", { verdict: "happened" }],
   failed: ["It did not happen", { verdict: "not-happened" }],
   retry: ["It did not happen: try once more", { verdict: "not-happened", retry: true }],
+  partly: ["A part of it happened", { verdict: "partly" }],
+  rest: ["A part of it happened: send the rest", { verdict: "partly", retry: true }],
   unknown: ["I cannot tell: go on with the doubt", { verdict: "unknown" }],
 };
 const TITLES = {
@@ -37,6 +39,27 @@ function withReceipt(fields, receipt) {
   return `${JSON.stringify(fields).slice(0, -1)},"receipt":${receipt}}`;
 }
 
+// Only a command can send a request again, and only a batch has a rest to send.
+function offers(item, name) {
+  if (name === "failed") return !item.partly;
+  if (name === "retry") return !item.partly && !item.request;
+  if (name === "partly") return item.partly || (item.items.length !== 1 && !item.request);
+  return name !== "rest" || (item.items.length > 1 && !item.request);
+}
+
+function batch(item, draft) {
+  const box = ({ number, happened, text }) => h("label", { key: number },
+    h("input", { type: "checkbox", name: `item-${number}`, disabled: happened, checked: happened || draft[`item-${number}`] }),
+    h("b", String(number)), h("span.mono", text));
+  return h("fieldset.batch", h("legend", "Which items happened?"), h("div", item.items.map(box)));
+}
+
+function ticked({ items }, draft) {
+  const numbers = items.filter((each) => each.happened || draft[`item-${each.number}`]).map((each) => each.number);
+  if (items.length > 0 && [0, items.length].includes(numbers.length)) throw new Error("Tick some of the items, and not all.");
+  return numbers;
+}
+
 async function decide(event, item, draft) {
   event.preventDefault();
   if (draft.sending) return;
@@ -46,6 +69,7 @@ async function decide(event, item, draft) {
   redraw();
   try {
     const fields = { op: item.op, note, ...(name === "resolve" && VERDICTS[verdict][1]) };
+    if (fields.verdict === "partly") fields.items = ticked(item, draft);
     const reply = await post(`tasks/${item.owner}/${name}`, withReceipt(fields, receipt));
     drafts.delete(keyOf(item));
     const next = reply.resume ? ` No worker has the task. To go on: ${reply.resume}` : "";
@@ -61,7 +85,7 @@ function form(item) {
   const draft = drafts.get(keyOf(item));
   const approval = item.kind === "approval";
   const oninput = ({ target }) => {
-    draft[target.name] = target.value;
+    draft[target.name] = target.type === "checkbox" ? target.checked : target.value;
     if (target.name === "verdict") redraw();
   };
   // The second half of a double click could land on the next item, which has moved up by then.
@@ -70,10 +94,10 @@ function form(item) {
     h("button", { value, onclick, class: style, "aria-disabled": draft.sending && "true" }, sentence(value));
   const verdict = ([value, [label]]) =>
     h("label", h("input", { type: "radio", name: "verdict", value, required: true, checked: draft.verdict === value }), label);
-  // Only a command can send a request again.
-  const verdicts = Object.entries(VERDICTS).filter(([name]) => name !== "retry" || !item.request);
+  const verdicts = Object.entries(VERDICTS).filter(([name]) => offers(item, name));
   return h("form", { oninput, onsubmit: (event) => decide(event, item, draft) },
     item.kind === "unknown" && h("fieldset", h("legend", "What does the service show?"), verdicts.map(verdict)),
+    VERDICTS[draft.verdict]?.[1].verdict === "partly" && item.items.length > 0 && batch(item, draft),
     h("label.field", approval ? "Note (optional)" : "What you checked",
       h("textarea", { name: "note", rows: 2, maxlength: 4000, required: !approval }, draft.note)),
     draft.verdict === "happened" && h("label.field", "Receipt as JSON (optional; an undo may need it)",

@@ -7,7 +7,7 @@ const TONES = {
   good: ["completed", "confirmed", "recovery", "recovered", "added", "undone", "ruled_out", "withdrawn"],
   busy: ["running", "attempted", "decision"],
   doubt: ["needs_decision", "completed_with_doubts", "unknown", "question", "approval", "duplicate", "workspace", "held", "asked",
-    "stands", "unrecorded", "ending", "doubt", "circles", "unattended", "unmade", "path", "change", "parked"],
+    "stands", "unrecorded", "ending", "doubt", "circles", "unattended", "unmade", "path", "change", "parked", "partly"],
   bad: ["failed", "failure", "crash", "log", "removed", "exposed", "secret"],
   turn: ["rewind", "fork", "rewound"],
 };

@@ -19,7 +19,7 @@ const reset = (each) => finding([badge(each.kind), clock(Date.parse(each.time) /
   each.saved && command(each.saved));
 
 const change = (each) => finding(
-  [badge(each.standing), each.op && h("b.mono", `${each.op} ${each.tool}`), each.resource && h("span.muted", each.resource)], each,
+  [badge(each.standing), each.partly && badge("partly"), each.op && h("b.mono", `${each.op} ${each.tool}`), each.resource && h("span.muted", each.resource)], each,
   each.args && h("p.mono.muted", each.args, each.receipt && ` → ${each.receipt}`),
   each.command && h("p.mono.muted", `${each.parent}: ${each.command}`),
   each.advice && h("p", each.route && h("b", `${sentence(words(each.route))}: `), each.advice));

@@ -61,6 +61,8 @@ function panels(head) {
     head.inbox.map((item) => card(item, item.task !== head.row.id)),
     head.row.running.length > 0 && panel("Still running", activities(head.row.running)),
     head.resume && panel("It will not go on by itself", command(head.resume)),
+    head.last_check_due && panel("A last check is still owed",
+      h("p.muted", `It looks for a duplicate, and is due at ${new Date(head.last_check_due * 1000).toLocaleString()}.`)),
     head.waits.length > 0 && panel("Waits", lines(head.waits, wait)),
     head.unread.length > 0 && panel("Not yet received", lines(head.unread, mail)),
     head.answer && panel(head.program ? "The program's result" : "The model's answer", h("p.prose", head.answer)),
