@@ -162,6 +162,8 @@ class Passage(Value, frozen=True):
     """To add to the request."""
     is_read: bool = False
     """By its arguments it changes nothing, so it has no operation."""
+    after_lookup: bool = False
+    """A lookup was asked first, which may have taken long."""
     whole_from: int | None = None
     """With this status or a higher one, the verdict depends on the reply's whole body."""
 

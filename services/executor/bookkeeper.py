@@ -142,7 +142,8 @@ class Bookkeeper:
             raise Fenced
         header = hosts.contract(policy, write.address).key_header if write.key is None else None
         headers = {header: op.key} if header else {}
-        return Passage(op=op.id, attempt=len(op.attempts), headers=headers, whole_from=answers.whole_from(terms))
+        passage = Passage(op=op.id, attempt=len(op.attempts), headers=headers, whole_from=answers.whole_from(terms))
+        return replace(passage, after_lookup=len(op.attempts) == 1 and op.earlier is not None)
 
     def _kept(self, request: Sending, write: Write) -> Kept | None:
         """None if its lookup could not tell its receipt from another."""
@@ -153,7 +154,8 @@ class Bookkeeper:
         if paths != {"key"}:
             if (given := request_records.arguments_of(request, write.routes)) is None:
                 return None
-            if not request_arguments.is_clear(given, paths):
+            named = (path.partition(".")[2] for path in paths if path.startswith("arguments"))
+            if not request_arguments.is_clear(given, named):
                 return None
             arguments = request_arguments.named(given.values, paths, terms.contract.batch)
         # A secret would be stored as its mask, which no entry matches.

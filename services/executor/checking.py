@@ -8,7 +8,7 @@ from typing import Any
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
-from deadreckon.errors import Denied, Forbidden, Unauthenticated
+from deadreckon.errors import DeadreckonError, Denied
 from deadreckon.log.task_log import TaskLog
 from deadreckon.projections.decide import advance, last_checks
 from deadreckon.projections.state.operation import Operation
@@ -77,7 +77,7 @@ async def make_due(
         except Denied:
             try:
                 return await context.unpack(state.id, payload, "read")
-            except (Forbidden, Unauthenticated) as error:
+            except DeadreckonError as error:  # a fleet's executor may not even ask
                 raise Denied(f"what its lookup needs is in the task's store, and {error}") from error
 
     folder = Path(state.files.path) if state.files.path else None

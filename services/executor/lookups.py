@@ -31,6 +31,7 @@ from deadreckon.tools.definition import Call, InvalidArguments, Tool
 
 # A read that hangs must not keep a write waiting for long.
 _LOOK_BEFORE_SECONDS = 30.0
+_CHANGED = "its lookup has changed since it was sent"
 _NOT_KEPT = "the arguments that its lookup needs were not kept. Its body may be too large, or neither JSON nor a form"
 
 
@@ -94,10 +95,13 @@ class Lookups:
         except Damaged:
             raise _CannotTell("the store has lost the arguments that its lookup needs") from None
         question, earlier = self._of_request(op, write, kept), op.earlier
-        if (search := question.search) is not None and not search.by_key:
-            asked = search.scope, tuple(each.likeness for each in search.sought)
-            if earlier is not None and earlier.seen is not None and asked != (earlier.scope, earlier.likenesses):
-                raise _CannotTell("its lookup has changed since it was sent")
+        if earlier is None:
+            return question
+        if (search := question.search) is None or search.by_key:
+            raise _CannotTell(_CHANGED)
+        asked = search.scope, tuple(each.likeness for each in search.sought)
+        if earlier.seen is not None and asked != (earlier.scope, earlier.likenesses):
+            raise _CannotTell(_CHANGED)
         return question
 
     async def _question(self, op: Operation, arguments: dict[str, Any] | None = None) -> _Question:

@@ -82,10 +82,9 @@ def read(request: Sending, segments: Mapping[str, str]) -> Arguments | None:
 
 
 def is_clear(given: Arguments, paths: Iterable[str]) -> bool:
-    """Whether none of these placeholders reads a name that is torn."""
-    return not any(
-        f"{path}.".startswith(f"arguments.{name}.") or path == "arguments" for path in paths for name in given.torn
-    )
+    """Whether the service can have read these paths in only one way."""
+    unsure = given.torn | given.repeated
+    return not any(unsure if not path else {path, path.partition(".")[0]} & unsure for path in paths)
 
 
 def _pruned(value: Any, paths: list[list[str]]) -> Any:

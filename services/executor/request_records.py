@@ -73,12 +73,11 @@ def _with_routes(request: Sending, policy: Policy, write: Write, keyed: Callable
     write = replace(write, routes=tuple(dict.fromkeys(name for name, _ in routes)))
     if not any(route.when or route.batch for _, route in routes) or not (given := arguments_of(request, write.routes)):
         return write
-    unsure = given.torn | given.repeated
     verdicts = {
         hosts.mark(name, case): cases.applies(case, given.values)
         for name, route in routes
         for case in route.when
-        if unsure.isdisjoint(each for path in case.arguments for each in (path, path.partition(".")[0]))
+        if request_arguments.is_clear(given, case.arguments)
     }
     fits, misfits = (tuple(mark for mark, each in verdicts.items() if each is side) for side in (True, False))
     write = replace(write, fits=fits, misfits=misfits)

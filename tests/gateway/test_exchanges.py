@@ -41,6 +41,17 @@ def test_a_write_is_asked_for_before_it_leaves_and_told_before_the_client_has_th
     assert (write.body, write.headers["X-Key"], "Proxy-Connection" in write.headers) == (b"amount=5", "ours", False)
 
 
+def test_a_write_whose_client_gives_up_during_the_look_before_is_not_sent(stage, web):
+    gone = threading.Event()
+    stage.decide = lambda _: gone.wait() and Passage(op="op-1", attempt=1, after_lookup=True)
+    client = stage.start(f"exec curl -sS -d amount=5 {web.url}/pay")
+    stage.wait_for(Sending)
+    client.kill()
+    client.wait()
+    gone.set()
+    assert (stage.wait_for(Answered).sent, web.writes) == (False, [])
+
+
 def test_requests_keeps_alive_and_each_write_gets_a_fresh_connection(stage, web):
     code = f"import requests; s = requests.Session(); print([s.post('{web.url}/gzip').text for _ in range(3)])"
     assert stage.output(f'{sys.executable} -c "{code}"') == "['receipt 1', 'receipt 2', 'receipt 3']\n"

@@ -128,7 +128,12 @@ class Exchange:
         turn.wait_for_abandoned()
         if turn.is_stale():
             raise Refusal(408, f"A write to {name} was not sent, because its client had given up long before.")
+        was_awaited = not self._client.has_hung_up()
         passage = self._reporter.ask(self._sending(contract))
+        if passage.after_lookup and was_awaited and self._client.has_hung_up():  # its retry may have passed meanwhile
+            problem = "its client gave up while the lookup was asked"
+            self._reporter.tell(Answered(passage.op, passage.attempt, problem=problem, sent=False, missed=True))
+            raise Refusal(408, f"A write to {name} was not sent, because {problem}.")
         if passage.is_read:
             return self.read()
         request.put(passage.headers)
