@@ -37,6 +37,11 @@ def next_at(task: Task) -> float | None:
     return min((at for _, at in owed(task)), default=None)
 
 
+def is_under_way(task: Task) -> bool:
+    """Its lookup may need arguments that lie in the store."""
+    return task.leases.withdrawal is None and any(op.order == "lookup" for op in task.ledger.unchecked.values())
+
+
 def has_room(task: Task) -> bool:
     """For one with no lease. A holder that is at work makes them itself, between its calls."""
     return task.leases.current is None or (task.life.is_closed and not task.calls_in_flight)

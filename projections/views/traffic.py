@@ -44,7 +44,7 @@ def status(op: Operation) -> int | None:
     if op.write is None or not op.attempts:
         return None
     said = op.receipt.text if op.receipt else op.attempts[-1].reason or op.reason
-    return int(match[1]) if (match := re.fullmatch(r"status (\d{3})", said)) else None
+    return int(match[1]) if (match := re.match(r"status (\d{3})\b", said)) else None
 
 
 def may_have_arrived(op: Operation) -> bool:

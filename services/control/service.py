@@ -15,7 +15,7 @@ from deadreckon.bus.service import Endpoint, Metric, Service
 from deadreckon.concurrency.groups import task_group
 from deadreckon.errors import DeadreckonError, Denied, Overloaded, Refused, Unavailable, UsageError
 from deadreckon.log.task_log import TaskLog
-from deadreckon.projections.decide import commands, status
+from deadreckon.projections.decide import commands, last_checks, status
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views.listing import needs_review
 from deadreckon.runtime import descendants
@@ -127,9 +127,10 @@ class Control(Service):
         self._store.check_store(request.store)
         async with self._context.log.open(request.task) as task:
             state = task.state
+            has_lease = state.has_access(request.epoch if role == "snapshots" else state.leases.epoch)
             if request.role != role:
                 why = f"this subject grants the role {role} alone"
-            elif state.has_access(request.epoch if role == "snapshots" else state.leases.epoch):
+            elif has_lease or (role == "values" and last_checks.is_under_way(state)):
                 return await self._store.access(request)
             elif state.leases.withdrawal is not None:
                 why = "its access was withdrawn by stop --all"

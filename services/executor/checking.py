@@ -3,12 +3,10 @@
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
-from deadreckon.errors import DeadreckonError, Denied
 from deadreckon.log.task_log import TaskLog
 from deadreckon.projections.decide import advance, last_checks
 from deadreckon.projections.state.operation import Operation
@@ -70,16 +68,7 @@ async def make_due(
     async def excerpt(value: object) -> Payload:
         return context.excerpt(value)
 
-    async def unpack(payload: Payload) -> Any:
-        """A worker's right to the store ends with its lease. Its user may still read."""
-        try:
-            return await context.unpack(state.id, payload)
-        except Denied:
-            try:
-                return await context.unpack(state.id, payload, "read")
-            except DeadreckonError as error:  # a fleet's executor may not even ask
-                raise Denied(f"what its lookup needs is in the task's store, and {error}") from error
-
+    unpack = partial(context.unpack, state.id)
     folder = Path(state.files.path) if state.files.path else None
     lookups = Lookups(context, state, stragglers, offered, unpack, excerpt, folder, commands.find_receipts)
     for op, _ in ours(state, offer_for):

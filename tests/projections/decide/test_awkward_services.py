@@ -281,14 +281,14 @@ async def test_the_last_check_comes_after_the_lag_and_the_answer_does_not_wait(b
 @simulated
 async def test_a_pool_makes_the_last_check_after_its_workers_were_replaced(bench):
     office = post_office(bench, "twice", lag=100)
-    await bench.submit([mail(), DONE], pool="p", workspace=False)
+    await bench.submit([mail("so long that it lies in the store " * 2000), DONE], pool="p")
     first = await bench.join_pool("a", sender(office))
     assert await bench.rest() == "completed"
     await bench.until(lambda task: task.leases.current is None)
     first.kill()
     await bench.join_pool("b", sender(office))
     await bench.join_pool("c", sender(office))
-    await bench.until(lambda task: task.ledger.doubts)
+    await bench.until(lambda task: task.ledger.doubts or len(task.ledger.operations["op-1"].lookups) > 1)
     await anyio.sleep(300)
 
     assert (bench.standing.status, len(bench.holders())) == ("completed_with_doubts", 1)
