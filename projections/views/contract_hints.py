@@ -93,7 +93,7 @@ def _for_error(op: Operation, contract: Contract, origin: Origin | None) -> Advi
 
 
 def _arguments(op: Operation) -> Terms:
-    return op.args.value if isinstance(op.args.value, dict) else {}
+    return op.args.value if isinstance(op.args.value, dict) and op.write is None else {}
 
 
 def _matched(op: Operation) -> list[str]:
@@ -129,7 +129,7 @@ def _without_recovery(op: Operation, contract: Contract, origin: Origin | None) 
 def _id_field(task: Task, op: Operation) -> str:
     receipts = (each.receipt.text for each in task.ledger.operations.values() if each.tool == op.tool and each.receipt)
     named = (found[1] for text in receipts if (found := re.search(r'"(\w+(?:_id|Id))\\?"', text)))
-    return next(named, "message_id")
+    return "message_id" if op.write else next(named, "message_id")  # a reply to a command is shown to nobody
 
 
 def _for_doubt(task: Task, op: Operation, contract: Contract, origin: Origin | None, doubt: str) -> Advice | None:
@@ -138,12 +138,15 @@ def _for_doubt(task: Task, op: Operation, contract: Contract, origin: Origin | N
         fields = {name: f"{{arguments.{name}}}" for name in _matched(op)}
         condition = "With the service's own names for an entry's fields on the left, and only those that it shows"
         by_name = Advice(condition, lookup={"match": fields}) if fields and not contract.batch else None
-        return _for_batch(op, contract, origin) or by_name
+        otherwise = Advice("Keep in its lookup's match only the fields that both the call and an entry have.")
+        return (None if op.write else _for_batch(op, contract, origin)) or by_name or otherwise
     if "another operation's" in doubt:
         name = _id_field(task, op)
         return Advice(f"If the tool's result and each entry name it in a field such as {name}", lookup={"id": name})
     if "reaches back" in doubt:
         return Advice("Ask for a longer list, or a narrower one, in the arguments of its lookup.")
+    if "nothing proves" not in doubt:
+        return None
     if op.earlier is None or op.earlier.seen is None:
         return Advice("If each entry says when it was made, in a field such as created", lookup={"time": "created"})
     if op.earlier.seen and origin is None and (match := _matched(op)):
@@ -152,7 +155,7 @@ def _for_doubt(task: Task, op: Operation, contract: Contract, origin: Origin | N
     return Advice(condition, lookup={"clock_skew": _SKEW_SECONDS}, otherwise="If its entries change, give it an id. ")
 
 
-def _for_lookup(task: Task, op: Operation, contract: Contract, origin: Origin | None) -> Advice | None:
+def for_lookup(task: Task, op: Operation, contract: Contract, origin: Origin | None = None) -> Advice | None:
     if not op.lookups or op.lookups[-1].error:
         return None
     if (doubt := op.lookups[-1].doubt) is not None:
@@ -161,7 +164,7 @@ def _for_lookup(task: Task, op: Operation, contract: Contract, origin: Origin | 
         return Advice(
             f"If an effect always shows in its lookup within {_LAG_SECONDS} s", {"settle_within": _LAG_SECONDS}
         )
-    if contract.max_pause is None and any(each.over_at is None for each in op.lost_attempts):
+    if contract.max_pause is None and op.write is None and any(each.over_at is None for each in op.lost_attempts):
         condition = f"If an attempt can send nothing later than {_PAUSE_SECONDS} s after its timeout"
         return Advice(condition, {"max_pause": _PAUSE_SECONDS})
     return None
@@ -173,7 +176,7 @@ def _advice(task: Task, op: Operation, contract: Contract, origin: Origin | None
     if contract.key_ttl is not None and len(op.attempts) >= contract.max_attempts:
         return Advice("If the service tends to come back", {"max_attempts": 2 * len(op.attempts)})
     if contract.lookup:
-        return _for_lookup(task, op, contract, origin)
+        return for_lookup(task, op, contract, origin)
     if contract.key_ttl is None:
         return _without_recovery(op, contract, origin)
     longer = _DAY if contract.key_ttl < _DAY else 7 * int(contract.key_ttl)
@@ -188,18 +191,22 @@ def _in_python(op: Operation, advice: Advice) -> Iterator[str]:
             yield f"`@{decorator}({', '.join(f'{name}={each}' for name, each in spelt.items())})`"
 
 
-def _in_toml(task: Task, contract: Contract, origin: Origin, advice: Advice) -> Hint:
-    path = "mcp", origin.server, "tools", origin.tool
-    lines = [toml_text.header(*path), *toml_text.lines(advice.terms)]
+def in_toml(task: Task, table: tuple[str, ...], advice: Advice) -> Hint:
+    lines = [toml_text.header(*table), *toml_text.lines(advice.terms)]
     lines += toml_text.lines({"lookup": advice.lookup}) if advice.lookup else []
-    joined = ", joined with its lookup" if advice.lookup else ", in the tool's table if it has one"
+    joined = ", joined with its lookup" if advice.lookup else ", in that table if it is there"
     gain = "Next time you can then say which happened." if [*advice.terms, *advice.lookup] == ["batch"] else _NEXT_TIME
     text = f"{advice.condition}, put these lines in {settings_file(task)}{joined}. {gain} {advice.otherwise}"
-    if re.fullmatch(r"server-[0-9a-f]{8}", origin.server):
-        text += f"A server on the proxy's command line needs a table first: deadreckon draft --name {origin.server} ..."
-    elif not (contract.lookup or contract.key_ttl or "errors" in advice.terms):
-        text += f"For a key or a lookup, see: deadreckon draft --server {toml_text.key(origin.server)}"
     return Hint(text.strip(), "\n".join(lines))
+
+
+def _for_server(task: Task, contract: Contract, origin: Origin, advice: Advice) -> Hint:
+    text, toml = in_toml(task, ("mcp", origin.server, "tools", origin.tool), advice)
+    if re.fullmatch(r"server-[0-9a-f]{8}", origin.server):
+        text += f" A server on the proxy's command line needs a table first: deadreckon draft --name {origin.server}"
+    elif not (contract.lookup or contract.key_ttl or "errors" in advice.terms):
+        text += f" For a key or a lookup, see: deadreckon draft --server {toml_text.key(origin.server)}"
+    return Hint(text, toml)
 
 
 def _is_mended(op: Operation, today: Contract, origin: Origin | None) -> bool:
@@ -222,6 +229,6 @@ def for_unknown(task: Task, op: Operation) -> Hint | None:
     if not (advice.terms or advice.lookup):
         return Hint(advice.condition)
     if origin is not None:
-        return _in_toml(task, contract, origin, advice)
+        return _for_server(task, contract, origin, advice)
     lines = " and ".join(_in_python(op, advice))
     return Hint(f"{advice.condition}, add {lines} to {op.tool}. {_NEXT_TIME} {advice.otherwise}".strip())

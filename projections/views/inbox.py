@@ -14,7 +14,7 @@ from deadreckon.projections.decide.budget import flag_to_raise
 from deadreckon.projections.state import batches, losses
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
-from deadreckon.projections.views import batch_items, contract_hints, timeline, traffic
+from deadreckon.projections.views import batch_items, contract_hints, host_hints, timeline, traffic
 from deadreckon.schemas.values import Payload
 from deadreckon.schemas.wording import counted
 
@@ -172,15 +172,16 @@ def _with_scratch(task: Task, op: Operation, item: Item) -> Item:
     toml = "\n".join(f"[hosts.{json.dumps(pattern, ensure_ascii=False)}]\nscratch = true" for pattern in patterns)
     file = contract_hints.settings_file(task)
     merged = ", joined with the table that is there" if policy.hosts.keys() & patterns else ""
-    hint = (
-        f"If nothing at {' or '.join(names)} needs settling, as with a test database, put these lines in {file}"
-        f"{merged}. Then run: deadreckon resume {task.id}"
-    )
-    return replace(item, hint=hint, toml=toml)
+    in_a_line = f"`scratch = true` under `{toml.splitlines()[0]}`"
+    # Never in one block with a contract's lines, since whoever pasted those would switch the ledger off.
+    what = f"put these lines in {file}{merged}" if item.toml is None else f"say instead {in_a_line}"
+    hint = f"If nothing at {' or '.join(names)} needs settling, as with a test database, {what}."
+    hint = " ".join(filter(None, (item.hint, hint, f"Then run: deadreckon resume {task.id}")))
+    return replace(item, hint=hint, toml=item.toml or toml)
 
 
 def _with_hint(task: Task, op: Operation, item: Item) -> Item:
-    if (hint := contract_hints.for_unknown(task, op)) is None:
+    if (hint := (host_hints if op.write else contract_hints).for_unknown(task, op)) is None:
         return item
     is_bare = hint.toml is None and not op.attempts[-1].contract.declared
     return replace(item, hint=f"{bare_tool_hint(op.tool)} {hint.text}" if is_bare else hint.text, toml=hint.toml)

@@ -56,6 +56,11 @@ class OperationSummary(Struct, frozen=True):
     last_check_due: datetime | None = None
     """If it is yet to be checked for a duplicate."""
 
+    @property
+    def plain_state(self) -> str:
+        """A part that happened must not read as nothing."""
+        return "partly" if self.partly and self.state not in ("attempted", "unknown") else self.state
+
 
 class JobSummary(Struct, frozen=True):
     id: str

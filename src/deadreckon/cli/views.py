@@ -100,8 +100,7 @@ def title(op: "OperationSummary | Action") -> str:
 
 
 def state(op: "OperationSummary | Action") -> str:
-    is_partly = isinstance(op, OperationSummary) and op.partly and op.state not in ("attempted", "unknown")
-    return "partly" if is_partly else "cut off" if op.cut_off else op.state
+    return "cut off" if op.cut_off else op.plain_state if isinstance(op, OperationSummary) else op.state
 
 
 def _ledger_row(op: OperationSummary) -> tuple[object, ...]:
@@ -216,7 +215,7 @@ def of_stop(stopping: "Stopping") -> str:
     lines += [f"below it: {tally(each.status for each in stopping.descendants)}"] if stopping.descendants else []
     tasks = [("", stopping), *((f"{each.id} ", each) for each in stopping.descendants)]
     for whose, op in ((whose, op) for whose, task in tasks for op in task.in_flight):
-        now_is = "is still under way, and cannot be called back" if op.state == "attempted" else f"is now {op.state}"
+        now_is = "is still under way, and cannot be called back" if op.state == "attempted" else f"is now {state(op)}"
         lines.append(f"was in flight: {whose}{op.id} {title(op)}, which {'left no doubt' if op.cut_off else now_is}")
     lines += [f"ended: {whose}{job.id} ({job.command})" for whose, task in tasks for job in task.ended]
     running = [f"{whose}{job.id} ({job.command})" for whose, task in tasks for job in task.still_running]

@@ -43,7 +43,7 @@ def _brief(value: object) -> object:
 
 def _meaning(op: OperationSummary) -> str:
     part = f"the items {spelt(op.items_done)} of {op.items}, counted from 1," if op.items_done else "a part of it"
-    if op.partly and op.state not in ("attempted", "unknown"):
+    if op.plain_state == "partly":
         return f"{part} happened, and the rest did not; do not repeat that part"
     known = f"{part} happened; the rest " if op.partly else ""
     due = f"; a verdict is due at {op.verdict_due:%Y-%m-%d %H:%M:%S} UTC, so look again then" if op.verdict_due else ""
@@ -51,8 +51,7 @@ def _meaning(op: OperationSummary) -> str:
 
 
 def _row(op: OperationSummary) -> Json:
-    state = "partly" if op.partly and op.state not in ("attempted", "unknown") else op.state
-    row = {"op": op.id, "tool": op.tool, "arguments": _brief(op.args), "state": state, "means": _meaning(op)}
+    row = {"op": op.id, "tool": op.tool, "arguments": _brief(op.args), "state": op.plain_state, "means": _meaning(op)}
     more = {"receipt": _brief(op.receipt), "undoes": op.undoes, "undone_by": op.undone_by, "duplicates": op.duplicates}
     more |= {"items_done": op.items_done, "note": op.partly and not op.items_done and op.reason}
     more |= {

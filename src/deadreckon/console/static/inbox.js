@@ -8,8 +8,8 @@ const VERDICTS = {
   happened: ["It happened", { verdict: "happened" }],
   failed: ["It did not happen", { verdict: "not-happened" }],
   retry: ["It did not happen: try once more", { verdict: "not-happened", retry: true }],
-  partly: ["A part of it happened", { verdict: "partly" }],
-  rest: ["A part of it happened: send the rest", { verdict: "partly", retry: true }],
+  partly: ["Only a part happened", { verdict: "partly" }],
+  rest: ["Only a part happened: send the rest", { verdict: "partly", retry: true }],
   unknown: ["I cannot tell: go on with the doubt", { verdict: "unknown" }],
 };
 const TITLES = {
