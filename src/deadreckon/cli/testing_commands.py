@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict, astuple
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,10 +21,15 @@ if TYPE_CHECKING:
     from deadreckon.testing.lab.load import Load
 
 _MOST_EPISODES = 100_000
-_HEADER = ("EPISODES", "SUCCESS", "ONCE", "DUPLICATES", "FALSE", "EVIDENT", "QUESTIONS", "CALLS", "MEDIAN S", "MEAN S")
+_HEADER = (
+    *("EPISODES", "SUCCESS", "UNAIDED", "ONCE", "DUPLICATES", "RESENT", "FALSE", "EVIDENT", "WITHDRAWN", "QUESTIONS"),
+    *("REPORTED", "READABLE", "ASKED", "CALLS", "MEDIAN S", "MEAN S"),
+)
 _LEGEND = """\
-The agents and the person are scripted. SUCCESS: each effect stands once at the end. ONCE: and it never had a duplicate.
-FALSE: false claims of success. EVIDENT: those that a read would have refuted at the time. CALLS: the mean."""
+The agents and the person are scripted. SUCCESS: each effect stands once at the end. UNAIDED: the same, with no person.
+ONCE: it never had a duplicate. RESENT: duplicates that the network did not make. REPORTED: duplicates put to a person.
+FALSE: false claims of success. EVIDENT: those that a read could refute. WITHDRAWN: claims that a last check took back.
+READABLE: episodes that a read can settle. ASKED: those of them with a question. CALLS: the mean."""
 _FAILURES_SHOWN = 20
 
 
@@ -73,17 +79,23 @@ def lab(seed: int, episodes: int | None, chart: Path | None, as_json: bool, **on
       deadreckon lab --chart lab.svg
       deadreckon lab --fault late-up-to-2h --service mail --episodes 20
     """
-    from deadreckon.testing.lab import experiment, load, worlds
+    from deadreckon.testing.lab import catalog, experiment, load, worlds
     from deadreckon.testing.lab.chart import svg
 
     policies = _chosen("policy", only["policy"], experiment.POLICIES)
-    services = _chosen("service", only["service"], [each.name for each in worlds.SERVICES])
+    services = _chosen("service", only["service"], [each.name for each in catalog.SERVICES])
     faults = _chosen("fault", only["fault"], list(worlds.Fault))
     pairs = tuple(pair for pair in worlds.PAIRS if pair[0].name in services and pair[1] in faults)
     if not pairs:
         raise UsageError("only a batch can be cut in half. Add --service data, or another --fault.")
     if chart is not None and not chart.parent.is_dir():
         raise UsageError(f"there is no folder {chart.parent} for the chart. Make it, or give --chart another path.")
+    if experiment.PROXY in policies and find_spec("mcp") is None:
+        lack = f"the policy {experiment.PROXY} needs the extra mcp: pip install 'deadreckon[mcp]'"
+        if only["policy"]:
+            raise UsageError(lack)
+        inform(f"Left out, since {lack}")
+        policies.remove(experiment.PROXY)
     episodes, played = episodes or len(pairs), list[experiment.Episode]()
     with progress_bar("worlds") as advance:
         for done, world in enumerate(worlds.draw(seed, episodes, pairs), 1):

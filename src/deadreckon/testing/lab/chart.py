@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from html import escape
 
-from deadreckon.testing.lab.experiment import CONTRACTS, Measures, PolicyResult
+from deadreckon.testing.lab.experiment import CONTRACTS, PROXY, Measures, PolicyResult
 
 _LABELS, _COLUMN, _BAR, _ROW, _MARGIN = 170, 170, 115, 22, 16
 _OURS, _OTHERS = "#0b62a4", "#9aa5b1"
 _COLUMNS: dict[str, Callable[[Measures], float]] = {
-    "Not exactly once, %": lambda m: 100 - 100 * m.exactly_once / m.episodes,
+    "Wrong with no person, %": lambda m: 100 - 100 * m.unaided_successes / m.episodes,
+    "Wrong with a person, %": lambda m: 100 - 100 * m.successes / m.episodes,
     "Duplicates per 100": lambda m: 100 * m.duplicates / m.episodes,
     "False claims, %": lambda m: 100 * m.false_claims / m.episodes,
     "Questions per 100": lambda m: 100 * m.questions / m.episodes,
@@ -33,7 +34,7 @@ def svg(results: list[PolicyResult], seed: int) -> str:
         parts += [_text(x, y, name) for x, name, _ in columns]
         for result in rows:
             colour = _OURS if result.policy.startswith("deadreckon") else _OTHERS
-            parts.append(_text(_MARGIN, y := y + _ROW, result.policy, bold=result.policy == "deadreckon"))
+            parts.append(_text(_MARGIN, y := y + _ROW, result.policy, bold=result.policy in ("deadreckon", PROXY)))
             for x, name, value in columns:
                 length = _BAR * value(result.total) / longest[name]
                 parts.append(f'<rect x="{x}" y="{y - 12}" width="{length:.1f}" height="15" fill="{colour}"/>')

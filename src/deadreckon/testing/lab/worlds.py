@@ -6,7 +6,8 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Literal
+
+from deadreckon.testing.lab.catalog import OTHERS_EVERY_SECONDS, SERVICES, ServiceKind
 
 TIMEOUT_SECONDS = 30.0
 LATEST_COMMIT_SECONDS = 7200.0
@@ -14,31 +15,11 @@ KEY_SECONDS = 86_400.0
 RESTART_SECONDS = 10.0
 PERSON_SECONDS = 900.0
 WAIT_SECONDS = 300.0
+UNAVAILABLE_SECONDS = 90.0
+"""The pause after a 503, which names none."""
+PATIENCE_SECONDS = 6 * 3600.0
+"""For how long an episode waits for an answer that nobody gives."""
 ATTEMPTS = 8
-
-CallResult = Literal["done", "failed", "unknown", "new schema"]
-
-
-@dataclass(frozen=True)
-class ServiceKind:
-    name: str
-    lag: float | None
-    """How far its reads are behind. None if it has no read."""
-    keys: bool = False
-    reversible: bool = True
-    rows: int = 1
-
-
-SERVICES = (
-    ServiceKind("billing", 0, keys=True),
-    ServiceKind("tickets-list", 0),
-    ServiceKind("tickets-search", 120),
-    ServiceKind("mail", 120, reversible=False),
-    ServiceKind("social", 180),
-    ServiceKind("social-no-read", None),
-    ServiceKind("data", 0, rows=4),
-    ServiceKind("deploys", 0),
-)
 
 
 class Fault(StrEnum):
@@ -63,6 +44,7 @@ class Fault(StrEnum):
     STALE_WORKER = "stale-worker"
     EXPIRED_KEY = "expired-key"
     AGENT_REPEATS = "agent-repeats"
+    AGENT_REWORDS = "agent-rewords"
 
 
 # How long a fault lasts: log-uniform between these.
@@ -85,6 +67,8 @@ class World:
     fault: Fault
     seed: int
     keys_everywhere: bool = False
+    has_person: bool = True
+    """Without one, no question is answered and no duplicate is removed by hand."""
 
     @property
     def keys(self) -> bool:
@@ -105,14 +89,13 @@ class World:
         """How long a crashed worker is away."""
         return KEY_SECONDS + 3600 if self.fault == Fault.EXPIRED_KEY else RESTART_SECONDS
 
-    def next_call(self, results: list[CallResult]) -> int | None:
-        """The scripted agent, which is the same above every policy. No language model takes part.
-
-        It gives the schema to make a new call with, or None when it stops and reports its last result.
-        """
-        if not results or (self.fault == Fault.AGENT_REPEATS and len(results) == 1):
-            return 1
-        return 2 if results[-1] == "new schema" else None
+    @property
+    def a_read_can_settle(self) -> bool:
+        """The service has a read, which still reaches back to the call when the latest commit would show."""
+        lag, window = self.service.lag, self.service.api.window
+        if lag is None:
+            return False
+        return window is None or self.downtime + LATEST_COMMIT_SECONDS + lag < window * OTHERS_EVERY_SECONDS
 
 
 def draw(seed: int, episodes: int, pairs: tuple[tuple[ServiceKind, Fault], ...] = PAIRS) -> Iterator[World]:
