@@ -75,9 +75,11 @@ class Reach(Value, frozen=True):
     """What it may do to the resource."""
     route: Route | None = None
     """How one of its changes is put right, where `reversible` and its undo do not say."""
+    served_as: tuple[str, str] | None = None
+    """Of an MCP server's tool: the server's name in the settings, and its own name for the tool."""
 
 
-DECLARABLE = tuple(name for name in Reach.__struct_fields__ if name != "revoke")
+DECLARABLE = tuple(name for name in Reach.__struct_fields__ if name not in ("revoke", "served_as"))
 
 
 class ToolDefinition(Value, frozen=True):

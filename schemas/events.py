@@ -608,6 +608,8 @@ class InheritedOperation(Value, frozen=True, kw_only=True):
     missed: bool = False
     """It acted outside, and the fork's memory lacks its result."""
     partly: bool = False
+    size: Annotated[int, msgspec.Meta(ge=0, le=limits.BATCH_ITEMS)] = 0
+    done: tuple[int, ...] = ()
 
 
 class HistoryInherited(Body, frozen=True):

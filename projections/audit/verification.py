@@ -49,6 +49,8 @@ class Action(Struct, frozen=True):
     parent: str | None = None
     request: traffic.Request | None = None
     cut_off: bool = False
+    partly: bool = False
+    """It has ended, and only a part of it happened."""
 
 
 class Verdict(Struct, frozen=True):
@@ -152,7 +154,8 @@ def _action(task: Task, op: Operation) -> Action:
     approver = op.approval.approver if op.approval else None
     is_outside = op.external and not op.starts_child
     of_commands = op.parent, traffic.request(op), traffic.is_cut_off(task, op)
-    return Action(op.id, op.tool, op.state, len(op.attempts), is_outside, approver, op.owner, *of_commands)
+    partly = op.has_acted and op.state != "confirmed"
+    return Action(op.id, op.tool, op.state, len(op.attempts), is_outside, approver, op.owner, *of_commands, partly)
 
 
 def _lines(readline: ReadLine) -> Iterator[bytes]:

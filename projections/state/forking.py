@@ -16,7 +16,7 @@ from deadreckon.schemas.wording import noted
 _PART_BYTES = 256 * limits.KIB
 # The fields of an operation that a fork takes over as they are.
 _CALL = "key", "tool", "args", "actor", "fingerprint", "aliases", "defaults", "undoes", "revokes", "write", "parent"
-_RESULT = "receipt", "undone_by", "doubt_accepted", "partly"
+_RESULT = "receipt", "undone_by", "doubt_accepted", "partly", "size"
 
 
 def bequest(parent: Task, n: int, below: Sequence[str] = ()) -> tuple[list[ev.Body], ev.TaskForked]:
@@ -96,6 +96,7 @@ def _handed_down(parent: Task, op: Operation, retold: str | None, *, missed: boo
         images=op.images if retold is None else (),
         connections=tuple(op.connections),
         missed=missed,
+        done=tuple(sorted(op.done)),
     )
 
 
@@ -122,6 +123,7 @@ def inherited(given: ev.InheritedOperation, n: int) -> Operation:
         result_n=n,
         traffic=Traffic(connections={each.name: each for each in given.connections}) if given.connections else None,
         missed=given.missed,
+        done=frozenset(given.done),
     )
 
 

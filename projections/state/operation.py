@@ -184,7 +184,7 @@ class Operation(Struct, gc=False):
 
     @property
     def has_acted(self) -> bool:
-        return self.state == "confirmed" or (self.state == "failed" and self.partly)
+        return self.state == "confirmed" or (self.partly and self.state in ("failed", "cancelled"))
 
     @property
     def was_sent_in_parts(self) -> bool:

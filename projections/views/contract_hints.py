@@ -15,7 +15,6 @@ from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import routes, toml_text
 from deadreckon.schemas.contracts import Contract, Reach
-from deadreckon.schemas.mcp import MCP_RESOURCE
 
 Terms = dict[str, Any]
 
@@ -49,16 +48,8 @@ def settings_file(task: Task) -> str:
 
 
 def _origin(task: Task, op: Operation) -> Origin | None:
-    """As far as the tool's name and resource tell."""
-    resource = task.authority.reach.get(op.tool, Reach()).resource or ""
-    has_no_other_tools = task.program.on_demand or not (task.setup.tools or task.setup.own_loop or task.setup.pool)
-    if resource.startswith(MCP_RESOURCE):
-        server = resource.removeprefix(MCP_RESOURCE)
-    elif has_no_other_tools:
-        server = op.tool.partition("_")[0]
-    else:
-        return None
-    return Origin(server, op.tool.removeprefix(re.sub(r"[^A-Za-z0-9_-]", "_", server) + "_"))
+    served_as = task.authority.reach.get(op.tool, Reach()).served_as
+    return None if served_as is None else Origin(*served_as)
 
 
 def _reply(reason: str, origin: Origin | None) -> Reply | None:

@@ -11,6 +11,7 @@ import deadreckon
 
 SOURCE = Path(deadreckon.__file__).parent
 ALLOWED = {
+    "mcp_draft": {},
     "langgraph": {
         "ensure_config": "merges a graph's settings with a call's, as the graph itself will",
         "CONFIG_KEY_TASK_ID": "tells a subgraph's run from an invocation",

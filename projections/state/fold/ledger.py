@@ -71,7 +71,8 @@ def halt(task: Task, op: Operation, reason: str, at: float, actor: str) -> None:
     op.halted, op.retry_allowed, op.request, op.in_the_way = True, False, None, False
     if op.state == "intended":
         evolve_operation(task, ev.OperationCancelled(op.id, reason), at, actor)
-        task.program.calls.pop(op.name or "", None)  # nothing came of it, so a later run may make the call
+        if not op.has_acted:  # nothing came of it, so a later run may make the call
+            task.program.calls.pop(op.name or "", None)
     else:
         _tell(task, op, op.state, op.duplicates)
 

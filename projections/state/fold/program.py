@@ -96,7 +96,7 @@ def forget_failure(task: Task, names: list[str]) -> None:
     program.steps_under_way = dict.fromkeys(program.steps_under_way, True)
     for name in names:
         # To make a batch anew of which a part has happened would repeat that part.
-        if (failed := program.calls.get(name)) and failed.state in ("failed", "cancelled") and not failed.partly:
+        if (failed := program.calls.get(name)) and failed.state in ("failed", "cancelled") and not failed.has_acted:
             del program.calls[name]
         if (wait := program.ended_waits.get(name)) is not None and wait.mail is None:
             _forget_wait(task, name)

@@ -39,7 +39,7 @@ def _tombstone(request: Erase, now: float, task: Task) -> ev.TaskErased | None:
             f"{task.id}: {memory.named(unknown)} may have happened, and nobody could settle that after an erasure. "
             "Resolve it first, or pass --despite-unknowns."
         )
-    return ev.TaskErased(request.note, sum(op.state == "confirmed" for op in outside), len(unknown))
+    return ev.TaskErased(request.note, sum(op.has_acted for op in outside), len(unknown))
 
 
 def _list_own_objects(store: Store, task: str, keys: Keys, known_blobs: Collection[str], doomed: Path) -> None:

@@ -100,7 +100,9 @@ def title(op: "OperationSummary | Action") -> str:
 
 
 def state(op: "OperationSummary | Action") -> str:
-    return "cut off" if op.cut_off else op.plain_state if isinstance(op, OperationSummary) else op.state
+    if op.cut_off:
+        return "cut off"
+    return op.plain_state if isinstance(op, OperationSummary) else "partly" if op.partly else op.state
 
 
 def _ledger_row(op: OperationSummary) -> tuple[object, ...]:

@@ -181,6 +181,7 @@ def make_tool(
         parameters=without(described.input_schema, stated.key_argument),
         **terms,
     )
+    tool.served_as(server_name, described.name)
     tool.refusal_is_known = "not-happened" in (stated.error_means, *(rule.means for rule in rules))
     if stated.lookup is not None:
         tool.lookup_signature = tool.companion(calls.look_up, "lookup", Signature)

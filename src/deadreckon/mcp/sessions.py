@@ -179,10 +179,12 @@ class Sessions:
                 raise Uncertain(f"the MCP server {name} gave no answer: {_cause(error)}") from error
             raise
 
-    def tools(self, name: str, server: McpServer) -> list[DynamicTool]:
+    def listed(self, name: str, server: McpServer) -> list[types.Tool]:
         """Starts the server, if need be. It blocks."""
-        link = asyncio.run_coroutine_threadsafe(self._link(name, server), self._loop).result()
-        tools = contracts.make_tools(name, server, link.listed, partial(self._call, name, server))
+        return asyncio.run_coroutine_threadsafe(self._link(name, server), self._loop).result().listed
+
+    def tools(self, name: str, server: McpServer) -> list[DynamicTool]:
+        tools = contracts.make_tools(name, server, self.listed(name, server), partial(self._call, name, server))
         for own_name, tool in tools.items():
             tool.latest_schema = partial(self._latest_schema, name, server, own_name)
         return list(tools.values())

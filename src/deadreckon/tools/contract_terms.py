@@ -13,7 +13,7 @@ from deadreckon.schemas.answers import ErrorMeaning, Matching, listed
 from deadreckon.schemas.contracts import IDEMPOTENT_SECONDS, Case, Contract, Reach, Route
 
 _RECOVERY_TERMS = frozenset({"effect", "key_ttl", "idempotent", "settle_within", "max_pause", "on_unknown", "batch"})
-_NOT_OPTIONS = {"lookup", "undo", "declared", "revoke", "accounted", "role"}
+_NOT_OPTIONS = {"lookup", "undo", "declared", "revoke", "accounted", "role", "served_as"}
 _OPTIONS = {*Contract.__struct_fields__, *Reach.__struct_fields__, "idempotent"} - _NOT_OPTIONS
 _REMEDIES = {
     "errors": "A rule has status, field with equals, or text, and means one of "

@@ -223,6 +223,11 @@ class Tool(Generic[P, R]):
         self._contract = msgspec.structs.replace(self._contract, accounted=accounted)
         return self
 
+    def served_as(self, server: str, name: str) -> Self:
+        """For an MCP server's tool, so that a hint can name its table."""
+        self._reach = msgspec.structs.replace(self._reach, served_as=(server, name))
+        return self
+
     def in_role(self, role: Role) -> Self:
         """For our own tools that start a child or take a message."""
         self._contract = msgspec.structs.replace(self._contract, role=role)

@@ -4,7 +4,9 @@ import anyio
 import pytest
 
 from deadreckon import AlreadyDone, Call, Uncertain, tool
+from deadreckon.client.control import ControlClient
 from deadreckon.errors import Refused, UsageError
+from deadreckon.schemas.work import Fork
 from support.awkward import Awkward
 from support.bench import simulated
 from support.scripts import DONE, use
@@ -355,3 +357,16 @@ async def test_a_tool_that_takes_any_arguments_follows_a_renamed_field(bench):
         ["failed", "cancelled", "confirmed"],
         ["hello"],
     )
+
+
+@simulated
+async def test_a_fork_knows_which_items_happened_and_does_not_send_them_again(bench):
+    office = post_office(bench, "half")
+    await bench.run([use("send_many", mails=MAILS), DONE], bulk_sender(office))
+    await bench.command("resolve", op="op-1", verdict="partly", note="looked")
+    await bench.rest()
+    await ControlClient(bench.user.context).ask_control(Fork("t", 1, "fork"), type(None))
+
+    inherited = (await bench.until(lambda task: task.ledger.operations, "fork")).ledger
+    (op,) = inherited.by_fingerprint[inherited.operations["op-1"].fingerprint]
+    assert (op.has_acted, op.done, op.size) == (True, {1, 2}, 4)

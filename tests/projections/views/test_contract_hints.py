@@ -71,6 +71,7 @@ class InToml:
         search = {"tool": "search", "arguments": {"to": "*"}, "receipts": "mails"}
         stated = terms | ({"lookup": search | lookup} if lookup else {})
         stated |= {"key_argument": "key"} if "key_ttl" in terms else {}
+        stated |= {"resource": "the post office"}
         lines = [post.table(), 'prefix = ""', f"[mcp.mail.tools.{name}]", *toml_text.lines(stated)]
         (path := bench.root / "mail.toml").write_text("\n".join(lines))
         listed = [types.Tool.model_validate(each) for each in post.answer("tools/list", {})["tools"]]

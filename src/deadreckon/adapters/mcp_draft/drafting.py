@@ -1,6 +1,5 @@
 """Lists a server's tools, calls none, and drafts its table."""
 
-import asyncio
 import logging
 import os
 import re
@@ -12,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from deadreckon.adapters.mcp_draft import address, table
-from deadreckon.adapters.mcp_proxy.launch import _configured, _given
+from deadreckon.adapters.mcp_proxy.launch import configured_servers, given_server
 from deadreckon.config import settings as configuration
 from deadreckon.config.settings import Settings
 from deadreckon.errors import ToolError, UsageError
@@ -33,11 +32,6 @@ class Draft(Struct, frozen=True, kw_only=True):
     toml: str
     variables: list[str]
     """Those that stand for values which may be credentials."""
-
-
-class _Lister(Sessions):
-    def listed(self, name: str, server: McpServer) -> list[types.Tool]:
-        return asyncio.run_coroutine_threadsafe(self._link(name, server), self._loop).result().listed
 
 
 def _mask(settings: Settings, server: McpServer, withheld: Mapping[str, str]) -> Mask:
@@ -66,7 +60,7 @@ def _chosen(settings: Settings, wanted: str | None) -> tuple[str, McpServer]:
     if wanted is None and len(settings.mcp) != 1:
         known = f"--server with one of: {', '.join(settings.mcp)}; or give " if settings.mcp else ""
         raise UsageError(f"name the server to draft a table for. Give {known}--url URL, or its command after --.")
-    return next(iter(_configured(settings, [] if wanted is None else [wanted]).items()))
+    return next(iter(configured_servers(settings, [] if wanted is None else [wanted]).items()))
 
 
 def draft(command: Sequence[str], url: str | None, wanted: str | None, name: str | None) -> Draft:
@@ -75,7 +69,7 @@ def draft(command: Sequence[str], url: str | None, wanted: str | None, name: str
         raise UsageError("--name goes before each tool's name, so it is 1 to 32 of A-Z, a-z, 0-9, _ and -.")
     settings = configuration.load()
     if command or url:
-        server = _given(command, url, False)
+        server = given_server(command, url, False)
         own_name = address.default_name(server)
     else:
         own_name, server = _chosen(settings, wanted)
@@ -84,7 +78,7 @@ def draft(command: Sequence[str], url: str | None, wanted: str | None, name: str
     mask = _mask(settings, server, where.withheld)
     logging.getLogger("mcp").addHandler(logging.NullHandler())  # the SDK would quote a server's stray output unmasked
     try:
-        with closing(_Lister()) as sessions:
+        with closing(Sessions()) as sessions:
             listed = sessions.listed(name, server)
     except ToolError as error:
         raise ToolError(mask.value(str(error))) from None

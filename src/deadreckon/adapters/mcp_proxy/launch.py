@@ -37,7 +37,7 @@ def _mark(*identity: object) -> str:
     return digest(ascii(identity).encode())[:8]
 
 
-def _given(command: Sequence[str], url: str | None, trust: bool) -> McpServer:
+def given_server(command: Sequence[str], url: str | None, trust: bool) -> McpServer:
     if url:
         if not url.lower().startswith(("http://", "https://")):
             raise UsageError("--url must start with http:// or https://")
@@ -49,7 +49,7 @@ def _given(command: Sequence[str], url: str | None, trust: bool) -> McpServer:
     return McpServer(command=literal(command[0]), args=tuple(map(literal, command[1:])), env=env, trust=trust or None)
 
 
-def _configured(settings: Settings, names: Sequence[str]) -> dict[str, McpServer]:
+def configured_servers(settings: Settings, names: Sequence[str]) -> dict[str, McpServer]:
     if missing := [name for name in names if name not in settings.mcp]:
         known = ", ".join(settings.mcp) or "none"
         raise UsageError(f"there is no [mcp.{missing[0]}] in the settings. There is: {known}.")
@@ -74,9 +74,9 @@ def serve(
     settings = configuration.load()
     if command or url:
         mark = _mark(*command, url)
-        servers = {f"server-{mark}": _given(command, url, trust)}
+        servers = {f"server-{mark}": given_server(command, url, trust)}
     else:
-        mark, servers = _mark(str(settings.config), *sorted(set(names))), _configured(settings, names)
+        mark, servers = _mark(str(settings.config), *sorted(set(names))), configured_servers(settings, names)
     task_id = check_id(f"mcp-{mark}" if given_id is None else given_id)
     log_output.for_a_command(logging.WARNING)
 
