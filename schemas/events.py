@@ -653,6 +653,8 @@ class EarlierListing(Value, frozen=True):
     """The entries that match already. None if the lookup failed."""
     ends: tuple[str, ...] = ()
     """The first and the last entries, by which a later listing shows that it reaches back this far."""
+    whole: tuple[int, str] | None = None
+    """Its length and a digest of it, if entries that match have no ids."""
 
 
 class AttemptStarted(OperationEvent, frozen=True):

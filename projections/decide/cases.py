@@ -1,7 +1,8 @@
 """Contracts that depend on a call's arguments."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
+from typing import Any
 
 from msgspec.structs import asdict, replace
 
@@ -12,13 +13,39 @@ from deadreckon.projections.state.task import Task
 from deadreckon.schemas.answers import listed
 from deadreckon.schemas.contracts import IDEMPOTENT_SECONDS, Case, Contract
 
+_STRICTER: dict[str, Any] = {
+    "approval": True,
+    "effect": "external",
+    "idempotent": False,
+    "lookup": False,
+    "on_unknown": "hold",
+    "repeatable": False,
+}
 
-def applies(case: Case, arguments: object) -> bool:
+
+def _fits(case: Case, arguments: object, of_a_list: Callable[[Iterable[bool]], bool]) -> bool:
     """None among a case's values stands for an argument that is left out."""
-    return all(
-        comparable(first_at(arguments, name)) in map(comparable, listed(values) or (None,))
-        for name, values in case.arguments.items()
-    )
+
+    def has(given: object, values: set[str]) -> bool:
+        return of_a_list(comparable(each) in values for each in listed(given) or (None,)) or comparable(given) in values
+
+    stated = case.arguments.items()
+    return all(has(first_at(arguments, name), {*map(comparable, listed(each) or (None,))}) for name, each in stated)
+
+
+def applies(case: Case, arguments: object) -> bool | None:
+    """None if an argument is a list, and only some of its values fit."""
+    return _fits(case, arguments, all) or (None if _fits(case, arguments, any) else False)
+
+
+def _fitting(cases: Iterable[Case], arguments: object) -> Iterator[Case]:
+    """Of a case that fits in part, only the terms hold that allow less."""
+    for case in cases:
+        if fits := applies(case, arguments):
+            yield case
+        elif fits is None:
+            stricter = {name: each for name, each in _STRICTER.items() if getattr(case, name) == each}
+            yield Case(arguments=case.arguments, **stricter)
 
 
 def applied(contract: Contract, cases: Iterable[Case]) -> Contract:
@@ -41,7 +68,7 @@ def weakest(contract: Contract) -> Contract:
 
 
 def for_arguments(contract: Contract, arguments: object) -> Contract:
-    return applied(contract, [case for case in contract.when if applies(case, arguments)])
+    return applied(contract, _fitting(contract.when, arguments))
 
 
 def contract_of(task: Task, op: Operation) -> Contract | None:

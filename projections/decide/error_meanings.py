@@ -18,12 +18,15 @@ DOUBTFUL_STATUSES = (408, 409, 499)
 _PLACES = ("", "error.", "data.", "response.")
 _STATUS_FIELDS = [place + name for place in _PLACES for name in ("status", "status_code", "statusCode", "code")]
 _PAUSE_FIELDS = [place + name for place in _PLACES for name in ("retry_after", "retry_after_seconds", "retryAfter")]
-# At the start of the message, or called a status. Not a count or a time, as in "400 rows" or "400 ms".
-_STATUS_IN_TEXT = re.compile(
-    r"(?:^(?:Error executing tool \S+ |\w*(?:Error|Exception): )*|\b(?:HTTP(?:/[\d.]+| Error)?|status|(?:status|error)"
-    r"[ _]code|(?:client|server) error)[ :='\"]+)([45]\d\d)\b(?![.,]\d| ?\w*s\b)",
-    re.I,
+# Only these may come before a status. Further on, a message may repeat what the caller had sent.
+_OPENING = (
+    r"(?:Error executing tool \S+ |\w+ API\b|(?:\w*(?:error|exception)|request|failed|with|http(?:/[\d.]+)?|status|"
+    r"code|client|server|response|returned|unexpected|upstream)(?![a-z])|[\s:='\"_\[(-])*+"
 )
+# Not a count or a time, as in "400 rows" or "400 ms".
+_STATUS_FIRST = re.compile(_OPENING + r"([45]\d\d)\b(?![.,]\d| ?\w*s\b)", re.I)
+_STATUS_ANYWHERE = re.compile(r"\b(?:HTTP|status|code)[ :=]+([45]\d\d)\b", re.I)
+_JSON_FIRST = re.compile(_OPENING + r"(?:\d{3}[A-Za-z ]{0,32}[\s:-]*)?(\{.*)", re.I | re.S)
 
 
 class Reply(NamedTuple):
@@ -43,6 +46,11 @@ def parsed(text: str) -> Any:
     return text
 
 
+def data_in(text: str) -> Any:
+    """An error's JSON, which servers often put a few words before."""
+    return parsed(found[1] if (found := _JSON_FIRST.match(text)) else text)
+
+
 def of_value(value: Any) -> Reply:
     return Reply(Payload(value).text, parsed(value) if isinstance(value, str) else value)
 
@@ -51,8 +59,8 @@ def status_of(reply: Reply) -> int | None:
     for given in (reply.status, *(first_at(reply.data, path) for path in _STATUS_FIELDS)):
         if re.fullmatch(r"[1-5]\d\d", str(given), re.ASCII):
             return int(str(given))
-    named = set(_STATUS_IN_TEXT.findall(reply.text))
-    return int(named.pop()) if len(named) == 1 else None
+    first = _STATUS_FIRST.match(reply.text)
+    return int(first[1]) if first and {first[1]}.issuperset(_STATUS_ANYWHERE.findall(reply.text)) else None
 
 
 def _covers(stated: int | str, status: int | None, sign: Sign) -> bool:

@@ -1,13 +1,17 @@
 """Paths into JSON, and the placeholders such as `{arguments.to}` that a contract's terms may hold."""
 
+import html
 import re
+import unicodedata
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from datetime import UTC, datetime
 from decimal import Decimal
 from typing import Any
 
 _PATH = r"\w+(?:\.[^.{}|]+)*"
 _PLACEHOLDER = re.compile(rf"\{{({_PATH}(?: *\| *{_PATH})*)\}}")
+_MOMENT = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:[\d:.Z+-]+", re.I)
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,39})(\.\d{1,40})?")
 
 
@@ -76,12 +80,17 @@ def sources_of(template: Any) -> set[str]:
 
 
 def comparable(value: Any) -> str:
-    """Equal for values that a service may give back for each other: in another case, spacing, order or type."""
+    """Equal for values that a service may give back for each other: in another case, spacing, order or form."""
     if isinstance(value, dict):
         return repr(sorted((name, comparable(each)) for name, each in value.items())) if value else ""
     if isinstance(value, list | tuple):
         return ",".join(sorted(map(comparable, value)))
-    text = "" if value is None else " ".join(str(value).casefold().split())
+    text = "" if value is None else str(value)
+    if _MOMENT.fullmatch(text):
+        with suppress(ValueError, OverflowError):
+            time = datetime.fromisoformat(text.upper())
+            return (time.astimezone(UTC) if time.tzinfo else time).isoformat()
+    text = " ".join(unicodedata.normalize("NFKC", html.unescape(text)).casefold().split())
     if _NUMBER.fullmatch(text):
         return format(Decimal(text), "f").rstrip("0").rstrip(".") if "." in text else text
     if "@" in text and all(re.fullmatch(r" ?[^ @]+@[^ @]+ ?", each) for each in re.split("[,;]", text)):

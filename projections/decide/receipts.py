@@ -4,68 +4,29 @@ An entry counts if it matches, is new, and is no other operation's. One that may
 receipt nor a sign of absence (UNKNOWN-STAYS).
 """
 
-import hmac
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from datetime import UTC, datetime
-from email.utils import parsedate_to_datetime
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
-from deadreckon.projections.decide import placeholders
+from deadreckon.projections.decide import listings
 from deadreckon.projections.decide.error_meanings import parsed
-from deadreckon.projections.decide.placeholders import Missing, comparable, first_at
+from deadreckon.projections.decide.listings import Entry
+from deadreckon.projections.decide.matching import Search, Sought
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import limits
-from deadreckon.schemas.answers import Matching, listed
-from deadreckon.schemas.envelope import digest
-from deadreckon.schemas.events import EarlierListing
 
 Age = Literal["older", "new", "unsure"]
 
-_ENDS = 5
 _CLOSE_SECONDS = 2.0
-_YEAR_2000, _DAY, _WIDEST_ZONE = 946_684_800, 86_400, 14 * 3600
-
-
-def _mark(secret: bytes, *parts: object) -> str:
-    data = ascii(parts).encode()
-    return (hmac.digest(secret, data, "sha256").hex() if secret else digest(data))[:12]
-
-
-class Sought(NamedTuple):
-    """What the receipt of a call, or of one item of a batch, looks like."""
-
-    fields: dict[str, str | None]
-    """By path. None where the call has no such argument."""
-    likeness: str
-    """Equal for all operations that could take each other's receipts."""
-
-
-class Listing(NamedTuple):
-    """A lookup that lists entries, and how to tell the receipts among them."""
-
-    matching: Matching
-    asked: object
-    """What it is asked, with placeholders. Calls for which that differs may be at different places."""
-
-
-class Search(NamedTuple):
-    matching: Matching
-    sought: Sequence[Sought]
-    scope: str
-    by_key: bool
-    """The operation's key picks the entries, so each is new and its own."""
-    secret: bytes = b""
-    """Keys every digest, where the log must not give the arguments away."""
 
 
 class Rival(NamedTuple):
-    likenesses: Counter[str]
+    """Another operation, whose receipts may be in the list."""
+
+    sought: Sequence[Sought]
     scope: str
     receipt: Any
 
@@ -79,131 +40,32 @@ class Findings(NamedTuple):
     doubt: str | None
 
 
-def templates(matching: Matching, *, in_batch: bool) -> tuple[dict[str, Any], list[str]]:
-    """The fields of `match`, and its placeholders for objects whose every field is to match."""
-    if isinstance(matching.match, dict):
-        return matching.match, []
-    whole = [each for each in listed(matching.match) if placeholders.is_placeholder(each)]
-    names = (each for each in listed(matching.match) if each not in whole)
-    return {name: f"{{item.{name}|arguments.{name}}}" if in_batch else f"{{arguments.{name}}}" for name in names}, whole
+def _may_own(other: Operation, op: Operation) -> bool:
+    """Whether it may have a receipt that was not in this operation's earlier listing."""
+    if other is op or other.earlier is None or not (other.has_acted or other.state in ("attempted", "unknown")):
+        return False
+    lag = other.attempts[0].contract.settle_within
+    has_looked = op.earlier is not None and op.earlier.seen is not None
+    return not (other.has_acted and has_looked and lag is not None and other.changed_at + lag < op.sent_since)
 
 
-def problem_with(matching: Matching, *, in_batch: bool) -> str | None:
-    """Why this `match` cannot tell one call's receipts from another's."""
-    sources = placeholders.sources_of(templates(matching, in_batch=in_batch))
-    offered = ("arguments", "key", *(["item"] if in_batch else []))
-    if unknown := sorted(sources.difference(offered)):
-        return f"there is no {{{unknown[0]}}} in match. There are: {', '.join(f'{{{each}}}' for each in offered)}"
-    if in_batch and "item" not in sources:
-        return 'the lookup of a batch must tell its items apart. Give match = "{item}", or fields such as "{item.sku}"'
-    if not sources:
-        return 'this lookup could match anything. Name the arguments that a receipt shows, as in match = ["to", "text"]'
-    return None
+def alike(task: Task, op: Operation, wanted: Search) -> list[Operation]:
+    """The rivals whose receipts look just the same."""
+    found = {each.id: each for kind in wanted.kinds for each in task.ledger.by_likeness.get(kind.likeness, ())}
+    return [] if wanted.by_key else [other for other in found.values() if _may_own(other, op)]
 
 
-def search(listing: Listing, sources: Mapping[str, Any], batch: str | None, secret: bytes = b"") -> Search:
-    """`sources` has the operation's `key` and `arguments`."""
-    fields, wholes = templates(listing.matching, in_batch=batch is not None)
-    scope = _mark(secret, comparable(placeholders.replaced(listing.asked, lambda paths: first_at(sources, *paths))))
-
-    def value_of(template: Any, item: Any) -> Any:
-        with suppress(Missing):
-            return placeholders.filled(template, {**sources, "item": item})
-        return None
-
-    def sought(item: Any) -> Sought:
-        values = {path: value_of(template, item) for path, template in fields.items()}
-        for whole in (value_of(template, item) for template in wholes):
-            values |= whole if isinstance(whole, dict) and whole else {".": whole}
-        wanted = {path: None if value is None else comparable(value) for path, value in values.items()}
-        return Sought(wanted, _mark(secret, sorted(wanted.items()) or scope))
-
-    items = listed(first_at(sources["arguments"], batch)) if batch else ()
-    by_key = "key" in placeholders.sources_of([fields, listing.asked])
-    return Search(listing.matching, [sought(item) for item in items or (None,)], scope, by_key, secret)
+def akin(task: Task, op: Operation, wanted: Search, so_far: Findings) -> list[Operation]:
+    """Other calls of its tool, whose receipts may fit it too. They are many, so only if that could change something."""
+    is_at_stake = so_far.found > 1 or (op.state != "confirmed" and bool(so_far.items or so_far.doubt))
+    others = task.ledger.operations.values() if is_at_stake and not wanted.by_key else ()
+    return [other for other in others if other.title == op.title and _may_own(other, op)]
 
 
-def _span(stamp: Any) -> tuple[float, float] | None:
-    """The earliest and the latest moment that a timestamp can stand for. None if it is no time of day."""
-    text, slack = str(stamp).strip(), 0
-    try:
-        if re.fullmatch(r"\d{9,19}(\.\d+)?", text, re.ASCII):
-            at = float(text) / 1000 ** ((len(text.partition(".")[0]) - 9) // 3)
-        else:
-            time = datetime.fromisoformat(text) if text[:4].isdecimal() else parsedate_to_datetime(text)
-            at, slack = time.replace(tzinfo=time.tzinfo or UTC).timestamp(), 0 if time.tzinfo else _WIDEST_ZONE
-    except (ValueError, OverflowError):
-        return None
-    rounded_by = next((unit for unit in (_DAY, 60) if at % unit == 0), 1)
-    return (at - slack, at + rounded_by + slack) if at > _YEAR_2000 else None
-
-
-class _Entry:
-    def __init__(self, value: Any, wanted: Search, repeats: Counter[str]) -> None:
-        matching, mark = wanted.matching, partial(_mark, wanted.secret)
-        own = first_at(value, matching.id or "id")
-        self.value, self.own_id = value, None if own is None else str(own)
-        if self.own_id is None:  # known by its content, which may change
-            repeats[content := mark(comparable(value))] += 1
-        self.id = mark(self.own_id) if self.own_id is not None else mark(content, repeats[content])
-        self.span = _span(first_at(value, matching.time)) if matching.time else None
-        self._fields: dict[str, str | None] = {}
-
-    def _field(self, path: str) -> str | None:
-        if path not in self._fields:
-            self._fields[path] = None
-            with suppress(Missing):
-                self._fields[path] = comparable(placeholders.at(self.value, path))
-        return self._fields[path]
-
-    def fits(self, sought: Sought) -> bool | None:
-        """None if it may: one of the two lacks a field that the other has."""
-        agrees, lacks = not sought.fields, False
-        for path, wanted in sought.fields.items():
-            shown = self._field(path)
-            if wanted is None or shown is None:
-                lacks = lacks or bool(wanted or shown)
-            elif wanted != shown:
-                return False
-            else:
-                agrees = True
-        return True if agrees and not lacks else None
-
-
-def _entries(wanted: Search, listing: Sequence[Any]) -> list[_Entry]:
-    """Pages that shifted can list one entry twice."""
-    repeats = Counter[str]()
-    return list({entry.id: entry for entry in (_Entry(each, wanted, repeats) for each in listing)}.values())
-
-
-def _kinds(wanted: Search) -> list[Sought]:
-    """The most exact first, since its receipt may fit a looser item too."""
-    return sorted({each.likeness: each for each in wanted.sought}.values(), key=lambda each: -len(each.fields))
-
-
-def earlier_listing(wanted: Search, listing: Sequence[Any] | None) -> EarlierListing:
-    """What a claim keeps of a look just before it. `listing` is None if that failed."""
-    likenesses, kinds = tuple(each.likeness for each in wanted.sought), _kinds(wanted)
-    entries = _entries(wanted, listing or ())
-    seen = tuple(entry.id for entry in entries if any(entry.fits(each) is not False for each in kinds))
-    if listing is None or len(seen) > limits.LOOK_ALIKES:
-        return EarlierListing(likenesses, wanted.scope)
-    ends = dict.fromkeys(entry.id for entry in (*entries[:_ENDS], *entries[-_ENDS:]))
-    return EarlierListing(likenesses, wanted.scope, seen, tuple(ends))
-
-
-def rivals(task: Task, op: Operation, wanted: Search) -> list[Operation]:
-    """The task's other operations whose receipts look the same, and may not have been in its earlier listing."""
-
-    def may_own(other: Operation) -> bool:
-        if other.undone_by or not (other.has_acted or other.state in ("attempted", "unknown")):
-            return False
-        lag = other.attempts[0].contract.settle_within
-        has_looked = op.earlier is not None and op.earlier.seen is not None
-        return not (other.has_acted and has_looked and lag is not None and other.changed_at + lag < op.sent_since)
-
-    alike = {each.id: each for kind in _kinds(wanted) for each in task.ledger.by_likeness.get(kind.likeness, ())}
-    return [] if wanted.by_key else [other for other in alike.values() if other is not op and may_own(other)]
+def owned(op: Operation, sought: Sequence[Sought | None]) -> list[Sought]:
+    """A batch that ended in part has no receipts for its other items, which a later operation may send."""
+    is_part = op.state == "failed" and bool(op.done)
+    return [each for item, each in enumerate(sought, 1) if each is not None and (item in op.done or not is_part)]
 
 
 def _ids_in(receipt: Any, name: str, depth: int = 0, *, is_id: bool = True) -> Iterator[str]:
@@ -223,16 +85,35 @@ def _ids_in(receipt: Any, name: str, depth: int = 0, *, is_id: bool = True) -> I
             yield from _ids_in(inner, name, depth + 1, is_id=False)
 
 
+class _Claimant(NamedTuple):
+    sought: Sought
+    number: int
+    named: set[Entry]
+    """The entries that fit it, and whose ids are in its receipt."""
+    is_elsewhere: bool
+
+
 class _Sieve:
     def __init__(self, op: Operation, wanted: Search, listing: Sequence[Any], others: Sequence[Rival]) -> None:
-        self._op, self._wanted, self.entries = op, wanted, _entries(wanted, listing)
+        self._op, self._wanted, self.entries = op, wanted, listings.entries_of(wanted, listing)
         self._seen = None if op.earlier is None or op.earlier.seen is None else set(op.earlier.seen)
         self._has_lost_some = bool((self._seen or set()) - {entry.id for entry in self.entries})
-        name = (wanted.matching.id or "id").rpartition(".")[2]
-        self._others = [(each, set(_ids_in(each.receipt, name))) for each in others]
-        self._taken: set[str] = set()
+        self._by_id = {entry.own_id: entry for entry in self.entries if entry.own_id is not None}
+        self._claimants = [each for rival in others for each in self._claims_of(rival)]
+        self._taken: set[Entry] = set()
+        self._left: dict[str, dict[Entry, bool | None]] = {}
+        """By likeness, what may be its receipt and was not counted."""
 
-    def _age(self, entry: _Entry) -> Age:
+    def _claims_of(self, rival: Rival) -> Iterator[_Claimant]:
+        name = (self._wanted.matching.id or "id").rpartition(".")[2]
+        in_receipt = {self._by_id[each] for each in _ids_in(rival.receipt, name) if each in self._by_id}
+        counts = Counter(each.likeness for each in rival.sought)
+        for kind in {each.likeness: each for each in rival.sought}.values():
+            named = {entry for entry in in_receipt if entry.fits(kind) is not False}
+            count = counts[kind.likeness]
+            yield _Claimant(kind, count, named if len(named) <= count else set(), rival.scope != self._wanted.scope)
+
+    def _age(self, entry: Entry) -> Age:
         if self._wanted.by_key:
             return "new"
         if self._seen is not None and entry.id in self._seen:
@@ -254,41 +135,46 @@ class _Sieve:
             return "unsure"
         return "new" if earliest + 1 + _CLOSE_SECONDS >= op.sent_since else None
 
-    def sift(self, sought: Sought, needed: int) -> tuple[list[_Entry], str | None]:
-        """Its receipts, and why those that it lacks are not known to be absent."""
+    def reaches_back(self) -> bool:
+        """By its times, to before the attempt."""
+        return any(entry.span and self._age_by_time(*entry.span) == "older" for entry in self.entries)
+
+    def sift(self, sought: Sought, needed: int) -> list[Entry]:
         fitting = {entry: fits for entry in self.entries if (fits := entry.fits(sought)) is not False}
+        fitting = {entry: fits for entry, fits in fitting.items() if self._age(entry) != "older"}
         unnamed = 0
-        for rival, ids in self._others:
-            named, owns = [entry for entry in fitting if entry.own_id in ids], rival.likenesses[sought.likeness]
-            if rival.scope != self._wanted.scope:  # another place may count its ids anew
-                unnamed += min(len(named), owns)
-            elif len(named) > owns:
-                unnamed += owns
-            else:
-                unnamed += owns - len(named)
-                fitting = {entry: fits for entry, fits in fitting.items() if entry not in named}
-        ages = {entry: age for entry in fitting if (age := self._age(entry)) != "older"}
-        new = [entry for entry, age in ages.items() if age == "new" and fitting[entry] and entry.id not in self._taken]
+        for other in self._claimants if fitting else ():
+            if other.is_elsewhere:  # another place may count its ids anew
+                unnamed += sum(bool(fitting.get(entry)) for entry in other.named)
+                continue
+            fitting = {entry: fits for entry, fits in fitting.items() if entry not in other.named}
+            may_be_its = sum(bool(fits and entry.fits(other.sought)) for entry, fits in fitting.items())
+            unnamed += min(other.number - len(other.named), may_be_its)
+        new = (each for each, fits in fitting.items() if fits and self._age(each) == "new" and each not in self._taken)
         ours = sorted(new, key=lambda entry: entry.span or ())[unnamed:]
-        self._taken.update(entry.id for entry in ours[:needed])
-        if len(ours) >= needed or not (unsure := [entry for entry in ages if entry not in ours]):
-            return ours, None
-        if not all(fitting[entry] for entry in unsure):
-            return ours, "an entry may be its receipt, but the entry or the call lacks a field of `match`"
-        if any(ages[entry] == "unsure" for entry in unsure):
-            return ours, "an entry matches, and nothing proves whether it is from this call"
-        return ours, "an entry matches, and it may be another operation's receipt"
+        self._taken.update(ours[:needed])
+        if len(ours) < needed:
+            self._left[sought.likeness] = {e: fits for e, fits in fitting.items() if e not in ours or e.is_repeated}
+        return ours
+
+    def doubt(self) -> str | None:
+        """Why the receipts that it lacks are not known to be absent."""
+        left = [(e, fits) for each in self._left.values() for e, fits in each.items() if fits or e not in self._taken]
+        if not all(fits for _, fits in left):
+            return "an entry may be its receipt, but it or the call lacks a field of `match`, or has other words in it"
+        if any(self._age(entry) == "unsure" for entry, _ in left):
+            return "an entry matches, and nothing proves whether it is from this call"
+        return "an entry matches, and it may be another operation's receipt" if left else None
 
 
 def sift(op: Operation, wanted: Search, listing: Sequence[Any], others: Sequence[Rival]) -> Findings:
     sieve, needed = _Sieve(op, wanted, listing, others), Counter(each.likeness for each in wanted.sought)
-    sifted = {kind.likeness: sieve.sift(kind, needed[kind.likeness]) for kind in _kinds(wanted)}
-    found = max(math.ceil(len(ours) / needed[likeness]) for likeness, (ours, _) in sifted.items())
-    left = {likeness: iter(ours) for likeness, (ours, _) in sifted.items()}
+    sifted = {kind.likeness: sieve.sift(kind, needed[kind.likeness]) for kind in wanted.kinds}
+    found = max(math.ceil(len(ours) / needed[likeness]) for likeness, ours in sifted.items())
+    left = {likeness: iter(ours) for likeness, ours in sifted.items()}
     assigned = {n: entry for n, each in enumerate(wanted.sought, 1) if (entry := next(left[each.likeness], None))}
-    doubt = next((why for _, why in sifted.values() if why), None)
-    ends = set(op.earlier.ends) if op.earlier else set()
-    has_moved_on = bool(ends and sieve.entries) and ends.isdisjoint(entry.id for entry in sieve.entries)
-    if has_moved_on and len(assigned) < len(wanted.sought):
-        doubt = doubt or "the list no longer reaches back to before the call"
-    return Findings(found, [entry.value for entry in assigned.values()], tuple(assigned), doubt)
+    doubt, items = sieve.doubt(), tuple(assigned)
+    is_lacking = len(items) < len(wanted.sought) and doubt is None and not sieve.reaches_back()
+    if is_lacking and listings.may_be_cut_short(op.earlier, wanted, sieve.entries, items):
+        doubt = "the list may be cut short, and nothing shows that it reaches back to before the call"
+    return Findings(found, [entry.value for entry in assigned.values()], items, doubt)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from deadreckon.projections.decide import cases, hosts, placeholders, receipts
+from deadreckon.projections.decide import cases, hosts, matching, placeholders
 from deadreckon.schemas.answers import ErrorRule, Sign
 from deadreckon.schemas.contracts import IDEMPOTENT_SECONDS, Contract
 from deadreckon.schemas.gateway import Write
@@ -24,14 +24,14 @@ class RequestTerms(NamedTuple):
     error_if: Sign | None
 
 
-def listing(lookup: HostLookup) -> receipts.Listing:
+def listing(lookup: HostLookup) -> matching.Listing:
     """A `${VARIABLE}` is no placeholder."""
-    return receipts.Listing(lookup, [VARIABLE.sub(lambda match: match[0][2:-1], lookup.url), lookup.id])
+    return matching.Listing(lookup, [VARIABLE.sub(lambda match: match[0][2:-1], lookup.url), lookup.id])
 
 
 def paths_used(lookup: HostLookup, batch: str | None = None) -> set[str]:
     """By its placeholders, such as `key`, `arguments.to` and `item.sku`."""
-    terms = listing(lookup).asked, receipts.templates(lookup, in_batch=batch is not None)
+    terms = listing(lookup).asked, matching.templates(lookup, in_batch=batch is not None)
     return {path for paths in placeholders.used(terms) for path in paths}
 
 

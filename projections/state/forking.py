@@ -154,7 +154,7 @@ def verdict_of_owner(op: Operation, owner: Task) -> ev.OperationEvent | None:
     if theirs.state == "confirmed":
         # A receipt that is stored by reference lies in the owner's store, so its excerpt must do.
         return ev.OperationConfirmed(op.id, Payload(theirs.receipt.value if theirs.receipt else None), None, evidence)
-    if theirs.state not in ("failed", "cancelled") or theirs.id in owner.ledger.watched | owner.ledger.unchecked:
+    if theirs.state not in ("failed", "cancelled") or theirs.id in owner.ledger.watched:
         return None
     part = f". {batches.account(theirs)}" if theirs.partly else ""
     return ev.OperationFailed(op.id, evidence + part, partly=theirs.partly)

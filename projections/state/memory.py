@@ -79,6 +79,7 @@ def repeat_refusal(earlier: Operation) -> str:
         return (
             f"this exact action already happened as {earlier.id}. If you mean to do it a second time, call again with "
             f'{REPEAT_ARGUMENT}="{earlier.id}". Its receipt: {shorten(shown(earlier, earlier.receipt), 3000)}'
+            + (f" {remark_on(earlier)}" if earlier.was_sent_in_parts else "")
         )
     if earlier.has_acted:
         return (

@@ -278,6 +278,8 @@ class Ledger(Struct):
     """Settled operations whose lookup is asked once more, when the lag has passed."""
     duplicated: dict[str, Operation] = field(default_factory=dict)
     """Those with a duplicate that no person has taken note of."""
+    unlisted: dict[str, str] = field(default_factory=dict)
+    """By title, an operation that happened and that its last check did not find. Such a lookup proves no absence."""
     recovered: dict[str, Operation] = field(default_factory=dict)
     """A model's calls that happened while it could not know, and that it may therefore ask for in other words."""
     by_likeness: dict[str, list[Operation]] = field(default_factory=dict)

@@ -2,8 +2,8 @@
 
 import copy
 import json
-from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -14,7 +14,7 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from deadreckon.errors import Damaged, DeadreckonError, Denied
-from deadreckon.projections.decide import receipts, reconciliation, request_terms
+from deadreckon.projections.decide import listings, matching, receipts, reconciliation, request_terms
 from deadreckon.projections.decide.attempts import Outcome
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
@@ -40,12 +40,6 @@ def call_of(task: Task, op: Operation, attempt: int, folder: Path | None) -> Cal
     return Call(op.key, attempt, folder, op.owner or task.id, op.id, op.intended_at, undoes_key)
 
 
-def _owned(op: Operation, earlier: ev.EarlierListing) -> Counter[str]:
-    """A batch that ended in part has no receipts for its other items, which a later operation may send."""
-    is_part = op.state == "failed" and bool(op.done)
-    return Counter(each for item, each in enumerate(earlier.likenesses, 1) if item in op.done or not is_part)
-
-
 class _CannotTell(Exception):
     """No listing could settle the operation."""
 
@@ -54,7 +48,7 @@ class _CannotTell(Exception):
 class _Question:
     invocation: Invocation
     timeout: float
-    search: receipts.Search | None = None
+    search: matching.Search | None = None
     """If the answer is a listing, in which the receipts are yet to be found."""
 
 
@@ -85,7 +79,7 @@ class Lookups:
             raise _CannotTell(_NOT_KEPT)
         sources, search = {"key": op.key, "arguments": kept and kept.arguments}, None
         if kept is not None and lookup.match is not None:
-            search = receipts.search(request_terms.listing(lookup), sources, terms.contract.batch, kept.secret.encode())
+            search = matching.search(request_terms.listing(lookup), sources, terms.contract.batch, kept.secret.encode())
         invocation = Invocation(partial(self.find_receipts, lookup, sources, terms.error_if))
         return _Question(invocation, 2 * host_lookup.SECONDS, search)
 
@@ -135,7 +129,7 @@ class Lookups:
             return None
         outcome = await self._answer(op, question, min(question.timeout, _LOOK_BEFORE_SECONDS))
         listing = outcome.value if outcome.kind == "receipt" else None
-        return await self.context.machine.in_thread(partial(receipts.earlier_listing, question.search, listing))
+        return await self.context.machine.in_thread(partial(listings.earlier_listing, question.search, listing))
 
     async def look_up(self, op: Operation) -> Callable[[], ev.LookupFinished]:
         """Gives what makes the event, at the moment of its append."""
@@ -159,19 +153,45 @@ class Lookups:
         return lambda: replace(finished, started=empty.started + timedelta(seconds=machine.clock().offset - offset))
 
     async def _sifted(
-        self, op: Operation, search: receipts.Search, listing: list[Any], empty: ev.LookupFinished
+        self, op: Operation, search: matching.Search, listing: list[Any], empty: ev.LookupFinished
     ) -> ev.LookupFinished:
-        rivals = [
-            receipts.Rival(_owned(other, earlier), earlier.scope, await self._receipt_of(other))
-            for other in receipts.rivals(self.task, op, search)
-            if (earlier := other.earlier) is not None
-        ]
-        findings = await self.context.machine.in_thread(partial(receipts.sift, op, search, listing, rivals))
+        findings = await self._findings(op, search, listing)
         is_whole = len(findings.items) == len(search.sought)
+        if not (is_whole or findings.doubt or op.state == "confirmed") and op.title in self.task.ledger.unlisted:
+            unlisted = self.task.ledger.unlisted[op.title]
+            findings = findings._replace(doubt=f"its lookup did not find {unlisted} either, which happened")
         keep = partial(self._as_reply, op) if op.write else self._receipt
         kept = (await keep(findings.receipts if op.size else findings.receipts[0]),) if is_whole else ()
         items = () if is_whole else findings.items
         return replace(empty, found=findings.found, receipts=kept, items=items, doubt=findings.doubt)
+
+    async def _findings(self, op: Operation, search: matching.Search, listing: list[Any]) -> receipts.Findings:
+        kinds, rivals = {each.likeness: each for each in search.kinds}, dict[str, receipts.Rival]()
+
+        async def note(other: Operation, sought: Sequence[matching.Sought | None]) -> None:
+            scope = other.earlier.scope if other.earlier else ""
+            rivals[other.id] = receipts.Rival(receipts.owned(other, sought), scope, await self._receipt_of(other))
+
+        def sift() -> receipts.Findings:
+            return receipts.sift(op, search, listing, list(rivals.values()))
+
+        for other in receipts.alike(self.task, op, search):
+            await note(other, [kinds.get(each) for each in other.earlier.likenesses] if other.earlier else ())
+        findings = await self.context.machine.in_thread(sift)
+        if not (akin := receipts.akin(self.task, op, search, findings)):
+            return findings
+        for other in akin:
+            with suppress(InvalidArguments, _CannotTell):  # then only its likeness is known
+                if (theirs := await self._search_of(other, op)) is not None:
+                    await note(other, theirs.sought)
+        return await self.context.machine.in_thread(sift)
+
+    async def _search_of(self, other: Operation, op: Operation) -> matching.Search | None:
+        """Of another call of this operation's tool."""
+        if other.write is not None:
+            return (await self._question(other)).search
+        tool = self.offer_for(op).tool
+        return tool.search(other.key, await self._arguments(tool, other))
 
     async def _receipt_of(self, op: Operation) -> Any:
         try:

@@ -35,12 +35,20 @@ def _of_exception(error: BaseException) -> Reply:
     return Reply(text, data, status or first_at(data, "ResponseMetadata.HTTPStatusCode"), pause)
 
 
+def _was_sent_on(error: BaseException) -> bool:
+    """After a redirect such as 303, the error is that of a read that followed the write."""
+    earlier = getattr(getattr(error, "response", error), "history", None)
+    return isinstance(earlier, list | tuple) and any(
+        _attribute((each,), "status_code", "status") in (301, 302, 303) for each in earlier
+    )
+
+
 def interpreted(contract: Contract | None, outcome: Outcome) -> Outcome:
     if contract is None or not (contract.errors or contract.error_if):
         return outcome
     if isinstance(outcome.raised, ErrorReply):
         reply = outcome.raised.reply
-    elif outcome.raised is not None:
+    elif outcome.raised is not None and not _was_sent_on(outcome.raised):
         reply = _of_exception(outcome.raised)
     elif outcome.kind == "receipt" and contract.error_if is not None and not isinstance(outcome.value, bytes):
         reply = error_meanings.of_value(outcome.value)

@@ -1,10 +1,15 @@
 """Contracts in TOML, behind the proxy, against a service that cooperates as little as real ones do."""
 
+from contextlib import suppress
+
 import anyio
+import psutil
 import pytest
 
 import deadreckon
 from support.awkward import Awkward
+from support.rig import lives
+from support.served import event
 
 pytestmark = pytest.mark.anyio
 slow = pytest.mark.slow
@@ -180,3 +185,37 @@ async def test_a_retry_that_a_person_orders_is_sent_with_no_further_call(proxied
         await client.get(task_id).resolve("op-1", "not-happened", "looked", retry=True)
         await until(client, task_id, lambda summary: summary.operations[0].state == "confirmed")
     assert office.effects == ["hello"]
+
+
+@slow
+async def test_an_agent_that_gives_up_during_the_check_and_rewords_gets_the_receipt(proxied, office, client, task_id):
+    from support import mcp_agent
+
+    (slow_reads := office.folder / "slow").touch()
+    async with proxied(looked_up()) as agent:
+        async with anyio.create_task_group() as group:
+            group.start_soon(send, agent)
+            await mcp_agent.until((office.folder / "slowed").exists)
+            group.cancel_scope.cancel()
+        with anyio.fail_after(30):
+            await event(client.get(task_id), "reply_missed")
+        slow_reads.unlink()
+        flagged, text = await send(agent, "hello again")
+    assert flagged and 'repeat_of="op-1"' in text and office.effects == ["hello"]
+
+
+@slow
+async def test_the_server_of_a_killed_proxy_is_ended_and_its_call_is_settled_with_no_person(rig, office):
+    from support import mcp_agent
+
+    office.set("hang")
+    (rig.root / "deadreckon.toml").write_text(office.table() + looked_up(0.5))
+    with suppress(Exception):
+        async with mcp_agent.over_stdio(rig, "--id", "t") as agent, anyio.create_task_group() as group:
+            group.start_soon(send, agent)
+            await mcp_agent.until(lambda: office.requests)
+            (server,) = (each for each in psutil.Process().children(True) if str(office.folder) in each.cmdline())
+            server.parent().kill()
+    async with mcp_agent.over_stdio(rig, "--id", "t") as agent:
+        assert '"m1"' in (await send(agent))[1]
+    assert (lives(server), office.effects) == (False, ["hello"])

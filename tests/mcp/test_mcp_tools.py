@@ -315,9 +315,10 @@ async def test_a_server_on_the_official_sdk(load, tmp_path):
         "@server.tool()\n"
         "def count(to: int) -> list[int]:\n"
         "    return list(range(to))\n"
+        "server.add_tool(count, 'counted')\n"
         "server.run()\n"
     )
-    lookup = '[mcp.sdk.tools.count]\nlookup = { tool = "count", arguments = { to = "{arguments.to}" }, match = "to" }'
+    lookup = '[mcp.sdk.tools.count]\nlookup = { tool = "counted", arguments = { to = "{arguments.to}" }, match = "to" }'
     count = load(f'[mcp.sdk]\ncommand = {json.dumps(sys.executable)}\nargs = ["sdk.py"]\n{lookup}')["sdk_count"]
     assert await call(count, to=2) == {"result": [0, 1]}
     assert await count.lookup_signature.function(Call("k"), {"to": 2}) == [0, 1]

@@ -56,6 +56,9 @@ class Awkward:
         return entry["id"]
 
     def search(self, to):
+        while (self.folder / "slow").exists() and self.effects:
+            self._write("slowed", None)
+            time.sleep(0.05)
         shown = [each for each in self._read("entries") if each["at"] + self.terms["lag"] <= self.now()]
         ours = (each for each in reversed(shown) if to in (each["to"], "*"))
         return [{"id": e["id"], "to": e["to"], "subject": e["subject"], "sent": int(e["at"])} for e in ours]
@@ -64,6 +67,8 @@ class Awkward:
         faults, number = self.terms["faults"], len(self.requests)
         self._write("requests", arguments)
         fault = faults[number] if number < len(faults) else None
+        if fault == "hang":
+            time.sleep(600)
         if fault in ERRORS:
             return {"ok": False, "error": ERRORS[fault]}
         answer = act(fault)

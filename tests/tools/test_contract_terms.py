@@ -13,7 +13,7 @@ from botocore.exceptions import ClientError
 from deadreckon import Call, tool
 from deadreckon.config import settings
 from deadreckon.errors import ToolError, UsageError
-from deadreckon.projections.decide import error_meanings, placeholders, receipts
+from deadreckon.projections.decide import cases, error_meanings, matching, placeholders, receipts
 from deadreckon.projections.decide.attempts import Outcome
 from deadreckon.projections.decide.error_meanings import Reply
 from deadreckon.services.executor import replies
@@ -83,11 +83,53 @@ def test_an_exception_is_read_as_its_library_carries_the_answer(error, kind, pau
         ("the charge of 400 failed halfway", None),
         ("timeout: 450", None),
         ("HTTP 500 after a try that got HTTP 429", None),
+        ("saved, but indexing of 'Login returns HTTP 429' timed out", None),
+        ("GitHub API error: 403 Forbidden", 403),
+        ("Client error '404 Not Found' for url", 404),
         ("404.5 is the balance", None),
     ],
 )
 def test_only_what_is_plainly_a_status_counts_as_one(text, status):
     assert error_meanings.status_of(Reply(text)) == status
+
+
+def test_an_error_that_repeats_the_callers_json_or_follows_a_redirect_fits_no_rule():
+    assert error_meanings.data_in('Error executing tool pay: 404 Not Found: {"status": 404}') == {"status": 404}
+    assert isinstance(error_meanings.data_in('saved, but could not index {"status": 404}'), str)
+    (error := by_httpx(429, {})).response.history = [httpx2.Response(303)]
+    assert replies.interpreted(made(errors=RULES).contract, Outcome("error", "raised", raised=error)).kind == "error"
+
+
+@pytest.mark.parametrize(
+    ("tags", "approval", "key_ttl"),
+    [
+        (["public"], True, 60),
+        (["Press", "public"], True, 60),
+        (["team", "public"], True, None),
+        (["team"], False, None),
+    ],
+)
+def test_a_case_that_fits_a_part_of_a_list_only_tightens(tags, approval, key_ttl):
+    when = [{"arguments": {"tags": ["public", "press"]}, "approval": True, "key_ttl": 60}]
+    contract = cases.for_arguments(made(when=when).contract, {"tags": tags})
+    assert (contract.approval, contract.key_ttl) == (approval, key_ttl)
+
+
+@pytest.mark.parametrize(
+    ("lookup", "words"),
+    [
+        ('tool = "list", match = ["to", "subjet"]', "no argument subjet"),
+        ('tool = "send", match = "to"', "action itself"),
+    ],
+)
+def test_a_slip_in_a_servers_lookup_is_refused(tmp_path, lookup, words):
+    from mcp import types
+
+    from deadreckon.mcp.contracts import make_tool
+
+    described = types.Tool(name="send", input_schema={"type": "object", "properties": {"to": {}, "subject": {}}})
+    with pytest.raises(ToolError, match=words):
+        make_tool("s", read(tmp_path, f"[mcp.s.tools.send]\nlookup = {{ {lookup} }}"), described, None)
 
 
 def test_no_rule_reads_a_result_that_is_no_error():
@@ -107,6 +149,9 @@ def test_no_rule_reads_a_result_that_is_no_error():
         (100, 100.0, True),
         ("b@x.org; A@x.org", ["a@x.org", "b@x.org"], True),
         ({"a": 1, "b": [2]}, {"b": 2, "a": "1"}, True),
+        ("Re\u0301sume\u0301", "R\u00e9sum\u00e9", True),
+        ("Q&A", "Q&amp;A", True),
+        ("2027-01-15T12:00:00Z", "2027-01-15 13:00:00.000+01:00", True),
         ("007", 7, False),
         (100, 1, False),
         ("yes, no", "no, yes", False),
@@ -142,7 +187,7 @@ def test_with_no_earlier_listing_only_a_time_that_is_clear_decides(stamp, verdic
     act.lookup(match="to", time="at")(by_key)
     attempt = SimpleNamespace(contract=act.contract, over_at=NOON + 1)
     op = SimpleNamespace(earlier=None, sent_since=NOON + 0.4, attempts=[attempt])
-    search = receipts.search(act.listing, {"key": "k", "arguments": {"to": "ann"}}, None)
+    search = matching.search(act.listing, {"key": "k", "arguments": {"to": "ann"}}, None)
     found = receipts.sift(op, search, [{"id": 1, "to": "ann", "at": stamp}], [])
     assert ("receipt" if found.receipts else "doubt" if found.doubt else "absent") == verdict
 
@@ -169,7 +214,11 @@ def by_key(call: Call):
         ({}, {"match": []}, by_key, "could match anything"),
         ({}, {"match": {"state": "sent"}}, by_key, "could match anything"),
         ({}, {"time": "at"}, by_key, "could match anything"),
-        ({}, {"match": ["too"]}, by_key, "match names too"),
+        ({}, {"match": ["too"]}, by_key, "match: it has no argument too"),
+        ({}, {"match": {"to": "{ arguments.to }", "m": "{arguments.mode}"}}, by_key, "cannot read to"),
+        ({}, {"match": {"to": "{{arguments.to}}"}}, by_key, "cannot read to"),
+        ({}, {"match": {"to": "arguments.to", "m": "{arguments.mode}"}}, by_key, "cannot read to"),
+        ({}, {"match": "to,mode"}, by_key, "cannot read to,mode"),
         ({}, {"match": {"to": "{item}"}}, by_key, "there is no {item}"),
         ({}, {"match": "to", "since": "at"}, by_key, "since"),
     ],

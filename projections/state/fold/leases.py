@@ -41,6 +41,9 @@ def evolve(task: Task, body: Events, event: Event) -> None:
             for op in (*task.ledger.active.values(), *task.ledger.watched.values(), *task.ledger.unverified.values()):
                 if op.order == "lookup":
                     op.order, op.lookups_cut_off = None, op.lookups_cut_off + 1
+            for op in task.ledger.unverified.values() if task.program.on_demand else ():
+                op.unsure_n = op.unsure_n or task.chain.n  # a proxy answers only after that check
+                index(task, op)
         case ev.WorkerEnded():
             _end_attempts_of(task, body.worker, event)
         case ev.RecoveryFinished() if leases.current is not None:

@@ -91,6 +91,8 @@ def evolve_operation(task: Task, body: ev.OperationEvent, at: float, actor: str,
     elif isinstance(body, ev.UndoneByHand):
         op.changed_n = task.chain.n
         task.note(f"{actor} undid {op.id} ({op.tool}) by hand: {body.note}")
+    elif isinstance(body, ev.LookupFinished) and op.earlier is not None and op.state == "confirmed":
+        _judge_lookup(task, op, body)
     if op.guarded and op.write is None:
         _follow_caller(task, op, body, state_before)
     if op.state != state_before:
@@ -103,6 +105,15 @@ def evolve_operation(task: Task, body: ev.OperationEvent, at: float, actor: str,
         unheard.follow_request(task, op, body, state_before)
     elif op.traffic is not None:
         unheard.follow_command(task, op, body)
+
+
+def _judge_lookup(task: Task, op: Operation, body: ev.LookupFinished) -> None:
+    lag = op.attempts[0].contract.settle_within
+    is_fair = lag is not None and body.started.timestamp() >= op.changed_at + lag and not (body.error or body.doubt)
+    if body.found and op.attempts[-1].outcome == "succeeded":
+        task.ledger.unlisted.pop(op.title, None)
+    elif is_fair and not body.found and op.attempts[-1].outcome == "succeeded" and op.undone_by is None:
+        task.ledger.unlisted[op.title] = op.id
 
 
 def _follow_caller(task: Task, op: Operation, body: ev.OperationEvent, state_before: operation.State) -> None:

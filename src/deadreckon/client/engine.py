@@ -54,7 +54,7 @@ class Engine:
         self._hosted: dict[str, anyio.CancelScope] = {}
         self.checker = Checker(self.context, group)
 
-    def _tag_children(self) -> None:
+    def tag_children(self) -> None:
         """So that what a dead program left running is ended before an empty lookup is believed."""
         worker, home = self.context.worker, self.context.home
         if not self._owns_process:
@@ -69,7 +69,7 @@ class Engine:
     async def following(self, task_id: str, *, as_worker: bool = False) -> AsyncIterator[tuple[Context, TaskLog]]:
         """A view of the log that hears this one task, under a worker's id of its own."""
         if as_worker:
-            self._tag_children()
+            self.tag_children()
         async with following(self.context, task_id) as followed:
             yield followed
 
@@ -77,7 +77,7 @@ class Engine:
     async def serving(self, tools: Sequence[Tool[..., Any]], pool: str) -> AsyncIterator[None]:
         """Be one of the pool's workers, for these programs and their children alone."""
         check_can_host(self.settings, "Set DEADRECKON_NATS_CREDENTIALS.")
-        self._tag_children()
+        self.tag_children()
         context = as_another_worker(self.context)
         references = setups.tool_references(context.worker, tools)
         executor = Executor(context, pool, references, run_program=self.programs, only_programs=True)

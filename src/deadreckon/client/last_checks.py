@@ -177,6 +177,8 @@ class Checker:
         """Waits for the checks that are due that soon."""
         now = self._context.machine.now
         end = now() + seconds
+        if any(now() + _BRIEF_SECONDS < self._due[task_id] <= end for task_id in self._awaited):
+            logger.info("closing waits up to %g s for a last check for duplicates", seconds)
         with anyio.move_on_after(seconds + _BRIEF_SECONDS):
             while any(self._due[task_id] <= end for task_id in self._awaited):
                 await anyio.sleep(_POLL_SECONDS)

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from deadreckon.config import contract_tables
 from deadreckon.config.files import as_struct, as_table
 from deadreckon.errors import UsageError
-from deadreckon.projections.decide import placeholders, receipts, request_terms
+from deadreckon.projections.decide import matching, placeholders, request_terms
 from deadreckon.projections.decide.hosts import NAMED_SEGMENT, as_glob, host_and_port, names
 from deadreckon.schemas.addresses import without_login
 from deadreckon.schemas.gateway import Address
@@ -177,7 +177,7 @@ def _lookup_problem(host: Host, lookup: HostLookup, batch: str | None) -> str | 
     if unknown := sorted(in_url - {"key", "arguments"}):
         return f"there is no {{{unknown[0]}}} in a lookup's url. Write {{key}}, {{arguments.NAME}} or ${{VARIABLE}}."
     is_by_key = lookup.match is None and batch is None and "key" in in_url
-    if not is_by_key and (problem := receipts.problem_with(lookup, in_batch=batch is not None)):
+    if not is_by_key and (problem := matching.problem_with(lookup, in_batch=batch is not None)):
         return f"{problem}. A lookup with no match must have {{key}} in its url."
     if host.key_header is None and "key" in request_terms.paths_used(lookup):
         return "this lookup finds a request by its key. Name the header that carries it, in key_header."

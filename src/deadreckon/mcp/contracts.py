@@ -11,12 +11,12 @@ from deadreckon.config.variables import refuse_forms
 from deadreckon.errors import ToolError, describe
 from deadreckon.mcp import results
 from deadreckon.mcp.schemas import Schema, ServerTool, without
-from deadreckon.projections.decide import error_meanings, placeholders, receipts
-from deadreckon.schemas.contracts import REPEAT_ARGUMENT
+from deadreckon.projections.decide import cases, error_meanings, matching, placeholders
+from deadreckon.schemas.contracts import REPEAT_ARGUMENT, Contract
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.mcp import MCP_RESOURCE, McpCall, McpLookup, McpServer, McpTool
 from deadreckon.schemas.values import shorten
-from deadreckon.tools.contract_terms import require_argument
+from deadreckon.tools import contract_terms
 from deadreckon.tools.definition import AlreadyDone, Call, ErrorReply, Rejected, Signature, Uncertain
 from deadreckon.tools.dynamic import DynamicTool
 
@@ -60,18 +60,25 @@ def _check_placeholders(where: str, companion: McpCall | McpLookup, offered: Seq
         raise ToolError(f"{where}: there is no {{{unknown[0]}}} for {companion.tool}. There are: {choices}.")
 
 
-def _listing(where: str, lookup: McpLookup, batch: str | None) -> receipts.Listing | None:
+def _listing(where: str, lookup: McpLookup, batch: str | None) -> matching.Listing | None:
     """None if the server itself picks the receipts, by the key."""
     if lookup.match is None and batch is None and "key" in placeholders.sources_of(lookup.arguments):
         return None
-    if problem := receipts.problem_with(lookup, in_batch=batch is not None):
+    if problem := matching.problem_with(lookup, in_batch=batch is not None):
         raise ToolError(f"{where}: {problem}. A lookup with no match must be given {{key}} in its arguments.")
-    return receipts.Listing(lookup, [lookup.tool, lookup.arguments])
+    return matching.Listing(lookup, [lookup.tool, lookup.arguments])
 
 
-def _check_settings(where: str, server: McpServer, stated: McpTool, schema: Schema) -> None:
+def _check_lookup(where: str, name: str, stated: McpTool, lookup: McpLookup, schema: Schema) -> None:
+    if lookup.tool == name and cases.for_arguments(Contract(when=stated.when or ()), lookup.arguments).effect != "none":
+        raise ToolError(f"{where}: its lookup would do the action itself. Name the tool that lists what it has done.")
+    # Only a slip is refused. The server may have renamed the argument, and its other tools must still be offered.
+    contract_terms.require_matched(where, schema | {"additionalProperties": True}, lookup, stated.batch)
+
+
+def _check_settings(where: str, name: str, server: McpServer, stated: McpTool, schema: Schema) -> None:
     if stated.key_argument is not None:
-        require_argument(where, schema, stated.key_argument)
+        contract_terms.require_argument(where, schema, stated.key_argument)
     if stated.lookup is not None and server.tools.get(stated.lookup.tool, McpTool()).approval:
         raise ToolError(
             f"{where}: its lookup would call {stated.lookup.tool} without the approval which that tool needs. "
@@ -82,6 +89,7 @@ def _check_settings(where: str, server: McpServer, stated: McpTool, schema: Sche
         raise ToolError(f"{where}: the argument name {REPEAT_ARGUMENT} is reserved. Leave the tool out with `only`.")
     if stated.lookup is not None:
         _check_placeholders(where, stated.lookup, ("key", "arguments"))
+        _check_lookup(where, name, stated, stated.lookup, schema)
     if stated.undo is not None:
         _check_placeholders(where, stated.undo, ("key", "arguments", "receipt"))
 
@@ -172,7 +180,7 @@ def make_tool(
     terms: dict[str, Any] = {"resource": MCP_RESOURCE + server_name}
     terms |= _hinted(described, server, stated, for_proxy=verbatim) | stated.terms
     terms |= {"errors": rules} if rules and stated.effect != "workspace" else {}
-    _check_settings(where, server, stated, described.input_schema)
+    _check_settings(where, described.name, server, stated, described.input_schema)
     calls = _Calls(server, described.name, call_tool, attempt or call_tool, verbatim=verbatim)
     tool = ServerTool(
         tool_name(server_name, server, described.name),

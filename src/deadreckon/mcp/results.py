@@ -10,6 +10,7 @@ from mcp import MCPError, types
 from pydantic import ValidationError
 
 from deadreckon.mcp.rounds import Unfinished
+from deadreckon.projections.decide import error_meanings
 from deadreckon.projections.decide.attempts import Illustrated
 from deadreckon.projections.decide.error_meanings import Reply, parsed
 from deadreckon.schemas.values import Payload
@@ -44,10 +45,10 @@ def data_of(result: types.CallToolResult) -> Any:
 
 
 def reply_of(result: types.CallToolResult) -> Reply:
-    """For a contract's rules. Servers often put words before an error's JSON."""
+    """For a contract's rules."""
     text, data = text_of(result), data_of(result)
     if isinstance(data, str):
-        data = parsed(data[data.find("{") : data.rfind("}") + 1])
+        data = error_meanings.data_in(data)
     return Reply(text or (Payload(data).text if data else ""), data)
 
 

@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from deadreckon.errors import ToolError
+from deadreckon.projections.decide import matching
 from deadreckon.projections.decide.placeholders import comparable
 from deadreckon.schemas.answers import ErrorMeaning, Matching, listed
 from deadreckon.schemas.contracts import IDEMPOTENT_SECONDS, Case, Contract, Reach, Route
@@ -88,6 +89,13 @@ def require_argument(where: str, schema: dict[str, Any], argument: str) -> None:
     takes_any = schema.get("additionalProperties", not known) is not False
     if argument not in known and (not takes_any or difflib.get_close_matches(argument, known)):
         raise ToolError(f"{where}: it has no argument {argument}. It has: {', '.join(known) or 'none'}.")
+
+
+def require_matched(where: str, schema: dict[str, Any], stated: Matching, batch: str | None) -> None:
+    """A name in `match` that no call has would leave only the other fields to tell receipts by."""
+    for names in matching.arguments_named(stated, in_batch=batch is not None):
+        if set(names).isdisjoint(schema.get("properties") or ()):
+            require_argument(f"{where} match", schema, names[0])
 
 
 def fitted(name: str, contract: Contract, schema: dict[str, Any]) -> Contract:

@@ -13,7 +13,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 import msgspec
 
 from deadreckon.errors import ToolError, describe
-from deadreckon.projections.decide import placeholders, receipts
+from deadreckon.projections.decide import matching
 from deadreckon.projections.decide.error_meanings import Reply
 from deadreckon.schemas.contracts import (
     DECLARABLE,
@@ -149,7 +149,7 @@ class Tool(Generic[P, R]):
         self.name, self.function, self.signature = name, function, self._signature_of(function)
         self.__doc__ = self.description = description
         self.lookup_signature: Signature | None = None
-        self.listing: receipts.Listing | None = None
+        self.listing: matching.Listing | None = None
         """If its lookup lists more than this operation's receipts."""
         self.undo_signature: Signature | None = None
         self.revoke_signature: Signature | None = None
@@ -185,21 +185,18 @@ class Tool(Generic[P, R]):
 
         return register if function is None else register(function)
 
-    def _listing_of(self, signature: Signature, terms: dict[str, Any]) -> receipts.Listing | None:
+    def _listing_of(self, signature: Signature, terms: dict[str, Any]) -> matching.Listing | None:
         batch, own = self._contract.batch, self.signature
         if not terms and batch is None and signature.call_parameter is not None:
             return None
-        matching = contract_terms.checked_matching(self.name, terms)
+        stated = contract_terms.checked_matching(self.name, terms)
         asked = [f"{{arguments.{name}}}" for name in signature.parameters if name != batch]
         asked += ["{arguments}"] if signature.takes_any and not terms else []
         is_all_matches = not terms and batch is None and (asked or not (own.parameters or own.takes_any))
-        if not is_all_matches and (problem := receipts.problem_with(matching, in_batch=batch is not None)):
+        if not is_all_matches and (problem := matching.problem_with(stated, in_batch=batch is not None)):
             raise ToolError(f"{self.name}: {problem}.")
-        for paths in placeholders.used(receipts.templates(matching, in_batch=batch is not None)):
-            names = [path.split(".")[1] for path in paths if path.startswith("arguments.")]
-            if len(names) == len(paths) and not own.takes_any and own.parameters.keys().isdisjoint(names):
-                raise ToolError(f"{self.name}: match names {names[0]}, but it has only: {', '.join(own.parameters)}")
-        return receipts.Listing(matching, asked)
+        contract_terms.require_matched(self.name, self._schema, stated, batch)
+        return matching.Listing(stated, asked)
 
     def undo(self, function: F) -> F:
         """Register the function that takes a `receipt` and compensates for it."""
@@ -292,12 +289,12 @@ class Tool(Generic[P, R]):
         """A form that is equal for calls from which the function gets the same."""
         return canonical_json({path[0]: value for path, value in self.defaults(received, received)} | received)
 
-    def search(self, key: str, received: dict[str, Any]) -> receipts.Search | None:
+    def search(self, key: str, received: dict[str, Any]) -> matching.Search | None:
         """What to look for in the lookup's answer. None if all of it is receipts."""
         if self.listing is None:
             return None
         sources = {"key": key, "arguments": msgspec.json.decode(self.in_effect(received))}
-        return receipts.search(self.listing, sources, self._contract.batch)
+        return matching.search(self.listing, sources, self._contract.batch)
 
     @cached_property
     def shape(self) -> str:

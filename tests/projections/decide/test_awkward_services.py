@@ -164,7 +164,7 @@ async def test_a_list_that_has_moved_on_proves_no_absence(bench):
     office.send = lambda *given, **named: [send(*given, **named), office.add(ANN, "x"), office.add(ANN, "y")][0]
 
     assert await bench.run([mail(), DONE], sender(office)) == ASKS
-    assert len(office.requests) == 1 and "no longer reaches back" in bench.inbox[0].text
+    assert len(office.requests) == 1 and "may be cut short" in bench.inbox[0].text
 
 
 @pytest.mark.parametrize(("fault", "status", "effects"), [("500 before", ASKS, 0), ("500 after", "completed", 1)])
@@ -370,3 +370,76 @@ async def test_a_fork_knows_which_items_happened_and_does_not_send_them_again(be
     inherited = (await bench.until(lambda task: task.ledger.operations, "fork")).ledger
     (op,) = inherited.by_fingerprint[inherited.operations["op-1"].fingerprint]
     assert (op.has_acted, op.done, op.size) == (True, {1, 2}, 4)
+
+
+def listing(office, shown):
+    """Changes what the service lists."""
+    search = office.search
+    office.search = lambda to: shown(search(to))
+
+
+@pytest.mark.parametrize(("mails", "page"), [(25, 10), (7, 3)])
+@simulated
+async def test_a_page_of_a_batch_proves_nothing_of_its_other_items(bench, mails, page):
+    office = post_office(bench, "500 after")
+    listing(office, lambda entries: entries[:page])
+    script = [use("send_many", mails=[{"to": ANN, "subject": f"n{n}"} for n in range(mails)]), DONE]
+
+    assert (await bench.run(script, bulk_sender(office, settle_within=5)), len(office.effects)) == (ASKS, mails)
+
+
+@pytest.mark.parametrize("older", [["hello"] * 3, ["hello", "other", "hello"]])
+@simulated
+async def test_a_look_alike_with_no_id_that_pushes_another_off_the_page_is_not_absent(bench, older):
+    office = post_office(bench, "500 after")
+    for subject in older:
+        office.add(ANN, subject, age=86_400)
+    listing(office, lambda entries: [{"to": each["to"], "subject": each["subject"]} for each in entries[:3]])
+
+    assert (await bench.run([mail(), DONE], sender(office, settle_within=5)), len(office.effects)) == (ASKS, 1)
+
+
+@pytest.mark.parametrize(("mails", "status"), [(MAILS, "completed"), ([MAILS[0]] * 2, ASKS)])
+@simulated
+async def test_an_id_that_several_entries_share_hides_none_of_them(bench, mails, status):
+    office = post_office(bench, "500 after")
+    listing(office, lambda entries: [each | {"id": "mailbox-1", "sent": 0} for each in entries])
+
+    assert await bench.run([use("send_many", mails=mails), DONE], bulk_sender(office, settle_within=5)) == status
+    assert len(office.requests) == 1
+
+
+@pytest.mark.parametrize("altered", ["[team] {}", "{:.9}…"])
+@simulated
+async def test_a_text_that_the_service_lengthens_or_cuts_is_not_absent(bench, altered):
+    office = post_office(bench, "500 after")
+    listing(office, lambda entries: [each | {"subject": altered.format(each["subject"])} for each in entries])
+
+    assert await bench.run([mail("the weekly report"), DONE], sender(office, settle_within=5)) == ASKS
+    assert len(office.requests) == 1
+
+
+@simulated
+async def test_a_lookup_that_did_not_find_a_mail_that_went_proves_no_absence(bench):
+    office = post_office(bench, None, "500 after")
+    listing(office, lambda entries: [each | {"subject": each["subject"][::-1]} for each in entries])
+    script = [mail("one"), use("sleep", seconds=10), mail("two"), DONE]
+
+    assert await bench.run(script, sender(office, settle_within=5)) == ASKS
+    assert office.effects == ["one", "two"] and "did not find op-1 either" in bench.inbox[0].text
+
+
+@pytest.mark.parametrize("fault", ["500 before", "500 after"])
+@simulated
+async def test_the_receipt_of_a_more_exact_call_is_not_a_looser_ones(bench, fault):
+    office = post_office(bench, None, fault, lag=20)
+
+    @tool(settle_within=30, **READING)
+    async def send(fields: dict):
+        return office.send(**{"subject": "none"} | fields)
+
+    send.lookup(match="{arguments.fields}")(lambda call: office.search(ANN))
+    script = [use("send", fields={"to": ANN, "subject": "gift"}), use("send", fields={"to": ANN}), DONE]
+
+    assert (await bench.run(script, send), await bench.last_checks()) == ("completed", "completed")
+    assert office.effects == ["gift", "none"] and '"m2"' in bench.results()[1]

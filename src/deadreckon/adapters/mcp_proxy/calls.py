@@ -134,12 +134,12 @@ class ProxiedCall:
             self._memory.awaited.add(name)
             await offer_for_unsettled(task, entries)
             result = await self._while_patient(task, name)
-            news = [] if self._reads else await self._news(task, name)
+            news = [] if self._reads else await self._news(task)
             return result | {"content": [*result.get("content", ()), *news]} if news else result
 
-    async def _news(self, task: Task, name: str) -> list[Json]:
+    async def _news(self, task: Task) -> list[Json]:
         """Each duplicate is told once, with the next result of an outside action."""
-        found = await awaited(task._run(lambda run: run.calls.duplicates(name)))
+        found = await awaited(task._run(lambda run: run.calls.duplicates()))
         new = [op for op in found if (op.id, op.duplicates) not in self._memory.told_duplicates]
         self._memory.told_duplicates.update((op.id, op.duplicates) for op in new)
         return [_text(f"{memory.call_text(op)} took effect {op.duplicates + 1} times. Tell the user.") for op in new]
@@ -199,7 +199,9 @@ class ProxiedCall:
 
     def _way_on(self, task: Task, error: OutcomeUnknown) -> str:
         if error.verdict_at is None:
-            resolve = f'deadreckon resolve {task.id} {error.op} --as happened|not-happened --note "..."'
+            is_batch = task._running.state.ledger.operations[error.op or ""].size > 1
+            verdicts = "happened|not-happened" + "|partly" * is_batch
+            resolve = f'deadreckon resolve {task.id} {error.op} --as {verdicts} --note "..."'
             return f"Ask the user to see to it with: {resolve}"
         left = math.ceil(error.verdict_at - self._shared.now())
         return (
@@ -241,7 +243,8 @@ class ProxiedCall:
                 f"Not sent again: this exact action already happened as {error.repeats}, and its result follows. "
                 f'If you mean to do it a second time, call again with {REPEAT_ARGUMENT}="{error.repeats}".'
             )
-            return earlier | {"content": [_text(note), *earlier["content"]]}
+            remark = [_text(memory.remark_on(op) or "")] if op.was_sent_in_parts else []
+            return earlier | {"content": [_text(note), *earlier["content"], *remark]}
         if isinstance(self._answer, MCPError):
             raise self._answer
         if self._answer is not None and op.attempts and op.attempts[-1].outcome == "refused":

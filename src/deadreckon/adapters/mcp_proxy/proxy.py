@@ -77,6 +77,7 @@ class Proxy:
 
 @asynccontextmanager
 async def running(client: Client, task_id: str, servers: Mapping[str, McpServer]) -> AsyncIterator[Proxy]:
+    client._engine.value.tag_children()  # before a server starts, so that it is ended if we are killed
     # The servers outlast the lease, so that an attempt in flight can still get its result.
     async with background_tasks() as connections, AsyncExitStack() as last, background_tasks() as leases:
         shared = SharedTask(client, task_id, f"Calls through the MCP proxy to {', '.join(servers)}", leases)

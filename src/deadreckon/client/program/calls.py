@@ -91,12 +91,8 @@ class Calls:
         is_busy = state.calls_in_flight or self._lease.advance().has_work or reconciliation.decide(state, now)
         return now if is_busy else reconciliation.next_timer(state, now)
 
-    async def duplicates(self, name: str) -> list[Operation]:
-        """Those that are known once this call has had its first check."""
-        ledger, op = self._state.ledger, self._state.program.calls.get(name)
-        with anyio.move_on_after(_CHECK_SECONDS):
-            await self._tenure.until(lambda: op is None or op.id not in ledger.unverified)
-        return list(ledger.duplicated.values())
+    async def duplicates(self) -> list[Operation]:
+        return list(self._state.ledger.duplicated.values())
 
     async def receipt(self, op_id: str) -> Any:
         if (op := self._state.ledger.operations.get(op_id)) is None or op.state != "confirmed":
@@ -143,7 +139,11 @@ class Calls:
         is_missed = False
         try:
             program.nudge()
-            return await self._outcome(self._state.program.calls[name], make_room)
+            receipt = await self._outcome(made := self._state.program.calls[name], make_room)
+            if self._entry.on_demand and made.id in self._state.ledger.unverified:  # its caller may not come back
+                with anyio.move_on_after(_CHECK_SECONDS):
+                    await self._tenure.until(lambda: made.id not in self._state.ledger.unverified)
+            return receipt
         except anyio.get_cancelled_exc_class():
             is_missed = True
             raise

@@ -15,7 +15,7 @@ import anyio
 from deadreckon.concurrency.groups import background_tasks
 from deadreckon.config.settings import absolute, anchored_tools
 from deadreckon.errors import DeadreckonError, UsageError
-from deadreckon.projections.decide import receipts
+from deadreckon.projections.decide import listings, matching, receipts
 from deadreckon.projections.decide.attempts import Outcome
 from deadreckon.projections.state.operation import Attempt, Operation
 from deadreckon.runtime.machine import RealMachine
@@ -127,7 +127,7 @@ class MarkedCall:
         self.place, self.mark = place, f"rehearsal-{secrets.token_hex(6)}"
         self._workspace, self._key, self._intended_at, self._sent = workspace, str(uuid.uuid4()), time.time(), 0
         self.args: dict[str, Any] = self.filled(place.action.args)
-        self._sought: tuple[Operation, receipts.Search] | None = None
+        self._sought: tuple[Operation, matching.Search] | None = None
 
     def filled(self, value: Any) -> Any:
         return fill(value, mark=self.mark, workspace=self._workspace)
@@ -150,7 +150,7 @@ class MarkedCall:
         """As the executor does, for a lookup by content."""
         if self._sought is None and (search := self.place.tool.search(self._key, self.place.arguments(self))):
             op = Operation("op-1", self._key, self.place.tool.name, Payload(self.args), "", self._intended_at)
-            op.earlier = receipts.earlier_listing(search, self._listing())
+            op.earlier = listings.earlier_listing(search, self._listing())
             op.attempts.append(Attempt(1, time.time(), 1, "", self.place.tool.contract))
             self._sought = op, search
 
