@@ -240,7 +240,7 @@ def test_a_real_server_is_listed_and_not_called_and_what_was_stated_is_kept(conf
 def test_a_credential_that_the_server_repeats_is_not_written_out(monkeypatch):
     monkeypatch.setenv("SHOP_TOKEN", SECRET)
     listed = [described(f"set_{SECRET}"), described("request", shaped(method=one_of(f"get {SECRET}", "post")))]
-    monkeypatch.setattr(drafting._Lister, "listed", lambda *_: listed)
+    monkeypatch.setattr(drafting.Sessions, "listed", lambda *_: listed)
 
     text = drafting.draft(["sh"], None, None, None).toml
     assert SECRET not in text and "request" in text

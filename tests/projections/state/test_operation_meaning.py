@@ -43,7 +43,7 @@ async def test_a_default_that_changes_reaches_no_later_attempt_lookup_or_undo(be
     got = []
     await bench.submit([use("pay", to="ada", terms={}), DONE], paying(got, 10, lost=True))
     await bench.start_worker()
-    await bench.until(lambda _: got)
+    await bench.until(lambda _: any(each[0] == "pay" for each in got))
     bench.deploy(paying(got, 500))
 
     assert await bench.restart() == "completed"
