@@ -89,6 +89,8 @@ class Resolve(Command, frozen=True, kw_only=True):
     receipt: Any = None
     items: tuple[int, ...] = ()
     """With "partly": those of a batch that happened, counted from 1."""
+    attempt: Count | None = None
+    """The last attempt that the sender knows of. If there is a later one, the verdict is refused."""
 
 
 class Approve(Command, frozen=True, kw_only=True):

@@ -15,6 +15,7 @@ from deadreckon.schemas import envelope, limits
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.addresses import recordable, split_model
 from deadreckon.schemas.values import OWN_LOOP, Payload, Setup, as_time, problem_with
+from deadreckon.schemas.wording import one_line
 
 
 class Circumstances(NamedTuple):
@@ -39,11 +40,18 @@ def decide(task: Task, command: cmd.Command, given: Circumstances) -> ev.Body | 
         raise Refused(f"{task.id}: {status.standing(task, given.now).reason}")
     if isinstance(command, cmd.Accept | cmd.Release | cmd.Resolve | cmd.Approve | cmd.Deny | cmd.UndoByHand):
         _require_approver(task, given.actor)
+    if isinstance(command, cmd.Resolve | cmd.UndoByHand | cmd.Release | cmd.Repair):
+        require_reason(command.note)
     if isinstance(command, cmd.Resolve | cmd.Approve | cmd.Deny | cmd.Undo | cmd.UndoByHand):
         if command.op not in task.ledger.operations:
             raise NotFound(f"{task.id} has no operation {command.op}. See them with: deadreckon show {task.id}")
         return _about_operation(task, task.ledger.operations[command.op], command, given)
     return _about_task(task, command, given)
+
+
+def require_reason(note: str) -> None:
+    if not note.strip():
+        raise UsageError("this rests on your word alone, and the note is blank. Say in it what you checked or did.")
 
 
 def _about_task(task: Task, command: cmd.Command, given: Circumstances) -> ev.Body | None:
@@ -197,6 +205,7 @@ def _resolve(task: Task, op: Operation, command: cmd.Resolve) -> ev.OperationRes
     if op.state != "unknown" and not (adds_to_record and command.verdict == "happened"):
         because = f" ({op.reason})" if op.reason else ""
         raise Refused(f"{task.id}: {op.id} is {op.state}{because}, so there is nothing to resolve")
+    _require_latest_attempt(task, op, command)
     receipt = None if command.receipt is None else Payload(command.receipt)
     if receipt is not None and (command.verdict != "happened" or not _fits_an_event(command.receipt)):
         raise UsageError(f"a receipt goes with --as happened, and is JSON of at most {limits.INLINE_BYTES} bytes")
@@ -210,6 +219,18 @@ def _resolve(task: Task, op: Operation, command: cmd.Resolve) -> ev.OperationRes
     # Only a command can send a request again. And a model that was held is about to repeat its command itself.
     retry = command.retry and op.write is None and not op.in_the_way
     return ev.OperationResolved(op.id, command.verdict, command.note, retry, receipt, tuple(sorted({*command.items})))
+
+
+def _require_latest_attempt(task: Task, op: Operation, command: cmd.Resolve) -> None:
+    """What a person saw before an attempt says nothing about that attempt."""
+    last = len(op.attempts)
+    if command.attempt is None and op.was_retried and command.verdict in ("not-happened", "partly"):
+        problem = "was tried again, and this verdict names no attempt"
+    elif command.attempt not in (None, last):
+        problem = f"is at attempt {last}, and this verdict is about attempt {command.attempt}"
+    else:
+        return
+    raise Refused(f"{task.id}: {op.id} {problem}. Check the service again, then answer with --attempt {last}.")
 
 
 def _check_items(task: Task, op: Operation, command: cmd.Resolve) -> None:
@@ -235,11 +256,15 @@ def _awaits_answer(task: Task, op: Operation, now: float) -> bool:
     return may_run and (op.request is not None or authority.lacks_approval(task, op, now) is not None)
 
 
+def _as_decided(op: Operation) -> str:
+    return f"{op.state} ({one_line(op.decisions[-1].text, 200)})" if op.decisions else op.state
+
+
 def _approve(task: Task, op: Operation, command: cmd.Approve, now: float) -> ev.ApprovalGranted | None:
     if not _awaits_answer(task, op, now):
         if op.approval is not None and op.state != "cancelled":
             return None
-        raise Refused(f"{task.id}: {op.id} is {op.state} and waits for no approval")
+        raise Refused(f"{task.id}: {op.id} is {_as_decided(op)} and waits for no approval")
     if forbidden := authority.lacks_permission(task, op):
         raise Refused(f"{task.id}: {forbidden}. Change the policy and resume the task, or deny {op.id}.")
     ttl = task.authority.policy.approval_ttl
@@ -251,7 +276,7 @@ def _deny(task: Task, op: Operation, command: cmd.Deny) -> ev.ApprovalDenied | N
     if op.state == "cancelled":
         return None
     if op.state != "intended" and op.request is None:
-        raise Refused(f"{task.id}: {op.id} is {op.state}, so it is too late to deny it")
+        raise Refused(f"{task.id}: {op.id} is {_as_decided(op)}, so it is too late to deny it")
     return ev.ApprovalDenied(op.id, command.note)
 
 
@@ -314,8 +339,6 @@ def _undo(task: Task, op: Operation, command: cmd.Undo, actor: str, key: str) ->
 
 
 def _undo_by_hand(task: Task, op: Operation, command: cmd.UndoByHand) -> ev.UndoneByHand | None:
-    if not command.note.strip():
-        raise UsageError("an undo by hand rests on your word alone. Say what you did, with --note.")
     _require_undoable(task, op, " --by-hand")
     if not op.external:
         raise Refused(f"{task.id}: {op.id} changed nothing outside. To take files back: deadreckon rewind")

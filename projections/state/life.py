@@ -30,6 +30,8 @@ class Life(Struct):
     answer: Payload | None = None
     failure: ev.TaskFailed | None = None
     stopped: bool = False
+    stopped_by: str = ""
+    """Who stopped it last, and why."""
     erasure: Event | None = None
 
     @property
@@ -51,9 +53,9 @@ class Life(Struct):
         self.failure = failure
         self.move("over")
 
-    def stop(self, *, has_children_at_work: bool = False) -> None:
+    def stop(self, by: str, *, has_children_at_work: bool = False) -> None:
         if self.answer is None or not self.is_closed or has_children_at_work:
-            self.stopped = True
+            self.stopped, self.stopped_by = True, by
             self.move("over")
 
     def resume(self, *, keeps_failure: bool) -> None:

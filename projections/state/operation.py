@@ -242,6 +242,15 @@ class Operation(Struct, gc=False):
         return [attempt for attempt in self.attempts if attempt.outcome == "lost"]
 
     @property
+    def was_retried(self) -> bool:
+        """Whether an attempt has followed a person's word that the earlier ones had no effect."""
+        return any(each.outcome == "absent" for each in self.attempts) and self.attempts[-1].outcome != "absent"
+
+    @property
+    def decisions(self) -> list[Evidence]:
+        return [each for each in self.evidence if each.kind in ("person", "approval", "denial")]
+
+    @property
     def in_doubt(self) -> bool:
         """Whether an attempt before the current one may have acted outside."""
         earlier = self.attempts[:-1] if self.state == "attempted" else self.attempts
@@ -398,7 +407,8 @@ def _take_decision(op: Operation, body: ev.OperationEvent, at: float, actor: str
             op.reason, op.repeats, op.reworded = body.reason, body.repeats, body.reworded is not None
         case ev.OperationResolved():
             _resolve(op, body, actor)
-            note("person", op.reason)
+            verdict = f"{body.verdict}, and asked for a retry" if body.retry else body.verdict
+            note("person", noted(f"{actor} resolved it as {verdict}", body.note))
         case ev.UndoneByHand():
             op.undone_by, op.duplicates_seen = op.undone_by or BY_HAND, op.duplicates
             note("person", f"{actor} undid it by hand: {body.note}")

@@ -51,6 +51,8 @@ class Item(Struct, frozen=True, kw_only=True):
     request: traffic.Request | None = None
     items: list[batch_items.BatchItem] = []
     """Of a batch that may have happened."""
+    attempt: int | None = None
+    """The last attempt of an unknown operation, for a verdict to name."""
 
 
 def bare_tool_hint(tool: str) -> str:
@@ -187,6 +189,11 @@ def _with_hint(task: Task, op: Operation, item: Item) -> Item:
     return replace(item, hint=f"{bare_tool_hint(op.tool)} {hint.text}" if is_bare else hint.text, toml=hint.toml)
 
 
+def resolve_command(task: Task, op: Operation, verdict: str) -> str:
+    attempt = f" --attempt {len(op.attempts)}" if op.was_retried else ""
+    return f'deadreckon resolve {op.owner or task.id} {op.id} --as {verdict}{attempt} --note "..."'
+
+
 def _verdicts(op: Operation) -> list[str]:
     """Those that `resolve` takes. We keep no request's body, so only a command can send one again."""
     if op.partly:
@@ -215,29 +222,30 @@ def _about_operation(task: Task, op: Operation, now: float) -> Item | None:
             age_seconds=round(max(0.0, now - since), 1),
             text=f"{op.id} {op.title}{'' if op.write else f'({timeline.brief(op.args, 2000)})'} {text}",
             evidence=[*_traffic(task, op), *(evidence.text for evidence in op.evidence[-8:])],
-            commands=[f"deadreckon {command}" for command in commands],
+            commands=[*commands],
             hint=hint,
             parent=op.parent,
             request=traffic.request(op),
         )
 
-    subject = f"{op.owner or task.id} {op.id}"
+    approve, deny = (f"deadreckon {name} {op.owner or task.id} {op.id}" for name in ("approve", "deny"))
     if op.request is not None and authority.awaits_approval(task, op):
         why = op.request.reason.replace(op.title, "it") if op.write else op.request.reason
-        return item("approval", op.requested_at, f"waits: {why}", f"approve {subject}", f"deny {subject}")
+        return item("approval", op.requested_at, f"waits: {why}", approve, deny)
     if authority.is_promised(op) and op.name is not None and _is_left_unmade(task, now):
         text = "is approved" if op.approval else "needs approval anew"
         hint = "Run the program again, so that it makes this call. Or deny it."
-        return item("unmade", op.changed_at, f"{text}, and the program has not made it", f"deny {subject}", hint=hint)
+        return item("unmade", op.changed_at, f"{text}, and the program has not made it", deny, hint=hint)
     if op.state == "unknown" and op.resolved_by is not None and op.doubt_accepted:
         return None  # a person has seen it; it stays in the status
     if (question := status.question_about(task, op, now)) is not None:
         known = f" {batches.account(op)}." if op.partly else ""
         text = f"may have happened, and {question}.{known} Check, then say which:"
-        commands = (f'resolve {subject} --as {verdict} --note "..."' for verdict in _verdicts(op))
-        unknown = replace(item("unknown", op.changed_at, text, *commands), items=batch_items.items(op))
+        commands = (resolve_command(task, op, verdict) for verdict in _verdicts(op))
+        unknown = item("unknown", op.changed_at, text, *commands)
+        unknown = replace(unknown, items=batch_items.items(op), attempt=len(op.attempts))
         return _with_scratch(task, op, _with_hint(task, op, unknown))
     if op.duplicates > op.duplicates_seen:
         text = f"took effect {op.duplicates + 1} times. Remove the extra at the service, then take it off this list:"
-        return item("duplicate", op.changed_at, text, f'resolve {subject} --as happened --note "..."')
+        return item("duplicate", op.changed_at, text, resolve_command(task, op, "happened"))
     return None

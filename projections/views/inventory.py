@@ -329,7 +329,7 @@ def _hosts(task: Task) -> Iterator[Connection]:
 
 
 def _with_use(task: Task, connection: Connection, ops: list[Operation]) -> Connection:
-    used = {op.id: "undone" if op.undone_by else traffic.state(task, op) for op in ops}
+    used = {op.id: traffic.state(task, op) for op in ops}
     events = sorted([*connection.events, *(op.claimed_n for op in ops if op.claimed_n)])
     return replace(connection, used=(connection.used or {}) | used, events=events)
 

@@ -7,9 +7,10 @@ from msgspec.structs import replace
 from deadreckon.projections.decide import advance, reconciliation, settlement, status
 from deadreckon.projections.state import forking
 from deadreckon.projections.state.task import Task
-from deadreckon.projections.views import inbox
+from deadreckon.projections.views import inbox, traffic
 from deadreckon.projections.views.summary import Overview
 from deadreckon.schemas.values import Status, as_time
+from deadreckon.schemas.wording import counted, some_of
 
 HASH_CHARS = 12
 _ITEMS = msgspec.json.Decoder(list[tuple[float, inbox.Item]])
@@ -62,6 +63,27 @@ def asked_at(task: Task, item: inbox.Item) -> float:
     return op.requested_at if item.kind == "approval" else op.changed_at
 
 
+def reason(task: Task, standing: status.Standing) -> str:
+    """Also for an ending that is not plain success."""
+    if standing.reason or standing.status not in ("stopped", "completed_with_doubts"):
+        return standing.reason
+    doubts = [
+        f"{op.id} ({op.title}) " + (f"took effect {op.duplicates + 1} times" if op.duplicates else "may have happened")
+        for op in task.ledger.doubts
+        if not traffic.is_cut_off(task, op)
+    ]
+    parts = [f"stopped {task.life.stopped_by}"] if task.life.stopped else []
+    parts += [some_of(doubts, 3)] if doubts else []
+    parts += [f"its children left {counted(task.family.doubts, 'doubt')}"] if task.family.doubts else []
+    return "; ".join(parts)
+
+
+def has_words(words: str, task_id: str, prompt: str) -> bool:
+    """Each of them, in any order and case."""
+    text = f"{task_id} {prompt}".casefold()
+    return all(word in text for word in words.casefold().split())
+
+
 def _next_change(task: Task, now: float) -> float | None:
     times = [reconciliation.next_timer(task, now), advance.pending_work(task, now).wake_at]
     for op in task.ledger.active.values():
@@ -76,7 +98,7 @@ def entry(task: Task, now: float) -> TaskBrief:
         task.chain.messages,
         task.prompt_hash[:HASH_CHARS],
         standing.status,
-        standing.reason,
+        reason(task, standing),
         task.prompt.text,
         task.memory.turns,
         task.created_at,

@@ -7,7 +7,7 @@ from deadreckon.projections.state import batches, losses, memory
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.rewinding import stands_in_part
 from deadreckon.projections.state.task import Task
-from deadreckon.projections.views import traffic
+from deadreckon.projections.views import path_fates, traffic
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.schedules import Occasion
@@ -92,15 +92,16 @@ def _request(body: ev.Body, event: Event) -> str:
         case ev.TaskResumed():
             return f"by {actor}" + (f", who chose to {body.files} the files" if body.files else "")
         case ev.StopRequested():
-            return f"{actor} stopped {body.job or ('everything' if body.scope == 'all' else 'the exchange')}"
+            what = body.job or ("everything" if body.scope == "all" else "the exchange")
+            return noted(f"{actor} stopped {what}", body.note)
         case ev.SnapshotPinned():
             return f"{actor} {'pinned' if body.pinned else 'unpinned'} the snapshot of event {body.at}"
         case ev.TaskErased():
             return f"{actor} erased {counted(event.envelope.n - 1, 'event')}: {body.note}"
         case ev.RevokeRequested():
-            return f"{actor} asked to withdraw the access of {body.tool}, as {body.op}"
+            return noted(f"{actor} asked to withdraw the access of {body.tool}, as {body.op}", body.note)
         case ev.UndoRequested():
-            return f"{actor} asked to undo {body.undoes}, as {body.op}"
+            return noted(f"{actor} asked to undo {body.undoes}, as {body.op}", body.note)
         case ev.ChainRepaired() | ev.HoldReleased():
             return f"{actor}: {body.note}"
     return ""
@@ -226,9 +227,8 @@ def _files(body: ev.Body, event: Event) -> str:
         case ev.WorkspaceRecovered():
             entries = counted(body.snapshot.entries, "entry", "entries")
             missing = f"; not brought back: {_first(body.left_out)}" if body.left_out else ""
-            undoing = ", undoing" if body.changed and body.action == "restored" else ""
-            done = f"{body.action.replace('_', ' ')} {body.path} ({entries}){undoing}"
-            return noted(done, _first(body.changed)) + missing
+            done = f"{body.action.replace('_', ' ')} {body.path} ({entries})"
+            return noted(done, _first([path_fates.told(body, line) for line in body.changed])) + missing
     return ""
 
 

@@ -106,6 +106,8 @@ def may_stand(task: Task, op: Operation) -> bool:
 
 def state(task: Task, op: Operation) -> str:
     """For people, to whom a cut-off command must not read as an error, nor a part that happened as nothing."""
+    if op.undone_by is not None:
+        return "undone"
     return "partly" if stands_in_part(op) else "cut off" if is_cut_off(task, op) else op.state
 
 

@@ -128,20 +128,36 @@ SELECT coalesce(sum(comparisons) > 0 AND sum(failed_restores + failed_checkpoint
        coalesce(sum(COLUMNS(* EXCLUDE (task, lost_by_git_paths))), 0)
 FROM shadow;
 
--- One row for each lease after a task's first.
+-- A plain resume is no recovery, and nor is a rewind. The lease that gets the answer to a question ends the same one.
 CREATE OR REPLACE VIEW recoveries AS
 WITH steps AS (
     SELECT *, count(*) FILTER (type = 'lease_acquired') OVER (PARTITION BY task ORDER BY n) AS lease
     FROM stored.rare_events
-    WHERE type IN ('lease_acquired', 'workspace_recovered', 'workspace_questioned', 'recovery_finished', 'task_failed')
+    WHERE type LIKE 'lease_%' OR type IN ('workspace_recovered', 'workspace_questioned', 'recovery_finished',
+                                          'phases_recorded', 'task_failed', 'task_rewound')
+), leases AS (
+    SELECT task, lease, min(n) AS n, min(time) AS time, arg_min(try_cast(body ->> '$.epoch' AS BIGINT), n) AS epoch,
+           arg_min(body ->> '$.worker', n) AS worker, arg_min(body ->> '$.action', n) AS workspace,
+           bool_or(type = 'workspace_questioned') AS has_asked,
+           CASE WHEN bool_or(type = 'recovery_finished') THEN 'recovered'
+                WHEN bool_or(type = 'task_failed') THEN 'failed'
+                WHEN has_asked THEN 'asked'
+                ELSE 'unfinished'
+           END AS outcome,
+           arg_min(try_cast(body ->> '$.seconds' AS DOUBLE), n) AS seconds,
+           bool_or([kind FOR kind IN body ->> '$.phases[*].failure' IF kind <> 'needs_person'] <> []) AS has_failed_phase,
+           bool_or(type = 'lease_released') AS was_released, bool_or(type = 'task_rewound') AS was_rewound
+    FROM steps WHERE lease > 0 GROUP BY task, lease
+), causes AS (
+    SELECT *, NOT lag(was_released, 1, true) OVER by_task AS follows_crash,
+           lag(was_rewound, 1, false) OVER by_task AS follows_rewind,
+           lag(outcome, 1, '') OVER by_task = 'asked' AS follows_question
+    FROM leases WINDOW by_task AS (PARTITION BY task ORDER BY lease)
+), numbered AS (
+    SELECT *, max(lease) FILTER (NOT follows_question) OVER (PARTITION BY task ORDER BY lease) AS first_lease FROM causes
 )
-SELECT task, min(n) AS n, arg_min(try_cast(body ->> '$.epoch' AS BIGINT), n) AS epoch, arg_min(body ->> '$.worker', n) AS worker,
-       arg_min(body ->> '$.action', n) AS workspace,
-       CASE arg_min(type, n) FILTER (type NOT IN ('lease_acquired', 'workspace_recovered'))
-           WHEN 'recovery_finished' THEN 'recovered'
-           WHEN 'workspace_questioned' THEN 'asked'
-           WHEN 'task_failed' THEN 'failed'
-           ELSE 'unfinished'
-       END AS outcome,
-       arg_min(try_cast(body ->> '$.seconds' AS DOUBLE), n) AS seconds, min(time) AS time
-FROM steps WHERE lease > 1 GROUP BY task, lease;
+SELECT task, min(n) AS n, min(epoch) AS epoch, arg_max(worker, n) AS worker, arg_max(workspace, n) AS workspace,
+       arg_max(outcome, n) AS outcome, arg_max(seconds, n) AS seconds, min(time) AS time, max(epoch) AS last_epoch
+FROM numbered WHERE first_lease > 1 GROUP BY task, first_lease
+HAVING bool_or(follows_crash OR has_failed_phase OR has_asked
+               OR (workspace NOT IN ('adopted', 'unchanged', 'kept') AND NOT follows_rewind));

@@ -58,6 +58,8 @@ def claim(lease: Lease) -> tuple[Path | None, ExitStack]:
             worker = op.attempts[-1].worker
             raise Unavailable(f"{op.id} ({op.tool}) may still write in the workspace. End or wake the worker {worker}.")
         folder = Path(state.setup.workspace)
+        if state.files.snapshot is None:  # whoever submitted it to a pool may be on another host
+            folder_claim.make_workspace(folder)
     else:
         last = Path(state.files.path or "")
         folder = last if last.parent == home.workspaces else traces.workspace(home, state.id)

@@ -9,7 +9,7 @@ from deadreckon import tool
 from deadreckon.client.control import ControlClient
 from deadreckon.schemas import limits, work
 from support.bench import simulated
-from support.console import HOST, opened
+from support.console import HOST, opened, start_console
 from support.rig import ledger
 from support.scripts import DONE, call, shell, turn, use, write
 from support.web_service import WebService
@@ -212,11 +212,6 @@ async def test_each_step_shows_its_own_files_and_a_recovery_is_marked_and_counte
         charts = await console.get("charts", span="week")
         assert charts["outcomes"] == [{"bar": charts["bars"] - 1, "outcome": "recovered", "count": 1}]
         assert {"replay", "restore"} <= {row["phase"] for row in charts["phases"]}
-
-
-def start_console(rig, *flags, **options):
-    console = rig.start("console", "--listen", "0", "--json", *flags, **options).says("token")
-    return console, console.json["url"]
 
 
 @pytest.mark.slow

@@ -40,3 +40,8 @@ async def opened(bench, **settings):
     api = ConsoleApi(ControlClient((await bench.world.start(replace(bench.settings, **settings))).context))
     async with api.task_list.watching():
         yield Console(ConsoleSite(api, "right", ["Ops.example"]))
+
+
+def start_console(rig, *flags, **options):
+    console = rig.start("console", "--listen", "0", "--json", *flags, **options).says("token")
+    return console, console.json["url"]

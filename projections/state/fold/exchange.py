@@ -9,6 +9,7 @@ from deadreckon.projections.state.fold.program import forget_failure
 from deadreckon.projections.state.task import Chain, Mail, Said, Task, Withdrawal
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
+from deadreckon.schemas.wording import noted
 
 Events = (
     ev.TaskSubmitted
@@ -109,7 +110,8 @@ def _stop(task: Task, body: ev.StopRequested, at: float, actor: str) -> None:
     if body.scope == "all" and leases.withdrawal is None:
         last_access_at = None if leases.current else leases.ended_at
         leases.withdrawal = Withdrawal(leases.epoch, body.credential_seconds, last_access_at)
-    task.life.stop(has_children_at_work=bool(task.family.unfinished))
+    by = f"with its parent, by {actor}" if body.with_parent else f"by {actor}"
+    task.life.stop(noted(by, body.note), has_children_at_work=bool(task.family.unfinished))
     task.family.stop = task.chain.n, body
     task.family.followed_stop = body.with_parent or task.family.followed_stop
     children.stop_waiting(task)

@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from deadreckon.projections.decide import last_checks, reconciliation, settlement, waits
 from deadreckon.projections.state import memory, operation, unheard
 from deadreckon.projections.state.fold import children
-from deadreckon.projections.state.operation import Operation, Traffic
+from deadreckon.projections.state.operation import Evidence, Operation, Traffic
 from deadreckon.projections.state.task import Job, Kept, Mail, Revision, Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import WRITE_TOOL
 from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.gateway import Write
 from deadreckon.schemas.values import Clock, Payload, Snapshot
+from deadreckon.schemas.wording import noted
 
 Events = ev.UndoRequested | ev.RevokeRequested | ev.RequestIntended | ev.FilesCommitted | ev.JobStarted | ev.JobEnded
 
@@ -22,10 +23,12 @@ def evolve(task: Task, body: Events, event: Event) -> None:
         case ev.UndoRequested():
             undone = task.ledger.operations[body.undoes]
             add(task, Operation(body.op, body.key, undone.tool, undone.args, actor, at, undoes=undone.id))
+            _note_request(task, body, at, actor)
             task.life.move("reopened")
             give_access_back(task)
         case ev.RevokeRequested():
             add(task, Operation(body.op, body.key, body.tool, Payload({}), actor, at, revokes=True))
+            _note_request(task, body, at, actor)
             task.life.move("reopened")
         case ev.RequestIntended():
             command = task.ledger.operations[body.parent]
@@ -41,6 +44,11 @@ def evolve(task: Task, body: Events, event: Event) -> None:
             task.note(f"{body.job} {memory.job_ending(body)}.")
             if job.op in task.ledger.operations:
                 unheard.follow_job(task, task.ledger.operations[job.op], body)
+
+
+def _note_request(task: Task, body: ev.UndoRequested | ev.RevokeRequested, at: float, actor: str) -> None:
+    text = noted(f"{actor} asked for it", body.note)
+    task.ledger.operations[body.op].evidence.append(Evidence(at, "person", actor, text))
 
 
 def request(op_id: str, key: str, write: Write, actor: str, at: float) -> Operation:

@@ -155,7 +155,7 @@ def _unattended(provenance: Provenance, op: Operation) -> Need | None:
         return None
     if op.state == "unknown" and op.external and (op.doubt_accepted or op.halted):
         text = f"{op.id} ({op.title}) is still unknown. The task does not wait for it."
-        command = f'deadreckon resolve {op.owner or task.id} {op.id} --as happened|not-happened --note "..."'
+        command = inbox.resolve_command(task, op, "happened|not-happened")
         return Need(kind="doubt", op=op.id, text=text, commands=[command], events=events)
     if task.leases.current is None and task.setup.pool is None and (op.by_person or op.state == "unknown"):
         text = f"{op.id} ({op.title}) is {op.state}, and no worker has the task."

@@ -2,19 +2,17 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import Literal
 
 from msgspec import Struct
 
 from deadreckon.projections.state.task import Task
+from deadreckon.projections.views import path_fates
 from deadreckon.projections.views.provenance import Provenance, Return, Rewind
-
-PathFate = Literal["returned", "reverted", "removed"]
 
 
 class Path(Struct, frozen=True):
     path: str
-    outcome: PathFate
+    outcome: path_fates.PathFate
 
 
 class Compared(Struct, frozen=True):
@@ -46,16 +44,13 @@ _RETURN_TEXTS = {
     "rebuilt": "rebuilt by Git as of event {}",
     "fell_back": "set back to event {} by a person's choice, since the last commit could not be read",
 }
-# The log says how the folder had moved from its commit, and the return did the opposite.
-_OPPOSITES: dict[str, PathFate] = {"added": "removed", "removed": "returned", "changed": "reverted"}
 
 
 def _sampled(changed: Sequence[str]) -> Compared:
     paths, more = [], 0
     for line in changed:
-        path, _, kind = line.removesuffix(")").rpartition(" (")
-        if kind in _OPPOSITES:
-            paths.append(Path(path, _OPPOSITES[kind]))
+        if fate := path_fates.of_line(line):
+            paths.append(Path(*fate))
         elif (count := line.removeprefix("and ").removesuffix(" more")).isdecimal():
             more = int(count)
     return Compared(paths, more)
@@ -83,7 +78,7 @@ def _reset(task: Task, returned: Return, compared: Compared | None) -> Reset:
     body, header, saved, rewind = returned.body, returned.event.envelope, returned.saved, returned.rewind
     text = f"{_rewound(rewind)} " if rewind else ""
     text += f"The workspace was {_RETURN_TEXTS.get(body.action, 'kept as it was').format(returned.source)}."
-    replaced = body.action not in ("unchanged", "kept", "adopted")
+    replaced = path_fates.has_replaced_files(body)
     if returned.found_vacant:
         text += f" It was missing or empty. Files and folders that it has again: {body.snapshot.entries}."
     elif saved is None and replaced:

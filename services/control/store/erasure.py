@@ -9,7 +9,7 @@ from deadreckon.bus.ports import Stream
 from deadreckon.errors import Damaged, Refused, StoreError
 from deadreckon.host import traces
 from deadreckon.log.task_log import TaskLog
-from deadreckon.projections.decide import status, tree
+from deadreckon.projections.decide import commands, status, tree
 from deadreckon.projections.state import memory
 from deadreckon.projections.state.task import Task
 from deadreckon.runtime import descendants
@@ -27,6 +27,7 @@ from deadreckon.storage.store import Store
 def _tombstone(request: Erase, now: float, task: Task) -> ev.TaskErased | None:
     if task.life.erasure is not None:
         return None
+    commands.require_reason(request.note)
     ended = status.standing(task, now).status in status.FINISHED or task.life.stopped
     is_busy = task.leases.current is not None or task.ledger.in_flight or task.ledger.running_jobs
     has_child_to_come = any(child.news is None for child in task.family.unfinished.values())

@@ -64,6 +64,7 @@ def send(text: str, parse: bool, **fields: Any) -> int:
 @click.option(
     "--receipt", metavar="JSON", help="With happened: what the tool would have returned. An undo may need it."
 )
+@click.option("--attempt", type=click.IntRange(1), metavar="N", help="The attempt that you checked, after a retry.")
 @_evidence
 @options.of_a_decision
 def resolve(receipt: str | None, items: str, **fields: Any) -> int:

@@ -3,6 +3,7 @@
 import json
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -14,13 +15,16 @@ from deadreckon.schemas.wording import duration
 
 
 @cli.command("list")
-async def list_tasks(control: Control, as_json: bool) -> None:
+@click.option("--status", "statuses", multiple=True, metavar="STATUS", help="Only tasks that have it. Repeatable.")
+@click.option("--since", metavar="AGE", help="Only those with an event in this time, such as 30m, 12h or 7d.")
+@click.option("--search", default="", metavar="WORDS", help="Only those with each word in their id or prompt.")
+async def list_tasks(control: Control, as_json: bool, **filters: Any) -> None:
     """List the tasks, newest first.
 
     Example:
-      deadreckon list --json
+      deadreckon list --status failed --since 12h --search "mail report"
     """
-    tasks, now = await client.tasks.listing(control), control.context.machine.now()
+    tasks, now = await client.tasks.listing(control, **filters), control.context.machine.now()
     if as_json:
         print_json([task.overview() for task in tasks])
     elif tasks:
@@ -34,6 +38,8 @@ async def list_tasks(control: Control, as_json: bool) -> None:
             for row, t in zip(rows, tasks, strict=True):
                 row.insert(4, t.parent)
         print_text(table(header, rows, 64))
+    elif any(filters.values()):
+        inform("No task matches.")
     else:
         inform("There are no tasks yet. Start one with: deadreckon run PROMPT --model MODEL")
 

@@ -27,6 +27,7 @@ from deadreckon.config import settings as configuration
 from deadreckon.config import task_setup
 from deadreckon.config.settings import Settings
 from deadreckon.errors import DeadreckonError, UsageError
+from deadreckon.host import folder_claim
 from deadreckon.log.task_log import check_id
 from deadreckon.projections.views.inbox import Item
 from deadreckon.projections.views.inventory import Inventory
@@ -248,7 +249,7 @@ class Client:
         folder, on_demand = _path(options.get("workspace")), options.get("on_demand", False)
         if folder is not None:
             folder = str(setups.workspace_folder(folder, self.settings.home))
-            setups.make_workspace(Path(folder))
+            folder_claim.make_workspace(Path(folder))
         return RunOptions(
             check_id(task_id), folder, description, (), files, patience, on_demand, options.get("typed", False)
         )

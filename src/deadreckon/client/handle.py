@@ -131,9 +131,13 @@ class TaskHandle:
         retry: bool = False,
         receipt: Any = None,
         items: Iterable[int] = (),
+        attempt: int | None = None,
     ) -> Awaitable[None]:
-        """With "partly", `items` are those of a batch that happened, counted from 1."""
-        terms = {"retry": retry, "receipt": receipt, "items": tuple(items)}
+        """With "partly", `items` are those of a batch that happened, counted from 1.
+
+        `attempt` is the one that you checked. After a retry, a verdict that it did not happen must name it.
+        """
+        terms = {"retry": retry, "receipt": receipt, "items": tuple(items), "attempt": attempt}
         return self._command(cmd.Resolve, op=op, verdict=verdict, note=note, **terms)
 
     def undo(self, op: str, note: str = "", *, by_hand: bool = False) -> Awaitable[None]:

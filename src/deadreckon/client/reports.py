@@ -7,10 +7,11 @@ from functools import partial
 from deadreckon.client import files
 from deadreckon.client.control import ControlClient
 from deadreckon.errors import Damaged, DeadreckonError, NotFound
+from deadreckon.projections.views.path_fates import PathFate
 from deadreckon.projections.views.provenance import Provenance, Return
 from deadreckon.projections.views.report import assembly, trees
 from deadreckon.projections.views.report.assembly import Report
-from deadreckon.projections.views.report.files import Compared, Path, PathFate
+from deadreckon.projections.views.report.files import Compared, Path
 from deadreckon.runtime import descendants
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import Payload

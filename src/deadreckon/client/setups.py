@@ -11,7 +11,7 @@ from typing import Any
 from deadreckon.client.control import Notify
 from deadreckon.config.settings import Settings, absolute, anchored_tools
 from deadreckon.errors import UsageError
-from deadreckon.host import sandbox
+from deadreckon.host import folder_claim, sandbox
 from deadreckon.log.task_log import check_id
 from deadreckon.projections.views import inbox
 from deadreckon.runtime.context import Context
@@ -74,12 +74,6 @@ def workspace_folder(given: str, home: Path) -> Path:
     return folder
 
 
-def make_workspace(folder: Path) -> None:
-    if not folder.parent.is_dir():
-        raise UsageError(f"the workspace {folder} does not exist, and nor does the folder above it")
-    folder.mkdir(exist_ok=True)
-
-
 def _source(given: str) -> str:
     if not given:
         raise UsageError("--from is empty. Name a folder or a Git URL.")
@@ -107,5 +101,5 @@ def check_new(setup: Setup, notify: Notify) -> None:
     providers.check_tools(setup, tools.values())
     hint_at_contracts(tools, notify)
     if setup.workspace is not None and not os.path.exists(setup.workspace):
-        make_workspace(Path(setup.workspace))
+        folder_claim.make_workspace(Path(setup.workspace))
         notify(f"Created the workspace {setup.workspace}.")

@@ -69,7 +69,7 @@ async def start(
             workers.check_can_host(settings)
             await setups.loading(context, partial(check_locally, name, arguments, setup.tools, setup.directory))
             if setup.workspace is not None:
-                setups.make_workspace(Path(setup.workspace))
+                folder_claim.make_workspace(Path(setup.workspace))
                 folder_claim.claim(context.home, Path(setup.workspace), task_id).close()
         terms: dict[str, Any] = {"args": arguments, "checked": is_checked or setup.pool is None}
         try:

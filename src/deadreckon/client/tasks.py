@@ -1,26 +1,29 @@
 """Reads tasks: the list, the inbox, and one task's summary, events and results."""
 
-from collections.abc import Callable
+import math
+import re
+from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from deadreckon.client import schedules
 from deadreckon.client.control import ControlClient
-from deadreckon.errors import NotFound
+from deadreckon.errors import NotFound, UsageError
 from deadreckon.projections.decide import status
 from deadreckon.projections.state import chain, family
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views.inbox import Item
-from deadreckon.projections.views.listing import TaskBrief
+from deadreckon.projections.views.listing import TaskBrief, has_words
 from deadreckon.projections.views.summary import Summary
 from deadreckon.schemas.envelope import Event
-from deadreckon.schemas.values import Payload
+from deadreckon.schemas.values import Payload, Status
 from deadreckon.storage.jsonable import jsonable
 
 if TYPE_CHECKING:
     from deadreckon.services.agent.replay import Replay
 
 _CLOSING_SECONDS = 2.0
+_UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
 async def _entries(client: ControlClient) -> list[TaskBrief]:
@@ -28,9 +31,22 @@ async def _entries(client: ControlClient) -> list[TaskBrief]:
     return sorted(await client.entries(), key=attrgetter("id"))
 
 
-async def listing(client: ControlClient) -> list[TaskBrief]:
-    """Newest first."""
-    return sorted(await _entries(client), key=attrgetter("updated"), reverse=True)
+def _seconds_in(age: str) -> float:
+    if (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([a-z]+)", age.strip().lower())) and match[2] in _UNITS:
+        return float(match[1]) * _UNITS[match[2]]
+    raise UsageError(f"{age!r} is no length of time. Give a number and one of {', '.join(_UNITS)}, as in 12h.")
+
+
+async def listing(
+    client: ControlClient, statuses: Sequence[str] = (), since: str | None = None, search: str = ""
+) -> list[TaskBrief]:
+    """Newest first. `since` is how long ago a task may have had its last event."""
+    if wrong := [each for each in statuses if each not in get_args(Status)]:
+        raise UsageError(f"{wrong[0]!r} is no status. Choose from: {', '.join(get_args(Status))}.")
+    oldest = -math.inf if since is None else client.context.machine.now() - _seconds_in(since)
+    recent = (task for task in await _entries(client) if task.updated >= oldest)
+    found = (t for t in recent if (not statuses or t.status in statuses) and has_words(search, t.id, t.prompt))
+    return sorted(found, key=attrgetter("updated"), reverse=True)
 
 
 async def inbox(client: ControlClient) -> list[Item]:

@@ -17,7 +17,7 @@ from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import summary
 from deadreckon.runtime import descendants
 from deadreckon.schemas import commands, limits
-from deadreckon.schemas.values import Name, Note, Verdict
+from deadreckon.schemas.values import Count, Name, Note, Verdict
 
 _POLL_SECONDS = 5.0
 _ANSWER_SECONDS = 90.0
@@ -26,7 +26,7 @@ _REPORT_SECONDS = 30.0
 _GROUPS: dict[str, Callable[[TaskRow], bool]] = {
     "all": lambda row: True,
     "active": lambda row: row.status in ("running", "waiting") or bool(row.running),
-    "attention": lambda row: row.status in ("needs_decision", "completed_with_doubts", "failed"),
+    "attention": lambda row: row.needs_person or row.status in ("completed_with_doubts", "failed"),
     "finished": lambda row: row.status in status.FINISHED,
 }
 
@@ -45,6 +45,7 @@ class _Resolution(msgspec.Struct, forbid_unknown_fields=True):
     retry: bool = False
     receipt: Any = None
     items: tuple[int, ...] = ()
+    attempt: Count | None = None
 
 
 _DECISIONS: dict[str, type[msgspec.Struct]] = {"approve": _Approval, "deny": _Approval, "resolve": _Resolution}
@@ -53,7 +54,7 @@ _DECISIONS: dict[str, type[msgspec.Struct]] = {"approve": _Approval, "deny": _Ap
 def _rank(row: TaskRow) -> tuple[bool, bool, float, str]:
     """The highest is shown first. A live task ranks by its start, so that rows do not trade places with each event."""
     active = _GROUPS["active"](row)
-    return row.status == "needs_decision", active, row.created if active else row.updated, row.id
+    return row.needs_person, active, row.created if active else row.updated, row.id
 
 
 def _number(query: Mapping[str, str], name: str) -> int | None:
@@ -122,8 +123,7 @@ class ConsoleApi:
         if (group := _GROUPS.get(query.get("group", "all"))) is None:
             raise UsageError(f"there is no such group. Choose one of: {', '.join(_GROUPS)}.")
         await self.task_list.catch_up()
-        words = query.get("find", "").casefold()
-        rows = [row for row in self.task_list.rows() if words in f"{row.id} {row.prompt}".casefold()]
+        rows = self.task_list.rows(query.get("find", ""))
         counts = {name: sum(map(belongs, rows)) for name, belongs in _GROUPS.items()}
         return paging.page(sorted(filter(group, rows), key=_rank), _number(query, "end")) | {"counts": counts}
 

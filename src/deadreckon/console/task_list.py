@@ -36,6 +36,8 @@ class TaskRow(Struct, frozen=True):
     updated: float
     running: list[Activity]
     parent: str | None
+    needs_person: bool = False
+    """It has a question, or will not go on by itself. A failed task has ended, and does not count."""
 
 
 def row(task: Task, now: float) -> TaskRow:
@@ -46,9 +48,11 @@ def row(task: Task, now: float) -> TaskRow:
     ]
     running += [Activity(job.id, "job", timeline.brief(Payload(job.command))) for job in task.ledger.running_jobs]
     prompt, times = timeline.brief(task.prompt, 300), (task.created_at, task.updated_at)
-    return TaskRow(
-        task.id, standing.status, standing.reason, prompt, task.memory.turns, *times, running, task.family.parent
-    )
+    reason, needs_person = listing.reason(task, standing), standing.status == "needs_decision"
+    if not needs_person and (need := next((each for each in inbox.items(task, now) if each.kind != "failure"), None)):
+        reason, needs_person = "; ".join(filter(None, (reason * (reason not in need.text), need.text))), True
+    facts = standing.status, reason, prompt, task.memory.turns, *times
+    return TaskRow(task.id, *facts, running, task.family.parent, needs_person)
 
 
 class TaskList:
@@ -58,6 +62,8 @@ class TaskList:
         self._open: dict[str, Task] = {}
         """Tasks whose standing may change with the time alone."""
         self._settled: dict[str, TaskRow] = {}
+        self._prompts: dict[str, str] = {}
+        """Whole, for searches."""
         self._changed, self._reading = anyio.Event(), anyio.Lock()
 
     @asynccontextmanager
@@ -77,6 +83,7 @@ class TaskList:
                 prompt = timeline.brief(Payload(each.prompt), 300)
                 facts = each.status, each.reason, prompt, each.turns, each.created, each.updated
                 self._settled[each.id] = TaskRow(each.id, *facts, [], each.parent)
+                self._prompts[each.id] = each.prompt
         self.unread.update(task_id for task_id in sizes if task_id not in self._settled)
 
     def _hear(self, stored: Stored) -> None:
@@ -117,15 +124,16 @@ class TaskList:
     def _file(self, task: Task) -> None:
         self._open.pop(task.id, None)
         self._settled.pop(task.id, None)
-        now = self._now()
+        now, self._prompts[task.id] = self._now(), task.prompt.text
         shown = row(task, now)
         if shown.status in status.FINISHED and not (shown.running or task.ledger.unsettled or inbox.items(task, now)):
             self._settled[task.id] = shown
         else:
             self._open[task.id] = task
 
-    def rows(self) -> list[TaskRow]:
-        return [*self._settled.values(), *(row(task, self._now()) for task in self._open.values())]
+    def rows(self, words: str) -> list[TaskRow]:
+        found = (task_id for task_id, prompt in self._prompts.items() if listing.has_words(words, task_id, prompt))
+        return [self._settled.get(task_id) or row(self._open[task_id], self._now()) for task_id in found]
 
     def inbox(self, now: float) -> list[tuple[Task, inbox.Item]]:
         """The oldest first, so that a new item moves no form that someone is filling in."""

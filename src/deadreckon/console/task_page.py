@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from deadreckon.client import files, reports
 from deadreckon.client.control import ControlClient
@@ -14,9 +15,9 @@ from deadreckon.console.timeline import TimelineLine
 from deadreckon.errors import NotFound
 from deadreckon.projections.decide import last_checks, status
 from deadreckon.projections.state import batches, family, memory
-from deadreckon.projections.state.operation import Operation
+from deadreckon.projections.state.operation import Evidence, Operation
 from deadreckon.projections.state.task import Said, Task
-from deadreckon.projections.views import inbox, relatives, summary, timeline, traffic, waiting
+from deadreckon.projections.views import inbox, relatives, routes, summary, timeline, traffic, waiting
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import Payload, shorten
 
@@ -121,6 +122,13 @@ def transcript(task: Task, end: int | None) -> dict[str, Any]:
     return paging.described(shown, total, rows, size)
 
 
+def _decisions(task: Task, op: Operation) -> list[Evidence]:
+    """With those that led to its undo."""
+    if (undo := task.ledger.operations.get(op.undone_by or "")) is None:
+        return op.decisions
+    return [*op.decisions, *(replace(each, text=f"its undo: {each.text}") for each in undo.decisions)]
+
+
 def _operation(task: Task, op: Operation) -> dict[str, Any]:
     result = Payload(f"It {traffic.CUT_OFF}.") if traffic.is_cut_off(task, op) else op.receipt or Payload(op.reason)
     if op.partly and op.state != "confirmed":
@@ -137,6 +145,7 @@ def _operation(task: Task, op: Operation) -> dict[str, Any]:
         "attempts": len(op.attempts),
         "duplicates": op.duplicates,
         "undone_by": op.undone_by,
+        "decisions": [{"time": each.at, "text": each.text} for each in _decisions(task, op)],
         "args": timeline.brief(Payload(traffic.contents(op.write)) if op.write else op.args, 200),
         "result": timeline.brief(result, 200),
     }
@@ -150,13 +159,21 @@ def _commits(task: Task) -> list[int]:
     return [n for n, kept in task.files.snapshots.items() if not kept.saved]
 
 
+def _step_label(task: Task, line: TimelineLine) -> str:
+    """What was called, since what it printed may say nothing of that."""
+    if (op := task.ledger.operations.get(line.op or "")) is None or op.write is not None:
+        return line.text or line.type.replace("_", " ")
+    asked = Payload(traffic.command_line(op)) if op.tool in routes.COMMAND_TOOLS else op.args
+    return f"{op.id} {op.title}  {timeline.brief(asked, 200)}"
+
+
 def steps(task: Task, lines: list[TimelineLine], end: int | None) -> dict[str, Any]:
     """Each move of the workspace's pointer after the first."""
     events = [line for line in lines if line.n is not None]
 
     def step(n: int) -> dict[str, Any]:
         index = bisect_left(events, n, key=lambda line: line.n or 0)
-        text = next((line.text or line.type.replace("_", " ") for line in events[index : index + 1]), "")
+        text = next((_step_label(task, line) for line in events[index : index + 1]), "")
         return {"n": n, "time": task.files.snapshots[n].at, "text": text, "expired": task.files.snapshots[n].expired}
 
     return paging.page(_commits(task)[1:], end, step) | {"workspace": task.setup.has_workspace}

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from contextlib import suppress
+from itertools import islice
 from typing import Literal
 
 import anyio
@@ -11,7 +12,7 @@ from deadreckon.bus.ports import Stored
 from deadreckon.errors import NotFound
 from deadreckon.log.task_log import Log
 from deadreckon.projections.state.task import Task
-from deadreckon.projections.views import timeline
+from deadreckon.projections.views import path_fates, timeline
 from deadreckon.schemas import envelope, limits
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
@@ -44,15 +45,22 @@ class TimelineLine(Struct, frozen=True):
     type: str
     text: str
     mark: Mark | None
+    op: str | None = None
 
 
-def _mark(task: Task, event: Event) -> Mark | None:
+def _follows_crash(earlier: list[TimelineLine]) -> bool:
+    """Whether the lease before the present one was lost, and not given back."""
+    leases = (line.type for line in reversed(earlier) if line.type.startswith("lease_"))
+    return next(islice(leases, 1, None), "lease_released") != "lease_released"
+
+
+def _mark(task: Task, event: Event, earlier: list[TimelineLine]) -> Mark | None:
     match body := event.body:
         case ev.OperationUnknown() if timeline.is_cut_off(task, body):
             return None
-        case ev.RecoveryFinished() if body.epoch > 1:
+        case ev.RecoveryFinished() if _follows_crash(earlier):
             return "recovery"
-        case ev.WorkspaceRecovered() if body.action not in ("adopted", "unchanged"):
+        case ev.WorkspaceRecovered() if path_fates.has_replaced_files(body):
             return "recovery"
         case ev.OperationConfirmed() if body.evidence:
             return "recovery"
@@ -61,13 +69,15 @@ def _mark(task: Task, event: Event) -> Mark | None:
     return _MARK_OF_TYPE.get(event.envelope.type)
 
 
-def _line(task: Task, stored: Stored, strays: set[int]) -> TimelineLine:
+def _line(task: Task, stored: Stored, strays: set[int], earlier: list[TimelineLine]) -> TimelineLine:
     if stored.seq in strays:
         text = f"stream message {stored.seq} is not part of the chain"
         return TimelineLine(stored.seq, None, None, "stray", text, "failure")
     event = envelope.decode(stored.data)
-    text = shorten(timeline.describe(task, event), 400)
-    return TimelineLine(stored.seq, event.envelope.n, event.at, event.envelope.type, text, _mark(task, event))
+    text, mark = timeline.describe(task, event), _mark(task, event, earlier)
+    text = text if mark == "decision" else shorten(text, 400)
+    op = event.body.op if isinstance(event.body, ev.OperationEvent) else None
+    return TimelineLine(stored.seq, event.envelope.n, event.at, event.envelope.type, text, mark, op)
 
 
 class Timelines:
@@ -88,7 +98,8 @@ class Timelines:
             async for page in self._log.history(task.id, lines[-1].seq if lines else 0):
                 strays = {*task.chain.skipped, *(stray.seq for stray in task.chain.strays)}
                 folded = [stored for stored in page if stored.seq <= task.chain.seq]
-                lines += [_line(task, stored, strays) for stored in folded]
+                for stored in folded:
+                    lines.append(_line(task, stored, strays, lines))
                 if len(folded) < len(page):
                     break
             return lines

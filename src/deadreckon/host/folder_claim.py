@@ -3,13 +3,19 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from deadreckon.errors import Unavailable, WorkspaceError
+from deadreckon.errors import Unavailable, UsageError, WorkspaceError
 from deadreckon.host.home import Home
 from deadreckon.storage.disk_names import as_listed
 
 
 def _lock_name(home: Home, folder: Path) -> str:
     return f"folders/{home.folder_key(as_listed(folder))}"
+
+
+def make_workspace(folder: Path) -> None:
+    if not folder.parent.is_dir():
+        raise UsageError(f"the workspace {folder} does not exist, and nor does the folder above it")
+    folder.mkdir(exist_ok=True)
 
 
 def claim(home: Home, folder: Path, task: str) -> ExitStack:

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from deadreckon import Call, tool
 from deadreckon.host import system
+from deadreckon.schemas.values import Setup
 from support.bench import simulated
 from support.scripts import DONE, use, write
 from support.trees import contents, wipe
@@ -182,3 +183,15 @@ async def test_a_task_can_move_to_another_path_and_the_model_is_warned(bench):
     assert await bench.restart(setup=replace(bench.task.setup, workspace=str(bench.root / "moved"))) == "completed"
     assert contents(bench.root / "moved") == {"a": "2", "b": "3"}
     assert "venv" in bench.heard()
+
+
+@simulated
+async def test_a_pools_worker_makes_a_new_tasks_folder_only_where_the_pool_may_work(bench):
+    bench.script = [write("a", "1"), DONE]
+    await bench.join_pool("host", folders=(str(bench.workspace),))
+    for task, folder in {"t": bench.workspace / "new", "u": bench.root / "elsewhere"}.items():
+        await bench.command("submit", task=task, prompt="x", setup=Setup("openai:x", pool="p", workspace=str(folder)))
+        await bench.rest(task)
+
+    assert (bench.workspace / "new/a").read_text() == "1"
+    assert "task_failed" in bench.types("u") and not (bench.root / "elsewhere").exists()

@@ -36,6 +36,7 @@ from deadreckon.mcp.rounds import Unfinished
 from deadreckon.projections.decide import cases
 from deadreckon.projections.decide.settlement import LOOK_BEFORE_ASKING_SECONDS
 from deadreckon.projections.state import memory
+from deadreckon.projections.views import inbox
 from deadreckon.projections.views.summary import OperationSummary
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.envelope import digest
@@ -199,9 +200,9 @@ class ProxiedCall:
 
     def _way_on(self, task: Task, error: OutcomeUnknown) -> str:
         if error.verdict_at is None:
-            is_batch = task._running.state.ledger.operations[error.op or ""].size > 1
-            verdicts = "happened|not-happened" + "|partly" * is_batch
-            resolve = f'deadreckon resolve {task.id} {error.op} --as {verdicts} --note "..."'
+            state = task._running.state
+            op = state.ledger.operations[error.op or ""]
+            resolve = inbox.resolve_command(state, op, "happened|not-happened" + "|partly" * (op.size > 1))
             return f"Ask the user to see to it with: {resolve}"
         left = math.ceil(error.verdict_at - self._shared.now())
         return (

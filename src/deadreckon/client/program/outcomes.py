@@ -58,7 +58,7 @@ def blocked(task: Task, call: Operation, obstacle: Answer) -> errors.NeedsDecisi
     if obstacle.kind == "rival":
         remedy = f"Have the program make that call first, or: deadreckon deny {task.id} {op.id}"
         return errors.ApprovalNeeded(f"{opening} {obstacle.reason}. {remedy}", task=task.id, op=op.id)
-    resolve = f'deadreckon resolve {task.id} {op.id} --as happened|not-happened [--retry] --note "..."'
+    resolve = inbox.resolve_command(task, op, "happened|not-happened [--retry]")
     remedy = {
         "verdict": "Run the program again later, or check the service and say",
         "tool": "Pass it to client.task(..., tools=[...]), or check the service and say",

@@ -32,3 +32,5 @@ export const post = (path, body) => request(path, { method: "POST", body });
 // main.js listens. A view asks to be drawn again from what it has, or to have its data read again.
 export const redraw = () => dispatchEvent(new Event("redraw"));
 export const reload = (notice) => dispatchEvent(new CustomEvent("reload", { detail: notice }));
+// A warning stays until it is dismissed.
+export const warn = (text) => dispatchEvent(new CustomEvent("warn", { detail: text }));

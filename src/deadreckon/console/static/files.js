@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { lazy } from "./lazy.js";
-import { badge, clock, command, count, empty, pager, story } from "./parts.js";
+import { badge, command, count, empty, moment, pager, story } from "./parts.js";
 
 const LINES = { "+": "good", "-": "bad", "@": "hunk" };
 
@@ -30,6 +30,6 @@ export function files(page, route) {
   if (!page.total) return h("div.card", empty("No file has changed", "Each step that changes the workspace appears here."));
   const step = ({ n, time, text, expired }) => h("li", { key: n },
     lazy(`tasks/${route.path[1]}/changes`, { n },
-      [h("span.n", n), h("span.when", clock(time)), story(text), expired && badge("expired")], changes));
+      [h("span.n", n), h("span.when", moment(time)), story(text), expired && badge("expired")], changes));
   return [h("ol.card.lines.steps", { "aria-label": "Steps" }, page.rows.toReversed().map(step)), pager(route, page)];
 }

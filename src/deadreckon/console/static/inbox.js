@@ -1,6 +1,6 @@
 // What needs a person, and the forms that decide it.
 
-import { get, post, redraw, reload } from "./api.js";
+import { get, post, redraw, reload, warn } from "./api.js";
 import { h } from "./dom.js";
 import { badge, command, duration, empty, problem, sentence, taskLink, tone } from "./parts.js";
 
@@ -26,7 +26,20 @@ const TITLES = {
 
 // By item: what was typed, which outlasts a change of page, and how the sending stands.
 const drafts = new Map();
-const keyOf = (item) => `${item.task}/${item.op}/${item.kind}`;
+// A question about a later attempt is another question, and gets an empty form.
+const keyOf = (item) => `${item.task}/${item.op}/${item.kind}/${item.attempt}`;
+
+// A card that goes while someone is about to answer it would look as if their answer had counted.
+export function warnOfOvertaken(before, after) {
+  const present = new Set(after.map(keyOf));
+  for (const item of before.filter((each) => !present.has(keyOf(each)))) {
+    const draft = drafts.get(keyOf(item));
+    if (draft && (draft.touched || draft.pointedAt) && !(draft.sending || draft.told)) {
+      warn(`Too late: ${item.owner} ${item.op} was settled elsewhere meanwhile. Nothing was recorded from this page.`);
+    }
+    drafts.delete(keyOf(item));
+  }
+}
 
 // The receipt goes as it was typed, since JavaScript would round a long number.
 function withReceipt(fields, receipt) {
@@ -68,14 +81,17 @@ async function decide(event, item, draft) {
   Object.assign(draft, { sending: true, error: null });
   redraw();
   try {
-    const fields = { op: item.op, note, ...(name === "resolve" && VERDICTS[verdict][1]) };
+    const fields = { op: item.op, note, ...(name === "resolve" && { ...VERDICTS[verdict][1], attempt: item.attempt }) };
     if (fields.verdict === "partly") fields.items = ticked(item, draft);
     const reply = await post(`tasks/${item.owner}/${name}`, withReceipt(fields, receipt));
-    drafts.delete(keyOf(item));
+    drafts.set(keyOf(item), { told: true });
     const next = reply.resume ? ` No worker has the task. To go on: ${reply.resume}` : "";
     reload(`${item.owner} ${item.op}: ${name} ${reply.changed ? "is recorded" : "changes nothing"}.${next}`);
   } catch (error) {
-    Object.assign(draft, { sending: false, error });
+    // The card may be gone by now, or go in a moment, and an error in it would go too.
+    const outlastsCard = error.code === "refused" || drafts.get(keyOf(item)) !== draft;
+    Object.assign(draft, { sending: false, told: outlastsCard, error: outlastsCard ? null : error });
+    if (outlastsCard) warn(`${sentence(name)} was not recorded. ${error.message}`);
     redraw();
   }
 }
@@ -88,6 +104,11 @@ function form(item) {
     draft[target.name] = target.type === "checkbox" ? target.checked : target.value;
     if (target.name === "verdict") redraw();
   };
+  const note = (facts) => () => void Object.assign(draft, facts);
+  const attention = {
+    onkeydown: note({ touched: true }), onpointerdown: note({ touched: true }),
+    onpointerenter: note({ pointedAt: true }), onpointerleave: note({ pointedAt: false }),
+  };
   // The second half of a double click could land on the next item, which has moved up by then.
   const onclick = (event) => event.detail < 2;
   const button = (value, style) =>
@@ -95,7 +116,7 @@ function form(item) {
   const verdict = ([value, [label]]) =>
     h("label", h("input", { type: "radio", name: "verdict", value, required: true, checked: draft.verdict === value }), label);
   const verdicts = Object.entries(VERDICTS).filter(([name]) => offers(item, name));
-  return h("form", { oninput, onsubmit: (event) => decide(event, item, draft) },
+  return h("form", { oninput, ...attention, onsubmit: (event) => decide(event, item, draft) },
     item.kind === "unknown" && h("fieldset", h("legend", "What does the service show?"), verdicts.map(verdict)),
     VERDICTS[draft.verdict]?.[1].verdict === "partly" && item.items.length > 0 && batch(item, draft),
     h("label.field", approval ? "Note (optional)" : "What you checked",
@@ -124,6 +145,7 @@ export function card(item, named) {
 export const inbox = {
   title: () => "Inbox",
   load: () => get("inbox"),
+  items: (data) => data.rows,
   render: ({ rows, total, unread }) => [
     h("h1", "Inbox"),
     h("div.stack.inbox", rows.map((item) => card(item, true))),

@@ -1,9 +1,10 @@
 // The frame: routes, the bar, and keeping the open view current.
 // A view is { title(route), load(route), render(data, route) }, and may ask for a longer pause(route) between loads.
+// One that shows cards of the inbox gives their items(data).
 
 import { get, takeToken } from "./api.js";
 import { h, patch } from "./dom.js";
-import { inbox } from "./inbox.js";
+import { inbox, warnOfOvertaken } from "./inbox.js";
 import { command, count, empty, sentence } from "./parts.js";
 import { recoveries } from "./recoveries.js";
 import { task } from "./task.js";
@@ -13,7 +14,7 @@ const PAUSE_MS = 250;
 const RETRY_MS = 2000;
 const NOTICE_MS = 12000;
 
-const state = { status: null, shown: null, error: null, notice: null, moving: false };
+const state = { status: null, shown: null, error: null, notice: null, warnings: new Set(), moving: false };
 let asked = 0;
 
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
@@ -38,7 +39,7 @@ function bar(route) {
     h("span.brand", h("img", { src: "icon.svg", alt: "", width: 22, height: 22 }), h("span", "deadreckon")),
     h("nav", { "aria-label": "Main" },
       entry("tasks"), entry("inbox", status?.inbox > 0 && h("span.count", status.inbox)), entry("recoveries")),
-    status?.actor && h("span.actor", { title: "Decisions are recorded in this name" }, status.actor),
+    status?.actor && h("span.actor", "Deciding as ", h("b", status.actor)),
     h("span.connection", { class: live ? "good" : "bad", role: "status" }, live ? "Live" : "Offline"));
 }
 
@@ -53,6 +54,14 @@ function content() {
   return empty("This cannot be shown", sentence(error.message), h("a", { href: "#/tasks" }, "All tasks"));
 }
 
+function warning(text) {
+  const dismiss = () => {
+    state.warnings.delete(text);
+    draw();
+  };
+  return h("div.warning.bad", { key: text }, h("p", { role: "alert" }, text), h("button", { onclick: dismiss }, "Dismiss"));
+}
+
 function draw() {
   const { status, shown, error, notice } = state;
   const route = currentRoute();
@@ -62,6 +71,7 @@ function draw() {
   patch(document.getElementById("app"), [
     bar(route),
     stale && h("p.banner.bad", { role: "alert" }, `${sentence(error.message)} This page may be out of date; trying again.`),
+    h("div.warnings", [...state.warnings].map(warning)),
     h("main", { tabindex: -1, "aria-busy": state.moving && "true" }, content()),
     h("div.notices", { role: "status" },
       status?.unread > 20 && h("p", `Reading ${count(status.unread, "more task")}…`), notice && h("p", notice)),
@@ -78,6 +88,8 @@ async function refresh() {
   state.moving = false;
   state.status = status.value ?? state.status;
   state.error = status.reason ?? data.reason ?? null;
+  const { items } = route.view;
+  if (items && data.value && state.shown && !moved) warnOfOvertaken(items(state.shown.data), items(data.value));
   if (data.value) state.shown = { route, data: data.value };
   else if (moved) state.shown = null;
   draw();
@@ -106,6 +118,7 @@ addEventListener("hashchange", () => {
   refresh();
 });
 addEventListener("redraw", draw);
+addEventListener("warn", ({ detail: text }) => state.warnings.add(text));
 addEventListener("reload", async ({ detail: notice }) => {
   state.notice = notice;
   await refresh();

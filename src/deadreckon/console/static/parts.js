@@ -4,12 +4,12 @@ import { query } from "./api.js";
 import { h } from "./dom.js";
 
 const TONES = {
-  good: ["completed", "confirmed", "recovery", "recovered", "added", "undone", "ruled_out", "withdrawn"],
+  good: ["completed", "confirmed", "recovery", "recovered", "added", "ruled_out", "withdrawn"],
   busy: ["running", "attempted", "decision"],
   doubt: ["needs_decision", "completed_with_doubts", "unknown", "question", "approval", "duplicate", "workspace", "held", "asked",
-    "stands", "unrecorded", "ending", "doubt", "circles", "unattended", "unmade", "path", "change", "parked", "partly"],
+    "stands", "unrecorded", "ending", "doubt", "circles", "unattended", "unmade", "path", "change", "parked", "partly", "needs_a_person"],
   bad: ["failed", "failure", "crash", "log", "removed", "exposed", "secret"],
-  turn: ["rewind", "fork", "rewound"],
+  turn: ["rewind", "fork", "rewound", "undone"],
 };
 
 export const tone = (word) => Object.keys(TONES).find((name) => TONES[name].includes(word)) ?? "plain";
@@ -34,7 +34,8 @@ function time(at, text) {
 }
 
 export const ago = (at) => time(at, () => `${duration(Date.now() / 1000 - at)} ago`);
-export const clock = (at) => time(at, (date) => date.toLocaleTimeString([], { hourCycle: "h23" }));
+const MOMENT = { month: "short", day: "2-digit", hour: "2-digit", minute: "2-digit", second: "2-digit", hourCycle: "h23" };
+export const moment = (at) => time(at, (date) => date.toLocaleString([], MOMENT));
 
 // This view, with some of its parameters changed.
 export const link = (route, changes) => `#/${route.path.join("/")}${query({ ...route.query, ...changes })}`;

@@ -75,7 +75,7 @@ export const recoveries = {
       h("div.tools", choices("Span", Object.entries(SPANS).map(span))),
       data.totals[0].count || data.failures.length
         ? figures(data)
-        : h("div.card", empty("No recoveries in this span", "A recovery is counted each time that a worker takes over a task.")),
+        : h("div.card", empty("No recoveries in this span", "One is counted when a worker takes a task over after a crash, or has to bring its files back.")),
     ];
   },
 };

@@ -1,7 +1,7 @@
 // The four questions of `deadreckon report`.
 
 import { h } from "./dom.js";
-import { badge, clock, command, count, sentence, taskLink, words } from "./parts.js";
+import { badge, command, count, moment, sentence, taskLink, words } from "./parts.js";
 
 function finding(title, each, ...content) {
   const events = each.events.length > 8 ? [...each.events.slice(0, 4), "…", ...each.events.slice(-4)] : each.events;
@@ -12,7 +12,7 @@ function finding(title, each, ...content) {
     (each.commands ?? []).map(command));
 }
 
-const reset = (each) => finding([badge(each.kind), clock(Date.parse(each.time) / 1000)], each,
+const reset = (each) => finding([badge(each.kind), moment(Date.parse(each.time) / 1000)], each,
   h("ul.mono", each.paths.map(({ path, outcome }) => h("li", h("span.muted", `${outcome} `), path))),
   each.more_paths > 0 && h("p.muted", `And ${count(each.more_paths, "more path")}.`),
   each.not_returned.length > 0 && h("p", h("b", "Not returned: "), each.not_returned.join("; ")),

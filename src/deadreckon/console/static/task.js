@@ -4,10 +4,12 @@ import { get } from "./api.js";
 import { h } from "./dom.js";
 import { files } from "./files.js";
 import { card } from "./inbox.js";
-import { activities, ago, badge, command, count, empty, pager, problem, sentence, table, taskLink } from "./parts.js";
+import { activities, ago, badge, command, count, empty, moment, pager, problem, sentence, table, taskLink } from "./parts.js";
 import { report } from "./report.js";
 import { timeline } from "./timeline.js";
 import { transcript } from "./transcript.js";
+
+const decision = ({ time, text }) => h("li", h("p.muted.small", moment(time)), h("p.prose", text));
 
 function operation(op) {
   const notes = [op.name, op.parent ? `sent by ${op.parent}` : op.outside && "acts outside", ...op.reached,
@@ -17,7 +19,10 @@ function operation(op) {
     h("div", { class: op.parent && "request" }, h("b.mono", `${op.op} ${op.tool}`), h("p.muted.small", notes.filter(Boolean).join(", "))),
     [badge(op.state), op.duplicates > 0 && badge("duplicate")],
     h("span.mono", op.args),
-    op.child ? taskLink(op.child) : op.result && h("span.mono", op.result),
+    (op.child || op.result || op.decisions.length > 0) && [
+      op.child ? taskLink(op.child) : h("span.mono", op.result),
+      op.decisions.length > 0 && h("ul.decisions", { "aria-label": "Decisions" }, op.decisions.map(decision)),
+    ],
   ];
 }
 
@@ -73,6 +78,7 @@ function panels(head) {
 export const task = {
   title: (route) => route.path[1],
   pause: (route) => (tabOf(route) === "report" ? 3000 : null),
+  items: (data) => data.head.inbox,
   async load(route) {
     const path = `tasks/${route.path[1]}`;
     const tab = get(`${path}/${tabOf(route)}`, route.query).then((page) => ({ page }), (error) => ({ error }));

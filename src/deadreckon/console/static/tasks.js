@@ -9,7 +9,8 @@ const GROUPS = { all: "All", active: "Active", attention: "Need attention", fini
 function row(task) {
   const now = [activities(task.running), task.reason && h("p.muted.clamp", task.reason)];
   const parent = task.parent && h("p.muted.small", "child of ", taskLink(task.parent));
-  return [task.id, [taskLink(task.id), h("p.muted.clamp", task.prompt), parent], badge(task.status), now, task.turns, ago(task.updated)];
+  const status = [badge(task.status), task.needs_person && task.status !== "needs_decision" && h("p.need", badge("needs_a_person"))];
+  return [task.id, [taskLink(task.id), h("p.muted.clamp", task.prompt), parent], status, now, task.turns, ago(task.updated)];
 }
 
 function nothing(route) {

@@ -2,12 +2,12 @@
 
 import { h } from "./dom.js";
 import { lazy } from "./lazy.js";
-import { badge, choices, clock, empty, link, pager, sentence, story, tone, words } from "./parts.js";
+import { badge, choices, empty, link, moment, pager, sentence, story, tone, words } from "./parts.js";
 
 function summary(line) {
   return [
     h("span.n", line.n),
-    h("span.when", line.time && clock(line.time)),
+    h("span.when", line.time && moment(line.time)),
     h("span.kind", sentence(words(line.type))),
     story(line.text),
     line.mark && badge(line.mark),

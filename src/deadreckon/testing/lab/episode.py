@@ -135,7 +135,7 @@ class SimulatedEpisode(ABC):
 
     async def _tell_the_truth(self, op: Operation) -> None:
         missing = self.service.missing
-        resolve = partial(self.client.command, cmd.Resolve, TASK, op=op.id, note="looked")
+        resolve = partial(self.client.command, cmd.Resolve, TASK, op=op.id, note="looked", attempt=len(op.attempts))
         if happened := tuple(row + 1 for row in self.world.rows if missing and row not in missing):
             await resolve(verdict="partly", items=happened, retry=True)
         else:

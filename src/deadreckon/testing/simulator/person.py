@@ -131,4 +131,4 @@ class Person:
             )
             if 0 < len(items := self._oracle.service.items_of(op.key)) < len(awkward.PARTS):
                 verdict = {"verdict": "partly", **({"items": tuple(items), "retry": retry} if op.size else {})}
-            await self.command(cmd.Resolve, task.id, op=op.id, note="looked", **verdict)
+            await self.command(cmd.Resolve, task.id, op=op.id, note="looked", attempt=len(op.attempts), **verdict)
