@@ -187,7 +187,7 @@ async def test_a_stream_that_could_lose_events_is_refused(nats_url, setting, val
             await JetStream(bus).prepare()
 
 
-@pytest.mark.parametrize("kind", ["folder", "memory", "s3", "versioned s3"])
+@pytest.mark.parametrize("kind", ["folder", "memory", "s3", pytest.param("versioned s3", marks=pytest.mark.slow)])
 def test_store(kind, tmp_path, request):
     store = FolderStore(tmp_path) if kind == "folder" else MemoryStore()
     if "s3" in kind:

@@ -16,7 +16,7 @@ from support.rig import PATIENCE
 PAGE = ROOT / "docs/tutorial.md"
 SAVED = re.compile(r"Save this as `([\w.]+)`:\n\n```\w+\n(.*?)^```", re.M | re.S)
 STEP = re.compile(r"^\$ (.*)\n(?:(?!\$ |```).*\n)*", re.M)
-VARIES = re.compile(r"[0-9a-f-]{12,}|(?:Signed on|Events:) .*|(?:^ +|event |--at )\d+|\d+ s ago", re.M)
+VARIES = re.compile(r"[0-9a-f-]{12,}|(?:Signed on|Events:) .*|(?:^ +|event |--at )\d+|\d+ s ago|in \d+ min", re.M)
 # How far the account of a run gets before the kill is a race.
 KILLED = re.compile(r"^(\$ CRASH=1 .*\n)(?:(?!\$ ).*\n)*", re.M)
 

@@ -159,7 +159,7 @@ async def test_run_and_the_board_read_only_the_tasks_that_concern_them(bench, sh
     async with (board := TaskList(client)).watching():
         assert board.unread == {"asks", "sleeps", "later"}
         await board.catch_up()
-        assert {row.id: row.status for row in board.rows()}["done"] == "completed"
+        assert {row.id: row.status for row in board.rows("")}["done"] == "completed"
 
 
 @simulated

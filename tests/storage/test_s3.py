@@ -31,6 +31,7 @@ def denied(action, **request):
         action(Bucket="versioned", **request)
 
 
+@pytest.mark.slow
 @simulated
 async def test_a_workers_credentials_cannot_read_another_task_delete_or_spoil(bench, s3):
     store = await on_s3(bench, s3)

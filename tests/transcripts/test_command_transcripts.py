@@ -174,6 +174,7 @@ def test_the_decisions_and_the_words_are_as_written(file, tmp_path, request, cap
     assert not [record.getMessage() for record in caplog.records if record.exc_info]
 
 
+@pytest.mark.slow
 def test_a_safe_repeat_that_never_succeeds_is_put_to_a_person_in_the_end(tmp_path):
     steps = f"> web {', '.join(['503'] * 200)}\n> job PUT api/file a tries=200\n> call sleep seconds=300\n> run"
     lines = transcripts.played(tmp_path, steps, holders.Agent, Player)[0].splitlines()

@@ -11,8 +11,8 @@ from deadreckon.config.variables import refuse_forms
 from deadreckon.errors import ToolError, describe
 from deadreckon.mcp import results
 from deadreckon.mcp.schemas import Schema, ServerTool, without
-from deadreckon.projections.decide import cases, error_meanings, matching, placeholders
-from deadreckon.schemas.contracts import REPEAT_ARGUMENT, Contract
+from deadreckon.projections.decide import error_meanings, matching, placeholders
+from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.mcp import MCP_RESOURCE, McpCall, McpLookup, McpServer, McpTool
 from deadreckon.schemas.values import shorten
@@ -70,7 +70,9 @@ def _listing(where: str, lookup: McpLookup, batch: str | None) -> matching.Listi
 
 
 def _check_lookup(where: str, name: str, stated: McpTool, lookup: McpLookup, schema: Schema) -> None:
-    if lookup.tool == name and cases.for_arguments(Contract(when=stated.when or ()), lookup.arguments).effect != "none":
+    # A tool that both reads and acts is told which by a value of the lookup's own, such as method = "GET".
+    copied = (isinstance(each, str) and placeholders.is_placeholder(each) for each in lookup.arguments.values())
+    if lookup.tool == name and all(copied):
         raise ToolError(f"{where}: its lookup would do the action itself. Name the tool that lists what it has done.")
     # Only a slip is refused. The server may have renamed the argument, and its other tools must still be offered.
     contract_terms.require_matched(where, schema | {"additionalProperties": True}, lookup, stated.batch)

@@ -294,10 +294,11 @@ async def test_a_persons_retry_is_one_attempt(bench):
     with pytest.raises(UsageError):
         await bench.command("resolve", op="op-1", verdict="happened", retry=True, note="x")
     for status, entry in (("needs_decision", ("send", "unknown", 2)), ("completed", ("send", "failed", 3))):
-        await bench.command("resolve", op="op-1", verdict="not-happened", retry=True, note="not there", actor="ada")
+        verdict = {"verdict": "not-happened", "retry": True, "attempt": bench.inbox[0].attempt}
+        await bench.command("resolve", op="op-1", note="not there", actor="ada", **verdict)
         assert (await bench.rest(), bench.ledger) == (status, [entry])
 
-    assert ("ada", "ada resolved it as not-happened: not there") in [
+    assert ("ada", "ada resolved it as not-happened, and asked for a retry: not there") in [
         (e.actor, e.text) for e in bench.task.ledger.operations["op-1"].evidence
     ]
     with pytest.raises(Refused):

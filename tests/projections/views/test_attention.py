@@ -88,6 +88,7 @@ async def test_a_carried_doubt_costs_nothing_afterwards(bench, monkeypatch):
     assert at[100] - at[90] < 1.5 * (at[20] - at[10])
 
 
+@pytest.mark.slow
 @pytest.mark.anyio
 async def test_the_work_for_calls_side_by_side_is_linear(client, task_id, monkeypatch):
     act, counted, costs = tool(name="act")(lambda n: n), counting_calls(monkeypatch), []

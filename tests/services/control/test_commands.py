@@ -34,7 +34,7 @@ async def test_an_undo_by_hand_needs_words(bench):
     async def pay(): ...
 
     await bench.run([use("pay"), DONE], pay)
-    with pytest.raises(UsageError, match="Say what you did"):
+    with pytest.raises(UsageError, match="Say in it what you checked or did"):
         await bench.command("undo_by_hand", op="op-1", note=" ")
 
 

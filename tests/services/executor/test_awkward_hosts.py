@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from deadreckon.projections.decide import receipts
+from deadreckon.projections.decide import matching
 from support.awkward_web import AwkwardWeb
 from support.rig import eventually
 from support.scripts import DONE, shell, use
@@ -77,7 +77,7 @@ def test_a_lookup_by_content_passes_over_a_look_alike_and_nothing_of_the_request
     assert set(web.reads) == {"/sent?box=main&to=a%26b%20%231%40example.com"}
     bundle = bundle_of(rig)
     sought = [("subject", "subject-one"), ("to", TO)]
-    unkeyed = [receipts._mark(b"", sought), receipts._mark(b"", "entry-1")]
+    unkeyed = [matching.mark(b"", sought), matching.mark(b"", "entry-1")]
     assert '"likenesses"' in bundle and "\nvalue " not in bundle
     assert [word for word in ("SUBJECT-ONE", "BODY-TEXT", "ENTRY-TEXT", "entry-2", *unkeyed) if word in bundle] == []
 
