@@ -60,7 +60,7 @@ async def test_only_the_consoles_own_page_with_its_token_decides(bench):
         assert (await console.send("/", host="other.example")).status_code == 403
         assert (await console.send("/api/tasks/t/approve", {"op": "op-1", "actor": "someone"})).status_code == 400
         assert (await console.send("/api/tasks/t/approve", query={"op": "op-1"})).status_code == 404
-        assert (await console.send("/api/tasks/t/stop", {})).status_code == 404
+        assert (await console.send("/api/tasks/t/erase", {})).status_code == 404
         padded = b'{"op": "op-1"}'.ljust(limits.MESSAGE_BYTES + 1)
         assert (await console.send("/api/tasks/t/approve", padded)).status_code == 413
         assert "approval_granted" not in bench.types()
@@ -112,6 +112,11 @@ async def test_a_decision_has_the_roles_and_the_name_of_the_consoles_token(bench
         async with opened(bench, token=secret) as console:
             answers = [await console.send("/api/tasks/t/approve", {"op": "op-1"}), await console.send("/api/charts")]
             assert [answer.status_code for answer in answers] == statuses
+
+    steering = {"send": {"text": "more"}, "rewind": {"to": 1}, "fork": {"id": "f"}}
+    async with opened(bench, token=secret) as console:
+        for name, fields in steering.items():
+            assert (await console.send(f"/api/tasks/t/{name}", fields)).status_code == 403
 
     assert (await bench.rest(), paid) == ("completed", ["a"])
     assert [e.envelope.actor for e in bench.events() if e.envelope.type == "approval_granted"] == ["may-approve"]

@@ -6,7 +6,9 @@ import pytest
 from playwright.sync_api import expect
 
 from support.browser import browsing
-from support.scripts import DONE, shell, use
+from support.rig import eventually
+from support.scripts import DONE, shell, use, write
+from support.trees import contents
 
 pytestmark = pytest.mark.slow
 
@@ -99,4 +101,65 @@ def test_crashes_are_counted_and_plain_resumes_and_questions_are_not(rig, servic
         expect(page.get_by_role("list", name="Steps")).to_contain_text("op-1 shell echo noise; echo 1 > a")
         page.get_by_role("link", name="Ledger").click()
         expect(page.locator(".badge.turn")).to_have_text("Undone")
+        assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def carry_out(page, label, fields=(), within=None):
+    """Gives what the dialog then says."""
+    (within or page.get_by_role("group", name="Controls")).get_by_role("button", name=label, exact=True).click()
+    dialog = page.get_by_role("dialog")
+    for name, value in dict(fields).items():
+        dialog.get_by_label(name).fill(value)
+    dialog.get_by_role("button", name=label, exact=True).click()
+    expect(dialog.get_by_role("status").or_(dialog.get_by_role("alert"))).to_be_visible()
+    said = dialog.inner_text()
+    page.keyboard.press("Escape")
+    expect(dialog).to_have_count(0)
+    return said
+
+
+def test_a_task_with_no_pool_is_steered_and_taken_back_from_the_page_alone(rig, service):
+    script = [write("a", "1"), use("keyed", text="pay"), use("bare", text="mail"), write("a", "2"), DONE]
+    rig.cli(*rig.task([*script, {"text": "heard you"}]))
+    with browsing(rig, "tasks/t") as page:
+        assert "not a valid id" in carry_out(page, "Fork", {"Id of the fork": "a b"})
+        first_write = page.locator(".lines > li", has_text="Operation confirmed").last
+        first_write.locator("summary").click()
+        forked = carry_out(page, "Fork", {"Id of the fork": "f"}, first_write)
+        assert "The fork is f" in forked and re.findall(r"Not taken back: (op-\d)", forked) == ["op-2", "op-3"]
+
+        page.get_by_role("link", name="Ledger").click()
+        ledger = page.locator(".ledger")
+        assert "blank" in carry_out(page, "Mark as undone", {"What you did": " "}, ledger)
+        carry_out(page, "Mark as undone", {"What you did": "recalled it"}, ledger)
+        assert "waits to be resumed" in carry_out(page, "Undo", within=ledger)
+        carry_out(page, "Send a message", {"Message": "one more thing"})
+        carry_out(page, "Resume")
+        expect(page.locator("aside")).to_contain_text("heard you")
+        expect(ledger.locator(".badge.turn")).to_have_count(2)
+        assert service.texts() == ["pay", "mail", "undo 1"]
+
+        page.get_by_role("link", name="Timeline").click()
+        first_write.locator("summary").click()
+        expect(page.locator(".lines > li").first).to_contain_text("Lease released")
+        carry_out(page, "Rewind", within=first_write)
+        eventually(lambda: contents(rig.workspace) == {"a": "1"})
+        eventually(lambda: [each.read_text() for each in rig.home.glob("workspaces/f/a")] == ["1"])
+
+
+def test_the_three_stops_and_a_schedule_that_nothing_fires(rig):
+    jobs = [use("start_job", command=f"sleep {seconds}") for seconds in (601, 602)]
+    rig.cli(*rig.task([*jobs, use("approved", text="pay"), DONE]), status=3)
+    rig.cli("schedule", "add", "nightly", "0 3 * * *", "--", "run", "tidy up", "--model", rig.script([DONE]))
+    with browsing(rig, "tasks/t", width=360) as page:
+        carry_out(page, "Stop job", within=page.locator(".activities li").first)
+        assert not rig.running("sleep", "601") and rig.running("sleep", "602")
+        assert "job-2 is still running" in carry_out(page, "Stop", {"Note": "wrong account"})
+        expect(page.locator(".head")).to_contain_text("Stopped by tester: wrong account")
+        carry_out(page, "Stop everything")
+        expect(page.locator(".facts")).to_contain_text("Access withdrawn")
+        assert not rig.running("sleep", "602")
+
+        page.get_by_role("link", name="Schedules").click()
+        expect(page.get_by_role("row").last).to_contain_text(re.compile("nightly.*Not live.*deadreckon up"))
         assert page.evaluate("document.documentElement.scrollWidth") == 360

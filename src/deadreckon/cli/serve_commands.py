@@ -123,7 +123,7 @@ def mcp(
 def console(listen: str, hosts: tuple[str, ...], actor: str | None, as_json: bool) -> None:
     """Serve a web page with tasks, live timelines, file changes, reports and the inbox, until interrupted.
 
-    Open the link that it prints. Whoever has that link reads and decides as you.
+    Open the link that it prints. Whoever has that link reads, decides and runs tasks as you.
 
     Examples:
       deadreckon console
@@ -136,7 +136,7 @@ def console(listen: str, hosts: tuple[str, ...], actor: str | None, as_json: boo
     def announce(link: server.Link) -> None:
         if not link.is_loopback:
             inform("Other machines can reach this address, and nothing is encrypted. Put a TLS proxy in front of it.")
-        inform("The console runs until Ctrl-C. Whoever has this link reads and decides as you:")
+        inform("The console runs until Ctrl-C. Whoever has this link reads, decides and runs tasks as you:")
         print_result(link, link.url, as_json)
 
     async def work(control: Control) -> None:

@@ -1,14 +1,14 @@
-"""What the page may ask, and the three decisions that it may send."""
+"""What the page may ask, and what it may send."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import anyio
-import msgspec
 from starlette.requests import Request
 
+from deadreckon.client import schedules
 from deadreckon.client.control import ControlClient
-from deadreckon.console import charts, paging, task_page
+from deadreckon.console import actions, charts, paging, task_page
 from deadreckon.console.task_list import TaskList, TaskRow
 from deadreckon.console.timeline import Timelines
 from deadreckon.errors import NotFound, Unavailable, UsageError
@@ -16,8 +16,7 @@ from deadreckon.projections.decide import status
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import summary
 from deadreckon.runtime import descendants
-from deadreckon.schemas import commands, limits
-from deadreckon.schemas.values import Count, Name, Note, Verdict
+from deadreckon.schemas import limits
 
 _POLL_SECONDS = 5.0
 _ANSWER_SECONDS = 90.0
@@ -29,26 +28,6 @@ _GROUPS: dict[str, Callable[[TaskRow], bool]] = {
     "attention": lambda row: row.needs_person or row.status in ("completed_with_doubts", "failed"),
     "finished": lambda row: row.status in status.FINISHED,
 }
-
-
-class _Approval(msgspec.Struct, forbid_unknown_fields=True):
-    """Neither this nor a resolution can name an actor: that is the console's own."""
-
-    op: Name
-    note: Note = ""
-
-
-class _Resolution(msgspec.Struct, forbid_unknown_fields=True):
-    op: Name
-    verdict: Verdict
-    note: commands.Reason
-    retry: bool = False
-    receipt: Any = None
-    items: tuple[int, ...] = ()
-    attempt: Count | None = None
-
-
-_DECISIONS: dict[str, type[msgspec.Struct]] = {"approve": _Approval, "deny": _Approval, "resolve": _Resolution}
 
 
 def _rank(row: TaskRow) -> tuple[bool, bool, float, str]:
@@ -75,8 +54,8 @@ class ConsoleApi:
     async def answer(self, request: Request) -> object:
         with anyio.move_on_after(_ANSWER_SECONDS):
             match request.method, request.scope["path"].split("/")[2:]:
-                case "POST", ["tasks", task_id, name] if name in _DECISIONS:
-                    return await self._decide(task_id, name, await request.body())
+                case "POST", ["tasks", task_id, name] if name in actions.KINDS:
+                    return await self._act(task_id, actions.decode(name, await request.body()))
                 case "GET", path:
                     if (trouble := self._log.trouble) is not None:
                         raise Unavailable(str(trouble.error))
@@ -84,16 +63,14 @@ class ConsoleApi:
             raise NotFound(f"the console has no {request.method} {request.scope['path']}")
         raise Unavailable(f"there was no answer in {_ANSWER_SECONDS:.0f} s. Check with: deadreckon doctor")
 
-    async def _decide(self, task_id: str, name: str, body: bytes) -> dict[str, Any]:
-        try:
-            fields = msgspec.structs.asdict(msgspec.json.decode(body, type=_DECISIONS[name]))
-        except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-            raise UsageError(f"this is no valid {name}: {error}") from error
+    async def _act(self, task_id: str, action: actions.Action) -> dict[str, Any]:
         await self._client.task(task_id)  # an attempt whose worker is dead must be unknown before it can be resolved
-        reply = await self._client.command(commands.TASK_COMMANDS[name], task_id, **fields)
+        remarks: list[str] = []
+        changed = await action.carry_out(ControlClient(self._client.context, remarks.append), task_id)
         self.task_list.unread.add(task_id)
         async with self._log.open(task_id) as live:
-            return {"changed": reply.changed, "resume": task_page.resume_command(live.state, self._now())}
+            resume = task_page.resume_command(live.state, self._now()) if action.LEAVES_WORK else None
+        return {"changed": changed, "remarks": remarks, "resume": resume}
 
     async def _read(self, path: list[str], query: Mapping[str, str]) -> object:
         match path:
@@ -112,6 +89,10 @@ class ConsoleApi:
                 items = self.task_list.inbox(now := self._now())
                 cards = [task_page.inbox_card(task, item, now) for task, item in items[: limits.CONSOLE_ROWS]]
                 return {"rows": cards, "total": len(items), "unread": len(self.task_list.unread)}
+            case ["schedules"]:
+                remarks: list[str] = []
+                rows = await schedules.listing(ControlClient(self._client.context, remarks.append))
+                return {"rows": rows, "remarks": remarks}
             case ["charts"]:
                 return await charts.figures(self._client, query.get("span", "day"))
             case ["tasks", task_id, *part]:

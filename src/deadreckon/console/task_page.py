@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from deadreckon.client import files, reports
 from deadreckon.client.control import ControlClient
-from deadreckon.console import paging, task_list
+from deadreckon.console import actions, paging, task_list
 from deadreckon.console.timeline import TimelineLine
 from deadreckon.errors import NotFound
 from deadreckon.projections.decide import last_checks, status
@@ -76,6 +76,8 @@ def head(task: Task, now: float, descendants: Mapping[str, Task]) -> dict[str, A
         "owner": task.owner,
         "pool": task.setup.pool,
         "tokens": {"input": task.memory.spent.input_tokens, "output": task.memory.spent.output_tokens},
+        "cost": task.memory.spent.cost,
+        "controls": actions.offered(task, now),
         "withdrawn": access.text if access.withdrawn else None,
         "resume": None if any(item.kind == "unattended" for item in items) else resume_command(task, now),
         "inbox": [inbox_card(whose, item, now) for whose, item in asked[:size]],
@@ -145,6 +147,7 @@ def _operation(task: Task, op: Operation) -> dict[str, Any]:
         "attempts": len(op.attempts),
         "duplicates": op.duplicates,
         "undone_by": op.undone_by,
+        "undo": actions.undo_for(task, op),
         "decisions": [{"time": each.at, "text": each.text} for each in _decisions(task, op)],
         "args": timeline.brief(Payload(traffic.contents(op.write)) if op.write else op.args, 200),
         "result": timeline.brief(result, 200),

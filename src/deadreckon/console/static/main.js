@@ -3,10 +3,12 @@
 // One that shows cards of the inbox gives their items(data).
 
 import { get, takeToken } from "./api.js";
+import { dialog } from "./controls.js";
 import { h, patch } from "./dom.js";
 import { inbox, warnOfOvertaken } from "./inbox.js";
 import { command, count, empty, sentence } from "./parts.js";
 import { recoveries } from "./recoveries.js";
+import { schedules } from "./schedules.js";
 import { task } from "./task.js";
 import { tasks } from "./tasks.js";
 
@@ -23,7 +25,7 @@ const focusMain = () => document.querySelector("main").focus({ preventScroll: tr
 function currentRoute() {
   const [path, search] = location.hash.replace(/^#\/?/, "").split("?");
   const parts = path.split("/").filter(Boolean);
-  const view = new Map([["inbox", inbox], ["recoveries", recoveries]]).get(parts[0]) ?? (parts[1] ? task : tasks);
+  const view = new Map([["inbox", inbox], ["schedules", schedules], ["recoveries", recoveries]]).get(parts[0]) ?? (parts[1] ? task : tasks);
   return { view, path: view === tasks ? ["tasks"] : parts, query: Object.fromEntries(new URLSearchParams(search)) };
 }
 
@@ -38,7 +40,8 @@ function bar(route) {
     h("button.skip", { onclick: focusMain }, "Skip to content"),
     h("span.brand", h("img", { src: "icon.svg", alt: "", width: 22, height: 22 }), h("span", "deadreckon")),
     h("nav", { "aria-label": "Main" },
-      entry("tasks"), entry("inbox", status?.inbox > 0 && h("span.count", status.inbox)), entry("recoveries")),
+      entry("tasks"), entry("inbox", status?.inbox > 0 && h("span.count", status.inbox)),
+      entry("schedules"), entry("recoveries")),
     status?.actor && h("span.actor", "Deciding as ", h("b", status.actor)),
     h("span.connection", { class: live ? "good" : "bad", role: "status" }, live ? "Live" : "Offline"));
 }
@@ -73,6 +76,7 @@ function draw() {
     stale && h("p.banner.bad", { role: "alert" }, `${sentence(error.message)} This page may be out of date; trying again.`),
     h("div.warnings", [...state.warnings].map(warning)),
     h("main", { tabindex: -1, "aria-busy": state.moving && "true" }, content()),
+    dialog(),
     h("div.notices", { role: "status" },
       status?.unread > 20 && h("p", `Reading ${count(status.unread, "more task")}…`), notice && h("p", notice)),
   ]);

@@ -7,7 +7,7 @@ const TONES = {
   good: ["completed", "confirmed", "recovery", "recovered", "added", "ruled_out", "withdrawn"],
   busy: ["running", "attempted", "decision"],
   doubt: ["needs_decision", "completed_with_doubts", "unknown", "question", "approval", "duplicate", "workspace", "held", "asked",
-    "stands", "unrecorded", "ending", "doubt", "circles", "unattended", "unmade", "path", "change", "parked", "partly", "needs_a_person"],
+    "stands", "unrecorded", "ending", "doubt", "circles", "unattended", "unmade", "path", "change", "parked", "partly", "needs_a_person", "not_live"],
   bad: ["failed", "failure", "crash", "log", "removed", "exposed", "secret"],
   turn: ["rewind", "fork", "rewound", "undone"],
 };
@@ -71,7 +71,8 @@ export function story(text) {
   return h("span.text", subject ? [h("b.mono", subject), " ", rest] : text);
 }
 
-export function activities(running) {
-  const line = (each) => h("li", { key: each.id }, h("span.pulse"), h("span.mono", h("b", `${each.id} ${each.what} `), each.detail));
+export function activities(running, beside) {
+  const line = (each) => h("li", { key: each.id },
+    h("span.pulse"), h("span.mono", h("b", `${each.id} ${each.what} `), each.detail), beside?.(each));
   return running.length > 0 && h("ul.activities", running.map(line));
 }

@@ -1,6 +1,7 @@
 // One task: how it stands, what it needs, and a tab for each side of its record.
 
 import { get } from "./api.js";
+import { control } from "./controls.js";
 import { h } from "./dom.js";
 import { files } from "./files.js";
 import { card } from "./inbox.js";
@@ -11,13 +12,13 @@ import { transcript } from "./transcript.js";
 
 const decision = ({ time, text }) => h("li", h("p.muted.small", moment(time)), h("p.prose", text));
 
-function operation(op) {
+function operation(op, task) {
   const notes = [op.name, op.parent ? `sent by ${op.parent}` : op.outside && "acts outside", ...op.reached,
     op.attempts > 1 && `${op.attempts} attempts`, op.undone_by && `undone by ${op.undone_by}`];
   return [
     op.op,
     h("div", { class: op.parent && "request" }, h("b.mono", `${op.op} ${op.tool}`), h("p.muted.small", notes.filter(Boolean).join(", "))),
-    [badge(op.state), op.duplicates > 0 && badge("duplicate")],
+    [badge(op.state), op.duplicates > 0 && badge("duplicate"), op.undo && h("p.need", control(op.undo, task, { op: op.op }))],
     h("span.mono", op.args),
     (op.child || op.result || op.decisions.length > 0) && [
       op.child ? taskLink(op.child) : h("span.mono", op.result),
@@ -35,7 +36,7 @@ function latestFirst(rows) {
 
 const ledger = (page, route) => [
   h("div.card.ledger", page.total
-    ? table(["Operation", "State", "Arguments", "Result"], latestFirst(page.rows).map(operation))
+    ? table(["Operation", "State", "Arguments", "Result"], latestFirst(page.rows).map((op) => operation(op, route.path[1])))
     : empty("No operations", "It has called no tool.")),
   pager(route, page),
 ];
@@ -43,13 +44,16 @@ const ledger = (page, route) => [
 const TABS = { timeline, transcript, ledger, files, report };
 const tabOf = (route) => (Object.hasOwn(TABS, route.path[2]) ? route.path[2] : "timeline");
 
+const dollars = (amount) => `$${amount.toFixed(amount < 1 ? 4 : 2)}`;
+
 function facts(head) {
   const tokens = `${head.tokens.input.toLocaleString()} in, ${head.tokens.output.toLocaleString()} out`;
   const all = {
     Parent: head.parent && taskLink(head.parent), Program: head.program, Model: !head.program && head.model, Pool: head.pool, Started: head.owner && [ago(head.row.created), ` by ${head.owner}`],
-    Updated: ago(head.row.updated), Turns: String(head.row.turns), Tokens: tokens, "Access withdrawn": head.withdrawn,
+    Updated: ago(head.row.updated), Turns: String(head.row.turns), Tokens: tokens,
+    Cost: head.cost != null && dollars(head.cost), "Access withdrawn": head.withdrawn,
     "Whole tree": head.tree && [count(head.tree.descendants + 1, "task"), count(head.tree.turns, "turn"),
-      head.tree.cost != null && `$${head.tree.cost.toFixed(4)}`].filter(Boolean).join(", "),
+      head.tree.cost != null && dollars(head.tree.cost)].filter(Boolean).join(", "),
   };
   return h("dl.facts", Object.entries(all).map(([name, value]) => value && h("div", h("dt", name), h("dd", [value]))));
 }
@@ -62,9 +66,10 @@ const mail = (each) => [`${count(each.count, "message")} ${each.topic ? `on the 
 function panels(head) {
   const { rows, total } = head.children;
   const panel = (title, ...content) => h("section.card.panel", h("h2", title), content);
+  const stopJob = ({ id, what }) => what === "job" && control("stop_job", head.row.id, { job: id });
   return [
     head.inbox.map((item) => card(item, item.task !== head.row.id)),
-    head.row.running.length > 0 && panel("Still running", activities(head.row.running)),
+    head.row.running.length > 0 && panel("Still running", activities(head.row.running, stopJob)),
     head.resume && panel("It will not go on by itself", command(head.resume)),
     head.last_check_due && panel("A last check is still owed",
       h("p.muted", `It looks for a duplicate, and is due at ${new Date(head.last_check_due * 1000).toLocaleString()}.`)),
@@ -94,12 +99,13 @@ export const task = {
         h("div.title", h("h1", id), h("span", { role: "status" }, badge(status))),
         h("p.prompt", prompt),
         reason && !head.inbox.length && h("p.muted", sentence(reason)),
-        facts(head)),
+        facts(head),
+        h("div.actions.controls", { role: "group", "aria-label": "Controls" }, head.controls.map((name) => control(name, id)))),
       h("div.columns",
         side.flat().some(Boolean) && h("aside.stack", side),
         h("section.record",
           h("nav.tabs", { "aria-label": "Record" }, Object.keys(TABS).map(tab)),
-          h("div", { key: current }, error ? problem(error) : TABS[current](page, route)))),
+          h("div", { key: current }, error ? problem(error) : TABS[current](page, route, head)))),
     ];
   },
 };

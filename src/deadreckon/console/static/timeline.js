@@ -1,5 +1,6 @@
 // A task's events, the latest first.
 
+import { control } from "./controls.js";
 import { h } from "./dom.js";
 import { lazy } from "./lazy.js";
 import { badge, choices, empty, link, moment, pager, sentence, story, tone, words } from "./parts.js";
@@ -14,10 +15,14 @@ function summary(line) {
   ];
 }
 
-export function timeline(page, route) {
-  const stored = (text) => h("pre", { tabindex: 0 }, text);
+export function timeline(page, route, { controls, row: { id } }) {
+  const offer = (name, values) => controls.includes(name) && control(name, id, values);
+  const stored = ({ n }) => (text) => [
+    h("pre", { tabindex: 0 }, text),
+    n && h("div.actions", offer("rewind", { to: n }), offer("fork", { at: n })),
+  ];
   const row = (line) => h("li", { key: line.seq, class: line.mark && `marked ${tone(line.mark)}` },
-    lazy(`tasks/${route.path[1]}/event`, { seq: line.seq }, summary(line), stored));
+    lazy(`tasks/${route.path[1]}/event`, { seq: line.seq }, summary(line), stored(line)));
   return [
     h("div.tools",
       choices("Events", [
