@@ -20,6 +20,7 @@ def check(rig, service, model, example):
         use("write_note", path="two", text="2"),
         {"text": "Filed."},
     ]
+    rig.env["DEADRECKON_WAIT"] = "10"  # so that closing does not wait out the ticket's last check
     command, accepted = [sys.executable, EXAMPLES / example, "t", rig.workspace], service.hold("red", "after")
     first = rig.launch(command)
     try:

@@ -175,6 +175,7 @@ COMMAND_SABOTAGES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "broken", "breach", "first_seed"), COMMAND_SABOTAGES, ids=[each[1] for each in COMMAND_SABOTAGES]
 )

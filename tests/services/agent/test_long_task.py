@@ -23,7 +23,7 @@ def turn_of(request):
     return 1 + max(map(int, re.findall(r"did step (\d+)\.", json.dumps(conversation(request)))), default=0)
 
 
-@pytest.mark.parametrize("spec", [CHAT, RESPONSES, pytest.param(MESSAGES, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("spec", [CHAT, RESPONSES, MESSAGES])
 def test_150_turns_through_compactions_kills_a_wipe_and_an_outage(rig, model, spec):
     answered = Counter()
 
