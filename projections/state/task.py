@@ -370,6 +370,11 @@ class Task(Struct):
         return self.setup.program or (lineage.programs[-1] if lineage and lineage.programs else None)
 
     @property
+    def step_has_workspace(self) -> bool:
+        """Whether a step of the present lease is at work in the folder."""
+        return self.holds(self.files.workspace_epoch) and not all(self.program.steps_under_way.values())
+
+    @property
     def calls_in_flight(self) -> list[Operation]:
         """What all other work waits for. The requests of this lease's jobs go on beside it."""
         return [op for op in self.ledger.in_flight if op.write is None or not self.holds(op.attempts[-1].epoch)]

@@ -85,6 +85,8 @@ async def _recover_files(lease: Lease, records: list[ev.PhaseRecord]) -> None:
             await lease.ask_snapshotter(Authorize(lease.place), type(None))
     with phase("worker"):
         await _clean_up_processes(lease)
+    if lease.state.step_has_workspace and str(lease.folder) == lease.state.files.path:
+        return  # ONE-COMMIT: it was not cut off, and would go on without what it has written
     cut_off = list(lease.state.files.uncommitted)
     with phase("workspace"):
         if lease.folder is not None:

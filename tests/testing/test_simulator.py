@@ -252,6 +252,10 @@ async def test_a_folder_that_the_task_comes_back_to_does_not_keep_a_cut_off_writ
     assert Path(bench.task.files.path, "journal").read_text() == "x"
 
 
+def test_a_resume_in_the_middle_of_a_step_leaves_its_files_alone():
+    assert not runner.run_one(7904).breaches
+
+
 # What the soak has found.
 
 

@@ -48,7 +48,9 @@ def evolve(task: Task, body: Events, event: Event) -> None:
             _end_attempts_of(task, body.worker, event)
         case ev.RecoveryFinished() if leases.current is not None:
             leases.current.ready, leases.recovery_wanted, leases.stall = True, False, None
-            if task.has_access(body.epoch):  # else the workspace was left as it was
+            if task.step_has_workspace:  # a resume came meanwhile, and had nothing to bring back
+                task.files.choice = None
+            elif task.has_access(body.epoch):  # else the workspace was left as it was
                 task.files.uncommitted.clear()
                 task.program.steps_under_way.clear()
         case ev.TaskStalled():
