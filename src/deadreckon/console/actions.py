@@ -9,6 +9,7 @@ from deadreckon.client import decisions, history, runs, workers
 from deadreckon.client.control import ControlClient
 from deadreckon.errors import UsageError
 from deadreckon.projections.decide import status
+from deadreckon.projections.state import rewinding
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import inbox, traffic
@@ -157,5 +158,4 @@ def undo_for(task: Task, op: Operation) -> str | None:
     is_own_effect = op.state == "confirmed" and op.external and op.owner is None and not traffic.is_contained(op)
     if not is_own_effect or op.by_person or op.undone_by or any(o.undoes == op.id for o in task.ledger.open.values()):
         return None
-    contract = task.authority.contracts.get(op.tool)
-    return "undo" if contract is not None and contract.undo else "undo_by_hand"
+    return "undo" if rewinding.can_undo(task, op) else "undo_by_hand"
