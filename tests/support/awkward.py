@@ -16,6 +16,15 @@ ERRORS = {
     "500 before": {"status": 500, "message": "Internal Server Error"},
 }
 
+READING = {
+    "error_if": {"field": "ok", "equals": False},
+    "errors": [
+        {"status": 429, "means": "try-later"},
+        {"status": 409, "text": "already recalled", "means": "already-done"},
+        {"status": "4xx", "means": "not-happened"},
+    ],
+}
+
 
 class Awkward:
     """All its state is in files, so that a test and a server's process share it."""
@@ -128,6 +137,25 @@ class Awkward:
         answer = getattr(self, params["name"])(**params["arguments"])
         answer = {"ok": True, "mails": answer} if params["name"] == "search" else answer
         return {"content": [{"type": "text", "text": json.dumps(answer)}], "isError": not answer["ok"]}
+
+
+def post_office(bench, *faults, **terms):
+    return Awkward(bench.root / "mail", bench.world.machine.now).set(*faults, **terms)
+
+
+def bulk_sender(office, *, has_lookup=True, **terms):
+    from deadreckon import tool  # not at the top, so that the MCP server starts quickly
+
+    @tool(**{"batch": "mails"} | READING | terms)
+    async def send_many(mails: list[dict]):
+        return office.send_many(mails)
+
+    async def sent():
+        return office.search("*")
+
+    if has_lookup:
+        send_many.lookup(match="{item}")(sent)
+    return send_many
 
 
 if __name__ == "__main__":

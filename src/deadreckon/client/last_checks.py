@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import partial
 
 import anyio
@@ -11,17 +10,17 @@ from anyio.abc import TaskGroup
 
 from deadreckon.client.hosting import ProgramHost
 from deadreckon.concurrency.groups import background_tasks
-from deadreckon.errors import DeadreckonError, NotFound
+from deadreckon.errors import DeadreckonError
 from deadreckon.host import background
 from deadreckon.projections.decide import last_checks
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
+from deadreckon.runtime import descendants
 from deadreckon.runtime.context import Context
 from deadreckon.services.executor import checking
 from deadreckon.services.executor.loading import load_tools
 from deadreckon.services.executor.mcp_tools import McpTools, servers_in
 from deadreckon.services.executor.program import Offer, ToolRunner
-from deadreckon.storage import disk_names
 
 logger = logging.getLogger(__name__)
 
@@ -41,12 +40,11 @@ def _offer_for(offers: Offers, op: Operation) -> Offer | None:
 
 
 async def _tree(context: Context, task_id: str) -> list[Task]:
-    """It and the tasks below it."""
-    with suppress(NotFound):
-        async with context.log.open(task_id) as task:
-            below = [each for child in list(task.state.family.children) for each in await _tree(context, child)]
-            return [task.state, *below] if task.state.setup.pool is None else []
-    return []
+    """It and the tasks below it, unless a pool makes their checks."""
+    async with context.log.open(task_id, must_exist=False) as task:
+        if not task.state.exists or task.state.setup.pool is not None:
+            return []
+        return [task.state, *(await descendants.of(context.log, task.state)).values()]
 
 
 async def _next_at(context: Context, task_id: str) -> float | None:
@@ -98,8 +96,7 @@ async def see_to(context: Context, task_id: str) -> float | None:
 
 def _leave_behind(context: Context, task_id: str, seconds: float) -> None:
     environ = {**os.environ, "DEADRECKON_HOME": str(context.home.path)}
-    name = f"task-{disk_names.name_of(task_id)}"
-    background.detach(context.home, ["last-checks", task_id], environ, name, after=seconds)
+    background.detach(context.home, ["last-checks", task_id], environ, background.task_log_name(task_id), after=seconds)
 
 
 class Checker:

@@ -30,7 +30,6 @@ from deadreckon.schemas.wording import duration
 from deadreckon.services.agent.service import Agent
 from deadreckon.services.executor.service import Executor
 from deadreckon.services.snapshotter.service import Snapshotter
-from deadreckon.storage import disk_names
 
 logger = logging.getLogger(__name__)
 
@@ -225,5 +224,5 @@ async def of_this_process(client: ControlClient, task_id: str) -> AsyncIterator[
 def detach(client: ControlClient, task: Task) -> None:
     """Leave a process behind that hosts the workers."""
     if task.setup.pool is None:
-        name = f"task-{disk_names.name_of(task.id)}"
+        name = background.task_log_name(task.id)
         background.detach(client.context.home, ["supervise", task.id], dict(os.environ), name)

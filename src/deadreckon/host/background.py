@@ -16,7 +16,7 @@ from deadreckon.errors import Unavailable
 from deadreckon.host import processes
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
-from deadreckon.storage import cache_files, files
+from deadreckon.storage import cache_files, disk_names, files
 
 SHARED_SERVICES = ("control", "reconciler", "projector")
 FINGERPRINT_FILE = "services.settings"
@@ -100,6 +100,11 @@ class Background:
         roles = [f"{role}={descriptor}" for role, descriptor in descriptors.items()]
         environ = command_environment(os.environ) | self._passed_settings()
         self._started.append(detach(self._home, ["background", *roles], environ, "services", descriptors.values()))
+
+
+def task_log_name(task_id: str) -> str:
+    """Of the one file for all the processes that are left behind for a task."""
+    return f"task-{disk_names.name_of(task_id)}"
 
 
 def detach(

@@ -7,18 +7,10 @@ from deadreckon import AlreadyDone, Call, Uncertain, tool
 from deadreckon.client.control import ControlClient
 from deadreckon.errors import Refused, UsageError
 from deadreckon.schemas.work import Fork
-from support.awkward import Awkward
+from support.awkward import READING, bulk_sender, post_office
 from support.bench import simulated
 from support.scripts import DONE, use
 
-READING = {
-    "error_if": {"field": "ok", "equals": False},
-    "errors": [
-        {"status": 429, "means": "try-later"},
-        {"status": 409, "text": "already recalled", "means": "already-done"},
-        {"status": "4xx", "means": "not-happened"},
-    ],
-}
 ASKS = "needs_decision"
 ANN = "ann@example.com"
 MAILS = [{"to": ANN, "subject": subject} for subject in "abcd"]
@@ -26,10 +18,6 @@ MAILS = [{"to": ANN, "subject": subject} for subject in "abcd"]
 
 def mail(subject="hello", to=ANN, **more):
     return use("send", to=to, subject=subject, **more)
-
-
-def post_office(bench, *faults, **terms):
-    return Awkward(bench.root / "mail", bench.world.machine.now).set(*faults, **terms)
 
 
 def sender(office, *, settle_within=120, when=None, keeps_ids=True, **matching):
@@ -43,19 +31,6 @@ def sender(office, *, settle_within=120, when=None, keeps_ids=True, **matching):
         return office.search(to.lower())
 
     return send
-
-
-def bulk_sender(office, *, has_lookup=True, **terms):
-    @tool(batch="mails", **READING | terms)
-    async def send_many(mails: list[dict]):
-        return office.send_many(mails)
-
-    async def sent():
-        return office.search("*")
-
-    if has_lookup:
-        send_many.lookup(match="{item}")(sent)
-    return send_many
 
 
 @pytest.mark.parametrize(

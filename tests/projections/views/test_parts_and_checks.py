@@ -12,7 +12,7 @@ from deadreckon.client.control import ControlClient
 from deadreckon.projections.views import documents, listing, outlines, summary, timeline
 from deadreckon.schemas import events as ev
 from deadreckon.services.projector import shipped
-from support.awkward import Awkward
+from support.awkward import bulk_sender, post_office
 from support.bench import simulated
 from support.console import opened
 from support.scripts import DONE, use
@@ -20,22 +20,6 @@ from support.scripts import DONE, use
 ANN = "ann@example.com"
 MAILS = [{"to": ANN, "subject": subject} for subject in "abcd"]
 SEND_ALL = [use("send_many", mails=MAILS), DONE]
-FAILS = {"error_if": {"field": "ok", "equals": False}}
-
-
-def bulk_sender(bench, *faults, has_lookup=False, lag=0, **terms):
-    office = Awkward(bench.root / "mail", bench.world.machine.now).set(*faults, lag=lag)
-
-    @tool(**{"batch": "mails"} | FAILS | terms)
-    async def send_many(mails: list[dict]):
-        return office.send_many(mails)
-
-    async def sent():
-        return office.search("*")
-
-    if has_lookup:
-        send_many.lookup(match="{item}")(sent)
-    return office, send_many
 
 
 def summarized(bench):
@@ -54,17 +38,17 @@ async def for_the_agent(bench):
 
 
 async def by_a_person(bench):
-    await bench.run(SEND_ALL, bulk_sender(bench, "half")[1])
+    await bench.run(SEND_ALL, bulk_sender(post_office(bench, "half"), has_lookup=False))
     await bench.command("resolve", op="op-1", verdict="partly", items=(1, 2), note="looked")
 
 
 async def by_a_lookup(bench):
-    await bench.run(SEND_ALL, bulk_sender(bench, "half", has_lookup=True, settle_within=60, max_attempts=1)[1])
+    await bench.run(SEND_ALL, bulk_sender(post_office(bench, "half"), settle_within=60, max_attempts=1))
 
 
 async def with_its_rest_refused(bench):
     rules = [{"status": 400, "means": "not-happened"}]
-    await bench.run(SEND_ALL, bulk_sender(bench, "half", "400", errors=rules)[1])
+    await bench.run(SEND_ALL, bulk_sender(post_office(bench, "half", "400"), has_lookup=False, errors=rules))
     await bench.command("resolve", op="op-1", verdict="partly", items=(1, 2), retry=True, note="looked")
 
 
@@ -108,7 +92,8 @@ async def test_a_batch_that_happened_in_part_stands_everywhere(bench, halve):
 @simulated
 async def test_a_part_still_stands_when_its_rest_is_put_off_and_then_stopped(bench):
     rules = [{"status": 429, "means": "try-later"}]
-    office, send_many = bulk_sender(bench, "half", "429 for long", has_lookup=True, settle_within=60, errors=rules)
+    office = post_office(bench, "half", "429 for long")
+    send_many = bulk_sender(office, settle_within=60, errors=rules)
     await bench.submit(SEND_ALL, send_many)
     await bench.start_worker()
     await bench.until(lambda task: "attempt_refused" in bench.types())
@@ -121,7 +106,7 @@ async def test_a_part_still_stands_when_its_rest_is_put_off_and_then_stopped(ben
 
 @simulated
 async def test_a_persons_word_that_a_part_of_any_call_happened_is_not_ruled_out(bench):
-    await bench.run(SEND_ALL, bulk_sender(bench, "half", batch=None)[1])
+    await bench.run(SEND_ALL, bulk_sender(post_office(bench, "half"), has_lookup=False, batch=None))
     await bench.command("resolve", op="op-1", verdict="partly", note="a and b went out")
     await bench.rest()
 
@@ -133,7 +118,8 @@ async def test_a_persons_word_that_a_part_of_any_call_happened_is_not_ruled_out(
 @pytest.mark.parametrize(("has_lookup", "known", "numbers"), [(False, [], "NUMBERS"), (True, [1, 2], "1-2")])
 @simulated
 async def test_the_inbox_numbers_a_batchs_items_and_the_console_can_say_partly(bench, has_lookup, known, numbers):
-    office, send_many = bulk_sender(bench, "half", has_lookup=has_lookup)
+    office = post_office(bench, "half")
+    send_many = bulk_sender(office, has_lookup=has_lookup)
     await bench.run(SEND_ALL, send_many)
 
     [item] = bench.inbox
@@ -152,7 +138,9 @@ async def test_the_inbox_numbers_a_batchs_items_and_the_console_can_say_partly(b
 @simulated
 async def test_the_items_of_a_batch_that_is_too_large_for_the_log_are_still_numbered(bench):
     mails = [{"to": ANN, "subject": f"{n} " + "x" * 1000} for n in range(60)]
-    await bench.run([use("send_many", mails=mails), DONE], bulk_sender(bench, "500 before")[1])
+    await bench.run(
+        [use("send_many", mails=mails), DONE], bulk_sender(post_office(bench, "500 before"), has_lookup=False)
+    )
 
     assert [each.number for each in bench.inbox[0].items] == list(range(1, 61))
     assert "and 10 more items" in views.inbox_item(bench.inbox[0])
@@ -160,7 +148,7 @@ async def test_the_items_of_a_batch_that_is_too_large_for_the_log_are_still_numb
 
 @simulated
 async def test_a_check_that_is_owed_shows_and_what_it_finds_changes_the_status_everywhere(bench):
-    await bench.run(SEND_ALL, bulk_sender(bench, "twice", has_lookup=True, settle_within=120, lag=100)[1])
+    await bench.run(SEND_ALL, bulk_sender(post_office(bench, "twice", lag=100), settle_within=120))
 
     async def statuses(console):
         [[in_sql]] = await bench.sql("SELECT status FROM tasks")
@@ -182,7 +170,7 @@ async def test_a_check_that_is_owed_shows_and_what_it_finds_changes_the_status_e
 
 @simulated
 async def test_the_agents_ledger_says_when_a_verdict_is_due(bench):
-    await bench.submit(SEND_ALL, bulk_sender(bench, "half", has_lookup=True, settle_within=240)[1])
+    await bench.submit(SEND_ALL, bulk_sender(post_office(bench, "half"), settle_within=240))
     await bench.start_worker()
     await bench.until(lambda task: any(op.lookups for op in task.ledger.open.values()))
 
@@ -209,7 +197,9 @@ async def test_an_inventory_has_what_depends_on_an_argument(bench):
     async def close(id: str):
         raise Rejected("no")
 
-    await bench.run([use("close", id="1"), DONE], request, mail, close, bulk_sender(bench)[1])
+    await bench.run(
+        [use("close", id="1"), DONE], request, mail, close, bulk_sender(post_office(bench), has_lookup=False)
+    )
     found = (await inventories.of_task(ControlClient(bench.user.context), "t")).connections
     tools = {each.name: each for each in found if each.kind == "tool"}
 
@@ -225,7 +215,7 @@ async def test_an_inventory_has_what_depends_on_an_argument(bench):
 
 @simulated
 async def test_a_missed_reply_of_a_call_is_not_told_as_a_commands(bench):
-    await bench.run(SEND_ALL, bulk_sender(bench)[1])
+    await bench.run(SEND_ALL, bulk_sender(post_office(bench), has_lookup=False))
     async with bench.user.context.log.open("t") as log:
         await log.append("tester", lambda _: ev.ReplyMissed("op-1"))
 
