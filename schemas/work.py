@@ -147,6 +147,10 @@ class ListTokens(Authenticated, frozen=True, tag="list_tokens"):
     pass
 
 
+class Identify(Authenticated, frozen=True, tag="identify"):
+    """Answered with the caller's own actor and roles."""
+
+
 class Token(Value, frozen=True, omit_defaults=False):
     id: str
     actor: str
@@ -201,6 +205,7 @@ ControlRequest = (
     | CreateToken
     | RevokeTokens
     | ListTokens
+    | Identify
     | Query
     | Reproject
     | Attest

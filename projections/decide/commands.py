@@ -38,8 +38,8 @@ def decide(task: Task, command: cmd.Command, given: Circumstances) -> ev.Body | 
         raise Refused(f"{task.id} was erased. Its id cannot be used again.")
     if task.life.stage == "forking" and not isinstance(command, cmd.Submit | cmd.Repair):
         raise Refused(f"{task.id}: {status.standing(task, given.now).reason}")
-    if isinstance(command, cmd.Accept | cmd.Release | cmd.Resolve | cmd.Approve | cmd.Deny | cmd.UndoByHand):
-        _require_approver(task, given.actor)
+    if (refusal := approver_refusal(task, type(command), given.actor)) is not None:
+        raise Refused(refusal)
     if isinstance(command, cmd.Resolve | cmd.UndoByHand | cmd.Release | cmd.Repair):
         require_reason(command.note)
     if isinstance(command, cmd.Resolve | cmd.Approve | cmd.Deny | cmd.Undo | cmd.UndoByHand):
@@ -171,10 +171,12 @@ def _resume(task: Task, command: cmd.Resume) -> ev.TaskResumed:
     return ev.TaskResumed(setup if setup != task.setup else None, command.files, keeps_failure)
 
 
-def _require_approver(task: Task, actor: str) -> None:
-    if not authority.may_approve(task.authority.policy, actor):
-        named = ", ".join(task.authority.policy.approvers or ()) or "nobody"
-        raise Refused(f"{actor} may not decide for {task.id}. Its policy names as approvers: {named}.")
+def approver_refusal(task: Task, kind: type, actor: str) -> str | None:
+    is_decision = issubclass(kind, cmd.Accept | cmd.Release | cmd.Resolve | cmd.Approve | cmd.Deny | cmd.UndoByHand)
+    if not is_decision or authority.may_approve(task.authority.policy, actor):
+        return None
+    named = ", ".join(task.authority.policy.approvers or ()) or "nobody"
+    return f"{actor} may not decide for {task.id}. Its policy names as approvers: {named}."
 
 
 def _stop(task: Task, command: cmd.Stop, credential_seconds: float | None) -> ev.StopRequested | None:

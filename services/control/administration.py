@@ -28,6 +28,8 @@ class Administration:
         self._janitors_stream, self._cleaning = janitors_stream, anyio.Lock()
 
     async def serve(self, caller: Sender, request: work.ControlRequest) -> object:
+        if isinstance(request, work.Identify):
+            return caller.actor, caller.roles
         owner = None
         if isinstance(request, work.GrantAccess | work.Fork):
             async with self._context.log.open(request.task) as task:

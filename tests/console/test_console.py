@@ -317,21 +317,15 @@ def test_a_browser_follows_a_live_task_and_resolves_an_unknown(rig, service):
         assert not errors and all(each.startswith(origin) for each in requested)
 
 
-@pytest.mark.slow
-def test_a_browser_shows_a_request_under_its_command_and_offers_no_retry_of_it(rig):
+@pytest.mark.in_ci("plain")
+def test_a_browser_shows_a_request_under_its_command_and_offers_no_retry_of_it(desk, rig):
     from playwright.sync_api import expect
-
-    from support.browser import chromium
 
     with WebService() as web:
         script = [shell(f"curl -s {web.url}; curl -s -d a=1 {web.url}/{path}") for path in ("500", "pay")]
         rig.cli(*rig.task([*script, DONE], tools=None), status=3)
-    _, url = start_console(rig)
 
-    with chromium() as browser:
-        page, errors = browser.new_page(), []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.goto(url)
+    with desk.browsing("tasks") as page:
         page.get_by_role("link", name="t", exact=True).click()
 
         expect(page.get_by_label("Lines for the settings file")).to_contain_text(f'[hosts."localhost:{web.port}"]')
@@ -342,7 +336,6 @@ def test_a_browser_shows_a_request_under_its_command_and_offers_no_retry_of_it(r
         expect(page.get_by_label("Requests and connections").first).to_contain_text(f"POST {web.url}/500")
         page.get_by_role("link", name="Report").click()
         expect(page.locator(".findings").nth(1)).to_contain_text("op-1: curl -s")
-        assert errors == []
 
 
 TREE = """
@@ -359,21 +352,15 @@ async def root(task):
 """
 
 
-@pytest.mark.slow
-def test_a_browser_goes_between_a_program_and_its_child_and_answers_the_childs_question_at_the_root(rig):
+@pytest.mark.in_ci("plain")
+def test_a_browser_goes_between_a_program_and_its_child_and_answers_the_childs_question_at_the_root(desk, rig):
     from playwright.sync_api import expect
-
-    from support.browser import chromium
 
     (rig.root / "app.py").write_text(TREE)
     child = rig.cli("start", "root", "--id", "t", "--tools", "app.py", "--json", status=3).json["children"][0]["id"]
     rig.cli("send", child, HOSTILE, "--topic", "other")
-    _, url = start_console(rig)
 
-    with chromium() as browser:
-        page, errors = browser.new_page(), []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.goto(url)
+    with desk.browsing("tasks") as page:
         page.get_by_role("link", name=child).click()
         expect(page.locator("aside")).to_contain_text("waits for a message on the topic ci")
         expect(page.locator("aside")).to_contain_text(f"1 message on the topic other{HOSTILE}")
@@ -387,5 +374,4 @@ def test_a_browser_goes_between_a_program_and_its_child_and_answers_the_childs_q
         page.get_by_label("What you checked").fill("it is there")
         page.get_by_role("button", name="Resolve").click()
         expect(page.get_by_role("radio")).to_have_count(0)
-        assert errors == []
     assert rig.cli("show", child, "--json").json["operations"][0]["state"] == "confirmed"

@@ -21,22 +21,16 @@ def send_many(mails: list[dict]):
 """
 
 
-@pytest.mark.slow
-def test_a_browser_says_which_items_of_a_batch_happened_and_only_the_rest_is_sent(rig, tmp_path):
+@pytest.mark.in_ci("plain")
+def test_a_browser_says_which_items_of_a_batch_happened_and_only_the_rest_is_sent(desk, rig, tmp_path):
     from playwright.sync_api import expect
-
-    from support.browser import chromium
 
     office = Awkward(tmp_path / "mail").set("half")
     tools = rig.tools(TOOLS.format(folder=str(Path(support.__file__).parent), record=str(office.folder)))
     mails = [{"to": "ann@example.com", "subject": subject} for subject in ("<b>a</b>", "b", "c", "d")]
     rig.cli(*rig.task([use("send_many", mails=mails), DONE], tools=tools, workspace=False), status=3)
-    url = rig.start("console", "--listen", "0", "--json").says("token").json["url"]
 
-    with chromium() as browser:
-        page, errors = browser.new_page(), []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.goto(url)
+    with desk.browsing("tasks") as page:
         page.get_by_role("link", name="Inbox").click()
         page.get_by_label("send the rest").check()
         page.get_by_label("What you checked").fill("two are in the sent folder")
@@ -46,7 +40,6 @@ def test_a_browser_says_which_items_of_a_batch_happened_and_only_the_rest_is_sen
             page.get_by_role("checkbox", name=subject).check()
         page.get_by_role("button", name="Resolve").click()
         expect(page.get_by_text("resolve is recorded")).to_be_visible()
-        assert errors == []
 
     rig.cli("resume", "t")
     assert (office.effects, office.requests[1]) == ([each["subject"] for each in mails], {"mails": mails[2:]})

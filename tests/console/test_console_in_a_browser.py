@@ -5,12 +5,12 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from support.browser import browsing
+from support.browser import carry_out
 from support.rig import eventually
 from support.scripts import DONE, shell, use, write
 from support.trees import contents
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.in_ci("plain")
 
 TIMES_OUT = """
 from deadreckon import tool
@@ -20,11 +20,12 @@ def mail():
         sent.write("x")
     raise TimeoutError
 """
+FETCH = "([url, options]) => fetch(url, options).then(async (answer) => [answer.status, await answer.text()])"
 
 
-def test_a_denial_that_comes_too_late_says_so_until_it_is_dismissed(rig, service):
+def test_a_denial_that_comes_too_late_says_so_until_it_is_dismissed(desk, rig, service):
     rig.cli(*rig.task([use("approved", text="a"), use("approved", text="b"), DONE]), status=3)
-    with browsing(rig, "inbox") as page:
+    with desk.browsing("inbox") as page:
         held = []
         page.route("**/deny", lambda route: held.append(route))
         with page.expect_request("**/deny"):
@@ -41,11 +42,11 @@ def test_a_denial_that_comes_too_late_says_so_until_it_is_dismissed(rig, service
     assert service.texts() == ["a", "b"]
 
 
-def test_a_question_after_a_retry_has_an_empty_form_and_takes_no_earlier_answer(rig):
+def test_a_question_after_a_retry_has_an_empty_form_and_takes_no_earlier_answer(desk, rig):
     tools = rig.tools(TIMES_OUT)
     rig.start("up", "--tools", tools)
     rig.cli(*rig.task([use("mail"), DONE], "--pool", "default", tools=None), status=3)
-    with browsing(rig, "tasks/t/ledger") as page:
+    with desk.browsing("tasks/t/ledger") as page:
         page.get_by_label("try once more").check()
         page.get_by_label("What you checked").fill("   ")
         page.get_by_role("button", name="Resolve").click()
@@ -63,17 +64,18 @@ def test_a_question_after_a_retry_has_an_empty_form_and_takes_no_earlier_answer(
             "tester resolved it as not-happened, and asked for a retry"
         )
 
-        again = page.request.fetch(first.value)
-        assert (again.status, "is about attempt 1" in again.text()) == (409, True)
+        sent = {"method": "POST", "headers": first.value.headers, "body": first.value.post_data}
+        status, text = page.evaluate(FETCH, [first.value.url, sent])
+        assert (status, "is about attempt 1" in text) == (409, True)
     rig.cli("resolve", "t", "op-1", "--as", "not-happened", "--retry", "--note", "as before", status=1)
     assert [each.read_text() for each in rig.root.rglob("*.sent")] == ["xx"]
 
 
-def test_crashes_are_counted_and_plain_resumes_and_questions_are_not(rig, service):
+def test_crashes_are_counted_and_plain_resumes_and_questions_are_not(desk, rig, service):
     script = [shell("echo noise; echo 1 > a"), *(use("keyed", text=text) for text in "ab"), use("bare", text="c")]
     gates = [service.hold(text, "after") for text in "abc"]
     run = rig.start(*rig.task([*script, DONE]))
-    with browsing(rig, "tasks?group=attention", width=360) as page:
+    with desk.browsing("tasks?group=attention", width=360) as page:
         for gate in gates:
             gate.reached()
             run.kill()
@@ -104,24 +106,10 @@ def test_crashes_are_counted_and_plain_resumes_and_questions_are_not(rig, servic
         assert page.evaluate("document.documentElement.scrollWidth") == 360
 
 
-def carry_out(page, label, fields=(), within=None):
-    """Gives what the dialog then says."""
-    (within or page.get_by_role("group", name="Controls")).get_by_role("button", name=label, exact=True).click()
-    dialog = page.get_by_role("dialog")
-    for name, value in dict(fields).items():
-        dialog.get_by_label(name).fill(value)
-    dialog.get_by_role("button", name=label, exact=True).click()
-    expect(dialog.get_by_role("status").or_(dialog.get_by_role("alert"))).to_be_visible()
-    said = dialog.inner_text()
-    page.keyboard.press("Escape")
-    expect(dialog).to_have_count(0)
-    return said
-
-
-def test_a_task_with_no_pool_is_steered_and_taken_back_from_the_page_alone(rig, service):
+def test_a_task_with_no_pool_is_steered_and_taken_back_from_the_page_alone(desk, rig, service):
     script = [write("a", "1"), use("keyed", text="pay"), use("bare", text="mail"), write("a", "2"), DONE]
     rig.cli(*rig.task([*script, {"text": "heard you"}]))
-    with browsing(rig, "tasks/t") as page:
+    with desk.browsing("tasks/t") as page:
         assert "not a valid id" in carry_out(page, "Fork", {"Id of the fork": "a b"})
         first_write = page.locator(".lines > li", has_text="Operation confirmed").last
         first_write.locator("summary").click()
@@ -147,11 +135,11 @@ def test_a_task_with_no_pool_is_steered_and_taken_back_from_the_page_alone(rig, 
         eventually(lambda: [each.read_text() for each in rig.home.glob("workspaces/f/a")] == ["1"])
 
 
-def test_the_three_stops_and_a_schedule_that_nothing_fires(rig):
+def test_the_three_stops_and_a_schedule_that_nothing_fires(desk, rig):
     jobs = [use("start_job", command=f"sleep {seconds}") for seconds in (601, 602)]
     rig.cli(*rig.task([*jobs, use("approved", text="pay"), DONE]), status=3)
     rig.cli("schedule", "add", "nightly", "0 3 * * *", "--", "run", "tidy up", "--model", rig.script([DONE]))
-    with browsing(rig, "tasks/t", width=360) as page:
+    with desk.browsing("tasks/t", width=360) as page:
         carry_out(page, "Stop job", within=page.locator(".activities li").first)
         assert not rig.running("sleep", "601") and rig.running("sleep", "602")
         assert "job-2 is still running" in carry_out(page, "Stop", {"Note": "wrong account"})

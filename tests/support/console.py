@@ -38,7 +38,7 @@ class Console:
 @asynccontextmanager
 async def opened(bench, **settings):
     api = ConsoleApi(ControlClient((await bench.world.start(replace(bench.settings, **settings))).context))
-    async with api.task_list.watching():
+    async with api.watching():
         yield Console(ConsoleSite(api, "right", ["Ops.example"]))
 
 

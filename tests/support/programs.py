@@ -4,9 +4,12 @@ import json
 import os
 import secrets
 import shutil
+import socket
+import ssl
 import subprocess
 import tempfile
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import boto3
 import botocore.config
@@ -70,6 +73,25 @@ def postgres():
             yield connect
             server.send_signal(3)  # its quickest way out that takes its children along
             server.wait()
+
+
+@contextmanager
+def tls_proxy(name, upstream):
+    """Caddy with its own certificate for `name`, which nothing on this machine is made to trust. Yields its origin."""
+    caddy, (port,) = program("caddy", "caddy"), free_ports(1)
+    options = "admin off", "skip_install_trust", "auto_https disable_redirects", "ocsp_stapling off"
+    site = "bind 127.0.0.1", "tls internal", f"reverse_proxy {upstream}"
+
+    def ready():
+        context = ssl.create_default_context()
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port)) as plain:
+            return context.wrap_socket(plain, server_hostname=name).close() is None
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "Caddyfile").write_text("\n".join(["{", *options, "}", f"{name}:{port} {{", *site, "}"]))
+        with _serving([caddy, "run"], folder, ready, env={"HOME": folder}):
+            yield f"https://{name}:{port}"
 
 
 ROLE = "arn:aws:iam::role/worker"

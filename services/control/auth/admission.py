@@ -56,13 +56,16 @@ class Sender:
     login: str = "local"
     """The id of its token."""
 
+    def refusal(self, kind: type, owner: str | None = None) -> str | None:
+        anywhere, own = _NEEDS.get(kind, ("administer", None))
+        if not {"administer", anywhere}.isdisjoint(self.roles) or (own in self.roles and owner == self.actor):
+            return None
+        otherwise = f", or the role {own} and a task of one's own" if own else ""
+        return f"this needs the role {anywhere}{otherwise}. The token of {self.actor} has: {', '.join(self.roles)}."
+
     def require(self, request: Request, owner: str | None = None) -> None:
-        anywhere, own = _NEEDS.get(type(request), ("administer", None))
-        if {"administer", anywhere}.isdisjoint(self.roles) and not (own in self.roles and owner == self.actor):
-            otherwise = f", or the role {own} and a task of one's own" if own else ""
-            raise Forbidden(
-                f"this needs the role {anywhere}{otherwise}. The token of {self.actor} has: {', '.join(self.roles)}."
-            )
+        if (refusal := self.refusal(type(request), owner)) is not None:
+            raise Forbidden(refusal)
 
     def require_free_or_own(self, task: Task) -> None:
         """For an id that is to be a new task's. Even the reply to a repeated request tells how a task stands."""

@@ -7,13 +7,14 @@ from msgspec import Struct
 
 from deadreckon.client import decisions, history, runs, workers
 from deadreckon.client.control import ControlClient
+from deadreckon.console.person import Person
 from deadreckon.errors import UsageError
 from deadreckon.projections.decide import status
 from deadreckon.projections.state import rewinding
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import inbox, traffic
-from deadreckon.schemas import commands
+from deadreckon.schemas import commands, work
 from deadreckon.schemas.values import Count, Name, Note, StopScope, Verdict
 
 
@@ -95,6 +96,8 @@ class _Resume(Action):
 async def _went_back(client: ControlClient, task_id: str, standing: list[history.OutsideAction]) -> bool:
     if not client.context.settings.is_outside_client:
         workers.detach(client, await client.task(task_id))  # it brings the files back, and ends
+    elif (await client.task(task_id)).setup.pool is None:
+        client.notify(f"The files come back where the task ran, with: deadreckon resume {task_id}")
     for action in standing:
         client.notify(f"Not taken back: {action.text}")
     return True
@@ -136,26 +139,41 @@ def decode(name: str, body: bytes) -> Action:
         raise UsageError(f"this is no valid {name}: {error}") from error
 
 
-def offered(task: Task, now: float) -> list[str]:
-    """The buttons that make sense now. Control has the last word."""
+_REQUESTS: dict[str, type] = {
+    "resume": commands.Resume,
+    "send": commands.Send,
+    "rewind": commands.Rewind,
+    "fork": work.Fork,
+    **dict.fromkeys(("stop", "stop_all", "stop_job"), commands.Stop),
+}
+
+
+def offered(task: Task, now: float, person: Person) -> list[str]:
+    """The buttons that make sense now, and that this person may use."""
     if not task.readable or task.life.erasure is not None:
         return []
     is_finished = status.standing(task, now).status in status.FINISHED
-    resume, is_paused = f"deadreckon resume {task.id}", task.life.stage == "paused"
+    is_halted = task.life.stage == "paused" or any(asks_for_resume(item) for item in inbox.items(task, now))
     is_wanted = {
-        "resume": is_paused or any(resume in item.commands for item in inbox.items(task, now)),
+        "resume": is_halted and (person.can_host or task.setup.pool is not None),
         "send": task.setup.program is None or task.life.answer is None or task.life.stopped,
         "rewind": not task.setup.own_loop,
         "fork": not task.setup.own_loop and task.family.parent is None,
         "stop": not is_finished or task.life.failure is not None,
         "stop_all": task.leases.withdrawal is None,
+        "stop_job": bool(task.ledger.running_jobs),
     }
-    return [name for name, wanted in is_wanted.items() if wanted]
+    return [name for name, wanted in is_wanted.items() if wanted and person.may(_REQUESTS[name], task.owner)]
 
 
-def undo_for(task: Task, op: Operation) -> str | None:
+def asks_for_resume(item: inbox.Item) -> bool:
+    return f"deadreckon resume {item.task}" in item.commands
+
+
+def undo_for(task: Task, op: Operation, person: Person) -> str | None:
     """The action that would take it back."""
     is_own_effect = op.state == "confirmed" and op.external and op.owner is None and not traffic.is_contained(op)
     if not is_own_effect or op.by_person or op.undone_by or any(o.undoes == op.id for o in task.ledger.open.values()):
         return None
-    return "undo" if rewinding.can_undo(task, op) else "undo_by_hand"
+    kind = commands.Undo if rewinding.can_undo(task, op) else commands.UndoByHand
+    return kind.NAME if person.refusal(kind, task) is None else None

@@ -1,22 +1,27 @@
 """What the page may ask, and what it may send."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
 from typing import Any
 
 import anyio
+import msgspec
 from starlette.requests import Request
 
 from deadreckon.client import schedules
 from deadreckon.client.control import ControlClient
+from deadreckon.concurrency.groups import background_tasks
 from deadreckon.console import actions, charts, paging, task_page
+from deadreckon.console.person import Person
+from deadreckon.console.stuck_schedules import StuckSchedules
 from deadreckon.console.task_list import TaskList, TaskRow
-from deadreckon.console.timeline import Timelines
+from deadreckon.console.timeline import RecoveryMarks, Timelines
 from deadreckon.errors import NotFound, Unavailable, UsageError
 from deadreckon.projections.decide import status
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import summary
 from deadreckon.runtime import descendants
-from deadreckon.schemas import limits
+from deadreckon.schemas import commands, limits, work
 
 _POLL_SECONDS = 5.0
 _ANSWER_SECONDS = 90.0
@@ -48,17 +53,30 @@ class ConsoleApi:
     def __init__(self, client: ControlClient) -> None:
         self._client, self._log, self._now = client, client.context.log, client.context.machine.now
         self.task_list, self._timelines = TaskList(client), Timelines(client.context.log)
+        self._stuck, self._recoveries = StuckSchedules(client), RecoveryMarks(client)
+        self._person = Person(can_host=not client.context.settings.is_outside_client)
         self._last_report: dict[str, Any] = {}
         self._report_of, self._report_until = ("", 0), 0.0
+
+    @asynccontextmanager
+    async def watching(self) -> AsyncIterator[None]:
+        async with self.task_list.watching(), background_tasks() as group:
+            group.start_soon(self._stuck.keep_current)
+            yield
 
     async def answer(self, request: Request) -> object:
         with anyio.move_on_after(_ANSWER_SECONDS):
             match request.method, request.scope["path"].split("/")[2:]:
                 case "POST", ["tasks", task_id, name] if name in actions.KINDS:
                     return await self._act(task_id, actions.decode(name, await request.body()))
+                case "POST", ["schedules", name, "remove"]:
+                    await schedules.remove(self._client, name)
+                    await self._stuck.read()
+                    return {"changed": True, "remarks": []}
                 case "GET", path:
                     if (trouble := self._log.trouble) is not None:
                         raise Unavailable(str(trouble.error))
+                    await self._person.identify(self._client)
                     return await self._read(path, request.query_params)
             raise NotFound(f"the console has no {request.method} {request.scope['path']}")
         raise Unavailable(f"there was no answer in {_ANSWER_SECONDS:.0f} s. Check with: deadreckon doctor")
@@ -77,28 +95,45 @@ class ConsoleApi:
             case ["changes"]:
                 return {"position": await self.task_list.changed(_number(query, "seen"), _POLL_SECONDS)}
             case ["status"]:
-                await self.task_list.catch_up()
-                settings = self._client.context.settings
-                actor = None if settings.token else settings.actor
-                waiting = self.task_list.inbox(self._now())
-                return {"actor": actor, "inbox": len(waiting), "unread": len(self.task_list.unread)}
+                return await self._status()
             case ["tasks"]:
                 return await self._tasks(query)
             case ["inbox"]:
-                await self.task_list.catch_up()
-                items = self.task_list.inbox(now := self._now())
-                cards = [task_page.inbox_card(task, item, now) for task, item in items[: limits.CONSOLE_ROWS]]
-                return {"rows": cards, "total": len(items), "unread": len(self.task_list.unread)}
+                return await self._inbox()
             case ["schedules"]:
-                remarks: list[str] = []
-                rows = await schedules.listing(ControlClient(self._client.context, remarks.append))
-                return {"rows": rows, "remarks": remarks}
+                return await self._schedules()
             case ["charts"]:
                 return await charts.figures(self._client, query.get("span", "day"))
             case ["tasks", task_id, *part]:
                 async with self._log.open(task_id) as live:
                     return await self._about(live.state, part, query)
         raise NotFound(f"the console has no /api/{'/'.join(path)}")
+
+    async def _status(self) -> dict[str, Any]:
+        await self.task_list.catch_up()
+        sender, has_token = self._person.sender, bool(self._client.context.settings.token)
+        return {
+            "actor": sender and sender.actor,
+            "roles": sender.roles if sender and has_token else None,
+            "may_query": self._person.may(work.Query),
+            "inbox": len(self.task_list.inbox(self._now())) + len(self._stuck.items),
+            "unread": len(self.task_list.unread),
+        }
+
+    async def _inbox(self) -> dict[str, Any]:
+        await self.task_list.catch_up()
+        items, size = self.task_list.inbox(now := self._now()), limits.CONSOLE_ROWS
+        cards = [task_page.inbox_card(task, item, now, self._person) for task, item in items[:size]]
+        cards += map(msgspec.structs.asdict, self._stuck.items)
+        cards.sort(key=lambda card: -card["age_seconds"])
+        total = len(items) + len(self._stuck.items)
+        return {"rows": cards[:size], "total": total, "unread": len(self.task_list.unread)}
+
+    async def _schedules(self) -> dict[str, Any]:
+        remarks: list[str] = []
+        rows = await schedules.listing(ControlClient(self._client.context, remarks.append))
+        removable = [each.name for each in rows if self._person.may(commands.RemoveSchedule, each.owner)]
+        return {"rows": rows, "removable": removable, "remarks": remarks}
 
     async def _tasks(self, query: Mapping[str, str]) -> dict[str, Any]:
         if (group := _GROUPS.get(query.get("group", "all"))) is None:
@@ -112,16 +147,19 @@ class ConsoleApi:
         end = _number(query, "end")
         match part:
             case []:
-                return task_page.head(task, self._now(), await descendants.of(self._log, task, summary.may_need_person))
+                below = await descendants.of(self._log, task, summary.may_need_person)
+                return task_page.head(task, self._now(), below, self._person)
             case ["timeline"]:
                 lines = await self._timelines.lines(task)
+                if self._person.may(work.Query):
+                    await self._recoveries.mark(task.id, lines)
                 return paging.page([line for line in lines if line.mark] if "marked" in query else lines, end)
             case ["event"]:
                 return await self._timelines.event(task, _number(query, "seq") or 0)
             case ["transcript"]:
                 return task_page.transcript(task, end)
             case ["ledger"]:
-                return task_page.ledger(task, end)
+                return task_page.ledger(task, end, self._person)
             case ["files"]:
                 return task_page.steps(task, await self._timelines.lines(task), end)
             case ["report"]:

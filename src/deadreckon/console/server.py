@@ -37,6 +37,10 @@ _TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg"
 _STATUSES = {"invalid": 400, "unauthenticated": 401, "forbidden": 403, "denied": 403, "not_found": 404, "refused": 409}
 
 
+class _NoLink(Unauthenticated):
+    """The page's own token is wrong, and not the one with which the console asks control."""
+
+
 def _json(status: int, value: object) -> Response:
     return Response(msgspec.json.encode(value), status, _HEADERS, "application/json")
 
@@ -57,7 +61,8 @@ class ConsoleSite:
         try:
             return await self._route(request)
         except DeadreckonError as error:
-            return _json(_STATUSES.get(error.code, 503), {"error": {"code": error.code, "message": str(error)}})
+            code = "no_link" if isinstance(error, _NoLink) else error.code
+            return _json(_STATUSES.get(error.code, 503), {"error": {"code": code, "message": str(error)}})
 
     async def _route(self, request: Request) -> Response:
         host, path = request.headers.get("host", ""), request.scope["path"]
@@ -83,7 +88,7 @@ class ConsoleSite:
         if not own_origin or headers.get("sec-fetch-site") not in (None, "same-origin", "none"):
             raise Forbidden("the console answers no request that another site makes.")
         if not hmac.compare_digest(headers.get("authorization", "").encode(), self._credentials):
-            raise Unauthenticated("the token is missing or old. Open the link that `deadreckon console` printed.")
+            raise _NoLink("the token is missing or old. Open the link that `deadreckon console` printed.")
 
 
 class Link(msgspec.Struct, frozen=True):
@@ -101,7 +106,7 @@ async def serve(
     api, token = ConsoleApi(client), secrets.token_urlsafe(32)
     with client.context.home.console_lock(listener.getsockname()[1]) as in_use:
         in_use.acquire()
-        async with api.task_list.watching(), web_server.serving(ConsoleSite(api, token, hosts).app, listener) as url:
+        async with api.watching(), web_server.serving(ConsoleSite(api, token, hosts).app, listener) as url:
             # A browser sends a fragment to no server, so the token stays out of logs and Referer headers.
             on_ready(Link(f"{url}/#token={token}", token))
             await outages.end_on_restore(client.context.log)

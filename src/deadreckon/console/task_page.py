@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from deadreckon.client import files, reports
 from deadreckon.client.control import ControlClient
 from deadreckon.console import actions, paging, task_list
+from deadreckon.console.person import Person
 from deadreckon.console.timeline import TimelineLine
 from deadreckon.errors import NotFound
 from deadreckon.projections.decide import last_checks, status
@@ -18,7 +19,7 @@ from deadreckon.projections.state import batches, family, memory
 from deadreckon.projections.state.operation import Evidence, Operation
 from deadreckon.projections.state.task import Said, Task
 from deadreckon.projections.views import inbox, relatives, routes, summary, timeline, traffic, waiting
-from deadreckon.schemas import limits
+from deadreckon.schemas import commands, limits
 from deadreckon.schemas.values import Payload, shorten
 
 
@@ -44,10 +45,11 @@ def resume_command(task: Task, now: float) -> str | None:
     return next(iter(inbox.commands_to_go_on(task)), None) if unattended else None
 
 
-def inbox_card(task: Task, item: inbox.Item, now: float) -> dict[str, Any]:
+def inbox_card(task: Task, item: inbox.Item, now: float, person: Person) -> dict[str, Any]:
     shown = msgspec.structs.asdict(item) | {"args": None, "owner": task.id}
     if item.op is None:
-        return shown
+        return shown | {"resumable": actions.asks_for_resume(item) and "resume" in actions.offered(task, now, person)}
+    shown["refusal"] = person.refusal(commands.Approve if item.kind == "approval" else commands.Resolve, task)
     op = task.ledger.operations[item.op]
     if item.kind == "approval" and op.request is not None:
         text = op.request.reason
@@ -64,7 +66,7 @@ def inbox_card(task: Task, item: inbox.Item, now: float) -> dict[str, Any]:
     return shown | {"tool": op.title, "text": text, "args": args, "owner": op.owner or task.id, "partly": op.partly}
 
 
-def head(task: Task, now: float, descendants: Mapping[str, Task]) -> dict[str, Any]:
+def head(task: Task, now: float, descendants: Mapping[str, Task], person: Person) -> dict[str, Any]:
     access, items, size = summary.of_access(task, now), inbox.items(task, now), limits.CONSOLE_ROWS
     asked = [(task, item) for item in items]
     asked += [(below, item) for below in descendants.values() for item in inbox.items(below, now)]
@@ -77,10 +79,10 @@ def head(task: Task, now: float, descendants: Mapping[str, Task]) -> dict[str, A
         "pool": task.setup.pool,
         "tokens": {"input": task.memory.spent.input_tokens, "output": task.memory.spent.output_tokens},
         "cost": task.memory.spent.cost,
-        "controls": actions.offered(task, now),
+        "controls": actions.offered(task, now, person),
         "withdrawn": access.text if access.withdrawn else None,
         "resume": None if any(item.kind == "unattended" for item in items) else resume_command(task, now),
-        "inbox": [inbox_card(whose, item, now) for whose, item in asked[:size]],
+        "inbox": [inbox_card(whose, item, now, person) for whose, item in asked[:size]],
         "last_check_due": max((at for _, at in last_checks.owed(task)), default=None),
         "program": task.setup.program,
         "parent": task.family.parent,
@@ -147,15 +149,17 @@ def _operation(task: Task, op: Operation) -> dict[str, Any]:
         "attempts": len(op.attempts),
         "duplicates": op.duplicates,
         "undone_by": op.undone_by,
-        "undo": actions.undo_for(task, op),
         "decisions": [{"time": each.at, "text": each.text} for each in _decisions(task, op)],
         "args": timeline.brief(Payload(traffic.contents(op.write)) if op.write else op.args, 200),
         "result": timeline.brief(result, 200),
     }
 
 
-def ledger(task: Task, end: int | None) -> dict[str, Any]:
-    return paging.page(list(traffic.under_commands(task)), end, partial(_operation, task))
+def ledger(task: Task, end: int | None, person: Person) -> dict[str, Any]:
+    def row(op: Operation) -> dict[str, Any]:
+        return _operation(task, op) | {"undo": actions.undo_for(task, op, person)}
+
+    return paging.page(list(traffic.under_commands(task)), end, row)
 
 
 def _commits(task: Task) -> list[int]:

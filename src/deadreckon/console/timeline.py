@@ -2,14 +2,15 @@
 
 from collections import OrderedDict
 from contextlib import suppress
-from itertools import islice
 from typing import Literal
 
 import anyio
 from msgspec import Struct, json
+from msgspec.structs import replace
 
 from deadreckon.bus.ports import Stored
-from deadreckon.errors import NotFound
+from deadreckon.client.control import ControlClient
+from deadreckon.errors import DeadreckonError, NotFound
 from deadreckon.log.task_log import Log
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import path_fates, timeline
@@ -22,6 +23,8 @@ from deadreckon.storage.jsonable import as_text
 Mark = Literal["crash", "failure", "recovery", "unknown", "question", "decision", "rewind", "fork"]
 
 _TASKS_KEPT = 8
+_ANSWER_SECONDS = 3.0
+_RETRY_SECONDS = 15.0
 _MARKS: dict[Mark, tuple[str, ...]] = {
     "crash": ("lease_expired",),
     "failure": ("task_failed", "task_stalled", "checkpoint_failed"),
@@ -46,20 +49,14 @@ class TimelineLine(Struct, frozen=True):
     text: str
     mark: Mark | None
     op: str | None = None
+    ready_lease: int | None = None
+    """The lease that this event makes ready, until it is known whether that was a recovery."""
 
 
-def _follows_crash(earlier: list[TimelineLine]) -> bool:
-    """Whether the lease before the present one was lost, and not given back."""
-    leases = (line.type for line in reversed(earlier) if line.type.startswith("lease_"))
-    return next(islice(leases, 1, None), "lease_released") != "lease_released"
-
-
-def _mark(task: Task, event: Event, earlier: list[TimelineLine]) -> Mark | None:
+def _mark(task: Task, event: Event) -> Mark | None:
     match body := event.body:
         case ev.OperationUnknown() if timeline.is_cut_off(task, body):
             return None
-        case ev.RecoveryFinished() if _follows_crash(earlier):
-            return "recovery"
         case ev.WorkspaceRecovered() if path_fates.has_replaced_files(body):
             return "recovery"
         case ev.OperationConfirmed() if body.evidence:
@@ -69,15 +66,37 @@ def _mark(task: Task, event: Event, earlier: list[TimelineLine]) -> Mark | None:
     return _MARK_OF_TYPE.get(event.envelope.type)
 
 
-def _line(task: Task, stored: Stored, strays: set[int], earlier: list[TimelineLine]) -> TimelineLine:
+def _line(task: Task, stored: Stored, strays: set[int]) -> TimelineLine:
     if stored.seq in strays:
         text = f"stream message {stored.seq} is not part of the chain"
         return TimelineLine(stored.seq, None, None, "stray", text, "failure")
     event = envelope.decode(stored.data)
-    text, mark = timeline.describe(task, event), _mark(task, event, earlier)
+    text, mark = timeline.describe(task, event), _mark(task, event)
     text = text if mark == "decision" else shorten(text, 400)
     op = event.body.op if isinstance(event.body, ev.OperationEvent) else None
-    return TimelineLine(stored.seq, event.envelope.n, event.at, event.envelope.type, text, mark, op)
+    lease = event.body.epoch if isinstance(event.body, ev.RecoveryFinished) and event.body.epoch > 1 else None
+    return TimelineLine(stored.seq, event.envelope.n, event.at, event.envelope.type, text, mark, op, lease)
+
+
+class RecoveryMarks:
+    """The view `recoveries` tells a recovery from a plain resume, so the marks agree with the figures."""
+
+    def __init__(self, client: ControlClient) -> None:
+        self._client, self._not_before = client, float("-inf")
+
+    async def mark(self, task_id: str, lines: list[TimelineLine]) -> None:
+        """Asks once about each line. If no projector answers, the timeline does without for a while."""
+        undecided = [index for index, line in enumerate(lines) if line.ready_lease is not None]
+        if not undecided or anyio.current_time() < self._not_before:
+            return
+        with anyio.move_on_after(_ANSWER_SECONDS), suppress(DeadreckonError):
+            _, rows = await self._client.sql("SELECT task, last_epoch FROM recoveries", task_id)
+            for index in undecided:
+                if (line := lines[index]).ready_lease is not None:
+                    mark: Mark | None = "recovery" if [task_id, line.ready_lease] in rows else None
+                    lines[index] = replace(line, mark=mark, ready_lease=None)
+            return
+        self._not_before = anyio.current_time() + _RETRY_SECONDS
 
 
 class Timelines:
@@ -99,7 +118,7 @@ class Timelines:
                 strays = {*task.chain.skipped, *(stray.seq for stray in task.chain.strays)}
                 folded = [stored for stored in page if stored.seq <= task.chain.seq]
                 for stored in folded:
-                    lines.append(_line(task, stored, strays, lines))
+                    lines.append(_line(task, stored, strays))
                 if len(folded) < len(page):
                     break
             return lines

@@ -38,15 +38,19 @@ const CONTROLS = {
     label: "Mark as undone", path: "undo_by_hand", fields: [{ ...NOTE, label: "What you did", required: true }],
     text: "Its tool has no undo, so nothing runs. Reverse it at the service, and then say so here.",
   },
+  remove_schedule: {
+    label: "Remove", of: "schedules", path: "remove", danger: true, fields: [],
+    text: "It starts no more runs. Its runs so far stay, and one that is under way goes on.",
+  },
 };
 
 let opened = null;
 addEventListener("hashchange", () => { opened = null; });
 
 // `values` fill the control's fields. Those that have no field, such as an operation, are sent as they are.
-export function control(name, task, values = {}) {
+export function control(name, subject, values = {}) {
   const open = () => {
-    opened = { ...CONTROLS[name], task, values };
+    opened = { of: "tasks", ...CONTROLS[name], subject, values };
     redraw();
     document.querySelector("dialog").showModal();
   };
@@ -62,7 +66,7 @@ async function carryOut(event, action) {
   Object.assign(action, { sending: true, error: null });
   redraw();
   try {
-    action.outcome = { ...(await post(`tasks/${action.task}/${action.path}`, JSON.stringify(fields))), fork: fields.id };
+    action.outcome = { ...(await post(`${action.of}/${action.subject}/${action.path}`, JSON.stringify(fields))), fork: fields.id };
     reload();
   } catch (error) {
     Object.assign(action, { sending: false, error });
@@ -81,7 +85,7 @@ function form(action) {
     h("p.muted", action.text),
     action.fields.map(field),
     action.error && problem(action.error),
-    h("div.actions", h("button.primary", { "aria-disabled": action.sending && "true" }, action.label), close("Cancel")));
+    h("div.actions", h("button.primary", { class: action.danger && "danger", "aria-disabled": action.sending && "true" }, action.label), close("Cancel")));
 }
 
 const outcome = ({ changed, remarks, resume, fork }) => h("div.stack.outcome",
@@ -97,6 +101,6 @@ export function dialog() {
     redraw();
   };
   return action && h("dialog.card", { onclose, "aria-labelledby": "action" },
-    h("h2", { id: "action" }, `${action.label}: `, h("span.mono", [action.task, action.values.op, action.values.job].filter(Boolean).join(" "))),
+    h("h2", { id: "action" }, `${action.label}: `, h("span.mono", [action.subject, action.values.op, action.values.job].filter(Boolean).join(" "))),
     action.outcome ? outcome(action.outcome) : form(action));
 }

@@ -1,6 +1,7 @@
 // What needs a person, and the forms that decide it.
 
 import { get, post, redraw, reload, warn } from "./api.js";
+import { control } from "./controls.js";
 import { h } from "./dom.js";
 import { badge, command, duration, empty, problem, sentence, taskLink, tone } from "./parts.js";
 
@@ -22,6 +23,7 @@ const TITLES = {
   path: "The program left its path",
   change: "A looser policy or contract",
   circles: "The model goes in circles",
+  schedule: "It starts no runs",
 };
 
 // By item: what was typed, which outlasts a change of page, and how the sending stands.
@@ -127,10 +129,18 @@ function form(item) {
     h("div.actions", approval ? [button("approve", "primary"), button("deny", "danger")] : button("resolve", "primary")));
 }
 
+const subject = (item) => (item.kind === "schedule" ? h("a.id", { href: "#/schedules" }, item.task) : taskLink(item.task));
+
+// A task's own page has Resume among its controls.
+const remedies = (item, named) => h("div.commands",
+  named && item.resumable && h("div.actions", control("resume", item.task)), item.commands.map(command));
+
+const answer = (item) => (item.refusal ? h("p.refusal", h("b", "Someone else has to decide. "), sentence(item.refusal)) : form(item));
+
 export function card(item, named) {
   const verb = { unknown: "may have happened", approval: "waits for approval", duplicate: "took effect more than once" }[item.kind];
   return h("article.card.item", { key: keyOf(item), class: tone(item.kind) },
-    h("header", badge(item.kind), named && taskLink(item.task), h("span.muted.end", `${duration(item.age_seconds)} ago`)),
+    h("header", badge(item.kind), named && subject(item), h("span.muted.end", `${duration(item.age_seconds)} ago`)),
     h("div.about",
       h("h2", verb ? [h("span.mono", `${item.op} ${item.tool}`), ` ${verb}`] : TITLES[item.kind] ?? sentence(item.kind)),
       h("p", verb && h("span.muted", "Why you are asked: "), item.text),
@@ -139,7 +149,7 @@ export function card(item, named) {
       item.owner !== item.task && h("p.muted.small", "It is inherited from ", taskLink(item.owner), ", where the decision is recorded."),
       item.hint && h("p.muted.small", item.hint),
       item.toml && h("pre", { tabindex: 0, "aria-label": "Lines for the settings file" }, item.toml)),
-    verb ? form(item) : h("div.commands", item.commands.map(command)));
+    verb ? answer(item) : remedies(item, named));
 }
 
 export const inbox = {
@@ -151,6 +161,6 @@ export const inbox = {
     h("div.stack.inbox", rows.map((item) => card(item, true))),
     total > rows.length && h("p.pager.muted", `These are the oldest ${rows.length} of ${total.toLocaleString()}.`),
     total === 0 && h("div.card",
-      empty(unread ? "Still reading the tasks" : "Nothing needs a person", "Approvals, unknown outcomes and failures appear here.")),
+      empty(unread ? "Still reading the tasks" : "Nothing needs a person", "Approvals, unknown outcomes, failures and stuck schedules appear here.")),
   ],
 };

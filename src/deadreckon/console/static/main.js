@@ -35,20 +35,21 @@ function bar(route) {
   const { status, error } = state;
   const entry = (name, extra) =>
     h("a", { href: `#/${name}`, "aria-current": route.path[0] === name && "page" }, sentence(name), extra);
-  const live = status && !["offline", "unavailable", "unauthenticated"].includes(error?.code);
+  const live = status && !["offline", "unavailable", "unauthenticated", "no_link"].includes(error?.code);
   return h("header.bar",
     h("button.skip", { onclick: focusMain }, "Skip to content"),
     h("span.brand", h("img", { src: "icon.svg", alt: "", width: 22, height: 22 }), h("span", "deadreckon")),
     h("nav", { "aria-label": "Main" },
       entry("tasks"), entry("inbox", status?.inbox > 0 && h("span.count", status.inbox)),
-      entry("schedules"), entry("recoveries")),
-    status?.actor && h("span.actor", "Deciding as ", h("b", status.actor)),
+      entry("schedules"), status?.may_query !== false && entry("recoveries")),
+    status?.actor && h("span.actor", status.roles?.every((role) => role === "audit") ? "Reading as " : "Deciding as ",
+      h("b", status.actor), status.roles && ` (${status.roles.join(", ")})`),
     h("span.connection", { class: live ? "good" : "bad", role: "status" }, live ? "Live" : "Offline"));
 }
 
 function content() {
   const { shown, error } = state;
-  if (error?.code === "unauthenticated") {
+  if (error?.code === "no_link") {
     return empty("This page needs its token", "Open the link that the console printed. Each start makes a new one.",
       command("deadreckon console"));
   }
@@ -68,7 +69,7 @@ function warning(text) {
 function draw() {
   const { status, shown, error, notice } = state;
   const route = currentRoute();
-  const stale = shown && error && error.code !== "unauthenticated";
+  const stale = shown && error && error.code !== "no_link";
   document.title = `${status?.inbox ? `(${status.inbox}) ` : ""}${route.view.title(route)} · deadreckon`;
   const hadFocus = document.activeElement !== document.body;
   patch(document.getElementById("app"), [

@@ -66,7 +66,7 @@ const mail = (each) => [`${count(each.count, "message")} ${each.topic ? `on the 
 function panels(head) {
   const { rows, total } = head.children;
   const panel = (title, ...content) => h("section.card.panel", h("h2", title), content);
-  const stopJob = ({ id, what }) => what === "job" && control("stop_job", head.row.id, { job: id });
+  const stopJob = ({ id, what }) => what === "job" && head.controls.includes("stop_job") && control("stop_job", head.row.id, { job: id });
   return [
     head.inbox.map((item) => card(item, item.task !== head.row.id)),
     head.row.running.length > 0 && panel("Still running", activities(head.row.running, stopJob)),
@@ -94,13 +94,14 @@ export const task = {
     const current = tabOf(route);
     const tab = (name) => h("a", { href: `#/tasks/${id}/${name}`, "aria-current": name === current && "page" }, sentence(name));
     const side = panels(head);
+    const buttons = head.controls.filter((name) => name !== "stop_job").map((name) => control(name, id));
     return [
       h("header.head",
         h("div.title", h("h1", id), h("span", { role: "status" }, badge(status))),
         h("p.prompt", prompt),
         reason && !head.inbox.length && h("p.muted", sentence(reason)),
         facts(head),
-        h("div.actions.controls", { role: "group", "aria-label": "Controls" }, head.controls.map((name) => control(name, id)))),
+        buttons.length > 0 && h("div.actions.controls", { role: "group", "aria-label": "Controls" }, buttons)),
       h("div.columns",
         side.flat().some(Boolean) && h("aside.stack", side),
         h("section.record",
