@@ -366,6 +366,7 @@ def test_a_browser_goes_between_a_program_and_its_child_and_answers_the_childs_q
         expect(page.locator("aside")).to_contain_text(f"1 message on the topic other{HOSTILE}")
         page.locator(".facts").get_by_role("link", name="t", exact=True).click()
         expect(page.locator(".relatives").get_by_role("link")).to_have_text([child])
+        expect(page.locator(".facts")).to_contain_text("Whole tree2 tasks")
         for tab, text in (("Transcript", "root()"), ("Ledger", child), ("Report", "op-1 pay")):
             page.get_by_role("link", name=tab).click()
             expect(page.locator(".record")).to_contain_text(text)

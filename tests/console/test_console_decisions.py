@@ -47,6 +47,17 @@ async def test_a_verdict_from_before_a_retry_is_refused(bench, named, again):
 
 
 @simulated
+async def test_one_whom_the_policy_does_not_name_gets_no_form_and_is_told_who_may(bench):
+    bench.config.write_text('[policy]\napprovers = ["lead"]\n')
+    await bench.run([use("mail"), DONE], mailing([]))
+    refusals = {}
+    for actor in ("lead", "intern"):
+        async with opened(bench, actor=actor) as console:
+            refusals[actor] = (await console.get("inbox"))["rows"][0]["refusal"]
+    assert refusals == {"lead": None, "intern": "intern may not decide for t. Its policy names as approvers: lead."}
+
+
+@simulated
 async def test_a_blank_note_is_no_evidence(bench):
     await bench.run([use("mail"), DONE], mailing([]))
     before = bench.types()

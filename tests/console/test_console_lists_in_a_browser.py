@@ -47,8 +47,11 @@ def test_a_schedule_that_loses_runs_is_in_the_inbox_until_it_is_removed(desk, ri
     with desk.browsing("inbox", width=360) as page:
         expect(page.get_by_role("link", name="Inbox")).to_have_text("Inbox1")
         [item] = rig.cli("inbox", "--json").json
-        expect(page.get_by_role("article")).to_contain_text(item["text"])
+        expect(page.locator("article .about p")).to_have_text([item["text"]], ignore_case=True)
         expect(page.locator("article code")).to_have_text(item["commands"])
+        for width in (700, 360):
+            page.set_viewport_size({"width": width, "height": 800})
+            assert page.evaluate("document.documentElement.scrollWidth") == width
         page.get_by_role("link", name="schedule often").click()
         carry_out(page, "Remove", within=page.get_by_role("row", name="often"))
         expect(page.get_by_text("No schedules")).to_be_visible()

@@ -122,12 +122,12 @@ class ConsoleApi:
 
     async def _inbox(self) -> dict[str, Any]:
         await self.task_list.catch_up()
-        items, size = self.task_list.inbox(now := self._now()), limits.CONSOLE_ROWS
-        cards = [task_page.inbox_card(task, item, now, self._person) for task, item in items[:size]]
-        cards += map(msgspec.structs.asdict, self._stuck.items)
-        cards.sort(key=lambda card: -card["age_seconds"])
+        items = self.task_list.inbox(now := self._now())
+        cards = [task_page.inbox_card(task, item, now, self._person) for task, item in items[: limits.CONSOLE_ROWS]]
+        # Last, so that one that comes or goes moves no form.
+        cards += [msgspec.structs.asdict(item) | {"owner": item.task} for item in self._stuck.items]
         total = len(items) + len(self._stuck.items)
-        return {"rows": cards[:size], "total": total, "unread": len(self.task_list.unread)}
+        return {"rows": cards, "total": total, "unread": len(self.task_list.unread)}
 
     async def _schedules(self) -> dict[str, Any]:
         remarks: list[str] = []

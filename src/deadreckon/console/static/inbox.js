@@ -23,7 +23,7 @@ const TITLES = {
   path: "The program left its path",
   change: "A looser policy or contract",
   circles: "The model goes in circles",
-  schedule: "It starts no runs",
+  schedule: "It is losing runs",
 };
 
 // By item: what was typed, which outlasts a change of page, and how the sending stands.
@@ -139,15 +139,16 @@ const answer = (item) => (item.refusal ? h("p.refusal", h("b", "Someone else has
 
 export function card(item, named) {
   const verb = { unknown: "may have happened", approval: "waits for approval", duplicate: "took effect more than once" }[item.kind];
+  const title = TITLES[item.kind] ?? sentence(item.kind);
   return h("article.card.item", { key: keyOf(item), class: tone(item.kind) },
     h("header", badge(item.kind), named && subject(item), h("span.muted.end", `${duration(item.age_seconds)} ago`)),
     h("div.about",
-      h("h2", verb ? [h("span.mono", `${item.op} ${item.tool}`), ` ${verb}`] : TITLES[item.kind] ?? sentence(item.kind)),
-      h("p", verb && h("span.muted", "Why you are asked: "), item.text),
+      h("h2", verb ? [h("span.mono", `${item.op} ${item.tool}`), ` ${verb}`] : title),
+      h("p", verb ? [h("span.muted", "Why you are asked: "), item.text] : sentence(item.text.replace(`${title.toLowerCase()}: `, ""))),
       item.op && !item.request && h("pre", { tabindex: 0, "aria-label": "Arguments" }, item.args),
       item.evidence.length > 0 && h("ul.evidence", { "aria-label": "Evidence" }, item.evidence.map((text) => h("li", text))),
       item.owner !== item.task && h("p.muted.small", "It is inherited from ", taskLink(item.owner), ", where the decision is recorded."),
-      item.hint && h("p.muted.small", item.hint),
+      item.hint && h("p.muted.small", item.hint.split("`").map((part, index) => (index % 2 ? h("code", part) : part))),
       item.toml && h("pre", { tabindex: 0, "aria-label": "Lines for the settings file" }, item.toml)),
     verb ? answer(item) : remedies(item, named));
 }
@@ -159,7 +160,7 @@ export const inbox = {
   render: ({ rows, total, unread }) => [
     h("h1", "Inbox"),
     h("div.stack.inbox", rows.map((item) => card(item, true))),
-    total > rows.length && h("p.pager.muted", `These are the oldest ${rows.length} of ${total.toLocaleString()}.`),
+    total > rows.length && h("p.pager.muted", `These are ${rows.length} of ${total.toLocaleString()}, the oldest first.`),
     total === 0 && h("div.card",
       empty(unread ? "Still reading the tasks" : "Nothing needs a person", "Approvals, unknown outcomes, failures and stuck schedules appear here.")),
   ],

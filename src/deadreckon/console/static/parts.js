@@ -7,7 +7,7 @@ const TONES = {
   good: ["completed", "confirmed", "recovery", "recovered", "added", "ruled_out", "withdrawn"],
   busy: ["running", "attempted", "decision"],
   doubt: ["needs_decision", "completed_with_doubts", "unknown", "question", "approval", "duplicate", "workspace", "held", "asked",
-    "stands", "unrecorded", "ending", "doubt", "circles", "unattended", "unmade", "path", "change", "parked", "partly", "needs_a_person", "not_live"],
+    "stands", "unrecorded", "ending", "doubt", "circles", "unattended", "unmade", "path", "change", "parked", "partly", "needs_a_person", "not_live", "schedule"],
   bad: ["failed", "failure", "crash", "log", "removed", "exposed", "secret"],
   turn: ["rewind", "fork", "rewound", "undone"],
 };

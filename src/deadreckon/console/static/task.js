@@ -19,7 +19,7 @@ function operation(op, task) {
     op.op,
     h("div", { class: op.parent && "request" }, h("b.mono", `${op.op} ${op.tool}`), h("p.muted.small", notes.filter(Boolean).join(", "))),
     [badge(op.state), op.duplicates > 0 && badge("duplicate"), op.undo && h("p.need", control(op.undo, task, { op: op.op }))],
-    h("span.mono", op.args),
+    h("span.mono", op.args.split(/(?<=,)(?=")/).map((part) => [part, h("wbr")])),
     (op.child || op.result || op.decisions.length > 0) && [
       op.child ? taskLink(op.child) : h("span.mono", op.result),
       op.decisions.length > 0 && h("ul.decisions", { "aria-label": "Decisions" }, op.decisions.map(decision)),
@@ -59,7 +59,9 @@ function facts(head) {
 }
 
 const lines = (rows, show) => h("ul.relatives", rows.map((each) => h("li", show(each))));
-const child = (each) => [taskLink(each.id), " ", badge(each.status), h("p.muted.small.clamp", [each.name, each.reason].filter(Boolean).join(": "))];
+const child = (each) => [taskLink(each.id), " ", badge(each.status),
+  h("p.muted.small.clamp", [each.name, each.reason].filter(Boolean).join(": ")),
+  h("p.muted.small", [each.descendants > 0 && `${count(each.descendants, "task")} below it`, each.cost > 0 && dollars(each.cost)].filter(Boolean).join(", "))];
 const wait = (each) => [sentence(each.text), each.until && h("p.muted.small", `until ${new Date(each.until).toLocaleString()}`)];
 const mail = (each) => [`${count(each.count, "message")} ${each.topic ? `on the topic ${each.topic}` : "with no topic"}`, h("p.muted.small.mono", each.next)];
 
