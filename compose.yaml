@@ -119,6 +119,7 @@ services:
   control:
     <<: *service
     command: [serve, control]
+    env_file: [{path: notify.env, required: false}] # DEADRECKON_NOTIFY
     depends_on:
       bucket: {condition: service_completed_successfully}
       nats-1: {condition: service_healthy}

@@ -7,13 +7,13 @@ from msgspec.structs import replace
 from deadreckon.projections.decide import advance, reconciliation, settlement, status
 from deadreckon.projections.state import forking
 from deadreckon.projections.state.task import Task
-from deadreckon.projections.views import inbox, traffic
+from deadreckon.projections.views import inbox, notifications, traffic
 from deadreckon.projections.views.summary import Overview
 from deadreckon.schemas.values import Status, as_time
 from deadreckon.schemas.wording import counted, some_of
 
 HASH_CHARS = 12
-_ITEMS = msgspec.json.Decoder(list[tuple[float, inbox.Item]])
+_ITEMS = msgspec.json.Decoder(list[tuple[str, float, inbox.Item]])
 
 
 class TaskBrief(Struct, frozen=True, array_like=True, gc=False):
@@ -34,7 +34,7 @@ class TaskBrief(Struct, frozen=True, array_like=True, gc=False):
     since: float
     until: float | None
     asks: Raw
-    """The items of its inbox, each after its time. They stay encoded until they are wanted."""
+    """The items of its inbox, each after its id and time. They stay encoded until they are wanted."""
     parent: str | None = None
 
     def holds_at(self, now: float) -> bool:
@@ -44,10 +44,13 @@ class TaskBrief(Struct, frozen=True, array_like=True, gc=False):
         updated = as_time(self.updated)
         return Overview(self.id, self.status, self.reason or None, self.prompt, self.turns, updated, self.parent)
 
+    def items_by_id(self, now: float) -> dict[str, tuple[float, inbox.Item]]:
+        """Each with the time at which it was asked."""
+        asks = _ITEMS.decode(self.asks) if len(self.asks) > len(b"[]") else []
+        return {its_id: (at, replace(item, age_seconds=round(max(0.0, now - at), 1))) for its_id, at, item in asks}
+
     def items(self, now: float) -> list[inbox.Item]:
-        if len(self.asks) == len(b"[]"):
-            return []
-        return [replace(item, age_seconds=round(max(0.0, now - at), 1)) for at, item in _ITEMS.decode(self.asks)]
+        return [item for _, item in self.items_by_id(now).values()]
 
 
 def needs_review(task: Task) -> bool:
@@ -93,6 +96,7 @@ def _next_change(task: Task, now: float) -> float | None:
 
 def entry(task: Task, now: float) -> TaskBrief:
     standing, erased = status.standing(task, now), task.life.erasure is not None
+    asks = [(notifications.item_id(task, item), asked_at(task, item), item) for item in inbox.items(task, now)]
     return TaskBrief(
         task.id,
         task.chain.messages,
@@ -107,6 +111,6 @@ def entry(task: Task, now: float) -> TaskBrief:
         needs_review(task),
         now if task.ledger.open or task.ledger.watched else 0.0,
         _next_change(task, now),
-        Raw(msgspec.json.encode([(asked_at(task, item), item) for item in inbox.items(task, now)])),
+        Raw(msgspec.json.encode(asks)),
         task.family.parent,
     )

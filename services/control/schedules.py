@@ -22,7 +22,9 @@ from deadreckon.log.task_log import TaskLog
 from deadreckon.projections.decide import commands, schedules, status
 from deadreckon.projections.state.schedules import Claim, Schedule, Schedules
 from deadreckon.projections.state.task import Task
+from deadreckon.projections.views import notifications
 from deadreckon.projections.views import schedules as views
+from deadreckon.projections.views.inbox import Item
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import commands as cmd
 from deadreckon.schemas import events as ev
@@ -167,6 +169,18 @@ class Scheduler:
             after = _book(log.state).by_name.get(command.name)
             shown = await self._summaries([after] if after is not None and after.owner == caller.actor else [])
             return cmd.Reply(ok=True, changed=changed, schedules=shown)
+
+    async def inbox(self) -> dict[str, Item]:
+        """By the id of its notification. A problem is a new one once its schedule has had another run."""
+        async with self._log.open_schedules() as log:
+            book, now = _book(log.state), self._now()
+            of_all = views.items((), views.warning(log.state), now)
+            found = {notifications.id_of(item.text, log.state.chain.era): item for item in of_all}
+            keys = {name: each.key for name, each in book.by_name.items()}
+            for each in await self._summaries(list(book.by_name.values())):
+                for item in views.items([each], None, now):
+                    found[notifications.id_of(keys.get(each.name), each.runs, each.commands)] = item
+            return found
 
     async def _summaries(self, chosen: list[Schedule]) -> tuple[ScheduleSummary, ...]:
         chosen = [msgspec.structs.replace(each) for each in sorted(chosen, key=lambda each: each.name)]

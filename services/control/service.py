@@ -42,6 +42,7 @@ from deadreckon.services.control.auth.admission import Admission, Sender
 from deadreckon.services.control.auth.connections import ConnectionAuth
 from deadreckon.services.control.auth.tokens import Tokens
 from deadreckon.services.control.families import Families
+from deadreckon.services.control.notify.notifier import Notifier, Remembered
 from deadreckon.services.control.program_checks import check_program
 from deadreckon.services.control.remote_workers import WorkerCommand
 from deadreckon.services.control.schedules import Scheduler
@@ -70,7 +71,14 @@ def _parse(message: Message) -> AnyCommand:
 
 
 class Control(Service):
-    def __init__(self, context: Context, janitors_stream: Stream | None = None, *, fires: bool = True) -> None:
+    def __init__(
+        self,
+        context: Context,
+        janitors_stream: Stream | None = None,
+        remembered: Remembered | None = None,
+        *,
+        fires: bool = True,
+    ) -> None:
         """`fires` is off in the simulator's runs that have no schedule, whose seeds count every read."""
         self._fires = fires
         self._context, self._store, tokens = context, StoreAccess(context), Tokens(context.home.keys)
@@ -83,6 +91,7 @@ class Control(Service):
         self._families = Families(context, self._store, self._roster.is_ours, self._administration.as_only_janitor)
         self._roster.on_change = lambda other: self._families.rescan() if other.service == "control" else None
         self._scheduler = Scheduler(context, self._roster, tokens, self._store.keys)
+        self._notifier = Notifier(context, self._scheduler.inbox, remembered)
         self._refusals = Counter(dict.fromkeys(_REFUSALS, 0))
         self._commands = Endpoint("commands", subjects.command(subjects.EVERY), "control")
         shared = [subjects.SHARED]
@@ -99,6 +108,7 @@ class Control(Service):
                     f"another control on this server has other keys than {context.home.keys}. "
                     "Give them all the same folder."
                 )
+            await group.start(self._notifier.run)
             for server in self._servers:
                 await group.start(server.serve)
             await group.start(self._connections.keep)
@@ -114,6 +124,9 @@ class Control(Service):
     @property
     def endpoints(self) -> list[Endpoint]:
         return [self._commands, *(server.endpoint for server in self._servers)]
+
+    async def has_more_to_do(self) -> bool:
+        return await self._notifier.owes()
 
     async def measure(self) -> list[Metric]:
         refusals = {**self._refusals, "connection": self._connections.turned_away}
@@ -141,7 +154,10 @@ class Control(Service):
 
     async def _serve_person(self, request: work.ControlRequest, message: Message) -> object:
         try:
-            return await self._administration.serve(self._admission.admit(request, message), request)
+            result = await self._administration.serve(self._admission.admit(request, message), request)
+            if isinstance(request, work.Probe) and isinstance(result, list):
+                result += await self._notifier.findings()
+            return result
         except Exception as error:
             self._count(error)
             raise

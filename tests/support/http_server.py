@@ -48,8 +48,8 @@ class Exchange(BaseHTTPRequestHandler):
 
 
 class Server(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Exchange)
+    def __init__(self, port=0):
+        super().__init__(("127.0.0.1", port), Exchange)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self._gates = []
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()

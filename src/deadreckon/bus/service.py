@@ -52,5 +52,9 @@ class Service(ABC):
     async def measure(self) -> list[Metric]:
         return []
 
+    async def has_more_to_do(self) -> bool:
+        """Whether a background process must stay for it, though nobody uses the home."""
+        return False
+
     async def drain(self) -> None:  # noqa: B027
         """Take nothing new, and return when what was taken is done."""

@@ -9,15 +9,16 @@ from typing import Annotated, Any, Literal, get_args
 import msgspec
 from msgspec import Meta, Struct
 
-from deadreckon.config import contract_tables, hosts
+from deadreckon.config import contract_tables, hosts, notify
 from deadreckon.config.files import as_struct, as_table, known_keys, read_text, read_toml
+from deadreckon.config.notify import Notify
 from deadreckon.errors import UsageError
 from deadreckon.schemas.contracts import DECLARABLE, Reach
 from deadreckon.schemas.mcp import McpCall, McpLookup, McpServer, McpTool
 from deadreckon.schemas.values import Actor, Count, Mode, Policy, Retention, Sandbox, Seconds, Setup
 
 FILE_NAME = "deadreckon.toml"
-_TABLES = ("policy", "retention", "model_options", "connections", "mcp")
+_TABLES = ("policy", "retention", "model_options", "connections", "mcp", "notify")
 _WITHHELD_PREFIXES = ("DEADRECKON_", "NATS_", "OPENAI_", "ANTHROPIC_")
 _LISTS = ("tools", "exclude", "secrets", "folders", "sandbox_shared", "sandbox_readable", "sandbox_environment")
 _PATHS = ("nats_credentials", "nats_ca", "nats_cert", "nats_key", "token_file")
@@ -77,6 +78,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     listen: str | None = None
     log_format: Literal["text", "json"] = "text"
     gateway: bool = True
+    notify: Notify = Notify()
     policy: Policy = Policy()
     given: frozenset[str] = frozenset()
     """The settings that were set, and are not just defaults."""
@@ -140,6 +142,9 @@ def _spelled(name: str, value: object, where: str) -> object:
             return value.lower()
         case dict() if name in ("policy", "retention"):
             return as_table(value, _TYPES[name], f"{where} [{name}]")
+        case dict() if name == "notify":
+            table = as_table(value, Notify, f"{where} [{name}]")
+            return table | {"urls": [table["urls"]]} if isinstance(table.get("urls"), str) else table
         case dict() if name == "connections":
             return {
                 each: known_keys(terms, DECLARABLE, f"{where} [{name}.{each}]") if isinstance(terms, dict) else terms
@@ -150,7 +155,8 @@ def _spelled(name: str, value: object, where: str) -> object:
 
 def _convert(name: str, value: object, where: str) -> Any:
     try:
-        return msgspec.convert(_spelled(name, value, where), _TYPES[name], strict=False)
+        converted = msgspec.convert(_spelled(name, value, where), _TYPES[name], strict=False)
+        return notify.checked(converted, where) if isinstance(converted, Notify) else converted
     except msgspec.ValidationError as error:
         shown = "" if name in (*_TABLES, "token") else f" = {value!r}"
         cause = f"write one of {', '.join(get_args(_TYPES[name]))}" if name in _CHOICES else error

@@ -17,7 +17,8 @@ from deadreckon.concurrency import loops
 from deadreckon.concurrency.groups import background_tasks
 from deadreckon.config.settings import Settings
 from deadreckon.errors import Unavailable
-from deadreckon.host import log_output, processes
+from deadreckon.host import log_output, notify_sources, processes
+from deadreckon.host.background import role_lock
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
 from deadreckon.host.nats_accounts import JANITOR
@@ -131,7 +132,7 @@ class Host:
         if name == "control":
             from deadreckon.services.control.service import Control
 
-            return Control(context, self._janitors_stream)
+            return Control(context, self._janitors_stream, partial(notify_sources.current, context.home))
         if name == "reconciler":
             from deadreckon.services.reconciler.service import Reconciler
 
@@ -152,6 +153,12 @@ class Host:
         from deadreckon.services.executor.service import Executor
 
         return Executor(context, self.pool, self.tools, run_program=ProgramHost())
+
+    async def has_more_to_do(self) -> bool:
+        """Control may be in another process, and need our NATS server."""
+        if "control" not in self._hosted:
+            return role_lock(Home(self.settings.home), self.settings, "control").is_held()
+        return await self._hosted["control"][1].has_more_to_do()
 
     async def _drain(self) -> None:
         """The executor first, since what it has in flight needs the others."""

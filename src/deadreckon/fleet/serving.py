@@ -13,7 +13,7 @@ import anyio
 from deadreckon.config import settings as configuration
 from deadreckon.config.settings import Settings
 from deadreckon.errors import UsageError
-from deadreckon.host import nats_server, sandbox
+from deadreckon.host import nats_server, notify_sources, sandbox
 from deadreckon.host.background import FINGERPRINT_FILE, SHARED_SERVICES, role_lock
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
+_ASK_AGAIN_SECONDS = 2.0
 
 
 def _host(
@@ -99,13 +100,16 @@ def background(descriptors: dict[str, int]) -> None:
     _host(settings, list(locks), locks, partial(_until_idle, home, settings.idle_seconds))
 
 
-async def _until_idle(home: Home, seconds: float, _: "Host") -> None:
+async def _until_idle(home: Home, seconds: float, host: "Host") -> None:
     """Returns holding the users' lock, so that a newcomer waits for our exit and then starts afresh."""
     users, used_at = home.lock("users"), anyio.current_time()
     while (home.run / FINGERPRINT_FILE).exists():  # else we are outdated, or the home was deleted
         if users.acquire():
             if anyio.current_time() - used_at >= seconds:
-                return
+                if not await host.has_more_to_do():
+                    notify_sources.forget_environment(home)
+                    return
+                used_at = anyio.current_time() - seconds + _ASK_AGAIN_SECONDS
             users.release()
         else:
             used_at = anyio.current_time()

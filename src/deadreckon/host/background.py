@@ -13,7 +13,7 @@ import msgspec
 
 from deadreckon.config.settings import Settings, command_environment
 from deadreckon.errors import Unavailable
-from deadreckon.host import processes
+from deadreckon.host import notify_sources, processes
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
 from deadreckon.storage import cache_files, disk_names, files
@@ -48,6 +48,11 @@ class Background:
         self._in_use = home.lock("users")
         self._retire_if_outdated()
         self._in_use.acquire(shared=True, wait=True)
+        try:
+            notify_sources.remember(home, settings)
+        except BaseException:
+            self.close()
+            raise
 
     def _passed_settings(self) -> dict[str, str]:
         passed = {"DEADRECKON_HOME": str(self._home.path), "DEADRECKON_CONFIG": os.devnull}

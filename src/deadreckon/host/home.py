@@ -44,6 +44,7 @@ class Home:
         self.projections = path / "projections"
         self.workspaces = path / "workspaces"
         self.hosts = path / "hosts"
+        self.notify = path / "notify"
         self.damaged = path / "damaged"
         self.copied = path / "copied"
 

@@ -10,6 +10,7 @@ from urllib.parse import quote
 import msgspec
 from msgspec import Struct
 
+from deadreckon.config import notify
 from deadreckon.config.settings import Settings
 from deadreckon.errors import UsageError
 from deadreckon.schemas import limits
@@ -56,6 +57,8 @@ class Mask:
     def of(cls, settings: Settings, environ: Mapping[str, str]) -> "Mask":
         ours = {name: environ.get(name, "") for name in _ALWAYS} | {"DEADRECKON_TOKEN": settings.token or ""}
         secrets = {name: value for name, value in ours.items() if len(value) >= _REAL_KEY_CHARS}
+        urls = enumerate(settings.notify.urls, 1)
+        secrets |= {f"NOTIFY_URL_{number}": url for number, url in urls if notify.may_hold_key(url)}
         for name in settings.secrets:
             if 0 < len(value := environ.get(name, "").strip()) < limits.SHORTEST_SECRET_CHARS:
                 raise UsageError(

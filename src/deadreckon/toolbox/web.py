@@ -21,7 +21,7 @@ def is_refusal(status: int) -> bool:
     return 400 <= status < 500 and status not in DOUBTFUL_STATUSES
 
 
-def _retry_after(headers: Mapping[str, str]) -> float | None:
+def seconds_to_wait(headers: Mapping[str, str]) -> float | None:
     text = headers.get("retry-after", "")
     with suppress(ValueError):
         return float(text)
@@ -72,7 +72,7 @@ class Web:
                 content = _content(response)
         except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
             raise Rejected(f"no connection to {target.netloc.decode()} was made: {error}", retry_after=0) from error
-        status, retry_after = response.status_code, _retry_after(response.headers)
+        status, retry_after = response.status_code, seconds_to_wait(response.headers)
         if response.is_success:
             following = response.links.get("next", {}).get("url")
             return Answer(status, content, str(target.join(following)) if following else None)

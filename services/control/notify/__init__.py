@@ -1,0 +1,1 @@
+"""Tells people of what is in the inbox."""

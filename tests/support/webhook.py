@@ -1,0 +1,22 @@
+"""A receiver of webhooks on loopback."""
+
+from standardwebhooks import Webhook
+
+from support.http_server import Server
+
+
+class Receiver(Server):
+    def __init__(self, port=0):
+        self.requests, self.status, self.headers, self.gate = [], 200, {}, None
+        super().__init__(port)
+
+    def handle(self, exchange):
+        self.requests.append((dict(exchange.headers), exchange.body))
+        if self.gate is not None:
+            self.gate.hold()
+        exchange.reply({}, self.status, self.headers)
+
+    def verified(self, secret_file):
+        """Each request's id and body, as the standard's own library reads them."""
+        library = Webhook(secret_file.read_text().strip())
+        return [(headers["webhook-id"], library.verify(body, headers)) for headers, body in self.requests]
