@@ -199,6 +199,22 @@ services:
       <<: *settings
       DEADRECKON_NATS_CREDENTIALS: /fleet/projector
       DEADRECKON_NATS_CA: /fleet/projector/ca.pem
+      # Each of these is passed on if it is set. See docs/guides/tracing.md.
+      OTEL_EXPORTER_OTLP_ENDPOINT:
+      OTEL_EXPORTER_OTLP_HEADERS:
+      OTEL_EXPORTER_OTLP_PROTOCOL:
+      OTEL_EXPORTER_OTLP_COMPRESSION:
+      OTEL_EXPORTER_OTLP_TIMEOUT:
+      OTEL_EXPORTER_OTLP_TRACES_ENDPOINT:
+      OTEL_EXPORTER_OTLP_TRACES_HEADERS:
+      OTEL_EXPORTER_OTLP_TRACES_PROTOCOL:
+      OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT:
+      OTEL_RESOURCE_ATTRIBUTES:
+      OTEL_SDK_DISABLED:
+      OTEL_SERVICE_NAME:
+      OTEL_TRACES_EXPORTER:
+      OTEL_TRACES_SAMPLER:
+      OTEL_TRACES_SAMPLER_ARG:
     volumes:
       - /data
       - {type: volume, source: fleet, target: /fleet/projector, read_only: true, volume: {subpath: projector}}

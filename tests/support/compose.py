@@ -74,7 +74,7 @@ class Container:
 
     @property
     def environment(self):
-        environment = self.spec.get("environment", {})
+        environment = {name: value for name, value in self.spec.get("environment", {}).items() if value is not None}
         return {name: self.outside(value) for name, value in environment.items()} | self._compose.settings
 
     def start(self, *arguments, env=()):

@@ -88,7 +88,7 @@ class Rig:
         self.root, self.home, self.workspace = root, root / "home", root / "workspace"
         self.workspace.mkdir()
         (root / "output").mkdir()
-        foreign = ("DEADRECKON_", "OPENAI_", "ANTHROPIC_", "AWS_", "GIT_", "PYTHONDONTWRITEBYTECODE")
+        foreign = ("DEADRECKON_", "OPENAI_", "ANTHROPIC_", "AWS_", "GIT_", "OTEL_", "PYTHONDONTWRITEBYTECODE")
         self.env = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
         self.env |= GIT_ENVIRONMENT | {"DEADRECKON_HOME": str(self.home), "DEADRECKON_ACTOR": "tester"}
         self.env |= {"TEST_RIG": secrets.token_hex(8), "AWS_EC2_METADATA_DISABLED": "true", "NO_PROXY": "127.0.0.1"}

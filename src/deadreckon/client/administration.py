@@ -10,6 +10,7 @@ import msgspec
 from deadreckon import errors
 from deadreckon.bus.ports import Bus
 from deadreckon.client.control import ControlClient, connected
+from deadreckon.config.otel import Otel
 from deadreckon.config.settings import Settings
 from deadreckon.gateway import seccomp
 from deadreckon.host import sandbox
@@ -22,6 +23,7 @@ from deadreckon.schemas.wording import counted, some_of
 from deadreckon.schemas.work import Cleaned, Finding
 
 _START_SECONDS = 10.0
+_COLLECTOR_SECONDS = 3.0
 
 
 async def gc(
@@ -109,6 +111,27 @@ def _watch_here() -> Finding:
     return Finding("connection watch", "not enforced", detail)
 
 
+def _traces_here(otel: Otel) -> Finding:
+    from deadreckon.services.tracer.service import not_taken, open_sender
+
+    if (why := otel.why_off()) is not None:
+        return Finding("traces", "not enforced", f"none are sent: {why}")
+    try:
+        if not open_sender(otel, _COLLECTOR_SECONDS).is_heard():
+            return Finding("traces", "broken", not_taken(otel))
+    except Exception as error:  # the SDK has no class of its own for a variable that it refuses
+        return Finding("traces", "broken", f"the exporter cannot start with these OTEL_* variables: {error}")
+    content = "with" if otel.captures_content else "without"
+    return Finding("traces", "ok", f"they go to {otel.destination}, {content} prompts and results")
+
+
+def _about_tracer(tracer: Mapping[str, str]) -> Finding:
+    if tracer["why_off"]:
+        return Finding("projector's traces", "not enforced", f"none are sent: {tracer['why_off']}")
+    detail = tracer["trouble"] or f"they go to {tracer['destination']}"
+    return Finding("projector's traces", "broken" if tracer["trouble"] else "ok", detail)
+
+
 def _about_services(services: Sequence[Mapping[str, str]]) -> list[Finding]:
     counts = Counter(service["service"] for service in services)
     findings = [Finding("services", "ok", ", ".join(f"{count} {name}" for name, count in counts.items()))]
@@ -128,7 +151,7 @@ def _about_services(services: Sequence[Mapping[str, str]]) -> list[Finding]:
         findings.append(Finding("workers' sandbox", "not enforced", detail))
     elif executors:
         findings.append(Finding("workers' sandbox", "ok", "every executor has it on"))
-    return findings
+    return findings + [_about_tracer(service) for service in services if service["service"] == "tracer"]
 
 
 async def _services(bus: Bus) -> Sequence[Mapping[str, str]]:
@@ -142,6 +165,8 @@ async def _services(bus: Bus) -> Sequence[Mapping[str, str]]:
 
 async def doctor(settings: Settings) -> list[Finding]:
     findings = [] if settings.is_outside_client else [_sandbox_here(settings), _watch_here()]
+    if (otel := Otel()).variables:
+        findings.append(await anyio.to_thread.run_sync(_traces_here, otel))
     try:
         async with connected(settings) as client:
             findings += await client.ask_control(work.Probe(client.context.named_store), list[Finding])

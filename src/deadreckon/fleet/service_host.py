@@ -1,9 +1,10 @@
 """Runs services in this process, until it is told to stop."""
 
 import logging
+import os
 import subprocess
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -15,9 +16,10 @@ from deadreckon.bus.ports import Stream
 from deadreckon.bus.service import Service
 from deadreckon.concurrency import loops
 from deadreckon.concurrency.groups import background_tasks
+from deadreckon.config.otel import Otel
 from deadreckon.config.settings import Settings
 from deadreckon.errors import Unavailable
-from deadreckon.host import log_output, notify_sources, processes
+from deadreckon.host import log_output, notify_sources, processes, trace_requests
 from deadreckon.host.background import role_lock
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
@@ -64,6 +66,7 @@ class Host:
     """The URL of /healthz and /metrics."""
     _hosted: dict[str, tuple[Context, Service]] = field(default_factory=dict)
     _janitors_stream: Stream | None = None
+    _tracer: Service | None = None
 
     def run(self, server: "subprocess.Popen[bytes] | None", then: Callable[["Host"], Awaitable[None]]) -> None:
         """Until `then` returns or a signal comes."""
@@ -81,6 +84,8 @@ class Host:
             if "executor" in contexts:
                 processes.own_children(self.worker, home)
             async with background_tasks() as group:
+                if "projector" in contexts:
+                    await self._trace(contexts["projector"], group)
                 surveyed: set[Log] = set()
                 for name, context in contexts.items():
                     if context.log not in surveyed:
@@ -116,6 +121,18 @@ class Host:
         if "control" in names:
             self._janitors_stream = (await connected(JANITOR)).log.stream
         return {name: await connected(name) for name in names}
+
+    async def _trace(self, context: Context, group: TaskGroup) -> None:
+        """A projector that a user started traces every task, if its variables say so."""
+        otel = Otel(os.environ if self.keeps_alive else {})
+        with suppress(OSError):
+            trace_requests.close_for_everything(self.settings, otel, context.log.heard)
+        if otel.variables:
+            from deadreckon.services.tracer.service import Tracer
+
+            self._tracer = tracer = Tracer(context, otel)
+            await group.start(tracer.run)
+            await group.start(discovery.answer_for, context, "tracer", tracer)
 
     async def _start(self, name: str, context: Context, group: TaskGroup) -> None:
         if name == "projector":
@@ -168,3 +185,5 @@ class Host:
         with anyio.move_on_after(self.settings.drain_seconds):
             for service in draining:
                 await service.drain()
+        if self._tracer is not None:
+            await self._tracer.drain()

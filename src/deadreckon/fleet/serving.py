@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 import anyio
 
 from deadreckon.config import settings as configuration
+from deadreckon.config.otel import Otel
 from deadreckon.config.settings import Settings
 from deadreckon.errors import UsageError
-from deadreckon.host import nats_server, notify_sources, sandbox
+from deadreckon.host import nats_server, notify_sources, sandbox, trace_requests
 from deadreckon.host.background import FINGERPRINT_FILE, SHARED_SERVICES, role_lock
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
@@ -97,7 +98,17 @@ def background(descriptors: dict[str, int]) -> None:
     for role, lock in locks.items():
         lock.descriptor = descriptors[role]
         os.set_inheritable(lock.descriptor, False)
-    _host(settings, list(locks), locks, partial(_until_idle, home, settings.idle_seconds))
+    if (tracer := locks.get(trace_requests.role(Otel()))) is not None:
+        from deadreckon.fleet import tracing
+
+        return tracing.run(settings, tracer)
+    return _host(settings, list(locks), locks, partial(_until_idle, home, settings.idle_seconds))
+
+
+def _has_tracer(home: Home) -> bool:
+    """A tracer is no user, so it does not keep outdated services from making way."""
+    with home.lock("tracers") as tracers:
+        return tracers.path.exists() and not tracers.acquire()
 
 
 async def _until_idle(home: Home, seconds: float, host: "Host") -> None:
@@ -105,7 +116,7 @@ async def _until_idle(home: Home, seconds: float, host: "Host") -> None:
     users, used_at = home.lock("users"), anyio.current_time()
     while (home.run / FINGERPRINT_FILE).exists():  # else we are outdated, or the home was deleted
         if users.acquire():
-            if anyio.current_time() - used_at >= seconds:
+            if anyio.current_time() - used_at >= seconds and not _has_tracer(home):
                 if not await host.has_more_to_do():
                     notify_sources.forget_environment(home)
                     return

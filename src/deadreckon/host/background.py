@@ -45,6 +45,7 @@ class Background:
     def __init__(self, home: Home, settings: Settings) -> None:
         self._home, self._settings = home, settings
         self._started: list[subprocess.Popen[bytes]] = []
+        self._tracer: subprocess.Popen[bytes] | None = None
         self._in_use = home.lock("users")
         self._retire_if_outdated()
         self._in_use.acquire(shared=True, wait=True)
@@ -97,6 +98,16 @@ class Background:
         finally:
             for lock in locks.values():
                 lock.release()
+
+    def ensure_tracer(self, role: str, variables: dict[str, str]) -> None:
+        """In a process of its own, whose failure is not ours. Idle services stay until its spans are out."""
+        if self._tracer is not None and ((status := self._tracer.poll()) is None or status > 0):
+            return  # one that was killed is started again, and one that failed is not
+        with role_lock(self._home, self._settings, role) as lock, self._home.lock("tracers") as tracers:
+            if lock.acquire() and tracers.acquire(shared=True, wait=True) and lock.descriptor and tracers.descriptor:
+                environ = command_environment(os.environ, ("OTEL_",)) | self._passed_settings() | variables
+                arguments = ["background", f"{role}={lock.descriptor}"]
+                self._tracer = detach(self._home, arguments, environ, "tracer", (lock.descriptor, tracers.descriptor))
 
     def _start(self, descriptors: dict[str, int]) -> None:
         if "nats" in descriptors:

@@ -19,6 +19,7 @@ from deadreckon.schemas.values import Payload
 T = TypeVar("T")
 
 _ALWAYS = ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+_COLLECTOR_LOGINS = "OTEL_EXPORTER_OTLP_HEADERS", "OTEL_EXPORTER_OTLP_TRACES_HEADERS"
 # Shorter ones are placeholders for local servers, such as "not-needed".
 _REAL_KEY_CHARS = 16
 # Names, ids and hashes are left alone: other events refer to them.
@@ -55,7 +56,8 @@ class Mask:
 
     @classmethod
     def of(cls, settings: Settings, environ: Mapping[str, str]) -> "Mask":
-        ours = {name: environ.get(name, "") for name in _ALWAYS} | {"DEADRECKON_TOKEN": settings.token or ""}
+        ours = {name: environ.get(name, "") for name in (*_ALWAYS, *_COLLECTOR_LOGINS)}
+        ours["DEADRECKON_TOKEN"] = settings.token or ""
         secrets = {name: value for name, value in ours.items() if len(value) >= _REAL_KEY_CHARS}
         urls = enumerate(settings.notify.urls, 1)
         secrets |= {f"NOTIFY_URL_{number}": url for number, url in urls if notify.may_hold_key(url)}

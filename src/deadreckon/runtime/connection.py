@@ -7,14 +7,16 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, closing, suppress
 
 import anyio
+from anyio.abc import TaskStatus
 
 from deadreckon.bus import logins, syncing
 from deadreckon.bus.nats_bus import NatsBus, check_url
 from deadreckon.bus.ports import NoResponders
 from deadreckon.concurrency.groups import background_tasks
+from deadreckon.config.otel import Otel
 from deadreckon.config.settings import Settings
 from deadreckon.errors import Unavailable
-from deadreckon.host import nats_server
+from deadreckon.host import nats_server, trace_requests
 from deadreckon.host.background import Background, role_lock
 from deadreckon.host.home import Home
 from deadreckon.log import marks
@@ -45,6 +47,11 @@ async def _missing(bus: NatsBus, home: Home, settings: Settings, services: Seque
             except NoResponders:
                 missing.append(service)
     return missing if "control" in missing or role_lock(home, settings, "control").is_held() else []
+
+
+def _has_own_services(home: Home, settings: Settings, services: Sequence[str], roles: Sequence[str]) -> bool:
+    """Otherwise the deployment is someone else's, and so is the choice to trace it."""
+    return "control" in roles or ("control" in services and role_lock(home, settings, "control").is_held())
 
 
 @asynccontextmanager
@@ -101,9 +108,29 @@ async def connect(
                 group.start_soon(bus.stay_connected)
                 group.start_soon(keep_up)
                 group.start_soon(_keep_requiring_sync, bus, settings, user)
+                if background and _has_own_services(home, settings, services, roles) and not (otel := Otel()).why_off():
+                    await group.start(_keep_traced, settings, background, otel, log, worker)
                 yield Context(settings, home, worker, bus, log, locations.open_store, machine)
         finally:
             await bus.close()
+
+
+async def _keep_traced(
+    settings: Settings, background: Background, otel: Otel, log: Log, worker: str, *, task_status: TaskStatus[None]
+) -> None:
+    last = await log.stream.last(None)
+    with ExitStack() as stack:
+        try:
+            request = trace_requests.Request(last.seq if last else 0, worker)
+            stack.enter_context(trace_requests.asking(settings, otel, request))
+            background.ensure_tracer(trace_requests.role(otel), otel.variables)
+        except OSError as error:
+            logger.warning("no traces are sent: %s", error)
+        task_status.started()
+        while True:
+            await anyio.sleep(_KEEP_UP_SECONDS)
+            with suppress(OSError):
+                background.ensure_tracer(trace_requests.role(otel), otel.variables)
 
 
 async def _require_sync(bus: NatsBus, settings: Settings, user: str | None) -> None:

@@ -1,0 +1,1 @@
+"""Sends the log to an OpenTelemetry collector, as spans."""
