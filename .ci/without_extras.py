@@ -7,7 +7,7 @@ from importlib.util import find_spec
 import deadreckon
 from deadreckon import adapters
 
-present = [name for name in ("agents", "langgraph", "mcp", "opentelemetry", "pydantic_ai") if find_spec(name)]
+present = [name for name in ("agents", "langgraph", "grpc", "mcp", "pydantic_ai") if find_spec(name)]
 assert not present, f"the core brought along {present}"
 for name in deadreckon.__all__:
     getattr(deadreckon, name)

@@ -36,6 +36,7 @@ class Place(NamedTuple):
 
 
 class Span(Struct, frozen=True):
+    task: str
     trace: bytes
     id: bytes
     parent: bytes | None
@@ -129,6 +130,7 @@ class SpanFold:
         is_first = label == _FIRST_EXCHANGE
         known = {"deadreckon.task.id": self.task.id, "error.type": error, **attributes}
         return Span(
+            self.task.id,
             self._place.trace,
             self._id(label),
             self._place.parent if is_first else self._id(under or self._exchange),

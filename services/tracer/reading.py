@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 
 import anyio
 
@@ -49,6 +50,15 @@ class SpanReader:
         else:
             self.followed.add(stored.task)
         return spans
+
+    async def unerased(self, spans: list[Span]) -> list[Span]:
+        tasks, erased = [*{span.task for span in spans}], set()
+        for start in range(0, len(tasks), _TASKS_KEPT):
+            lasts = partial(self._log.stream.lasts, tasks[start : start + _TASKS_KEPT])
+            for stored in await self._log.until_answered(lasts):
+                if (event := _decoded(stored)) is not None and isinstance(event.body, ev.TaskErased):
+                    erased.add(stored.task)
+        return [span for span in spans if span.task not in erased]
 
     def _is_asked(self, stored: Stored, requests: Sequence[Request]) -> bool:
         asking = [each for each in requests if each.covers(stored.seq)]

@@ -159,7 +159,7 @@ class Tracer(Service):
                 await anyio.lowlevel.checkpoint()
             if not page:
                 break
-            await self._send(spans)
+            await self._send(spans, reader)
             self._seq = page[-1].seq
             files.write_file(self._file, msgspec.json.encode(Progress(self._seq, reader.followed)), durable=False)
         self._trouble = ""
@@ -174,7 +174,7 @@ class Tracer(Service):
         self._seq = progress.seq
         return SpanReader(self._context.log, progress.followed)
 
-    async def _send(self, spans: list[Span]) -> None:
+    async def _send(self, spans: list[Span], reader: SpanReader) -> None:
         in_thread, backoff = self._context.machine.in_thread, Backoff(0.25, 10.0)
         while spans:
             sender = self._sender = self._sender or await in_thread(partial(open_sender, self._otel))
@@ -187,6 +187,7 @@ class Tracer(Service):
                 self._batch = max(1, len(batch) // 2)  # the exporter does not say whether it was too large
                 self._complain(not_taken(self._otel))
                 await backoff.sleep()
+                spans = await reader.unerased(spans)
 
     def forget_if_done(self) -> None:
         if self._reader and not self._reader.followed and not trace_requests.read(self._context.settings, self._otel):

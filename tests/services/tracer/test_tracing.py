@@ -111,6 +111,25 @@ def test_a_backlog_outlives_every_process_and_is_sent_once(rig, collector):
 
 
 @pytest.mark.matrix
+def test_an_erasure_takes_the_spans_that_wait_and_the_collectors_key_is_masked(rig, collector):
+    login = "Authorization=Bearer%20hunter2hunter2"
+    env = collector.env | {CONTENT: "true", "OTEL_EXPORTER_OTLP_HEADERS": login}
+    collector.status = 401
+    rig.cli(*plain(rig, "gone"), env=env)
+    eventually(lambda: collector.refusals)
+    rig.cli("erase", "gone", "--note", "asked to")
+    rig.cli(*rig.task([shell("echo $OTEL_EXPORTER_OTLP_HEADERS"), DONE], tools=None), env=env)
+    refusals = collector.refusals
+    eventually(lambda: collector.refusals > refusals)
+    collector.status = 200
+    all_exit(rig)
+
+    assert {span.task for span in collector.spans} == {"t"}
+    [call] = [span for span in collector.spans if span.name == "execute_tool shell"]
+    assert "[secret OTEL_EXPORTER_OTLP_HEADERS]" in call.attributes["gen_ai.tool.call.result"]
+
+
+@pytest.mark.matrix
 def test_children_follow_ups_and_forks(rig, collector):
     script = [use("delegate", prompt="help"), DONE, DONE, DONE]
     rig.env |= collector.env
