@@ -200,6 +200,8 @@ def is_blocked(task: Task) -> bool:
 def is_unattended(task: Task, now: float) -> bool:
     """Whether it has more to do, no question is open, and it will still not go on by itself."""
     stall = task.leases.stall
+    if stall is not None and stall.phase == "worker" and task.life.stopped and task.leases.current is None:
+        return bool(task.ledger.open or task.ledger.running_jobs)  # else the stop was the answer
     if stall is not None and (stall.phase == "store" or task.leases.current is None or is_blocked(task)):
         return True
     if task.leases.current is not None or task.life.erasure is not None:

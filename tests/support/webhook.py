@@ -2,12 +2,12 @@
 
 from standardwebhooks import Webhook
 
-from support.http_server import Server
+from support.http_server import Gate, Server
 
 
 class Receiver(Server):
-    def __init__(self, port=0):
-        self.requests, self.status, self.headers, self.gate = [], 200, {}, None
+    def __init__(self, port=0, held=False):
+        self.requests, self.status, self.headers, self.gate = [], 200, {}, Gate() if held else None
         super().__init__(port)
 
     def handle(self, exchange):

@@ -211,6 +211,17 @@ async def test_a_killed_task_is_told_of_and_one_that_is_resumed_at_once_is_not(b
 
 
 @simulated
+async def test_a_stop_answers_a_task_whose_pool_has_no_worker(bench, wire):
+    await switch_on(bench, A, reminders=(10.0,))
+    await bench.submit([DONE], pool="nobody")
+    await anyio.sleep(24)
+    assert wire.got[A][0][1].commands[-1] == "deadreckon stop t"
+    await bench.command("stop")
+    await anyio.sleep(20)
+    assert (wire.kinds(), await bench.hub.control.has_more_to_do()) == ([("unattended", 0)], False)
+
+
+@simulated
 async def test_each_lost_attempt_is_a_question_of_its_own_and_secrets_stay_masked(bench, wire):
     await switch_on(bench, A)
     bench.hub.context.log.mask = Mask({"PIN": "hunter2-hunter2"})
