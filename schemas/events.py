@@ -166,6 +166,14 @@ class HoldReleased(Body, frozen=True):
     note: str
 
 
+class Pruned(Value, frozen=True):
+    """What a repeat of a task's start needs to know."""
+
+    status: Status
+    prompt_hash: str
+    owner: str
+
+
 class TaskErased(Body, frozen=True):
     """The tombstone. The events before it are removed; its `n` and `prev` say how many there were, and their hash."""
 
@@ -173,6 +181,8 @@ class TaskErased(Body, frozen=True):
     note: str
     outside_actions: int = 0
     unknown: int = 0
+    pruned: Pruned | None = None
+    """Set if it went for its age."""
 
 
 class LeaseAcquired(Body, frozen=True):

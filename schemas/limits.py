@@ -65,6 +65,7 @@ MISSED_TIMES_COUNTED = 100_000
 # For Git reconstruction: the local commits, and the files that a patch covers.
 GIT_BYTES = 16 * MIB
 # What one clean-up may name in its event. The next takes the rest.
+PRUNED_AT_ONCE = 100
 CLEANUP_OBJECTS = 4000
 CLEANUP_SNAPSHOTS = 40_000
 

@@ -223,12 +223,16 @@ class Setup(Value, frozen=True):
 
 
 class Retention(Value, frozen=True):
-    """A snapshot is kept if either rule keeps it."""
+    """A snapshot is kept if either of the first two rules keeps it."""
 
     keep_last: Annotated[int, Meta(ge=0, lt=2**53)] = 100
     keep_days: Annotated[float, Meta(ge=0, le=1e6)] = 30.0
     grace_seconds: Annotated[float, Meta(ge=0, le=1e9)] = 3600.0
     """Younger packs are spared, so that a long checkpoint need not start over. Safety does not depend on it."""
+    prune_days: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    """A finished task goes altogether when it has had no event for so long."""
+    audit_folder: Annotated[str, Meta(min_length=1)] | None = None
+    """Where it then leaves a bundle."""
 
 
 class Case(Typed, frozen=True, kw_only=True):

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from msgspec import Meta, Raw
 
+from deadreckon.schemas import limits
 from deadreckon.schemas.bundle import Signature
 from deadreckon.schemas.commands import Problem
 from deadreckon.schemas.events import ShadowCompared
@@ -123,6 +124,23 @@ class Erased(Value, frozen=True, omit_defaults=False):
     """They were erased with it, and the counts take them in."""
 
 
+class Prune(Authenticated, frozen=True, tag="prune"):
+    tasks: Annotated[tuple[Name, ...], Meta(max_length=limits.PRUNED_AT_ONCE)]
+    before: float
+    """A task that has had an event since then stays, with its whole tree."""
+    dry_run: bool = False
+    store: str | None = None
+
+
+class PrunedTree(Value, frozen=True, omit_defaults=False):
+    id: str
+    tasks: int = 0
+    events: int = 0
+    stored_bytes: int = 0
+    kept: str | None = None
+    """Why it stays, if it does."""
+
+
 class Fork(Authenticated, frozen=True, tag="fork"):
     task: Name
     at: Count
@@ -201,6 +219,7 @@ ControlRequest = (
     | RotateKey
     | Probe
     | Erase
+    | Prune
     | Fork
     | CreateToken
     | RevokeTokens

@@ -34,8 +34,8 @@ def decide(task: Task, command: cmd.Command, given: Circumstances) -> ev.Body | 
     """None means that the task is already as the command wants it."""
     if command.request_id in task.chain.requests:
         return None
-    if task.life.erasure is not None:
-        raise Refused(f"{task.id} was erased. Its id cannot be used again.")
+    if task.life.erasure is not None and not (task.life.pruned and isinstance(command, cmd.Submit)):
+        raise Refused(f"{task.id} was {task.life.removal}. Its id cannot be used again.")
     if task.life.stage == "forking" and not isinstance(command, cmd.Submit | cmd.Repair):
         raise Refused(f"{task.id}: {status.standing(task, given.now).reason}")
     if (refusal := approver_refusal(task, type(command), given.actor)) is not None:
@@ -101,6 +101,8 @@ def _about_operation(task: Task, op: Operation, command: cmd.Command, given: Cir
 
 
 def _submit(task: Task, command: cmd.Submit) -> ev.TaskSubmitted:
+    if task.life.pruned is not None:
+        raise Refused(f"there was a task {task.id} already. It finished, and was pruned. Choose another id.")
     if task.exists:
         raise Refused(f"there is a task {task.id} already. Choose another id, or: deadreckon resume {task.id}")
     return submitted(command)

@@ -42,7 +42,8 @@ def question_about(task: Task, op: Operation, now: float) -> str | None:
 def _of_record(task: Task) -> Standing | None:
     """If its log does not allow it to go on."""
     if (erasure := task.life.erasure) is not None:
-        return Standing("stopped", reason=f"erased by {erasure.envelope.actor} on {erasure.envelope.time:%Y-%m-%d}")
+        reason = f"{task.life.removal} by {erasure.envelope.actor} on {erasure.envelope.time:%Y-%m-%d}"
+        return Standing(task.life.pruned.status if task.life.pruned else "stopped", reason=reason)
     if (foreign := task.chain.foreign) is not None:
         return Standing("waiting", "upgrade", f"{foreign} is from a later release; upgrade deadreckon to go on")
     if task.chain.strays:

@@ -42,6 +42,15 @@ class Life(Struct):
     def is_closed(self) -> bool:
         return self.stage == "ended"
 
+    @property
+    def pruned(self) -> ev.Pruned | None:
+        return self.erasure.body.pruned if self.erasure and isinstance(self.erasure.body, ev.TaskErased) else None
+
+    @property
+    def removal(self) -> str:
+        """The word for what left its tombstone."""
+        return "pruned" if self.pruned else "erased"
+
     def move(self, trigger: Trigger) -> None:
         self.stage = TRANSITIONS[self.stage].get(trigger, self.stage)
 

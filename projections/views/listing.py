@@ -36,6 +36,7 @@ class TaskBrief(Struct, frozen=True, array_like=True, gc=False):
     asks: Raw
     """The items of its inbox, each after its id and time. They stay encoded until they are wanted."""
     parent: str | None = None
+    pruned: bool = False
 
     def holds_at(self, now: float) -> bool:
         return self.since <= now and (self.until is None or now < self.until)
@@ -113,4 +114,5 @@ def entry(task: Task, now: float) -> TaskBrief:
         _next_change(task, now),
         Raw(msgspec.json.encode(asks)),
         task.family.parent,
+        task.life.pruned is not None,
     )

@@ -93,6 +93,7 @@ class Batch:
     def __init__(self) -> None:
         self.rows: dict[str, list[Row]] = {name: [] for name in TABLES}
         self._touched: dict[tuple[str, str], None] = {}
+        self._with_rows: set[str] = set()
         self.erased: list[str] = []
 
     def add(self, task: Task, event: Event) -> None:
@@ -100,8 +101,9 @@ class Batch:
         rows, body, header = self.rows, event.body, event.envelope
         if isinstance(body, ev.TaskErased):
             self.erased.append(task.id)
-            for table in rows.values():
+            for table in rows.values() if task.id in self._with_rows else ():
                 table[:] = [row for row in table if row["task"] != task.id]
+        self._with_rows.add(task.id)
         place = {"task": task.id, "n": header.n, "time": event.at}
         op = getattr(body, "op", None)
         row = {

@@ -97,7 +97,9 @@ def _request(body: ev.Body, event: Event) -> str:
         case ev.SnapshotPinned():
             return f"{actor} {'pinned' if body.pinned else 'unpinned'} the snapshot of event {body.at}"
         case ev.TaskErased():
-            return f"{actor} erased {counted(event.envelope.n - 1, 'event')}: {body.note}"
+            return (
+                f"{actor} {'pruned' if body.pruned else 'erased'} {counted(event.envelope.n - 1, 'event')}: {body.note}"
+            )
         case ev.RevokeRequested():
             return noted(f"{actor} asked to withdraw the access of {body.tool}, as {body.op}", body.note)
         case ev.UndoRequested():

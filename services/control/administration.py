@@ -17,6 +17,7 @@ from deadreckon.services.control.auth.connections import ConnectionAuth
 from deadreckon.services.control.auth.tokens import Tokens
 from deadreckon.services.control.store import checks, erasure, janitor
 from deadreckon.services.control.store.access import StoreAccess
+from deadreckon.services.control.store.pruning import Pruner
 from deadreckon.storage.repository import Repository
 
 
@@ -26,6 +27,7 @@ class Administration:
     ) -> None:
         self._context, self._store, self._tokens, self._connections = context, store, tokens, connections
         self._janitors_stream, self._cleaning = janitors_stream, anyio.Lock()
+        self.pruner = Pruner(context, janitors_stream, store, self.as_only_janitor)
 
     async def serve(self, caller: Sender, request: work.ControlRequest) -> object:
         if isinstance(request, work.Identify):
@@ -83,6 +85,8 @@ class Administration:
                 return await self.clean(request)
             case work.Erase():
                 return await erasure.erase(context, request, actor, self._janitors_stream, access, self.as_only_janitor)
+            case work.Prune():
+                return await self.pruner.prune(actor, request)
             case work.CreateToken():
                 return tokens.create(request.holder, request.roles, request.expires_in, actor, machine.now())
             case work.RevokeTokens():

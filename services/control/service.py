@@ -115,7 +115,9 @@ class Control(Service):
             group.start_soon(self._families.supervisor.run)
             if self._fires:
                 group.start_soon(self._scheduler.run)
-            group.start_soon(janitor.keep_schedule, context, self._administration.clean)
+            group.start_soon(
+                janitor.keep_schedule, context, self._administration.clean, self._administration.pruner.follow_rule
+            )
             async with context.bus.subscribe(self._commands.subject, self._commands.queue) as messages:
                 task_status.started()
                 async for message in messages:

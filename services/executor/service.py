@@ -13,7 +13,6 @@ from deadreckon.bus.ports import Message, Stored
 from deadreckon.bus.roster import BEAT_SECONDS, Roster, affinity
 from deadreckon.bus.service import Metric, Service
 from deadreckon.concurrency.groups import background_tasks, task_group
-from deadreckon.host import traces
 from deadreckon.host.home import host_of
 from deadreckon.log.task_log import TaskLog
 from deadreckon.projections.decide import advance, last_checks, programs, reconciliation
@@ -169,7 +168,9 @@ class Executor(Service):
             group.start_soon(self._evictor.run)
             async with self._roster.attending():
                 task_status.started()
-                await Supervisor(context.log, partial(self._attend, group), wakes=_may_free_a_task).run()
+                await Supervisor(
+                    context.log, partial(self._attend, group), wakes=_may_free_a_task, clears=context.home
+                ).run()
 
     async def drain(self) -> None:
         self.draining.set()
@@ -220,8 +221,6 @@ class Executor(Service):
                 if until is None or until - now > LONGEST_SLEEP_SECONDS:
                     return until
                 await task.changed(seen, until - now)
-        if state.life.erasure is not None:
-            await context.machine.in_thread(partial(traces.erase, context.home, state.id))
         return None
 
     async def _check(self, task: TaskLog, stragglers: TaskGroup) -> float | None:

@@ -252,8 +252,8 @@ class Projector(RpcService):
         return batch
 
     async def _commit(self, batch: tables.Batch, last: Stored) -> None:
-        for task_id in batch.erased:
-            traces.forget_fold(self._context.home, task_id)
+        if batch.erased:
+            traces.forget_folds(self._context.home, set(batch.erased))
         commit = partial(self._segments.commit, batch.rows, last.seq, envelope.digest(last.data), batch.erased)
         with anyio.CancelScope(shield=True):  # the lock must outlast the thread
             await self._context.machine.in_thread(commit)

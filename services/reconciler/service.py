@@ -11,7 +11,6 @@ from deadreckon.bus.roster import BEAT_SECONDS, Roster
 from deadreckon.bus.rpc import RpcService
 from deadreckon.bus.service import Metric
 from deadreckon.concurrency.groups import task_group
-from deadreckon.host import traces
 from deadreckon.log.task_log import TaskLog
 from deadreckon.projections.decide import advance, reconciliation
 from deadreckon.projections.decide.reconciliation import is_plain
@@ -45,7 +44,7 @@ class Reconciler(RpcService):
     def __init__(self, context: Context) -> None:
         self._context = context
         self._roster = Roster(context.bus, partial(Presence, context.worker, "reconciler"))
-        self._supervisor = Supervisor(context.log, self._attend, is_ours=self._roster.is_ours)
+        self._supervisor = Supervisor(context.log, self._attend, is_ours=self._roster.is_ours, clears=context.home)
         self._server = context.server("reconciler", [subjects.SHARED], Review, self._review)
         self._expired = 0
 
@@ -86,8 +85,6 @@ class Reconciler(RpcService):
                 continue
             with self._liveness.watching(lease.worker) if lease else nullcontext():
                 await task.changed(seen, max(0.001, wait or 0.0), partial(_is_news, lease, is_plain(state)))
-        if state.life.erasure is not None:
-            await context.machine.in_thread(partial(traces.erase, context.home, state.id))
         return None
 
     def _next_look(self, state: Task, now: float) -> float | None:

@@ -1,7 +1,8 @@
 """Named moments at which a rehearsal or a test may kill this process, such as `before:attempt_started`.
 
-The names are the types of events, around their appends, and `pack`, `restored_file`, `segment`, `projection` and
-`notification`. Only `testing/crash.py` adds a watcher. No setting or variable does, so an ordinary process has none.
+The names are the types of events, around their appends, and `pack`, `restored_file`, `segment`, `projection`,
+`notification`, and `removal` of an event. Only `testing/crash.py` adds a watcher. No setting or variable does, so an
+ordinary process has none.
 """
 
 from collections.abc import Callable, Iterator

@@ -8,6 +8,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from deadreckon.client import audit
 from deadreckon.client.control import ControlClient
 from deadreckon.projections.audit import promises, verification
+from deadreckon.runtime.bundles import write
 from deadreckon.schemas import bundle, envelope
 from deadreckon.services.control import audit_signing
 
@@ -57,7 +58,8 @@ def problems(data, *keys):
 
 async def export(bench, task="t", client=None):
     file = io.BytesIO()
-    await audit.write(client or ControlClient(bench.user.context), task, file)
+    client = client or ControlClient(bench.user.context)
+    await write(client.context, audit.signer(client), task, file)
     return file.getvalue()
 
 

@@ -53,6 +53,8 @@ def evolve(task: Task, body: Events, event: Event) -> None:
         case ev.TaskErased():
             chain, life = Chain(task.chain.n, task.chain.seq, task.chain.hash, messages=1), task.life.erase(event)
             task.become(Task(task.id, created_at=event.at, updated_at=event.at, chain=chain, life=life))
+            if body.pruned is not None:
+                task.owner, task.prompt_hash = body.pruned.owner, body.pruned.prompt_hash
 
 
 def _inherit(task: Task, body: ev.TaskSubmitted, lineage: ev.Lineage, at: float) -> None:

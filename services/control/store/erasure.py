@@ -5,11 +5,12 @@ from contextlib import AbstractAsyncContextManager
 from functools import partial
 from pathlib import Path
 
+from deadreckon import fault_points
 from deadreckon.bus.ports import Stream
 from deadreckon.errors import Damaged, Refused, StoreError
 from deadreckon.host import traces
 from deadreckon.log.task_log import TaskLog
-from deadreckon.projections.decide import commands, status, tree
+from deadreckon.projections.decide import commands, retention, tree
 from deadreckon.projections.state import memory
 from deadreckon.projections.state.task import Task
 from deadreckon.runtime import descendants
@@ -19,28 +20,25 @@ from deadreckon.schemas.work import Erase, Erased
 from deadreckon.services.control.store import janitor, sharing
 from deadreckon.services.control.store.access import StoreAccess
 from deadreckon.services.control.store.keys import Keys
-from deadreckon.storage import disk_names, files
+from deadreckon.storage import disk_names, files, locations
 from deadreckon.storage.repository import Repository
-from deadreckon.storage.store import Store
+from deadreckon.storage.store import FolderStore, Store
+
+AsOnlyJanitor = Callable[[], AbstractAsyncContextManager[None]]
 
 
 def _tombstone(request: Erase, now: float, task: Task) -> ev.TaskErased | None:
     if task.life.erasure is not None:
         return None
     commands.require_reason(request.note)
-    ended = status.standing(task, now).status in status.FINISHED or task.life.stopped
-    is_busy = task.leases.current is not None or task.ledger.in_flight or task.ledger.running_jobs
-    has_child_to_come = any(child.news is None for child in task.family.unfinished.values())
-    if task.readable and (not ended or is_busy or has_child_to_come):
+    if task.readable and not retention.is_at_rest(task, now):
         raise Refused(f"{task.id} is not at rest. Stop it first, and let it end: deadreckon stop {task.id} --all")
-    outside = [op for op in task.ledger.operations.values() if op.external and not op.starts_child]
-    unknown = [op for op in outside if op.state in ("unknown", "attempted")]
-    if unknown and not request.despite_unknowns:
+    if (unknown := retention.unknowns(task)) and not request.despite_unknowns:
         raise Refused(
             f"{task.id}: {memory.named(unknown)} may have happened, and nobody could settle that after an erasure. "
             "Resolve it first, or pass --despite-unknowns."
         )
-    return ev.TaskErased(request.note, sum(op.has_acted for op in outside), len(unknown))
+    return retention.tombstone(task, request.note)
 
 
 def _list_own_objects(store: Store, task: str, keys: Keys, known_blobs: Collection[str], doomed: Path) -> None:
@@ -49,7 +47,8 @@ def _list_own_objects(store: Store, task: str, keys: Keys, known_blobs: Collecti
         key = keys.get(task)
     except Damaged:
         return
-    files.write_file(doomed, "\n".join(Repository(store, task, key).own_objects(known_blobs)).encode())
+    if names := Repository(store, task, key).own_objects(known_blobs):
+        files.write_file(doomed, "\n".join(names).encode())
 
 
 def _empty(store: Store, task: str, doomed: Path, now: float) -> int:
@@ -57,28 +56,34 @@ def _empty(store: Store, task: str, doomed: Path, now: float) -> int:
     for name in names:
         store.delete(name)
     janitor.remove_litter(store, task, now)
+    if isinstance(store, FolderStore):
+        for part in (*locations.PARTS, ""):
+            store.remove_if_empty(locations.task_prefix(task) + part)
     doomed.unlink(missing_ok=True)
     return len(names)
 
 
 async def erase(
-    context: Context,
-    request: Erase,
-    actor: str,
-    stream: Stream,
-    access: StoreAccess,
-    as_only_janitor: Callable[[], AbstractAsyncContextManager[None]],
+    context: Context, request: Erase, actor: str, stream: Stream, access: StoreAccess, as_only_janitor: AsOnlyJanitor
 ) -> Erased:
     """With the tasks below it, which have copies of its files and words. `stream` is the janitor's own way to it."""
     async with context.log.open(request.task) as task:
         below, events, objects = await descendants.of(context.log, task.state), 0, 0
-    store, keys = await context.machine.in_thread(lambda: access.store), access.keys
+    await context.machine.in_thread(lambda: access.store)
     for each in (task.state, *below.values()):  # so that a refusal leaves the whole tree
         _tombstone(request, context.machine.now(), each)
     # Children first: only its parent's log names a child, for a second try.
     for task_id in (*reversed(below), request.task):
         async with as_only_janitor(), context.log.open(task_id) as doomed:
-            erased = await _erase_one(context, doomed, request, actor, stream, store, keys)
+            await _set_tombstone(context, doomed, request, actor)
+            try:
+                erased = await clear(context, doomed.state, stream, access)
+            except StoreError as error:
+                again = "it" if task_id == request.task else request.task
+                left = f"the key and the objects of {task_id} are still there"
+                raise StoreError(f"{left}, so erase {again} again: {error}") from error
+            finally:
+                await context.machine.in_thread(partial(traces.erase, context.home, {task_id}))
         events, objects = events + erased.events, objects + erased.objects
     return Erased(request.task, events, objects, tuple(below))
 
@@ -96,33 +101,34 @@ async def _release_parent(context: Context, parent_id: str | None, child_id: str
             await parent.append(actor, news)
 
 
-async def _erase_one(
-    context: Context, task: TaskLog, request: Erase, actor: str, stream: Stream, store: Store, keys: Keys
-) -> Erased:
+async def _set_tombstone(context: Context, task: TaskLog, request: Erase, actor: str) -> None:
     _tombstone(request, context.machine.now(), task.state)  # it may have been continued meanwhile
     # Before the tombstone, which names no parent, and after it, since news of the child may come between.
     release = partial(_release_parent, context, task.state.family.parent, task.state.id, actor)
     await release()
     await task.append(actor, partial(_tombstone, request, context.machine.now()))
     await release()
-    log, state, events = context.log, task.state, 0
-    assert state.life.erasure is not None
+
+
+async def clear(context: Context, state: Task, stream: Stream, access: StoreAccess) -> Erased:
+    """Removes the key, the events and the objects of a task that has its tombstone."""
+    log, store, keys, events = context.log, access.store, access.keys, 0
+    tombstone = state.life.erasure
+    assert tombstone is not None
     doomed, outage = context.home.keys / "erasing" / disk_names.name_of(state.id), None
     try:
         if not sharing.is_also_the_originals(context, state.id):
             blobs = await janitor.referenced_blobs(context, state.id)
             await context.machine.in_thread(partial(_list_own_objects, store, state.id, keys, blobs, doomed))
         await context.machine.in_thread(partial(keys.destroy, state.id))
-    except StoreError as error:  # what the log and the home hold need not wait for the store
+    except StoreError as error:  # what the log holds need not wait for the store
         outage = error
     async for page in log.history(state.id):
-        for stored in page:
-            if stored.data != state.life.erasure.data:
-                await log.until_answered(partial(stream.remove, stored.seq))
-                events += 1
-    await context.machine.in_thread(partial(traces.erase, context.home, state.id))
+        for stored in (each for each in page if each.data != tombstone.data):
+            with fault_points.around("removal"):
+                await log.until_answered(partial(stream.remove, stored.seq, overwrite=state.life.pruned is None))
+            events += 1
     if outage is not None:
-        again = "it" if state.id == request.task else request.task
-        raise StoreError(f"the key and the objects of {state.id} are still there, so erase {again} again: {outage}")
+        raise outage
     objects = await context.machine.in_thread(partial(_empty, store, state.id, doomed, context.machine.now()))
     return Erased(state.id, events, objects)

@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeVar
 import anyio
 
 from deadreckon.errors import Damaged, DeadreckonError, Refused
+from deadreckon.log.catalog import to_clean
 from deadreckon.log.task_log import TaskLog
 from deadreckon.projections.decide import advance, retention
 from deadreckon.projections.state.task import Task
@@ -166,7 +167,7 @@ async def referenced_blobs(context: Context, task: str) -> set[str]:
 
 def remove_litter(store: Store, task: str, now: float) -> None:
     """Half-written files. Nothing shows whose they are, so no setting makes us take one that may still be in use."""
-    for part in ("packs", "blobs"):
+    for part in locations.PARTS:
         for name, listed in store.listing(f"{locations.task_prefix(task)}{part}/").items():
             if name.rpartition("/")[2].startswith(files.TEMPORARY) and listed.written_at <= now - _LITTER_SECONDS:
                 store.delete(name)
@@ -180,7 +181,9 @@ def _is_due(stamp: Path, now: float, every: float) -> bool:
         return True
 
 
-async def keep_schedule(context: Context, clean: Callable[[Clean], Awaitable[Cleaned]]) -> None:
+async def keep_schedule(
+    context: Context, clean: Callable[[Clean], Awaitable[Cleaned]], prune: Callable[[], Awaitable[None]]
+) -> None:
     settings, stamps = context.settings, context.home.run
     while settings.gc_hours:
         now = context.machine.now()
@@ -190,7 +193,8 @@ async def keep_schedule(context: Context, clean: Callable[[Clean], Awaitable[Cle
                 # A round of many tasks takes longer than a background process may live.
                 reached = stamps / "cleaning"
                 done = reached.read_text(errors="replace") if reached.exists() else ""
-                for task in sorted(await context.log.until_answered(context.log.stream.tasks)):
+                await prune()
+                for task in await to_clean(context.log):
                     if task > done:
                         await _clean_quietly(clean, Clean(task, settings.retention, scrub=scrub))
                         files.write_file(reached, task.encode(), durable=False)

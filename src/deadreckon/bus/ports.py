@@ -89,8 +89,8 @@ class Stream(Protocol):
     async def gaps(self) -> int:
         """How many sequences up to the newest have no message. Only an erasure or a loss changes that."""
 
-    async def remove(self, seq: int) -> None:
-        """For the janitor alone. Overwrites the message; harmless if it is gone."""
+    async def remove(self, seq: int, *, overwrite: bool = True) -> None:
+        """For the janitor alone. Harmless if the message is gone."""
 
     async def replicas(self) -> tuple[int, int]:
         """How many copies are up to date, and how many there should be."""

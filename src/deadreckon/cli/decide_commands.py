@@ -120,8 +120,6 @@ def undo(by_hand: bool, **fields: Any) -> int:
       deadreckon undo fix-1 op-2 --note "filed in the wrong project" --resume
       deadreckon undo fix-1 op-2 --by-hand --note "closed ticket 41"
     """
-    if by_hand and not fields["note"].strip():
-        raise click.UsageError("--by-hand rests on your word alone. Say what you did, with --note.")
     return _send("undo_by_hand" if by_hand else "undo", **fields)
 
 

@@ -144,6 +144,8 @@ async def _report(client: ControlClient, task: Task, as_json: bool, *, seen: boo
         inform(f"{above.id} waits for this. {views.how_to_go_on(above)}")
     for job in task.ledger.running_jobs:
         inform(f"{job.id} is still running. To end it: deadreckon stop {task.id} --job {job.id}")
+    if task.life.erasure is not None:
+        return EXIT_STATUS[summary.status]
     if task.setup.run_by_user and summary.status in ("failed", "waiting", "running"):
         inform(f"Nothing is lost. To go on, {views.run_again(task)}")
     elif summary.status == "stopped":

@@ -86,6 +86,26 @@ async def gc(
 
 
 @cli.command()
+@click.option("--older-than", required=True, metavar="AGE", help="How long a task has had no event, as in 30d or 12h.")
+@click.option("--dry-run", is_flag=True, help="Say what would go, and change nothing.")
+@click.option("--audit", metavar="DIR", help="First write an audit bundle of each to this folder.")
+@options.actor
+async def prune(control: Control, older_than: str, dry_run: bool, audit: str | None, as_json: bool) -> None:
+    """Remove old, finished tasks for good. Their ids stay known, and a task with an open doubt stays whole.
+
+    Examples:
+      deadreckon prune --older-than 30d --dry-run
+      deadreckon prune --older-than 30d --audit bundles
+    """
+    with progress_bar("pruning") as advance:
+        done = await client.administration.prune(control, older_than, audit, dry_run, advance)
+    lines = [f"{each.id}: would go" for each in done.pruned if dry_run]
+    lines += [f"{each.id}: stays, since {escaped_line(each.kept or '')}" for each in done.kept]
+    what = f"{counted(done.tasks, 'task')}, with {counted(done.events, 'event')} and {done.stored_bytes} stored bytes"
+    print_result(done, "\n".join([*lines, f"{'Would prune' if dry_run else 'Pruned'} {what}."]), as_json)
+
+
+@cli.command()
 def doctor(as_json: bool) -> int:
     """Check the server, the stream, the store, the services and the sandbox. Exits with 1 if one is broken.
 

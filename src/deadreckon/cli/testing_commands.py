@@ -3,10 +3,8 @@
 import os
 import shlex
 from collections import Counter
-from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict, astuple
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,27 +19,13 @@ if TYPE_CHECKING:
     from deadreckon.testing.lab.load import Load
 
 _MOST_EPISODES = 100_000
-_HEADER = (
-    *("EPISODES", "SUCCESS", "UNAIDED", "ONCE", "DUPLICATES", "RESENT", "FALSE", "EVIDENT", "WITHDRAWN", "QUESTIONS"),
-    *("REPORTED", "READABLE", "ASKED", "CALLS", "MEDIAN S", "MEAN S"),
-)
-_LEGEND = """\
-The agents and the person are scripted. SUCCESS: each effect stands once at the end. UNAIDED: the same, with no person.
-ONCE: it never had a duplicate. RESENT: duplicates that the network did not make. REPORTED: duplicates put to a person.
-FALSE: false claims of success. EVIDENT: those that a read could refute. WITHDRAWN: claims that a last check took back.
-READABLE: episodes that a read can settle. ASKED: those of them with a question. CALLS: the mean."""
 _FAILURES_SHOWN = 20
 
 
-def _chosen(option: str, asked: tuple[str, ...], known: Collection[str]) -> list[str]:
-    wanted = {name.lower() for name in asked}
-    if unknown := sorted(wanted - set(known)):
-        raise UsageError(f"the lab has no {option} {unknown[0]!r}. Give --{option} one of: {', '.join(known)}.")
-    return [name for name in known if name in wanted or not wanted]
-
-
 def _print_measures(title: str, label: str, rows: "dict[str, Measures]") -> None:
-    print_text(f"{title}\n{table((label, *_HEADER), [(name, *astuple(each)) for name, each in rows.items()])}\n")
+    from deadreckon.testing.lab.experiment import HEADER
+
+    print_text(f"{title}\n{table((label, *HEADER), [(name, *astuple(each)) for name, each in rows.items()])}\n")
 
 
 def _print_tables(results: "list[PolicyResult]", loads: "list[Load]", *, of_each_policy: bool) -> None:
@@ -55,7 +39,7 @@ def _print_tables(results: "list[PolicyResult]", loads: "list[Load]", *, of_each
             title = f"{result.policy}, {experiment.CONTRACTS['own'].lower()}"
             _print_measures(title, "FAULT", result.by_fault)
             _print_measures(title, "SERVICE", result.by_service)
-    print_text(f"{_LEGEND}\n\nLoad: {load.CALLERS} callers meet an outage of {load.OUTAGE_SECONDS:g} s")
+    print_text(f"{experiment.LEGEND}\n\nLoad: {load.CALLERS} callers meet an outage of {load.OUTAGE_SECONDS:g} s")
     rows = [(e.retries, "yes" if e.jitter else "no", e.calls, e.peak, e.served, e.seconds) for e in loads]
     print_text(table(("RETRIES", "JITTER", "CALLS", "PEAK A SECOND", "SERVED", "LAST CALL S"), rows))
 
@@ -79,23 +63,12 @@ def lab(seed: int, episodes: int | None, chart: Path | None, as_json: bool, **on
       deadreckon lab --chart lab.svg
       deadreckon lab --fault late-up-to-2h --service mail --episodes 20
     """
-    from deadreckon.testing.lab import catalog, experiment, load, worlds
+    from deadreckon.testing.lab import choice, experiment, load, worlds
     from deadreckon.testing.lab.chart import svg
 
-    policies = _chosen("policy", only["policy"], experiment.POLICIES)
-    services = _chosen("service", only["service"], [each.name for each in catalog.SERVICES])
-    faults = _chosen("fault", only["fault"], list(worlds.Fault))
-    pairs = tuple(pair for pair in worlds.PAIRS if pair[0].name in services and pair[1] in faults)
-    if not pairs:
-        raise UsageError("only a batch can be cut in half. Add --service data, or another --fault.")
+    policies, pairs = choice.policies(only["policy"], inform), choice.pairs(only["service"], only["fault"])
     if chart is not None and not chart.parent.is_dir():
         raise UsageError(f"there is no folder {chart.parent} for the chart. Make it, or give --chart another path.")
-    if experiment.PROXY in policies and find_spec("mcp") is None:
-        lack = f"the policy {experiment.PROXY} needs the extra mcp: pip install 'deadreckon[mcp]'"
-        if only["policy"]:
-            raise UsageError(lack)
-        inform(f"Left out, since {lack}")
-        policies.remove(experiment.PROXY)
     episodes, played = episodes or len(pairs), list[experiment.Episode]()
     with progress_bar("worlds") as advance:
         for done, world in enumerate(worlds.draw(seed, episodes, pairs), 1):

@@ -1,22 +1,25 @@
 """Looks after a deployment: clean-up, the master key, tokens, erasure, and the doctor's checks."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 
 import anyio
 import msgspec
 
 from deadreckon import errors
 from deadreckon.bus.ports import Bus
+from deadreckon.client import audit, tasks
 from deadreckon.client.control import ControlClient, connected
 from deadreckon.config.otel import Otel
-from deadreckon.config.settings import Settings
+from deadreckon.config.settings import Settings, absolute, pruning_rule
 from deadreckon.gateway import seccomp
 from deadreckon.host import sandbox
 from deadreckon.host.background import SHARED_SERVICES
+from deadreckon.log import catalog
 from deadreckon.log.task_log import check_id
-from deadreckon.runtime import descendants, discovery
+from deadreckon.runtime import descendants, discovery, pruning
 from deadreckon.schemas import work
 from deadreckon.schemas.values import ActorRole, Retention
 from deadreckon.schemas.wording import counted, some_of
@@ -37,7 +40,7 @@ async def gc(
     except msgspec.ValidationError as error:
         raise errors.UsageError(f"the rules for what to keep are not valid: {error}") from error
     results = []
-    for task_id in [*map(check_id, task_ids)] or sorted(await client.ids()):
+    for task_id in [*map(check_id, task_ids)] or await catalog.to_clean(context.log):
         if scrub:
             client.notify(f"{task_id}: verifying")
         request = work.Clean(task_id, retention, context.named_store, dry_run, scrub)
@@ -46,6 +49,45 @@ async def gc(
         except (errors.Damaged, errors.NotFound, errors.Refused, errors.StoreError) as error:
             results.append(Cleaned(task_id, damage=(f"not cleaned: {error}",)))
     return results
+
+
+class Pruning(msgspec.Struct):
+    dry_run: bool
+    tasks: int
+    events: int
+    stored_bytes: int
+    pruned: list[work.PrunedTree]
+    kept: list[work.PrunedTree]
+
+
+async def prune(
+    client: ControlClient, older_than: str, audit_folder: str | None, dry_run: bool, advance: Callable[[int, int], None]
+) -> Pruning:
+    """With no `audit_folder`, that of the home's rule, if it has one."""
+    context, results = client.context, list[work.PrunedTree]()
+    request = work.Prune((), context.machine.now() - tasks.seconds_in(older_than), dry_run, context.named_store)
+    folder = audit_folder or pruning_rule(context.settings)[1]
+    export = None if folder is None else pruning.Export(absolute(folder), partial(audit.export, client))
+    total = len(pruning.candidates(entries := await client.entries(), request.before))
+
+    async def ask(part: work.Prune) -> list[work.PrunedTree]:
+        return await audit.within_rate(partial(client.ask_control, part, list[work.PrunedTree]))
+
+    async for each in pruning.prune(entries, request, ask, export):
+        results.append(each)
+        advance(len(results), total)
+    gone, kept = [each for each in results if each.kept is None], [each for each in results if each.kept is not None]
+    if gone and not dry_run:
+        await _let_projection_follow(client)
+    count, events = sum(each.tasks for each in gone), sum(each.events for each in gone)
+    return Pruning(dry_run, count, events, sum(each.stored_bytes for each in gone), gone, kept)
+
+
+async def _let_projection_follow(client: ControlClient) -> None:
+    try:
+        await client.sql("SELECT 1")  # a projector catches up before it answers
+    except errors.Unavailable:
+        client.notify("No projector answers. Each removes the task's rows when it next runs.")
 
 
 async def rotate_key(client: ControlClient) -> int:
@@ -78,10 +120,7 @@ async def erase(client: ControlClient, task_id: str, note: str, despite_unknowns
         client.notify(f"{task_id} has {counted(len(below), 'task')} below it, to be erased one by one before it.")
     request = work.Erase(task_id, context.log.mask.value(note), despite_unknowns, context.named_store)
     erased = await client.ask_control(request, work.Erased)
-    try:
-        await client.sql("SELECT 1")  # a projector catches up before it answers
-    except errors.Unavailable:
-        client.notify("No projector answers. Each removes the task's rows when it next runs.")
+    await _let_projection_follow(client)
     if workspace is not None:
         client.notify(f"The folder {workspace} is yours, and is left as it is.")
     if erased.descendants:

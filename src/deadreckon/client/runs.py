@@ -53,6 +53,8 @@ async def _by_id(client: ControlClient, task_id: str, prompt: str, *, new: bool)
     if new:
         raise UsageError(f"there is a task {task_id} already. Choose another id, or drop --new to attach to it.")
     if task.prompt_hash not in ("", digest(prompt.encode())):
+        if task.life.pruned is not None:
+            raise UsageError(f"{task_id} was started with another prompt, and has been pruned. Choose another id.")
         raise UsageError(
             f"{task_id} was started with another prompt: {task.prompt.text[:100]!r}. "
             f"Choose another id, or add to it with: deadreckon send {task_id} TEXT"
@@ -140,6 +142,8 @@ def restated(
     client: ControlClient, task: Task, chosen: dict[str, Any], names: Collection[str] = RECORDED
 ) -> dict[str, Any]:
     """What the same command, given again, changes."""
+    if task.life.erasure is not None:
+        return {}
     settings = client.context.settings
     taken, given = stated(settings, names, task.setup), stated(settings, names)
     if left := ", ".join(name for name in given if name not in taken and given[name] != getattr(task.setup, name)):
@@ -165,8 +169,11 @@ async def attach(
 ) -> None:
     """Tells control only if that changes anything."""
     context = client.context
+    if task.life.pruned is not None and not is_asked_for:
+        client.notify(f"{task.id}: attached; it was already finished, and its answer and files have been pruned")
+        return
     if task.life.erasure is not None:
-        raise Refused(f"{task.id} was erased. Choose another id.")
+        raise Refused(f"{task.id} was {task.life.removal}. Choose another id.")
     setup, changes = changed(task.setup, changes, context.settings)
     standing = status.standing(task, context.machine.now()).status
     finished = standing in status.FINISHED and standing != "failed"

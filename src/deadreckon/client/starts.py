@@ -14,6 +14,7 @@ from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import subjects
 from deadreckon.schemas.commands import Submit
+from deadreckon.schemas.envelope import digest
 from deadreckon.schemas.values import OWN_LOOP, FilesChoice, Setup, problem_with
 from deadreckon.schemas.wording import call_line
 from deadreckon.services.executor.loading import load_tools, program_named
@@ -27,6 +28,8 @@ def check_locally(name: str, arguments: dict[str, Any], references: tuple[str, .
 
 
 def _refuse_another(task: Task, name: str, arguments: dict[str, Any]) -> None:
+    if task.life.pruned is not None and task.prompt_hash != digest(call_line(name, arguments).encode()):
+        raise UsageError(f"{task.id} was started otherwise, and has been pruned. Choose another id.")
     recorded = task.program.args.value if task.program.args else None
     if task.life.erasure is None and (task.setup.program, canonical_json(recorded)) != (
         name,

@@ -31,7 +31,7 @@ async def _entries(client: ControlClient) -> list[TaskBrief]:
     return sorted(await client.entries(), key=attrgetter("id"))
 
 
-def _seconds_in(age: str) -> float:
+def seconds_in(age: str) -> float:
     if (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([a-z]+)", age.strip().lower())) and match[2] in _UNITS:
         return float(match[1]) * _UNITS[match[2]]
     raise UsageError(f"{age!r} is no length of time. Give a number and one of {', '.join(_UNITS)}, as in 12h.")
@@ -43,8 +43,8 @@ async def listing(
     """Newest first. `since` is how long ago a task may have had its last event."""
     if wrong := [each for each in statuses if each not in get_args(Status)]:
         raise UsageError(f"{wrong[0]!r} is no status. Choose from: {', '.join(get_args(Status))}.")
-    oldest = -math.inf if since is None else client.context.machine.now() - _seconds_in(since)
-    recent = (task for task in await _entries(client) if task.updated >= oldest)
+    oldest = -math.inf if since is None else client.context.machine.now() - seconds_in(since)
+    recent = (task for task in await _entries(client) if task.updated >= oldest and not task.pruned)
     found = (t for t in recent if (not statuses or t.status in statuses) and has_words(search, t.id, t.prompt))
     return sorted(found, key=attrgetter("updated"), reverse=True)
 

@@ -153,7 +153,7 @@ class Workers:
 
     async def start(self) -> None:
         """A pool's task has its workers elsewhere."""
-        if self.task.state.setup.pool is None:
+        if self.task.state.setup.pool is None and self.task.state.life.erasure is None:
             check_can_host(self.context.settings)
             self.executor = Executor(self.context, run_program=self._programs)
             for service in (Snapshotter(self.context), Agent(self.context), self.executor):

@@ -212,6 +212,8 @@ def _anchored(values: dict[str, Any], base: Path | None) -> dict[str, Any]:
     for name, value in values.items():
         if value and (name in _PATHS or (name == "store" and "://" not in value)):
             values[name] = str(absolute(value, base))
+        elif name == "retention" and value.audit_folder:
+            values[name] = msgspec.structs.replace(value, audit_folder=str(absolute(value.audit_folder, base)))
         elif value and name in _PATH_LISTS:
             values[name] = tuple(str(absolute(each, base)) for each in value)
     return values
@@ -230,6 +232,22 @@ def _find_file(home: Path, environ: Mapping[str, str]) -> Path | None:
     if named := environ.get("DEADRECKON_CONFIG"):
         return absolute(named)
     return next((absolute(path) for path in (Path(FILE_NAME), home / FILE_NAME) if os.path.isfile(path)), None)
+
+
+def pruning_rule(settings: Settings) -> tuple[float | None, str | None]:
+    """Its days and its folder for bundles. The home's file counts wherever the command stood that started control."""
+    rule, own = settings.retention, settings.home / FILE_NAME
+    if rule.prune_days is None and own.is_file():
+        rule = read_file(own).get("retention", rule)
+    return rule.prune_days, rule.audit_folder
+
+
+def _refuse_pruning_by_a_project(values: Mapping[str, Any], config: Path, home: Path) -> None:
+    """It would take every project's tasks, and an agent can write such a file."""
+    if config != absolute(home / FILE_NAME) and values.get("retention", Retention()).prune_days is not None:
+        raise UsageError(
+            f"{config}: prune_days would remove the tasks of the whole home. Move it to {home / FILE_NAME}."
+        )
 
 
 def _login_name() -> str:
@@ -251,6 +269,8 @@ def load(environ: Mapping[str, str] = os.environ, **flags: object) -> Settings:
     home = absolute(environ.get("DEADRECKON_HOME") or "~/.deadreckon")
     config = _find_file(home, environ)
     values, overrides = read_file(config) if config else {}, {}
+    if config is not None and not environ.get("DEADRECKON_CONFIG"):
+        _refuse_pruning_by_a_project(values, config, home)
     if environ.get("DEADRECKON_TOKEN_FILE"):
         values.pop("token", None)  # one setting in two forms, so the environment wins here too
     for name in NAMES:

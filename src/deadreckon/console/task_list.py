@@ -78,13 +78,14 @@ class TaskList:
         """A task that the catalog shows at rest, with nothing for a person, need not be read."""
         sizes = await self._log.until_answered(self._log.stream.tasks)
         entries = await catalog.still_true(self._log, catalog.path_for(self._client.context.settings), sizes)
+        pruned = {each.id for each in entries.values() if each.pruned}
         for each in entries.values():
-            if not (each.live or each.until or each.items(self._now())):
+            if not (each.pruned or each.live or each.until or each.items(self._now())):
                 prompt = timeline.brief(Payload(each.prompt), 300)
                 facts = each.status, each.reason, prompt, each.turns, each.created, each.updated
                 self._settled[each.id] = TaskRow(each.id, *facts, [], each.parent)
                 self._prompts[each.id] = each.prompt
-        self.unread.update(task_id for task_id in sizes if task_id not in self._settled)
+        self.unread.update(task_id for task_id in sizes.keys() - pruned if task_id not in self._settled)
 
     def _hear(self, stored: Stored) -> None:
         self.unread.add(stored.task)
@@ -124,6 +125,9 @@ class TaskList:
     def _file(self, task: Task) -> None:
         self._open.pop(task.id, None)
         self._settled.pop(task.id, None)
+        if task.life.pruned is not None:
+            self._prompts.pop(task.id, None)
+            return
         now, self._prompts[task.id] = self._now(), task.prompt.text
         shown = row(task, now)
         if shown.status in status.FINISHED and not (shown.running or task.ledger.unsettled or inbox.items(task, now)):

@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 import shutil
+from collections.abc import Set
 from contextlib import suppress
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from deadreckon.host.home import Home
 from deadreckon.storage import disk_names
 
 _DOOMED = ".doomed-"
+_STAT_CACHE, _LOG, _FOLD = map(re.compile, (r"(.+)-[0-9a-f]{24}", r"task-(.+)\.log", r"(.+)\.fold.*"))
 
 
 def workspace(home: Home, task: str, epoch: int | None = None) -> Path:
@@ -47,27 +49,30 @@ def forget_folder(home: Home, task: str, folder: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def erase(home: Home, task: str) -> None:
-    """A folder that the task worked in by `--workspace` is the user's, and stays."""
-    for owner, folder in workspaces(home):
-        if owner == task:
-            set_aside(folder)
-            forget_folder(home, task, folder)
+def erase(home: Home, tasks: Set[str]) -> None:
+    """A folder that a task worked in by `--workspace` is the user's, and stays. Each folder is listed once for all."""
+    for name in _names_in(home.workspaces):
+        if (owner := disk_names.task_of(name)) in tasks:
+            set_aside(home.workspaces / name)
+            forget_folder(home, owner, home.workspaces / name)
     remove_set_aside(home)
-    shutil.rmtree(home.spool(task), ignore_errors=True)
-    for name in _spellings(task):
-        cache = re.compile(re.escape(name) + "-[0-9a-f]{24}")
-        caches = (path for path in home.cache.glob(f"{name}-*") if cache.fullmatch(path.name))
-        for path in (*caches, *home.logs.glob(f"task-{name}.lo[g]")):  # a pattern minds case on any disk
-            path.unlink(missing_ok=True)
-    forget_fold(home, task)
+    for name in _names_in(home.path / "spool"):
+        if disk_names.task_of(name) in tasks:
+            shutil.rmtree(home.path / "spool" / name, ignore_errors=True)
+    _remove(home.cache, _STAT_CACHE, tasks)
+    _remove(home.logs, _LOG, tasks)
+    forget_folds(home, tasks)
 
 
-def forget_fold(home: Home, task: str) -> None:
-    for path in [path for name in _spellings(task) for path in home.cache.glob(f"{name}.fold*")]:
-        path.unlink(missing_ok=True)
+def forget_folds(home: Home, tasks: Set[str]) -> None:
+    _remove(home.cache, _FOLD, tasks)
 
 
-def _spellings(task: str) -> set[str]:
-    """Release 0.1.0 named files by the bare id."""
-    return {task, disk_names.name_of(task)}
+def _names_in(folder: Path) -> list[str]:
+    return os.listdir(folder) if folder.is_dir() else []
+
+
+def _remove(folder: Path, pattern: re.Pattern[str], tasks: Set[str]) -> None:
+    for name in _names_in(folder):
+        if (found := pattern.fullmatch(name)) and disk_names.task_of(found[1]) in tasks:
+            (folder / name).unlink(missing_ok=True)

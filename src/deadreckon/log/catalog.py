@@ -109,6 +109,11 @@ async def current(log: Log, path: Path) -> dict[str, TaskBrief]:
     return entries
 
 
+async def to_clean(log: Log) -> list[str]:
+    """In order. A task with one message has nothing stored, as a rule because that is its tombstone."""
+    return sorted(task for task, size in (await log.until_answered(log.stream.tasks)).items() if size > 1)
+
+
 async def fold_each(log: Log, task_ids: Iterator[str], then: Callable[[Task], None]) -> None:
     async def read() -> None:
         for task_id in task_ids:

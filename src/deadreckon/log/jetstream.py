@@ -216,8 +216,9 @@ class JetStream:
         state = (await self._api("STREAM.INFO"))["state"]
         return int(state["last_seq"] - state["messages"])
 
-    async def remove(self, seq: int) -> None:
-        reply = await self._api("STREAM.MSG.DELETE", {"seq": seq}, expect=(NO_MESSAGE, _NO_SEQUENCE, _NOT_DELETED))
+    async def remove(self, seq: int, *, overwrite: bool = True) -> None:
+        request = {"seq": seq, "no_erase": not overwrite}
+        reply = await self._api("STREAM.MSG.DELETE", request, expect=(NO_MESSAGE, _NO_SEQUENCE, _NOT_DELETED))
         if "not permitted" in reply.get("error", {}).get("description", ""):
             raise DeadreckonError(
                 f"the stream {STREAM} has deny_delete on, which cannot be turned off. "

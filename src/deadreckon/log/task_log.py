@@ -458,7 +458,7 @@ class TaskLog:
         state, machine = self.state, self._log.machine
         # An event appended after a stray would bridge it, and so hide whatever the stray stands for.
         if state.life.erasure is not None:
-            raise Refused(f"{state.id} was erased. Its id cannot be used again.")
+            raise Refused(f"{state.id} was {state.life.removal}. Its id cannot be used again.")
         if not isinstance(body, TaskErased) and (
             state.chain.foreign or (state.chain.strays and not isinstance(body, ChainRepaired))
         ):

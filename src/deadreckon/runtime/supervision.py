@@ -13,20 +13,24 @@ from deadreckon.bus.ports import Stored
 from deadreckon.concurrency.backoff import Backoff
 from deadreckon.concurrency.groups import task_group
 from deadreckon.errors import DeadreckonError
+from deadreckon.host import traces
+from deadreckon.host.home import Home
 from deadreckon.log.task_log import Log, TaskLog
 from deadreckon.schemas import envelope
-from deadreckon.schemas.events import Body, CleanupFinished, LeaseReleased, LookupFinished
+from deadreckon.schemas.events import Body, CleanupFinished, LeaseReleased, LookupFinished, TaskErased
 
 logger = logging.getLogger(__name__)
 
 _TASKS_A_PAGE = 250
 _FOLDS_AT_ONCE = 4
+_CLEARING_SECONDS = 1.0
 # Sleeps stand still while a laptop's lid is shut; the time of day does not.
 _LONGEST_SLEEP_SECONDS = 60.0
 
 
 def says_dormant(last: Body | None) -> bool:
-    return isinstance(last, LeaseReleased | CleanupFinished | LookupFinished) and last.dormant
+    is_idle = isinstance(last, LeaseReleased | CleanupFinished | LookupFinished) and last.dormant
+    return is_idle or isinstance(last, TaskErased)
 
 
 class Supervisor:
@@ -44,9 +48,12 @@ class Supervisor:
         is_ours: Callable[[str], bool] = lambda _: True,
         wakes: Callable[[Stored], bool] = lambda _: True,
         skips: Callable[[Body | None], bool] = says_dormant,
+        clears: Home | None = None,
     ) -> None:
-        """At the start it `skips` a task by its last event."""
-        self._skips = skips
+        """At the start it `skips` a task by its last event. It `clears` a home of what erased tasks have left."""
+        self._skips, self._clears = skips, clears
+        self._erased: set[str] = set()
+        self._more_erased = anyio.Event()
         self._log, self._handle, self._is_ours, self._wakes = log, handle, is_ours, wakes
         self._woken: dict[str, bool] = {}
         self._alarms: dict[str, float] = {}
@@ -68,6 +75,8 @@ class Supervisor:
 
             log.on_event.append(on_event)
             group.start_soon(self._ring_alarms, group)
+            if self._clears is not None:
+                group.start_soon(self._clear, self._clears)
             try:
                 while True:
                     self._rescan = anyio.Event()
@@ -90,8 +99,26 @@ class Supervisor:
 
     def _is_skipped(self, last: Stored) -> bool:
         with suppress(envelope.Unreadable):
-            return self._skips(envelope.decode(last.data).body)
+            if isinstance(body := envelope.decode(last.data).body, TaskErased):
+                self._note_erased(last.task)
+            return self._skips(body)
         return False
+
+    def _note_erased(self, task_id: str) -> None:
+        if self._clears is not None:
+            self._erased.add(task_id)
+            self._more_erased.set()
+
+    async def _clear(self, home: Home) -> None:
+        """Many at a time, since a prune erases thousands, and each pass lists the home."""
+        while True:
+            await self._more_erased.wait()
+            tasks, self._erased, self._more_erased = self._erased, set(), anyio.Event()
+            try:
+                await self._log.machine.in_thread(partial(traces.erase, home, tasks))
+            except OSError as error:
+                logger.warning("what erased tasks have left in %s stays until the next start: %s", home.path, error)
+            await anyio.sleep(_CLEARING_SECONDS)
 
     async def _wake_in_turn(self, group: TaskGroup, task_ids: list[str]) -> None:
         """Thousands of reads at once would time out, and crowd out new work."""
@@ -140,6 +167,8 @@ class Supervisor:
             try:
                 async with self._log.open(task_id, must_exist=False, fresh=False) as task:
                     self._set_alarm(task_id, await self._handle(task))
+                    if task.state.life.erasure is not None:
+                        self._note_erased(task_id)
             except Exception as error:
                 if self._log.scope is not None:
                     raise

@@ -9,6 +9,7 @@ from deadreckon.storage.store import FolderStore, Store
 
 # No character that an IAM policy would read as a wildcard or a variable.
 _S3 = re.compile(r"s3://([a-z0-9][a-z0-9.-]{1,61}[a-z0-9])((?:/[\w=+-][\w.=+-]*)*)/?", re.ASCII)
+PARTS = ("packs", "blobs")
 
 
 def is_s3(location: str | None) -> bool:

@@ -109,6 +109,12 @@ class FolderStore:
                     os.unlink(path)
                     return
 
+    def remove_if_empty(self, prefix: str) -> None:
+        """Unlike a prefix on S3, an empty folder takes room. Nobody may be writing there."""
+        for path in self._paths(prefix):
+            with suppress(OSError):
+                os.rmdir(path)
+
 
 def _list(folder: Path, prefix: str) -> dict[str, Listed]:
     listed = {}

@@ -30,6 +30,15 @@ POLICIES: dict[str, Callable[[World], Score]] = {
 }
 # With keys everywhere these have nothing to add to the first.
 _OWN_CONTRACTS_ONLY = _OURS.keys() - {"deadreckon"}
+HEADER = (
+    *("EPISODES", "SUCCESS", "UNAIDED", "ONCE", "DUPLICATES", "RESENT", "FALSE", "EVIDENT", "WITHDRAWN", "QUESTIONS"),
+    *("REPORTED", "READABLE", "ASKED", "CALLS", "MEDIAN S", "MEAN S"),
+)
+LEGEND = """\
+The agents and the person are scripted. SUCCESS: each effect stands once at the end. UNAIDED: the same, with no person.
+ONCE: it never had a duplicate. RESENT: duplicates that the network did not make. REPORTED: duplicates put to a person.
+FALSE: false claims of success. EVIDENT: those that a read could refute. WITHDRAWN: claims that a last check took back.
+READABLE: episodes that a read can settle. ASKED: those of them with a question. CALLS: the mean."""
 CONTRACTS = {"own": "With each service's own contract", "keys": "With keys everywhere"}
 
 

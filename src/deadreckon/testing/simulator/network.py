@@ -208,7 +208,7 @@ class Connection:
         await self._hop()
         return self._network.last_seq - len(self._network.messages[None])
 
-    async def remove(self, seq: int) -> None:
+    async def remove(self, seq: int, *, overwrite: bool = True) -> None:
         await self._hop()
         for messages in self._network.messages.values():
             messages[:] = [stored for stored in messages if stored.seq != seq]
