@@ -70,10 +70,38 @@ class Credentials(Value, frozen=True):
     """How long they last from now; a duration, so that clocks need not agree."""
 
 
+class Base(Value, frozen=True):
+    """Packs that several tasks may read, under a key of their own."""
+
+    name: str
+    key: bytes
+
+
+class Shared(Value, frozen=True):
+    """The bases under a task's private packs. Those of one tree have one prefix, and name their objects alike."""
+
+    owner: str
+    tree: str
+    naming_key: bytes
+    since: float
+    inherited: tuple[Base, ...]
+    first: Base | None
+    """For what its first snapshot adds to those. A fork and a child have none."""
+    frozen: Base
+    """For what it has written itself and hands to a fork or a child."""
+
+    @property
+    def bases(self) -> list[Base]:
+        return [*self.inherited, *([self.first] if self.first else []), self.frozen]
+
+
 class Access(Value, frozen=True):
     key: bytes
     store: str
     credentials: Credentials | None = None
+    shared: Shared | None = None
+    fills_base: bool = False
+    """It may write to the base of the task's first snapshot."""
 
 
 class Clean(Authenticated, frozen=True, tag="clean"):
@@ -122,6 +150,8 @@ class Erased(Value, frozen=True, omit_defaults=False):
     objects: int
     descendants: tuple[str, ...] = ()
     """They were erased with it, and the counts take them in."""
+    sharers: tuple[str, ...] = ()
+    """They still hold a base that it had: files that it started from, or handed to a fork."""
 
 
 class Prune(Authenticated, frozen=True, tag="prune"):
@@ -293,6 +323,8 @@ class Place(Value, frozen=True):
     mode: Mode = "enabled"
     generation: int = 0
     retired: tuple[str, ...] = ()
+    is_new: bool = False
+    """The task has no snapshot yet, so these files are as it was given them."""
 
 
 class FolderRequest(Value, frozen=True):
@@ -317,6 +349,8 @@ class Checkpoint(FolderRequest, frozen=True, tag="checkpoint"):
     adopt: bool = False
     with_git: bool = False
     last_git: GitState | None = None
+    at_rest: bool = False
+    """Then every entry is looked at, whatever a watch says."""
 
 
 class Taken(Value, frozen=True):

@@ -18,7 +18,7 @@ from deadreckon.services.control.auth.tokens import Tokens
 from deadreckon.services.control.store import checks, erasure, janitor
 from deadreckon.services.control.store.access import StoreAccess
 from deadreckon.services.control.store.pruning import Pruner
-from deadreckon.storage.repository import Repository
+from deadreckon.storage.repository import is_shared
 
 
 class Administration:
@@ -48,24 +48,20 @@ class Administration:
     async def _fork(self, caller: Sender, request: work.Fork) -> None:
         log = self._context.log
 
-        def repository(task: str) -> Repository:
-            if task == request.new:
-                self._store.keys.create(task)
-            return self._store.repository(task)
-
         async with (
             self.as_only_janitor(),
             log.open(request.task) as parent,
             log.open(request.new, must_exist=False) as child,
         ):
             caller.require_free_or_own(child.state)
-            await forks.fork(self._context, parent.state, child, request, caller.actor, repository)
+            await forks.fork(self._context, parent.state, child, request, caller.actor, self._store)
 
     async def _administer(self, actor: str, request: work.ControlRequest) -> object:
         context, machine, tokens, access = self._context, self._context.machine, self._tokens, self._store
         match request:
             case work.GrantAccess():
-                return await access.access(request)
+                async with context.log.open(request.task, fresh=False) as task:
+                    return await access.access(request, task.state)
             case work.Query():
                 query = work.Query(request.sql, request.task, request.parquet)  # without the token
                 return await context.calls.call("projector", subjects.SHARED, query, work.Rows)
@@ -114,4 +110,7 @@ class Administration:
                 again = f"its erasure was cut off. Finish it: deadreckon erase {request.task}"
                 return work.Cleaned(request.task, damage=(again,) if unfinished else ())
             repository = await context.machine.in_thread(partial(self._store.repository, request.task))
-            return await janitor.Cleanup(context, task, repository, request).run()
+            cleaned = await janitor.Cleanup(context, task, repository, request).run()
+            if any(map(is_shared, task.state.files.retired)):
+                await context.machine.in_thread(partial(self._store.bases.hand_on_no_more, repository.shared))
+            return cleaned

@@ -5,7 +5,6 @@ from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
 
 import msgspec
-from msgspec.structs import replace
 
 from deadreckon.bus.ports import Stored
 from deadreckon.errors import Damaged
@@ -18,10 +17,9 @@ from deadreckon.runtime.context import Context
 from deadreckon.runtime.supervision import Supervisor, says_dormant
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import digest
-from deadreckon.schemas.values import Blob, Payload, Snapshot
+from deadreckon.schemas.values import Blob, Payload
 from deadreckon.schemas.wording import call_line
 from deadreckon.services.control.store.access import StoreAccess
-from deadreckon.snapshots import copying
 from deadreckon.storage import payloads
 
 ACTOR = "control"
@@ -142,17 +140,15 @@ class Families:
         lineage, given = tree.lineage(parent, child), Payload(args) if setup.program else None
         async with self._with_no_cleanup() if original else nullcontext():
             try:
-                snapshot = await in_thread(partial(self._copy_files, original, parent, child.id)) if original else None
+                snapshot = original and await in_thread(
+                    partial(self._store.hand_over, original, parent, child.id, parent.owner)
+                )
             except Damaged:
                 return  # which its parent then hears
             body = ev.TaskSubmitted(Payload(prompt), digest(prompt.encode()), setup, None, given, lineage, snapshot)
             await task.append(
                 parent.owner, lambda state: body if not state.exists and _still_has(parent, child) else None
             )
-
-    def _copy_files(self, snapshot: Snapshot, parent: Task, child: str) -> Snapshot:
-        copied = copying.copy(snapshot, self._store.repository(parent.id), self._store.repository(child))
-        return replace(copied, copied_from=copied.copied_from or parent.files.path)
 
     async def _copy_blob(self, blob: Blob, source: str, target: str) -> None:
         repository = self._store.repository

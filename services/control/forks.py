@@ -1,6 +1,5 @@
-"""Makes a fork. It gets copies under a key of its own, so it outlives its parent's clean-up and erasure."""
+"""Makes a fork. It has its own keys to all that it needs, so it outlives its parent's clean-up and erasure."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import PurePosixPath
 
@@ -17,9 +16,8 @@ from deadreckon.runtime.context import Context
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.values import Setup, Snapshot
 from deadreckon.schemas.work import Fork
-from deadreckon.snapshots import copying
+from deadreckon.services.control.store.access import StoreAccess
 from deadreckon.storage import payloads
-from deadreckon.storage.repository import Repository
 
 
 def _setup(parent: Task, request: Fork) -> Setup:
@@ -44,15 +42,17 @@ def _setup(parent: Task, request: Fork) -> Setup:
     return commands.checked(replace(setup, workspace=None, source=source))
 
 
-def _copy(bodies: list[ev.Body], snapshot: Snapshot | None, source: Repository, target: Repository) -> Snapshot | None:
+def _copy(
+    store: StoreAccess, bodies: list[ev.Body], snapshot: Snapshot | None, parent: Task, new: str, owner: str
+) -> Snapshot | None:
+    store.keys.create(new)
+    source, target = store.repository(parent.id), store.repository(new)
     for blob in payloads.blobs_named_in(msgspec.json.encode(bodies)):
         target.put_blob(source.get_blob(blob), blob)
-    return snapshot and copying.copy(snapshot, source, target)
+    return snapshot and store.hand_over(snapshot, parent, new, owner)
 
 
-async def fork(
-    context: Context, parent: Task, child: TaskLog, request: Fork, actor: str, repository: Callable[[str], Repository]
-) -> None:
+async def fork(context: Context, parent: Task, child: TaskLog, request: Fork, actor: str, store: StoreAccess) -> None:
     """No clean-up may run meanwhile. Asked again, it finishes a fork that was cut off."""
     origin, state = ev.Origin(parent.id, request.at), child.state
     if state.exists and (state.origin != origin or state.owner != actor):
@@ -73,10 +73,8 @@ async def fork(
     files_at = rewinding.files_position(parent, request.at)
     original = None if files_at is None else parent.files.snapshots[files_at].snapshot
     snapshot = await context.machine.in_thread(
-        lambda: _copy([*parts, forked], original, repository(parent.id), repository(state.id))
+        partial(_copy, store, [*parts, forked], original, parent, state.id, actor)
     )
-    if snapshot is not None:
-        snapshot = replace(snapshot, copied_from=snapshot.copied_from or parent.files.path)
 
     def unless_taken(body: ev.Body, task: Task) -> ev.Body | None:
         if task.exists and task.origin != origin:

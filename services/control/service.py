@@ -146,7 +146,7 @@ class Control(Service):
             if request.role != role:
                 why = f"this subject grants the role {role} alone"
             elif has_lease or (role == "values" and last_checks.is_under_way(state)):
-                return await self._store.access(request)
+                return await self._store.access(request, state)
             elif state.leases.withdrawal is not None:
                 why = "its access was withdrawn by stop --all"
             else:

@@ -157,7 +157,7 @@ class Lease:
     def place(self) -> Place:
         state, setup = self.state, self.state.setup
         terms = setup.exclude, setup.cachedir_tag, self.mode, state.files.generation, tuple(state.files.retired)
-        return Place(state.id, str(self.folder), self.epoch, *terms)
+        return Place(state.id, str(self.folder), self.epoch, *terms, not state.files.snapshots)
 
     async def ask_snapshotter(self, request: object, result: Any) -> Any:
         try:
@@ -208,12 +208,14 @@ class Lease:
     async def unpack(self, payload: Payload) -> Any:
         return await self._with_store(partial(self.context.unpack, self.state.id, payload))
 
-    async def checkpoint(self, *, adopt: bool = False, with_git: bool = False) -> Snapshot | None:
+    async def checkpoint(
+        self, *, adopt: bool = False, with_git: bool = False, at_rest: bool = False
+    ) -> Snapshot | None:
         if self.folder is None:
             return None
         parent, git = self.state.files.snapshot, self.state.files.git
         with_git = with_git and self.sandbox is None and (parent is None or parent.git is None)
-        request = Checkpoint(self.place, adopt, with_git, git[1] if git else None)
+        request = Checkpoint(self.place, adopt, with_git, git[1] if git else None, at_rest)
         self.scanned_ns = time.time_ns()
         taken: Taken = await self.ask_snapshotter(request, Taken)
         if (problem := taken.shadow_problem) is not None:

@@ -157,7 +157,9 @@ class Session:
 
     async def _last_files(self) -> Snapshot | None:
         """A step that has not ended will run again, so what it wrote is left for the next recovery to roll back."""
-        return None if self._state.program.steps_under_way else await self._lease.checkpoint(with_git=True)
+        return (
+            None if self._state.program.steps_under_way else await self._lease.checkpoint(with_git=True, at_rest=True)
+        )
 
     async def _attempt(self, ops: Sequence[Operation]) -> None:
         assert self._operations is not None

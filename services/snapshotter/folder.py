@@ -5,6 +5,7 @@ import os
 import shutil
 import stat
 import tempfile
+import threading
 import time
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -19,17 +20,17 @@ from deadreckon.schemas.commands import Problem
 from deadreckon.schemas.events import ShadowCompared
 from deadreckon.schemas.values import Snapshot, shorten
 from deadreckon.schemas.work import Change, Found, Place
+from deadreckon.services.snapshotter.saved_caches import SavedCaches
 from deadreckon.snapshots import cache, cloning, detaching, git_state, scan, tree, upkeep
 from deadreckon.snapshots.cache import StatCache
 from deadreckon.snapshots.exclusions import Exclusions
 from deadreckon.snapshots.progress import Progress
 from deadreckon.snapshots.restore import restore
 from deadreckon.snapshots.tree import Entry, Manifest
+from deadreckon.snapshots.watching import Watch
 from deadreckon.storage import files
 from deadreckon.storage.repository import Repository
 
-_CACHE_SAVED_EVERY_SECONDS = 30.0
-_CACHE_WORTH_BYTES = 16 * 1024 * 1024
 _SETTLE_SECONDS = 0.05
 _SETTLE_TRIES = 600
 
@@ -39,11 +40,17 @@ class Folder:
         self.repository, self.place, self.progress = repository, place, Progress()
         """The caller sets these anew for each request."""
         self._home, self._path, self._worker = home, Path(place.path), worker
-        self._cache_path = home.stat_cache(place.task, self._path)
+        self.watch, self.in_use = Watch(), threading.Lock()
+        self._saved_caches = SavedCaches(home, repository, place.task, self._path)
         self._cache: StatCache | None = None
-        self._cache_saved_at = float("-inf")
         self._indexed: tuple[int, int] | None = None
         self._entries = 0
+
+    def stop_watching(self) -> None:
+        """Unless it is in use. The one method that may be called meanwhile."""
+        if self.in_use.acquire(blocking=False):
+            self.watch.close()
+            self.in_use.release()
 
     def _private(self, folder: Path | None = None) -> frozenset[bytes]:
         return markers.private_paths(folder or self._path, self._home.path, self.repository.store.folder)
@@ -52,32 +59,39 @@ class Folder:
         """The cache, checked against the store under each new lease and after each clean-up has begun."""
         if fresh or self._cache is None or self._indexed != (self.place.epoch, self.place.generation):
             self.repository.refresh_index(self.place.retired)
-            self._cache = self._cache or cache.load(self._cache_path, self.repository)
+            self._cache = self._cache or self._saved_caches.load()
             cache.forget_unstored(self._cache, self.repository)
+            self.watch.doubt()
             self._indexed = self.place.epoch, self.place.generation
         return self._cache
-
-    def _keep_cache(self) -> None:
-        due, done = time.monotonic() - self._cache_saved_at > _CACHE_SAVED_EVERY_SECONDS, self.progress.done_bytes
-        if self._cache is not None and done and (due or done > _CACHE_WORTH_BYTES):
-            self._cache_saved_at = time.monotonic()
-            with suppress(OSError):
-                cache.save(self._cache, self._cache_path, self.repository)
 
     def _exclusions(self, folder: Path | None = None) -> Exclusions:
         return Exclusions(self.place.exclude, self._private(folder), self.place.cachedir_tag)
 
-    def _take(self) -> Snapshot:
-        snapshot = scan.take(self.repository, self._path, self._known(), self._exclusions(), self.progress)
-        self._keep_cache()
+    def _take(self, at_rest: bool = False) -> Snapshot:
+        if at_rest:
+            self.watch.close()
+        snapshot = self._scan(self._path, self._known(), self._saved_caches, None if at_rest else self.watch)
         self._entries = snapshot.entries
         return replace(snapshot, generation=self.place.generation)
 
-    def _take_settled(self) -> Snapshot:
+    def _scan(self, folder: Path, known: StatCache, saved: SavedCaches, watch: Watch | None) -> Snapshot:
+        """What the task was given goes to a base. All that it may have written stays under its own key."""
+        repository, progress = self.repository, self.progress
+        first = repository.shared.first if repository.shared and self.place.is_new else None
+        repository.writes_to, before = first.name if first else "", (progress.done_bytes, progress.done_files)
+        try:
+            snapshot = scan.take(repository, folder, known, self._exclusions(folder), progress, watch)
+            saved.note(known, progress.done_bytes - before[0], progress.done_files - before[1])
+        finally:
+            repository.writes_to = ""
+        return snapshot
+
+    def _take_settled(self, at_rest: bool) -> Snapshot:
         """Wait out a removal that is under way: `rm -rf` takes the root last, and half a tree must not be committed."""
         entries, added = self._entries, 0
         for _ in range(_SETTLE_TRIES):
-            snapshot = self._take()
+            snapshot = self._take(at_rest)
             added += snapshot.added_bytes
             if snapshot.entries >= entries:
                 break
@@ -147,7 +161,7 @@ class Folder:
         mode, snapshot, problem = self.place.mode, None, None
         try:
             if mode != "disabled":
-                snapshot = self._take() if request.adopt else self._take_settled()
+                snapshot = self._take() if request.adopt else self._take_settled(request.at_rest)
         except StoreError as error:
             if mode == "enabled":
                 raise
@@ -189,7 +203,11 @@ class Folder:
             self._mark(target_id, restoring=True)
 
         exclusions = self._exclusions()
-        return restore(self.repository, self._path, target, current, self._known(), exclusions, self.progress, begin)
+        known, before = self._known(), self.progress.done_bytes
+        self.watch.doubt()
+        dropped = restore(self.repository, self._path, target, current, known, exclusions, self.progress, begin)
+        self._saved_caches.unsaved_bytes += self.progress.done_bytes - before
+        return dropped
 
     def _roll_back(self, request: work.Restore, only: frozenset[bytes]) -> list[str]:
         """It sets no marker: if this is cut off, the whole folder must not be taken for half restored."""
@@ -212,7 +230,6 @@ class Folder:
         if request.original is not None:
             detaching.detach(self._path, Path(request.original), trusted=request.trusted)
         self._mark(request.target, restoring=False)
-        self._keep_cache()
         missing = [f"{tree.shown(path)} ({why})" for path, why in left_out.skipped] + dropped
         unstable = map(tree.shown, target.unstable)
         missing += [f"the exact state of {name}, which changed while it was read" for name in unstable]
@@ -251,7 +268,9 @@ class Folder:
             owner = {processes.OWNER_VARIABLE: f"{self._worker}/clone"}
             return cloning.clone(self.repository, request.source, self._path, owner)
         self._known()
-        copied = scan.take(self.repository, source, StatCache(), self._exclusions(source), self.progress)
+        saved = SavedCaches(self._home, self.repository, self.place.task, source)
+        cache.forget_unstored(known := saved.load(), self.repository)
+        copied = self._scan(source, known, saved, None)
         self._replace(tree.load_manifest(self.repository, copied.id), copied.id, None)
         detaching.detach(self._path, source, trusted=request.trusted)
         return self._mark(copied.id, restoring=False)

@@ -18,6 +18,8 @@ from deadreckon.snapshots.progress import Progress
 from deadreckon.storage.repository import Repository
 
 _FOLDERS_KEPT = 128
+# Each takes two of the user's inotify instances, of which there are often 128.
+_WATCHES_KEPT = 24
 _JOBS: dict[type, tuple[Callable[[Folder, Any], object], str]] = {
     work.Authorize: (Folder.authorize, "opening the store"),
     work.Inspect: (Folder.inspect, "reading the workspace"),
@@ -43,6 +45,9 @@ class Snapshotter(RpcService):
             if len(self._folders) > _FOLDERS_KEPT:
                 self._folders.popitem(last=False)
         self._folders.move_to_end(key)
+        watched = [each for each in self._folders.values() if each.watch.has_begun]
+        for unused in watched[:-_WATCHES_KEPT]:
+            unused.stop_watching()
         return self._folders[key]
 
     async def _handle(self, request: work.SnapshotterRequest, _: Message) -> object:
@@ -55,7 +60,10 @@ class Snapshotter(RpcService):
             folder = self._folder(place, granted)
 
             def exclusively() -> object:
-                with context.home.lock(f"folders/{context.home.folder_key(Path(place.path))}.busy") as lock:
+                with (
+                    context.home.lock(f"folders/{context.home.folder_key(Path(place.path))}.busy") as lock,
+                    folder.in_use,
+                ):
                     lock.acquire(wait=True)
                     folder.repository.store, folder.place, folder.progress = granted.store, place, progress
                     return job(folder, request)

@@ -77,7 +77,7 @@ def pack(_):
 
 
 def manifest(_):
-    repository, object_id = packed(msgspec.msgpack.encode({"version": 2}))
+    repository, object_id = packed(msgspec.msgpack.encode({"version": 3}))
     return lambda: tree.load_manifest(repository, object_id.hex())
 
 

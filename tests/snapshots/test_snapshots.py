@@ -19,7 +19,7 @@ from deadreckon.snapshots.tree import Entry, Manifest
 from deadreckon.storage.repository import PackWriter
 from support.engine import Engine
 from support.rig import eventually
-from support.trees import walk
+from support.trees import names_by_inode, walk
 
 
 @pytest.fixture
@@ -165,13 +165,6 @@ def edit(kind, path, other, number):
         path.chmod(0o700 + number)
     elif kind == "rename":
         other.rename(path)
-
-
-def names_by_inode(folder):
-    groups = {}
-    for path in walk(folder):
-        groups.setdefault(os.lstat(os.path.join(os.fsencode(folder), path)).st_ino, []).append(path)
-    return sorted(map(sorted, groups.values()))
 
 
 @pytest.mark.slow

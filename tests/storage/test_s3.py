@@ -7,7 +7,10 @@ import pytest
 from botocore.exceptions import ClientError
 from msgspec.structs import replace
 
+from deadreckon.client import administration
+from deadreckon.client.control import ControlClient
 from deadreckon.errors import Denied
+from deadreckon.schemas.values import Setup
 from deadreckon.storage import locations
 from support.bench import simulated
 from support.programs import ROLE
@@ -44,7 +47,7 @@ async def test_a_workers_credentials_cannot_read_another_task_delete_or_spoil(be
     for listed in (f"{prefix}/tasks/tb/", f"{prefix}/tasks/t", ""):
         denied(worker.list_objects_v2, Prefix=listed)
     denied(worker.put_bucket_versioning, VersioningConfiguration={"Status": "Suspended"})
-    for pack in packs:
+    for pack in packs:  # it has filled its base under this lease, so it can write there too
         version = worker.head_object(Bucket="versioned", Key=pack)["VersionId"]
         denied(worker.delete_object, Key=pack)
         denied(worker.delete_object, Key=pack, VersionId=version)
@@ -58,13 +61,50 @@ async def test_a_workers_credentials_cannot_read_another_task_delete_or_spoil(be
     assert not any(form in log for form in (key, key.hex().encode(), base64.b64encode(key), b"s3-secret"))
 
     assert (await bench.gc(scrub=True)).damage == ()
-    assert len(set(s3.versions(store)) & set(packs)) == 1, "the janitor removes every version"
+    assert len({name for name in packs if "/packs/" in name} & set(s3.versions(store))) == 1, (
+        "the janitor removes every version"
+    )
+
+
+@pytest.mark.slow
+@simulated
+async def test_a_worker_reads_the_base_that_it_shares_and_nothing_that_is_private(bench, s3):
+    (bench.workspace / "given").write_text("given")
+    store = await on_s3(bench, s3)
+    bench.worker.kill()
+    await bench.until(lambda task: task.leases.current is None)
+    first = s3.versions(store)
+    await bench.join_pool("host")
+    for task, actor in (("theirs", "other"), ("second", "tester")):
+        before = s3.versions(store)
+        bench.script = [use("sleep", seconds=20), DONE]
+        setup = Setup("script:bench", source=str(bench.workspace), pool="p")
+        await bench.command("submit", actor, task, prompt="do it", setup=setup)
+        await bench.until(lambda state: state.files.snapshot, task)
+    async with bench.worker.context.grants.repository("second", "snapshots", 1) as repository:
+        worker = repository.store.inner.client
+
+    for name in before:
+        if name in first and "/bases/" in name:
+            worker.get_object(Bucket="versioned", Key=name)
+        else:
+            denied(worker.get_object, Key=name)
+        denied(worker.put_object, Key=name, Body=b"")
+        denied(worker.delete_object, Key=name)
+    denied(worker.list_objects_v2, Prefix=f"{store.rpartition('/')[2]}/bases/")
+    assert await bench.rest("second") == "completed"
+
+    await administration.erase(ControlClient(bench.user.context), "t", "why", False)
+    assert contents(await bench.export(bench.task.files.snapshot, "second")) == {"given": "given", "a": "2"}
+    await bench.until(lambda task: task.leases.current is None, "second")
+    await administration.erase(ControlClient(bench.user.context), "second", "why", False)
+    assert set(s3.versions(store)) == set(before) - set(first)
 
 
 @simulated
 async def test_each_role_gets_only_what_it_needs(bench, s3):
     store = await on_s3(bench, s3)
-    pack, grants = s3.versions(store)[0], bench.user.context.grants
+    pack, grants = next(name for name in s3.versions(store) if "/packs/" in name), bench.user.context.grants
     blob = pack.replace("/packs/", "/blobs/")
     async with grants.repository("t", "read") as reader, grants.repository("t", "values") as agent:
         reader.store.inner.client.get_object(Bucket="versioned", Key=pack)

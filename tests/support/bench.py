@@ -185,7 +185,7 @@ class Bench:
         await self.start_worker(host)
         return await self.rest()
 
-    async def export(self, snapshot):
+    async def export(self, snapshot, task="t"):
         """A cold restore to a new folder."""
         folder = self.root / f"export-{secrets.token_hex(4)}"
 
@@ -194,7 +194,7 @@ class Bench:
             manifest = tree.load_manifest(repository, snapshot.id)
             restore(repository, folder, manifest, None, StatCache(), Exclusions(), Progress())
 
-        await self.user.context.with_repository("t", "read", write)
+        await self.user.context.with_repository(task, "read", write)
         return folder
 
     async def gc(self, dry_run=False, scrub=False, **rules):

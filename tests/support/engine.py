@@ -15,11 +15,14 @@ class Engine:
     def __init__(self, root):
         self.root, self.folder, self.store = root, root / "tree", MemoryStore()
         self.repository, self.cache, self.copies = Repository(self.store, "t", KEY), StatCache(), 0
+        self.watch = None
         self.folder.mkdir()
 
     def take(self, exclusions=None, progress=None):
         self.progress = progress or Progress()
-        return scan.take(self.repository, self.folder, self.cache, exclusions or Exclusions(), self.progress)
+        return scan.take(
+            self.repository, self.folder, self.cache, exclusions or Exclusions(), self.progress, self.watch
+        )
 
     def copy(self, snapshot_id, key=KEY):
         """A cold restore to a new folder."""

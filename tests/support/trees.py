@@ -37,6 +37,13 @@ def walk(root, times=True, ignore=()):
     return found
 
 
+def names_by_inode(folder, ignore=()):
+    groups = {}
+    for path in walk(folder, ignore=ignore):
+        groups.setdefault(os.lstat(os.path.join(os.fsencode(folder), path)).st_ino, []).append(path)
+    return sorted(map(sorted, groups.values()))
+
+
 def contents(root):
     return {str(path.relative_to(root)): path.read_text() for path in root.rglob("*") if path.is_file()}
 

@@ -4,17 +4,17 @@ import json
 import threading
 from typing import Any
 
-from deadreckon.schemas.work import Credentials, Role
+from deadreckon.schemas.work import Credentials, Role, Shared
 from deadreckon.storage import locations
 
 LIFETIME_SECONDS = 3600
 
 
-def session_policy(location: str, role_arn: str, task: str, role: Role) -> dict[str, Any]:
+def session_policy(location: str, role_arn: str, rights: locations.Rights) -> dict[str, Any]:
     """No statement allows a delete. Every prefix ends in a slash, or task `a` would reach task `ab`."""
     bucket, prefix = locations.bucket_and_prefix(location)
     arn = f"arn:{role_arn.split(':')[1]}:s3:::{bucket}"
-    readable, writable = ([f"{prefix}{part}*" for part in parts] for parts in locations.rights(task, role))
+    readable, writable = ([f"{prefix}{part}*" for part in parts] for parts in rights)
     listing = ["s3:ListBucket", "s3:ListBucketVersions"]
     statements: list[dict[str, Any]] = [
         # AWS checks a listing against the bucket and its prefix; SeaweedFS, against the prefix as a resource.
@@ -36,16 +36,17 @@ class Issuer:
         self._clients: tuple[Any, Any] | None = None
         self._making_clients = threading.Lock()
 
-    def issue(self, task: str, role: Role) -> Credentials:
+    def issue(self, task: str, role: Role, shared: Shared | None = None, fills_base: bool = False) -> Credentials:
         from deadreckon.storage import s3
 
+        policy = session_policy(self._location, self._role_arn, locations.rights(task, role, shared, fills_base))
         with s3.translated(f"assume the role {self._role_arn}"):
             with self._making_clients:  # they are slow to make, and a burst of tasks asks all at once
                 sts, store = self._clients = self._clients or (s3.client("sts"), s3.client("s3"))
             issued = sts.assume_role(
                 RoleArn=self._role_arn,
                 RoleSessionName=f"{role}-{task}"[:64],
-                Policy=json.dumps(session_policy(self._location, self._role_arn, task, role), separators=(",", ":")),
+                Policy=json.dumps(policy, separators=(",", ":")),
                 DurationSeconds=LIFETIME_SECONDS,
             )["Credentials"]
         # AWS's own endpoint is left for the worker to find, since it depends on the bucket.

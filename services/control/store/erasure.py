@@ -1,7 +1,7 @@
 """The janitor's other duty: removing all of a task. The tombstone comes first, so a second try can finish the first."""
 
 from collections.abc import Callable, Collection
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -44,22 +44,41 @@ def _tombstone(request: Erase, now: float, task: Task) -> ev.TaskErased | None:
 def _list_own_objects(store: Store, task: str, keys: Keys, known_blobs: Collection[str], doomed: Path) -> None:
     """Only the key tells them from another deployment's, so the list is kept for a try that comes after the key."""
     try:
-        key = keys.get(task)
+        key, shared = keys.get(task)
     except Damaged:
         return
-    if names := Repository(store, task, key).own_objects(known_blobs):
+    bases = [locations.base_prefix(shared.tree, base.name) for base in shared.bases] if shared else []
+    if names := [*Repository(store, task, key).own_objects(known_blobs), *bases]:
         files.write_file(doomed, "\n".join(names).encode())
 
 
+def _doomed(context: Context, task: str) -> Path:
+    """Lists its objects, and the prefixes of its bases."""
+    return context.home.keys / "erasing" / disk_names.name_of(task)
+
+
+def _lines(doomed: Path) -> list[str]:
+    return doomed.read_text().splitlines() if doomed.exists() else []
+
+
+def release_bases(context: Context, access: StoreAccess, tasks: Collection[str]) -> tuple[int, list[str]]:
+    """The last step, for many at once, since it reads every key. Gives the objects removed, and who still holds any."""
+    lists = [_doomed(context, task) for task in tasks]
+    released = access.bases.remove_unheld(access.store, (n for each in lists for n in _lines(each) if n.endswith("/")))
+    access.bases.forget(set(tasks))
+    for each in lists:
+        each.unlink(missing_ok=True)
+    return released
+
+
 def _empty(store: Store, task: str, doomed: Path, now: float) -> int:
-    names = doomed.read_text().splitlines() if doomed.exists() else []
+    names = [name for name in _lines(doomed) if not name.endswith("/")]
     for name in names:
         store.delete(name)
     janitor.remove_litter(store, task, now)
     if isinstance(store, FolderStore):
         for part in (*locations.PARTS, ""):
             store.remove_if_empty(locations.task_prefix(task) + part)
-    doomed.unlink(missing_ok=True)
     return len(names)
 
 
@@ -72,20 +91,29 @@ async def erase(
     await context.machine.in_thread(lambda: access.store)
     for each in (task.state, *below.values()):  # so that a refusal leaves the whole tree
         _tombstone(request, context.machine.now(), each)
+    holders: set[str] = set()
     # Children first: only its parent's log names a child, for a second try.
     for task_id in (*reversed(below), request.task):
         async with as_only_janitor(), context.log.open(task_id) as doomed:
             await _set_tombstone(context, doomed, request, actor)
             try:
+                await context.machine.in_thread(partial(_hand_on_no_more, access, task_id))
                 erased = await clear(context, doomed.state, stream, access)
+                of_bases, held_by = await context.machine.in_thread(partial(release_bases, context, access, [task_id]))
             except StoreError as error:
                 again = "it" if task_id == request.task else request.task
                 left = f"the key and the objects of {task_id} are still there"
                 raise StoreError(f"{left}, so erase {again} again: {error}") from error
             finally:
                 await context.machine.in_thread(partial(traces.erase, context.home, {task_id}))
-        events, objects = events + erased.events, objects + erased.objects
-    return Erased(request.task, events, objects, tuple(below))
+        events, objects = events + erased.events, objects + erased.objects + of_bases
+        holders.update(held_by)
+    return Erased(request.task, events, objects, tuple(below), tuple(sorted(holders - {request.task, *below})))
+
+
+def _hand_on_no_more(access: StoreAccess, task: str) -> None:
+    with suppress(Damaged):
+        access.bases.hand_on_no_more(access.keys.get(task)[1])
 
 
 async def _release_parent(context: Context, parent_id: str | None, child_id: str, actor: str) -> None:
@@ -111,11 +139,11 @@ async def _set_tombstone(context: Context, task: TaskLog, request: Erase, actor:
 
 
 async def clear(context: Context, state: Task, stream: Stream, access: StoreAccess) -> Erased:
-    """Removes the key, the events and the objects of a task that has its tombstone."""
+    """Removes the key, the events and the objects of a task that has its tombstone. `release_bases` follows."""
     log, store, keys, events = context.log, access.store, access.keys, 0
     tombstone = state.life.erasure
     assert tombstone is not None
-    doomed, outage = context.home.keys / "erasing" / disk_names.name_of(state.id), None
+    doomed, outage = _doomed(context, state.id), None
     try:
         if not sharing.is_also_the_originals(context, state.id):
             blobs = await janitor.referenced_blobs(context, state.id)

@@ -24,7 +24,7 @@ from deadreckon.schemas.work import Clean, Cleaned
 from deadreckon.services.control.store import sharing
 from deadreckon.snapshots import tree, upkeep
 from deadreckon.storage import files, locations, payloads
-from deadreckon.storage.repository import Repository
+from deadreckon.storage.repository import Repository, is_shared
 from deadreckon.storage.store import Store
 
 logger = logging.getLogger(__name__)
@@ -113,6 +113,7 @@ class Cleanup:
     def _estimate(self, plan: _Plan) -> Cleaned:
         repository = self._repository
         going = (self._task.state.files.retired | set(plan.packs)) & repository.listed.keys()
+        going = {pack for pack in going if not is_shared(pack)}
         places = (repository.index[object_id] for object_id in self._marks.objects & repository.index.keys())
         moved = sum(place.length for place in places if place.pack in going)
         freed = sum(repository.listed[pack].size for pack in going) - moved

@@ -1,20 +1,31 @@
-"""Each task's repository key, kept wrapped by the master key. No key ever appears in an event."""
+"""Each task's repository key, kept wrapped by the master key. No key ever appears in an event.
+
+The keys of its bases are wrapped with it and kept nowhere else, so a base's key goes with its last task's.
+"""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import msgspec
 
 from deadreckon.errors import Damaged
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
 from deadreckon.schemas import subjects
+from deadreckon.schemas.work import Shared
 from deadreckon.storage import files
 from deadreckon.storage.cipher import KEY_BYTES, Cipher, check_version
 
 
 def _task_of(path: Path) -> str:
     return path.name if subjects.is_name(path.name) else path.name.rpartition("-")[0]
+
+
+def _split(unwrapped: bytes) -> tuple[bytes, Shared | None]:
+    key, rest = unwrapped[:KEY_BYTES], unwrapped[KEY_BYTES:]
+    return key, msgspec.msgpack.decode(rest, type=Shared) if rest else None
 
 
 class Keys:
@@ -51,11 +62,11 @@ class Keys:
         data = self._read(self._master, self._master)
         return [Cipher(data[start : start + KEY_BYTES]) for start in range(0, max(1, len(data)), KEY_BYTES)]
 
-    def _unwrap(self, task: str) -> bytes:
+    def _unwrap(self, task: str, masters: list[Cipher] | None = None) -> bytes:
         what = f"the key of {task} ({self._home.task_key(task)})"
         wrapped = self._read(self._home.task_key(task), what)
         check_version(wrapped, what)
-        for master in self._masters():
+        for master in masters or self._masters():
             with suppress(Damaged):
                 return master.open(wrapped, task.encode(), what)
         raise Damaged(f"{self._master} does not open {what}. Bring both back from one backup.")
@@ -79,9 +90,34 @@ class Keys:
             wrapped = self._masters()[0].seal(os.urandom(KEY_BYTES), task.encode())
             files.read_or_create(self._home.task_key(task), wrapped)
 
-    def get(self, task: str) -> bytes:
+    def get(self, task: str) -> tuple[bytes, Shared | None]:
         with self._locked():
-            return self._unwrap(task)
+            return _split(self._unwrap(task))
+
+    def share(self, task: str, choose: Callable[[Shared | None, Shared | None], Shared], beside: str | None) -> None:
+        """`choose` is given what the task has, and what the one `beside` it has. No key is destroyed meanwhile."""
+        with self._locked(shared=False):
+            (key, own), theirs = _split(self._unwrap(task)), None
+            with suppress(Damaged):
+                theirs = _split(self._unwrap(beside))[1] if beside else None
+            if (chosen := choose(own, theirs)) != own:
+                wrapped = self._masters()[0].seal(key + msgspec.msgpack.encode(chosen), task.encode())
+                files.write_file(self._home.task_key(task), wrapped)
+
+    def holders(self, bases: Set[str]) -> dict[str, list[str]]:
+        """The tasks that have each of these. A key that cannot be opened counts as having them all."""
+        found: dict[str, list[str]] = {base: [] for base in bases}
+        with self._locked():
+            masters = self._masters()
+            for task in sorted(map(_task_of, self._tasks.glob("[!.]*"))):
+                try:
+                    shared = _split(self._unwrap(task, masters))[1]
+                    held = bases & {base.name for base in shared.bases} if shared else set()
+                except Damaged:
+                    held = bases
+                for base in held:
+                    found[base].append(task)
+        return found
 
     def rotate(self) -> int:
         """Wrap every task's key with a new master key. At each moment of it, every one can be opened."""

@@ -101,6 +101,7 @@ class Pruner:
         await context.machine.in_thread(partial(traces.erase, context.home, gone))
         if errors:
             raise StoreError(f"some pruned tasks still have objects in the store, so prune again: {errors[0]}")
+        await context.machine.in_thread(partial(erasure.release_bases, context, self._access, gone))
         self._under_way.unlink()
 
     async def follow_rule(self) -> None:

@@ -125,6 +125,11 @@ async def erase(client: ControlClient, task_id: str, note: str, despite_unknowns
         client.notify(f"The folder {workspace} is yours, and is left as it is.")
     if erased.descendants:
         client.notify(f"The tasks below it were erased too: {some_of(erased.descendants)}.")
+    if erased.sharers:
+        client.notify(
+            "Files that it started from, or handed to a fork, stay in a base until these tasks are erased or pruned: "
+            + ", ".join(erased.sharers)
+        )
     if parent is not None:
         client.notify(f"Its parent keeps what it gave it and its answer. To remove those: deadreckon erase {parent}")
     client.notify("Backups and exports that were made earlier still hold the task.")

@@ -14,7 +14,7 @@ from deadreckon.concurrency.groups import background_tasks
 from deadreckon.config.settings import Settings
 from deadreckon.errors import DeadreckonError
 from deadreckon.schemas import subjects
-from deadreckon.schemas.work import Access, Credentials, GrantAccess, Role
+from deadreckon.schemas.work import Access, Credentials, GrantAccess, Role, Shared
 from deadreckon.storage import locations
 from deadreckon.storage.repository import Repository
 from deadreckon.storage.store import Confined, Store
@@ -28,6 +28,7 @@ _CHECK_SECONDS = 30.0
 @dataclass
 class _Grant:
     key: bytes
+    shared: Shared | None
     store: Confined
     renew_at: float
 
@@ -55,7 +56,8 @@ class Grants:
         renew_at = self._machine.now() + (access.credentials.seconds / 2 if access.credentials else float("inf"))
         store = await self._store(access)
         if grant is None:
-            return _Grant(access.key, Confined(store, *locations.rights(*asked[:2])), renew_at)
+            rights = locations.rights(*asked[:2], access.shared, access.fills_base)
+            return _Grant(access.key, access.shared, Confined(store, *rights), renew_at)
         grant.store.inner, grant.renew_at = store, renew_at  # work in progress goes on with the new credentials
         return grant
 
@@ -76,4 +78,4 @@ class Grants:
 
         async with background_tasks() as group:
             group.start_soon(renew)
-            yield Repository(grant.store, task, grant.key)
+            yield Repository(grant.store, task, grant.key, grant.shared)

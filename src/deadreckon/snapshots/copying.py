@@ -1,4 +1,4 @@
-"""Copies a snapshot to another task's repository, as a scan of the same files there would store it."""
+"""Hands a snapshot to another task: by freezing it into a base that both read, or else as a copy."""
 
 import io
 from collections.abc import Iterator
@@ -7,10 +7,10 @@ import msgspec
 from msgspec.structs import replace
 
 from deadreckon.schemas.values import Snapshot
-from deadreckon.snapshots import git_state, reading, tree
+from deadreckon.snapshots import git_state, reading, tree, upkeep
 from deadreckon.snapshots.archive import PieceReader
 from deadreckon.snapshots.tree import Entry
-from deadreckon.storage.repository import PackWriter, Repository
+from deadreckon.storage.repository import PackWriter, Repository, is_shared
 
 _Content = tuple[tuple[bytes, ...], tuple[tuple[int, int], ...]]
 
@@ -49,30 +49,58 @@ def _copy_tree(source: Repository, writer: PackWriter, root: Entry) -> Entry:
 
     def renamed(entry: Entry) -> Entry:
         if entry.kind == "folder":
-            return replace(entry, content=(copied[entry.content[0]],))
+            return replace(entry, content=tuple(copied[node] for node in entry.content))
         return replace(entry, content=contents.get((entry.content, entry.holes), ())) if entry.kind == "file" else entry
 
-    pending = [root.content[0]]
+    pending = list(root.content)
     while pending:  # children first, with no recursion: a tree may be deeper than the stack
         entries = nodes[pending[-1]]
-        if missing := {e.content[0] for e in entries if e.kind == "folder" and e.content[0] not in copied}:
+        if missing := {node for e in entries if e.kind == "folder" for node in e.content if node not in copied}:
             pending += missing
         else:
             copied[pending.pop()] = writer.add(msgspec.msgpack.encode(list(map(renamed, entries))))
     return renamed(root)
 
 
-def copy(snapshot: Snapshot, source: Repository, target: Repository) -> Snapshot:
-    git = snapshot.git and git_state.copy(snapshot.git, source, target)
-    if snapshot.git_only and git is not None:
-        return git_state.pointer(git, generation=0)
+def _freeze(snapshot: Snapshot, source: Repository) -> int:
+    """Copies what only the task's own packs hold of it to a base. Returns the bytes that this took."""
+    assert source.shared is not None
+    source.refresh_index()
+    needed, writer = upkeep.Reachable(source), PackWriter(source)
+    with source.reading_a_whole_tree():
+        needed.add([snapshot.id])
+        private = sorted(
+            (each for each in needed.objects if not is_shared(source.locate(each).pack)), key=source.locate
+        )
+        source.writes_to = source.shared.frozen.name
+        for object_id, data in zip(private, source.get_many(private), strict=True):
+            writer.add_sealed(object_id, source.seal(data, object_id))
+    writer.flush()
+    return writer.added_bytes
+
+
+def _copy(snapshot: Snapshot, source: Repository, target: Repository) -> tuple[str, int]:
+    """As a scan of the same files there would store it."""
     source.refresh_index()
     target.refresh_index()
+    target.writes_to = target.shared.first.name if target.shared and target.shared.first else ""
     manifest, writer = tree.load_manifest(source, snapshot.id), PackWriter(target)
     with source.reading_a_whole_tree():
         root = _copy_tree(source, writer, manifest.root)
-    copied = replace(manifest, root=root, left_out=writer.add(source.get(manifest.left_out)))
-    snapshot_id = writer.add(msgspec.msgpack.encode(copied)).hex()
+    left_out = writer.add(source.get(manifest.left_out))
+    snapshot_id = writer.add(
+        msgspec.msgpack.encode(tree.Manifest(tree.FORMAT_VERSION, root, left_out, manifest.unstable))
+    )
     writer.flush()
-    sizes = {"added_bytes": writer.added_bytes, "stored_bytes": target.stored_bytes}
-    return replace(snapshot, id=snapshot_id, git=git, generation=0, **sizes)
+    return snapshot_id.hex(), writer.added_bytes
+
+
+def hand_over(snapshot: Snapshot, source: Repository, target: Repository) -> Snapshot:
+    git = snapshot.git and git_state.copy(snapshot.git, source, target)
+    if snapshot.git_only and git is not None:
+        return git_state.pointer(git, generation=0)
+    if source.shared and target.shared and source.shared.frozen in target.shared.inherited:
+        snapshot_id, added = snapshot.id, _freeze(snapshot, source)
+    else:
+        snapshot_id, added = _copy(snapshot, source, target)
+    return replace(snapshot, id=snapshot_id, git=git, generation=0, added_bytes=added, stored_bytes=target.stored_bytes)

@@ -21,6 +21,10 @@ class Exclusions:
     """Also leave out folders that hold a CACHEDIR.TAG."""
 
     @cached_property
+    def terms(self) -> str:
+        return ascii((self.patterns, sorted(self.private), self.cachedir_tag))
+
+    @cached_property
     def _matchers(self) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
         # Some disks list a name in another Unicode form than it was typed in.
         given = {*self.patterns, *(unicodedata.normalize(f, each) for each in self.patterns for f in ("NFC", "NFD"))}

@@ -8,6 +8,7 @@ class Abandoned(Exception):
 class Progress:
     def __init__(self) -> None:
         self.done_bytes = 0
+        self.done_files = 0
         self.total_bytes = 0
         self.abandoned = False
 

@@ -92,7 +92,7 @@ def chunks(source: Source, length: int, writer: PackWriter) -> Iterator[bytes]:
     if length <= MIN_CHUNK_BYTES:
         yield writer.add(source.read(length))
         return
-    seed = writer.repository.cipher.chunker_seed
+    seed = writer.repository.naming.chunker_seed
     chunker = FastCDC(AVERAGE_CHUNK_BYTES, min_size=MIN_CHUNK_BYTES, max_size=MAX_CHUNK_BYTES, seed=seed)
     whole = length <= 2 * MAX_CHUNK_BYTES
     for chunk in chunker.cut_buf(source.read(length)) if whole else chunker.cut_stream(source):

@@ -7,27 +7,30 @@ import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import count
+from itertools import count, groupby
 from pathlib import Path
 from typing import TypeVar
+
+import msgspec
 
 from deadreckon import fault_points
 from deadreckon.errors import Damaged, WorkspaceError
 from deadreckon.snapshots import attributes, tree
-from deadreckon.snapshots.cache import TICK_NS, Listing, Seen, StatCache, trusted
+from deadreckon.snapshots.cache import TICK_NS, StatCache, encode, trusted
 from deadreckon.snapshots.exclusions import Exclusions
+from deadreckon.snapshots.looking import FOLDER_FLAGS
 from deadreckon.snapshots.progress import Progress
 from deadreckon.snapshots.reading import Signature, data_ranges, signature
-from deadreckon.snapshots.scan import FOLDER_FLAGS
 from deadreckon.snapshots.tree import Difference, Entry, Manifest
 from deadreckon.storage.batches import in_batches
 from deadreckon.storage.files import closing
-from deadreckon.storage.repository import Repository
+from deadreckon.storage.repository import Location, Repository
 
 T = TypeVar("T")
 
 # What a disk answers if it has no such thing as links or modes.
 _UNSUPPORTED = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EXDEV)
+_NOWHERE = Location("", 0, 0)
 
 
 def restore(
@@ -72,7 +75,7 @@ def restore(
             folder.mkdir(parents=True, exist_ok=True)
             with closing(os.open(folder, os.O_RDONLY | os.O_DIRECTORY)) as job.root:
                 job.run(differences)
-                job.remember(cache)
+                job.remember(cache, differences)
             return job.dropped
         except OSError as error:
             problem = f"cannot restore {tree.shown(error.filename or '')} in {folder}: {error.strerror}"
@@ -94,7 +97,8 @@ class _Restore:
         self.merged: set[bytes] = set()
         self.renamed: dict[bytes, bytes] = {}
         self.dropped: list[str] = []
-        self.written: dict[bytes, tuple[Entry, Signature]] = {}
+        self.written: dict[bytes, bytes] = {}
+        """Each file's signature, encoded."""
 
     def run(self, differences: list[Difference]) -> None:
         for path, old, _ in differences:
@@ -191,7 +195,8 @@ class _Restore:
             else:
                 originals.append((path, entry))
         self.progress.total_bytes += sum(entry.size for _, entry in originals)
-        originals.sort(key=lambda item: self.repository.locate(item[1].content[0]) if item[1].content else ())
+        locate = self.repository.locate
+        originals.sort(key=lambda item: locate(item[1].content[0]) if item[1].content else _NOWHERE)
         in_batches(originals, lambda item: item[1].size, self._write_batch)
         for path, entry in further_names:
             source = self.renamed.get(sources[entry.inode], sources[entry.inode])
@@ -225,7 +230,7 @@ class _Restore:
             try:
                 self._fill(descriptor, path, entry, chunks)
                 self._set_attributes(descriptor, path, entry)
-                self.written[path] = entry, signature(os.fstat(descriptor))
+                self.written[path] = encode(signature(os.fstat(descriptor)))
             except BaseException:
                 os.unlink(self.renamed.get(path, path), dir_fd=self.root)  # never leave a wrong file
                 raise
@@ -276,13 +281,17 @@ class _Restore:
             self.dropped.append(f"the mode of {tree.shown(path)}")
         os.utime(descriptor, ns=(entry.mtime_ns, entry.mtime_ns))
 
-    def remember(self, cache: StatCache) -> None:
+    def remember(self, cache: StatCache, differences: list[Difference]) -> None:
         """Spare the next scan from reading what was just written."""
         time.sleep(TICK_NS / 1e9)  # so that any later write gets a later time
-        now_ns = time.time_ns()
-        for listing in cache.listings.values():
-            listing.own = None
-        for path, (entry, written_as) in self.written.items():
-            folder, _, name = path.rpartition(b"/")
-            if not entry.inode and path not in self.renamed and not (entry.xattrs and self.dropped):
-                cache.listings.setdefault(folder, Listing()).children[name] = Seen(entry, trusted(written_as, now_ns))
+        now_ns, decode = time.time_ns(), msgspec.msgpack.Decoder(Signature).decode
+        for folder, theirs in groupby(differences, lambda each: each.path.rpartition(b"/")[0]):
+            written = (each for each in theirs if each.path in self.written and each.path not in self.renamed)
+            cache.learn(
+                folder,
+                (
+                    (entry, trusted(decode(self.written[path]), now_ns))
+                    for path, _, entry in written
+                    if entry and not entry.inode and not (entry.xattrs and self.dropped)
+                ),
+            )

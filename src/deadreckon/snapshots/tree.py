@@ -14,7 +14,7 @@ from deadreckon.schemas.values import shorten
 from deadreckon.storage.jsonable import as_text
 from deadreckon.storage.repository import PackWriter, Repository
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 T = TypeVar("T")
 Offset = Annotated[int, Meta(ge=0, le=2**63 - 1)]
@@ -28,7 +28,7 @@ class Entry(Struct, frozen=True, array_like=True, omit_defaults=True, gc=False):
     size: Offset = 0
     """A file's length, or the total below a folder."""
     content: tuple[bytes, ...] = ()
-    """A file's chunk ids, a folder's node id, or a link's target."""
+    """A file's chunk ids, a folder's node ids, or a link's target."""
     below: int = 0
     """The number of entries below a folder."""
     xattrs: tuple[tuple[bytes, bytes], ...] = ()
@@ -95,7 +95,7 @@ def load_left_out(repository: Repository, manifest: Manifest) -> LeftOut:
 
 def load_manifest(repository: Repository, snapshot_id: str) -> Manifest:
     data, problem = repository.get(bytes.fromhex(snapshot_id)), f"snapshot {snapshot_id[:12]} has no valid manifest"
-    if (version := _decoded(data, dict[str, object], problem).get("version")) != FORMAT_VERSION:
+    if (version := _decoded(data, dict[str, object], problem).get("version")) not in (1, FORMAT_VERSION):
         raise Damaged(f"snapshot {snapshot_id[:12]} has format {version}. Upgrade deadreckon to read it.")
     manifest = _decoded(data, Manifest, problem)
     if manifest.root.kind != "folder" or _is_malformed(manifest.root):
@@ -104,7 +104,9 @@ def load_manifest(repository: Repository, snapshot_id: str) -> Manifest:
 
 
 def _is_malformed(entry: Entry) -> bool:
-    if entry.kind != "file" and (len(entry.content) != 1 or (entry.kind == "link" and b"\0" in entry.content[0])):
+    if entry.kind != "file" and not entry.content:
+        return True
+    if entry.kind == "link" and (len(entry.content) != 1 or b"\0" in entry.content[0]):
         return True
     return bool(entry.xattrs) and any(b"\0" in name for name, _ in entry.xattrs)
 
@@ -120,25 +122,47 @@ def _children(node: bytes) -> dict[bytes, Entry]:
     return by_name
 
 
-def read_nodes(repository: Repository, folders: Iterable[Entry | None]) -> Iterator[tuple[bytes, dict[bytes, Entry]]]:
+def _read_nodes(repository: Repository, nodes: Iterable[bytes]) -> Iterator[tuple[bytes, dict[bytes, Entry]]]:
     """Each distinct node's id and entries, read in the order in which they are stored."""
-    nodes = sorted({each.content[0] for each in folders if each and each.kind == "folder"}, key=repository.locate)
-    return zip(nodes, map(_children, repository.get_many(nodes)), strict=True)
+    in_order = sorted(set(nodes), key=repository.locate)
+    return zip(in_order, map(_children, repository.get_many(in_order)), strict=True)
+
+
+def _nodes_of(entry: Entry | None) -> tuple[bytes, ...]:
+    return entry.content if entry is not None and entry.kind == "folder" else ()
+
+
+def _joined(nodes: list[dict[bytes, Entry]]) -> dict[bytes, Entry]:
+    if len(nodes) == 1:
+        return nodes[0]
+    entries = {name: entry for node in nodes for name, entry in node.items()}
+    if len(entries) < sum(map(len, nodes)):
+        raise Damaged("the snapshot holds a folder that has one name twice")
+    return entries
+
+
+def children(repository: Repository, folder: Entry) -> dict[bytes, Entry]:
+    return _joined([entries for _, entries in _read_nodes(repository, folder.content)])
 
 
 def walk(repository: Repository, roots: list[Entry], opened: set[bytes]) -> Iterator[tuple[bytes, list[Entry]]]:
     """The id and entries of each node from these folders down that is not yet in `opened`, to which it is added."""
     level = roots
     while level:
-        fresh, level = [folder for folder in level if folder.content[0] not in opened], []
-        for node, children in read_nodes(repository, fresh):
+        fresh, level = [node for folder in level for node in folder.content if node not in opened], []
+        for node, entries in _read_nodes(repository, fresh):
             opened.add(node)
-            level += (entry for entry in children.values() if entry.kind == "folder")
-            yield node, list(children.values())
+            level += (entry for entry in entries.values() if entry.kind == "folder")
+            yield node, list(entries.values())
+
+
+def _unshared(difference: Difference) -> tuple[set[bytes], set[bytes]]:
+    old, new = set(_nodes_of(difference.old)), set(_nodes_of(difference.new))
+    return old - new, new - old
 
 
 def differences(repository: Repository, old: Entry | None, new: Entry | None) -> Iterator[Difference]:
-    """Every path whose entry differs, level by level. Equal folders are not opened."""
+    """Every path whose entry differs, level by level and folder by folder. Equal nodes are not opened."""
     level = [Difference(b"", old, new)] if old != new else []
     opened: set[bytes] = set()
     depth = 0
@@ -146,12 +170,12 @@ def differences(repository: Repository, old: Entry | None, new: Entry | None) ->
         if depth > len(opened):
             raise Damaged("the snapshot holds a folder that contains itself")
         yield from level
-        differing = [d for d in level if d.old is None or d.new is None or d.old.content != d.new.content]
-        nodes = dict(read_nodes(repository, (entry for d in differing for entry in (d.old, d.new))))
+        differing = [(d.path, _unshared(d)) for d in level if _nodes_of(d.old) != _nodes_of(d.new)]
+        nodes = dict(_read_nodes(repository, (node for _, sides in differing for side in sides for node in side)))
         opened.update(nodes)
         level, depth = [], depth + 1
-        for path, *sides in differing:
-            before, after = (nodes[side.content[0]] if side and side.kind == "folder" else {} for side in sides)
+        for path, sides in differing:
+            before, after = (_joined([nodes[node] for node in side]) for side in sides)
             for name in sorted(before.keys() | after.keys()):
                 if before.get(name) != after.get(name):
                     level.append(Difference(join(path, name), before.get(name), after.get(name)))

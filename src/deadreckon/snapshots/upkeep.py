@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from deadreckon.errors import Damaged
 from deadreckon.snapshots import tree
-from deadreckon.storage.repository import PACKS_PER_MERGE, SMALL_PACK_BYTES, PackWriter, Repository
+from deadreckon.storage.repository import PACKS_PER_MERGE, SMALL_PACK_BYTES, PackWriter, Repository, is_shared
 
 _SPARSE_SHARE = 0.5
 _FEW_SMALL_PACKS = PACKS_PER_MERGE // 4
@@ -61,7 +61,8 @@ def wasteful_packs(repository: Repository, live: Collection[bytes], written_befo
     for object_id in live:
         if (location := repository.index.get(object_id)) is not None:
             used[location.pack] += location.length
-    old = [pack for pack in repository.trailers if repository.listed[pack].written_at <= written_before]
+    own = (pack for pack in repository.trailers if not is_shared(pack))
+    old = [pack for pack in own if repository.listed[pack].written_at <= written_before]
     held = {pack: sum(length for _, length in repository.trailers[pack].contents) for pack in old}
     sparse = {pack for pack in old if used[pack] < _SPARSE_SHARE * held[pack]}
     small = {pack for pack in old if pack not in sparse and held[pack] < SMALL_PACK_BYTES}
@@ -73,10 +74,10 @@ def intact_objects(repository: Repository, pack: str, wanted: Collection[bytes])
     locations = [item for item in repository.trailers[pack].locations(pack) if item[0] in wanted]
     data = repository.store.get(repository.pack_name(pack)) if locations else None
     intact = {}
-    for object_id, (_, start, length) in locations:
+    for object_id, at in locations:
         with suppress(Damaged):
-            sealed = (data or b"")[start : start + length]
-            repository.cipher.open(sealed, object_id, pack)
+            sealed = (data or b"")[at.start : at.start + at.length]
+            repository.unseal(pack, sealed, object_id)
             intact[object_id] = sealed
     return intact
 
@@ -91,8 +92,11 @@ def damaged_packs(repository: Repository, live: Collection[bytes]) -> list[str]:
 
 
 def evacuate(repository: Repository, live: Collection[bytes]) -> list[str]:
-    """See to it that live objects in retired packs have a verified copy elsewhere. Returns the packs that may go."""
-    doomed = {pack: trailer for pack, trailer in repository.trailers.items() if pack in repository.retired}
+    """See to it that live objects in retired packs have a verified copy elsewhere. Returns the packs that may go.
+
+    A base's pack stays, retired or not, since other tasks read it.
+    """
+    doomed = {p: trailer for p, trailer in repository.trailers.items() if p in repository.retired and not is_shared(p)}
     needed = {object_id for trailer in doomed.values() for object_id, _ in trailer.contents if object_id in live}
     for pack in {repository.index[object_id].pack for object_id in needed} - repository.retired:
         needed -= intact_objects(repository, pack, needed).keys()

@@ -2,9 +2,10 @@
 
 import re
 from pathlib import Path
+from typing import NamedTuple
 
 from deadreckon.errors import UsageError
-from deadreckon.schemas.work import Credentials, Role
+from deadreckon.schemas.work import Credentials, Role, Shared
 from deadreckon.storage.store import FolderStore, Store
 
 # No character that an IAM policy would read as a wildcard or a variable.
@@ -44,9 +45,22 @@ def task_prefix(task: str) -> str:
     return f"tasks/{task}/"
 
 
-def rights(task: str, role: Role) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The prefixes that the role may read, and those that it may write. None may delete."""
+def base_prefix(tree: str, base: str) -> str:
+    return f"bases/{tree}/{base}/"
+
+
+class Rights(NamedTuple):
+    """Prefixes. No role may delete."""
+
+    readable: tuple[str, ...]
+    writable: tuple[str, ...]
+
+
+def rights(task: str, role: Role, shared: Shared | None = None, fills_base: bool = False) -> Rights:
+    """One prefix covers a tree's bases, since a session policy must be short. Their keys keep them apart."""
     own = task_prefix(task)
     if role == "values":
-        return (f"{own}blobs/",), (f"{own}blobs/",)
-    return (own,), (f"{own}blobs/", f"{own}packs/") if role == "snapshots" else ()
+        return Rights((f"{own}blobs/",), (f"{own}blobs/",))
+    readable = (own, f"bases/{shared.tree}/") if shared else (own,)
+    first = (base_prefix(shared.tree, shared.first.name),) if shared and shared.first and fills_base else ()
+    return Rights(readable, (f"{own}blobs/", f"{own}packs/", *first) if role == "snapshots" else ())

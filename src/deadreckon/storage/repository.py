@@ -1,19 +1,23 @@
-"""One task's encrypted objects: blobs that events refer to, and the packs that hold snapshots."""
+"""One task's encrypted objects: blobs that events refer to, and the packs that hold snapshots.
+
+Its own packs lie over those of its bases, which other tasks read too. A base's pack is called `BASE.PACK` here.
+"""
 
 import secrets
 import threading
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
 
 from deadreckon import fault_points
 from deadreckon.errors import Damaged
+from deadreckon.schemas.work import Shared
 from deadreckon.storage.batches import in_batches
 from deadreckon.storage.cipher import Cipher
-from deadreckon.storage.locations import task_prefix
+from deadreckon.storage.locations import base_prefix, task_prefix
 from deadreckon.storage.store import Listed, Store
 
 PACK_BYTES = 16 * 1024 * 1024
@@ -26,7 +30,7 @@ _FETCHED_BYTES = 96 * 1024 * 1024
 _MERGED = "m"
 
 
-class Location(NamedTuple):
+class Location(Struct, frozen=True, order=True, gc=False):
     pack: str
     start: int
     length: int
@@ -45,12 +49,27 @@ class Trailer(Struct, frozen=True, array_like=True):
             start += length
 
 
+def is_shared(pack: str) -> bool:
+    return "." in pack
+
+
 class Repository:
-    def __init__(self, store: Store, task: str, key: bytes) -> None:
-        self.store = store
+    def __init__(self, store: Store, task: str, key: bytes, shared: Shared | None = None) -> None:
+        self.store, self.shared = store, shared
         self.cipher = Cipher(key)
+        self.naming = Cipher(shared.naming_key) if shared else self.cipher
+        """Gives objects their ids, and cuts files."""
         self.prefix = task_prefix(task)
+        self._layers = {"": (f"{self.prefix}packs/", self.cipher)}
+        if shared is not None:
+            self._layers |= {
+                base.name: (base_prefix(shared.tree, base.name), Cipher(base.key)) for base in shared.bases
+            }
+        self.writes_to = ""
+        """The name of a base, or else the task's own packs."""
+        self.ever_usable: set[str] = set()
         self.index: dict[bytes, Location] = {}
+        self._indexed: list[str] = []
         self.trailers: dict[str, Trailer] = {}
         self.listed: dict[str, Listed] = {}
         self.unreadable: list[str] = []
@@ -85,31 +104,60 @@ class Repository:
         self.refresh_index(thorough=True)
         blobs = {name.rpartition("/")[2]: name for name in self.store.listing(f"{self.prefix}blobs/")}
         own_blobs = (name for blob, name in blobs.items() if blob in known_blobs or self.opens_blob(blob))
-        return [*map(self.pack_name, self.trailers), *own_blobs]
+        return [*(self.pack_name(pack) for pack in self.trailers if not is_shared(pack)), *own_blobs]
 
     def pack_name(self, pack: str) -> str:
-        return f"{self.prefix}packs/{pack}"
+        layer, _, name = pack.rpartition(".")
+        return self._layers[layer][0] + name
 
     @property
     def stored_bytes(self) -> int:
-        return sum(listed.size for pack, listed in self.listed.items() if pack not in self.unreadable)
+        """With the base that its first snapshot has filled, and none that it has inherited."""
+        inherited = tuple(f"{base.name}." for base in self.shared.inherited) if self.shared else ()
+        own = (pack for pack in self.listed if pack not in self.unreadable and not pack.startswith(inherited))
+        return sum(self.listed[pack].size for pack in own)
+
+    @property
+    def usable(self) -> set[str]:
+        return self.listed.keys() - self.retired - set(self.unreadable)
+
+    def _listing(self) -> dict[str, Listed]:
+        listed: dict[str, Listed] = {}
+        for layer, (prefix, _) in self._layers.items():
+            names = ((name.removeprefix(prefix), each) for name, each in self.store.listing(prefix).items())
+            listed |= {f"{layer}.{name}" if layer else name: each for name, each in names if "." not in name}
+        return listed
+
+    def seal(self, data: bytes | memoryview, label: bytes) -> bytes:
+        return self._layers[self.writes_to][1].seal(data, label)
+
+    def unseal(self, pack: str, sealed: bytes | memoryview, object_id: bytes) -> bytes:
+        """Another task wrote a base, and its credentials outlast that. So an object there must also match its id."""
+        layer = pack.rpartition(".")[0]
+        data = self._layers[layer][1].open(sealed, object_id, name := self.pack_name(pack))
+        if layer and self.naming.identify(data) != object_id:
+            raise Damaged(f"{name} holds an object under the wrong id. Bring it back from a backup.")
+        return data
 
     def refresh_index(self, retired: Collection[str] | None = None, *, thorough: bool = False) -> None:
         """Learn of packs that others wrote, and forget those that are gone. `thorough` opens merged ones too."""
         with self._refreshing:
             self.retired = self.retired if retired is None else frozenset(retired)
-            everything = self.store.listing(self.pack_name(""))
-            listed = {name.rpartition("/")[2]: each for name, each in everything.items()}
-            listed = {pack: each for pack, each in listed.items() if not pack.startswith(".")}
+            listed = self._listing()
             trailers = {pack: trailer for pack, trailer in self.trailers.items() if pack in listed}
             unreadable = self._open([pack for pack in listed if pack.startswith(_MERGED)], listed, trailers)
             merged = {pack for name, each in trailers.items() if name not in self.retired for pack in each.merges}
             others = [pack for pack in listed if not pack.startswith(_MERGED) and (thorough or pack not in merged)]
             unreadable += self._open(others, listed, trailers)
-            index: dict[bytes, Location] = {}
-            for pack in sorted(trailers, key=lambda pack: (pack not in self.retired, listed[pack].size, pack)):
-                index.update(trailers[pack].locations(pack))  # the last wins
-            self.index, self.trailers, self.listed, self.unreadable = index, trailers, listed, unreadable
+            # The last wins. So the janitor frees a task's own copy of what a fork has frozen.
+            order = sorted(trailers, key=lambda p: (p not in self.retired, is_shared(p), listed[p].size, p))
+            if order != self._indexed or trailers.keys() != self.trailers.keys():
+                index: dict[bytes, Location] = {}
+                for pack in order:
+                    index.update(trailers[pack].locations(pack))
+                self.index, self._indexed = index, order
+            self.trailers, self.listed, self.unreadable = trailers, listed, unreadable
+            self.ever_usable |= self.usable
 
     def _open(self, packs: list[str], listed: dict[str, Listed], trailers: dict[str, Trailer]) -> list[str]:
         """Returns those that cannot be read, which is an error only if something in them is needed."""
@@ -131,7 +179,9 @@ class Repository:
         length = int.from_bytes(tail[-_LENGTH_BYTES:], "big") + _LENGTH_BYTES
         if length > len(tail):
             tail = self.store.get(name, max(0, size - length)) or b""
-        plain = self.cipher.open(tail[-length:-_LENGTH_BYTES], b"pack " + pack.encode(), name)
+        plain = self._layers[pack.rpartition(".")[0]][1].open(
+            tail[-length:-_LENGTH_BYTES], b"pack " + pack.encode(), name
+        )
         try:
             return msgspec.msgpack.decode(plain, type=Trailer)
         except (ValueError, RecursionError) as error:
@@ -139,13 +189,14 @@ class Repository:
 
     @fault_points.around("pack")
     def put_pack(self, sealed: dict[bytes, bytes], merges: tuple[str, ...] = ()) -> str:
-        pack = (_MERGED if merges else "") + secrets.token_hex(16)
+        pack = (f"{self.writes_to}." if self.writes_to else _MERGED if merges else "") + secrets.token_hex(16)
         trailer = Trailer([(object_id, len(data)) for object_id, data in sealed.items()], merges)
-        tail = self.cipher.seal(msgspec.msgpack.encode(trailer), b"pack " + pack.encode())
+        tail = self.seal(msgspec.msgpack.encode(trailer), b"pack " + pack.encode())
         data = b"".join((*sealed.values(), tail, len(tail).to_bytes(_LENGTH_BYTES, "big")))
         self.store.put(self.pack_name(pack), data)
         self.trailers[pack], self.listed[pack] = trailer, Listed(len(data), float("inf"))
         self.index.update(trailer.locations(pack))
+        self.ever_usable.add(pack)
         return pack
 
     def has(self, object_id: bytes) -> bool:
@@ -211,11 +262,11 @@ class Repository:
                 yield from self.get_many(object_id for object_id, _ in run)
                 return
         view = memoryview(span or b"")
-        for object_id, (pack, start, length) in run:
+        for object_id, at in run:
             try:
-                yield self.cipher.open(view[start - first.start :][:length], object_id, self.pack_name(pack))
+                yield self.unseal(at.pack, view[at.start - first.start :][: at.length], object_id)
             except Damaged:
-                if (data := self._another_copy(object_id, pack)) is None:
+                if (data := self._another_copy(object_id, at.pack)) is None:
                     raise
                 yield data
 
@@ -226,7 +277,7 @@ class Repository:
                 if object_id == wanted:
                     sealed = self.store.get(self.pack_name(pack), location.start, location.length)
                     with suppress(Damaged):
-                        return self.cipher.open(sealed or b"", wanted, pack)
+                        return self.unseal(pack, sealed or b"", wanted)
         return None
 
 
@@ -246,10 +297,10 @@ class PackWriter:
         self._size = 0
 
     def add(self, data: bytes | memoryview) -> bytes:
-        object_id = self.repository.cipher.identify(data)
+        object_id = self.repository.naming.identify(data)
         if not self.repository.has(object_id) and object_id not in self._taken:
             self._taken.add(object_id)
-            self.add_sealed(object_id, self.repository.cipher.seal(data, object_id))
+            self.add_sealed(object_id, self.repository.seal(data, object_id))
         return object_id
 
     def add_sealed(self, object_id: bytes, sealed: bytes) -> None:
@@ -272,7 +323,7 @@ class PackWriter:
 
     def flush(self) -> None:
         """Every so often a small pack carries the last ones along, so that old age does not slow a restore."""
-        small, recent = self._size < SMALL_PACK_BYTES, self.repository.small_packs
+        small, recent = self._size < SMALL_PACK_BYTES and not self.repository.writes_to, self.repository.small_packs
         if not (sealed := self._take()):
             return
         if small and len(recent) + 1 >= PACKS_PER_MERGE:

@@ -76,9 +76,13 @@ async def test_keep_last_age_and_pins(bench):
 
 @simulated
 async def test_a_mostly_dead_pack_is_repacked(bench):
-    for seed in range(10):
-        (bench.workspace / str(seed)).write_bytes(noise(seed))
-    await bench.run([*(use("put", name=str(seed), seed=None) for seed in range(8)), DONE], put, workspace=True)
+    @tool(effect="workspace")
+    def fill(call: Call):
+        for seed in range(10):
+            (call.workspace / str(seed)).write_bytes(noise(seed))
+
+    removals = (use("put", name=str(seed), seed=None) for seed in range(8))
+    await bench.run([use("fill"), *removals, DONE], fill, put, workspace=True)
 
     await bench.gc()
 
@@ -105,7 +109,8 @@ async def test_orphans_go_and_what_events_refer_to_stays(bench):
 
     assert (await bench.gc(keep_last=9)).removed_objects == 2
 
-    assert sorted(name.split("/")[2] for name in bench.world.store.objects) == ["blobs", "packs", "packs"]
+    kinds = sorted(name.removeprefix("tasks/t/").split("/")[0] for name in bench.world.store.objects)
+    assert kinds == ["bases", "blobs", "packs"]
     assert await bench.user.context.unpack("t", bench.task.ledger.operations["op-1"].receipt, "read") == "x" * 100_000
     assert await bench.sql("SELECT blob_bytes FROM storage") == [[100_000]]
 
@@ -139,7 +144,7 @@ async def test_a_reader_follows_objects_that_were_repacked_under_it(bench):
     await bench.run([*versions(1, name="a"), *versions(*range(2, 14)), DONE], put, workspace=True)
     async with bench.user.context.grants.repository("t", "read") as repository:
         repository.refresh_index()
-        chunk = repository.cipher.identify(noise(1))
+        chunk = repository.naming.identify(noise(1))
         old_pack = repository.locate(chunk).pack
         await bench.gc(keep_last=99)
 

@@ -123,7 +123,7 @@ class Deployment(ABC):
 
     def _repository(self, task: str) -> Repository:
         if task not in self._repositories:
-            self._repositories[task] = Repository(self._world.store, task, self._keys.get(task))
+            self._repositories[task] = Repository(self._world.store, task, *self._keys.get(task))
         self._repositories[task].refresh_index(thorough=True)
         return self._repositories[task]
 

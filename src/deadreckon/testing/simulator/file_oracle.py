@@ -104,7 +104,7 @@ class FileOracle:
         try:
             repository = self._repository(task.id)
             root = tree.load_manifest(repository, snapshot.id).root
-            entry = dict(tree.read_nodes(repository, [root]))[root.content[0]].get(name.encode())
+            entry = tree.children(repository, root).get(name.encode())
             return b"".join(archive.contents(repository, entry)).decode() if entry else ""
         except DeadreckonError:
             return None
