@@ -51,11 +51,16 @@ def forget_folder(home: Home, task: str, folder: Path) -> None:
 
 def erase(home: Home, tasks: Set[str]) -> None:
     """A folder that a task worked in by `--workspace` is the user's, and stays. Each folder is listed once for all."""
-    for name in _names_in(home.workspaces):
-        if (owner := disk_names.task_of(name)) in tasks:
-            set_aside(home.workspaces / name)
-            forget_folder(home, owner, home.workspaces / name)
+    folders = [home.workspaces / name for name in _names_in(home.workspaces) if disk_names.task_of(name) in tasks]
+    for folder in folders:
+        set_aside(folder)
+        forget_folder(home, disk_names.task_of(folder.name), folder)
     remove_set_aside(home)
+    # Its locks outlast an eviction, since the task may come back.
+    keys = set(map(home.folder_key, {*folders, *(home.workspaces / disk_names.name_of(task) for task in tasks)}))
+    for name in _names_in(locks := home.run / "folders"):
+        if name.partition(".")[0] in keys:
+            (locks / name).unlink(missing_ok=True)
     for name in _names_in(home.path / "spool"):
         if disk_names.task_of(name) in tasks:
             shutil.rmtree(home.path / "spool" / name, ignore_errors=True)
