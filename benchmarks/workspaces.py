@@ -19,8 +19,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from measuring import compile_our_source, copy_tree, folder_bytes, spread
 from snapshots import QUIET, Restic, same_files, stores, timed
+
+from measuring import compile_our_source, copy_tree, folder_bytes, spread
 from support import programs
 from support.rig import Rig
 from support.scripts import DONE, shell
@@ -62,7 +63,9 @@ class Home:
         return began, time.time() - began
 
     def run(self, task: str, tree: Path, script: list[dict]) -> float:
-        return self.command("run", "work", "--id", task, "--workspace", tree, "--model", self.rig.script(script, task))[0]
+        return self.command("run", "work", "--id", task, "--workspace", tree, "--model", self.rig.script(script, task))[
+            0
+        ]
 
     def times(self, task: str, kind: str, after: float = 0.0) -> list[float]:
         times = (datetime.fromisoformat(e["time"]).timestamp() for e in self.rig.events(task) if e["type"] == kind)

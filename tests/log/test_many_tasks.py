@@ -187,10 +187,11 @@ async def test_the_janitor_goes_on_where_it_was_cut_off(bench):
 
     for task in "cab":
         await bench.command("submit", task=task, prompt="do it", setup=Setup("script:bench"))
+        await bench.command("stop", task=task)
     context = (await bench.world.start(replace(bench.settings, gc_hours=0.01))).context
     await anyio.sleep(40)
     for seconds in (1.5, 10):
         with anyio.move_on_after(seconds):
-            await janitor.keep_schedule(context, clean)
+            await janitor.keep_schedule(context, clean, prune=anyio.lowlevel.checkpoint)
 
     assert cleaned == ["a", "b", "b", "c"]

@@ -27,7 +27,7 @@ _SECTIONS = {
     "Files and history": "diff restore rewind fork pin replay result",
     "Account for a task": "report inventory audit sql console",
     "Serve": "mcp draft up serve fleet token",
-    "Maintain": "doctor gc backup erase rotate-key projections schema",
+    "Maintain": "doctor gc prune backup erase rotate-key projections schema",
     "Test": "rehearse lab simulate",
 }
 _EXAMPLES = re.compile(r"^( *)(?=Examples?:$)", re.MULTILINE)

@@ -131,8 +131,8 @@ async def test_an_erasure_that_was_cut_off_is_reported_and_can_be_finished(bench
     assert await bench.sql("SELECT prompt FROM tasks") == [["do it"]]
     remove = bench.hub.connection.remove
 
-    async def fail_after_one(seq):
-        await remove(seq)
+    async def fail_after_one(seq, **how):
+        await remove(seq, **how)
         raise OSError(5, "cut off")
 
     bench.hub.connection.remove = fail_after_one
