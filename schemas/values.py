@@ -125,6 +125,8 @@ class Snapshot(Value, frozen=True):
     """How many clean-ups had begun when it was taken. It may be committed only while that is still so."""
     copied_from: str | None = None
     """For a fork's first: the parent's folder, to which links in these files may lead."""
+    seconds: float = 0.0
+    """How long it took."""
 
 
 class Usage(Value, frozen=True):

@@ -228,7 +228,6 @@ class SpanFold:
                 )
 
     def _of_files(self, body: ev.Body, at: float, before: Snapshot | None) -> Iterator[Span]:
-        """The log says when a snapshot was committed, and not how long it took."""
         snapshot: Snapshot | None = getattr(body, "snapshot", None)
         if isinstance(body, ev.CheckpointFailed):
             yield self._span("snapshot", (at, at), {}, about.reason(body.reason), body.kind)
@@ -236,7 +235,9 @@ class SpanFold:
             attributes = about.snapshot(body.snapshot) | {"deadreckon.workspace.action": body.action}
             yield self._span("restore", (self._heard_at, at), attributes)
         elif snapshot is not None and (before is None or snapshot.id != before.id):
-            yield self._span("snapshot", (at, at), about.snapshot(snapshot), under=getattr(body, "op", None))
+            yield self._span(
+                "snapshot", (at - snapshot.seconds, at), about.snapshot(snapshot), under=getattr(body, "op", None)
+            )
 
     def _of_operations(self, body: ev.Body, event: Event) -> Iterator[Span]:
         ledger = self.task.ledger

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import anyio
+import msgspec
 from anyio.abc import TaskStatus
 
 from deadreckon.bus import rpc
@@ -216,11 +217,12 @@ class Lease:
         parent, git = self.state.files.snapshot, self.state.files.git
         with_git = with_git and self.sandbox is None and (parent is None or parent.git is None)
         request = Checkpoint(self.place, adopt, with_git, git[1] if git else None, at_rest)
-        self.scanned_ns = time.time_ns()
+        self.scanned_ns, began = time.time_ns(), anyio.current_time()
         taken: Taken = await self.ask_snapshotter(request, Taken)
+        seconds = round(anyio.current_time() - began, 4)
         if (problem := taken.shadow_problem) is not None:
             await self.append(ev.CheckpointFailed(problem.code, shorten(problem.message), blocking=False))
-        return taken.snapshot
+        return msgspec.structs.replace(taken.snapshot, seconds=seconds)
 
     async def commit(
         self, take: Callable[[], Awaitable[Snapshot | None]], record: Callable[[Snapshot | None], ev.Body | None]

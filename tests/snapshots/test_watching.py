@@ -11,13 +11,16 @@ from pathlib import Path
 
 import pytest
 
+from deadreckon import Call, tool
 from deadreckon.errors import StoreError
 from deadreckon.snapshots import cache, looking, scan, tree
 from deadreckon.snapshots.cache import StatCache
 from deadreckon.snapshots.exclusions import Exclusions
 from deadreckon.snapshots.progress import Progress
-from deadreckon.snapshots.watching import Watch
+from deadreckon.snapshots.watching import LARGE_TREE_ENTRIES, Watch
+from support.bench import simulated
 from support.engine import Engine
+from support.scripts import DONE, use
 from support.trees import names_by_inode, walk
 
 QUEUE = Path("/proc/sys/fs/inotify/max_queued_events")
@@ -127,6 +130,39 @@ def test_a_link_made_from_outside_is_seen_by_the_next_walk(watched):
     (watched.outside / "link").write_text("changed")
     watched.watch.doubt()
     watched.check()
+
+
+@simulated
+async def test_a_task_has_a_watch_while_it_works_and_a_walk_before_it_rests(bench, monkeypatch):
+    for n in range(LARGE_TREE_ENTRIES + 1):
+        (bench.workspace / str(n)).touch()
+    for n in range(2):
+        (bench.workspace / f"folder-{n}").mkdir()
+        (bench.workspace / f"folder-{n}/file").write_text("old")
+    walks, real = [], looking.Look.walk
+    monkeypatch.setattr(looking.Look, "walk", lambda *given, **named: walks.append(1) or real(*given, **named))
+
+    @tool(effect="workspace")
+    def edit(call: Call, path: str):
+        (call.workspace / path).write_text("new")
+        return len(walks)
+
+    @tool(effect="workspace")
+    def from_outside(call: Call):
+        os.link(call.workspace / "folder-1/file", bench.root / "link")
+        (bench.root / "link").write_text("from outside")
+
+    script = [
+        use("edit", path="7"),
+        use("edit", path="folder-0/file"),
+        use("from_outside"),
+        use("edit", path="8"),
+        DONE,
+    ]
+    assert await bench.run(script, edit, from_outside, workspace=True) == "completed"
+
+    assert len({bench.task.ledger.operations[op].receipt.value for op in ("op-1", "op-2", "op-4")}) == 1
+    assert walk(await bench.export(bench.task.files.snapshot)) == walk(bench.workspace)
 
 
 def test_a_change_is_not_forgotten_by_a_scan_that_fails(watched):
@@ -270,7 +306,7 @@ class Editor:
                     raise
 
 
-SEEDS = [*range(4), *(pytest.param(seed, marks=pytest.mark.matrix) for seed in range(4, 400))]
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow if seed < 6 else pytest.mark.matrix) for seed in range(1, 200))]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

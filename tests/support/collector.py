@@ -26,6 +26,7 @@ class Collector(Server):
                 name=span.name,
                 trace=span.trace_id,
                 id=span.span_id,
+                nanoseconds=span.end_time_unix_nano - span.start_time_unix_nano,
                 parent=span.parent_span_id,
                 links=[(link.trace_id, link.span_id) for link in span.links],
                 attributes=(attributes := _plain(span.attributes)),

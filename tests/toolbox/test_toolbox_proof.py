@@ -14,6 +14,7 @@ from deadreckon import Call, Rejected, Uncertain, toolbox
 from deadreckon.schemas.work import Credentials
 from deadreckon.services.control.store.credentials import session_policy
 from deadreckon.storage import files
+from deadreckon.storage.locations import rights
 from deadreckon.storage.s3 import S3Store
 from deadreckon.toolbox.sql import KEYS_TABLE
 from support.http_server import Server
@@ -177,7 +178,7 @@ def test_each_put_has_the_checksum_that_object_lock_needs(endpoint, header):
 
 def test_a_session_policy_lets_s3_use_a_customers_key():
     def kms(role):
-        statements = session_policy("s3://bucket/p", "arn:aws:iam::1:role/w", "t", role)["Statement"]
+        statements = session_policy("s3://bucket/p", "arn:aws:iam::1:role/w", rights("t", role))["Statement"]
         return [action for each in statements for action in each["Action"] if action.startswith("kms:")]
 
     assert (kms("read"), kms("snapshots")) == (["kms:Decrypt"], ["kms:Decrypt", "kms:GenerateDataKey"])

@@ -150,6 +150,17 @@ async def test_forks_freeze_what_their_parent_wrote_once_and_outlive_it(bench):
 
 
 @simulated
+async def test_the_fork_of_a_task_with_no_bases_as_in_the_first_release_gets_a_copy(bench, monkeypatch):
+    await prepare(bench)
+    with monkeypatch.context() as patch:
+        patch.setattr(bases.Bases, "give_to_new_task", lambda *_: None)
+        await finish(bench, "old")
+    await fork(bench, "old", "new")
+    assert (trees(bench, "tasks/old/"), trees(bench, "bases/"), (await erase(bench, "old"))[0]) == (1, 1, ())
+    assert await files_of(bench, "new") == {"given": noise(0)}
+
+
+@simulated
 async def test_a_child_shares_its_parents_files(bench):
     await prepare(bench)
     bench.scripts_by_prompt["help"] = [use("put", name="childs", seed=1), DONE]

@@ -68,6 +68,7 @@ def test_a_task_with_a_crash_is_one_trace(rig, service, model, collector):
         "  reconcile",
         "  chat m",
     ]
+    assert all(span.nanoseconds > 0 for span in spans if span.name == "snapshot")
     chat = next(span for span in spans if span.name == "chat m")
     assert {key: chat.attributes[f"gen_ai.{key}"] for key in ("provider.name", "usage.input_tokens")} == {
         "provider.name": "openai",
