@@ -28,6 +28,7 @@ from deadreckon.schemas.values import (
 )
 
 Phase = Literal["workspace", "tools", "policy", "model", "limit", "store", "worker", "program"]
+PendingWork = Literal["snapshot", "copy", "restore"]
 WorkspaceAction = Literal["adopted", "unchanged", "kept", "restored", "rolled_back", "rebuilt", "fell_back"]
 RecoveryPhase = Literal["authorization", "replay", "restore", "fallback", "reconcile"]
 Order = Literal["resend", "lookup", "ask"]
@@ -258,6 +259,19 @@ class WorkspaceQuestioned(Body, frozen=True):
     reason: str
     details: tuple[str, ...] = ()
     choices: tuple[FilesChoice, ...] = ("keep", "restore")
+
+
+class WorkspacePending(Body, frozen=True):
+    """The files take a while. Until `workspace_recovered` the model may be asked, and nothing may write."""
+
+    TYPE = "workspace_pending"
+    epoch: int
+    work: PendingWork
+    """The first snapshot of a `--workspace`, the copy that `--from` makes, or the restore of the last commit."""
+    path: str
+    left_out: tuple[str, ...] = ()
+    """What is known not to come back."""
+    sandboxed: bool = False
 
 
 class WorkspaceRecovered(Body, frozen=True):

@@ -374,6 +374,12 @@ class Restore(FolderRequest, frozen=True, tag="restore"):
     trusted: bool = False
 
 
+class ListLeftOut(FolderRequest, frozen=True, tag="list_left_out"):
+    """Answered with what a restore is known in advance not to bring back."""
+
+    target: str
+
+
 class FindIntact(FolderRequest, frozen=True, tag="find_intact"):
     candidates: tuple[str, ...]
 
@@ -392,7 +398,7 @@ class Rebuilt(Value, frozen=True):
     comparison: ShadowCompared | None = None
 
 
-SnapshotterRequest = Authorize | Inspect | Seed | Checkpoint | Save | Restore | FindIntact | Rebuild
+SnapshotterRequest = Authorize | Inspect | Seed | Checkpoint | Save | Restore | ListLeftOut | FindIntact | Rebuild
 
 
 class FileState(NamedTuple):

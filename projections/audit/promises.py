@@ -88,7 +88,9 @@ class Checker(Struct):
                 yield LEASE, f"lease {body.epoch} was taken while the task was held"
             case ev.LeaseRegained() if self._lease is not None or body.epoch != self._epoch or self._held:
                 yield LEASE, f"lease {body.epoch} was regained after another was taken, or while the task was held"
-            case ev.LeaseReleased() | ev.LeaseExpired() | ev.RecoveryFinished() if body.epoch != self._lease:
+            case ev.LeaseReleased() | ev.LeaseExpired() | ev.RecoveryFinished() | ev.WorkspacePending() if (
+                body.epoch != self._lease
+            ):
                 yield LEASE, f"{body.TYPE} names lease {body.epoch}, which is not the current one"
             case ev.AttemptStarted():
                 yield from self._judge_claim(body, event.at)

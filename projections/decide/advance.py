@@ -95,8 +95,30 @@ def _work(task: Task, run: Run | None, now: float) -> Ready:
         return NOTHING
     if lease is None and task.setup.program is not None and run is None:
         return programs.next_run(task, task.program.unloaded, now)
+    if lease is not None and lease.pending is not None:
+        return _ahead_of_files(task, lease.pending, _due(task, run, now))
     if task.leases.recovery_wanted or (lease is not None and not lease.ready):
         return Ready(recover=True)
+    return _due(task, run, now)
+
+
+def _ahead_of_files(task: Task, pending: ev.WorkspacePending, due: Ready) -> Ready:
+    """The part of what is due that needs no whole, committed tree. All else waits for the recovery.
+
+    A lookup may read the workspace, and the tools and the policy may be among the files that are to come.
+    """
+
+    def only_reads(op: Operation) -> bool:
+        contract = reconciliation.contract_today(task, op)
+        return contract is not None and contract.effect == "none" and not contract.starts_child
+
+    if pending.work == "snapshot" and (reads := tuple(takewhile(only_reads, due.perform))):
+        return Ready(perform=reads)
+    is_cut_off = isinstance(due.append, ev.OperationFailed) and not task.ledger.operations[due.append.op].connections
+    return due if due.ask_model or is_cut_off else Ready(recover=True)
+
+
+def _due(task: Task, run: Run | None, now: float) -> Ready:
     in_flight = task.calls_in_flight
     room = (run.calls_at_once if run else limits.CALLS_AT_ONCE) - len(in_flight)
     if in_flight and (room <= 0 or not all(_takes_company(task, op) for op in in_flight)):

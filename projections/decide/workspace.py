@@ -131,6 +131,13 @@ def plan(task: Task, found: Found, footprint: Footprint | None, mode: Mode, *, c
     return Plan("ask", f"{what} was cut off, and not every change in the workspace is known to be its own")
 
 
+def may_ask_ahead(task: Task) -> bool:
+    """Whether the model may be asked during a first snapshot, a copy, or a whole restore of the last commit."""
+    is_plain = not (task.files.going_back or task.files.choice in ("snapshot", "git") or task.leases.stall)
+    has_tools = task.files.snapshot is None or task.authority.definitions is not None
+    return is_plain and has_tools and task.life.stage == "working" and not task.setup.own_loop
+
+
 def _of_another_folder(task: Task, found: Found, snapshot: Snapshot, owned: bool) -> Plan | None:
     """If these may not be the files that the last commit left, with changes since."""
     if found.marked_epoch is None:

@@ -75,7 +75,7 @@ class Life(Struct):
         self._continue_if_free()
 
     def drop_answer(self) -> None:
-        """A program has gone on."""
+        """A program has gone on, or the model has yet to hear something."""
         self.answer = None
         self.move("reopened")
         self._continue_if_free()

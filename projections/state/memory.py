@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from deadreckon.projections.state import batches
 from deadreckon.projections.state.operation import Operation
-from deadreckon.projections.state.task import Said, Task
+from deadreckon.projections.state.task import Foretold, Said, Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.contracts import REPEAT_ARGUMENT
@@ -206,7 +206,9 @@ def named(ops: list[Operation]) -> str:
     return f"{listed} and {more} more" if more > 0 else listed
 
 
-def workspace_note(task: Task, body: ev.WorkspaceRecovered) -> str | None:
+def workspace_news(task: Task, body: ev.WorkspaceRecovered) -> list[str]:
+    """What the model is to hear of these files, less what it heard before they were there."""
+    told = task.files.foretold or Foretold(task.files.path)
     sentences = []
     kept = [line for line in body.changed if body.action == "kept" or line.endswith(KEPT)]
     if kept or body.action == "kept":
@@ -224,12 +226,12 @@ def workspace_note(task: Task, body: ev.WorkspaceRecovered) -> str | None:
         sentences.append(f"The workspace was brought back. Any files written by {named(lost)} are lost.")
     if body.left_out:
         sentences.append(f"Not brought back: {'; '.join(body.left_out)}.")
-    if task.files.path not in (None, body.path) and not body.sandboxed:
+    if told.path not in (None, body.path) and not body.sandboxed:
         sentences.append(
-            f"The workspace moved from {task.files.path} to {body.path}. "
+            f"The workspace moved from {told.path} to {body.path}. "
             "Files that hold the old path, such as a venv, may need to be made again."
         )
-    return "\n".join(sentences) or None
+    return [each for each in sentences if each not in told.sentences]
 
 
 def child_ending(op: Operation, news: ev.ChildChanged) -> str:

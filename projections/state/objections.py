@@ -55,6 +55,8 @@ def _about_lease(task: Task, body: ev.Body) -> str | None:
     match body:
         case ev.RecoveryFinished() | ev.LeaseReleased() | ev.LeaseExpired() if not task.holds(body.epoch):
             return _fenced(body.epoch)
+        case ev.WorkspacePending() if not task.holds(body.epoch):
+            return _fenced(body.epoch)
         case ev.LeaseRegained() if not task.may_regain(body.epoch):
             return _fenced(body.epoch)
         case ev.LeaseAcquired() if task.leases.current is not None or body.epoch <= task.leases.epoch:

@@ -21,6 +21,8 @@ class Lease(Struct):
     follows_path: bool = False
     n: int = 0
     """The position at which it was taken."""
+    pending: ev.WorkspacePending | None = None
+    """While it works on the files, and the model need not wait for that."""
 
 
 class Said(Struct, frozen=True, gc=False):
@@ -227,6 +229,15 @@ class Memory(Struct):
     """The size of the next request: what the provider last counted, and an estimate of what came since."""
     only_grew: bool = False
     """Whether the next request is one that the provider accepted, with more messages."""
+    must_see_n: int = 0
+    """A reply to a request from before this position cannot end the exchange."""
+
+
+class Foretold(Struct, frozen=True):
+    """What the model was told of a workspace that was not there yet."""
+
+    path: str | None
+    sentences: tuple[str, ...] = ()
 
 
 class Files(Struct):
@@ -255,6 +266,8 @@ class Files(Struct):
     """The files of a rewind or a fork are not in place yet."""
     may_be_ahead: bool = False
     """Events were lost since the workspace was last recovered."""
+    foretold: Foretold | None = None
+    """From when the model may be asked ahead of the files, until some lease has finished its recovery."""
 
     def snapshot_position(self, n: int) -> int | None:
         """The position of the snapshot that holds the files as of event `n`."""
@@ -397,3 +410,11 @@ class Task(Struct):
 
     def note(self, text: str) -> None:
         self.memory.unread.append(Said(self.chain.n, Payload(text), by_person=False))
+
+    def note_of_recovery(self, text: str) -> None:
+        """If the model was asked ahead of it, an answer that it gave or gives without this note does not count."""
+        self.note(text)
+        if self.files.foretold is not None:
+            self.memory.must_see_n = self.chain.n
+            if self.life.answer is not None and not self.life.is_closed:
+                self.life.drop_answer()

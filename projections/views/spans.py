@@ -72,7 +72,7 @@ class SpanFold:
         self._spent_before, self._asked = Usage(), Payload("")
         self._times: dict[int, float] = {}
         """By position, since the last request to the model."""
-        self._outage_until = self._leased_at = self._heard_at = 0.0
+        self._outage_until = self._leased_at = self._heard_at = self._pending_at = 0.0
         self._lost_worker = self._recovers = False
         self._open: dict[str, Operation] = {}
         self._call_ids: dict[str, str] = {}
@@ -209,6 +209,7 @@ class SpanFold:
         match body:
             case ev.LeaseAcquired():
                 self._leased_at, self._recovers, self._lost_worker = at, self._lost_worker, False
+                self._pending_at = 0.0
             case ev.LeaseRegained():
                 self._lost_worker = False
             case ev.LeaseExpired():
@@ -231,9 +232,12 @@ class SpanFold:
         snapshot: Snapshot | None = getattr(body, "snapshot", None)
         if isinstance(body, ev.CheckpointFailed):
             yield self._span("snapshot", (at, at), {}, about.reason(body.reason), body.kind)
+        elif isinstance(body, ev.WorkspacePending):
+            self._pending_at = at
         elif isinstance(body, ev.WorkspaceRecovered) and body.action != "adopted":
             attributes = about.snapshot(body.snapshot) | {"deadreckon.workspace.action": body.action}
-            yield self._span("restore", (self._heard_at, at), attributes)
+            began, self._pending_at = self._pending_at or self._heard_at, 0.0
+            yield self._span("restore", (began, at), attributes)
         elif snapshot is not None and (before is None or snapshot.id != before.id):
             yield self._span(
                 "snapshot", (at - snapshot.seconds, at), about.snapshot(snapshot), under=getattr(body, "op", None)

@@ -226,6 +226,8 @@ def _files(body: ev.Body, event: Event) -> str:
         case ev.WorkspaceSaved():
             at = f"{event.envelope.task} --at {event.envelope.n}"
             return f"the replaced files are saved: deadreckon restore {at} --to DIR"
+        case ev.WorkspacePending():
+            return f"the {body.work} of {body.path} is under way; the model is asked meanwhile, and writes wait"
         case ev.WorkspaceRecovered():
             entries = counted(body.snapshot.entries, "entry", "entries")
             missing = f"; not brought back: {_first(body.left_out)}" if body.left_out else ""

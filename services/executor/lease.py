@@ -85,6 +85,11 @@ class Lease:
         return self.state.holds(self.epoch) and self.state.readable
 
     @property
+    def is_ahead_of_files(self) -> bool:
+        current = self.state.leases.current
+        return self.held and current is not None and current.pending is not None
+
+    @property
     def lapsed(self) -> bool:
         """A program was only silent, as when a step holds the GIL, and nobody has taken over."""
         return self.program is not None and self.state.may_regain(self.epoch) and self.state.readable
@@ -232,7 +237,8 @@ class Lease:
         If a clean-up began meanwhile the snapshot may rely on what that removes, and is taken again.
         False if there was nothing to record.
         """
-        async with nullcontext() if self.folder is None else self._committing:
+        # Only reads end during the first snapshot, and they need not wait for it.
+        async with nullcontext() if self.folder is None or self.state.files.snapshot is None else self._committing:
             return await self._commit(take, record)
 
     async def _commit(

@@ -119,14 +119,13 @@ class Session:
         if ready.recover:
             self._desk.close()
             self._claim_folder()
-            tools = await recover(lease, self._pool_tools, self._mcp, self._commands)
+            tools, self._reconciling_since = await recover(
+                lease, self._pool_tools, self._mcp, self._commands, self._work_meanwhile
+            )
             if tools and tools.commands:
                 self._desk.callback(tools.commands.close)
                 await tools.commands.serve_jobs()
-            self._operations = Operations(lease, tools, self._stragglers) if tools else None
-            self._files = tools.files if tools else None
-            self._identity = markers.identity(lease.folder) if lease.folder else None
-            self._reconciling_since = anyio.current_time() if tools and self._state.ledger.unsettled else None
+            self._take_up(tools)
         elif ready.perform:
             await self._before_attempt()
             with phase("store"):
@@ -144,6 +143,23 @@ class Session:
                 await self.commit_last_files(None, ev.ExchangeClosed)
         elif ready.append:
             await lease.decide(lambda _: ready.append if lease.advance().append == ready.append else None)
+
+    def _take_up(self, tools: Toolset | None) -> None:
+        lease = self._lease
+        self._operations = Operations(lease, tools, self._stragglers) if tools else None
+        self._files = tools.files if tools else None
+        self._identity = markers.identity(lease.folder) if lease.folder else None
+
+    async def _work_meanwhile(self, tools: Toolset | None) -> None:
+        """What `advance` allows while the files are pending. After an error it leaves the rest until they are there."""
+        lease = self._lease
+        self._take_up(tools)
+        with suppress(PhaseFailed, Unavailable):
+            while lease.is_ahead_of_files and not self._draining.is_set():
+                seen, ready = self._state.chain.seq, lease.advance()
+                if not ready.recover:
+                    await self._act(ready)
+                await lease.task.changed(seen, POLL_SECONDS)
 
     async def commit_last_files(self, request: Ending | None, kind: type[ev.ExchangeClosed | ev.PathClosed]) -> None:
         """Append the event that ends an exchange or a run, with the workspace as it then is."""

@@ -8,6 +8,7 @@ from deadreckon.schemas import events as ev
 from deadreckon.schemas import work
 from deadreckon.schemas.values import FilesChoice, GitState, Snapshot, shorten
 from deadreckon.services.executor.footprint import forget_step, read_footprint, step_name
+from deadreckon.services.executor.head_start import HeadStart
 from deadreckon.services.executor.lease import ACTOR, Lease
 from deadreckon.services.executor.phases import NeedsPerson, timed
 from deadreckon.snapshots import tree
@@ -20,8 +21,8 @@ class _GitFellShort(DeadreckonError):
 
 
 class WorkspaceRecovery:
-    def __init__(self, lease: Lease, records: list[ev.PhaseRecord]) -> None:
-        self._lease, self._state, self._records = lease, lease.state, records
+    def __init__(self, lease: Lease, records: list[ev.PhaseRecord], head_start: HeadStart) -> None:
+        self._lease, self._state, self._records, self._head_start = lease, lease.state, records, head_start
         self._changed: tuple[str, ...] = ()
         self._present = False
         self._saved: str | None = None
@@ -63,6 +64,8 @@ class WorkspaceRecovery:
         mode = "enabled" if state.files.going_back else lease.mode
         if plan.action == "ask":
             raise NeedsPerson(ev.WorkspaceQuestioned(plan.reason, self._changed))
+        if committed is None:
+            await self._head_start.offer("copy" if plan.action == "seed" else "snapshot")
         if plan.action == "seed":
             await lease.ask_snapshotter(work.Seed(lease.place, str(state.setup.source), not lease.in_pool), type(None))
             await self._adopt("adopted")
@@ -72,9 +75,10 @@ class WorkspaceRecovery:
             shadowed = committed.id if lease.mode == "shadow" and not committed.git_only else None
             await self._adopt("rebuilt", await self._rebuild(committed.git, shadowed, accept=False))
         else:
-            await self._adopt(
-                plan.action, await self._restore(committed.id, jobs_too=plan.action == "restored", only=plan.only)
-            )
+            await self._make_way(jobs_too=plan.action == "restored")
+            if plan.action == "restored":  # the model has now been told of the jobs that are gone
+                await self._head_start.offer("restore")
+            await self._adopt(plan.action, await self._restore(committed.id, plan.only))
 
     async def _fall_back(self, cause: DeadreckonError) -> None:
         lease, state = self._lease, self._state
@@ -88,7 +92,8 @@ class WorkspaceRecovery:
             (n for n, kept in state.files.snapshots.items() if kept.snapshot.id == intact and not kept.saved), default=0
         )
         if state.files.choice == "snapshot" and intact is not None:
-            return await self._adopt("fell_back", await self._restore(intact, jobs_too=True), at)
+            await self._make_way(jobs_too=True)
+            return await self._adopt("fell_back", await self._restore(intact), at)
         offers: dict[FilesChoice, str] = {"keep": "the folder as it is"} if self._present else {}
         if intact is not None:
             offers["snapshot"] = f"the snapshot of event {at}, {self._loses(at)}"
@@ -126,11 +131,8 @@ class WorkspaceRecovery:
 
         await lease.commit(save, pin)  # NOTHING-DESTROYED: pinned before anything is replaced
 
-    async def _restore(
-        self, snapshot_id: str, *, jobs_too: bool, only: tuple[bytes, ...] | None = None
-    ) -> tuple[str, ...]:
+    async def _restore(self, snapshot_id: str, only: tuple[bytes, ...] | None = None) -> tuple[str, ...]:
         lease, state = self._lease, self._state
-        await self._make_way(jobs_too=jobs_too)
         original = (state.files.snapshot.copied_from if state.files.snapshot else None) or state.files.path
         trusted = not lease.in_pool and lease.sandbox is None
         request = work.Restore(lease.place, snapshot_id, self._saved, only, original, trusted)

@@ -230,6 +230,14 @@ class Folder:
         if request.original is not None:
             detaching.detach(self._path, Path(request.original), trusted=request.trusted)
         self._mark(request.target, restoring=False)
+        return self._missing(target, left_out, dropped)
+
+    def list_left_out(self, request: work.ListLeftOut) -> list[str]:
+        self._known()
+        target = tree.load_manifest(self.repository, request.target)
+        return self._missing(target, tree.load_left_out(self.repository, target), [])
+
+    def _missing(self, target: Manifest, left_out: tree.LeftOut, dropped: list[str]) -> list[str]:
         missing = [f"{tree.shown(path)} ({why})" for path, why in left_out.skipped] + dropped
         unstable = map(tree.shown, target.unstable)
         missing += [f"the exact state of {name}, which changed while it was read" for name in unstable]

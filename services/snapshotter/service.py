@@ -27,6 +27,7 @@ _JOBS: dict[type, tuple[Callable[[Folder, Any], object], str]] = {
     work.Checkpoint: (Folder.checkpoint, "taking a snapshot"),
     work.Save: (Folder.save, "saving what is in the workspace"),
     work.Restore: (Folder.restore, "restoring the workspace"),
+    work.ListLeftOut: (Folder.list_left_out, "reading the last commit"),
     work.FindIntact: (Folder.find_intact, "looking for a snapshot that is whole"),
     work.Rebuild: (Folder.rebuild, "rebuilding the workspace from Git"),
 }

@@ -113,6 +113,7 @@ STOP = [
     ev.StopRequested("all", credential_seconds=900.0),
     ev.RevokeRequested("op-4", "key", "pay"),
     ev.ApprovalDenied("op-4"),
+    ev.WorkspacePending(1, "restore", "/elsewhere", ("b",)),
     ev.WorkspaceQuestioned("changed", ("a",)),
     ev.WorkspaceSaved(files(3)),
     ev.WorkspaceRecovered("fell_back", "/w", files(1), ("a",), ("b",), as_of=3),

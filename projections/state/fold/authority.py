@@ -53,6 +53,8 @@ def _load_tools(task: Task, body: ev.ToolsLoaded) -> None:
     for op in task.ledger.active.values():
         if op.tool in changed and not op.attempts:
             op.defaults = None  # it is approved anew, with today's
+    if task.files.foretold is not None and known.definitions not in (None, body.definitions):
+        task.note_of_recovery("Your tools have changed.")
     known.contracts, known.definitions = body.contracts, body.definitions
     known.reach, known.shapes = body.reach, body.shapes
     task.memory.only_grew = False

@@ -2,7 +2,7 @@
 
 from deadreckon.projections.state import memory
 from deadreckon.projections.state.fold.ledger import move_pointer
-from deadreckon.projections.state.task import Kept, Task
+from deadreckon.projections.state.task import Foretold, Kept, Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
 
@@ -13,6 +13,7 @@ Events = (
     | ev.CleanupStarted
     | ev.CleanupFinished
     | ev.WorkspaceQuestioned
+    | ev.WorkspacePending
     | ev.WorkspaceRecovered
 )
 
@@ -36,13 +37,37 @@ def evolve(task: Task, body: Events, event: Event) -> None:
             files.pack_bytes = body.stored_bytes
         case ev.WorkspaceQuestioned():
             files.question = body
+        case ev.WorkspacePending():
+            _foretell(task, body)
         case ev.WorkspaceRecovered():
-            if note := memory.workspace_note(task, body):
-                task.note(note)
-            files.path, files.workspace_epoch, files.choice = body.path, task.leases.epoch, None
-            files.going_back = files.may_be_ahead = False
-            task.program.steps_under_way.clear()
-            for op in files.uncommitted:
-                op.changes_kept = body.action == "kept" and not op.external
-            files.uncommitted.clear()
-            move_pointer(task, body.snapshot, event.at)
+            _take_over(task, body, event.at)
+
+
+def _foretell(task: Task, body: ev.WorkspacePending) -> None:
+    """It changes nothing else, since the next lease may find the folder in any state."""
+    files, news = task.files, []
+    told = files.foretold = files.foretold or Foretold(files.path)
+    if files.snapshot is not None:
+        expected = ev.WorkspaceRecovered("restored", body.path, files.snapshot, (), body.left_out, None, body.sandboxed)
+        news = memory.workspace_news(task, expected)
+        files.foretold = Foretold(body.path, (*told.sentences, *news))
+    if news:
+        task.note_of_recovery("\n".join(news))
+    if task.leases.current is not None:
+        task.leases.current.pending = body
+
+
+def _take_over(task: Task, body: ev.WorkspaceRecovered, at: float) -> None:
+    files = task.files
+    if news := memory.workspace_news(task, body):
+        task.note_of_recovery("\n".join(news))
+    if task.leases.current is not None:
+        task.leases.current.pending = None
+    files.foretold = files.foretold and Foretold(body.path)
+    files.path, files.workspace_epoch, files.choice = body.path, task.leases.epoch, None
+    files.going_back = files.may_be_ahead = False
+    task.program.steps_under_way.clear()
+    for op in files.uncommitted:
+        op.changes_kept = body.action == "kept" and not op.external
+    files.uncommitted.clear()
+    move_pointer(task, body.snapshot, at)

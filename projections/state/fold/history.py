@@ -36,7 +36,7 @@ def rewind(task: Task, body: ev.TaskRewound, event: Event) -> None:
     task.note(rewinding.note(task, body.to, body.below))
     unheard.miss(task, unheard.since(task, body.to))
     task.memory.rewound_n, task.memory.forgotten_turns = task.chain.n, task.memory.turns - _replies(task)
-    task.leases.stall = task.files.question = None
+    task.leases.stall = task.files.question = task.files.foretold = None
     ledger.give_access_back(task)
     ledger.revise(task, "the task was rewound")
     if files_at is not None:

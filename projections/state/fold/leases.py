@@ -13,6 +13,7 @@ Events = (
     | ev.LeaseExpired
     | ev.WorkerEnded
     | ev.RecoveryFinished
+    | ev.PhasesRecorded
     | ev.TaskStalled
 )
 
@@ -51,8 +52,11 @@ def evolve(task: Task, body: Events, event: Event) -> None:
             if task.step_has_workspace:  # a resume came meanwhile, and had nothing to bring back
                 task.files.choice = None
             elif task.has_access(body.epoch):  # else the workspace was left as it was
+                task.files.foretold = None
                 task.files.uncommitted.clear()
                 task.program.steps_under_way.clear()
+        case ev.PhasesRecorded() if leases.current is not None:
+            leases.current.pending = None  # its recovery has failed
         case ev.TaskStalled():
             leases.stall = body
 

@@ -44,8 +44,12 @@ def take_reply(task: Task, body: ev.ModelReplied, event: Event) -> None:
     if body.cut_short:
         calls = " None of its tool calls was run." if body.dropped_calls else ""
         task.note(f"Your last reply was cut off at the output limit.{calls} Go on, in smaller steps.")
-    elif not body.intents and not any(said.by_person for said in task.memory.unread):
+    elif not body.intents and not _has_more_to_hear(task):
         task.life.finish(body.text)
+
+
+def _has_more_to_hear(task: Task) -> bool:
+    return any(said.by_person or said.n <= task.memory.must_see_n for said in task.memory.unread)
 
 
 def evolve(task: Task, body: Events, _: Event) -> None:

@@ -143,11 +143,11 @@ class Deployment(ABC):
     async def _outage(self) -> None:
         await anyio.sleep(self._chance.uniform(0, 2.5 * LEASE_SECONDS))
 
-    async def _replace(self, name: str, process: Process) -> None:
+    async def _replace(self, name: str, process: Process, odds_of_wipe: float = 0.4) -> None:
         process.kill()
         self._note("crash", name)
         await anyio.sleep(0.01 + self._chance.choice((0, 1, 3)) * self._chance.random())
-        if name in HOSTS and self._chance.random() < 0.4:
+        if name in HOSTS and self._chance.random() < odds_of_wipe:
             self._note("wipe", name)
             shutil.rmtree(process.context.home.workspaces, ignore_errors=True)
         if self._may_reboot(name) and self._chance.random() < 0.3:

@@ -1,7 +1,7 @@
 """The oracle's checks of files: the journal that tools and steps write, and what a person has added."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -28,6 +28,9 @@ class FileOracle:
         """What else a recovery may find in it and keep: on a person's word, or from a part of the log that is lost."""
         self._asked_to_replace: set[str] = set()
         self._saved: dict[str, list[Snapshot]] = defaultdict(list)
+        self._pending: dict[str, ev.WorkspacePending] = {}
+        self.counts = Counter[str]()
+        """Of what was done while the files were pending."""
 
     def add(self, task: str, path: Path, root: Path) -> None:
         """A person adds a file, which holds its own name. `root` has the homes.
@@ -54,6 +57,7 @@ class FileOracle:
 
     def on_cut(self, before: Task, left: Task) -> None:
         journals, n = self._journals[before.id], left.chain.n
+        self._pending.pop(before.id, None)
         if left.files.choice == "restore":  # the log has lost that this was done, so it is done again
             self._asked_to_replace.add(left.id)
         self._may_keep[before.id] |= {self._journal_at(before, at) for at in range(n, before.chain.n + 1)}
@@ -62,6 +66,7 @@ class FileOracle:
 
     def on_event(self, task: Task, body: ev.Body | None) -> None:
         self._check_journal(task, body)
+        self._check_pending(task, body)
         if isinstance(body, ev.OperationConfirmed) and body.child is not None:
             self._journals[body.receipt.text][0] = self._journal_at(task, task.chain.n)
         if isinstance(body, ev.TaskRewound) or (isinstance(body, ev.TaskResumed) and body.files == "restore"):
@@ -71,6 +76,20 @@ class FileOracle:
         elif isinstance(body, ev.WorkspaceRecovered):
             self._check_added(task)
             self._asked_to_replace.discard(task.id)
+
+    def _check_pending(self, task: Task, body: ev.Body | None) -> None:
+        if isinstance(body, ev.WorkspacePending):
+            self._pending[task.id] = body
+        elif isinstance(body, ev.WorkspaceRecovered | ev.LeaseAcquired):
+            self._pending.pop(task.id, None)
+        elif (pending := self._pending.get(task.id)) is None:
+            return
+        elif isinstance(body, ev.ModelReplied):
+            self.counts[f"reply_during_{pending.work}"] += 1
+        elif isinstance(body, ev.AttemptStarted) and (body.contract.effect, pending.work) == ("none", "snapshot"):
+            self.counts["read_during_snapshot"] += 1
+        elif isinstance(body, ev.AttemptStarted | ev.ExchangeClosed):
+            self._breach("ONE-COMMIT", f"{task.id}: {body.TYPE} came during the {pending.work} of its files")
 
     def _check_journal(self, task: Task, body: ev.Body | None) -> None:
         expected = self._journal_at(task, task.chain.n)

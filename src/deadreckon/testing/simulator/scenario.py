@@ -18,7 +18,6 @@ from deadreckon.schemas.values import Setup
 from deadreckon.services.agent.model import Answer, OnText, Request, ToolCall
 from deadreckon.services.agent.service import Agent
 from deadreckon.services.executor.service import Executor
-from deadreckon.services.snapshotter.service import Snapshotter
 from deadreckon.testing.simulator import awkward, command_model, outside, web
 from deadreckon.testing.simulator.command_model import CommandModel
 from deadreckon.testing.simulator.deployment import (
@@ -34,6 +33,7 @@ from deadreckon.testing.simulator.faults import FaultyNetwork
 from deadreckon.testing.simulator.person import Circumstances, Person
 from deadreckon.testing.simulator.program import ScriptedProgram
 from deadreckon.testing.simulator.shell import SimulatedCommands, Surroundings
+from deadreckon.testing.simulator.slow_snapshots import Slowness, SlowSnapshotter
 from deadreckon.testing.simulator.world import World
 
 _TOOLS = ("keyed", "keyed", "settled", "settled", "looked_up", "bare", "approved", "read")
@@ -90,6 +90,7 @@ class Scenario(Deployment):
         # Only the boot that first sent a key can tell that its clock was set back by less than the key's age.
         self._outlasts_keys = self._steps_clocks and len(self._hosts) == 1 and chance.random() < 0.4
         self._set_clocks_apart()
+        self._slowness = Slowness(result.seed)
         self._has_commands = has_commands(result.seed)
         # These faults never end, since a model gives up by itself.
         next_fault = partial(chance.choice, (*web.FAULTS, *[None] * 10))
@@ -113,7 +114,7 @@ class Scenario(Deployment):
         services = self._shared_service(name)
         if name in HOSTS:
             services = [
-                lambda c: Snapshotter(c, [c.home.host]).run,
+                lambda c: SlowSnapshotter(c, self._slowness).run,
                 lambda c: Agent(c, [subjects.pool_scope(POOL)], lambda _: self._model).run,
                 lambda c: Executor(c, POOL, [outside.__name__, awkward.__name__], SimulatedCommands).run,
             ]
@@ -152,8 +153,9 @@ class Scenario(Deployment):
             self._programs[task] = ScriptedProgram(self._chance, task, tools, folder)
             self._note("program", task)
             return await self._start(task)
-        with_files = self._in_place or self._has_commands or self._chance.random() < 0.4
-        self._model.plan(task, (*tools, *["append"] * 8 * with_files))
+        is_slow = self._slowness.is_slow
+        with_files = self._in_place or self._has_commands or is_slow or self._chance.random() < 0.4
+        self._model.plan(task, (*tools, *["append"] * 8 * with_files, *["read"] * 8 * is_slow))
         (source := self._root / "source").mkdir(exist_ok=True)
         place: dict[str, Any] = {"workspace": str(folder)} if folder else {"source": str(source)} if with_files else {}
         setup = Setup("script:sim", {"task": task}, pool=POOL, **place)
@@ -184,6 +186,8 @@ class Scenario(Deployment):
                 group.start_soon(self._step_a_clock_in_doubt)
             if self._in_place and chance.random() < 0.5:
                 group.start_soon(self._add_a_file_and_crash)
+            if self._slowness.is_slow:
+                group.start_soon(self._strike_around_slow_files, faults)
             for extra in extras:
                 group.start_soon(self._in_time, extra)
             for _ in range(chance.randint(1, 4)):
@@ -195,9 +199,9 @@ class Scenario(Deployment):
     async def _add_a_file(self) -> None:
         self._add_file(self._chance.choice(sorted(self._folders)))
 
-    async def _wait_for(self, condition: Callable[[Task], object]) -> None:
+    async def _wait_for(self, condition: Callable[[Task], object], seconds: float = 3) -> None:
         """Some moments are too short for a random time to find."""
-        with anyio.move_on_after(3):
+        with anyio.move_on_after(seconds):
             while not any(map(condition, self.oracle.tasks.values())):
                 await anyio.sleep(0.1)
 
@@ -207,6 +211,25 @@ class Scenario(Deployment):
         )
         await self._add_a_file()
         await self._harm_one_process(self._replace)
+
+    async def _strike_around_slow_files(self, faults: list[Fault]) -> None:
+        """A fault while they are first taken, then a wipe, and a fault during the restore."""
+
+        def is_pending(task: Task) -> bool:
+            return task.leases.current is not None and task.leases.current.pending is not None
+
+        async def strike() -> None:
+            await self._wait_for(is_pending, 3 * LEASE_SECONDS)
+            await anyio.sleep(self._chance.random())
+            await self._chance.choice((*faults, self._person.intervene))()
+
+        if self._chance.random() < 0.5:
+            await strike()
+        await self._wait_for(lambda task: task.files.snapshot, 10 * LEASE_SECONDS)
+        await anyio.sleep(0.3 * self._chance.random())
+        await self._harm_one_process(partial(self._replace, odds_of_wipe=1))
+        if self._chance.random() < 0.5:
+            await strike()
 
     async def _step_a_clock_in_doubt(self) -> None:
         await self._wait_for(lambda task: any(op.state == "unknown" for op in task.ledger.open.values()))

@@ -20,6 +20,7 @@ _COUNTED = (
     "operation_unknown",
     "lease_expired",
     "evidence_recorded",
+    "workspace_pending",
     "workspace_recovered",
     "workspace_questioned",
     "lease_regained",
@@ -79,6 +80,7 @@ def simulate(seed: int, root: Path, *, trace: bool = False) -> RunResult:
     result.breaches[:0] = oracle.breaches
     result.counts.update(network.injected, events=len(oracle.stored), effects=len(runs[0].service.effects))
     result.counts.update(event.envelope.type for *_, event in oracle.stored if event.envelope.type in _COUNTED)
+    result.counts.update(oracle.files.counts)
     for at, task, event in oracle.stored if trace else ():
         head = event.envelope
         line = f"{head.task} {head.n:>3} {head.type:<21}{timeline.describe(task, event)}"
