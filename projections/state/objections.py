@@ -32,7 +32,19 @@ def objection(task: Task, body: ev.Body) -> str | None:
         case ev.ModelReplied():
             has_known_call = any(intent.op in task.ledger.operations for intent in body.intents)
             return f"turn {body.turn} is already answered" if body.turn <= task.memory.turns or has_known_call else None
+        case ev.CallIntended() | ev.StepRecorded():
+            return _about_name(task, body)
     return _about_lease(task, body) or _about_waits(task, body) or _about_rest(task, body)
+
+
+def _about_name(task: Task, body: ev.CallIntended | ev.StepRecorded) -> str | None:
+    if not task.setup.own_loop:
+        return "the task has no loop of its own"
+    if body.name in task.program.calls or body.name in task.program.steps:
+        return f"the name {body.name!r} is taken"
+    if isinstance(body, ev.CallIntended) and body.op in task.ledger.operations:
+        return f"there is a {body.op} already"
+    return None
 
 
 def _about_waits(task: Task, body: ev.Body) -> str | None:
@@ -67,12 +79,9 @@ def _about_lease(task: Task, body: ev.Body) -> str | None:
 
 
 def _about_rest(task: Task, body: ev.Body) -> str | None:
-    program = task.program
     match body:
-        case ev.CallIntended() | ev.StepRecorded() | ev.ProgramFinished() if not task.setup.own_loop:
+        case ev.ProgramFinished() if not task.setup.own_loop:
             return "the task has no loop of its own"
-        case ev.CallIntended() | ev.StepRecorded() if body.name in program.calls or body.name in program.steps:
-            return f"the name {body.name!r} is taken"
         case ev.HistoryInherited() | ev.TaskForked():
             return forking.objection(task, body)
         case ev.TaskRewound():
@@ -84,7 +93,7 @@ def _about_rest(task: Task, body: ev.Body) -> str | None:
             return f"{body.op} cannot undo {body.undoes}"
         case ev.RequestIntended() if body.parent not in task.ledger.operations:
             return f"there is no {body.parent}"
-        case ev.RevokeRequested() | ev.CallIntended() | ev.RequestIntended() if body.op in task.ledger.operations:
+        case ev.RevokeRequested() | ev.RequestIntended() if body.op in task.ledger.operations:
             return f"there is a {body.op} already"
         case ev.JobEnded() | ev.StopRequested() if body.job is not None and body.job not in task.ledger.jobs:
             return f"there is no {body.job}"

@@ -1,13 +1,13 @@
 """A user's own loop, as the lease holder sees it: the tools that it has handed over, and the calls that it waits on."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import anyio
 
+from deadreckon.concurrency.waiting import Latch
 from deadreckon.projections.state.operation import Operation
 from deadreckon.schemas import limits
 from deadreckon.tools.definition import Tool
@@ -51,7 +51,6 @@ class HostedRun:
     """Where it finds them otherwise."""
     nudged: bool = False
     on_nudge: Callable[[], None] | None = None
-    _idle: anyio.CancelScope | None = None
 
     def offer_for(self, op: Operation) -> Offer | None:
         return self.by_call.get(op.name or "") or self.by_tool.get(op.tool)
@@ -71,12 +70,11 @@ class HostedRun:
         self.nudged = True
         if self.on_nudge is not None:
             self.on_nudge()
-        if self._idle is not None:
-            self._idle.cancel()
 
-    @contextmanager
-    def idling(self) -> Iterator[None]:
-        with anyio.CancelScope() as self._idle:
-            if self.nudged:
-                self._idle.cancel()
-            yield
+    def next_nudge(self) -> Latch:
+        """It is open already if there was one since the holder last looked."""
+        latch = Latch()
+        self.on_nudge = latch.open
+        if self.nudged:
+            latch.open()
+        return latch

@@ -236,8 +236,8 @@ class Session:
         longest = POLL_SECONDS if state.ledger.running_jobs or self._lease.in_pool else LONGEST_SLEEP_SECONDS
         if state.ledger.unchecked and (check_at := self._checks.next_at()) is not None:
             timers.append(check_at - now if check_at > now else POLL_SECONDS)
-        with self._lease.program.idling() if self._lease.program else nullcontext():
-            await self._lease.task.changed(seen, min([longest, *timers]), self._concerns_us)
+        nudge = self._lease.program.next_nudge() if self._lease.program else None
+        await self._lease.task.changed(seen, min([longest, *timers]), self._concerns_us, nudge)
         return True
 
     def _concerns_us(self, state: Task) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Sequence
 
 import anyio
+from anyio.abc import TaskGroup
 
 from deadreckon.concurrency.groups import task_group
 from deadreckon.concurrency.waiting import Latch
@@ -30,25 +31,44 @@ class SideBySide:
         self._news.open()
 
     async def run(self, first: Sequence[Operation]) -> None:
-        program, ops = self._lease.program, first
-        if program is not None:
-            program.on_nudge = self._wake
-        try:
-            async with task_group() as group:
-                while True:
-                    for op in ops:
-                        self._begun.add(op.id)
-                        group.start_soon(self._attempt, op)
-                    await self._news.wait(_POLL_SECONDS)
-                    self._news = Latch()
-                    if not self._begun:
-                        break
-                    ops = await self._joining()
-        finally:
-            if program is not None:
-                program.on_nudge = None
+        async with task_group() as group:
+            if len(self._lease.state.ledger.active) == 1 and first[0].state == "intended":
+                await self._begin_alone(group, first[0])
+            else:
+                await self._keep_going(group, first)
         if self._errors:
             raise self._errors[0]
+
+    def _on_nudge(self, callback: Callable[[], None] | None) -> None:
+        if self._lease.program is not None:
+            self._lease.program.on_nudge = callback
+
+    async def _begin_alone(self, group: TaskGroup, op: Operation) -> None:
+        """Most calls stay alone, so nobody looks for company until the program makes another."""
+
+        def look_for_company() -> None:
+            self._on_nudge(self._wake)
+            self._wake()
+            group.start_soon(self._keep_going, group, ())
+
+        self._begun.add(op.id)
+        self._on_nudge(look_for_company)
+        try:
+            await self._attempt(op)
+        finally:
+            self._on_nudge(self._wake)
+
+    async def _keep_going(self, group: TaskGroup, ops: Sequence[Operation]) -> None:
+        self._on_nudge(self._wake)
+        while True:
+            for op in ops:
+                self._begun.add(op.id)
+                group.start_soon(self._attempt, op)
+            await self._news.wait(_POLL_SECONDS)
+            self._news = Latch()
+            if not self._begun:
+                return
+            ops = await self._joining()
 
     def _due(self) -> list[Operation]:
         state = self._lease.state

@@ -17,6 +17,7 @@ from msgspec import Meta, Struct
 from deadreckon.bus import rpc
 from deadreckon.bus.ports import Message, Stored
 from deadreckon.concurrency.groups import task_group
+from deadreckon.concurrency.waiting import Latch
 from deadreckon.errors import DeadreckonError
 from deadreckon.log import jetstream
 from deadreckon.runtime.context import Context
@@ -64,12 +65,23 @@ class OwnTasks:
         self._owners: dict[str, str] = {}
         self._owners_since = context.bus.reconnections
         self._listeners: dict[str, list[str]] = {}
+        self._tokens_changed: Latch | None = None
         self._listed_at = float("-inf")
 
     async def serve(self, *, task_status: TaskStatus[None]) -> None:
+        async with self._context.bus.subscribe(subjects.own_read(">"), "control") as reads, task_group() as group:
+            group.start_soon(self._repeat_all)
+            task_status.started()
+            async for message in reads:
+                group.start_soon(self._answer, message)
+
+    async def _repeat_all(self) -> None:
+        """Most homes never have such a token, and are spared a second copy of every event."""
         bus = self._context.bus
+        while not self._confined_tokens():
+            self._tokens_changed = Latch()
+            await self._tokens_changed.wait(_TOKENS_SECONDS)
         async with (
-            bus.subscribe(subjects.own_read(">"), "control") as reads,
             bus.subscribe(subjects.live(EVERY)) as live,
             bus.subscribe(subjects.notice(EVERY, EVERY)) as notices,
             self._context.log.stream.deliveries(None) as events,
@@ -78,12 +90,11 @@ class OwnTasks:
             group.start_soon(self._repeat_feed, live)
             group.start_soon(self._repeat_feed, notices)
             group.start_soon(self._repeat_events, events)
-            task_status.started()
-            async for message in reads:
-                group.start_soon(self._answer, message)
 
     def forget_tokens(self) -> None:
         self._listed_at = float("-inf")
+        if self._tokens_changed is not None:
+            self._tokens_changed.open()
 
     def _confined_tokens(self) -> dict[str, list[str]]:
         if anyio.current_time() - self._listed_at > _TOKENS_SECONDS:

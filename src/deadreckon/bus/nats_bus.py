@@ -26,6 +26,8 @@ from deadreckon.schemas import subjects
 _HEADER_ALLOWANCE_BYTES = 1024
 _BACKLOG_MESSAGES = 16_384
 _NO_RESPONDERS = "503"
+# An executor asks these in each turn, and prefers those of its own process. Neither asks the server who is calling.
+_TAKEN_DIRECTLY = subjects.work("agent", ""), subjects.work("snapshotter", "")
 
 
 def redacted(urls: str) -> str:
@@ -79,6 +81,8 @@ class NatsBus:
         self._locate, self._login = locate, login or Login()
         self._link: NatsLink | None = None
         self._listeners: list[_Listener] = []
+        self._direct: dict[str, Receiver] = {}
+        """By subject: our own listeners that need not hear us through the server."""
         self._requests: dict[str, _Request] = {}
         """By the subject that their replies come to."""
         self._inbox = self._address = self._cause = ""
@@ -169,8 +173,11 @@ class NatsBus:
         return self._link
 
     def send(self, subject: str, data: bytes, headers: dict[str, str] | None = None, reply: str = "") -> None:
+        link = self.check(len(data))
+        if (receiver := self._hand_over if subject in self._requests else self._direct.get(subject)) is not None:
+            return receiver(Message(subject, data, reply, headers or {}))
         try:
-            self.check(len(data)).send(subject, data, reply, headers)
+            return link.send(subject, data, reply, headers)
         except FAILURES:
             raise self.down() from None
 
@@ -221,6 +228,8 @@ class NatsBus:
         messages = Mailbox[Message](_BACKLOG_MESSAGES)
         listener = _Listener(subjects.under(self.feeds, subject) if self.feeds else subject, queue, messages.put)
         self._listeners.append(listener)
+        if queue and subject.startswith(_TAKEN_DIRECTLY):
+            self._direct.setdefault(listener.subject, listener.receiver)
         try:
             with suppress(Unavailable, *FAILURES):
                 await listener.attach(self.check())
@@ -228,5 +237,7 @@ class NatsBus:
             yield messages
         finally:
             self._listeners.remove(listener)
+            if self._direct.get(listener.subject) is listener.receiver:
+                del self._direct[listener.subject]
             if self._link is not None and listener.subscription is not None:
                 await self._link.leave(listener.subscription)

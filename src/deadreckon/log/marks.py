@@ -10,12 +10,14 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import msgspec
 from msgspec import Struct
 
+from deadreckon.concurrency.threads import SpareThreads
 from deadreckon.config.settings import Settings
 from deadreckon.host.background import server_label
 from deadreckon.schemas import envelope, subjects
@@ -72,14 +74,17 @@ def folder_for(settings: Settings) -> Path:
     return settings.home / "marks" / f"stream{label}"
 
 
+@lru_cache(maxsize=1024)
+def _path(folder: Path, task: str, suffix: str) -> Path:
+    """Two ids that differ only in case get two files on any disk."""
+    return folder / f"{re.sub('[A-Z]', lambda upper: '+' + upper[0].lower(), task)}.{suffix}"
+
+
 class Marks:
     def __init__(self, folder: Path, *, durable: bool = True) -> None:
-        self._folder, self.durable = folder, durable
+        self._folder, self._durable, self._threads = folder, durable, SpareThreads()
+        self._path = partial(_path, folder)
         self._newest, self._surveyed = folder / "newest", folder / "surveyed"
-
-    def _path(self, task: str, suffix: str) -> Path:
-        """Two ids that differ only in case get two files on any disk."""
-        return self._folder / f"{re.sub('[A-Z]', lambda upper: '+' + upper[0].lower(), task)}.{suffix}"
 
     def tasks(self) -> list[str]:
         stems = {path.stem for suffix in ("marks", "event") for path in self._folder.glob(f"*.{suffix}")}
@@ -91,16 +96,26 @@ class Marks:
         except FileNotFoundError:
             files.make_folder(self._folder)
             descriptor = os.open(path, flags, 0o600)
-        with open(descriptor, "wb") as file:
-            file.write(data)
+        try:
+            while data:
+                data = data[os.write(descriptor, data) :]
+        finally:
+            os.close(descriptor)
 
     def add(self, task: str, mark: Mark) -> None:
         """It outlasts a kill at once, and a power cut after `sync`."""
         self._write(self._path(task, "marks"), _APPEND, _line(mark))
 
-    def sync(self, task: str, *, with_name: bool) -> None:
-        with open(self._path(task, "marks"), "ab") as file:
-            files.sync(file.fileno())
+    async def sync(self, task: str, *, with_name: bool) -> None:
+        if self._durable:
+            await self._threads.run(partial(self._sync, task, with_name))
+
+    def _sync(self, task: str, with_name: bool) -> None:
+        descriptor = os.open(self._path(task, "marks"), os.O_RDONLY)
+        try:
+            files.sync(descriptor)
+        finally:
+            os.close(descriptor)
         if with_name:
             with suppress(FileNotFoundError), open(self._path(task, "event"), "rb") as first:
                 files.sync(first.fileno())

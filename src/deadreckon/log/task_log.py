@@ -373,16 +373,20 @@ class TaskLog:
                 self._fold(stored.seq, stored.data)
 
     async def changed(
-        self, since: int, timeout: float | None = None, matters: Callable[[Task], bool] | None = None
+        self,
+        since: int,
+        timeout: float | None = None,
+        matters: Callable[[Task], bool] | None = None,
+        sooner: Latch | None = None,
     ) -> None:
-        """Return once the state is past this stream sequence, or the timeout is over.
+        """Return once the state is past this stream sequence, or the timeout is over, or `sooner` is open.
 
         If it has to wait, it sleeps through the states of which `matters` is false.
         """
-        if self.state.chain.seq > since or self.behind:
+        latch = sooner or Latch()
+        if self.state.chain.seq > since or self.behind or latch.is_over:
             await anyio.lowlevel.checkpoint_if_cancelled()
         else:
-            latch = Latch()
 
             def watcher() -> None:
                 if self.behind or (self.state.chain.seq > since and (matters is None or matters(self.state))):

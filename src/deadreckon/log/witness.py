@@ -89,13 +89,14 @@ class Witness:
         state, marks, hold = self._state, self._marks, self._state.chain.hold
         if marks is None or not state.chain.n:
             return
+        mark = self._position()
         with suppress(OSError):  # only a claim waits for room
             if state.life.erasure is not None:
                 marks.erase(state.id, state.life.erasure.data)
             elif hold is None or hold.reached is None:  # a backup may yet bring back what is lost
-                marks.add(state.id, self._position())
+                marks.add(state.id, mark)
             if own is not None:
-                marks.set_newest(self._position())
+                marks.set_newest(mark)
                 if isinstance(own.body, TaskSubmitted):
                     marks.keep(state.id, own.data)
 
@@ -110,8 +111,7 @@ class Witness:
         async def write() -> None:
             try:
                 marks.add(state.id, mark)
-                if marks.durable:
-                    await log.machine.in_thread(partial(marks.sync, state.id, with_name=not self._name_is_synced))
+                await marks.sync(state.id, with_name=not self._name_is_synced)
             except OSError as error:
                 raise LogRefused(f"cannot write a mark in DEADRECKON_HOME: {error.strerror}. Make room.") from error
 

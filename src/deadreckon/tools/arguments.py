@@ -60,6 +60,8 @@ def fields_of(value: Any) -> list[Field] | None:
 
 def _refuse_ignored(stated: Any, received: Any) -> None:
     """Models and dataclasses pass over a key that they do not know, and the tool would get a default in its place."""
+    if not isinstance(stated, (dict, list)):
+        return
     if isinstance(stated, dict) and (found := fields_of(received)) is not None:
         values = {key: field.value for field in found for key in field.keys}
         tag = getattr(getattr(received, "__struct_config__", None), "tag_field", None)
@@ -72,7 +74,7 @@ def _refuse_ignored(stated: Any, received: Any) -> None:
                 _refuse_ignored(each, values[key])
             elif key != tag and key not in derived and not reads_any:
                 raise msgspec.ValidationError(f"{type(received).__name__} has no `{key}`. It has: {', '.join(values)}")
-    elif isinstance(stated, dict | list) and isinstance(received, dict | list | tuple) and received is not stated:
+    elif isinstance(received, dict | list | tuple) and received is not stated:
         for each, value in zip(_parts(stated), _parts(received), strict=False):
             _refuse_ignored(each, value)
 
@@ -127,6 +129,8 @@ def plain(value: object, *, by_alias: bool = False) -> Any:
 
 def _canonical(value: Any) -> Any:
     """Plain values, with every default filled in and every set in order."""
+    if type(value) in (str, int, float, bool):
+        return value
     if isinstance(value, msgspec.Struct):
         return _canonical(msgspec.structs.asdict(value))
     if is_dataclass(value):

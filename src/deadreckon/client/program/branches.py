@@ -7,7 +7,6 @@ import asyncio
 import gc
 import math
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import Context
@@ -56,7 +55,7 @@ class Branches:
     def __init__(self) -> None:
         self.closed = False
         self._lock = threading.Lock()
-        self._tasks = Counter["asyncio.Task[Any]"]()
+        self._tasks: list[asyncio.Task[Any] | None] = []
         self._threads_at_work = 1
         self.waiting = 0
         """How many calls and waits it is in."""
@@ -79,11 +78,11 @@ class Branches:
     def task_waits(self) -> Iterator[None]:
         task = asyncio.current_task() if anyio.current_effective_deadline() == math.inf else None
         with self._counted():
-            self._tasks.update([task] if task else [])
+            self._tasks.append(task)
             try:
                 yield
             finally:
-                self._tasks -= Counter([task] if task else [])
+                self._tasks.remove(task)
 
     @contextmanager
     def thread_waits(self, *, is_ours: bool) -> Iterator[None]:
@@ -115,4 +114,5 @@ class Branches:
     def tasks_only_wait(self, is_its_own: Callable[[Context], bool]) -> bool:
         """On the program's loop."""
         tasks = {task for task in asyncio.all_tasks() if is_its_own(_context_of(task))}
-        return all((task in self._tasks or _only_joins(task, tasks)) and not _has_timeout(task) for task in tasks)
+        waiting = set(self._tasks)
+        return all((task in waiting or _only_joins(task, tasks)) and not _has_timeout(task) for task in tasks)
