@@ -6,7 +6,7 @@ import random
 import shutil
 import subprocess
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import pytest
@@ -66,7 +66,9 @@ class Watched(Engine):
         return snapshot
 
     def settle(self):
-        """Until nothing is left over from the last walk."""
+        """Until nothing is left over from the last walk, and no file is looked at because it was just opened."""
+        self.take()
+        self.watch.doubt()
         for _ in range(3):
             self.take()
         self.walks = 0
@@ -122,6 +124,40 @@ def test_a_write_through_a_new_link_is_seen_in_the_file_that_it_led_to(watched, 
     watched.settle()
     subprocess.run(command, shell=True, cwd=watched.folder, check=True)
     watched.check()
+
+
+@pytest.mark.parametrize("most_watches", [None, 4], ids=["by its watch", "by a stat"])
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_a_write_through_an_earlier_link_from_outside_is_seen(tmp_path, monkeypatch, most_watches, is_mapped):
+    watched = Watched(tmp_path, monkeypatch, most_watches)
+    (cached := watched.outside / "cached").write_text("as installed")
+    (watched.folder / "venv").mkdir()
+    os.link(cached, watched.folder / "venv/module")
+    watched.settle()
+    with closing(watched.watch), open(cached, "r+b", buffering=0) as file, mmap.mmap(file.fileno(), 0) as mapped:
+        (mapped if is_mapped else file).write(b"changed")
+        watched.check()
+        assert watched.watch.has_begun
+
+
+@pytest.mark.parametrize("act", [os.utime, Path.read_bytes], ids=["of changes", "of opens"])
+def test_what_comes_after_an_overflow_is_seen(watched, act):
+    (watched.folder / "quiet").mkdir()
+    (watched.folder / "quiet/mapped").write_text("before")
+    watched.settle()
+    flood(watched.folder, act)
+    with open(watched.folder / "quiet/mapped", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        watched.check() if act is Path.read_bytes else (watched.folder / "quiet/new").write_text("new")
+        mapped.write(b"after")
+        watched.check()
+
+
+def flood(folder, act):
+    """More events than a queue holds. Linux drops one only if it equals the last."""
+    for path in (paths := [folder / "flooded", folder / "flooded too"]):
+        path.write_text("a")
+    for path in paths * (int(QUEUE.read_text()) // 2 + 1):
+        act(path)
 
 
 def test_a_link_made_from_outside_is_seen_by_the_next_walk(watched):
@@ -285,13 +321,7 @@ class Editor:
             self.random.choice(self.writers)(self.random.randrange(48, 123))
 
     def flood(self):
-        """More changes, or more opens, than a queue holds. Linux drops an event only if it equals the last."""
-        act = self.random.choice([os.utime, lambda path: os.close(os.open(path, os.O_RDONLY))])
-        (file := self.watched.folder / "flooded").write_text("a")
-        (other := self.watched.folder / "flooded too").write_text("b")
-        for _ in range(int(QUEUE.read_text()) // 2 + 1):
-            act(file)
-            act(other)
+        flood(self.watched.folder, self.random.choice([os.utime, Path.read_bytes]))
 
     def act(self):
         often = [self.write, self.replace, self.write_outside, self.write_mapped, self.write_mapped]
