@@ -79,6 +79,8 @@ class Watched(Engine):
         assert walk(copy) == walk(self.folder, ignore=("x",))
         assert names_by_inode(copy) == names_by_inode(self.folder, ignore=("x",))
         shutil.rmtree(copy)
+        if queues := self.watch._queues:  # or our own walk, which opens every file, would have each looked at
+            _ = [*queues._opens.events(), *queues._changes.events()]
         return snapshot
 
 
@@ -143,11 +145,12 @@ def test_a_write_through_an_earlier_link_from_outside_is_seen(tmp_path, monkeypa
 @pytest.mark.parametrize("act", [os.utime, Path.read_bytes], ids=["of changes", "of opens"])
 def test_what_comes_after_an_overflow_is_seen(watched, act):
     (watched.folder / "quiet").mkdir()
+    (watched.folder / "other").mkdir()
     (watched.folder / "quiet/mapped").write_text("before")
     watched.settle()
     flood(watched.folder, act)
     with open(watched.folder / "quiet/mapped", "r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
-        watched.check() if act is Path.read_bytes else (watched.folder / "quiet/new").write_text("new")
+        watched.check() if act is Path.read_bytes else (watched.folder / "other/new").symlink_to("a")
         mapped.write(b"after")
         watched.check()
 
