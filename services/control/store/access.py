@@ -24,7 +24,7 @@ class StoreAccess:
         self._context, self.keys = context, Keys(context.home)
         self.location, role = context.store_location, context.settings.store_role
         self.issuer = issuing.Issuer(self.location, role) if role and locations.is_s3(self.location) else None
-        self.bases = Bases(context, self.keys)
+        self.bases = Bases(context, self.keys, lambda: self.store)
         sharing.note_location(context)
 
     @cached_property
@@ -56,7 +56,7 @@ class StoreAccess:
             if request.role != "read":
                 sharing.check_may_write(self._context, task.id)
             if has_no_snapshot and request.role != "values":
-                self.bases.give_to_new_task(self.store, task)
+                self.bases.give_to_new_task(task)
             key, shared = self.keys.get(task.id)
             shared = None if request.role == "values" else shared
             credentials = self.issuer.issue(task.id, request.role, shared, fills_base) if self.issuer else None

@@ -2,11 +2,11 @@
 
 import os
 import secrets
-from collections.abc import Iterable, Set
+from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
 from pathlib import Path
 
-from deadreckon.errors import Damaged
+from deadreckon.errors import Damaged, StoreError
 from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context
 from deadreckon.schemas import envelope
@@ -31,7 +31,8 @@ def _new_base() -> Base:
 class Bases:
     """Its methods block."""
 
-    def __init__(self, context: Context, keys: Keys) -> None:
+    def __init__(self, context: Context, keys: Keys, store: Callable[[], Store]) -> None:
+        self._store = store
         self._context, self._keys, self._latest = context, keys, context.home.keys / "trees"
 
     def _anew(self, owner: str) -> Shared:
@@ -45,15 +46,15 @@ class Bases:
         tree = task.owner, place, setup.exclude, setup.cachedir_tag, self._context.store_location
         return self._latest / envelope.digest(ascii(tree).encode())[:32]
 
-    def _worth_having(self, store: Store, theirs: Shared) -> tuple[Base, ...] | None:
-        """The largest that a task started from. None if changes have come to outweigh the tree."""
+    def _worth_having(self, theirs: Shared) -> tuple[Base, ...]:
+        """The largest that a task started from. None at all if changes have come to outweigh the tree."""
         offered = [*theirs.inherited, *([theirs.first] if theirs.first else [])]
-        listings = (store.listing(locations.base_prefix(theirs.tree, base.name)) for base in offered)
+        listings = (self._store().listing(locations.base_prefix(theirs.tree, base.name)) for base in offered)
         sizes = {
             base: sum(each.size for each in listing.values()) for base, listing in zip(offered, listings, strict=True)
         }
         if sum(sizes.values()) > 2 * next(filter(None, sizes.values()), 0) + _SMALL_BYTES:
-            return None
+            return ()
         kept = sorted(filter(sizes.__getitem__, offered), key=sizes.__getitem__)[-MOST_INHERITED:]
         return tuple(base for base in offered if base in kept)
 
@@ -61,30 +62,33 @@ class Bases:
         """The original of a copied home would remove the base without knowing of us."""
         return not sharing.is_also_the_originals(self._context, other)
 
-    def give_to_new_task(self, store: Store, task: Task) -> None:
-        """Before anyone gets its keys. It goes on from the last task of its owner on the same tree."""
+    def _offer(self, task: Task) -> tuple[str, Shared, tuple[Base, ...]] | None:
+        """The last task of its owner on the same tree, what that has, and which of it to inherit."""
+        with suppress(OSError, ValueError, Damaged, StoreError):  # it then stores the tree anew
+            other, tree = self._latest_on_tree_of(task).read_text().split()
+            theirs = self._keys.get(other)[1]
+            if theirs is None or (theirs.owner, theirs.tree) != (task.owner, tree) or not self._may_share_with(other):
+                return None
+            if self._context.machine.now() - theirs.since < HANDED_ON_SECONDS and (bases := self._worth_having(theirs)):
+                return other, theirs, bases
+        return None
+
+    def give_to_new_task(self, task: Task) -> None:
+        """Before anyone gets its keys."""
         if (own := self._keys.get(task.id)[1]) is not None and own.owner == task.owner:
             return
-        latest, other, tree = self._latest_on_tree_of(task), None, None
-        with suppress(OSError, ValueError, Damaged):
-            other, tree = latest.read_text().split()
-        seen = None
-        with suppress(Damaged):
-            seen = self._keys.get(other)[1] if other and self._may_share_with(other) else None
-        is_fresh = seen and self._context.machine.now() - seen.since < HANDED_ON_SECONDS
-        fits = seen and is_fresh and (seen.owner, seen.tree) == (task.owner, tree)
-        inherited = self._worth_having(store, seen) if seen and fits else None
+        other, seen, inherited = self._offer(task) or (None, None, ())
 
         def choose(own: Shared | None, theirs: Shared | None) -> Shared:
             if own is not None and own.owner == task.owner:
                 return own
-            if theirs is None or theirs != seen or inherited is None:
+            if theirs is None or theirs != seen:
                 return self._anew(task.owner)
             return Shared(task.owner, theirs.tree, theirs.naming_key, theirs.since, inherited, _new_base(), _new_base())
 
         self._keys.share(task.id, choose, other)
         if (given := self._keys.get(task.id)[1]) is not None:
-            files.write_file(latest, f"{task.id} {given.tree}".encode(), durable=False)
+            files.write_file(self._latest_on_tree_of(task), f"{task.id} {given.tree}".encode(), durable=False)
 
     def give_to_offshoot(self, task: str, owner: str, parent: str) -> None:
         """For a fork or a child. With another owner, or from a task of release 0.1.0, it shares nothing."""
@@ -109,10 +113,10 @@ class Bases:
                 if not tasks_or_trees.isdisjoint(path.read_text().split()):
                     path.unlink()
 
-    def remove_unheld(self, store: Store, prefixes: Iterable[str]) -> tuple[int, list[str]]:
+    def remove_unheld(self, prefixes: Iterable[str]) -> tuple[int, list[str]]:
         """Returns how many objects went, and the tasks for which some of these bases stay."""
         by_name = {prefix.split("/")[2]: prefix for prefix in prefixes}
-        removed, holders = 0, set[str]()
+        store, removed, holders = self._store(), 0, set[str]()
         for name, tasks in (self._keys.holders(by_name.keys()) if by_name else {}).items():
             listing = store.listing(by_name[name])
             holders.update(tasks if listing else ())

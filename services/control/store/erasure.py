@@ -64,7 +64,7 @@ def _lines(doomed: Path) -> list[str]:
 def release_bases(context: Context, access: StoreAccess, tasks: Collection[str]) -> tuple[int, list[str]]:
     """The last step, for many at once, since it reads every key. Gives the objects removed, and who still holds any."""
     lists = [_doomed(context, task) for task in tasks]
-    released = access.bases.remove_unheld(access.store, (n for each in lists for n in _lines(each) if n.endswith("/")))
+    released = access.bases.remove_unheld(name for each in lists for name in _lines(each) if name.endswith("/"))
     access.bases.forget(set(tasks))
     for each in lists:
         each.unlink(missing_ok=True)
