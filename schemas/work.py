@@ -290,6 +290,12 @@ class TakeTurn(Value, frozen=True, tag="take_turn"):
     """The agent must have read the stream this far."""
 
 
+class OpenModel(Value, frozen=True, tag="open_model"):
+    """Asks an agent to import what this model needs, ahead of a turn."""
+
+    model: str
+
+
 class CheckProgram(Value, frozen=True, tag="check_program"):
     """Asks an executor whether these arguments fit."""
 

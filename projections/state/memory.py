@@ -206,6 +206,13 @@ def named(ops: list[Operation]) -> str:
     return f"{listed} and {more} more" if more > 0 else listed
 
 
+def _has_read_unsaved_files(task: Task) -> bool:
+    """Under an earlier lease, which never stored them."""
+    attempts = (each for op in task.ledger.operations.values() for each in op.attempts)
+    is_unsaved = task.files.snapshot is None and task.files.foretold is not None
+    return is_unsaved and any(0 < each.epoch < task.leases.epoch for each in attempts)
+
+
 def workspace_news(task: Task, body: ev.WorkspaceRecovered) -> list[str]:
     """What the model is to hear of these files, less what it heard before they were there."""
     told = task.files.foretold or Foretold(task.files.path)
@@ -224,6 +231,8 @@ def workspace_news(task: Task, body: ev.WorkspaceRecovered) -> list[str]:
         lost = changed_files_since(task, body.as_of)
     if lost:
         sentences.append(f"The workspace was brought back. Any files written by {named(lost)} are lost.")
+    if _has_read_unsaved_files(task):
+        sentences.append("The first snapshot was cut off. Files that you read may have changed or gone.")
     if body.left_out:
         sentences.append(f"Not brought back: {'; '.join(body.left_out)}.")
     if told.path not in (None, body.path) and not body.sandboxed:

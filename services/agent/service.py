@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from weakref import WeakValueDictionary
 
@@ -19,7 +20,7 @@ from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.signals import Live
 from deadreckon.schemas.values import shorten
-from deadreckon.schemas.work import TakeTurn
+from deadreckon.schemas.work import OpenModel, TakeTurn
 from deadreckon.services.agent import forms, providers
 from deadreckon.services.agent.model import Answer, Model, Request
 from deadreckon.services.agent.turn import Accepted, TurnAttempt, failure_event, store_reply
@@ -40,7 +41,7 @@ class Agent(RpcService):
         self, context: Context, scopes: Sequence[str] = (), open_model: Callable[[str], Model] = providers.open_model
     ) -> None:
         self._context, self._open_model = context, open_model
-        self._server = context.server("agent", scopes, TakeTurn, self._handle)
+        self._server = context.server("agent", scopes, TakeTurn | OpenModel, self._handle)
         self._asking = asyncio.Semaphore(context.settings.concurrency)
         self._models: dict[str, Model] = {}
         self._busy: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -48,7 +49,11 @@ class Agent(RpcService):
     async def drain(self) -> None:
         await self._server.drain()
 
-    async def _handle(self, request: TakeTurn, _: Message) -> None:
+    async def _handle(self, request: TakeTurn | OpenModel, _: Message) -> None:
+        if isinstance(request, OpenModel):
+            with suppress(DeadreckonError):  # the turn meets it again, and records it
+                await self._model(request.model)
+            return
         # A new lease holder asks for the turn that we may still be taking for the old one.
         turnstile = self._busy.setdefault(request.task, asyncio.Lock())
         async with turnstile, self._context.log.open(request.task, fresh=False) as task:

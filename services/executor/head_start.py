@@ -15,7 +15,7 @@ from deadreckon.projections.decide import workspace
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
-from deadreckon.schemas.work import ListLeftOut
+from deadreckon.schemas.work import ListLeftOut, OpenModel
 from deadreckon.services.executor.lease import Lease
 from deadreckon.services.executor.phases import PhaseFailed
 from deadreckon.services.executor.toolset import Toolset
@@ -70,10 +70,12 @@ class HeadStart:
             given = state.setup.workspace or str(state.setup.source)
             is_large = await lease.context.machine.in_thread(partial(_holds_much, given))
         pending = ev.WorkspacePending(lease.epoch, work, str(lease.folder), tuple(left_out), lease.sandbox is not None)
-        if is_large:  # before the files take the processor
-            await self._begin(pending)
-        else:
+        if not is_large:
             self._group.start_soon(self._begin_later, pending)
+            return
+        if not lease.in_pool:  # an SDK's import crawls beside the threads that work on the files
+            await lease.context.calls.call("agent", lease.context.worker, OpenModel(state.setup.model), type(None))
+        await self._begin(pending)
 
     async def withdraw(self) -> None:
         """The work on the files has ended, well or badly."""

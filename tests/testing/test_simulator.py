@@ -34,6 +34,7 @@ def test_seeded_runs_keep_every_promise():
         assert any(result.counts[fault] for result in results), fault
     for kind in ("program", "in_place", "file_added", "clock_set_ahead", "clock_set_back", "cut", "task_held"):
         assert sum(result.counts[kind] > 0 for result in results) >= 3, kind
+    assert any(result.counts["reply_during_copy"] for result in results)
 
 
 def test_seeded_runs_with_commands_keep_every_promise():

@@ -5,6 +5,7 @@ from deadreckon.projections.state.fold.ledger import move_pointer
 from deadreckon.projections.state.task import Foretold, Kept, Task
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.envelope import Event
+from deadreckon.schemas.values import Snapshot
 
 Events = (
     ev.WorkspaceSaved
@@ -16,6 +17,7 @@ Events = (
     | ev.WorkspacePending
     | ev.WorkspaceRecovered
 )
+_EXPECTED: dict[ev.PendingWork, ev.WorkspaceAction] = {"snapshot": "adopted", "copy": "adopted", "restore": "restored"}
 
 
 def evolve(task: Task, body: Events, event: Event) -> None:
@@ -45,12 +47,10 @@ def evolve(task: Task, body: Events, event: Event) -> None:
 
 def _foretell(task: Task, body: ev.WorkspacePending) -> None:
     """It changes nothing else, since the next lease may find the folder in any state."""
-    files, news = task.files, []
-    told = files.foretold = files.foretold or Foretold(files.path)
-    if files.snapshot is not None:
-        expected = ev.WorkspaceRecovered("restored", body.path, files.snapshot, (), body.left_out, None, body.sandboxed)
-        news = memory.workspace_news(task, expected)
-        files.foretold = Foretold(body.path, (*told.sentences, *news))
+    files, action = task.files, _EXPECTED[body.work]
+    expected = ev.WorkspaceRecovered(action, body.path, Snapshot("", 0, 0), (), body.left_out, None, body.sandboxed)
+    news, told = memory.workspace_news(task, expected), files.foretold.sentences if files.foretold else ()
+    files.foretold = Foretold(files.path and body.path, (*told, *news))
     if news:
         task.note_of_recovery("\n".join(news))
     if task.leases.current is not None:

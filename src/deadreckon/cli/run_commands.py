@@ -46,6 +46,12 @@ _running_options = options.together(
 )
 
 
+def _start_services(flags: dict[str, Any]) -> None:
+    from deadreckon.host import background
+
+    background.start_ahead(flags)
+
+
 @cli.command()
 @click.argument("prompt")
 @click.option("--id", "task_id", metavar="ID", help="Name the task. If it exists, attach to it.")
@@ -61,6 +67,7 @@ def run(prompt: str, task_id: str | None, new: bool, **flags: Any) -> int:
       deadreckon run "Triage the logs" --id triage-1 --model anthropic:claude-sonnet-5-5 --tools tools.py
       deadreckon run "Bump the dependencies" --model openai:gpt-6.2-sol --from ../app --detach
     """
+    _start_services(flags)
     from deadreckon.cli import foreground
 
     return foreground.run(prompt, task_id, new, **flags)
@@ -95,6 +102,7 @@ def resume(task_id: str, **flags: Any) -> int:
       deadreckon resume fix-1
       deadreckon resume fix-1 --max-turns 200
     """
+    _start_services(flags)
     from deadreckon.cli import foreground
 
     return foreground.resume(task_id, **flags)

@@ -6,13 +6,13 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Mapping
+from contextlib import closing, suppress
 
 import msgspec
 
-from deadreckon.config.settings import Settings, command_environment
-from deadreckon.errors import Unavailable
+from deadreckon.config.settings import Settings, command_environment, load
+from deadreckon.errors import DeadreckonError, Unavailable
 from deadreckon.host import notify_sources, processes
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
@@ -116,6 +116,16 @@ class Background:
         roles = [f"{role}={descriptor}" for role, descriptor in descriptors.items()]
         environ = command_environment(os.environ) | self._passed_settings()
         self._started.append(detach(self._home, ["background", *roles], environ, "services", descriptors.values()))
+
+
+def start_ahead(flags: Mapping[str, object]) -> None:
+    """So that the services start while a command does its own imports. Connecting checks all again, and reports."""
+    with suppress(DeadreckonError, OSError):
+        settings = load(os.environ, **{name: value for name, value in flags.items() if name in _PASSED})
+        if not (settings.nats_url or settings.is_outside_client):
+            (home := Home(settings.home)).prepare()
+            with closing(Background(home, settings)) as background:
+                background.ensure(("nats", *SHARED_SERVICES))
 
 
 def task_log_name(task_id: str) -> str:

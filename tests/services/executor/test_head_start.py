@@ -1,18 +1,21 @@
 """The model is asked while the files are taken, copied or restored. A gate holds that work until the test opens it."""
 
 import shutil
+import sys
 
 import anyio
 import pytest
 
 from deadreckon import Call, tool
+from deadreckon.errors import Damaged
 from deadreckon.projections.audit import promises
 from deadreckon.schemas import work
 from deadreckon.services.executor import head_start
 from deadreckon.services.snapshotter.service import Snapshotter
 from deadreckon.snapshots.restore import restore
 from support.bench import simulated
-from support.scripts import DONE, call, turn, use, write
+from support.rig import eventually
+from support.scripts import DONE, call, shell, turn, use, write
 from support.trees import contents, wipe
 
 READ = use("read_file", path="a")
@@ -267,6 +270,38 @@ async def test_a_kill_in_the_middle_loses_no_reply_and_repeats_no_note(bench, ga
 
 
 @simulated
+async def test_the_model_hears_that_what_it_read_was_never_stored(bench, gate):
+    await begin(bench, gate, [READ, {"text": "a is there"}, {"text": "a is gone"}])
+    await stands_still(bench, turns=2)
+
+    bench.worker.kill()
+    wipe(bench.workspace)
+    await bench.start_worker()
+    await ends(bench, gate)
+
+    assert "Files that you read may have changed or gone." in bench.heard()
+    assert bench.task.life.answer.text == "a is gone"
+
+
+@simulated
+async def test_damage_that_shows_late_goes_to_a_person_and_then_to_the_model(bench, gate, monkeypatch):
+    def damaged(*_, **__):
+        raise Damaged("a chunk is missing")
+
+    await wipe_and_send(bench, gate, [{"text": "too soon"}, {"text": "now I know"}])
+    await stands_still(bench, turns=3)
+    with monkeypatch.context() as patch:
+        patch.setattr("deadreckon.services.snapshotter.folder.restore", damaged)
+        await ends(bench, gate, "needs_decision")
+    faults = [damaged, restore]  # the last commit fails again, and the fallback does not
+    monkeypatch.setattr("deadreckon.services.snapshotter.folder.restore", lambda *a, **k: faults.pop(0)(*a, **k))
+
+    assert await bench.restart(files="snapshot") == "completed"
+    assert "a person accepted an older one" in bench.heard()
+    assert bench.task.life.answer.text == "now I know"
+
+
+@simulated
 async def test_a_stop_in_the_middle_runs_nothing_and_keeps_the_first_snapshot(bench, gate):
     await begin(bench, gate, [write("a", "new")])
     await stands_still(bench, turns=1)
@@ -313,3 +348,34 @@ async def test_the_model_waits_for_a_rewind_and_a_rollback(bench, gate, cause):
     assert gate.is_reached
     assert "workspace_pending" not in bench.types()
     await ends(bench, gate)
+
+
+HELD_RESTORE = """
+import os, time
+from deadreckon.cli.main import main
+from deadreckon.services.snapshotter import folder
+
+def held(*args, restore=folder.restore, **options):
+    while not os.path.exists("go"):
+        time.sleep(0.01)
+    return restore(*args, **options)
+
+folder.restore = held
+main()
+"""
+
+
+@pytest.mark.slow
+def test_after_a_kill_in_a_command_and_a_wipe_the_model_is_asked_during_the_restore(rig):
+    (rig.workspace / "large").write_bytes(bytes(head_start.LARGE_BYTES))
+    script = [shell("touch ../began; sleep 600"), {"text": "still here"} | shell("wc -c < large"), DONE]
+    rig.start(*rig.task(script, tools=None))
+    eventually((rig.root / "began").exists)
+    rig.kill_everything()
+    wipe(rig.workspace)
+
+    resumed = rig.launch([sys.executable, "-c", HELD_RESTORE, "resume", "t"]).says("still here")
+    assert not (rig.workspace / "large").exists()
+    (rig.root / "go").touch()
+
+    assert f"op-2 shell  {head_start.LARGE_BYTES}" in resumed.wait().err
