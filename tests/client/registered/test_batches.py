@@ -54,6 +54,23 @@ async def test_calls_that_a_model_chose_run_together_only_if_the_tool_says_so(cl
     assert parallel or sent == [0, 1, 2]
 
 
+async def test_a_later_call_joins_one_that_began_alone(client, task_id):
+    begun, meeting = asyncio.Event(), asyncio.Barrier(3)
+
+    @tool(key_ttl=60)
+    async def bill(n: int) -> int:
+        begun.set()
+        await meeting.wait()
+        return n
+
+    with anyio.fail_after(30):
+        async with client.task(task_id) as task:
+            first = asyncio.create_task(task.call("first", bill, n=1))
+            await begun.wait()
+            results = await asyncio.gather(first, task.call("second", bill, n=2), task.call("third", bill, n=3))
+    assert results == [1, 2, 3]
+
+
 async def test_a_slow_item_keeps_no_other_waiting(client, task_id):
     last_is_done = anyio.Event()
 
