@@ -9,6 +9,7 @@ import pytest
 from deadreckon import Call, tool
 from deadreckon.errors import Damaged
 from deadreckon.projections.audit import promises
+from deadreckon.projections.views.spans import Place, SpanFold
 from deadreckon.schemas import work
 from deadreckon.services.executor import head_start
 from deadreckon.services.snapshotter.service import Snapshotter
@@ -126,7 +127,11 @@ async def test_a_read_waits_for_the_copy_of_a_source(bench, gate):
 
 @simulated
 async def test_a_read_waits_for_a_restore(bench, gate):
-    await wipe_and_send(bench, gate, [READ, DONE])
+    async def slowly(_):
+        await anyio.sleep(1)
+        return READ
+
+    await wipe_and_send(bench, gate, [slowly, DONE])
 
     await stands_still(bench, turns=3)
     assert bench.ledger[-1] == ("read_file", "intended", 0)
@@ -134,6 +139,10 @@ async def test_a_read_waits_for_a_restore(bench, gate):
 
     assert bench.results()[-1] == "1"
     assert await bench.sql("SELECT workspace, outcome FROM recoveries") == [["restored", "recovered"]]
+    fold = SpanFold("t", Place(bytes(16)))
+    spans = [span for stored in bench.world.network.messages["t"] for span in fold.accept(stored.seq, stored.data)]
+    (restored,), chats = ([span for span in spans if span.name.startswith(name)] for name in ("restore", "chat"))
+    assert restored.start <= chats[2].start <= chats[2].end < restored.end
 
 
 @pytest.mark.parametrize("is_slow", [False, True])
