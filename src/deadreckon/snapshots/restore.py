@@ -197,7 +197,7 @@ class _Restore:
         self.progress.total_bytes += sum(entry.size for _, entry in originals)
         locate = self.repository.locate
         originals.sort(key=lambda item: locate(item[1].content[0]) if item[1].content else _NOWHERE)
-        in_batches(originals, lambda item: item[1].size, self._write_batch)
+        in_batches(originals, lambda item: item[1].size, self._write_batch, self.repository.store)
         for path, entry in further_names:
             source = self.renamed.get(sources[entry.inode], sources[entry.inode])
             link = partial(os.link, source, src_dir_fd=self.root, dst_dir_fd=self.root, follow_symlinks=False)

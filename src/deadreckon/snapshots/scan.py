@@ -129,7 +129,7 @@ class _Storing:
             self.read.append(encode(signed))
 
         paths = [(join(each.folder, name), size) for each in wave for name, size in each.files]
-        in_batches(paths, lambda item: item[1], read)
+        in_batches(paths, lambda item: item[1], read, self.writer.repository.store)
         for folder, part, files in wave:
             for name, _ in files:
                 if (error := failed.get(join(folder, name))) is not None:

@@ -5,9 +5,11 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from deadreckon.storage.store import Store
+
 T = TypeVar("T")
 
-_THREADS = min(8, (os.cpu_count() or 1) + 1)
+_MOST_THREADS = 8
 _BATCH_BYTES = 8 * 1024 * 1024
 _BATCH_FILES = 256
 
@@ -21,8 +23,12 @@ def _batches(items: Sequence[T], size_of: Callable[[T], int]) -> Iterator[Sequen
             start, size = end, 0
 
 
-def in_batches(items: Sequence[T], size_of: Callable[[T], int], work: Callable[[Sequence[T]], None]) -> None:
+def in_batches(
+    items: Sequence[T], size_of: Callable[[T], int], work: Callable[[Sequence[T]], None], store: Store
+) -> None:
     """Run `work` over runs of neighbouring items, in threads if there is more than one run."""
+    # One more makes up for waits on the network. With none to make up for, it would only fight for the GIL.
+    threads = min(_MOST_THREADS, (os.cpu_count() or 1) + (store.folder is None))
     batches = list(_batches(items, size_of))[::-1]
     errors: list[BaseException] = []
 
@@ -37,7 +43,7 @@ def in_batches(items: Sequence[T], size_of: Callable[[T], int], work: Callable[[
             except BaseException as error:
                 errors.append(error)
 
-    helpers = [threading.Thread(target=drain, daemon=True) for _ in range(min(_THREADS, len(batches)) - 1)]
+    helpers = [threading.Thread(target=drain, daemon=True) for _ in range(min(threads, len(batches)) - 1)]
     for helper in helpers:
         helper.start()
     drain()

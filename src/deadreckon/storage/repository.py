@@ -170,7 +170,7 @@ class Repository:
                 except Damaged:
                     unreadable.append(pack)
 
-        in_batches([pack for pack in packs if pack not in trailers], lambda _: 2**21, read)
+        in_batches([pack for pack in packs if pack not in trailers], lambda _: 2**21, read, self.store)
         return unreadable
 
     def _read_trailer(self, pack: str, size: int) -> Trailer:
