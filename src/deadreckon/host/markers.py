@@ -101,12 +101,11 @@ def is_vacant(folder: Path, private: frozenset[bytes]) -> bool:
     pending = [b""]
     while pending:
         relative = pending.pop()
-        try:
-            names = os.listdir(os.path.join(os.fsencode(folder), relative))
-        except FileNotFoundError:
-            continue
-        for path in {os.path.join(relative, name) for name in names} - private:
-            if not any(own.startswith(path + b"/") for own in private):
-                return False
-            pending.append(path)
+        with suppress(FileNotFoundError), os.scandir(os.path.join(os.fsencode(folder), relative)) as entries:
+            for path in (os.path.join(relative, entry.name) for entry in entries):  # as a rule the first one tells
+                if path in private:
+                    continue
+                if not any(own.startswith(path + b"/") for own in private):
+                    return False
+                pending.append(path)
     return True

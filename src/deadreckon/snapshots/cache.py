@@ -4,7 +4,7 @@ It stays encoded, a part of a folder at a time, so that what has not changed cos
 """
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -96,14 +96,12 @@ class StatCache(Struct):
     packs: set[str] = field(default_factory=set)
     """In a saved one: every pack that it may rely on."""
 
-    def learn(self, folder: bytes, files: Iterable[tuple[Entry, Signature | None]]) -> None:
-        if not (seen := {each[0].name: each for each in files}):
-            return
-        listing = self.listings.setdefault(folder, Listing([Part() for _ in range(parts_for(len(seen)))]))
+    def learn(self, folder: bytes, files: Collection[bytes], seen: Callable[[bytes], Seen]) -> None:
+        listing = self.listings.setdefault(folder, Listing([Part() for _ in range(parts_for(len(files)))]))
         listing.own = None
-        for part, names in zip(listing.parts, divided(seen, len(listing.parts)), strict=True):
+        for part, names in zip(listing.parts, divided(files, len(listing.parts)), strict=True):
             if names:
-                part.update({name: seen[name] for name in names})
+                part.update({name: seen(name) for name in names})
 
 
 def parts_for(names: int) -> int:

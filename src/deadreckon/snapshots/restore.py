@@ -16,7 +16,7 @@ import msgspec
 from deadreckon import fault_points
 from deadreckon.errors import Damaged, WorkspaceError
 from deadreckon.snapshots import attributes, tree
-from deadreckon.snapshots.cache import TICK_NS, StatCache, encode, trusted
+from deadreckon.snapshots.cache import TICK_NS, Seen, StatCache, encode, trusted
 from deadreckon.snapshots.exclusions import Exclusions
 from deadreckon.snapshots.looking import FOLDER_FLAGS
 from deadreckon.snapshots.progress import Progress
@@ -111,7 +111,7 @@ class _Restore:
         for path, old, new in differences:
             if path and _is_folder(new) and not _is_folder(old):
                 self._make_folder(path)
-        self._write_files([(path, entry) for path, entry in wanted if entry.kind == "file"])
+        self._write_files([each for each in wanted if each[1].kind == "file"])
         # Symbolic links come last, so that nothing can be written through one.
         for path, entry in wanted:
             if entry.kind == "link":
@@ -184,16 +184,17 @@ class _Restore:
                 os.mkdir(path, 0o700, dir_fd=self.root)
 
     def _write_files(self, files: list[tuple[bytes, Entry]]) -> None:
-        paths = {path for path, _ in files}
+        paths = {path for path, _ in files} & {entry.inode for _, entry in files}
         sources: dict[bytes, bytes] = {}
         originals, further_names = [], []
-        for path, entry in files:
+        for file in files:
+            path, entry = file
             if entry.inode and entry.inode not in paths and self._is_plain_path(entry.inode):
                 sources.setdefault(entry.inode, entry.inode)
             if entry.inode and sources.setdefault(entry.inode, path) != path:
-                further_names.append((path, entry))
+                further_names.append(file)
             else:
-                originals.append((path, entry))
+                originals.append(file)
         self.progress.total_bytes += sum(entry.size for _, entry in originals)
         locate = self.repository.locate
         originals.sort(key=lambda item: locate(item[1].content[0]) if item[1].content else _NOWHERE)
@@ -285,13 +286,13 @@ class _Restore:
         """Spare the next scan from reading what was just written."""
         time.sleep(TICK_NS / 1e9)  # so that any later write gets a later time
         now_ns, decode = time.time_ns(), msgspec.msgpack.Decoder(Signature).decode
+
+        def seen(files: dict[bytes, Difference], name: bytes) -> Seen:
+            return files[name].new, trusted(decode(self.written[files[name].path]), now_ns)
+
         for folder, theirs in groupby(differences, lambda each: each.path.rpartition(b"/")[0]):
             written = (each for each in theirs if each.path in self.written and each.path not in self.renamed)
-            cache.learn(
-                folder,
-                (
-                    (entry, trusted(decode(self.written[path]), now_ns))
-                    for path, _, entry in written
-                    if entry and not entry.inode and not (entry.xattrs and self.dropped)
-                ),
-            )
+            if files := {
+                d.new.name: d for d in written if d.new and not d.new.inode and not (d.new.xattrs and self.dropped)
+            }:
+                cache.learn(folder, files, partial(seen, files))
