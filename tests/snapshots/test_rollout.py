@@ -54,7 +54,7 @@ async def crash(bench, mode, *script, repository=True):
 async def test_a_task_recovers_in_each_mode_and_across_a_change(bench, then, now):
     await crash(bench, then, use("sh", command=WORK))
     head = git(bench.workspace, "rev-parse", "HEAD")
-    assert any("/packs/" in name for name in bench.world.store.objects) == (then != "disabled")
+    assert any("/blobs/" not in name for name in bench.world.store.objects) == (then != "disabled")
     wipe(bench.workspace)
 
     assert await bench.restart(setup=replace(bench.task.setup, snapshots=now)) == "completed"

@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from collections import Counter
 from collections.abc import Callable, Iterable, Set
 from contextlib import suppress
 from pathlib import Path
@@ -112,6 +113,18 @@ class Bases:
             with suppress(OSError, ValueError):
                 if not tasks_or_trees.isdisjoint(path.read_text().split()):
                     path.unlink()
+
+    def bytes_held_only_by(self, tasks: Set[str]) -> Counter[str]:
+        """Each base counts for one of them."""
+        prefixes, found = {}, Counter[str]()
+        for task in tasks:
+            with suppress(Damaged):
+                if shared := self._keys.get(task)[1]:
+                    prefixes |= {base.name: locations.base_prefix(shared.tree, base.name) for base in shared.bases}
+        for name, holders in (self._keys.holders(prefixes.keys()) if prefixes else {}).items():
+            if holders and tasks >= set(holders):
+                found[holders[0]] += sum(each.size for each in self._store().listing(prefixes[name]).values())
+        return found
 
     def remove_unheld(self, prefixes: Iterable[str]) -> tuple[int, list[str]]:
         """Returns how many objects went, and the tasks for which some of these bases stay."""

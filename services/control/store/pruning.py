@@ -1,9 +1,10 @@
 """Removes old trees of tasks, as an erasure does. A file names those that are under way, for whoever comes next."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from deadreckon.bus.ports import Stream
@@ -37,35 +38,36 @@ class Pruner:
         self._under_way = context.home.keys / f"pruning{server_label(context.settings)}"
 
     async def prune(self, actor: str, request: Prune) -> list[PrunedTree]:
+        machine = self._context.machine
         async with self._as_only_janitor():
             if not request.dry_run:
                 await self._finish()
-            trees = [await self._tree(root) for root in request.tasks]
-            results = [await self._look_at(tree, request.before) for tree in trees]
-            going = {each.id: tree for each, tree in zip(results, trees, strict=True) if each.kept is None}
-            if request.dry_run or not going:
-                return results
-            names = "\n".join(task.id for tree in going.values() for task in tree)
-            await self._context.machine.in_thread(partial(files.write_file, self._under_way, names.encode()))
-            kept = {root: await self._set_tombstones(tree, actor, request.before) for root, tree in going.items()}
-            await self._finish()
-            return [PrunedTree(each.id, kept=why) if (why := kept.get(each.id)) else each for each in results]
+            trees, now = {root: await self._tree(root) for root in request.tasks}, machine.now()
+            kept = {root: retention.why_tree_stays(tree, request.before, now) for root, tree in trees.items()}
+            going = {root: tree for root, tree in trees.items() if kept[root] is None}
+            measured = await machine.in_thread(partial(self._measure, going))
+            if going and not request.dry_run:
+                names = "\n".join(task.id for tree in going.values() for task in tree)
+                await machine.in_thread(partial(files.write_file, self._under_way, names.encode()))
+                kept |= {root: await self._set_tombstones(tree, actor, request.before) for root, tree in going.items()}
+                await self._finish()
+            return [measured[root] if why is None else PrunedTree(root, kept=why) for root, why in kept.items()]
 
     async def _tree(self, root: str) -> list[Task]:
         async with self._context.log.open(root) as task:
             return [task.state, *(await descendants.of(self._context.log, task.state)).values()]
 
-    async def _look_at(self, tree: Sequence[Task], before: float) -> PrunedTree:
-        root, machine = tree[0], self._context.machine
-        if why := retention.why_tree_stays(tree, before, machine.now()):
-            return PrunedTree(root.id, kept=why)
-        left = [task for task in tree if task.life.erasure is None]
-        stored = await machine.in_thread(lambda: sum(self._stored_bytes(task.id) for task in left))
-        return PrunedTree(root.id, len(left), sum(task.chain.messages for task in left), stored)
-
-    def _stored_bytes(self, task: str) -> int:
-        listings = (self._access.store.listing(f"{locations.task_prefix(task)}{part}/") for part in locations.PARTS)
-        return sum(each.size for listing in listings for each in listing.values())
+    def _measure(self, trees: Mapping[str, Sequence[Task]]) -> dict[str, PrunedTree]:
+        left = {root: [task for task in tree if task.life.erasure is None] for root, tree in trees.items()}
+        ids = {task.id for tasks in left.values() for task in tasks}
+        stored = self._access.bases.bytes_held_only_by(ids)
+        for task, part in product(ids, locations.PARTS):
+            listing = self._access.store.listing(f"{locations.task_prefix(task)}{part}/")
+            stored[task] += sum(each.size for each in listing.values())
+        return {
+            root: PrunedTree(root, len(tasks), sum(t.chain.messages for t in tasks), sum(stored[t.id] for t in tasks))
+            for root, tasks in left.items()
+        }
 
     async def _set_tombstones(self, tree: Sequence[Task], actor: str, before: float) -> str | None:
         """Why it stays after all. The root goes first, so that it is never continued without its children."""

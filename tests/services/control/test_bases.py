@@ -85,7 +85,8 @@ async def test_tasks_share_the_tree_and_the_last_one_takes_it_along(bench):
     assert await files_of(bench, "b") == {"given": noise(0), "own": noise(2)}
     await anyio.sleep(60)
     await bench.command("pin", task="c", at=max(bench.task.files.snapshots))
-    await administration.prune(ControlClient(bench.user.context), "5s", None, False, lambda *_: None)
+    pruned = await administration.prune(ControlClient(bench.user.context), "5s", None, False, lambda *_: None)
+    assert pruned.stored_bytes // SIZE == 1, "the base stays"
     assert (trees(bench), await files_of(bench, "c")) == (2, {"given": noise(0), "own": noise(3)})
 
     assert (await erase(bench, "c"))[0] == ()

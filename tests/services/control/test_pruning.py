@@ -73,6 +73,7 @@ async def test_an_old_task_goes_with_its_events_objects_key_and_folder_and_a_you
     await anyio.sleep(60)
     await finish(bench, "young")
     before = left_of(bench, "old")
+    stored = sum(map(len, bench.world.store.objects.values()))
     assert all(before)
 
     planned = await prune(bench, "30s", dry_run=True)
@@ -80,6 +81,7 @@ async def test_an_old_task_goes_with_its_events_objects_key_and_folder_and_a_you
     assert left_of(bench, "old") == before
     assert await prune(bench, "30s") == replace(planned, dry_run=False)
     assert planned.pruned[0].events == len(before[0])
+    assert (planned.stored_bytes, bench.world.store.objects) == (stored, {})
     await anyio.sleep(3)
     assert left_of(bench, "old") == left_of(bench, "Own") == GONE
     assert (bench.workspace / "mine.txt").read_text() == "mine"
@@ -269,7 +271,11 @@ async def test_a_prune_that_is_killed_halfway_is_finished_by_the_next_and_the_sp
 
     assert rig.start("prune", "--older-than", "0s").process.wait() == 0
     assert rig.sql("SELECT type, count(*) AS n FROM events GROUP BY 1") == [{"type": "task_erased", "n": count}]
-    assert [path for part in ("store/tasks", "keys/tasks", "workspaces") for path in (rig.home / part).iterdir()] == []
+    assert [
+        path
+        for part in ("store/tasks", "store/bases", "keys/tasks", "keys/trees", "workspaces")
+        for path in (rig.home / part).iterdir()
+    ] == []
     assert rig.cli("list", "--json").json == []
     again = rig.cli("run", "work", "--id", "t0", "--model", model, "--from", rig.root / "source")
     assert "already finished" in again.err

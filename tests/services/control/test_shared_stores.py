@@ -97,7 +97,7 @@ def test_an_erasure_during_an_outage_of_the_store_is_finished_later(rig):
 
     rig.cli("erase", "t", "--note", "why")
 
-    assert [path for path in rig.home.glob("[sk]*/tasks/**/*") if path.is_file()] == []
+    assert [path for path in rig.home.glob("[sk]*/[tb]as*/**/*") if path.is_file()] == []
 
 
 def test_ids_that_differ_in_case_share_no_file(rig):

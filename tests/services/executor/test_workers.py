@@ -107,7 +107,7 @@ def test_metrics_tell_failures_apart_and_health_follows_the_log(rig, service):
     service.hold("pay", "after").open()
     rig.cli(*pooled(rig, [write("a", "1"), use("bare", text="pay"), DONE]), status=3)
     eventually(lambda: rig.events()[-1]["type"] == "lease_released")
-    for pack in (rig.home / "store/tasks/t/packs").iterdir():
+    for pack in [path for path in (rig.home / "store").rglob("*") if path.is_file()]:
         pack.unlink()
     (rig.home / "workspaces/t").rename(rig.root / "gone")
     rig.cli("resume", "t", status=1)
