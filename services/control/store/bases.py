@@ -116,7 +116,7 @@ class Bases:
 
     def bytes_held_only_by(self, tasks: Set[str]) -> Counter[str]:
         """Each base counts for one of them."""
-        prefixes, found = {}, Counter[str]()
+        prefixes, found = dict[str, str](), Counter[str]()
         for task in tasks:
             with suppress(Damaged):
                 if shared := self._keys.get(task)[1]:
