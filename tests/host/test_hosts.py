@@ -134,7 +134,7 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["fork", "spawn", pytest.param("forkserver", marks=pytest.mark.matrix)])
 @pytest.mark.parametrize("made", ["before", "after"])
 def test_a_pools_process_is_ended_or_an_empty_lookup_proves_nothing(rig, service, method, made):
     (rig.root / "program.py").write_text(POOLED)

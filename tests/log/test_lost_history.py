@@ -16,7 +16,7 @@ slow = pytest.mark.slow
 
 
 def block(rig):
-    (found,) = (rig.home / "nats").rglob("1.blk")
+    (found,) = (rig.home / "nats").rglob("*.blk")
     return found
 
 
@@ -85,7 +85,7 @@ def test_a_loss_holds_the_task_and_repeats_nothing(rig, service, harm):
 
 
 @slow
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.matrix) for seed in range(2, 6))])
 def test_any_byte_after_an_orderly_stop(rig, service, seed):
     rig.env["DEADRECKON_IDLE_SECONDS"] = "0.2"
     rig.cli(*rig.task(PAYS, workspace=False))

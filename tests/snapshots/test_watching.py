@@ -339,7 +339,7 @@ class Editor:
                     raise
 
 
-SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow if seed < 6 else pytest.mark.matrix) for seed in range(1, 200))]
+SEEDS = [pytest.param(seed, marks=pytest.mark.slow if seed < 6 else pytest.mark.matrix) for seed in range(200)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -33,7 +33,7 @@ def is_whole(rig, text, task="t"):
     return contents(target) == {"f": text} and rig.cli("result", task, "op-3").out.startswith(text)
 
 
-@pytest.fixture(params=["folder", "s3"])
+@pytest.fixture(params=["folder", pytest.param("s3", marks=pytest.mark.matrix)])
 def objects(request, rig, other):
     """Gives both homes one store. Returns what lists its objects, every version of them."""
     if request.param == "s3":
