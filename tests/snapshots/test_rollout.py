@@ -13,6 +13,8 @@ from support.bench import simulated
 from support.scripts import DONE, use, write
 from support.trees import GIT_ENVIRONMENT, contents, git, walk, wipe
 
+pytestmark = pytest.mark.slow
+
 
 @tool(effect="external", repeatable=True)
 def sh(call: Call, command: str):

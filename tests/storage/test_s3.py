@@ -101,6 +101,7 @@ async def test_a_worker_reads_the_base_that_it_shares_and_nothing_that_is_privat
     assert set(s3.versions(store)) == set(before) - set(first)
 
 
+@pytest.mark.slow
 @simulated
 async def test_each_role_gets_only_what_it_needs(bench, s3):
     store = await on_s3(bench, s3)

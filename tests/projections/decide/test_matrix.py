@@ -9,6 +9,8 @@ from support.remote import CONTRACTS, Remote
 from support.scripts import DONE, use
 from support.trees import contents
 
+pytestmark = pytest.mark.slow
+
 WINDOWS = {
     "kill before the claim": ("before", "attempt_started"),
     "kill after the claim": ("after", "attempt_started"),
