@@ -46,6 +46,7 @@ def test_a_short_soak_is_clean_and_each_judge_notices_its_breach(tmp_path):
     assert objections(folders=trees) == {"wrong_folders"}
 
 
+@pytest.mark.matrix
 def test_with_the_gateway_off_the_service_has_duplicates(tmp_path):
     record = storm.run(tmp_path, seed=1, kills=1, rate=3.5, tasks=1, deck={"ambush": 1}, gateway=False)
 

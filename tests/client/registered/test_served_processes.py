@@ -40,7 +40,7 @@ def kill_at_each_event(rig, commands):
             return [line.split()[:2] for line in kills.read_text().splitlines()]
 
 
-@pytest.mark.slow
+@pytest.mark.matrix
 def test_a_program_that_is_killed_at_each_of_its_events_finishes_by_itself(rig, service):
     sends = [("send", "t", text, "--topic", "ci", "--message-id", text) for text in ("red", "green", "red")]
     kills = kill_at_each_event(rig, [in_pool("release", version="7"), *sends])

@@ -165,7 +165,7 @@ def test_t1_three_calls_in_one_turn(rig, service, model):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("provider", ["openai", "anthropic"])
+@pytest.mark.parametrize("provider", ["openai", pytest.param("anthropic", marks=pytest.mark.matrix)])
 def test_t2_a_kill_at_every_boundary_of_a_call_leaves_a_request_that_the_provider_accepts(
     rig, service, model, provider
 ):
