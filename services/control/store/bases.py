@@ -17,7 +17,7 @@ from deadreckon.services.control.store import sharing
 from deadreckon.services.control.store.keys import Keys
 from deadreckon.storage import files, locations
 from deadreckon.storage.cipher import KEY_BYTES
-from deadreckon.storage.store import FolderStore, Store
+from deadreckon.storage.store import FolderStore, Store, bytes_under
 
 MOST_INHERITED = 6
 # After this a tree is stored anew, so that pruning comes to free what has left it.
@@ -50,10 +50,7 @@ class Bases:
     def _worth_having(self, theirs: Shared) -> tuple[Base, ...]:
         """The largest that a task started from. None at all if changes have come to outweigh the tree."""
         offered = [*theirs.inherited, *([theirs.first] if theirs.first else [])]
-        listings = (self._store().listing(locations.base_prefix(theirs.tree, base.name)) for base in offered)
-        sizes = {
-            base: sum(each.size for each in listing.values()) for base, listing in zip(offered, listings, strict=True)
-        }
+        sizes = {base: bytes_under(self._store(), locations.base_prefix(theirs.tree, base.name)) for base in offered}
         if sum(sizes.values()) > 2 * next(filter(None, sizes.values()), 0) + _SMALL_BYTES:
             return ()
         kept = sorted(filter(sizes.__getitem__, offered), key=sizes.__getitem__)[-MOST_INHERITED:]
@@ -119,11 +116,10 @@ class Bases:
         prefixes, found = dict[str, str](), Counter[str]()
         for task in tasks:
             with suppress(Damaged):
-                if shared := self._keys.get(task)[1]:
-                    prefixes |= {base.name: locations.base_prefix(shared.tree, base.name) for base in shared.bases}
+                prefixes |= locations.base_prefixes(self._keys.get(task)[1])
         for name, holders in (self._keys.holders(prefixes.keys()) if prefixes else {}).items():
             if holders and tasks >= set(holders):
-                found[holders[0]] += sum(each.size for each in self._store().listing(prefixes[name]).values())
+                found[holders[0]] += bytes_under(self._store(), prefixes[name])
         return found
 
     def remove_unheld(self, prefixes: Iterable[str]) -> tuple[int, list[str]]:

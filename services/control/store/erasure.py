@@ -47,8 +47,7 @@ def _list_own_objects(store: Store, task: str, keys: Keys, known_blobs: Collecti
         key, shared = keys.get(task)
     except Damaged:
         return
-    bases = [locations.base_prefix(shared.tree, base.name) for base in shared.bases] if shared else []
-    if names := [*Repository(store, task, key).own_objects(known_blobs), *bases]:
+    if names := [*Repository(store, task, key).own_objects(known_blobs), *locations.base_prefixes(shared).values()]:
         files.write_file(doomed, "\n".join(names).encode())
 
 

@@ -24,6 +24,7 @@ from deadreckon.services.control import audit_signing
 from deadreckon.services.control.store import erasure, janitor
 from deadreckon.services.control.store.access import StoreAccess
 from deadreckon.storage import files, locations
+from deadreckon.storage.store import bytes_under
 
 logger = logging.getLogger(__name__)
 
@@ -62,8 +63,7 @@ class Pruner:
         ids = {task.id for tasks in left.values() for task in tasks}
         stored = self._access.bases.bytes_held_only_by(ids)
         for task, part in product(ids, locations.PARTS):
-            listing = self._access.store.listing(f"{locations.task_prefix(task)}{part}/")
-            stored[task] += sum(each.size for each in listing.values())
+            stored[task] += bytes_under(self._access.store, f"{locations.task_prefix(task)}{part}/")
         return {
             root: PrunedTree(root, len(tasks), sum(t.chain.messages for t in tasks), sum(stored[t.id] for t in tasks))
             for root, tasks in left.items()

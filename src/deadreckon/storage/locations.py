@@ -49,6 +49,11 @@ def base_prefix(tree: str, base: str) -> str:
     return f"bases/{tree}/{base}/"
 
 
+def base_prefixes(shared: Shared | None) -> dict[str, str]:
+    """Of all of a task's bases, by their names."""
+    return {base.name: base_prefix(shared.tree, base.name) for base in shared.bases} if shared else {}
+
+
 class Rights(NamedTuple):
     """Prefixes. No role may delete."""
 

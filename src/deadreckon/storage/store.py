@@ -35,6 +35,10 @@ class Store(Protocol):
         """For the janitor alone. Harmless if the object is gone."""
 
 
+def bytes_under(store: Store, prefix: str) -> int:
+    return sum(each.size for each in store.listing(prefix).values())
+
+
 class Confined:
     """A store as one role may use it. This catches our own mistakes; only the store itself can stop an intruder."""
 
