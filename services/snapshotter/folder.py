@@ -78,13 +78,9 @@ class Folder:
     def _scan(self, folder: Path, known: StatCache, saved: SavedCaches, watch: Watch | None) -> Snapshot:
         """What the task was given goes to a base. All that it may have written stays under its own key."""
         repository, progress = self.repository, self.progress
-        first = repository.shared.first if repository.shared and self.place.is_new else None
-        repository.writes_to, before = first.name if first else "", (progress.done_bytes, progress.done_files)
-        try:
-            snapshot = scan.take(repository, folder, known, self._exclusions(folder), progress, watch)
-            saved.note(known, progress.done_bytes - before[0], progress.done_files - before[1])
-        finally:
-            repository.writes_to = ""
+        base, before = repository.first_base if self.place.is_new else "", (progress.done_bytes, progress.done_files)
+        snapshot = scan.take(repository, folder, known, self._exclusions(folder), progress, watch, base)
+        saved.note(known, progress.done_bytes - before[0], progress.done_files - before[1], is_of_base=bool(base))
         return snapshot
 
     def _take_settled(self, at_rest: bool) -> Snapshot:

@@ -33,7 +33,7 @@ class SavedCaches:
         self._is_saved = found is not None
         return found or StatCache()
 
-    def note(self, known: StatCache, read_bytes: int, read_files: int) -> None:
+    def note(self, known: StatCache, read_bytes: int, read_files: int, *, is_of_base: bool) -> None:
         """After a scan. The one for later tasks is of a first snapshot, and shows nothing that it wrote."""
         repository = self._repository
         self.unsaved_bytes, self._files = self.unsaved_bytes + read_bytes, self._files + read_files
@@ -42,7 +42,7 @@ class SavedCaches:
             return
         self._is_saved, self.unsaved_bytes, self._files = True, 0, 0
         with suppress(OSError):
-            if not repository.writes_to:
+            if not is_of_base:
                 cache.save(known, self._own, repository.cipher, repository)
                 return
             for earlier in self._of_earlier_tasks():

@@ -66,15 +66,14 @@ def _freeze(snapshot: Snapshot, source: Repository) -> int:
     """Copies what only the task's own packs hold of it to a base. Returns the bytes that this took."""
     assert source.shared is not None
     source.refresh_index()
-    needed, writer = upkeep.Reachable(source), PackWriter(source)
+    needed, writer = upkeep.Reachable(source), PackWriter(source, source.shared.frozen.name)
     with source.reading_a_whole_tree():
         needed.add([snapshot.id])
         private = sorted(
             (each for each in needed.objects if not is_shared(source.locate(each).pack)), key=source.locate
         )
-        source.writes_to = source.shared.frozen.name
         for object_id, data in zip(private, source.get_many(private), strict=True):
-            writer.add_sealed(object_id, source.seal(data, object_id))
+            writer.add_sealed(object_id, source.seal(data, object_id, writer.base))
     writer.flush()
     return writer.added_bytes
 
@@ -83,8 +82,7 @@ def _copy(snapshot: Snapshot, source: Repository, target: Repository) -> tuple[s
     """As a scan of the same files there would store it."""
     source.refresh_index()
     target.refresh_index()
-    target.writes_to = target.shared.first.name if target.shared and target.shared.first else ""
-    manifest, writer = tree.load_manifest(source, snapshot.id), PackWriter(target)
+    manifest, writer = tree.load_manifest(source, snapshot.id), PackWriter(target, target.first_base)
     with source.reading_a_whole_tree():
         root = _copy_tree(source, writer, manifest.root)
     left_out = writer.add(source.get(manifest.left_out))

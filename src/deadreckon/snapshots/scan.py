@@ -33,6 +33,7 @@ def take(
     exclusions: Exclusions,
     progress: Progress,
     watch: Watch | None = None,
+    base: str = "",
 ) -> Snapshot:
     """Snapshot the folder and bring the cache up to date. All is looked at, unless the watch knows what changed."""
     try:
@@ -41,7 +42,7 @@ def take(
         raise WorkspaceGone(f"the workspace {folder} is gone") from error
     try:
         look = _look(root, cache, exclusions, progress, watch)
-        snapshot = _Storing(PackWriter(repository), look).run()
+        snapshot = _Storing(PackWriter(repository, base), look).run()
         if watch is not None:
             watch.caught_up(look.unsure)
         return snapshot

@@ -20,7 +20,7 @@ from deadreckon.storage.cipher import Cipher
 from deadreckon.storage.locations import base_prefix, task_prefix
 from deadreckon.storage.store import Listed, Store
 
-PACK_BYTES = 16 * 1024 * 1024
+PACK_BYTES = 8 * 1024 * 1024
 SMALL_PACK_BYTES = 256 * 1024
 PACKS_PER_MERGE = 32
 _LENGTH_BYTES = 4
@@ -65,8 +65,6 @@ class Repository:
             self._layers |= {
                 base.name: (base_prefix(shared.tree, base.name), Cipher(base.key)) for base in shared.bases
             }
-        self.writes_to = ""
-        """The name of a base, or else the task's own packs."""
         self.ever_usable: set[str] = set()
         self.index: dict[bytes, Location] = {}
         self._indexed: list[str] = []
@@ -121,6 +119,11 @@ class Repository:
     def usable(self) -> set[str]:
         return self.listed.keys() - self.retired - set(self.unreadable)
 
+    @property
+    def first_base(self) -> str:
+        """The name of the one that its first snapshot fills, if it has one."""
+        return self.shared.first.name if self.shared and self.shared.first else ""
+
     def _listing(self) -> dict[str, Listed]:
         listed: dict[str, Listed] = {}
         for layer, (prefix, _) in self._layers.items():
@@ -128,8 +131,8 @@ class Repository:
             listed |= {f"{layer}.{name}" if layer else name: each for name, each in names if "." not in name}
         return listed
 
-    def seal(self, data: bytes | memoryview, label: bytes) -> bytes:
-        return self._layers[self.writes_to][1].seal(data, label)
+    def seal(self, data: bytes | memoryview, label: bytes, base: str = "") -> bytes:
+        return self._layers[base][1].seal(data, label)
 
     def unseal(self, pack: str, sealed: bytes | memoryview, object_id: bytes) -> bytes:
         """Another task wrote a base, and its credentials outlast that. So an object there must also match its id."""
@@ -188,10 +191,10 @@ class Repository:
             raise Damaged(f"{name} has no valid trailer: {error}") from error
 
     @fault_points.around("pack")
-    def put_pack(self, sealed: dict[bytes, bytes], merges: tuple[str, ...] = ()) -> str:
-        pack = (f"{self.writes_to}." if self.writes_to else _MERGED if merges else "") + secrets.token_hex(16)
+    def put_pack(self, sealed: dict[bytes, bytes], merges: tuple[str, ...] = (), base: str = "") -> str:
+        pack = (f"{base}." if base else _MERGED if merges else "") + secrets.token_hex(16)
         trailer = Trailer([(object_id, len(data)) for object_id, data in sealed.items()], merges)
-        tail = self.seal(msgspec.msgpack.encode(trailer), b"pack " + pack.encode())
+        tail = self.seal(msgspec.msgpack.encode(trailer), b"pack " + pack.encode(), base)
         data = b"".join((*sealed.values(), tail, len(tail).to_bytes(_LENGTH_BYTES, "big")))
         self.store.put(self.pack_name(pack), data)
         self.trailers[pack], self.listed[pack] = trailer, Listed(len(data), float("inf"))
@@ -288,8 +291,9 @@ def _continues(last: Location, following: Location) -> bool:
 class PackWriter:
     """Any number of threads may add. What they added is durable once `flush` returns."""
 
-    def __init__(self, repository: Repository) -> None:
-        self.repository = repository
+    def __init__(self, repository: Repository, base: str = "") -> None:
+        """With no `base`, it writes the task's own packs."""
+        self.repository, self.base = repository, base
         self.added_bytes = 0
         self._lock = threading.Lock()
         self._taken: set[bytes] = set()
@@ -300,7 +304,7 @@ class PackWriter:
         object_id = self.repository.naming.identify(data)
         if not self.repository.has(object_id) and object_id not in self._taken:
             self._taken.add(object_id)
-            self.add_sealed(object_id, self.repository.seal(data, object_id))
+            self.add_sealed(object_id, self.repository.seal(data, object_id, self.base))
         return object_id
 
     def add_sealed(self, object_id: bytes, sealed: bytes) -> None:
@@ -316,14 +320,14 @@ class PackWriter:
         return sealed
 
     def _put(self, sealed: dict[bytes, bytes], merges: tuple[str, ...] = ()) -> str:
-        pack = self.repository.put_pack(sealed, merges)
+        pack = self.repository.put_pack(sealed, merges, self.base)
         with self._lock:
             self.added_bytes += self.repository.listed[pack].size
         return pack
 
     def flush(self) -> None:
         """Every so often a small pack carries the last ones along, so that old age does not slow a restore."""
-        small, recent = self._size < SMALL_PACK_BYTES and not self.repository.writes_to, self.repository.small_packs
+        small, recent = self._size < SMALL_PACK_BYTES and not self.base, self.repository.small_packs
         if not (sealed := self._take()):
             return
         if small and len(recent) + 1 >= PACKS_PER_MERGE:

@@ -210,7 +210,7 @@ async def test_whoever_filled_a_base_cannot_change_another_tasks_files_by_adding
     await finish(bench, "b")
     async with bench.user.context.grants.repository("a", "read") as granted:
         forger = Repository(bench.world.store, "a", secrets.token_bytes(32), granted.shared)
-    forger.writes_to, chunk = forger.shared.first.name, forger.naming.identify(noise(0))
-    forger.put_pack({chunk: forger.seal(noise(1), chunk), bytes(32): noise(2)})
+    base, chunk = forger.first_base, forger.naming.identify(noise(0))
+    forger.put_pack({chunk: forger.seal(noise(1), chunk, base), bytes(32): noise(2)}, base=base)
 
     assert await files_of(bench, "b") == {"given": noise(0)}
