@@ -10,6 +10,7 @@ from deadreckon.schemas.contracts import Contract, Reach
 from deadreckon.schemas.gateway import Address, Write
 from deadreckon.schemas.schedules import Moment, Occasion, Plan
 from deadreckon.schemas.values import (
+    Blob,
     CallName,
     Count,
     FilesChoice,
@@ -854,6 +855,8 @@ class RequestIntended(Body, frozen=True):
     key: str
     parent: str
     write: Write
+    instead_of: str | None = None
+    """An earlier run's write that this may repeat, so that a person is asked."""
 
 
 class CommandReached(OperationEvent, frozen=True):
@@ -878,11 +881,43 @@ class HoldMet(OperationEvent, frozen=True):
 
 
 class FilesCommitted(Body, frozen=True):
-    """The workspace in the middle of a command, before its Git push leaves."""
+    """The workspace in the middle of a command, before its Git push leaves. Under `wrap`, before any write."""
 
     TYPE = "files_committed"
     op: str
     snapshot: Snapshot
+
+
+class ReplyReplayed(Body, frozen=True):
+    """A command that was started anew has come to this write again. It gets the reply, and nothing is sent."""
+
+    TYPE = "reply_replayed"
+    op: str
+    by: str
+    differs: bool = False
+    """Its body is another, and a person has said that such writes are the same."""
+
+
+class ConversationPiece(Value, frozen=True):
+    file: str
+    blob: Blob
+    is_first: bool = False
+    """The file begins with it. Otherwise it follows the earlier pieces."""
+
+
+class ConversationKept(Body, frozen=True):
+    """What a wrapped agent has added to its conversation, and the workspace just after that was read."""
+
+    TYPE = "conversation_kept"
+    op: str
+    session: str
+    moment: str
+    pieces: tuple[ConversationPiece, ...] = ()
+    snapshot: Snapshot | None = None
+    told: int = 0
+    """The conversation now has the notes and messages up to this position."""
+    repeat_of: str | None = None
+    """What the tool call that follows means to repeat."""
 
 
 class JobStarted(Body, frozen=True):

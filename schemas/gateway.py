@@ -79,6 +79,10 @@ class Terms(Value, frozen=True):
     policy: Policy
     forbidden: tuple[str, ...] = ()
     """Addresses of our own, through which a command could approve or resolve."""
+    is_wrapped: bool = False
+    """The command may be an agent, with a model and logins of its own."""
+    reads: dict[str, tuple[str, ...]] = msgspec.field(default_factory=dict)
+    """By host, the routes of that agent's own traffic."""
 
 
 class Report(Value, frozen=True, tag=True):
@@ -134,6 +138,12 @@ class Answered(Report, frozen=True):
     """The server rejected only some of a push's refs."""
     is_whole: bool = True
     """Whether `reply` is all of the body."""
+    headers: bytes = b""
+    """The lines that still hold for that body, once it is decompressed and unchunked."""
+
+
+class Prompting(Report, frozen=True):
+    """Asked before a wrapped command's request to its model leaves."""
 
 
 class Missed(Report, frozen=True):
@@ -165,9 +175,13 @@ class Passage(Value, frozen=True):
     after_lookup: bool = False
     """A lookup was asked first, which may have taken long."""
     whole_from: int | None = None
-    """With this status or a higher one, the verdict depends on the reply's whole body."""
+    """With this status or a higher one, the reply's whole body is needed."""
+    reply: bytes | None = None
+    """An HTTP message for the command. Nothing is sent."""
+    is_held: bool = False
+    """The refusal lasts until a person or a lookup has settled something."""
 
 
-AnyReport = Reaching | Sending | Answered | Missed | Advertised
+AnyReport = Reaching | Sending | Answered | Missed | Advertised | Prompting
 Accounts = Callable[[AnyReport], Passage]
 """Returns once the report is in the log. Any thread may call it but the event loop's, and it never raises."""

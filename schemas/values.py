@@ -31,6 +31,7 @@ Actor = Annotated[str, Meta(min_length=1, max_length=128)]
 
 OWN_LOOP = "program"
 """In place of a model: the task's loop is a user's program."""
+ANY_COMMAND = "command"
 CallName = Annotated[str, Meta(min_length=1, max_length=limits.CALL_NAME_CHARS)]
 
 DEFAULT_EXCLUDES = ("__pycache__", ".mypy_cache", ".pytest_cache", ".ruff_cache")
@@ -209,10 +210,22 @@ class Setup(Value, frozen=True):
     """The name of a registered program. Any worker that has it runs it."""
     only_tools: tuple[str, ...] | None = None
     """For a child: the only tools that its model gets."""
+    wrapped: Name | None = None
+    """What `wrap` runs in it: "command", or the name of an agent whose conversation is kept."""
+
+    @property
+    def starts_anew(self) -> bool:
+        """Its command remembers nothing, so each run makes the same writes again."""
+        return self.wrapped == ANY_COMMAND
 
     @property
     def own_loop(self) -> bool:
         return self.model == OWN_LOOP
+
+    @property
+    def has_our_commands(self) -> bool:
+        """Whether a tool named `shell` is ours, and not a program's."""
+        return not self.own_loop or self.wrapped is not None
 
     @property
     def run_by_user(self) -> bool:

@@ -36,7 +36,7 @@ def can_run(task: Task, op: Operation, run: Run | None) -> bool:
 
 
 def _promised(task: Task) -> list[Operation]:
-    return [op for op in task.ledger.active.values() if authority.is_promised(op) and not op.by_person]
+    return [op for op in task.ledger.active.values() if authority.is_promised(op) and op.name is not None]
 
 
 def _detour(task: Task, op: Operation, run: Run) -> Answer | None:

@@ -164,7 +164,7 @@ def _resume(task: Task, command: cmd.Resume) -> ev.TaskResumed:
         raise UsageError(f"the task's options are not valid: {error}") from error
     if setup.has_workspace != task.setup.has_workspace:
         raise UsageError(f"{task.id} cannot gain or lose a workspace. Start a new task.")
-    if (setup.own_loop, setup.program) != (task.setup.own_loop, task.setup.program):
+    if (setup.own_loop, setup.program, setup.wrapped) != (task.setup.own_loop, task.setup.program, task.setup.wrapped):
         raise UsageError(f"{task.id} cannot change between our loop and a program's, or programs. Start a new task.")
     ended_itself = (
         setup.run_by_user and task.life.failure is not None and task.life.failure.phase in ("program", "limit")
@@ -221,7 +221,7 @@ def _resolve(task: Task, op: Operation, command: cmd.Resolve) -> ev.OperationRes
     if command.retry and task.life.stopped:
         raise Refused(f"{task.id} is stopped, and sends nothing. Continue it first: deadreckon send {task.id} TEXT")
     # Only a command can send a request again. And a model that was held is about to repeat its command itself.
-    retry = command.retry and op.write is None and not op.in_the_way
+    retry = command.retry and op.write is None and not (op.in_the_way or task.setup.wrapped)
     return ev.OperationResolved(op.id, command.verdict, command.note, retry, receipt, tuple(sorted({*command.items})))
 
 

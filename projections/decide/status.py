@@ -86,6 +86,8 @@ def _without_program(task: Task, now: float) -> Standing | None:
         return Standing("needs_decision", "person", f"{op.id} ({op.tool}) took effect {op.duplicates + 1} times")
     if task.program.left_open:
         return Standing("waiting", "program", "its program left it open")
+    if task.setup.wrapped:
+        return Standing("waiting", "program", "its command has not finished, and has to be run again")
     return Standing("waiting", "program", "its loop is a program of its own, which has to be run again")
 
 

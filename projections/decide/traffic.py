@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from deadreckon.projections.decide import authority, hosts, reconciliation, request_terms, settlement
+from deadreckon.projections.decide import authority, hosts, reconciliation, replays, request_terms, settlement
 from deadreckon.projections.decide.wants import Answer, Connect, Groundwork, Ready, Send
 from deadreckon.projections.state import batches, clocks, memory, unheard
 from deadreckon.projections.state.operation import Operation
@@ -50,10 +50,11 @@ def _like(task: Task, command: Operation, write: Write) -> Iterator[Operation]:
 def send(task: Task, wanted: Send, now: float) -> Ready:
     """Ask until there is an answer. If the write may go, the answer comes with its claim."""
     command, write = wanted.command, wanted.write
-    own = next((op for op in task.ledger.active.values() if op.key == wanted.key), None)
+    own = next((op for op in task.ledger.active.values() if op.key == wanted.key and not op.repeats), None)
     doubts = list(_doubts_at(task, write.address))
     again = next((op for op in doubts if _may_attempt(task, op) and _is_safe_repeat(task, op, write, now)), None)
-    hindrance = _barred(task, command, write.address) or _denied_before(task, command, write)
+    hindrance = _barred(task, command, write.address) or replays.match(task, wanted, is_in_doubt=bool(doubts))
+    hindrance = hindrance or _denied_before(task, command, write)
     hindrance = hindrance or (None if again else _hindrance(task, wanted, doubts, now))
     if own is not None and (hindrance or again):
         return Ready(ev.OperationCancelled(own.id, "something came in its way before it was sent"))
@@ -93,6 +94,8 @@ def _claim(task: Task, op: Operation, wanted: Send) -> Ready:
 
 def rerun(task: Task, command: Operation, fingerprint: str) -> ev.OperationEvent | None:
     """What keeps a command from starting because the same one had connected, or could not be watched."""
+    if task.wrapping.conversation is not None:  # the agent goes on from where it was
+        return None
 
     def is_same(op: Operation) -> bool:
         has_same_words = op.fingerprint == fingerprint or op.args == command.args

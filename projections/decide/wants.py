@@ -143,6 +143,7 @@ class Answer(Struct, frozen=True):
     kind: Literal[
         "done",
         "compute",  # the step is not recorded, or the request lacks its groundwork
+        "replay",  # the request gets the reply of an earlier one
         "waits",
         "behind",  # another wait ends first
         "failed",

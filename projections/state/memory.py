@@ -229,7 +229,9 @@ def workspace_news(task: Task, body: ev.WorkspaceRecovered) -> list[str]:
     if body.as_of is not None:
         sentences.append("The last commit of the workspace could not be read, and a person accepted an older one.")
         lost = changed_files_since(task, body.as_of)
-    if lost:
+    if lost and task.setup.wrapped and body.as_of is None:
+        sentences.append("The workspace was brought back. Files written by a call that has no result may be lost.")
+    elif lost:
         sentences.append(f"The workspace was brought back. Any files written by {named(lost)} are lost.")
     if _has_read_unsaved_files(task):
         sentences.append("The first snapshot was cut off. Files that you read may have changed or gone.")

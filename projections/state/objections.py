@@ -93,6 +93,8 @@ def _about_rest(task: Task, body: ev.Body) -> str | None:
             return f"{body.op} cannot undo {body.undoes}"
         case ev.RequestIntended() if body.parent not in task.ledger.operations:
             return f"there is no {body.parent}"
+        case ev.ReplyReplayed() | ev.ConversationKept() if body.op not in task.ledger.operations:
+            return f"there is no {body.op}"
         case ev.RevokeRequested() | ev.RequestIntended() if body.op in task.ledger.operations:
             return f"there is a {body.op} already"
         case ev.JobEnded() | ev.StopRequested() if body.job is not None and body.job not in task.ledger.jobs:

@@ -6,6 +6,7 @@ from deadreckon.projections.state.family import Family
 from deadreckon.projections.state.life import Life
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.schedules import Schedules
+from deadreckon.projections.state.wrapping import Wrapping
 from deadreckon.schemas import events as ev
 from deadreckon.schemas.contracts import Contract, Reach
 from deadreckon.schemas.envelope import Event
@@ -269,6 +270,9 @@ class Files(Struct):
     foretold: Foretold | None = None
     """From when the model may be asked ahead of the files, until some lease has finished its recovery."""
 
+    def differ_from(self, snapshot: Snapshot) -> bool:
+        return self.snapshot is None or self.snapshot.id != snapshot.id
+
     def snapshot_position(self, n: int) -> int | None:
         """The position of the snapshot that holds the files as of event `n`."""
         if n in self.snapshots:
@@ -355,6 +359,7 @@ class Task(Struct):
     files: Files = field(default_factory=Files)
     ledger: Ledger = field(default_factory=Ledger)
     family: Family = field(default_factory=Family)
+    wrapping: Wrapping = field(default_factory=Wrapping)
     mail: dict[str, list[Mail]] = field(default_factory=dict)
     """The messages that are yet to be received, by topic."""
     schedules: Schedules | None = None

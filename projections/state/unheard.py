@@ -94,6 +94,8 @@ def miss(task: Task, ops: list[Operation]) -> None:
     """From now on each is repeated only on purpose. A request that is still open joins them if it is confirmed."""
     for op in ops:
         op.missed = op.write is not None
+    if task.setup.starts_anew:  # it has no model to tell, and `replays.py` knows a repeat
+        return
     done = list(filter(_has_happened, ops))
     for op in (*done, *(op for op in ops if op.state == "unknown" and op.resolved_by)):
         _keep(task, op)
@@ -235,10 +237,10 @@ def follow_command(task: Task, op: Operation, body: ev.OperationEvent) -> None:
         case ev.OperationConfirmed() if body.evidence is not None and task.ledger.job_of(op) is None:
             miss(task, [op])
         case ev.OperationConfirmed() if op.repeat_of:
-            _forget_repeated(task, op)
+            forget_repeated(task, op)
 
 
-def _forget_repeated(task: Task, command: Operation) -> None:
+def forget_repeated(task: Task, command: Operation) -> None:
     """What it has done again on purpose, with a result that the model now has."""
     writes = [op.write for op in requests_of(task, command) if op.write and op.state == "confirmed"]
     again = {op.id for write in writes for op in on_route(task, write) if is_named(op, command.repeat_of)}

@@ -211,7 +211,7 @@ def _is_mended(op: Operation, today: Contract, origin: Origin | None) -> bool:
 def for_unknown(task: Task, op: Operation) -> Hint | None:
     """For a call of the user's own tool."""
     contract, first = reconciliation.contract_today(task, op), op.attempts[0].contract
-    is_built_in = op.tool in routes.COMMAND_TOOLS and not task.setup.own_loop
+    is_built_in = op.tool in routes.COMMAND_TOOLS and task.setup.has_our_commands
     if contract is None or contract.effect != "external" or op.by_person or op.write or is_built_in or first.role:
         return None
     origin = _origin(task, op)

@@ -55,6 +55,16 @@ class Item(Struct, frozen=True, kw_only=True):
     """The last attempt of an unknown operation, for a verdict to name."""
 
 
+_IF_IT_DIFFERS = (
+    "Your answer holds for this method and path. Approve if the command now makes new writes there, and they are sent. "
+    "Deny if they are the same writes, as with a time in the body, and each gets the reply of the one in its place."
+)
+_IF_IT_STARTS_ANEW = (
+    "If you say happened or unknown, the task ends and the command is not run again. "
+    "If you say not-happened or partly, it starts from its top and makes its connections again."
+)
+
+
 def bare_tool_hint(tool: str) -> str:
     return f'{tool} declares no contract, so a person must settle each lost call. If it only reads, say effect="none".'
 
@@ -183,6 +193,8 @@ def _with_scratch(task: Task, op: Operation, item: Item) -> Item:
 
 
 def _with_hint(task: Task, op: Operation, item: Item) -> Item:
+    if task.setup.starts_anew and op.write is None:
+        return replace(item, hint=_IF_IT_STARTS_ANEW)
     if (hint := (host_hints if op.write else contract_hints).for_unknown(task, op)) is None:
         return item
     is_bare = hint.toml is None and not op.attempts[-1].contract.declared
@@ -194,12 +206,12 @@ def resolve_command(task: Task, op: Operation, verdict: str) -> str:
     return f'deadreckon resolve {op.owner or task.id} {op.id} --as {verdict}{attempt} --note "..."'
 
 
-def _verdicts(op: Operation) -> list[str]:
+def _verdicts(task: Task, op: Operation) -> list[str]:
     """Those that `resolve` takes. We keep no request's body, so only a command can send one again."""
     if op.partly:
         whole = ["happened|unknown"]
     else:
-        whole = ["happened|not-happened|unknown", *([] if op.write else ["not-happened --retry"])]
+        whole = ["happened|not-happened|unknown", *([] if op.write or task.setup.wrapped else ["not-happened --retry"])]
     if op.size < 2:
         return [*whole, "partly"] if op.partly else whole
     partly = f"partly --items {batches.spelt(op.done).replace(' ', '') or 'NUMBERS'}"
@@ -231,7 +243,8 @@ def _about_operation(task: Task, op: Operation, now: float) -> Item | None:
     approve, deny = (f"deadreckon {name} {op.owner or task.id} {op.id}" for name in ("approve", "deny"))
     if op.request is not None and authority.awaits_approval(task, op):
         why = op.request.reason.replace(op.title, "it") if op.write else op.request.reason
-        return item("approval", op.requested_at, f"waits: {why}", approve, deny)
+        hint = _IF_IT_DIFFERS if op.write and op.repeats else None
+        return item("approval", op.requested_at, f"waits: {why}", approve, deny, hint=hint)
     if authority.is_promised(op) and op.name is not None and _is_left_unmade(task, now):
         text = "is approved" if op.approval else "needs approval anew"
         hint = "Run the program again, so that it makes this call. Or deny it."
@@ -241,8 +254,12 @@ def _about_operation(task: Task, op: Operation, now: float) -> Item | None:
     if (question := status.question_about(task, op, now)) is not None:
         known = f" {batches.account(op)}." if op.partly else ""
         text = f"may have happened, and {question}.{known} Check, then say which:"
-        commands = (resolve_command(task, op, verdict) for verdict in _verdicts(op))
+        commands = (resolve_command(task, op, verdict) for verdict in _verdicts(task, op))
         unknown = item("unknown", op.changed_at, text, *commands)
+        if task.setup.starts_anew and op.write is not None:
+            unknown.evidence.append(
+                "if it happened, the command gets 200 and {}, or the JSON that you give as --receipt"
+            )
         unknown = replace(unknown, items=batch_items.items(op), attempt=len(op.attempts))
         return _with_scratch(task, op, _with_hint(task, op, unknown))
     if op.duplicates > op.duplicates_seen:

@@ -241,7 +241,7 @@ def of_settings(equipment: Equipment, here: Surroundings, caveats: Sequence[str]
 def of_task(provenance: Provenance, here: Surroundings, built_in: frozenset[str], caveats: Sequence[str]) -> Inventory:
     """All that the task ever had: a tool that has gone, or a sandbox that was looser, is listed too."""
     task = provenance.task
-    built_in = frozenset() if task.setup.own_loop else built_in
+    built_in = built_in if task.setup.has_our_commands else frozenset()
     attempted: dict[str, list[Operation]] = defaultdict(list)
     for op in task.ledger.operations.values():
         if op.attempts:
@@ -251,7 +251,7 @@ def of_task(provenance: Provenance, here: Surroundings, built_in: frozenset[str]
     equipment = Equipment(
         contracts={name: contract for name, contract in provenance.contracts.items() if name not in built_in},
         reach=provenance.reach,
-        commands_leave=task.setup.has_workspace and not task.setup.own_loop and shell.effect == "external",
+        commands_leave=task.setup.has_workspace and task.setup.has_our_commands and shell.effect == "external",
         sandbox=provenance.sandbox,
         gateway=shell.accounted is not None if "shell" in task.authority.contracts else task.setup.gateway,
         model=task.setup.model,

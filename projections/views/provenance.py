@@ -143,7 +143,9 @@ class Provenance:
         task, rewind = self.task, self.awaited
         source = body.as_of or (rewind.source if rewind else rewinding.files_position(task, task.chain.n - 1))
         lost = cut_off if body.as_of is None else memory.changed_files_since(task, body.as_of)
-        self.returns.append(Return(event, body, source, self._saved, "" if rewind else memory.named(lost), rewind))
+        since = " after that snapshot" if lost and task.setup.wrapped else ""
+        writers = "" if rewind else memory.named(lost) + since
+        self.returns.append(Return(event, body, source, self._saved, writers, rewind))
 
     def search(self, sighting: Sighting, text: str) -> None:
         for name in dict.fromkeys(_MASK.findall(text)):

@@ -33,7 +33,7 @@ def _model(task: Task) -> Attributes:
 
 
 def agent(task: Task) -> Attributes:
-    name = task.setup.program or ("program" if task.setup.own_loop else "deadreckon")
+    name = task.setup.program or task.setup.wrapped or ("program" if task.setup.own_loop else "deadreckon")
     attributes: Attributes = {"gen_ai.operation.name": "invoke_agent", "gen_ai.agent.name": name}
     attributes |= {"deadreckon.task.parent": task.family.lineage.parent} if task.family.lineage else {}
     attributes |= {"deadreckon.task.origin": task.origin.task} if task.origin else {}

@@ -113,6 +113,8 @@ class Summary(Overview, frozen=True):
     inbox: list[inbox.Item]
     """Its own, and then those of the tasks below it."""
     program: str | None = None
+    wrapped: str | None = None
+    """What `wrap` runs in it: "command", "pi" or "codex"."""
     result: Any = None
     """What a registered program returned, as JSON."""
     children: list[relatives.ChildSummary] = []
@@ -230,6 +232,7 @@ def summarize(task: Task, now: float, answer: Any, descendants: Mapping[str, Tas
         access=of_access(task, now),
         inbox=[item for each in (task, *below.values()) for item in inbox.items(each, now)],
         program=task.setup.program,
+        wrapped=task.setup.wrapped,
         result=answer if task.setup.program else None,
         children=relatives.children(task, now, below),
         tree=relatives.totals(task),

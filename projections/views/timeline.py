@@ -29,7 +29,7 @@ def _sentence(task: Task, event: Event) -> str:
     body, actor = event.body, event.envelope.actor
     if body is None:
         return "from a later release"
-    is_of_operation = isinstance(body, ev.OperationEvent | ev.RequestIntended | ev.FilesCommitted)
+    is_of_operation = isinstance(body, ev.OperationEvent | ev.RequestIntended | ev.FilesCommitted | ev.ReplyReplayed)
     if is_of_operation and (op := task.ledger.operations.get(getattr(body, "op", ""))) is not None:
         said = traffic.CUT_OFF if is_cut_off(task, body) else _traffic(body, op) or _operation(body, op.args, actor)
         return f"{op.id} {op.title}  {said}"
@@ -64,7 +64,9 @@ def _traffic(body: ev.Body, op: Operation) -> str:
         case ev.HoldMet():
             return f"is unknown, and holds {body.by}"
         case ev.FilesCommitted():
-            return "the workspace was committed before its push"
+            return "the workspace was committed before it wrote outside"
+        case ev.ReplyReplayed():
+            return f"{body.by} came to it again{', with another body' * body.differs}, and was answered from the ledger"
     return ""
 
 
@@ -215,6 +217,8 @@ def _life(body: ev.Body) -> str:
 
 def _files(body: ev.Body, event: Event) -> str:
     match body:
+        case ev.ConversationKept():
+            return f"{body.op}: {body.moment}" + (f", which means to repeat {body.repeat_of}" if body.repeat_of else "")
         case ev.ShadowCompared():
             verdict = f"failed: {body.error}" if body.error else f"lacks {body.lost_by_snapshot}"
             lost = f"{counted(body.lost_by_git, 'file')}: {', '.join(body.lost_by_git_paths[:5])}"

@@ -28,7 +28,13 @@ from deadreckon.schemas.gateway import (
     Write,
 )
 from deadreckon.schemas.values import Blob, Payload, Snapshot
-from deadreckon.services.executor import host_lookup, request_arguments, request_records, request_store
+from deadreckon.services.executor import (
+    host_lookup,
+    replayed_replies,
+    request_arguments,
+    request_records,
+    request_store,
+)
 from deadreckon.services.executor.lease import Fenced, Lease, keep_as_evidence
 from deadreckon.services.executor.lookups import Lookups
 from deadreckon.services.executor.program import Offer
@@ -129,12 +135,14 @@ class Bookkeeper:
             return replace(_passage(await self._ask(Connect(command, Reaching(write.address, "read")))), is_read=True)
         if self._state.life.is_over and not lease.in_pool:  # the lease is about to be given back
             return Passage("a job's writes are held until its task runs again.")
-        if hosts.is_push(write.method, write.path):
+        if hosts.is_push(write.method, write.path) or self._state.setup.wrapped:
             await self._commit_files(command)
         answer = await self._ask(wanted := self._wanted(command, write))
         if answer.kind == "compute" and answer.op is not None:
             groundwork = await self._groundwork(answer.op, request, write)
             answer = await self._ask(replace(wanted, groundwork=groundwork, clock=lease.context.machine.clock()))
+        if answer.kind == "replay" and answer.op is not None:
+            return await self._replay(answer.op)
         if answer.kind != "done" or (op := answer.op) is None:
             return _passage(answer)
         if not lease.held:
@@ -142,8 +150,15 @@ class Bookkeeper:
             raise Fenced
         header = hosts.contract(policy, write.address).key_header if write.key is None else None
         headers = {header: op.key} if header else {}
-        passage = Passage(op=op.id, attempt=len(op.attempts), headers=headers, whole_from=answers.whole_from(terms))
+        whole_from = 200 if self._state.setup.starts_anew else answers.whole_from(terms)
+        passage = Passage(op=op.id, attempt=len(op.attempts), headers=headers, whole_from=whole_from)
         return replace(passage, after_lookup=len(op.attempts) == 1 and op.earlier is not None)
+
+    async def _replay(self, op: Operation) -> Passage:
+        try:
+            return Passage(op=op.id, reply=await replayed_replies.reply_of(self._lease, op))
+        except DeadreckonError as error:  # it counts as answered, so a retry in this run would be sent
+            return Passage(f"the reply of {op.id} cannot be read: {error}", 503, is_held=True)
 
     def _kept(self, request: Sending, write: Write) -> Kept | None:
         """None if its lookup could not tell its receipt from another."""
@@ -176,13 +191,14 @@ class Bookkeeper:
         return Groundwork(Payload(None, blob) if blob else None, earlier)
 
     async def _commit_files(self, command: Operation) -> None:
-        """So that the pushed commit survives a wipe. A tool's half-made changes must not be committed with it."""
+        """So that what it sends, such as a commit, survives a wipe. No tool's half-made changes may be among them."""
 
         def is_clear(task: Task) -> bool:
             return all(op.external for op in task.files.uncommitted)
 
         def record(snapshot: Snapshot | None) -> ev.FilesCommitted | None:
-            return ev.FilesCommitted(command.id, snapshot) if snapshot and is_clear(self._state) else None
+            is_due = snapshot is not None and is_clear(self._state) and self._state.files.differ_from(snapshot)
+            return ev.FilesCommitted(command.id, snapshot) if snapshot and is_due else None
 
         while self._lease.folder is not None and not await self._lease.commit(self._lease.checkpoint, record):
             if is_clear(self._state):
@@ -195,8 +211,9 @@ class Bookkeeper:
             return  # the log has lost it
         outcome = answers.outcome(self._state.authority.policy, op.write, report)
         # Until the command's result is committed, and after a rewind, the model may have to be shown the reply.
-        reply = lease.context.log.mask.value(report.reply)[:KEPT_REPLY_BYTES] if outcome.kind == "receipt" else b""
-        content = Payload(outcome.value, await self._stored(reply))
+        content = Payload(
+            outcome.value, await self._stored(self._kept_of(report) if outcome.kind == "receipt" else b"")
+        )
         asks_for_login = report.status == _ASKS_FOR_LOGIN and outcome.kind == "refusal"
 
         def record(task: Task) -> ev.Body:
@@ -216,6 +233,12 @@ class Bookkeeper:
             await keep_as_evidence(lease, op, report.attempt, outcome)
             raise
 
+    def _kept_of(self, report: Answered) -> bytes:
+        if self._state.setup.starts_anew:
+            return replayed_replies.to_keep(self._lease, report)
+        masked: bytes = self._lease.context.log.mask.value(report.reply)
+        return masked[:KEPT_REPLY_BYTES]
+
     async def _stored(self, data: bytes) -> Blob | None:
         return await request_store.stored(self._lease.context, self._lease.with_repository, data)
 
@@ -227,4 +250,5 @@ def _no_tool(op: Operation) -> Offer:
 def _passage(answer: Answer) -> Passage:
     if answer.kind == "done":
         return Passage()
-    return Passage(answer.reason, 403 if answer.kind in ("invalid", "approval") else 409)
+    status = 403 if answer.kind in ("invalid", "approval") else 409
+    return Passage(answer.reason, status, is_held=answer.kind in ("approval", "person", "verdict"))

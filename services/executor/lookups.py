@@ -14,7 +14,7 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from deadreckon.errors import Damaged, DeadreckonError, Denied
-from deadreckon.projections.decide import listings, matching, receipts, reconciliation, request_terms
+from deadreckon.projections.decide import listings, matching, receipts, reconciliation, replays, request_terms
 from deadreckon.projections.decide.attempts import Outcome
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
@@ -195,11 +195,13 @@ class Lookups:
 
     async def _receipt_of(self, op: Operation) -> Any:
         try:
-            return await self.unpack(op.receipt or Payload())
+            receipt = await self.unpack(op.receipt or Payload())
         except Damaged:
             if op.write is None:
                 raise
             return None  # a reply is kept only as well as the store allows
+        is_message = self.task.setup.starts_anew and op.write is not None and replays.kept_reply(op) is not None
+        return receipt.partition("\r\n\r\n")[2] if is_message else receipt
 
     async def _as_reply(self, op: Operation, entry: object) -> Payload:
         """It stands in for the reply that was lost, and like that it stays out of the log."""

@@ -77,4 +77,5 @@ async def assemble(
     offered = {
         name: each for name, each in (ours | users_tools).items() if tree.may_have(lease.state, name, each.contract)
     }
-    return Toolset(offered, files, frozenset(ours), file_tools, commands, kind.find_receipts)
+    names = frozenset({"shell"} if lease.state.setup.wrapped else ours)  # `wrap` brings a shell of its own
+    return Toolset(offered, files, names, file_tools, commands, kind.find_receipts)

@@ -21,8 +21,8 @@ import msgspec
 from msgspec import inspect as types
 
 from deadreckon import errors
-from deadreckon.cli import foreground
 from deadreckon.cli.main import cli
+from deadreckon.client import endings
 from deadreckon.client.handle import Event
 from deadreckon.config import settings
 from deadreckon.projections.audit.verification import Verdict
@@ -165,8 +165,8 @@ def command(node=cli, name="deadreckon"):
 
 
 def exit_status():
-    yield from (f"{status} = {number}" for status, number in foreground.EXIT_STATUS.items())
-    yield f"not finished = {foreground.NOT_FINISHED}"
+    yield from (f"{status} = {number}" for status, number in endings.EXIT_STATUS.items())
+    yield f"not finished = {endings.NOT_FINISHED}"
     for case, words in (("usage", ["--no-such-flag"]), ("error", ["audit", "verify", __file__])):
         yield f"{case} = {subprocess.run([sys.executable, '-m', 'deadreckon', *words], capture_output=True).returncode}"
 

@@ -167,6 +167,21 @@ REGISTERED = [
     ev.StopRequested("exchange", with_parent=7),
     ev.TaskResumed(with_parent=True),
 ]
+POST, PIECE = Write("POST", "https", SHOP, "/a", "d"), ev.ConversationPiece("a.jsonl", Blob("c" * 64, 9, "reply"), True)
+WRAPPED = [
+    *opening(Setup("program", workspace="/w", wrapped="command")),
+    ev.CallIntended("op-1", "key-1", "run-1", "shell", Payload({"command": "ls"}), ""),
+    ev.AttemptStarted("op-1", 1, 1, WATCHED, "ls"),
+    ev.RequestIntended("op-2", "key-2", "op-1", POST),
+    ev.AttemptStarted("op-2", 1, 1, Contract(), "d", under="op-1"),
+    ev.ReplyMissed("op-2"),
+    ev.OperationConfirmed("op-2", Payload("status 200", Blob("b" * 64, 9, "reply"))),
+    ev.RequestIntended("op-3", "key-3", "op-1", POST, instead_of="op-2"),
+    ev.ApprovalRequested("op-3", 1, "it differs"),
+    ev.ApprovalDenied("op-3"),
+    ev.ReplyReplayed("op-2", "op-1", differs=True),
+    ev.ConversationKept("op-1", "session", "before a call", (PIECE,), files(2), 9, "op-2"),
+]
 OCCASION = Occasion("nightly", START, missed=2)
 SCHEDULES = [
     ev.TaskSubmitted(TEXT, "hash", Setup("program"), occasion=OCCASION),
@@ -191,4 +206,4 @@ def fork():
 
 def logs():
     erased = [*WORK[:2], ev.ChainRepaired("ok"), ev.TaskErased("asked")]
-    return [WORK, DOUBT, REWIND, STOP, OWN_LOOP, fork(), COMMANDS, REGISTERED, SCHEDULES, erased]
+    return [WORK, DOUBT, REWIND, STOP, OWN_LOOP, fork(), COMMANDS, WRAPPED, REGISTERED, SCHEDULES, erased]

@@ -15,6 +15,7 @@ from deadreckon.projections.state.fold import (
     model,
     program,
     schedules,
+    wrapping,
 )
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
@@ -31,7 +32,7 @@ _NEWS = (
 _PROGRESS = ev.CallIntended, ev.OperationConfirmed, ev.OperationFailed, ev.StepRecorded, ev.WaitStarted, ev.WaitEnded
 _FOLDS: dict[type[ev.Body], Fold] = {
     kind: part.evolve
-    for part in (authority, exchange, files, leases, ledger, model, program, schedules)
+    for part in (authority, exchange, files, leases, ledger, model, program, schedules, wrapping)
     for kind in get_args(part.Events)
 } | {
     ev.ModelReplied: model.take_reply,
@@ -65,6 +66,8 @@ def evolve(task: Task, event: Event) -> None:
         fold(task, body, event)
     if task.schedules is not None and isinstance(body, ev.TaskHeld | ev.ChainRepaired):
         schedules.doubt(task.schedules, event.at)
+    if task.setup.wrapped is not None:
+        wrapping.follow(task, body)
     if task.setup.program is not None:
         task.program.news_n = task.chain.n if isinstance(body, _NEWS) else task.program.news_n
         is_progress = isinstance(body, _PROGRESS) or (isinstance(body, ev.AttemptStarted) and body.attempt == 1)

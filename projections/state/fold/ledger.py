@@ -228,7 +228,7 @@ def move_pointer(task: Task, snapshot: Snapshot | None, at: float) -> None:
     if snapshot is None:
         return
     task.files.committed_at = at
-    if task.files.snapshot is None or snapshot.id != task.files.snapshot.id:
+    if task.files.differ_from(snapshot):
         task.files.snapshot_epoch, task.files.snapshot_at = task.leases.epoch, at
         task.files.snapshots[task.chain.n] = Kept(snapshot, at)
     elif snapshot.git is None:

@@ -13,7 +13,6 @@ _evidence = click.option("--note", required=True, metavar="TEXT", help="What you
 
 
 def _send(name: str, task_id: str, actor: str | None, then_resume: bool, as_json: bool, **fields: Any) -> int:
-    from deadreckon.cli import views
     from deadreckon.schemas.commands import TASK_COMMANDS
 
     async def record(control: Control) -> None:
@@ -25,7 +24,7 @@ def _send(name: str, task_id: str, actor: str | None, then_resume: bool, as_json
             return
         print_result({"id": task_id, "status": reply.status, "changed": reply.changed, "n": reply.n}, line, as_json)
         if client.decisions.waits_for_worker(task := await control.task(task_id), control.context.machine.now()):
-            inform(views.how_to_go_on(await client.decisions.topmost_waiting(control, task)))
+            inform(client.endings.how_to_go_on(await client.decisions.topmost_waiting(control, task)))
 
     with_client(record, actor=actor)
     if not then_resume:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import secrets
 import sys
 import time
 from collections.abc import Awaitable, Callable
@@ -14,21 +13,19 @@ from msgspec.structs import asdict, replace
 from deadreckon.cli import terminal, views
 from deadreckon.cli.progress import Progress
 from deadreckon.cli.terminal import inform
-from deadreckon.client import decisions, last_checks, runs, starts, workers
+from deadreckon.client import decisions, endings, last_checks, runs, workers
 from deadreckon.client.control import ControlClient, connected, outage_for
-from deadreckon.client.flags import parsed
+from deadreckon.client.endings import EXIT_STATUS, NOT_FINISHED
+from deadreckon.client.flags import parsed, program_start
 from deadreckon.client.history import OutsideAction
 from deadreckon.concurrency import loops
-from deadreckon.config.settings import Settings, anchored_tools, current_directory, load
+from deadreckon.config.settings import Settings, load
 from deadreckon.host import log_output
 from deadreckon.log.task_log import check_id
 from deadreckon.projections.state import memory
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import traffic
 from deadreckon.schemas.wording import duration
-
-EXIT_STATUS = {"completed": 0, "failed": 1, "stopped": 1, "needs_decision": 3, "completed_with_doubts": 3}
-NOT_FINISHED = 4
 
 
 def run(prompt: str, task_id: str | None, new: bool, as_json: bool, detach: bool, files: Any, **flags: Any) -> int:
@@ -37,19 +34,9 @@ def run(prompt: str, task_id: str | None, new: bool, as_json: bool, detach: bool
     return _execute(settings, begin, task_id, as_json, detach)
 
 
-def start(
-    program: str, arguments: dict[str, Any], task_id: str | None, as_json: bool, detach: bool, files: Any, **flags: Any
-) -> int:
-    """With a pool, a tools file only serves to check the arguments here."""
-    for_checking = flags.pop("tools") if flags["pool"] else ()
-    settings, chosen = parsed(**flags)
-    if for_checking:
-        starts.check_locally(program, arguments, anchored_tools(for_checking), str(current_directory()))
-    task_id = task_id or f"t-{secrets.token_hex(4)}"
-    terms = {"chosen": chosen, "task_id": task_id, "is_checked": bool(for_checking), "files": files}
-    return _execute(
-        settings, partial(starts.start, name=program, arguments=arguments, **terms), task_id, as_json, detach
-    )
+def start(task_id: str | None, as_json: bool, detach: bool, **flags: Any) -> int:
+    settings, task_id, begin = program_start(task_id, **flags)
+    return _execute(settings, begin, task_id, as_json, detach)
 
 
 def resume(task_id: str, as_json: bool, detach: bool = False, files: Any = None, **flags: Any) -> int:
@@ -57,6 +44,14 @@ def resume(task_id: str, as_json: bool, detach: bool = False, files: Any = None,
     settings, chosen = parsed(**flags)
     begin = partial(runs.resume, task_id=task_id, changes=chosen, files=files)
     return _execute(settings, begin, task_id, as_json, detach)
+
+
+def wrap(as_json: bool, **terms: Any) -> int:
+    from deadreckon.adapters.wrap import task
+
+    log_output.for_a_command(logging.WARNING)
+    output = sys.stderr.fileno() if as_json else None
+    return loops.run(partial(task.wrap, load(), inform, partial(_report, as_json=as_json), output=output, **terms))
 
 
 def supervise(task_id: str) -> int:
@@ -97,7 +92,8 @@ def _execute(
             async with workers.of_this_process(client, task_id) as hosted:
                 streamed_turn, task = await Progress(hosted).show(), hosted.task.state
                 checks_at = await last_checks.see_to(client.context, task_id)
-                code = await _report(client, task, as_json, seen=streamed_turn == task.memory.turns)
+                is_on_screen = terminal.results().isatty() and sys.stderr.isatty()
+                code = await _report(client, task, as_json, seen=is_on_screen and streamed_turn == task.memory.turns)
                 if checks_at is not None:
                     inform(f"A check for duplicates follows in {duration(checks_at - time.time())}, in the background.")
                 return code
@@ -131,30 +127,17 @@ async def _report(client: ControlClient, task: Task, as_json: bool, *, seen: boo
     summary = await client.summary(task)
     if as_json:
         terminal.print_json(summary)
-    elif summary.answer and not (seen and terminal.results().isatty() and sys.stderr.isatty()):
+    elif summary.answer and not seen:
         terminal.print_text(summary.answer)
     needs = [item for item in summary.inbox if item.kind not in ("failure", "unattended")]
     failed_below = [item for item in summary.inbox if item.kind == "failure" and item.task != task.id]
     inform(f"{task.id}: {summary.status}" if needs and task.life.failure is None else views.headline(summary))
     for text in views.inbox_items(task.id, [*needs, *(failed_below if task.life.failure else ())]):
         inform(text)
-    if summary.status == "needs_decision" and task.setup.pool is None and any(item.task != task.id for item in needs):
-        inform(f"Once that is answered, go on with: deadreckon resume {task.id}")
-    if summary.answer and (above := await decisions.topmost_waiting(client, task)) is not task:
-        inform(f"{above.id} waits for this. {views.how_to_go_on(above)}")
-    for job in task.ledger.running_jobs:
-        inform(f"{job.id} is still running. To end it: deadreckon stop {task.id} --job {job.id}")
-    if task.life.erasure is not None:
-        return EXIT_STATUS[summary.status]
-    if task.setup.run_by_user and summary.status in ("failed", "waiting", "running"):
-        inform(f"Nothing is lost. To go on, {views.run_again(task)}")
-    elif summary.status == "stopped":
-        inform(f"To continue it: deadreckon send {task.id} TEXT --resume")
-    elif summary.status in ("failed", "waiting", "running") and "deadreckon resume" not in (summary.reason or ""):
-        inform(f"Nothing is lost. To go on: deadreckon resume {task.id}")
-    if task.chain.foreign or (task.leases.stall is not None and task.leases.stall.phase == "store"):
-        return 1
-    return EXIT_STATUS.get(summary.status, NOT_FINISHED)
+    topmost = await decisions.topmost_waiting(client, task) if summary.answer else task
+    for text in endings.next_steps(task, summary, topmost):
+        inform(text)
+    return endings.exit_status(task, summary)
 
 
 async def bring_files_back(client: ControlClient, task_id: str, standing: list[OutsideAction], as_json: bool) -> int:

@@ -16,6 +16,12 @@ _model = click.option(
     """[{"calls": [{"tool": "shell", "args": {"command": "ls"}}]}, {"text": "done"}].""",
 )
 _source = click.option("--from", "source", metavar="DIR_OR_GIT_URL", help="Work on a copy or a clone of this.")
+_files = click.option(
+    "--files",
+    type=click.Choice(["keep", "restore", "snapshot", "git"]),
+    help="If the workspace differs from the last commit: keep it, or save it aside and restore the commit. "
+    "If the commit is lost: fall back to the newest whole snapshot, or to Git.",
+)
 _running_options = options.together(
     click.option("--workspace", metavar="DIR", help="Work in this folder, in place."),
     options.tools,
@@ -37,12 +43,7 @@ _running_options = options.together(
         "--max-cost", type=float, metavar="USD", help="Fail once this is spent, over all restarts. inf lifts it."
     ),
     click.option("--strict", is_flag=True, default=None, help="Wait for a person after a cut-off command, too."),
-    click.option(
-        "--files",
-        type=click.Choice(["keep", "restore", "snapshot", "git"]),
-        help="If the workspace differs from the last commit: keep it, or save it aside and restore the commit. "
-        "If the commit is lost: fall back to the newest whole snapshot, or to Git.",
-    ),
+    _files,
 )
 
 
@@ -89,6 +90,24 @@ def start(args: str, **flags: Any) -> int:
     from deadreckon.cli import foreground
 
     return foreground.start(arguments=options.program_arguments(args), **flags)
+
+
+@cli.command(context_settings={"allow_interspersed_args": False})
+@click.option("--id", "task_id", metavar="ID", required=True, help="Name the task. If it exists, go on with it.")
+@click.option("--workspace", metavar="DIR", required=True, help="The folder that the command runs in.")
+@_files
+@click.argument("command", nargs=-1, required=True)
+def wrap(**flags: Any) -> int:
+    """Protect a script, Pi or Codex: after a crash, the same command goes on and repeats no write.
+
+    Examples:
+      deadreckon wrap --id nightly-7 --workspace . -- ./publish.sh
+      deadreckon wrap --id fix-1 --workspace . -- pi -p "Fix the failing test, and open a pull request"
+    """
+    _start_services({})
+    from deadreckon.cli import foreground
+
+    return foreground.wrap(**flags)
 
 
 @cli.command()

@@ -68,18 +68,6 @@ def tally(states: Iterable[str]) -> str:
     return ", ".join(f"{count} {name}" for name, count in Counter(states).most_common())
 
 
-def run_again(task: Task) -> str:
-    return "run its program again" + (f": {escaped_line(task.program.command)}" if task.program.command else ".")
-
-
-def how_to_go_on(task: Task) -> str:
-    if task.setup.run_by_user:
-        return f"To go on, {run_again(task)}"
-    pool = task.setup.pool
-    taken = f"A worker of the pool {pool} will take it. To watch" if pool else "No worker has it. To go on"
-    return f"{taken}: deadreckon resume {task.id}"
-
-
 def headline(summary: Summary) -> str:
     return f"{summary.id}: {summary.status}" + (f": {_hanging(summary.reason)}" if summary.reason else "")
 
@@ -186,9 +174,10 @@ def _tokens(summary: Summary) -> str:
 
 
 def details(summary: Summary) -> str:
-    lines = [headline(summary), f"{'program' if summary.program else 'prompt':<11}{_hanging(summary.prompt)}"]
+    kind = "program" if summary.program else "command" if summary.wrapped else "prompt"
+    lines = [headline(summary), f"{kind:<11}{_hanging(summary.prompt)}"]
     turns = counted(summary.turns, "turn")
-    if summary.turns or not summary.program:
+    if summary.turns or kind == "prompt":
         lines.append(f"model      {summary.model}, {turns}, {_tokens(summary)}")
     lines += [f"cost       {dollars(summary.cost)}"] if summary.cost is not None else []
     lines += _place_and_waits(summary)

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
         audit,
         control,
         decisions,
+        endings,
         files,
         flags,
         history,

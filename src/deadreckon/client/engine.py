@@ -140,10 +140,13 @@ class Engine:
 
 
 @asynccontextmanager
-async def started(settings: Settings, programs: ProgramHost | None = None) -> AsyncIterator[Engine]:
+async def started(settings: Settings, programs: ProgramHost | None = None, **options: Any) -> AsyncIterator[Engine]:
     home, key = Home(settings.home), (os.getpid(), settings.home)
     home.prepare()
     if key not in _processes or home.is_dead(_processes[key]):  # the home may have been deleted since
         _processes[key] = home.enlist(secrets.token_hex(6))[0]
-    async with connected(settings, outage_for(settings), _processes[key]) as client, background_tasks() as group:
+    async with (
+        connected(settings, outage_for(settings), _processes[key], **options) as client,
+        background_tasks() as group,
+    ):
         yield Engine(client, group, programs, owns_process=True)

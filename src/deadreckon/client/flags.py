@@ -1,11 +1,13 @@
 """What the flags of `run` and `start` come to, once they are parsed."""
 
+import secrets
 import shlex
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
 from deadreckon.client import schedules, setups, starts
-from deadreckon.client.control import Notify, connected
+from deadreckon.client.control import ControlClient, Notify, connected
 from deadreckon.concurrency import loops
 from deadreckon.config import task_setup
 from deadreckon.config.flags import from_flags, with_implied
@@ -13,6 +15,7 @@ from deadreckon.config.settings import Settings, anchored_tools, current_directo
 from deadreckon.errors import UsageError
 from deadreckon.projections.views.schedules import trouble
 from deadreckon.schemas.schedules import ScheduleSummary
+from deadreckon.schemas.values import FilesChoice
 from deadreckon.services.executor.loading import load_tools
 
 _NOT_FOR_SCHEDULES = {
@@ -32,6 +35,19 @@ def parsed(
     loaded, flags = from_flags(flags), with_implied(flags)
     chosen |= task_setup.stated(loaded, [name for name in task_setup.RECORDED if flags.get(name) not in (None, ())])
     return loaded, chosen | setups.placement(loaded, workspace, source, pool, names_tools=bool(flags.get("tools")))
+
+
+def program_start(
+    task_id: str | None, program: str, arguments: dict[str, Any], files: FilesChoice | None, **flags: Any
+) -> tuple[Settings, str, Callable[[ControlClient], Awaitable[str]]]:
+    """The settings, the task's id, and what starts it. With a pool, a tools file only checks the arguments here."""
+    for_checking = flags.pop("tools") if flags["pool"] else ()
+    settings, chosen = parsed(**flags)
+    if for_checking:
+        starts.check_locally(program, arguments, anchored_tools(for_checking), str(current_directory()))
+    task_id = task_id or f"t-{secrets.token_hex(4)}"
+    terms: dict[str, Any] = {"chosen": chosen, "task_id": task_id, "is_checked": bool(for_checking), "files": files}
+    return settings, task_id, partial(starts.start, name=program, arguments=arguments, **terms)
 
 
 def add_schedule(name: str, cron: str, zone: str | None, notify: Notify, **flags: Any) -> ScheduleSummary:

@@ -105,9 +105,12 @@ _TYPES = {field.name: field.type for field in msgspec.structs.fields(Settings)}
 NAMES = tuple(name for name in _TYPES if name not in ("home", "config", "given", "overridden"))
 
 
-def command_environment(environ: Mapping[str, str], withheld: tuple[str, ...] = ()) -> dict[str, str]:
-    """The environment without our credentials and the model's key."""
-    return {name: value for name, value in environ.items() if not name.startswith(_WITHHELD_PREFIXES + withheld)}
+def command_environment(
+    environ: Mapping[str, str], withheld: tuple[str, ...] = (), *, is_wrapped: bool = False
+) -> dict[str, str]:
+    """The environment without our credentials and the model's key. A wrapped command may have a model of its own."""
+    prefixes = ("DEADRECKON_",) if is_wrapped else _WITHHELD_PREFIXES + withheld
+    return {name: value for name, value in environ.items() if not name.startswith(prefixes)}
 
 
 def current_directory() -> Path:

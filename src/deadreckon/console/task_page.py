@@ -74,7 +74,7 @@ def head(task: Task, now: float, descendants: Mapping[str, Task], person: Person
     return {
         "row": task_list.row(task, now),
         "answer": _text(task.life.answer) if task.life.answer else None,
-        "model": task.setup.model,
+        "model": None if task.setup.wrapped else task.setup.model,
         "owner": task.owner,
         "pool": task.setup.pool,
         "tokens": {"input": task.memory.spent.input_tokens, "output": task.memory.spent.output_tokens},

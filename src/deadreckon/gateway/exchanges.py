@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from deadreckon.gateway import pushes
-from deadreckon.gateway.messages import Refusal, Reply, Request, whole
+from deadreckon.gateway.messages import Refusal, Replay, Reply, Request, whole
 from deadreckon.gateway.reporter import Reporter
 from deadreckon.gateway.upstream import Upstream, reason
 from deadreckon.gateway.wire import CalledOff, Wire
@@ -136,6 +136,12 @@ class Exchange:
             raise Refusal(408, f"A write to {name} was not sent, because {problem}.")
         if passage.is_read:
             return self.read()
+        if passage.reply is not None:
+            self._held = passage.reply
+            self._pass_on_held()
+            if self._is_missed:
+                self._reporter.tell(Missed(passage.op))
+            raise Replay
         request.put(passage.headers)
         if b"br" in (encodings := request.words("accept-encoding")):  # we could not read such a reply for the model
             request.put({"Accept-Encoding": b", ".join(each for each in encodings if each != b"br").decode("latin-1")})
@@ -241,4 +247,4 @@ class Exchange:
             bytes(reply.body), reply.words(b"content-encoding"), reply.keeps
         )
         told = reply.status, start, problem, True, self._is_missed, broke_off, took_some, is_whole
-        return Answered(passage.op, passage.attempt, *told)
+        return Answered(passage.op, passage.attempt, *told, reply.lasting_headers() if is_whole else b"")

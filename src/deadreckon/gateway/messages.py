@@ -18,6 +18,7 @@ from deadreckon.gateway.wire import PIECE_BYTES, CalledOff, Wire, wait
 HEAD_BYTES = 256 * 1024
 _BODY_BYTES_IN_MEMORY = 1024 * 1024
 REQUEST_LINE = re.compile(rb"([\w!#$%&'*+.^`|~-]+) ([^\r\n]+) (HTTP/1\.[01])\r?\n")
+_OF_THIS_TRANSFER = re.compile(rb"(?i)(connection|keep-alive|content-length|(content|transfer)-encoding|trailer)\s*:")
 END_OF_HEAD = re.compile(rb"\n\r?\n")
 
 
@@ -33,6 +34,10 @@ class Refusal(Exception):
         head = f"HTTP/1.1 {self.status} {responses.get(self.status, 'Refused')}\r\nConnection: close\r\n"
         head += f"Content-Type: text/plain; charset=utf-8\r\nContent-Length: {len(body) + self.is_failure}\r\n\r\n"
         return head.encode() + body
+
+
+class Replay(Exception):
+    """The request has had its reply from the ledger, which closes the connection."""
 
 
 def malformed(what: str) -> Refusal:
@@ -242,6 +247,10 @@ class Reply:
 
     def words(self, name: bytes) -> list[bytes]:
         return _words(re.findall(rb"(?im)^%s[ \t]*:(.*)" % name, self.head))
+
+    def lasting_headers(self) -> bytes:
+        lines = (line.rstrip(b"\r") for line in self.head.split(b"\n")[1:])
+        return b"".join(line + b"\r\n" for line in lines if line and not _OF_THIS_TRANSFER.match(line))
 
     def start_of_body(self) -> bytes:
         return decoded(bytes(self.body), self.words(b"content-encoding"), self.keeps)

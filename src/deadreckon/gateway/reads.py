@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 from deadreckon.gateway.messages import Request
@@ -11,6 +12,7 @@ from deadreckon.schemas.values import Host
 
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 _GRAPHQL_BYTES = 1024 * 1024
+_MODEL_BYTES = 32 * 1024 * 1024
 _ANYWHERE = (
     "PROPFIND *",
     "QUERY *",
@@ -42,6 +44,8 @@ _BY_HOST = {
     "*aiplatform.googleapis.com": ("POST */publishers/*:rawPredict", "POST */publishers/*:streamRawPredict"),
     "api.osv.dev": ("POST /v1/query", "POST /v1/querybatch"),
 }
+_MODEL_PATH = re.compile(r"/(responses(/compact)?|messages|chat/completions)$")
+_MODEL_FIELDS = re.compile(rb'"model"\s*:\s*"'), re.compile(rb'"(input|messages)"\s*:\s*\[')
 _OLLAMA_PORT = "11434"
 _OLLAMA = ("POST /api/chat", "POST /api/generate", "POST /api/embed", "POST /api/embeddings", "POST /api/show")
 
@@ -54,9 +58,27 @@ def is_read(request: Request, address: Address, contract: Host) -> bool:
         return False
     if method in SAFE_METHODS or on_route((*contract.reads, *_ANYWHERE), method, path):
         return True
-    host, port = host_and_port(address.name)
-    known = [route for pattern, routes in _BY_HOST.items() if fnmatchcase(host, pattern) for route in routes]
-    return on_route(_OLLAMA if port == _OLLAMA_PORT else known, method, path) or _is_graphql_query(request)
+    known = _OLLAMA if host_and_port(address.name)[1] == _OLLAMA_PORT else _routes_at(address, _BY_HOST)
+    return on_route(known, method, path) or _is_graphql_query(request)
+
+
+def _routes_at(address: Address, by_host: Mapping[str, tuple[str, ...]]) -> list[str]:
+    host = host_and_port(address.name)[0]
+    return [route for pattern, routes in by_host.items() if fnmatchcase(host, pattern) for route in routes]
+
+
+def asks_a_model(request: Request) -> bool:
+    """At any host. The path alone could be that of a text message, so the body must fit too."""
+    if request.method != "POST" or not _MODEL_PATH.search(request.path):
+        return False
+    body = request.start_of_body(_MODEL_BYTES)
+    return all(field.search(body) for field in _MODEL_FIELDS)
+
+
+def is_agents_own(request: Request, address: Address, routes: Mapping[str, tuple[str, ...]]) -> bool:
+    """An OAuth token is a login, which must be neither stored nor given out again once it has expired."""
+    is_login = request.path.endswith("token") and b"grant_type" in request.start_of_body(_GRAPHQL_BYTES)
+    return is_login or on_route(_routes_at(address, routes), request.method, request.path)
 
 
 def _is_graphql_query(request: Request) -> bool:

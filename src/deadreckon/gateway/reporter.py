@@ -5,7 +5,7 @@ from typing import Literal
 
 from deadreckon.gateway.messages import Refusal
 from deadreckon.gateway.wire import CalledOff
-from deadreckon.schemas.gateway import Accounts, Address, Passage, Reaching, Sending
+from deadreckon.schemas.gateway import Accounts, Address, Passage, Prompting, Reaching, Sending
 
 _MOST_REMARKS = 20
 
@@ -18,7 +18,7 @@ class Reporter:
         self._reached: set[tuple[str, str]] = set()
         self._remarks: dict[str, str] = {}
 
-    def ask(self, report: Reaching | Sending) -> Passage:
+    def ask(self, report: Reaching | Sending | Prompting) -> Passage:
         if self.is_closed:
             raise CalledOff
         passage = self.tell(report)
@@ -36,7 +36,7 @@ class Reporter:
 
     def remark(self, text: str, topic: str | None = None) -> None:
         """Only those with a topic, which matter less, are dropped first when there are too many."""
-        if len(self._remarks) < _MOST_REMARKS * (1 if topic else 2):
+        if text and len(self._remarks) < _MOST_REMARKS * (1 if topic else 2):
             self._remarks[topic or text] = text
 
     def withdraw(self, topic: str) -> None:

@@ -18,18 +18,19 @@ from deadreckon.gateway.messages import (
     REQUEST_LINE,
     BadReply,
     Refusal,
+    Replay,
     Request,
     RequestLine,
     malformed,
 )
-from deadreckon.gateway.reads import SAFE_METHODS, is_read
+from deadreckon.gateway.reads import SAFE_METHODS, asks_a_model, is_agents_own, is_read
 from deadreckon.gateway.reporter import Reporter
 from deadreckon.gateway.routes import Route, Routes, Target, parse_target
 from deadreckon.gateway.upstream import Upstream, reason
 from deadreckon.gateway.wire import CalledOff, Wire, first_to_speak, splice
 from deadreckon.projections.decide import hosts
-from deadreckon.schemas.gateway import Address, Reaching, Terms
-from deadreckon.schemas.values import Policy
+from deadreckon.schemas.gateway import Address, Prompting, Reaching, Terms
+from deadreckon.schemas.values import Host, Policy
 
 _URL = re.compile(rb"(?is)(https?|wss?)://([^/?#]*)(.*)")
 _REQUEST_TO_PROXY = re.compile(rb"\S+ https?://[^\r\n]+ HTTP/1\.[01]\r?\n|CONNECT \S+ HTTP/1\.[01]\r?\n")
@@ -82,8 +83,8 @@ class Session:
             self._reporter.remark(refusal.text)
             self.is_writing = False
             self._refuse(refusal)
-        except BadReply:
-            self._client.end()  # it can tell from the framing that the reply broke off
+        except (BadReply, Replay):
+            self._client.end()  # it can tell from the framing if the reply broke off
         except OSError:
             self._client.reset()
         finally:
@@ -169,7 +170,8 @@ class Session:
             self._check_not_denied(upstream.route)  # the connection may be older than the policy
             exchange = Exchange(request, self._client, upstream, self._reporter)
             is_connection = contract.tunnel or bool(request.header("upgrade"))
-            self.is_writing = not (contract.tunnel or is_read(request, address, contract))
+            is_own = self._shared.terms.is_wrapped and self._is_of_an_agent(request, address, contract)
+            self.is_writing = not (contract.tunnel or is_own or is_read(request, address, contract))
             if is_connection or not self.is_writing:
                 self._reporter.reach(address, "connection" if is_connection else "read")
             upstream.stop_on(self._shared.patience_ended if self.is_writing else self._shared.command_ended)
@@ -179,6 +181,17 @@ class Session:
             self._reporter.reach(address, "connection")
             return splice(self._client, upstream.current())
         return not (request.is_last or reply.is_last)
+
+    def _is_of_an_agent(self, request: Request, address: Address, contract: Host) -> bool:
+        """Whether a wrapped command only asks its model, or logs in."""
+        terms = self._shared.terms
+        if terms.reads and request.path.endswith("/responses") and request.header("upgrade"):
+            raise Refusal(426, "")  # the agent then uses HTTP, in which we see each request
+        if hosts.on_route(contract.approval, request.method, request.path):
+            return False
+        if is_prompt := asks_a_model(request):
+            self._reporter.ask(Prompting())
+        return is_prompt or is_agents_own(request, address, terms.reads)
 
     def _open(self, target: Target, scheme: str, *, is_tunnel: bool) -> Upstream:
         """Connects, but sends the server nothing."""

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,7 +43,10 @@ _EXIT_STATUS = re.compile(r'(?:\A|"exit-code": )(\d+)')  # as the wrapper writes
 _INLINE_COMMAND_BYTES = 64 * 1024
 # The kernel stops `cat` at the limit, so that holds with no service of ours running. The command is then ended.
 _COPIER = 'trap "" TERM XFSZ; (ulimit -f "$1"; exec cat -u) || exec "$2" -P -c "$3" "$4" >/dev/null'
+# Without us a script would see each request fail, and go on as if it had been refused.
+_GUARD = 'read _ || { kill -STOP "$1"; exec "$2" -P -c "$3" "$4" "$1"; }'
 _END_OWNER = "import sys; from deadreckon.host import processes; processes.end(sys.argv[1])"
+_END_LEADER = f"{_END_OWNER[:-1]}, leader=int(sys.argv[2]))"
 
 
 Launch = Callable[[], "subprocess.Popen[bytes]"]
@@ -60,12 +63,23 @@ class Command(NamedTuple):
     is_job: bool
     home: Path
     """Ours, which it may not open."""
+    attached: "Attached | None" = None
+
+
+class Attached(NamedTuple):
+    """A command that `wrap` runs. It has our terminal and our user's environment."""
+
+    arguments: Sequence[str]
+    variables: Mapping[str, str] = {}
+    input: Path | None = None
+    output: int | None = None
+    """In place of our stdout."""
 
 
 class Started(NamedTuple):
     command: "subprocess.Popen[bytes]"
     copier: "subprocess.Popen[bytes]"
-    """Exits once all that the command printed is in its file."""
+    """Exits once all that the command printed is in its file. An attached one's ends it if we die."""
 
 
 def own_children(worker: str, home: Home) -> None:
@@ -114,17 +128,21 @@ def children_since(moment: float) -> list[psutil.Process]:
     return found
 
 
+def _for_helpers(tag: str) -> dict[str, str]:
+    kept = {name: os.environ[name] for name in ("PATH", "PYTHONPATH", "HOME") if name in os.environ}
+    return kept | {OWNER_VARIABLE: tag}
+
+
 def _copy_output(stem: Path, owner: str, tag: str) -> "subprocess.Popen[bytes]":
     """From its input to `<stem>.out`, until that is just past the limit."""
     bash = shutil.which("bash")
     blocks = limits.VALUE_BYTES // (1024 if bash else 512) + 1
-    kept = {name: os.environ[name] for name in ("PATH", "PYTHONPATH", "HOME") if name in os.environ}
     Path(f"{stem}.out").unlink(missing_ok=True)
     with open(f"{stem}.out", "ab") as output:
         return subprocess.Popen(
             [bash or "/bin/sh", "-c", _COPIER, "sh", str(blocks), sys.executable, _END_OWNER, owner],
             cwd="/",
-            env=kept | {OWNER_VARIABLE: tag},
+            env=_for_helpers(tag),
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=subprocess.DEVNULL,
@@ -133,7 +151,8 @@ def _copy_output(stem: Path, owner: str, tag: str) -> "subprocess.Popen[bytes]":
 
 
 def environment(command: Command) -> dict[str, str]:
-    offered = command_environment(os.environ, command.withheld)
+    offered = command_environment(os.environ, command.withheld, is_wrapped=command.attached is not None)
+    offered |= command.attached.variables if command.attached else {}
     passed = command.jail.environment(offered) if command.jail else offered | {"PWD": str(command.folder)}
     return passed | {OWNER_VARIABLE: command.owner} | Home(command.home).closed_to_commands()
 
@@ -155,6 +174,8 @@ def spawn(
     """
     text, stem, owner, jail = command.text, command.stem, command.owner, command.jail
     environ = environ or environment(command)
+    if command.attached is not None:
+        return _attach(command, command.attached, environ, launch)
     files.make_folder(stem.parent)
     shell, script = shutil.which("bash") or "/bin/sh", None
     if len(text.encode()) > _INLINE_COMMAND_BYTES:  # past what one argument may hold
@@ -182,6 +203,33 @@ def spawn(
             )
         )
     return Started(process, copier)
+
+
+def _attach(
+    command: Command,
+    attached: Attached,
+    environ: Mapping[str, str],
+    launch: Callable[[Launch], "subprocess.Popen[bytes]"],
+) -> Started:
+    """In our process group, so that the terminal treats it as it would without us."""
+    script = _MARK.format(task_limit(environ[TASK_VARIABLE])) + 'exec "$@"'
+    arguments = ["/bin/sh", "-c", script, "deadreckon", *attached.arguments]
+    with attached.input.open("rb") if attached.input else nullcontext() as given:
+        process = launch(
+            lambda: subprocess.Popen(
+                arguments, cwd=command.folder, env=environ, stdin=given, stdout=attached.output, close_fds=False
+            )
+        )
+    guard = subprocess.Popen(
+        ["/bin/sh", "-c", _GUARD, "sh", str(process.pid), sys.executable, _END_LEADER, command.owner],
+        cwd="/",
+        env=_for_helpers(f"guard-{command.owner}"),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    return Started(process, guard)
 
 
 def keeper_tag(owner: str) -> str:
@@ -231,11 +279,18 @@ def _lives(process: psutil.Process) -> bool:
         return False
 
 
-def end(owner: str, session: int | None = None, forked: Path | None = None) -> int:
-    """End them all: politely, then by force. Returns how many there were."""
-    started = time.monotonic()
+def _with_descendants(process_id: int) -> list[psutil.Process]:
+    with suppress(psutil.Error):
+        leader = psutil.Process(process_id)
+        return [leader, *leader.children(recursive=True)]
+    return []
+
+
+def end(owner: str, session: int | None = None, forked: Path | None = None, leader: int | None = None) -> int:
+    """End them all: politely, then by force. Returns how many there were. A `leader` may have dropped its tag."""
+    started, known = time.monotonic(), _with_descendants(leader) if leader else []
     seen: set[psutil.Process] = set()
-    while living := {*owned(owner, session, forked), *filter(_lives, seen)}:
+    while living := {*owned(owner, session, forked), *filter(_lives, (*known, *seen))}:
         waited = time.monotonic() - started
         if waited > _KILL_SECONDS:
             raise TimeoutError(f"processes {sorted(process.pid for process in living)} outlive SIGKILL")

@@ -41,6 +41,10 @@ class RunOptions:
     on_demand: bool = False
     """The program only passes on others' calls, so it has no path, and nothing waits for it to run again."""
     typed: bool = False
+    wrapped: str | None = None
+    """As in `Setup`. Its requests are what is matched, so it has no path."""
+    exclude: tuple[str, ...] = ()
+    """Beside those of the settings."""
 
 
 def _without_credential(option: re.Match[str]) -> str:
@@ -48,6 +52,10 @@ def _without_credential(option: re.Match[str]) -> str:
     variable = option[2].upper().replace("-", "_")
     is_secret = variable.endswith("KEY") or looks_like_credential(option[2], option[3])
     return f'{option[1]}"${{{variable}:?}}"' if is_secret else option[0]
+
+
+def without_credentials(command_line: str) -> str:
+    return _LOGIN.sub("", _OPTION.sub(_without_credential, command_line))
 
 
 def _first_directory() -> str:
@@ -62,7 +70,7 @@ def _command() -> str | None:
         return None
     with suppress(OSError):
         line = f"cd {shlex.quote(_first_directory())} && {shlex.join([sys.executable, *sys.orig_argv[1:]])}"
-        line = _LOGIN.sub("", _OPTION.sub(_without_credential, line))
+        line = without_credentials(line)
         return shorten(line) if len(line) <= limits.NOTE_CHARS else None
     return None
 
@@ -74,22 +82,28 @@ def _refuse_if_closed_to_runs(state: Task, context: Context) -> None:
 
 async def register(engine: Engine, entry: RunOptions) -> None:
     client, task_id, settings = engine.client, entry.task_id, engine.settings
-    own: dict[str, Any] = {"workspace": entry.workspace}
+
+    def changes_to(setup: Setup | None) -> dict[str, Any]:
+        changes = stated(settings, OF_ANY_TASK, setup)
+        exclude = changes.get("exclude", (setup or Setup(OWN_LOOP)).exclude)
+        return changes | {"workspace": entry.workspace, "exclude": (*exclude, *sorted({*entry.exclude} - {*exclude}))}
+
     try:
         state = await client.task(task_id)
     except NotFound:
-        setup, _ = changed(Setup(OWN_LOOP), stated(settings, OF_ANY_TASK) | own, settings)
+        setup, _ = changed(Setup(OWN_LOOP, wrapped=entry.wrapped), changes_to(None), settings)
         with suppress(Refused):  # another run made it just now
             await client.command(Submit, task_id, prompt=entry.description, setup=setup)
         return
     _refuse_if_closed_to_runs(state, engine.context)
-    if not state.setup.run_by_user:
+    if not state.setup.run_by_user or state.setup.wrapped != entry.wrapped:
         runner = f"the program {state.setup.program}" if state.setup.program else "deadreckon's own agent"
+        runner = "`deadreckon wrap`" if state.setup.wrapped else runner
         raise UsageError(f"{task_id} is run by {runner}. Choose another id, or use client.get({task_id!r}).")
     if (entry.workspace is not None) != state.setup.has_workspace:
         how = f"Pass workspace={state.setup.workspace!r}" if state.setup.has_workspace else "Leave workspace= out"
         raise UsageError(f"{task_id} cannot gain or lose a workspace. {how}, or choose another id.")
-    _, changes = changed(state.setup, stated(settings, OF_ANY_TASK, state.setup) | own, settings)
+    _, changes = changed(state.setup, changes_to(state.setup), settings)
     is_held_up = state.life.failure or state.files.question or state.ledger.unsettled
     if state.leases.current is None and (changes or entry.files or is_held_up):
         await client.command(Resume, task_id, changes=changes, files=entry.files, by_program=True)
@@ -103,7 +117,9 @@ async def acquire(engine: Engine, context: Context, task: TaskLog, entry: RunOpt
             await register(engine, entry)
             await task.refresh()
     epoch, command = state.leases.epoch + 1, None if entry.on_demand else _command()
-    acquired = ev.LeaseAcquired(epoch, context.worker, True, command, not entry.on_demand, entry.on_demand)
+    acquired = ev.LeaseAcquired(
+        epoch, context.worker, True, command, not (entry.on_demand or entry.wrapped), entry.on_demand
+    )
 
     def decide(state: Task) -> ev.LeaseAcquired | None:
         _refuse_if_closed_to_runs(state, context)

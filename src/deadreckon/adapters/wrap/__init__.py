@@ -1,0 +1,1 @@
+"""`deadreckon wrap`: any command, or a ready-made agent, as a task."""

@@ -1,0 +1,96 @@
+"""Keeps an agent's conversation in the task's store, piece by piece, and brings it back."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from deadreckon.adapters.wrap.agent import Agent
+from deadreckon.errors import Damaged
+from deadreckon.schemas import events as ev
+from deadreckon.schemas import limits
+from deadreckon.schemas.values import Blob
+from deadreckon.services.executor.lease import Lease
+from deadreckon.storage import files
+from deadreckon.storage.repository import Repository
+
+
+class ConversationFiles:
+    """Its methods run one at a time."""
+
+    def __init__(self, lease: Lease, agent: Agent) -> None:
+        self._lease, self._agent, self._mask = lease, agent, lease.context.log.mask
+        self._committed: dict[Path, bytes] = {}
+        """How each file read at the last commit. The main one is first."""
+
+    @property
+    def main(self) -> Path | None:
+        return next(iter(self._committed), None)
+
+    def follow(self, path: Path) -> None:
+        if path.suffix == ".jsonl":  # whoever calls a hook must not get a login stored
+            self._committed.setdefault(Path(os.path.realpath(path)), b"")
+
+    def _name(self, path: Path) -> str:
+        sessions = os.path.realpath(self._agent.sessions)
+        return str(path.relative_to(sessions)) if path.is_relative_to(sessions) else path.name
+
+    def read(self) -> dict[Path, bytes]:
+        """The files that have changed, up to their last whole line."""
+        changed = {}
+        for path, committed in self._committed.items():
+            with suppress(FileNotFoundError):  # an agent writes it only once there is something to keep
+                data = path.read_bytes()
+                if (data := data[: data.rfind(b"\n") + 1]) and data != committed:
+                    changed[path] = data
+        return changed
+
+    def added_in(self, changed: dict[Path, bytes]) -> Iterator[tuple[Path, bytes, bool]]:
+        """With whether the file begins anew, as it does if the agent has rewritten it."""
+        for path, data in changed.items():
+            start = len(self._committed[path]) if data.startswith(self._committed[path]) else 0
+            yield path, data[start:], start == 0
+
+    async def store(self, changed: dict[Path, bytes]) -> tuple[ev.ConversationPiece, ...]:
+        def put(repository: Repository) -> Iterator[ev.ConversationPiece]:
+            for path, added, is_first in self.added_in(changed):
+                masked: bytes = self._mask.value(added)
+                for at in range(0, len(masked), limits.VALUE_BYTES):
+                    data = masked[at : at + limits.VALUE_BYTES]
+                    blob = Blob(repository.put_blob(data), len(data), "reply")
+                    yield ev.ConversationPiece(self._name(path), blob, is_first and at == 0)
+
+        return await self._lease.with_repository(lambda repository: tuple(put(repository))) if changed else ()
+
+    def note_committed(self, changed: dict[Path, bytes]) -> None:
+        self._committed |= changed
+
+    async def bring_back(self) -> None:
+        """As of the last commit, since the workspace may be no newer than that."""
+        conversation = self._lease.state.wrapping.conversation
+
+        def restore(repository: Repository) -> None:
+            for name, blobs in conversation.files.items() if conversation else ():
+                self._put_back(name, b"".join(repository.get_blob(blob.id) for blob in blobs))
+
+        await self._lease.with_repository(restore)
+
+    def _put_back(self, name: str, data: bytes) -> None:
+        sessions = os.path.realpath(self._agent.sessions)
+        path = Path(os.path.realpath(Path(sessions, name)))
+        if not path.is_relative_to(sessions) or path.suffix != ".jsonl":
+            raise Damaged(f"the log names {name!r} as a conversation, and that is no file of {sessions}")
+        if (found := path.read_bytes() if path.exists() else b"") != data:
+            if not data.startswith(found):  # NOTHING-DESTROYED
+                path.rename(f"{path}.replaced-{time.time_ns()}")
+            files.write_file(path, data)
+        self._committed[path] = data
+
+    def last_words(self) -> str | None:
+        for line in reversed(self._committed[self.main].splitlines() if self.main else []):
+            with suppress(ValueError):
+                if words := self._agent.answer_in(json.loads(line)):
+                    return words
+        return None

@@ -1,0 +1,38 @@
+"""Pi. Its hooks are the extension `pi.js`, which also puts our news in place of a prompt that was already given."""
+
+import os
+from collections.abc import Sequence
+from itertools import pairwise, takewhile
+from pathlib import Path
+
+from deadreckon.adapters.wrap.agent import HOOK, Agent, Launch, Resumption
+from deadreckon.config.settings import absolute
+from deadreckon.errors import UsageError
+
+_SESSION_FLAGS = "-c", "--continue", "-r", "--resume", "--session", "--session-id", "--fork", "--no-session"
+
+
+class Pi(Agent):
+    name = "pi"
+
+    def __init__(self, arguments: Sequence[str], workspace: Path) -> None:
+        super().__init__(arguments, workspace)
+        flags = list(takewhile(lambda each: each != "--", arguments[1:]))
+        if {"-p", "--print"}.isdisjoint(flags) and ("--mode", "json") not in pairwise(flags):
+            raise UsageError('wrap protects Pi only when it runs by itself. Give it a prompt: pi -p "..."')
+        self.refuse_flags(flags, dict.fromkeys(_SESSION_FLAGS, "each task has a conversation of its own"))
+        given = dict(pairwise(flags)).get("--agent-dir") or os.environ.get("PI_CODING_AGENT_DIR")
+        self.folder = absolute(given or "~/.pi/agent", workspace)
+
+    def launch(self, resumption: Resumption | None) -> Launch:
+        program, *rest = self.arguments
+        hooks = [program, "--extension", str(Path(__file__).with_suffix(".js"))]
+        session = ["--session", str(resumption.file)] if resumption else []
+        variables = {"DR_HOOK": str(HOOK), "DR_PROMPT": str(resumption.prompt) if resumption else ""}
+        return Launch([*hooks, *session, *rest], variables)
+
+    def answer_in(self, entry: object) -> str | None:
+        match entry:
+            case {"type": "message", "message": {"role": "assistant", "content": list(parts)}}:
+                return "\n".join(part["text"] for part in parts if part.get("type") == "text")
+        return None

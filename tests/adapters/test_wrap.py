@@ -1,0 +1,239 @@
+"""`wrap` with commands that start anew."""
+
+import os
+import pty
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from support.rig import eventually
+from support.web_service import WebService
+from support.wrapping import answer, killed_at, requests, wrap
+
+slow = pytest.mark.slow
+
+SHELL = """
+set -e
+echo started >> starts
+curl -sSi $URL/tickets -d '{"title": "one"}' | grep -i 'receipt\\|^HTTP\\|^server'
+echo "its draft" > draft.txt
+curl -sS $URL/tickets -d '{"title": "two"}'
+curl -sS $URL/comments -d closing
+"""
+NODE = """
+const fs = require("fs"), http = require("http"), proxy = new URL(process.env.http_proxy);
+const post = (path, body) => new Promise((done, fail) =>
+  http.request({ host: proxy.hostname, port: proxy.port, path: process.env.URL + path, method: "POST" },
+    (reply) => reply.toArray().then((parts) => done(parts.join("")))).on("error", fail).end(body));
+// Only since Node 24 does it find a proxy by itself.
+const send = parseInt(process.versions.node) < 24 ? post :
+  async (path, body) => (await fetch(process.env.URL + path, { method: "POST", body })).text();
+(async () => {
+  fs.appendFileSync("starts", "started\\n");
+  console.log(await send("/tickets", '{"title": "one"}'));
+  fs.writeFileSync("draft.txt", "its draft\\n");
+  process.stdout.write(await send("/tickets", '{"title": "two"}'));
+  process.stdout.write(await send("/comments", "closing"));
+})();
+"""
+
+
+@pytest.fixture
+def web(rig):
+    with WebService() as service:
+        rig.env["URL"] = service.url
+        yield service
+
+
+def script(rig, text):
+    (rig.workspace / "job.sh").write_text(text)
+    return wrap(rig, "sh", "job.sh")
+
+
+def bodies(web):
+    return [each.body.decode() for each in web.writes]
+
+
+@pytest.mark.parametrize("program", ["sh", pytest.param("node", marks=slow)])
+def test_killed_in_a_post_and_wiped_it_repeats_no_write(rig, web, program):
+    (rig.workspace / "job").write_text(SHELL if program == "sh" else NODE)
+    run, web.next_mishaps = wrap(rig, program, "job"), ["", "held"]
+    killed_at(web.gate, rig, run, wipe=[rig.workspace])
+
+    held = rig.cli(*run, status=3)
+    assert "receipt 1" in held.out
+    assert "deadreckon:" not in held.out
+    assert (rig.workspace / "draft.txt").read_text() == "its draft\n"
+    answer(rig, "resolve", "--as", "happened", "--receipt", '{"id": 2}')
+
+    assert rig.cli(*run).out.endswith('receipt 1\n{"id": 2}receipt 3')
+    assert "already finished" in rig.cli(*run).err
+    assert bodies(web) == ['{"title": "one"}', '{"title": "two"}', "closing"]
+    assert (rig.workspace / "starts").read_text() == "started\n" * 3
+    assert rig.show()["status"] == "completed"
+
+
+@slow
+def test_such_a_task_is_like_any_other_and_no_view_has_a_reply(rig, web):
+    run = script(rig, SHELL + "test -e ready")
+    first = rig.cli(*run, status=1).out
+    assert (rig.show()["status"], rig.show()["reason"]) == ("failed", "its command exited with 1")
+    (rig.workspace / "ready").touch()
+    assert rig.cli(*run).out == first  # with its status and its headers
+    assert len(web.writes) == 3
+
+    bundle = rig.root / "t.audit"
+    rig.cli("audit", "export", "t", "-o", bundle)
+    commands = ("show", "t"), ("events", "t"), ("report", "t"), ("inventory", "t"), ("audit", "verify", bundle)
+    shown = [rig.cli(*each).out for each in commands]
+    assert all("/tickets" in text or "localhost" in text for text in shown)
+    assert "answered from the ledger" in shown[1]
+    assert "receipt 1" not in "".join(shown) + bundle.read_text(errors="replace")
+    assert "added   draft.txt" in rig.cli("diff", "t").out
+    assert rig.sql("SELECT count(*) AS n FROM operations WHERE tool = 'http.write'") == [{"n": 3}]
+    rig.cli("replay", "t")
+    assert "program's own" in rig.cli("rewind", "t", "--to", "3", status=1).err
+
+
+@slow
+@pytest.mark.parametrize(("verdict", "effects"), [("deny", 3), ("approve", 5)])
+def test_a_body_that_differs_is_put_to_a_person_once(rig, web, verdict, effects):
+    posts = "for n in 1 2; do curl -sS $URL/log -d $n-$$; done"
+    run = script(rig, f"{posts}; test -e ready && curl -sS $URL/log -d 3-$$")
+    rig.cli(*run, status=1)
+    (rig.workspace / "ready").touch()
+    assert "differs from op-2" in rig.cli(*run, status=3).err
+    assert "starts anew" not in rig.cli(*run, status=3).err
+    assert len(web.writes) == 2
+
+    answer(rig, verdict)
+    assert rig.cli(*run).out == "".join(f"receipt {n}" for n in range(effects - 2, effects + 1))
+    assert (len(web.writes), rig.show()["inbox"]) == (effects, [])
+
+
+@slow
+def test_a_write_that_needs_approval_ends_the_command_until_it_has_it(rig, web):
+    (rig.root / "deadreckon.toml").write_text('[hosts.localhost]\napproval = ["POST /comments"]\n')
+    run = script(rig, SHELL + "touch after")
+    rig.cli(*run, status=3)
+    assert not (rig.workspace / "after").exists()
+    answer(rig, "approve")
+    rig.cli(*run)
+    assert len(web.writes) == 3
+
+
+@slow
+def test_the_retry_of_a_client_that_gave_up_gets_the_reply(rig, web):
+    web.next_mishaps = ["held"]
+    job = rig.start(*script(rig, "curl -m 0.5 $URL/tickets -d one; echo gave-up; curl -sS $URL/tickets -d one"))
+    job.says("gave-up")
+    web.gate.open()
+    assert (job.wait().out, bodies(web)) == ("gave-up\nreceipt 1", ["one"])
+
+
+@slow
+def test_a_reply_that_could_not_be_kept_is_not_made_up(rig, web):
+    run = script(rig, "curl -sS $URL/large?mb=2 -d one -o large.bin && test -e ready")
+    rig.cli(*run, status=1)
+    assert "could not be kept whole" in rig.cli(*run, status=3).err
+    answer(rig, "deny")
+    assert "transfer closed" in rig.cli(*run, status=18).err
+    assert len(web.writes) == 1
+
+
+@slow
+def test_requests_to_a_model_and_for_a_token_are_reads(rig, web):
+    prompt = """curl -sS $URL/v1/messages --json '{"model": "m", "messages": []}'"""
+    text = """curl -sS $URL/v1/messages --json '{"to": "+41", "text": "hi"}'"""
+    run = script(rig, f"curl -sS $URL/oauth/token -d grant_type=client_credentials; {prompt}; {text}; test -e ready")
+    rig.cli(*run, status=1)
+    (rig.workspace / "ready").touch()
+    assert rig.cli(*run).out == "receipt 4receipt 5receipt 3"
+    assert requests(rig) == [("op-2", "confirmed")]
+
+
+@slow
+@pytest.mark.parametrize(("verdict", "effects"), [("happened", 1), ("not-happened", 2)])
+def test_a_cut_off_run_that_had_a_plain_connection_is_not_started_again_unasked(rig, web, verdict, effects):
+    run, web.next_mishaps = script(rig, "curl -sS --noproxy '*' $URL/tickets -d one"), ["held"]
+    killed_at(web.gate, rig, run)
+    assert "starts from its top" in rig.cli(*run, status=3).err
+    answer(rig, "resolve", "--as", verdict)
+    rig.cli(*run)
+    assert (len(web.writes), rig.show()["status"]) == (effects, "completed")
+
+
+@slow
+def test_what_a_dead_wrap_had_started_is_ended(rig, web):
+    run = script(rig, "test -e once && exit; touch once; setsid sleep 601 & env -i sleep 602 & echo up; wait")
+    first = rig.start(*run).says("up")
+    eventually(lambda: rig.running("sleep", "601"))
+    first.kill()
+    eventually(lambda: subprocess.run(["pgrep", "-fx", "sleep 60[12]"], capture_output=True).returncode == 1)
+    rig.cli(*run)
+
+
+@slow
+def test_signals_and_the_exit_status_pass_through(rig):
+    run = script(rig, "trap 'echo usr1' USR1; trap 'exit 7' TERM; echo up; while :; do sleep 0.05; done")
+    job = rig.start(*run).says("up")
+    job.process.send_signal(signal.SIGUSR1)
+    job.says("usr1").process.terminate()
+    job.wait(7)
+
+    job = rig.start(*wrap(rig, "sh", "-c", "echo up; exec sleep 600", id="u")).says("up")
+    job.process.terminate()
+    job.wait(128 + signal.SIGTERM)
+    assert rig.show("u")["status"] == "waiting"
+
+
+@slow
+def test_it_has_the_terminal_and_gets_one_ctrl_c(rig):
+    text = "import signal, sys; signal.signal(2, lambda *_: print('INT')); print('tty', sys.stdout.isatty());"
+    text += "print(input()[::-1])"
+    process_id, terminal = pty.fork()
+    if process_id == 0:
+        os.execve(
+            sys.executable,
+            [sys.executable, "-m", "deadreckon", *map(str, wrap(rig, sys.executable, "-c", text))],
+            rig.env,
+        )
+    screen = b""
+    for awaited, typed in ((b"tty True", b"\x03"), (b"INT\r", b"olleh\n"), (b"t: completed", b"")):
+        while awaited not in screen:
+            screen += os.read(terminal, 1024)
+        os.write(terminal, typed)
+    assert (os.waitpid(process_id, 0)[1], screen.count(b"INT\r"), b"hello" in screen) == (0, 1, True)
+    os.close(terminal)
+
+
+@slow
+def test_a_stop_ends_the_command_and_a_message_lets_it_go_on(rig):
+    run = script(rig, "test -e once && exit; touch once; echo up; sleep 600")
+    job = rig.start(*run).says("up")
+    rig.cli("stop", "t")
+    job.wait(1)
+    assert "deadreckon send t TEXT" in rig.cli(*run, status=1).err
+    rig.cli("send", "t", "go on")
+    rig.cli(*run)
+
+
+@slow
+def test_what_cannot_work_is_refused_before_a_task_is_made(rig):
+    for command, words in (
+        (["./missing.sh"], "no such program in the workspace"),
+        (["no-such-program"], "on PATH"),
+        (["pi"], "pi -p"),
+        (["pi", "-p", "go", "--no-session"], "Drop --no-session"),
+        (["codex", "exec", "--cd=/", "go"], "Drop --cd"),
+    ):
+        assert words in rig.cli(*wrap(rig, *command), status=2).err
+    assert rig.cli("list", "--json").json == []
+
+    rig.env["OPENAI_API_KEY"] = key = "sk-the-commands-own-key"
+    done = rig.cli("wrap", "--json", *wrap(rig, "sh", "-c", "echo $OPENAI_API_KEY", "--token=hunter2hunter2")[1:])
+    assert (done.json["status"], key in done.err) == ("completed", True)
+    assert "hunter2" not in str(rig.events())
+    assert "was started otherwise" in rig.cli(*wrap(rig, "true"), status=2).err

@@ -1,0 +1,133 @@
+"""`wrap` with the real Pi and Codex. Run them with real_agents.sh."""
+
+import shutil
+
+import pytest
+
+from support.real_agents import AgentsModel, Codex, Pi
+from support.web_service import WebService
+from support.wrapping import answer, killed_at, requests, wrap
+
+pytestmark = pytest.mark.agents
+
+DONE = {"text": "All done."}
+
+
+@pytest.fixture
+def web():
+    with WebService() as service:
+        yield service
+
+
+@pytest.fixture(params=[Pi, Codex])
+def agent(request, rig):
+    with AgentsModel() as model:
+        yield request.param(rig, model)
+
+
+def plays(agent, *replies):
+    """Each request takes the next, whatever its conversation holds."""
+    remaining = list(replies)
+    agent.model.play = lambda _: remaining.pop(0)
+
+
+def test_killed_in_a_post_and_wiped_it_goes_on_and_the_service_has_one_effect(rig, agent, web):
+    run, web.next_mishaps = wrap(rig, *agent.command("File the ticket.")), ["held"]
+    reworded = agent.shell(f'cat draft.txt; curl -sS {web.url}/tickets --json \'{{"title": "Disk is full"}}\'')
+    first = agent.shell("echo my-draft > draft.txt; echo wrote-it"), agent.shell(f"curl {web.url}/tickets -d disk")
+    plays(agent, *first, reworded, reworded, DONE)
+    killed_at(web.gate, rig, run, wipe=[rig.workspace, agent.home])
+    agent.set_up()
+
+    assert "may have happened" in rig.cli(*run, status=3).err
+    assert all(text in agent.model.heard() for text in ("wrote-it", "You were interrupted", "outcome unknown"))
+    assert agent.model.heard().count("File the ticket.") == 1
+    assert (rig.workspace / "draft.txt").read_text() == "my-draft\n"
+    answer(rig, "resolve", "--as", "happened")
+
+    assert "All done." in rig.cli(*run).out
+    assert all(text in agent.model.results()[-1] for text in ("my-draft", "HAPPENED"))
+    assert [each.body for each in web.writes] == [b"disk"]
+    task = rig.show()
+    assert (task["status"], task["answer"], requests(rig)) == ("completed", "All done.", [("op-2", "confirmed")])
+    assert agent.settings.read_text() == agent.settings_text()
+    assert (rig.cli(*run).out, len(agent.model.requests)) == ("All done.\n", 5)
+
+
+def test_a_reply_that_the_model_missed_is_told_and_a_further_write_names_it(rig, agent, web):
+    run, post = wrap(rig, *agent.command("File two tickets.")), f"curl -sS {web.url}/tickets -d"
+    again = [agent.shell(f"{post} uno"), agent.shell(f'repeat_of="op-2"; {post} two'), agent.shell(f"{post} three")]
+    plays(agent, agent.shell(f"{post} one && curl {web.url}/held"), *again, DONE)
+    killed_at(web.gate, rig, run)
+
+    rig.cli(*run)
+    assert "receipt 1" in agent.model.heard(1)
+    assert [each.body for each in web.writes] == [b"one", b"two", b"three"]
+    assert len(agent.conversations()) == 1
+
+
+def test_a_result_survives_a_kill_while_the_model_thinks(rig, agent):
+    run, gate = wrap(rig, *agent.command("Count.")), agent.model.hold(2)
+    plays(agent, agent.shell("echo 1 >> count; echo counted-$((6*7))", "echo beside-$((6*8))"), DONE, DONE)
+    killed_at(gate, rig, run, wipe=[rig.workspace, agent.home])
+    agent.set_up()
+
+    rig.cli(*run)
+    assert all(text in agent.model.heard() for text in ("counted-42", "beside-48"))
+    assert (rig.workspace / "count").read_text() == "1\n"
+
+
+def test_a_second_message_continues_the_conversation(rig, agent):
+    run = wrap(rig, *agent.command("Say hello."))
+    plays(agent, {"text": "Hello."}, {"text": "Grüezi."})
+    rig.cli(*run)
+    rig.cli("send", "t", "Now in Zürich's words.")
+
+    rig.cli(*run)
+    assert all(text in agent.model.heard() for text in ("Hello.", "Now in Zürich's words."))
+    assert "interrupted" not in agent.model.heard().rpartition("Hello.")[2]
+    assert rig.show()["answer"] == "Grüezi."
+
+
+def test_no_login_is_stored_though_the_workspace_holds_the_agents_home(rig, agent):
+    rig.workspace, rig.env["OPENAI_API_KEY"] = agent.home, "sk-a-key-that-the-model-prints"
+    (agent.settings.parent / "auth.json").write_text("{}")
+    run = wrap(rig, *agent.command("Look around."))
+    plays(agent, agent.shell("echo note > note.txt; echo sk-a-key-that-the-model-prints"), DONE, DONE)
+    rig.cli(*run)
+    rig.cli("restore", "t", "--to", rig.root / "restored")
+    assert [each.name for each in (rig.root / "restored").rglob("*") if each.is_file()] == ["note.txt"]
+
+    shutil.rmtree(agent.settings.parent / "sessions")
+    rig.cli("send", "t", "Go on.")
+    rig.cli(*run)
+    assert "sk-a-key" not in agent.conversations()[0].read_text()
+
+
+def test_an_agent_whose_hooks_do_not_run_is_stopped_before_it_asks_its_model(rig, agent):
+    name, *rest = agent.command("Go.")
+    real, stand_in = shutil.which(name), rig.root / name
+    # It drops our flags. Codex still lists the hooks when it is asked.
+    lists = f'case "$*" in *app-server|*--help) exec {real} "$@";; esac'
+    stand_in.write_text(f"#!/bin/sh\n{lists}\nexec {real} {' '.join(rest)}\n")
+    stand_in.chmod(0o755)
+    assert "did not run" in rig.cli(*wrap(rig, stand_in, *rest), status=1).err
+    assert (agent.model.requests, rig.show()["status"]) == ([], "failed")
+
+
+@pytest.mark.parametrize("agent", [Codex], indirect=True)
+def test_codex_with_its_hooks_off_is_not_started(rig, agent):
+    agent.settings.write_text("features.hooks = false\n" + agent.settings_text())
+    assert "did not load our hooks" in rig.cli(*wrap(rig, *agent.command("Go.")), status=1).err
+    assert agent.model.requests == []
+
+
+@pytest.mark.parametrize("agent", [Codex], indirect=True)
+def test_codex_in_its_own_sandbox_with_settings_and_a_websocket(rig, agent, web):
+    agent.settings.write_text(agent.settings_text() + "supports_websockets = true\n")
+    flags = "--sandbox", "workspace-write", "-c", "sandbox_workspace_write.network_access=true"
+    plays(agent, agent.shell(f"echo a > a.txt; curl -sS {web.url}/tickets -d one"), DONE)
+    rig.cli(*wrap(rig, *agent.command("Go.", *flags)))
+    assert "receipt 1" in agent.model.heard()
+    assert requests(rig) == [("op-2", "confirmed")]
+    assert rig.show()["operations"][0]["reached"]["connections"] == []
