@@ -22,7 +22,7 @@ Control: TypeAlias = "ControlClient"
 
 # Each command's place in --help. The hidden ones have none.
 _SECTIONS = {
-    "Everyday": "run start wrap resume list show events inbox send stop schedule demo",
+    "Everyday": "run start resume list show wrap events inbox send stop schedule demo",
     "Decide": "approve deny resolve accept undo revoke release repair",
     "Files and history": "diff restore rewind fork pin replay result",
     "Account for a task": "report inventory audit sql console",
