@@ -247,7 +247,7 @@ def _keep_looking(op: Operation, looks: list[Lookup], now: float, why_unsure: st
     return AskPerson(f"its lookup fails: {last.error}" if last.error else why_unsure, due)
 
 
-def is_at_rest(op: Operation, now: float) -> bool:
+def is_carried(op: Operation, now: float) -> bool:
     """Whether it is a doubt that the task carries, and that no timer and no service will ever act on."""
     if not op.doubt_accepted or op.state != "unknown" or op.owner is not None:
         return False

@@ -497,5 +497,5 @@ def test_the_commands_through_a_wipe_a_fork_a_rewind_a_stop_and_an_erasure(rig, 
     assert standing(rig.cli("report", "f", "--json").json) == outside.changed() == {"sql_write", "send_mail"}
 
     rig.cli("erase", "t", "--note", "done")
-    assert "the erasure reversed none" in rig.cli("report", "t").out
+    assert "and that reversed none" in rig.cli("report", "t").out
     assert "the record of t, its owner, is gone" in rig.cli("report", "f").out

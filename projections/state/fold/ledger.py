@@ -189,7 +189,7 @@ def index(task: Task, op: Operation) -> None:
     is_open = op.state in ("intended", "attempted", "unknown")
     memberships = (
         (task.ledger.open, is_open),
-        (task.ledger.active, is_open and not settlement.is_at_rest(op, task.updated_at)),
+        (task.ledger.active, is_open and not settlement.is_carried(op, task.updated_at)),
         (task.ledger.watched, op.owner is None and op.state == "failed" and op.receipt is not None),
         (task.ledger.unverified, op.owner is None and settlement.needs_verifying(op)),
         (task.ledger.unchecked, last_checks.due_at(op) is not None),

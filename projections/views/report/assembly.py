@@ -177,8 +177,8 @@ def _gaps(provenance: Provenance) -> Iterator[str]:
     task = provenance.task
     if task.life.erasure is not None and isinstance(erased := task.life.erasure.body, ev.TaskErased):
         yield (
-            f"Event {task.chain.n} erased the task. It had taken {erased.outside_actions} outside actions, "
-            f"{erased.unknown} of them unknown, and the erasure reversed none."
+            f"Event {task.chain.n} {task.life.removal} the task. It had taken {erased.outside_actions} outside "
+            f"actions, {erased.unknown} of them unknown, and that reversed none."
         )
     if task.origin is not None:
         yield f"It is a fork of {task.origin.task}, whose report has its secrets, revokes, children and later actions."

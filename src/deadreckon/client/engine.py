@@ -15,7 +15,7 @@ from deadreckon.client import setups
 from deadreckon.client.control import ControlClient, connected, outage_for
 from deadreckon.client.hosting import ProgramHost
 from deadreckon.client.last_checks import Checker
-from deadreckon.client.workers import Workers, as_another_worker, check_can_host, following, is_at_rest
+from deadreckon.client.workers import Workers, as_another_worker, check_can_host, following, has_halted
 from deadreckon.concurrency.groups import background_tasks
 from deadreckon.config.settings import Settings
 from deadreckon.errors import DeadreckonError
@@ -132,7 +132,7 @@ class Engine:
             return task.leases.current is None or not task.leases.current.worker.startswith(self.context.worker)
 
         async with self.following(task_id) as (context, task):
-            if is_at_rest(task.state, context.machine.now()):
+            if has_halted(task.state, context.machine.now()):
                 if (scope := self._hosted.pop(task_id, None)) is not None:
                     scope.cancel()
                 with anyio.move_on_after(_RELEASE_SECONDS):

@@ -14,7 +14,7 @@ from deadreckon.client.bridge import Blocking, Held, blocked_on, blocking
 from deadreckon.client.control import ControlClient
 from deadreckon.client.engine import Engine
 from deadreckon.client.program import recording
-from deadreckon.client.workers import HANDOVER_SECONDS, POLL_SECONDS, is_at_rest
+from deadreckon.client.workers import HANDOVER_SECONDS, POLL_SECONDS, has_halted
 from deadreckon.concurrency.waiting import awaited
 from deadreckon.errors import DeadreckonError, NoResult, Unavailable, UsageError
 from deadreckon.log.task_log import TaskLog
@@ -68,7 +68,7 @@ class Cursor:
                 now = context.machine.now()
                 unserved = replayed.leases.current is None and status.is_busy(replayed, now)
                 patience = max(HANDOVER_SECONDS, context.settings.wait)
-                if is_at_rest(replayed, now) or (unserved and now - replayed.updated_at > patience):
+                if has_halted(replayed, now) or (unserved and now - replayed.updated_at > patience):
                     return []
                 await live.changed(replayed.chain.seq, POLL_SECONDS)
 

@@ -49,7 +49,7 @@ def check_can_host(settings: Settings, instead: str = "Hand it over: --pool NAME
         raise UsageError(f"with only a token, this process cannot host the task's workers. {instead}")
 
 
-def is_at_rest(task: Task, now: float) -> bool:
+def has_halted(task: Task, now: float) -> bool:
     """Whether it has ended, or goes on only when a person or its program does something."""
     standing = status.standing(task, now)
     goes_on = standing.status == "running" or standing.waits_for in _BY_ITSELF
@@ -168,7 +168,7 @@ class Workers:
         while True:
             seen, now = state.chain.seq, self.context.machine.now()
             is_up_to_program = state.setup.run_by_user and not state.setup.tools and not status.is_busy(state, now)
-            if is_up_to_program or (is_at_rest(state, now) and not self.children.have_calls_in_flight):
+            if is_up_to_program or (has_halted(state, now) and not self.children.have_calls_in_flight):
                 return
             standing = status.standing(state, now)
             if (cause := _awaited(state, standing, now)) != waiting_for:
@@ -190,7 +190,7 @@ class Workers:
         state = self.task.state
         while True:
             seen, now = state.chain.seq, self.context.machine.now()
-            is_over = is_at_rest(state, now) and status.standing(state, now).status in status.FINISHED
+            is_over = has_halted(state, now) and status.standing(state, now).status in status.FINISHED
             if is_over and not self.children.workers:
                 await self.task.refresh()
                 if state.chain.seq == seen and not state.ledger.running_jobs:

@@ -13,7 +13,7 @@ import msgspec
 
 from deadreckon.config.settings import Settings, command_environment, load
 from deadreckon.errors import DeadreckonError, Unavailable
-from deadreckon.host import notify_sources, processes
+from deadreckon.host import notify_sources, processes, traces
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
 from deadreckon.storage import cache_files, disk_names, files
@@ -130,7 +130,7 @@ def start_ahead(flags: Mapping[str, object]) -> None:
 
 def task_log_name(task_id: str) -> str:
     """Of the one file for all the processes that are left behind for a task."""
-    return f"task-{disk_names.name_of(task_id)}"
+    return traces.LOG_PREFIX + disk_names.name_of(task_id)
 
 
 def detach(

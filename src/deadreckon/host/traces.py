@@ -11,8 +11,9 @@ from pathlib import Path
 from deadreckon.host.home import Home
 from deadreckon.storage import disk_names
 
+LOG_PREFIX = "task-"
 _DOOMED = ".doomed-"
-_STAT_CACHE, _LOG, _FOLD = map(re.compile, (r"(.+)-[0-9a-f]{24}", r"task-(.+)\.log", r"(.+)\.fold.*"))
+_STAT_CACHE, _LOG, _FOLD = map(re.compile, (r"(.+)-[0-9a-f]{24}", rf"{LOG_PREFIX}(.+)\.log", r"(.+)\.fold.*"))
 
 
 def workspace(home: Home, task: str, epoch: int | None = None) -> Path:
