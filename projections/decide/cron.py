@@ -8,6 +8,7 @@ from itertools import islice, takewhile
 
 from deadreckon.errors import UsageError
 from deadreckon.schemas import limits
+from deadreckon.schemas.values import shorten
 
 _NICKNAMES = {
     "@hourly": "0 * * * *",
@@ -61,6 +62,8 @@ def checked(line: str, zone: tzinfo, now: float) -> str:
     except CronSimError as error:
         why = "it names a day that its months do not have" if "day-of-month" in str(error) else str(error).lower()
         raise UsageError(f"the cron line {line!r} is not valid: {why}. {_FORM}") from None
+    except ValueError:
+        raise UsageError(f"the cron line {shorten(line, 60)!r} has a number that cannot be read. {_FORM}") from None
     if first is None:
         raise UsageError(f"the cron line {line!r} never fires. Name a day that its months have.")
     return line

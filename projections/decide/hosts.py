@@ -98,7 +98,7 @@ def on_route(routes: Iterable[str], method: str, path: str) -> bool:
         if route.lower() == PUSH:
             return is_push(method, path)
         its_method, its_path = ("*", route) if re.match(r"\S*/", route) else (*route.split(None, 1), "*")[:2]
-        its_path = re.sub("/+", "/", _spelt_out(its_path)).lower().rstrip("/") or "/"
+        its_path = _spelt_out(plain_path(its_path)).lower().removeprefix("" if its_path.startswith("/") else "/")
         return fnmatchcase(method.upper(), its_method.upper()) and fnmatchcase(asked, its_path)
 
     return any(map(matches, routes))
@@ -109,7 +109,7 @@ def segments(route: str, method: str, path: str) -> dict[str, str] | None:
     if not NAMED_SEGMENT.search(route):
         return {} if on_route([route], method, path) else None
     its_method, its_path = route.split(None, 1)
-    parts = NAMED_SEGMENT.split(posixpath.normpath("/" + _spelt_out(its_path).lstrip("/")))
+    parts = NAMED_SEGMENT.split(_spelt_out(posixpath.normpath("/" + its_path.lstrip("/"))))
     pattern = "([^/]+)".join(re.escape(part).replace(r"\*", ".*") for part in parts[::2])
     # An escaped slash is a part of its segment to some servers, and ends it to others.
     for spelling in (re.sub("(?i)%2f", "\0", path), path):

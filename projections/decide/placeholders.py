@@ -90,7 +90,9 @@ def comparable(value: Any) -> str:
         with suppress(ValueError, OverflowError):
             time = datetime.fromisoformat(text.upper())
             return (time.astimezone(UTC) if time.tzinfo else time).isoformat()
-    text = " ".join(unicodedata.normalize("NFKC", html.unescape(text)).casefold().split())
+    with suppress(ValueError):  # a character's number with thousands of digits
+        text = html.unescape(text)
+    text = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
     if _NUMBER.fullmatch(text):
         return format(Decimal(text), "f").rstrip("0").rstrip(".") if "." in text else text
     if "@" in text and all(re.fullmatch(r" ?[^ @]+@[^ @]+ ?", each) for each in re.split("[,;]", text)):

@@ -1,6 +1,9 @@
-"""Changes one part of a decoded document, so that most inputs get past the decoder."""
+"""Changes one part of an input, so that most inputs get past the first check."""
 
+import re
 from copy import deepcopy
+from itertools import pairwise
+from random import Random
 
 NUMBERS = (0, 1, 2, 3, 5, -1, 2**31, 2**53 - 1, 2**63 - 1, 2**64 - 1, -(2**63))
 
@@ -34,3 +37,23 @@ def change(document, random, extremes, donor=None):
     else:
         fitting = [value for value in extremes if type(value) is type(old)]
         container[key] = deepcopy(random.choice(fitting if fitting and roll < 0.95 else extremes))
+
+
+def edit(data, random, words):
+    """Changes bytes, often at the edge of a word or a line. The first line names the parser, and stays."""
+    parser, _, data = data.partition(b"\n")
+    for _ in range(random.choice((1, 1, 2, 4))):
+        edges = [0, len(data), *(edge.start() for edge in re.finditer(rb"\b|(?<=\n)", data[:2000]))]
+        start = random.choice(edges) if random.random() < 0.7 else random.randint(0, len(data))
+        end = random.choice([start, start, start + 1, min((at for at in edges if at > start), default=start)])
+        copied = data[(at := random.choice(edges)) : at + random.randrange(40)]
+        new = random.choice([*random.choices(words, k=4), copied, random.randbytes(1), b""])
+        data = data[:start] + new + data[end:]
+    return parser + b"\n" + data
+
+
+def pieces(data):
+    """As a network might deliver it. The same data is always cut alike, so that a finding can be replayed."""
+    random = Random(data)
+    cuts = sorted({0, len(data), *(random.randint(0, len(data)) for _ in range(random.choice((1, 4, 100))))})
+    return [data[start:end] for start, end in pairwise(cuts)]

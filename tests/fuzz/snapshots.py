@@ -2,6 +2,7 @@
 
 An input is the plaintext of a pack: a list of objects, whose ids are their indexes, and then what to put in place of
 its trailer, if anything. The harness seals it under a test key. Objects 0 and 1 are manifests, restored in turn.
+In the seeds one has format 1, and the other format 2, with folders in several parts.
 """
 
 import io
@@ -27,7 +28,7 @@ from fuzz import mutation
 from support.trees import walk
 
 PATHS = (b"", b".", b"..", b"../outside", b"../outside/kept", b"/", b"/kept", b"link/kept", b"a\0", b"x" * 300)
-EXTREMES = (*mutation.NUMBERS, *PATHS, *(bytes([n]) for n in range(9)), "file", "folder", "link", None, [], [[0, 1]])
+EXTREMES = (*mutation.NUMBERS, *PATHS, *(bytes([n]) for n in range(10)), "file", "folder", "link", None, [], [[0, 1]])
 DEPTH, TAR_BYTES = 8, 100_000
 
 
@@ -40,16 +41,19 @@ def seeds():
     sparse = _entry(b"kept", "file", b"\5", size=14, holes=((0, 10),))
     objects = [
         Manifest(1, _entry(b"", "folder", b"\2"), b"\6"),
-        Manifest(1, _entry(b"", "folder", b"\3"), b"\6"),
+        Manifest(2, _entry(b"", "folder", b"\3", b"\7"), b"\6"),
         [file, _entry(b"link", "link", b"../outside"), _entry(b"sub", "folder", b"\4")],
         [file, _entry(b"link", "folder", b"\4"), _entry(b"sub", "link", b"../outside")],
         [msgspec.structs.replace(file, name=b"b"), sparse],
         b"data",
         LeftOut((b"cache",), ((b"pipe", "a FIFO"),)),
+        [_entry(b"wide", "folder", b"\4", b"\10")],
+        [_entry(b"z", "link", b"../../outside")],
     ]
     cipher = _repository().cipher
     trailer = [[(bytes([n]), len(cipher.seal(_plain(each), b""))) for n, each in enumerate(objects)], ["merged"]]
-    return [msgpack.encode([objects, None]), msgpack.encode([objects, trailer])]
+    backwards = [objects[1], objects[0], *objects[2:]]
+    return [msgpack.encode(each) for each in ([objects, None], [objects, trailer], [backwards, None])]
 
 
 def mutate(data, random):

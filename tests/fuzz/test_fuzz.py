@@ -12,7 +12,7 @@ from msgspec import msgpack
 from deadreckon.errors import Damaged
 from deadreckon.projections.state import rewinding
 from deadreckon.schemas import events as ev
-from fuzz import bundles, events, logs, snapshots
+from fuzz import bundles, events, logs, messages, snapshots, texts, traffic
 
 
 def as_input(*bodies):
@@ -27,11 +27,11 @@ def test_the_seed_logs_are_valid_and_hold_every_type_of_event():
 
 
 def test_the_seed_packs_restore_and_the_seed_bundles_verify():
-    assert [snapshots.check(seed) for seed in snapshots.seeds()] == [None, None]
+    assert [snapshots.check(seed) for seed in snapshots.seeds()] == [None] * 3
     assert bundles.check(bundles.seeds()[0]).ok
 
 
-@pytest.mark.parametrize("target", [events, snapshots, bundles])
+@pytest.mark.parametrize("target", [events, snapshots, bundles, messages, traffic, texts])
 def test_no_harness_raises_on_its_seeds_or_their_mutations(target):
     random = Random(0)
     for seed in target.seeds():
@@ -84,6 +84,7 @@ def test_an_operation_that_a_later_release_began_can_be_read_about():
         ((0, 2, 0, 2), 2**63, "no valid node"),
         ((0, 4, 1, 4), 2**63, "no valid node"),
         ((0, 2, 0, 5), [], "do not add up"),
+        ((0, 8, 0, 0), b"kept", "one name twice"),
         ((0, 6), b"\xc1", "what it left out"),
     ],
 )

@@ -121,6 +121,8 @@ def current_directory() -> Path:
 
 
 def absolute(path: str | Path, base: Path | None = None) -> Path:
+    if "\0" in str(path):
+        raise UsageError(f"{str(path)!r} is no path, since it has a NUL character. Remove that.")
     expanded = Path(os.path.expanduser(path))
     return Path(os.path.realpath(expanded if expanded.is_absolute() else (base or current_directory()) / expanded))
 

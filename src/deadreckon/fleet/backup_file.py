@@ -76,5 +76,5 @@ def records(path: Path) -> Iterator[Record]:
                 yield record
                 if isinstance(record, End):
                     return
-    except (gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError, UnicodeError) as error:
+    except (gzip.BadGzipFile, EOFError, zlib.error, msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise Damaged(f"{path} is not a whole backup ({error}). Use another.") from error

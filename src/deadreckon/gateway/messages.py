@@ -17,8 +17,11 @@ from deadreckon.gateway.wire import PIECE_BYTES, CalledOff, Wire, wait
 
 HEAD_BYTES = 256 * 1024
 _BODY_BYTES_IN_MEMORY = 1024 * 1024
+_MOST_MEMBERS = 256
 REQUEST_LINE = re.compile(rb"([\w!#$%&'*+.^`|~-]+) ([^\r\n]+) (HTTP/1\.[01])\r?\n")
 _OF_THIS_TRANSFER = re.compile(rb"(?i)(connection|keep-alive|content-length|(content|transfer)-encoding|trailer)\s*:")
+_FOLD = re.compile(rb"\r?\n[ \t]+")
+_ORIGIN = re.compile(rb"(?i)^[a-z][a-z0-9+.-]*://[^/?]*/?")
 END_OF_HEAD = re.compile(rb"\n\r?\n")
 
 
@@ -62,7 +65,7 @@ class Request:
     def __init__(self, line: RequestLine) -> None:
         self.line = line
         self.method = line.method.decode()
-        path, _, self.query = line.target.partition(b"?")
+        path, _, self.query = _ORIGIN.sub(b"/", line.target).partition(b"?")  # a tunnel may carry a whole URL
         self.path = path.decode(errors="backslashreplace")
         self.headers: list[tuple[bytes, bytes]] = []
         self._trailers: list[tuple[bytes, bytes]] = []
@@ -76,6 +79,8 @@ class Request:
 
     def receive(self, client: Wire) -> None:
         """All that follows the request line."""
+        if re.search(rb"[\0- \x7f]", self.line.target):  # servers differ on where such a path ends
+            raise malformed("its URL has a space or a control character. Escape it, as in %20")
         parser = h11.Connection(h11.SERVER, HEAD_BYTES)
         parser.receive_data(b"%s / %s\r\n" % (self.line.method, self.line.version))  # h11 refuses targets in UTF-8
         try:
@@ -182,26 +187,56 @@ def _is_last(version: bytes, connection: list[bytes]) -> bool:
 
 def decoded(data: bytes, encodings: list[bytes], limit: int) -> bytes:
     """The start of a body, of which `data` may be only the start. Empty if it cannot be read."""
-    with suppress(zlib.error, zstandard.ZstdError):
-        match encodings:
-            case [] | [b"identity"]:
-                return data[:limit]
-            case [b"gzip" | b"x-gzip" | b"deflate"]:
-                return zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(data, limit)
-            case [b"zstd"]:
-                return zstandard.ZstdDecompressor().stream_reader(data).read(limit)
+    match encodings:
+        case [] | [b"identity"]:
+            return data[:limit]
+        case [b"gzip" | b"x-gzip" | b"deflate"]:
+            return _inflated(data, limit)[0]
+        case [b"zstd"]:
+            with suppress(zstandard.ZstdError):
+                return zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read(limit)
     return b""
 
 
 def whole(data: bytes, encodings: list[bytes], limit: int) -> bytes | None:
-    """None if the body cannot be read, or reaches the limit."""
+    """None if any of the body cannot be read, or it reaches the limit."""
     body = decoded(data, encodings, limit)
-    return body if max(len(data), len(body)) < limit and (body or not data) else None
+    if max(len(data), len(body)) >= limit or not body:
+        return None if data else b""
+    if encodings == [b"zstd"]:
+        return body if _ends_with_a_frame(data) else None
+    return body if encodings in ([], [b"identity"]) or _inflated(data, limit)[1] else None
+
+
+def _inflated(data: bytes, limit: int) -> tuple[bytes, bool]:
+    """And whether that is all of it. A gzip stream may have several members, which servers join."""
+    body = bytearray()
+    with suppress(zlib.error):
+        for _ in range(_MOST_MEMBERS if data.startswith(b"\x1f\x8b") else 1):
+            member = zlib.decompressobj(zlib.MAX_WBITS | 32)
+            body += member.decompress(data, limit - len(body))
+            if not member.eof or len(body) >= limit:
+                break
+            if not (data := member.unused_data):
+                return bytes(body), True
+    return bytes(body), False
+
+
+def _ends_with_a_frame(data: bytes) -> bool:
+    """Only for data that is known to be small when unpacked, since this has no limit."""
+    decompressor = zstandard.ZstdDecompressor()
+    with suppress(zstandard.ZstdError):
+        for _ in range(_MOST_MEMBERS):
+            (frame := decompressor.decompressobj()).decompress(data)
+            if not frame.eof or not (data := frame.unused_data):
+                return frame.eof
+    return False
 
 
 class Reply:
     def __init__(self, server: Wire, head: bytes, method: bytes) -> None:
         self._server, self.head = server, head
+        self._unfolded = _FOLD.sub(b" ", head)
         self.status = int(head.split(None, 2)[1])
         self.is_chunked = self.words(b"transfer-encoding")[-1:] == [b"chunked"]
         self.remaining: int | None = None
@@ -246,10 +281,10 @@ class Reply:
             data += more
 
     def words(self, name: bytes) -> list[bytes]:
-        return _words(re.findall(rb"(?im)^%s[ \t]*:(.*)" % name, self.head))
+        return _words(re.findall(rb"(?im)^%s[ \t]*:(.*)" % name, self._unfolded))
 
     def lasting_headers(self) -> bytes:
-        lines = (line.rstrip(b"\r") for line in self.head.split(b"\n")[1:])
+        lines = (line.rstrip(b"\r") for line in self._unfolded.split(b"\n")[1:])
         return b"".join(line + b"\r\n" for line in lines if line and not _OF_THIS_TRANSFER.match(line))
 
     def start_of_body(self) -> bytes:
@@ -295,9 +330,9 @@ class Reply:
         return at
 
     def _follow_line(self) -> None:
-        line, self._line = self._line.strip(), b""
+        line, is_empty, self._line = self._line.strip(), self._line in (b"\r\n", b"\n"), b""
         if self._is_in_trailers:
-            self.is_complete = not line
+            self.is_complete = is_empty
         elif size := re.fullmatch(rb"([0-9a-fA-F]{1,16})\s*(;.*)?", line):
             self._left_in_chunk = int(size[1], 16)
             self._is_in_trailers = not self._left_in_chunk

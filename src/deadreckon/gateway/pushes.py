@@ -45,7 +45,7 @@ def push_path_advertised_by(request: Request) -> str | None:
 def advertised_refs(body: bytes) -> dict[str, str] | None:
     """None unless the whole list is there, since a ref that it lacks is taken not to exist."""
     packets = list(_packets(body))
-    if len(packets) < 3 or not (packets[0] or b"").startswith(b"# service=git-receive-pack") or packets[-1]:
+    if len(packets) < 3 or packets[-1] is not None or not (packets[0] or b"").startswith(b"# service=git-receive-pack"):
         return None
     lines = [re.match(rb"%s ([^\0\n]+)" % _ID, packet) for packet in packets if packet]
     if not any(lines):

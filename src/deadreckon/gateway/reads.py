@@ -84,21 +84,24 @@ def is_agents_own(request: Request, address: Address, routes: Mapping[str, tuple
 def _is_graphql_query(request: Request) -> bool:
     if request.method != "POST" or not re.search(r"(?i)/(graphql|gql)\b", plain_path(request.path)):
         return False
-    if request.size > _GRAPHQL_BYTES or re.search(rb"(?i)query|id=|extensions|%", request.query):
+    if re.search(rb"(?i)query|id=|extensions|%", request.query):
         return False  # the server may take the operation from the URL instead
-    body = request.start_of_body(_GRAPHQL_BYTES)
+    if (body := request.whole_body(_GRAPHQL_BYTES)) is None:
+        return False
     try:
         is_bare = request.header("content-type").partition(";")[0] == "application/graphql"
-        sent = {"query": body.decode()} if is_bare else json.loads(body)
+        sent = (("query", body.decode()),) if is_bare else json.loads(body, object_pairs_hook=tuple)
     except (ValueError, RecursionError):
         return False
     return bool(sent) and all(map(_only_queries, sent if isinstance(sent, list) else [sent]))
 
 
 def _only_queries(operation: object) -> bool:
-    if not isinstance(operation, dict) or operation.keys() - {"query", "variables", "operationName"}:
+    """An object comes as its pairs, since servers differ on which of two with one name they take."""
+    if not isinstance(operation, tuple) or dict(operation).keys() - {"query", "variables", "operationName"}:
         return False  # such as the id of a stored operation
-    text = operation.get("query")
+    texts = [value for name, value in operation if name == "query"]
+    text = texts[0] if len(texts) == 1 else None
     if not isinstance(text, str) or re.search(r"(?i)(?<![a-z_])mutation(?![a-z_])", text):
         return False
     return re.match(r"(?:[\s,]|#[^\n\r]*+)*+(\{|query\b|fragment\b)", text) is not None

@@ -47,7 +47,8 @@ def parse_target(authority: bytes, default_port: int) -> Target | None:
     match = re.fullmatch(rb"(?:.*@)?(?:\[([0-9a-f:.]+)\]|([\w.~-]{1,254}))(?::(\d{0,5}))?", authority.lower())
     if not match or not 0 < (port := int(match[3] or default_port)) < 65536:
         return None
-    return Target((match[1] or match[2]).decode(), port)
+    host = (match[1] or match[2]).decode()
+    return Target(host, port) if host.strip(".") else None
 
 
 def _as_number(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

@@ -119,7 +119,8 @@ class Session:
         if not (match := REQUEST_LINE.match(data, len(data) - len(data.lstrip()))):
             raise malformed("it does not begin with a request line of HTTP/1.1")
         self._client.skip(match.end())
-        return RequestLine(*match.groups())
+        method, target, version = match.groups()
+        return RequestLine(method, target.partition(b"#")[0] or b"/", version)  # urllib sends its proxy the fragment
 
     def _serve_in_tunnel(self, line: RequestLine, upstream: Upstream) -> bool:
         with taking_turn(upstream.route.address.name, self._client) as turn:

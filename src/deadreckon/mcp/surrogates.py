@@ -17,7 +17,7 @@ import httpx2
 ENCODING = "deadreckon_mcp_json"
 ALTERED = "deadreckon/altered"
 
-_ESCAPE = re.compile(rb"\\\\|\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(\\u[dD][89a-fA-F]\w\w)")
+_ESCAPE = re.compile(rb"\\\\|\\u(?i:d[89ab][\da-f]{2})\\u(?i:d[c-f][\da-f]{2})|(\\u(?i:d[89a-f][\da-f]{2}))")
 _IN_ESCAPES = b"\\u0123456789abcdefABCDEF"
 
 
