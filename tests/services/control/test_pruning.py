@@ -2,6 +2,7 @@
 
 import io
 import signal
+import sys
 import time
 
 import anyio
@@ -286,3 +287,19 @@ async def test_a_prune_that_is_killed_halfway_is_finished_by_the_next_and_the_sp
     # What stays is each tombstone, its copy among the marks, and what the server's last blocks of 8 MiB still hold.
     assert after.pop("nats") < 1000 * count + 2 * 8 * 2**20
     assert sum(after.values()) < 5000 * count + 300_000
+
+
+@pytest.mark.matrix
+def test_a_program_and_a_block_meet_their_pruned_id_and_do_nothing(rig):
+    tools = rig.tools("@program\nasync def once(task):\n    open('ran', 'a').write('x')\n    return 1\n")
+    start = "start", "once", "--id", "t", "--tools", tools
+    rig.cli(*start)
+    eventually(lambda: rig.cli("prune", "--older-than", "1s") and not rig.cli("list", "--json").json, "the prune")
+
+    assert "pruned" in rig.cli(*start).err
+    assert (rig.root / "ran").read_text() == "x"
+    assert "pruned the task" in rig.cli("report", "t").out
+    for use_it, error in (("client.get('t').result()", "NoResult"), ("client.task('t').__enter__()", "Refused")):
+        source = f"import deadreckon\nwith deadreckon.connect() as client:\n    {use_it}"
+        ended = rig.launch([sys.executable, "-c", source])
+        assert ended.process.wait() == 1 and f"{error}: t" in ended.err and "pruned" in ended.err
