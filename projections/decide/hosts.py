@@ -91,15 +91,30 @@ def is_push(method: str, path: str) -> bool:
     return method == "POST" and path.endswith(_PUSH_PATH)
 
 
-def on_route(routes: Iterable[str], method: str, path: str) -> bool:
-    asked = _spelt_out(plain_path(path)).lower()
+def _as_routers_read(path: str) -> list[str]:
+    """Escaped dots are a name. To some an escaped slash ends a segment, and to others it is a part: a NUL here."""
+    spellings = re.sub("(?i)%2f", "\0", path), path
+    return [_spelt_out(posixpath.normpath("/" + each.lstrip("/"))) for each in spellings]
 
+
+def on_route(routes: Iterable[str], method: str, path: str) -> bool:
+    return _on_route(routes, method, path, [_spelt_out(plain_path(path))])
+
+
+def may_be_on_route(routes: Iterable[str], method: str, path: str) -> bool:
+    """However a server reads the path. This is the question for routes that need approval."""
+    readings = [each.replace("\0", "/") for each in _as_routers_read(path)]
+    return _on_route(routes, method, path, [_spelt_out(plain_path(path)), *readings])
+
+
+def _on_route(routes: Iterable[str], method: str, path: str, readings: list[str]) -> bool:
     def matches(route: str) -> bool:
         if route.lower() == PUSH:
             return is_push(method, path)
         its_method, its_path = ("*", route) if re.match(r"\S*/", route) else (*route.split(None, 1), "*")[:2]
         its_path = _spelt_out(plain_path(its_path)).lower().removeprefix("" if its_path.startswith("/") else "/")
-        return fnmatchcase(method.upper(), its_method.upper()) and fnmatchcase(asked, its_path)
+        is_its_path = any(fnmatchcase(each.lower(), its_path) for each in readings)
+        return is_its_path and fnmatchcase(method.upper(), its_method.upper())
 
     return any(map(matches, routes))
 
@@ -111,9 +126,8 @@ def segments(route: str, method: str, path: str) -> dict[str, str] | None:
     its_method, its_path = route.split(None, 1)
     parts = NAMED_SEGMENT.split(_spelt_out(posixpath.normpath("/" + its_path.lstrip("/"))))
     pattern = "([^/]+)".join(re.escape(part).replace(r"\*", ".*") for part in parts[::2])
-    # An escaped slash is a part of its segment to some servers, and ends it to others.
-    for spelling in (re.sub("(?i)%2f", "\0", path), path):
-        match = re.fullmatch(pattern, _spelt_out(posixpath.normpath("/" + spelling.lstrip("/"))), re.I | re.S)
+    for reading in _as_routers_read(path):
+        match = re.fullmatch(pattern, reading, re.I | re.S)
         if match and fnmatchcase(method.upper(), its_method.upper()):
             return {name: each.replace("\0", "/") for name, each in zip(parts[1::2], match.groups(), strict=True)}
     return None
@@ -158,7 +172,7 @@ def needs_approval(policy: Policy, write: Write) -> bool:
     """Nobody can tell what goes through a plain connection, so any route that needs approval may."""
     if write.needs_approval or write.method == CONNECT:
         return write.needs_approval or bool(contract(policy, write.address).approval)
-    is_listed = any(on_route(host.approval, write.method, write.path) for host in tables(policy, write.address))
+    is_listed = any(may_be_on_route(host.approval, write.method, write.path) for host in tables(policy, write.address))
     return is_listed or any(True in possible("approval", *each, write) for each in routes_of(policy, write))
 
 

@@ -42,7 +42,7 @@ def test_each_parser_takes_its_first_example(target):
         (messages, messages, "whole", messages.decoded, "cut short"),
         (traffic, handshakes, "_first_message", lambda data: data[9:], "before it was whole|records were split"),
         (traffic, pushes, "rejections", lambda _: [], "rejection was missed"),
-        (traffic, reads, "on_route", lambda *_: False, "needs approval passed as a read"),
+        (traffic, reads, "may_be_on_route", lambda *_: False, "needs approval passed as a read"),
         (traffic, request_records, "_reads_as_words", lambda _: True, "token was recorded"),
         (traffic, request_arguments, "is_clear", lambda *_: True, "two values"),
         (texts, cron, "latest_due", lambda *_: None, "miscounted"),
@@ -98,6 +98,12 @@ def test_graphql_is_a_read_only_if_all_of_it_was_seen():
     assert traffic.is_read(*asked, gzip.compress(b"{a}"), b"gzip")[0]
     assert not traffic.is_read(*asked, gzip.compress(b"{a}" + b" " * 2**20 + b"mutation{a}"), b"gzip")[0]
     assert not traffic.request(b'POST /graphql\n\n{"query": "mutation{a}", "query": "{a}"}')[0]
+
+
+@pytest.mark.parametrize("path", [b"/reset/%2e", b"/reset/a%2f..%2f..", b"/admin/%2e%2e"])
+def test_escaped_dots_do_not_lead_round_an_approval(path):
+    only_reads, write = traffic.request(b"GET " + path)
+    assert write.needs_approval and not only_reads
 
 
 def test_only_a_flush_ends_a_list_of_refs():

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from fnmatch import fnmatchcase
 
 from deadreckon.gateway.messages import Request
-from deadreckon.projections.decide.hosts import host_and_port, is_push, on_route, plain_path
+from deadreckon.projections.decide.hosts import host_and_port, is_push, may_be_on_route, on_route, plain_path
 from deadreckon.schemas.gateway import Address
 from deadreckon.schemas.values import Host
 
@@ -54,7 +54,7 @@ def is_read(request: Request, address: Address, contract: Host) -> bool:
     method, path = request.method, request.path
     if is_push(method, path) and request.size == 4 and request.start_of_body(4) == b"0000":
         return True  # Git's probe before a large push, which would use up the push's approval
-    if on_route(contract.approval, method, path):
+    if may_be_on_route(contract.approval, method, path):
         return False
     if method in SAFE_METHODS or on_route((*contract.reads, *_ANYWHERE), method, path):
         return True

@@ -188,7 +188,7 @@ class Session:
         terms = self._shared.terms
         if terms.reads and request.path.endswith("/responses") and request.header("upgrade"):
             raise Refusal(426, "")  # the agent then uses HTTP, in which we see each request
-        if hosts.on_route(contract.approval, request.method, request.path):
+        if hosts.may_be_on_route(contract.approval, request.method, request.path):
             return False
         if is_prompt := asks_a_model(request):
             self._reporter.ask(Prompting())
