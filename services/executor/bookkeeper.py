@@ -197,8 +197,11 @@ class Bookkeeper:
             return all(op.external for op in task.files.uncommitted)
 
         def record(snapshot: Snapshot | None) -> ev.FilesCommitted | None:
-            is_due = snapshot is not None and is_clear(self._state) and self._state.files.differ_from(snapshot)
-            return ev.FilesCommitted(command.id, snapshot) if snapshot and is_due else None
+            if snapshot is None or not is_clear(self._state):
+                return None
+            # A wrapped script may make thousands of writes with no file changed.
+            is_idle = self._state.setup.wrapped and not self._state.files.differ_from(snapshot)
+            return None if is_idle else ev.FilesCommitted(command.id, snapshot)
 
         while self._lease.folder is not None and not await self._lease.commit(self._lease.checkpoint, record):
             if is_clear(self._state):

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
+from msgspec.structs import replace
+
 from deadreckon.gateway import pushes
 from deadreckon.gateway.messages import Refusal, Replay, Reply, Request, whole
 from deadreckon.gateway.reporter import Reporter
@@ -123,7 +125,8 @@ class Exchange:
     def _failure(text: str) -> Refusal:
         return Refusal(502, text, is_failure=True)
 
-    def write(self, contract: Host, turn: Turn) -> Reply:
+    def write(self, contract: Host, turn: Turn, *, with_headers: bool) -> Reply:
+        """A reply's headers may hold a login, so the ledger is told them only if it may have to give them again."""
         request, name = self._request, self._address.name
         turn.wait_for_abandoned()
         if turn.is_stale():
@@ -148,7 +151,8 @@ class Exchange:
         reply = self._reply_to_write(passage)
         error = self._read_start(reply, passage)
         self._is_missed |= self._client.has_hung_up()
-        self._reporter.tell(answered := self._answered(passage, reply, error))
+        answered = self._answered(passage, reply, error)
+        self._reporter.tell(replace(answered, headers=reply.lasting_headers()) if with_headers else answered)
         try:
             self._pass_on_held()
             while not (reply.is_complete or error or self._is_missed):
@@ -247,4 +251,4 @@ class Exchange:
             bytes(reply.body), reply.words(b"content-encoding"), reply.keeps
         )
         told = reply.status, start, problem, True, self._is_missed, broke_off, took_some, is_whole
-        return Answered(passage.op, passage.attempt, *told, reply.lasting_headers() if is_whole else b"")
+        return Answered(passage.op, passage.attempt, *told)

@@ -171,12 +171,13 @@ class Session:
             self._check_not_denied(upstream.route)  # the connection may be older than the policy
             exchange = Exchange(request, self._client, upstream, self._reporter)
             is_connection = contract.tunnel or bool(request.header("upgrade"))
-            is_own = self._shared.terms.is_wrapped and self._is_of_an_agent(request, address, contract)
+            is_wrapped = self._shared.terms.is_wrapped
+            is_own = is_wrapped and self._is_of_an_agent(request, address, contract)
             self.is_writing = not (contract.tunnel or is_own or is_read(request, address, contract))
             if is_connection or not self.is_writing:
                 self._reporter.reach(address, "connection" if is_connection else "read")
             upstream.stop_on(self._shared.patience_ended if self.is_writing else self._shared.command_ended)
-            reply = exchange.write(contract, turn) if self.is_writing else exchange.read()
+            reply = exchange.write(contract, turn, with_headers=is_wrapped) if self.is_writing else exchange.read()
         self.is_writing = False
         if reply.status == 101:
             self._reporter.reach(address, "connection")

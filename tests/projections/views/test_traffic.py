@@ -84,7 +84,7 @@ async def test_show_events_and_the_console_put_requests_under_their_commands(ben
         f"op-1 shell  reads from {INDEX}",
         "op-3 POST https://api.test/tickets  from op-2: 12 bytes",
         "op-3 POST https://api.test/tickets  sent by op-2: 12 bytes",
-        "op-6 shell  the workspace was committed before its push",
+        "op-6 shell  the workspace was committed before it wrote outside",
         f"op-6 shell  connects to {DATABASE}",
     }
     async with opened(bench) as console:
