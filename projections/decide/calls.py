@@ -32,7 +32,8 @@ def can_run(task: Task, op: Operation, run: Run | None) -> bool:
     if run is None:  # a worker that was given the program's tools settles what is open, and makes none of its calls
         lease = task.leases.current
         return bool(task.setup.tools) and not (lease is not None and lease.program) and not is_new_call
-    return (not is_new_call or (run.awaits(op) and _detour(task, op, run) is None)) and run.has_tool(op)
+    has_means = op.write is not None or run.has_tool(op)  # a request's lookup is in the policy
+    return (not is_new_call or (run.awaits(op) and _detour(task, op, run) is None)) and has_means
 
 
 def _promised(task: Task) -> list[Operation]:

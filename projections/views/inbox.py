@@ -188,7 +188,8 @@ def _with_scratch(task: Task, op: Operation, item: Item) -> Item:
     # Never in one block with a contract's lines, since whoever pasted those would switch the ledger off.
     what = f"put these lines in {file}{merged}" if item.toml is None else f"say instead {in_a_line}"
     hint = f"If nothing at {' or '.join(names)} needs settling, as with a test database, {what}."
-    hint = " ".join(filter(None, (item.hint, hint, f"Then run: deadreckon resume {task.id}")))
+    then = "Then run its command again." if task.setup.wrapped else f"Then run: deadreckon resume {task.id}"
+    hint = " ".join(filter(None, (item.hint, hint, then)))
     return replace(item, hint=hint, toml=item.toml or toml)
 
 

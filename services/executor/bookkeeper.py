@@ -124,6 +124,8 @@ class Bookkeeper:
     async def _recordable(self, request: Sending) -> Write:
         if self._secret is None:
             self._secret = await self._lease.with_repository(lambda granted: granted.cipher.identify(_DIGEST_LABEL))
+        if self._state.setup.wrapped:
+            request = replayed_replies.without_boundary(request)
         mask = self._lease.context.log.mask
         return request_records.recordable(request, self._state.authority.policy, self._secret, mask.finds_in)
 

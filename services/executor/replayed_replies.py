@@ -1,12 +1,16 @@
 """The reply that a command which starts anew gets from the ledger, in place of the server's."""
 
+import hashlib
 import json
+from email.message import Message
 from http.client import responses
+
+from msgspec.structs import replace
 
 from deadreckon.projections.decide import replays
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.views import traffic
-from deadreckon.schemas.gateway import Answered
+from deadreckon.schemas.gateway import Answered, Sending
 from deadreckon.schemas.values import Payload
 from deadreckon.services.executor.lease import Lease
 
@@ -17,6 +21,16 @@ def _message(status: int, headers: bytes, body: bytes, *, breaks_off: bool = Fal
     start = f"HTTP/1.1 {status} {responses.get(status, 'Status')}\r\n".encode()
     length = b"Content-Length: %d\r\nConnection: close\r\n\r\n" % (len(body) + breaks_off)
     return start + headers + length + body
+
+
+def without_boundary(request: Sending) -> Sending:
+    """A client makes up a form's boundary each time, so it must not count in the digest."""
+    headers = Message()
+    headers["Content-Type"] = request.content_type
+    if request.body is None or not (boundary := headers.get_boundary()):
+        return request
+    parts = request.body.split(f"--{boundary}".encode("latin-1", "replace"))
+    return replace(request, digest=hashlib.sha256(repr((request.query, parts)).encode()).hexdigest())
 
 
 def to_keep(lease: Lease, answer: Answered) -> bytes:

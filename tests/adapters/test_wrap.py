@@ -1,5 +1,6 @@
 """`wrap` with commands that start anew."""
 
+import json
 import os
 import pty
 import signal
@@ -228,6 +229,7 @@ def test_what_cannot_work_is_refused_before_a_task_is_made(rig):
         (["pi"], "pi -p"),
         (["pi", "-p", "go", "--no-session"], "Drop --no-session"),
         (["codex", "exec", "--cd=/", "go"], "Drop --cd"),
+        (["codex", "exec", "-c", "hooks.PreToolUse=[]", "go"], "Put yours in its config.toml"),
     ):
         assert words in rig.cli(*wrap(rig, *command), status=2).err
     assert rig.cli("list", "--json").json == []
@@ -237,3 +239,95 @@ def test_what_cannot_work_is_refused_before_a_task_is_made(rig):
     assert (done.json["status"], key in done.err) == ("completed", True)
     assert "hunter2" not in str(rig.events())
     assert "was started otherwise" in rig.cli(*wrap(rig, "true"), status=2).err
+
+
+@pytest.mark.matrix
+def test_a_form_is_the_same_whatever_its_boundary(rig, web):
+    run = script(rig, "curl -sS -F file=@sent.txt $URL/upload; exit 1")
+    (rig.workspace / "sent.txt").write_text("one")
+    assert rig.cli(*run, status=1).out == rig.cli(*run, status=1).out == "receipt 1"
+    (rig.workspace / "sent.txt").write_text("two")
+    assert "differs from op-2" in rig.cli(*run, status=3).err
+    assert len(web.writes) == 1
+
+
+@pytest.mark.matrix
+def test_a_filter_of_its_output_may_finish(rig):
+    rig.cli(*wrap(rig, "bash", "-c", "exec > >(cat >kept; sleep 0.2; mv kept log); echo last words"))
+    assert (rig.workspace / "log").read_text() == "last words\n"
+
+
+@pytest.mark.matrix
+def test_a_variable_whose_name_no_shell_takes_reaches_it(rig):
+    assert rig.cli(*wrap(rig, "printenv", "INPUT_DRY-RUN"), env={"INPUT_DRY-RUN": "true"}).out == "true\n"
+
+
+@pytest.mark.matrix
+def test_one_that_catches_the_signal_is_cut_off_all_the_same(rig, web):
+    run = script(rig, "trap 'exit 1' TERM; curl -sS --noproxy '*' $URL/held -d one & wait")
+    job = rig.start(*run)
+    web.gate.reached()
+    job.process.terminate()
+    job.wait(1)
+    web.gate.open()
+    rig.cli(*run, status=3)
+    assert len(web.writes) == 1
+
+
+@pytest.mark.matrix
+def test_the_hint_for_a_scratch_host_works_as_it_is_given(rig, web):
+    run, web.next_mishaps = script(rig, "curl -fsS $URL/rows -d one"), ["500"]
+    rig.cli(*run, status=22)
+    assert "Then run its command again." in rig.cli(*run, status=3).err
+    (rig.root / "deadreckon.toml").write_text(f'[hosts."localhost:{web.port}"]\nscratch = true\n')
+    assert rig.cli(*run).out == "receipt 2"
+
+
+@pytest.mark.matrix
+def test_a_run_whose_success_is_recorded_is_not_started_again(rig, web):
+    run = script(rig, "curl -sS --noproxy '*' $URL/tickets -d one")
+    rig.crash("after:operation_confirmed:1", *run)
+    rig.cli(*run)
+    assert (len(web.writes), rig.show()["status"]) == (1, "completed")
+    rig.cli("send", "t", "once more")
+    rig.cli(*run)
+    assert len(web.writes) == 2
+
+
+class Listing(WebService):
+    def answer(self, call, is_read):
+        entries = [json.loads(each.body) | {"id": n} for n, each in enumerate(self.writes, 1)]
+        return 200, json.dumps(entries if is_read else entries[-1]).encode(), {"Content-Type": "application/json"}
+
+    def _send_dropped(self, call, body):
+        self.received.pop()
+        self.gate.hold()
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("mishap", ["held", "dropped"])
+def test_a_lookup_settles_a_cut_off_write_and_the_same_start_goes_on(rig, mishap):
+    with Listing() as web:
+        lookup = f'settle_within = 3\nlookup.url = "{web.url}/tickets"\nlookup.match = ["title"]\n'
+        (rig.root / "deadreckon.toml").write_text(f'[hosts.localhost.routes."POST /tickets"]\n{lookup}')
+        posts = (f"""curl -sS {web.url}/tickets --json '{{"title": "{title}"}}'; echo\n""" for title in "ab")
+        run, web.next_mishaps = script(rig, "".join(posts)), [mishap]
+        killed_at(web.gate, rig, run, wipe=[rig.workspace])
+        eventually(lambda: requests(rig) == [("op-2", "unknown")])
+        assert "deadreckon resume" not in rig.cli("report", "t").out
+        assert [json.loads(line)["id"] for line in rig.cli(*run).out.splitlines()] == [1, 2]
+        assert bodies(web) == ['{"title": "a"}', '{"title": "b"}']
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize(("then", "status"), [("true", 0), ("curl -sS $URL/other -d {}", 4)])
+def test_a_lookup_settles_a_write_whose_reply_was_lost_while_it_ran(rig, then, status):
+    with Listing() as web:
+        lookup = f'lookup.url = "{web.url}/tickets"\nlookup.match = ["title"]\n'
+        (rig.root / "deadreckon.toml").write_text(f'[hosts.localhost.routes."POST /tickets"]\n{lookup}')
+        rig.env["URL"], web.next_mishaps = web.url, ["lost"]
+        run = script(rig, f"""curl -sS $URL/tickets --json '{{"title": "a"}}'; {then}""")
+        rig.cli(*run, status=status)
+        assert requests(rig)[0] == ("op-2", "confirmed")
+        rig.cli(*run)
+        assert bodies(web).count('{"title": "a"}') == 1

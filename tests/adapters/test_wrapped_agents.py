@@ -131,3 +131,54 @@ def test_codex_in_its_own_sandbox_with_settings_and_a_websocket(rig, agent, web)
     assert "receipt 1" in agent.model.heard()
     assert requests(rig) == [("op-2", "confirmed")]
     assert rig.show()["operations"][0]["reached"]["connections"] == []
+
+
+def test_one_that_is_told_to_end_in_a_call_repeats_no_write(rig, agent, web):
+    run, post = wrap(rig, *agent.command("File the ticket.")), f"curl -sS {web.url}/tickets -d"
+    plays(agent, agent.shell(f"{post} one >/dev/null; curl {web.url}/held"), agent.shell(f"{post} uno"), DONE)
+    job = rig.start(*run)
+    web.gate.reached()
+    job.process.terminate()
+    job.wait(143 if isinstance(agent, Pi) else 1)
+    assert rig.show()["status"] == "waiting"
+    rig.cli(*run)
+    assert [each.body for each in web.writes] == [b"one"]
+
+
+def test_repeat_of_excuses_no_other_call(rig, agent, web):
+    run, post = wrap(rig, *agent.command("File the ticket.")), f"curl -sS {web.url}/tickets -d"
+    beside = agent.shell(f"until test -e begun; do sleep 0.05; done; {post} uno", 'repeat_of="op-2"; touch begun')
+    mentioned = agent.shell(f"echo 'no repeat_of=op-2 is meant'; {post} eins")
+    plays(agent, agent.shell(f"{post} one; curl {web.url}/held"), beside, mentioned, DONE)
+    killed_at(web.gate, rig, run)
+    rig.cli(*run)
+    assert [each.body for each in web.writes] == [b"one"]
+
+
+def test_an_error_of_its_model_fails_the_task_and_it_goes_on(rig, agent, web):
+    run = wrap(rig, *agent.command("Go.", *(["--mode", "json"] if isinstance(agent, Pi) else ["--json"])))
+    post, agent.model.faults = f"curl -sS {web.url}/tickets -d", [None, (400, "no credit")]
+    plays(agent, agent.shell(f"{post} one"), agent.shell(f"{post} uno"), DONE)
+    rig.cli(*run, status=1)
+    assert rig.show()["status"] == "failed"
+    rig.cli(*run)
+    assert (rig.show()["answer"], len(web.writes)) == ("All done.", 1)
+
+
+def test_a_prompt_on_stdin_need_not_come_again(rig, agent):
+    run = wrap(rig, *agent.command("")[:-1])
+    plays(agent, DONE, DONE)
+    rig.cli(*run, prefix=["sh", "-c", 'echo Piped words. | "$@"', "sh"])
+    rig.cli("send", "t", "More words.")
+    rig.cli(*run)
+    assert [agent.model.heard().count(text) for text in ("Piped words.", "More words.")] == [1, 1]
+
+
+@pytest.mark.parametrize("agent", [Pi], indirect=True)
+def test_each_of_several_prompts_is_given_once(rig, agent):
+    run = wrap(rig, *agent.command("First words."), "Second words.", "Third words.")
+    plays(agent, *[DONE] * 4)
+    killed_at(agent.model.hold(2), rig, run)
+    rig.cli(*run)
+    said = "First words.", "Second words.", "Third words.", "[deadreckon]"
+    assert [agent.model.heard().count(text) for text in said] == [1, 1, 1, 1]

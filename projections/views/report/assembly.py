@@ -159,7 +159,8 @@ def _unattended(provenance: Provenance, op: Operation) -> Need | None:
         return Need(kind="doubt", op=op.id, text=text, commands=[command], events=events)
     if task.leases.current is None and task.setup.pool is None and (op.by_person or op.state == "unknown"):
         text = f"{op.id} ({op.title}) is {op.state}, and no worker has the task."
-        return Need(kind="worker", op=op.id, text=text, commands=[f"deadreckon resume {task.id}"], events=events)
+        commands = inbox.commands_to_go_on(task) if task.setup.wrapped else [f"deadreckon resume {task.id}"]
+        return Need(kind="worker", op=op.id, text=text, commands=commands, events=events)
     return None
 
 

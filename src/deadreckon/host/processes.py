@@ -213,7 +213,9 @@ def _attach(
 ) -> Started:
     """In our process group, so that the terminal treats it as it would without us."""
     script = _MARK.format(task_limit(environ[TASK_VARIABLE])) + 'exec "$@"'
-    arguments = ["/bin/sh", "-c", script, "deadreckon", *attached.arguments]
+    # dash drops a variable such as INPUT_DRY-RUN. With -p, bash reads no start-up file.
+    bash = None if all(name.isascii() and name.isidentifier() for name in environ) else shutil.which("bash")
+    arguments = [*([bash, "-p"] if bash else ["/bin/sh"]), "-c", script, "deadreckon", *attached.arguments]
     with attached.input.open("rb") if attached.input else nullcontext() as given:
         process = launch(
             lambda: subprocess.Popen(
@@ -284,6 +286,12 @@ def _with_descendants(process_id: int) -> list[psutil.Process]:
         leader = psutil.Process(process_id)
         return [leader, *leader.children(recursive=True)]
     return []
+
+
+def wait_briefly_for(owner: str) -> None:
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while owned(owner) and time.monotonic() < deadline:
+        time.sleep(0.05)
 
 
 def end(owner: str, session: int | None = None, forked: Path | None = None, leader: int | None = None) -> int:

@@ -48,6 +48,10 @@ class Agent:
         """The model's words, if this line of the conversation has some."""
         raise NotImplementedError
 
+    def failure_in(self, entry: object) -> str | None:
+        """Why the model gave no whole reply, if this line says so and the agent's exit status may not."""
+        return None
+
     def refuse_flags(self, given: Collection[str], unfit: Mapping[str, str]) -> None:
         for flag in (flag for flag in unfit if flag in given):
             raise UsageError(f"wrap cannot protect `{self.name} {flag}`: {unfit[flag]}. Drop {flag}.")

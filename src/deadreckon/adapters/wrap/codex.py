@@ -24,6 +24,7 @@ _UNFIT = {
     **dict.fromkeys(("--cloud", "--remote"), "its commands run elsewhere"),
     **dict.fromkeys(("-C", "--cd", "--worktree"), "it must work in the folder that --workspace names"),
 }
+_OUR_SETTINGS = re.compile(rf"(?:-c=?|--config=)?\s*(hooks(?:\.(?:{'|'.join(_EVENTS)}|state))?)\s*=")
 _OF_THE_FIRST_PROMPT = "-i", "--image"
 
 
@@ -38,6 +39,9 @@ class Codex(Agent):
         super().__init__(arguments, workspace)
         self.folder = absolute(os.environ.get("CODEX_HOME") or "~/.codex", workspace)
         self.refuse_flags([each.partition("=")[0] for each in arguments], _UNFIT)
+        hooks = (found[1] for each in arguments if (found := _OUR_SETTINGS.match(each)))
+        if setting := next(hooks, None):
+            raise UsageError(f"wrap sets {setting} by a flag, and Codex keeps only one. Put yours in its config.toml.")
         if {"exec", "e"}.isdisjoint(arguments):
             raise UsageError('wrap protects Codex only when it runs by itself. Give it a prompt: codex exec "..."')
 

@@ -29,6 +29,10 @@ _YEAR_SECONDS = 365 * 86_400
 _GLANCE_SECONDS = 0.02
 
 
+def result_for(status: int | None) -> str:
+    return f"exit status {status}"
+
+
 class WrappedCommand:
     def __init__(self, lease: Lease, arguments: Sequence[str], agent: Agent | None, output: int | None) -> None:
         self._lease, self._arguments, self._agent, self._output = lease, arguments, agent, output
@@ -39,6 +43,7 @@ class WrappedCommand:
         """While it runs."""
         self.status: int | None = None
         """As a shell gives it. None unless it has ended by itself."""
+        self.was_told_to_end = False
         self.held: str | None = None
         self.problem: str | None = None
         self.last_words: str | None = None
@@ -71,12 +76,23 @@ class WrappedCommand:
                 with anyio.CancelScope(shield=True):
                     await self._lease.context.machine.in_thread(partial(self._end, op, guard, started))
             if self._hooks is not None:
-                self.last_words = await self._hooks.conclude(has_succeeded=self.status == 0)
+                self.last_words = await self._hooks.conclude(has_succeeded=self.status == 0 and not self._is_cut_off)
         if why := cut_short or self.problem:
             raise Uncertain(why)
-        if self.status in processes.ENDED_BY_FORCE:
-            raise Uncertain(f"exit status {self.status}")
-        return f"exit status {self.status}"
+        if self._is_cut_off:
+            raise Uncertain(result_for(self.status))
+        return result_for(self.status)
+
+    @property
+    def was_interrupted(self) -> bool:
+        """A command that catches a signal may exit with any status. Only a script's 0 is believed then."""
+        has_given_way = self.was_told_to_end and (self.status != 0 or self._agent is not None)
+        return has_given_way or self.status in processes.ENDED_BY_FORCE
+
+    @property
+    def _is_cut_off(self) -> bool:
+        """An agent that fails may have had calls running, whose results its model never saw."""
+        return self.was_interrupted or (self._agent is not None and self.status != 0)
 
     def _owner(self, op: Operation) -> str:
         return f"{self._lease.context.worker}/{op.key}"
@@ -121,8 +137,7 @@ class WrappedCommand:
             return Passage()
         if self.held:
             return Passage(self.held)
-        commit = self._hooks.commit("before a request to its model")
-        return Passage(asyncio.run_coroutine_threadsafe(commit, self._loop).result(), 503)
+        return Passage(asyncio.run_coroutine_threadsafe(self._hooks.before_prompt(), self._loop).result(), 503)
 
     async def _watch(self, op: Operation, started: processes.Started) -> str | None:
         """Wait for the command, or return why it must be ended."""
@@ -140,6 +155,8 @@ class WrappedCommand:
     def _end(self, op: Operation, guard: escort.Escort, started: processes.Started) -> None:
         self.process_id = None
         try:
+            if self.status is not None and not self._is_cut_off:  # as for the `tee` in `exec > >(tee log)`
+                processes.wait_briefly_for(self._owner(op))
             ended = processes.end(self._owner(op), leader=started.command.pid if self.status is None else None)
         finally:
             self._has_ended.set()
@@ -148,4 +165,4 @@ class WrappedCommand:
                 started.copier.communicate(b"\n")
         if self.status is not None:
             self.remarks += remarks
-            self.remarks += [f"{ended} processes that it left running were ended."] if ended else []
+            self.remarks += ["what it left running was ended"] if ended else []

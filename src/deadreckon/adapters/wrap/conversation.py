@@ -88,9 +88,15 @@ class ConversationFiles:
             files.write_file(path, data)
         self._committed[path] = data
 
-    def last_words(self) -> str | None:
+    def _latest_first(self) -> Iterator[object]:
         for line in reversed(self._committed[self.main].splitlines() if self.main else []):
             with suppress(ValueError):
-                if words := self._agent.answer_in(json.loads(line)):
-                    return words
-        return None
+                yield json.loads(line)
+
+    def last_words(self) -> str | None:
+        return next(filter(None, map(self._agent.answer_in, self._latest_first())), None)
+
+    def failure(self) -> str | None:
+        """Of the model's last reply."""
+        replies = (entry for entry in self._latest_first() if self._agent.answer_in(entry) is not None)
+        return self._agent.failure_in(next(replies, None))

@@ -26,7 +26,7 @@ from deadreckon.services.executor.lease import Fenced, Lease
 from deadreckon.storage import files
 
 _PIPE_BYTES = 1024 * 1024
-_REPEAT = re.compile(rb"\b%s=[\\\"']*(op-\d+)" % REPEAT_ARGUMENT.encode())
+_REPEAT = re.compile(rb'"\s*%s=[\\"\']*(op-\d+)' % REPEAT_ARGUMENT.encode())
 
 
 class _Report(msgspec.Struct):
@@ -47,6 +47,8 @@ class Hooks:
         self._news_n: int | None = None
         """The position as of which the model is being told the news, until its conversation has them."""
         self._one_at_a_time = anyio.Lock()
+        self._named: list[str | None] = []
+        """The `repeat_of` of each call since the last request to its model."""
 
     @asynccontextmanager
     async def serving(self) -> AsyncIterator[Launch]:
@@ -97,9 +99,16 @@ class Hooks:
         if report.hook_event_name != "PreToolUse":
             return None
         named = _REPEAT.search(bytes(report.tool_input))
-        return await self.commit(f"before a call of {shorten(report.tool_name, 100)}", named and named[1].decode())
+        self._named.append(named and named[1].decode())
+        # Calls run side by side, and nothing says which of them a request comes from.
+        repeat_of = self._named[0] if len(set(self._named)) == 1 else None
+        return await self._kept(f"before a call of {shorten(report.tool_name, 100)}", repeat_of)
 
-    async def commit(self, moment: str, repeat_of: str | None = None) -> str | None:
+    async def before_prompt(self) -> str | None:
+        self._named.clear()
+        return await self._kept("before a request to its model")
+
+    async def _kept(self, moment: str, repeat_of: str | None = None) -> str | None:
         """If that fails, it says why, and the agent is ended."""
         try:
             async with self._one_at_a_time:
@@ -143,7 +152,9 @@ class Hooks:
     async def conclude(self, *, has_succeeded: bool) -> str | None:
         """Once the agent has ended. Gives its last words."""
         if self._session is not None or has_succeeded:
-            await self.commit("when it had ended")
+            await self._kept("when it had ended")
         if has_succeeded and self._news_n is not None:
             self._give_up(f"{self._agent.name} ended without going on with its conversation")
+        if has_succeeded and (failure := self._files.failure()):
+            self._give_up(f"{self._agent.name} got no whole reply from its model: {failure}")
         return self._files.last_words()

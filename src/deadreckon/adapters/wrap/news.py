@@ -5,7 +5,8 @@ from deadreckon.schemas.contracts import REPEAT_ARGUMENT
 from deadreckon.services.executor.lease import Lease
 
 HOW_TO_REPEAT = (
-    f'To run a command with {REPEAT_ARGUMENT}, begin it with that assignment: {REPEAT_ARGUMENT}="ID"; COMMAND'
+    f"To run a command with {REPEAT_ARGUMENT}, make it the only call of your reply, and begin it with that assignment: "
+    f'{REPEAT_ARGUMENT}="ID"; COMMAND'
 )
 _INTERRUPTED = (
     "You were interrupted, and now go on where you were. A call that has no result was cut off, and whatever you had "

@@ -23,8 +23,9 @@ export default function (pi) {
     alreadyGiven = context.sessionManager.getEntries().filter(isUsersPrompt).length;
     await report("SessionStart", context);
   });
-  pi.on("input", ({ source }) => {
-    if (!promptFile || source === "extension" || ++inputs > alreadyGiven) return { action: "continue" };
+  pi.on("input", ({ source, text }) => {
+    if (!promptFile || source === "extension") return { action: "continue" };
+    if (++inputs > alreadyGiven && text !== "[deadreckon]") return { action: "continue" };
     if (inputs > 1) return { action: "handled" };
     return { action: "transform", text: readFileSync(promptFile, "utf8"), images: [] };
   });

@@ -10,6 +10,7 @@ from deadreckon.config.settings import absolute
 from deadreckon.errors import UsageError
 
 _SESSION_FLAGS = "-c", "--continue", "-r", "--resume", "--session", "--session-id", "--fork", "--no-session"
+_NO_PROMPT = "[deadreckon]"
 
 
 class Pi(Agent):
@@ -28,6 +29,8 @@ class Pi(Agent):
         program, *rest = self.arguments
         hooks = [program, "--extension", str(Path(__file__).with_suffix(".js"))]
         session = ["--session", str(resumption.file)] if resumption else []
+        if resumption:  # a prompt that came on stdin may not come again
+            rest += [_NO_PROMPT] if "--" in rest else ["--", _NO_PROMPT]
         variables = {"DR_HOOK": str(HOOK), "DR_PROMPT": str(resumption.prompt) if resumption else ""}
         return Launch([*hooks, *session, *rest], variables)
 
@@ -35,4 +38,10 @@ class Pi(Agent):
         match entry:
             case {"type": "message", "message": {"role": "assistant", "content": list(parts)}}:
                 return "\n".join(part["text"] for part in parts if part.get("type") == "text")
+        return None
+
+    def failure_in(self, entry: object) -> str | None:
+        match entry:
+            case {"message": {"role": "assistant", "stopReason": "error" | "aborted" | "length" as why} as message}:
+                return str(message.get("errorMessage") or why)
         return None

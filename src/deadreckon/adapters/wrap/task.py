@@ -15,7 +15,7 @@ from anyio.abc import TaskStatus
 from deadreckon import errors
 from deadreckon.adapters.wrap.agent import Agent
 from deadreckon.adapters.wrap.codex import Codex
-from deadreckon.adapters.wrap.command import WrappedCommand
+from deadreckon.adapters.wrap.command import WrappedCommand, result_for
 from deadreckon.adapters.wrap.pi import Pi
 from deadreckon.client import last_checks, setups
 from deadreckon.client.control import Notify
@@ -114,8 +114,10 @@ class _Wrapper:
             async for number in received:
                 command = self._command
                 if command is not None and (process_id := command.process_id) is not None:
+                    command.was_told_to_end |= number in _ENDING
                     if not _has_it_from_the_terminal(number):
-                        os.kill(process_id, number)
+                        with suppress(ProcessLookupError):
+                            os.kill(process_id, number)
                 elif number in _ENDING and (command is None or command.status is None):
                     scope.cancel()
 
@@ -141,7 +143,7 @@ class _Wrapper:
         if state.life.answer is not None:
             notify(f"{self._id}: it was already finished, so the command is not run again")
             return await run.end(None, state.life.answer.text)
-        if (verdict := _ended_by_a_person(state)) is not None:
+        if (verdict := _ending_on_record(state)) is not None:
             return await run.end(None, verdict)
         if reconciliation.awaited(state, run.lease.context.machine.now()) is not None:
             return None
@@ -165,7 +167,7 @@ class _Wrapper:
         last = run.state.wrapping.runs[-1]
         if command.problem is not None:
             await run.tenure.append(lambda _: ev.TaskFailed("program", shorten(command.problem or "")))
-        elif last.state == "confirmed" and command.status:
+        elif command.status and not command.was_interrupted:
             await run.tenure.append(lambda _: ev.TaskFailed("program", f"its command exited with {command.status}"))
         elif last.state == "confirmed":
             return await run.end(None, command.last_words or "")
@@ -181,13 +183,18 @@ class _Wrapper:
             standing = status.standing(run.state, now())
             is_near = standing.waits_for == "verdict" and (standing.until or 0) < now() + wait
             is_awaited = is_near and reconciliation.awaited(run.state, now()) is not None
-            return not run.tenure.serving or not (is_awaited or status.is_busy(run.state, now()))
+            is_busy = run.lease.advance().has_work or status.is_busy(run.state, now())  # lookups are ours to make
+            return not run.tenure.serving or not (is_awaited or is_busy)
 
         await run.tenure.until(is_settled)
 
 
-def _ended_by_a_person(task: Task) -> str | None:
+def _ending_on_record(task: Task) -> str | None:
     """To start a command anew would repeat whatever went through its connections."""
     last = next((each for each in reversed(task.wrapping.runs) if each.attempts), None)
-    is_left = last is not None and last.resolved_by is not None and last.state in ("confirmed", "unknown")
-    return last.reason if last and is_left and task.setup.starts_anew else None
+    if last is None or not task.setup.starts_anew:
+        return None
+    if last.resolved_by is not None:
+        return last.reason if last.state in ("confirmed", "unknown") else None
+    has_succeeded = last.state == "confirmed" and last.receipt is not None and last.receipt.value == result_for(0)
+    return "" if has_succeeded and not any(mail.n > last.result_n for mail in task.mail.get("", ())) else None
