@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 from pathlib import Path
 
 from deadreckon import Call, Rejected, Uncertain, tool
@@ -14,6 +15,8 @@ def effects():
 def act(call, text):
     with open(os.environ["OUTSIDE"], "a") as outside:
         print(json.dumps({"task": call.task, "key": call.key, "text": text}), file=outside)
+    if text == os.environ.get("DIE_AFTER"):
+        os.kill(os.getpid(), signal.SIGKILL)
     return {"posted": text}
 
 
