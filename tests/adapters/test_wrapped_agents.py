@@ -182,3 +182,55 @@ def test_each_of_several_prompts_is_given_once(rig, agent):
     rig.cli(*run)
     said = "First words.", "Second words.", "Third words.", "[deadreckon]"
     assert [agent.model.heard().count(text) for text in said] == [1, 1, 1, 1]
+
+
+def test_a_call_that_is_cut_off_after_its_write_is_not_made_again(rig, agent, web):
+    post = f"curl -sS {web.url}/tickets -d"
+    slow = agent.shell(f"{post} one && timeout 0.1 sleep 9")
+    if isinstance(agent, Pi):
+        slow = {"calls": [{"tool": "bash", "args": {"command": f"{post} one && sleep 600", "timeout": 5}}]}
+    plays(agent, slow, agent.shell(f"{post} uno"), DONE)
+    rig.cli(*wrap(rig, *agent.command("File the ticket.")))
+    assert [each.body for each in web.writes] == [b"one"]
+
+
+def test_a_call_that_only_fails_may_be_followed_by_another_write(rig, agent, web):
+    post = f"curl -sS {web.url}/tickets -d"
+    plays(agent, agent.shell(f"{post} one; echo timed out; exit 1"), agent.shell(f"{post} two"), DONE)
+    rig.cli(*wrap(rig, *agent.command("File two tickets.")))
+    assert [each.body for each in web.writes] == [b"one", b"two"]
+
+
+def test_a_secrets_mask_is_not_written_over_it(rig, agent):
+    rig.env["OPENAI_API_KEY"] = key = "sk-a-key-that-lies-in-a-file"
+    (rig.workspace / ".env").write_text(key)
+    plays(agent, agent.shell("echo '[secret OPENAI_API_KEY]' > .env"), DONE)
+    rig.cli(*wrap(rig, *agent.command("Tidy up.")))
+    assert ((rig.workspace / ".env").read_text(), "only stands for a secret" in agent.model.heard()) == (key, True)
+
+
+def test_a_write_goes_once_it_is_approved(rig, agent, web):
+    (rig.root / "deadreckon.toml").write_text('[hosts.localhost]\napproval = ["POST /charges"]\n')
+    run, charge = wrap(rig, *agent.command("Charge it.")), agent.shell(f"curl -sS {web.url}/charges -d 5")
+    plays(agent, charge, charge, DONE)
+    rig.cli(*run, status=3)
+    assert web.writes == []
+    answer(rig, "approve")
+    rig.cli(*run)
+    assert ("is approved" in agent.model.heard(), len(web.writes)) == (True, 1)
+
+
+def test_an_agent_that_begins_anew_in_place_of_its_conversation_is_stopped(rig, agent):
+    name, *rest = agent.command("Go.")
+    real, stand_in = shutil.which(name), rig.root / name
+    # It drops the words that name the conversation.
+    forgets = (
+        'for w; do shift; case $w in --session|*.jsonl|resume|????????-*-*-*-*) ;; *) set -- "$@" "$w";; esac; done'
+    )
+    stand_in.write_text(f'#!/bin/sh\n{forgets}\nexec {real} "$@"\n')
+    stand_in.chmod(0o755)
+    plays(agent, DONE)
+    rig.cli(*(run := wrap(rig, stand_in, *rest)))
+    rig.cli("send", "t", "And more.")
+    assert "began a new conversation" in rig.cli(*run, status=1).err
+    assert len(agent.model.requests) == 1

@@ -52,6 +52,10 @@ class Agent:
         """Why the model gave no whole reply, if this line says so and the agent's exit status may not."""
         return None
 
+    def result_in(self, entry: object) -> str | None:
+        """The part of a tool's result in which the agent says how it ended, if this line has one."""
+        raise NotImplementedError
+
     def refuse_flags(self, given: Collection[str], unfit: Mapping[str, str]) -> None:
         for flag in (flag for flag in unfit if flag in given):
             raise UsageError(f"wrap cannot protect `{self.name} {flag}`: {unfit[flag]}. Drop {flag}.")

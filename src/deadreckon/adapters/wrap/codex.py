@@ -110,3 +110,9 @@ class Codex(Agent):
             case {"type": "response_item", "payload": {"role": "assistant", "content": list(parts)}}:
                 return "\n".join(part.get("text", "") for part in parts)
         return None
+
+    def result_in(self, entry: object) -> str | None:
+        match entry:
+            case {"type": "response_item", "payload": {"call_id": _, "output": output}}:
+                return str(output).partition("Output:")[0]
+        return None

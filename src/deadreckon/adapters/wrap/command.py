@@ -125,6 +125,8 @@ class WrappedCommand:
                 self.held = self.held or passage.refusal
             if passage.refusal is not None and (self.held or self.problem):
                 self._has_ended.wait()  # or it would take the refusal for the service's answer, and go on
+            if passage.refusal is not None and self._hooks is not None:
+                self._hooks.was_refused = True
             if passage.refusal is not None and REPEAT_ARGUMENT in passage.refusal:
                 return replace(passage, refusal=f"{passage.refusal} {news.HOW_TO_REPEAT}")
             return passage

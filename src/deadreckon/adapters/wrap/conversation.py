@@ -2,19 +2,29 @@
 
 import json
 import os
+import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from deadreckon.adapters.wrap.agent import Agent
 from deadreckon.errors import Damaged
+from deadreckon.host.processes import ENDED_BY_FORCE
 from deadreckon.schemas import events as ev
 from deadreckon.schemas import limits
 from deadreckon.schemas.values import Blob
 from deadreckon.services.executor.lease import Lease
 from deadreckon.storage import files
 from deadreckon.storage.repository import Repository
+
+_ENDING = re.compile(r"(?i)timed out|aborted|(?:exited with code|exit code:) (-?\d{1,3})")
+
+
+def _entries(lines: Iterable[bytes]) -> Iterator[object]:
+    for line in lines:
+        with suppress(ValueError):
+            yield json.loads(line)
 
 
 class ConversationFiles:
@@ -88,10 +98,12 @@ class ConversationFiles:
             files.write_file(path, data)
         self._committed[path] = data
 
+    def shows_a_cut_off_call(self, added: bytes) -> bool:
+        endings = (_ENDING.search(each) for each in map(self._agent.result_in, _entries(added.splitlines())) if each)
+        return any(not found[1] or int(found[1]) in ENDED_BY_FORCE for found in endings if found)
+
     def _latest_first(self) -> Iterator[object]:
-        for line in reversed(self._committed[self.main].splitlines() if self.main else []):
-            with suppress(ValueError):
-                yield json.loads(line)
+        return _entries(reversed(self._committed[self.main].splitlines() if self.main else []))
 
     def last_words(self) -> str | None:
         return next(filter(None, map(self._agent.answer_in, self._latest_first())), None)

@@ -47,6 +47,8 @@ class Hooks:
         self._news_n: int | None = None
         """The position as of which the model is being told the news, until its conversation has them."""
         self._one_at_a_time = anyio.Lock()
+        self.was_refused = False
+        """A write was, since the last commit."""
         self._named: list[str | None] = []
         """The `repeat_of` of each call since the last request to its model."""
 
@@ -98,6 +100,8 @@ class Hooks:
             self._files.follow(Path(report.transcript_path))
         if report.hook_event_name != "PreToolUse":
             return None
+        if label := self._lease.context.log.mask.label_in(bytes(report.tool_input)):  # from a restored conversation
+            return f"{label} only stands for a secret, which those very words could replace. Read the secret anew."
         named = _REPEAT.search(bytes(report.tool_input))
         self._named.append(named and named[1].decode())
         # Calls run side by side, and nothing says which of them a request comes from.
@@ -128,7 +132,11 @@ class Hooks:
             if moment.startswith("before a call"):
                 raise Refused(f"{self._agent.name} keeps no conversation in a file, so it could not be resumed")
             return
-        has_news = any(NOTE_PREFIX.encode() in added for _, added, _ in self._files.added_in(changed))
+        added = b"".join(each for _, each, _ in self._files.added_in(changed))
+        if (self.was_refused or self._files.shows_a_cut_off_call(added)) and self._run.traffic:
+            self.was_refused = False
+            await lease.append(ev.ReplyMissed(self._run.id))  # the model is likely to make that call again
+        has_news = NOTE_PREFIX.encode() in added
         told, pieces = (self._news_n or 0) * has_news, list[ev.ConversationPiece]()
 
         async def store() -> None:

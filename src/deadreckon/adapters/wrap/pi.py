@@ -40,6 +40,12 @@ class Pi(Agent):
                 return "\n".join(part["text"] for part in parts if part.get("type") == "text")
         return None
 
+    def result_in(self, entry: object) -> str | None:
+        match entry:
+            case {"message": {"role": "toolResult", "isError": True, "content": [*_, {"text": str(text)}]}}:
+                return text.rpartition("\n")[2]
+        return None
+
     def failure_in(self, entry: object) -> str | None:
         match entry:
             case {"message": {"role": "assistant", "stopReason": "error" | "aborted" | "length" as why} as message}:

@@ -64,13 +64,14 @@ def _first_directory() -> str:
     return script.removesuffix(given) or os.sep if script.endswith(given) else os.getcwd()
 
 
-def _command() -> str | None:
+def _command(workspace: str | None) -> str | None:
     """What runs this program again, less what looks like a credential. None for code that is in no file."""
     if not sys.argv or sys.argv[0] in ("", "-", "-c"):
         return None
     with suppress(OSError):
-        line = f"cd {shlex.quote(_first_directory())} && {shlex.join([sys.executable, *sys.orig_argv[1:]])}"
-        line = without_credentials(line)
+        folder = shlex.quote(directory := _first_directory())
+        making = f"mkdir -p {folder} && " if directory == workspace else ""  # it may be lost by then
+        line = without_credentials(f"{making}cd {folder} && {shlex.join([sys.executable, *sys.orig_argv[1:]])}")
         return shorten(line) if len(line) <= limits.NOTE_CHARS else None
     return None
 
@@ -116,7 +117,7 @@ async def acquire(engine: Engine, context: Context, task: TaskLog, entry: RunOpt
             await task.until(lambda state: state.leases.current is None)
             await register(engine, entry)
             await task.refresh()
-    epoch, command = state.leases.epoch + 1, None if entry.on_demand else _command()
+    epoch, command = state.leases.epoch + 1, None if entry.on_demand else _command(entry.workspace)
     acquired = ev.LeaseAcquired(
         epoch, context.worker, True, command, not (entry.on_demand or entry.wrapped), entry.on_demand
     )
