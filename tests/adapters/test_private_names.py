@@ -48,6 +48,7 @@ ALLOWED = {
         "_toolset": "is what a dynamic toolset has made",
     },
     "mcp_proxy": {},
+    "wrap": {},
 }
 
 

@@ -432,7 +432,7 @@ def test_a_credential_on_the_command_line_is_not_recorded(monkeypatch, option):
     monkeypatch.setattr(sys, "argv", ["app.py"])
     monkeypatch.setattr(sys, "orig_argv", ["python", "app.py", option, "hunter2", "--author", "someone"])
 
-    command = entering._command()
+    command = entering._command(None)
 
     assert ("hunter2" in command, command.endswith("--author someone")) == (False, True)
 

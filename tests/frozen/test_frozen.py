@@ -48,7 +48,8 @@ class Release:
         self.expected = json.loads((self.folder / "expected.json").read_bytes())
         self.tasks, self.outside = self.expected["tasks"], rig.root / "outside.jsonl"
         with tarfile.open(self.folder / "home.tar.gz") as archive:
-            archive.extractall(rig.root, filter="tar")
+            archive.extraction_filter = lambda member, _: member  # it is ours, and 3.11.2 has no `filter=`
+            archive.extractall(rig.root)
         # The snapshots grow older than any retention.
         rig.env |= {"DEADRECKON_GC_HOURS": "0", "OUTSIDE": str(self.outside)}
 
