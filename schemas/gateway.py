@@ -81,8 +81,8 @@ class Terms(Value, frozen=True):
     """Addresses of our own, through which a command could approve or resolve."""
     is_wrapped: bool = False
     """The command may be an agent, with a model and logins of its own."""
-    reads: dict[str, tuple[str, ...]] = msgspec.field(default_factory=dict)
-    """By host, the routes of that agent's own traffic."""
+    agents_routes: dict[str, tuple[str, ...]] | None = None
+    """If it is an agent that we know: by host, the routes of its own traffic."""
 
 
 class Report(Value, frozen=True, tag=True):

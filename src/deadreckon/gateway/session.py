@@ -187,13 +187,13 @@ class Session:
     def _is_of_an_agent(self, request: Request, address: Address, contract: Host) -> bool:
         """Whether a wrapped command only asks its model, or logs in."""
         terms = self._shared.terms
-        if terms.reads and request.path.endswith("/responses") and request.header("upgrade"):
+        if terms.agents_routes is not None and request.path.endswith("/responses") and request.header("upgrade"):
             raise Refusal(426, "")  # the agent then uses HTTP, in which we see each request
         if hosts.may_be_on_route(contract.approval, request.method, request.path):
             return False
         if is_prompt := asks_a_model(request):
             self._reporter.ask(Prompting())
-        return is_prompt or is_agents_own(request, address, terms.reads)
+        return is_prompt or is_agents_own(request, address, terms.agents_routes or {})
 
     def _open(self, target: Target, scheme: str, *, is_tunnel: bool) -> Upstream:
         """Connects, but sends the server nothing."""

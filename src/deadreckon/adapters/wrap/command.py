@@ -106,8 +106,8 @@ class WrappedCommand:
             self.remarks.append(f"Connections that went round the gateway are not recorded, since {why}.")
             if refusal := (await self._books.take(op.id, Reaching(Address(""), "connection"))).refusal:
                 raise Rejected(refusal)
-        reads = self._agent.own_traffic if self._agent else {}
-        terms = Terms(state.id, state.authority.policy, escort.forbidden(lease.context.settings), True, reads)
+        forbidden, routes = escort.forbidden(lease.context.settings), self._agent.own_traffic if self._agent else None
+        terms = Terms(state.id, state.authority.policy, forbidden, is_wrapped=True, agents_routes=routes)
         guard = escort.Escort(terms, self._accounts(op), home / "run" / "roots")
         attached = processes.Attached(launch.arguments, launch.variables, launch.input, self._output)
         command = processes.Command(text, lease.folder, lease.spool, self._owner(op), (), None, False, home, attached)

@@ -62,7 +62,7 @@ class Hooks:
             with files.closing(os.open(calls, os.O_RDWR | os.O_NONBLOCK)) as pipe:
                 async with background_tasks() as group:
                     group.start_soon(self._listen, pipe, Path(folder))
-                    yield launch._replace(variables={**launch.variables, HOOKS_VARIABLE: folder})
+                    yield Launch(launch.arguments, {**launch.variables, HOOKS_VARIABLE: folder}, launch.input)
 
     async def _listen(self, pipe: int, folder: Path) -> None:
         while True:
