@@ -77,6 +77,8 @@ def _times(body: Body | None) -> list[datetime]:
             | ev.LookupFinished(started=time)
             | ev.ApprovalGranted(expires=time)
             | ev.ScheduleAdded(after=time)
+            | ev.WaitStarted(until=datetime() as time)
+            | ev.LeaseReleased(unloaded=ev.Unloaded(until=datetime() as time))
         ):
             return [time]
         case ev.ScheduleFired() | ev.ScheduleSkipped() | ev.TaskSubmitted() if body.occasion is not None:

@@ -101,7 +101,7 @@ class StopRequested(Body, frozen=True):
     scope: StopScope
     job: str | None = None
     note: str = ""
-    credential_seconds: float | None = None
+    credential_seconds: Annotated[float, msgspec.Meta(ge=0, le=86_400)] | None = None
     """With the scope "all": how long the store credentials that control issues last, if it issues any."""
     with_parent: int | None = None
     """The position of the parent's stop, if it comes from that."""

@@ -124,7 +124,7 @@ class Provenance:
             case ev.ToolsLoaded():
                 self.contracts |= body.contracts
                 self.reach |= {name: body.reach.get(name, Reach()) for name in body.contracts}
-            case ev.WorkspaceSaved():
+            case ev.WorkspaceSaved() if n in task.files.snapshots:  # one after a break in the log may be left out
                 self._saved = n
             case ev.WorkspaceRecovered():
                 self.sandboxed = body.sandboxed

@@ -13,7 +13,7 @@ from random import Random
 import atheris
 
 parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
-parser.add_argument("target", choices=["events", "snapshots", "bundles", "messages", "traffic", "texts"])
+parser.add_argument("target", choices=["events", "snapshots", "bundles", "messages", "traffic", "texts", "records"])
 parser.add_argument("--seconds", type=float, default=45)
 parser.add_argument("--folder", type=Path, help="keeps the corpus and the findings; a new temporary one by default")
 parser.add_argument("--replay", type=Path, metavar="FILE", help="run one finding, and show its traceback")

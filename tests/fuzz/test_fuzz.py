@@ -12,7 +12,7 @@ from msgspec import msgpack
 from deadreckon.errors import Damaged
 from deadreckon.projections.state import rewinding
 from deadreckon.schemas import events as ev
-from fuzz import bundles, events, logs, messages, snapshots, texts, traffic
+from fuzz import bundles, events, logs, messages, records, snapshots, texts, traffic
 
 
 def as_input(*bodies):
@@ -31,7 +31,7 @@ def test_the_seed_packs_restore_and_the_seed_bundles_verify():
     assert bundles.check(bundles.seeds()[0]).ok
 
 
-@pytest.mark.parametrize("target", [events, snapshots, bundles, messages, traffic, texts])
+@pytest.mark.parametrize("target", [events, snapshots, bundles, messages, traffic, texts, records])
 def test_no_harness_raises_on_its_seeds_or_their_mutations(target):
     random = Random(0)
     for seed in target.seeds():
@@ -53,6 +53,18 @@ def test_an_event_with_a_time_at_the_edge_of_the_calendar_is_a_stray(field, time
 def test_a_late_time_within_the_calendar_is_folded():
     granted = ev.ApprovalGranted("op-1", 1, datetime(9998, 12, 31, tzinfo=UTC))
     assert events.check(as_input(*logs.WORK[:7], granted)).ledger.operations["op-1"].approval
+
+
+def test_credentials_that_last_for_ever_make_a_stray():
+    log = as_input(*logs.WORK[:6], ev.LeaseReleased(1), ev.StopRequested("all", credential_seconds=1e308))
+    assert "it is not an event" in events.check(log).chain.strays[0].reason
+
+
+def test_a_save_that_was_left_out_after_a_break_is_not_reported():
+    outdated = ev.WorkspaceSaved(msgspec.structs.replace(logs.files(2), generation=7))
+    later = msgspec.json.encode({"type": "later", "time": logs.START, "body": {}})
+    after = as_input(outdated, ev.WorkspaceRecovered("restored", "/w", logs.files(1)))
+    assert events.check(b"\n".join([as_input(*logs.WORK[:6]), later, after])).chain.n == 9
 
 
 def test_a_fallback_to_a_negative_position_is_folded():

@@ -16,7 +16,7 @@ from deadreckon.mcp import surrogates
 from deadreckon.projections.decide import cron, hosts, placeholders
 from deadreckon.schemas.gateway import Sending
 from deadreckon.services.executor import request_arguments, request_records
-from fuzz import messages, texts, traffic, wires
+from fuzz import messages, records, texts, traffic, wires
 
 DIGITS = b"9" * 4400
 TUNNEL = b"CONNECT a.test:80 HTTP/1.1\r\n\r\n"
@@ -26,7 +26,7 @@ def post(target):
     return b"POST %s HTTP/1.1\r\nHost: a.test\r\n\r\n" % target
 
 
-@pytest.mark.parametrize("target", [messages, traffic, texts])
+@pytest.mark.parametrize("target", [messages, traffic, texts, records])
 def test_each_parser_takes_its_first_example(target):
     for parser, examples in target.EXAMPLES.items():
         assert parser(examples[0]) or parser is messages.bodies, parser.__name__
@@ -45,6 +45,8 @@ def test_each_parser_takes_its_first_example(target):
         (traffic, reads, "may_be_on_route", lambda *_: False, "needs approval passed as a read"),
         (traffic, request_records, "_reads_as_words", lambda _: True, "token was recorded"),
         (traffic, request_arguments, "is_clear", lambda *_: True, "two values"),
+        (records, records.marks, "_parsed", lambda _: [], "spoilt the next"),
+        (records, records.listings, "_span", lambda _: (1.0, 2.0), "outside its span"),
         (texts, cron, "latest_due", lambda *_: None, "miscounted"),
         (texts, hosts, "names", lambda *_: False, "matches nothing"),
         (texts, variables, "literal", lambda text: text, "literal text"),

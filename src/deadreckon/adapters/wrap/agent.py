@@ -11,6 +11,11 @@ HOOKS_VARIABLE = "DR_HOOKS"
 HOOK = Path(__file__).with_name("hook.sh")
 
 
+def text_in(parts: list[object]) -> str:
+    texts = (part.get("text") for part in parts if isinstance(part, dict))
+    return "\n".join(text for text in texts if isinstance(text, str))
+
+
 class Resumption(NamedTuple):
     session: str
     file: Path

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from deadreckon.adapters.wrap.agent import HOOK, Agent, Launch, Resumption
+from deadreckon.adapters.wrap.agent import HOOK, Agent, Launch, Resumption, text_in
 from deadreckon.config.settings import absolute
 from deadreckon.errors import Refused, UsageError
 
@@ -108,7 +108,7 @@ class Codex(Agent):
     def answer_in(self, entry: object) -> str | None:
         match entry:
             case {"type": "response_item", "payload": {"role": "assistant", "content": list(parts)}}:
-                return "\n".join(part.get("text", "") for part in parts)
+                return text_in(parts)
         return None
 
     def result_in(self, entry: object) -> str | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise, takewhile
 from pathlib import Path
 
-from deadreckon.adapters.wrap.agent import HOOK, Agent, Launch, Resumption
+from deadreckon.adapters.wrap.agent import HOOK, Agent, Launch, Resumption, text_in
 from deadreckon.config.settings import absolute
 from deadreckon.errors import UsageError
 
@@ -37,7 +37,7 @@ class Pi(Agent):
     def answer_in(self, entry: object) -> str | None:
         match entry:
             case {"type": "message", "message": {"role": "assistant", "content": list(parts)}}:
-                return "\n".join(part["text"] for part in parts if part.get("type") == "text")
+                return text_in(parts)
         return None
 
     def result_in(self, entry: object) -> str | None:
