@@ -138,3 +138,8 @@ def test_what_is_no_escape_is_left_alone_in_mcp_json():
 )
 def test_odd_text_is_refused_with_a_reason(data, error, words):
     assert isinstance(refusal := texts.check(data), error) and words in str(refusal)
+
+
+@pytest.mark.parametrize("damage", [b"7", b"*", b'["\xff"]'])
+def test_damage_that_fits_its_checksum_is_no_mark(damage):
+    assert records.torn_marks(b"%08x%s" % (zlib.crc32(damage), damage)) == records.MARKS[2:]

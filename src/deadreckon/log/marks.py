@@ -54,7 +54,8 @@ def _line(mark: Mark) -> bytes:
 def _parsed(data: bytes) -> Iterator[Mark]:
     for line in data.split(b"\n"):
         if line[8:] and line[:8] == b"%08x" % zlib.crc32(body := line[8:]):
-            yield msgspec.json.decode(body, type=Mark)
+            with suppress(ValueError):  # damage may fit its checksum
+                yield msgspec.json.decode(body, type=Mark)
 
 
 def _read(path: Path, last_bytes: int | None = None) -> bytes:
