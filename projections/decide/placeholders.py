@@ -1,5 +1,6 @@
 """Paths into JSON, and the placeholders such as `{arguments.to}` that a contract's terms may hold."""
 
+import hashlib
 import html
 import re
 import unicodedata
@@ -11,6 +12,7 @@ from typing import Any
 
 _PATH = r"\w+(?:\.[^.{}|]+)*"
 _PLACEHOLDER = re.compile(rf"\{{({_PATH}(?: *\| *{_PATH})*)\}}")
+_LONGEST_MEMBER = 4096
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:[\d:.Z+-]+", re.I)
 _NUMBER = re.compile(r"-?(0|[1-9]\d{0,39})(\.\d{1,40})?")
 
@@ -79,10 +81,17 @@ def sources_of(template: Any) -> set[str]:
     return {path.partition(".")[0] for paths in used(template) for path in paths}
 
 
+def _as_member(value: Any) -> str:
+    """Each level's `repr` doubles the escapes of the one below, so a long one goes by its digest."""
+    text = comparable(value)
+    is_long = len(text) > _LONGEST_MEMBER and isinstance(value, dict | list | tuple)
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest() if is_long else text
+
+
 def comparable(value: Any) -> str:
     """Equal for values that a service may give back for each other: in another case, spacing, order or form."""
     if isinstance(value, dict):
-        return repr(sorted((name, comparable(each)) for name, each in value.items())) if value else ""
+        return repr(sorted((name, _as_member(each)) for name, each in value.items())) if value else ""
     if isinstance(value, list | tuple):
         return ",".join(sorted(map(comparable, value)))
     text = "" if value is None else str(value)

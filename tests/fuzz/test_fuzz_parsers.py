@@ -143,3 +143,11 @@ def test_odd_text_is_refused_with_a_reason(data, error, words):
 @pytest.mark.parametrize("damage", [b"7", b"*", b'["\xff"]'])
 def test_damage_that_fits_its_checksum_is_no_mark(damage):
     assert records.torn_marks(b"%08x%s" % (zlib.crc32(damage), damage)) == records.MARKS[2:]
+
+
+def test_a_deep_value_is_compared_in_little_room():
+    values = ["it's", "IT'S", "its"]
+    for _ in range(24):
+        values = [{"a": each} for each in values]
+    one, same, other = map(placeholders.comparable, values)
+    assert one == same != other and len(one) < 10_000
