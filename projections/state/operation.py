@@ -465,7 +465,8 @@ def _learn_late(op: Operation, body: ev.EvidenceRecorded, at: float, clock: Cloc
     note_over(op, attempt, at, clock)
     if not op.external:
         return  # ONE-COMMIT: such a result is worth nothing without the files that it describes
-    if body.kind == "receipt":
+    # A command's result is of that kind too. It may tell of a failure, and its requests answer for themselves.
+    if body.kind == "receipt" and not attempt.contract.accounted:
         attempt.outcome = "succeeded"
         op.receipt = op.receipt or body.content
     elif body.kind == "refusal":

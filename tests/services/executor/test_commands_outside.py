@@ -4,6 +4,7 @@ import base64
 import json
 import shlex
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -94,6 +95,32 @@ def test_cut_off_work_with_its_own_server_and_reads_asks_nobody(rig, web):
 
     assert (task["status"], task["inbox"]) == ("completed", [])
     assert ledger(task) == [("shell", "failed", 1), ("shell", "confirmed", 1)]
+
+
+@pytest.mark.parametrize("connects", [False, True])
+def test_a_command_whose_result_comes_after_its_lease_counts_as_cut_off(rig, web, connects):
+    rig.env["DEADRECKON_LEASE_SECONDS"] = "2"
+    reach = f"curl -sS --noproxy '*' {web.url}" if connects else "true"
+    work = f"{reach}; touch made; until test -e ../go; do sleep 0.05; done; touch ../over; test -e ../again"
+    run = rig.task([shell(work), shell(work), DONE], tools=None)
+    paused = rig.start(*run)
+    eventually((rig.workspace / "made").exists)
+    paused.process.send_signal(signal.SIGSTOP)
+    (rig.root / "go").touch()
+    eventually(lambda: ledger(rig.show()) == [("shell", "unknown", 1)] and (rig.root / "over").exists())
+    rig.workspace.rename(rig.root / "lost")  # so that the paused worker can commit nothing
+    paused.process.send_signal(signal.SIGCONT)
+    eventually(lambda: "late_receipt" in [each["kind"] for each in rig.show()["operations"][0]["evidence"]])
+    paused.kill()
+    (rig.root / "again").touch()
+
+    if connects:
+        assert ledger(rig.cli(*run, status=3).json)[0] == ("shell", "unknown", 1)
+        resolve(rig, "op-1", "not-happened")
+    task = rig.cli(*run).json
+
+    assert ledger(task) == [("shell", "failed", 1), ("shell", "confirmed", 1)]
+    assert (rig.workspace / "made").exists()
 
 
 def test_a_job_cannot_approve_the_next_call(rig, service):
