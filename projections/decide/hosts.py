@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Literal
 
 from msgspec.structs import asdict, replace
@@ -31,12 +32,14 @@ def _plain(host: str) -> str:
     return "localhost" if re.fullmatch(r"127(\.\d+){3}|::1", host) else host
 
 
+@lru_cache(maxsize=4096)  # each decision about a request asks this of every entry
+def _fits(pattern: str, name: str) -> bool:
+    (host, port), (its_host, its_port) = host_and_port(pattern), host_and_port(name)
+    return fnmatchcase(_plain(its_host), _plain(host)) and port in ("", "*", its_port)
+
+
 def names(pattern: str, address: Address) -> bool:
-    host, port = host_and_port(pattern)
-    return any(
-        fnmatchcase(_plain(its_host), _plain(host)) and port in ("", "*", its_port)
-        for its_host, its_port in map(host_and_port, filter(None, (address.name, *address.also)))
-    )
+    return any(_fits(pattern, name) for name in (address.name, *address.also) if name)
 
 
 def is_denied(policy: Policy, address: Address) -> bool:

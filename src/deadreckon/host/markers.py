@@ -19,6 +19,7 @@ from deadreckon.storage.disk_names import as_listed
 
 _VERSION = 1
 _FS_IOC_GETVERSION = 0x80087601
+_LIBC = ctypes.CDLL(None)
 _AT_EMPTY_PATH = 0x1000
 _STATX_BTIME = 0x800
 
@@ -37,7 +38,7 @@ class Marker(Struct, frozen=True):
 
 def _birth_time(descriptor: int) -> str:
     """By statx, which Python does not offer. Overlay file systems give this, and no generation number."""
-    statx, result = getattr(ctypes.CDLL(None), "statx", None), ctypes.create_string_buffer(256)
+    statx, result = getattr(_LIBC, "statx", None), ctypes.create_string_buffer(256)
     if statx is None or statx(descriptor, b"", _AT_EMPTY_PATH, _STATX_BTIME, result):
         return ""
     return result.raw[80:92].hex() if int.from_bytes(result.raw[:4], sys.byteorder) & _STATX_BTIME else ""

@@ -40,15 +40,22 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFD", unicodedata.normalize("NFD", name).casefold())
 
 
+def _is_there(path: str) -> bool:
+    return os.access(path, os.F_OK, follow_symlinks=False)
+
+
+def _listed_name(folder: str, name: str) -> str:
+    others = {name.swapcase(), unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)} - {name}
+    with suppress(OSError):
+        if any(_is_there(f"{folder}/{other}") for other in others) and name not in (names := os.listdir(folder)):
+            status, alike = os.lstat(f"{folder}/{name}"), (other for other in names if _folded(other) == _folded(name))
+            return next((other for other in alike if os.path.samestat(status, os.lstat(f"{folder}/{other}"))), name)
+    return name
+
+
 def as_listed(path: Path) -> Path:
     """The absolute path, with each part that exists spelt as its folder lists it."""
-    listed = Path(path.anchor)
+    listed = path.anchor
     for name in path.parts[1:]:
-        with suppress(OSError):
-            status = os.lstat(listed / name)
-            others = {name.swapcase(), *(unicodedata.normalize(form, name) for form in ("NFC", "NFD"))} - {name}
-            if any(os.path.lexists(listed / other) for other in others) and name not in (names := os.listdir(listed)):
-                alike = (other for other in names if _folded(other) == _folded(name))
-                name = next((other for other in alike if os.path.samestat(status, os.lstat(listed / other))), name)
-        listed /= name
-    return listed
+        listed = os.path.join(listed, _listed_name(listed, name))
+    return Path(listed)
