@@ -189,7 +189,13 @@ class Leases(Struct):
     released: bool = True
     """False from the moment that a lease is taken until one is given back in good order."""
     recovery_wanted: bool = False
+    recoveries_wanted: int = 0
+    """So far. One that is under way may have passed what a new wish is about."""
     stall: ev.TaskStalled | None = None
+
+    def want_recovery(self) -> None:
+        self.recovery_wanted = True
+        self.recoveries_wanted += 1
 
 
 class Authority(Struct):

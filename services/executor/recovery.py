@@ -29,7 +29,7 @@ from deadreckon.services.executor.workspace_recovery import WorkspaceRecovery
 
 class Recovered(NamedTuple):
     tools: Toolset | None
-    """None if a person must first decide about the workspace."""
+    """None if a person must first decide about the workspace, or it must be made again."""
     reconciling_since: float | None = None
     """Set if it left something unsettled. The session records that phase when it ends."""
 
@@ -54,6 +54,7 @@ async def recover(
 async def _recover(lease: Lease, load: Callable[[], Awaitable[Toolset]], head_start: HeadStart) -> Recovered:
     started, context, state = anyio.current_time(), lease.context, lease.state
     records = [ev.PhaseRecord("replay", round(lease.task.take_replay_seconds(), 4))]
+    wishes = state.leases.recoveries_wanted
     try:
         if lease.folder is not None and lease.sandbox is not None:
             with phase("workspace"):
@@ -71,7 +72,10 @@ async def _recover(lease: Lease, load: Callable[[], Awaitable[Toolset]], head_st
         return Recovered(None)
     if not (is_unsettled := bool(state.ledger.unsettled)):
         records.append(ev.PhaseRecord("reconcile", 0.0))
-    await lease.append(ev.RecoveryFinished(lease.epoch, round(anyio.current_time() - started, 3), tuple(records)))
+    finished = ev.RecoveryFinished(lease.epoch, round(anyio.current_time() - started, 3), tuple(records))
+    if not await lease.decide(lambda task: finished if task.leases.recoveries_wanted == wishes else None):
+        await lease.append(ev.PhasesRecorded(lease.epoch, finished.phases))
+        return Recovered(None)
     return Recovered(tools, anyio.current_time() if is_unsettled else None)
 
 

@@ -25,7 +25,8 @@ def evolve(task: Task, body: Events, _: Event) -> None:
             known.withheld[body.of] = body
         case ev.ChangeAccepted():
             known.accepted |= {of: each.digest for of, each in known.withheld.items()}
-            task.leases.recovery_wanted |= bool(known.withheld) and not task.life.is_over
+            if known.withheld and not task.life.is_over:
+                task.leases.want_recovery()
             known.withheld = {}
             if task.program.left is not None:
                 task.program.left, task.program.path, task.program.failures = None, {}, {}

@@ -98,7 +98,7 @@ def _resume(task: Task, body: ev.TaskResumed) -> None:
         start_afresh(task)
     task.life.resume(keeps_failure=body.keeps_failure)
     task.files.question, task.files.choice = None, body.files or task.files.choice
-    task.leases.recovery_wanted = True
+    task.leases.want_recovery()
     for op in task.ledger.open.values():
         op.look_now = op.state == "unknown"
 

@@ -15,7 +15,8 @@ def _remember(task: Task, moment: Moment) -> None:
     task.memory.compaction, task.ledger.batch = moment.compaction, []
     task.life.take_back(moment.answer)
     task.memory.context_tokens = sum(map(memory.entry_tokens, memory.conversation(task)))
-    task.leases.recovery_wanted = task.files.going_back = True
+    task.files.going_back = True
+    task.leases.want_recovery()
     task.memory.only_grew, task.memory.outage = False, None
     start_afresh(task)
 

@@ -56,7 +56,7 @@ def evolve(task: Task, body: Events, event: Event) -> None:
                 task.files.uncommitted.clear()
                 task.program.steps_under_way.clear()
         case ev.PhasesRecorded() if leases.current is not None:
-            leases.current.pending = None  # its recovery has failed
+            leases.current.pending = None  # its recovery has failed, or is made again
         case ev.TaskStalled():
             leases.stall = body
 

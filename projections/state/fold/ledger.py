@@ -246,4 +246,5 @@ def revise(task: Task, cause: str, tools: Iterable[str | None] = (None,)) -> Non
 
 def give_access_back(task: Task) -> None:
     if task.leases.withdrawal is not None:
-        task.leases.withdrawal, task.leases.recovery_wanted = None, True
+        task.leases.withdrawal = None
+        task.leases.want_recovery()

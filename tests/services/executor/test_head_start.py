@@ -11,7 +11,7 @@ from deadreckon.errors import Damaged
 from deadreckon.projections.audit import promises
 from deadreckon.projections.views.spans import Place, SpanFold
 from deadreckon.schemas import work
-from deadreckon.services.executor import head_start
+from deadreckon.services.executor import head_start, recovery
 from deadreckon.services.snapshotter.service import Snapshotter
 from deadreckon.snapshots.restore import restore
 from support.bench import simulated
@@ -388,3 +388,25 @@ def test_after_a_kill_in_a_command_and_a_wipe_the_model_is_asked_during_the_rest
     (rig.root / "go").touch()
 
     assert f"op-2 shell  {head_start.LARGE_BYTES}" in resumed.wait().err
+
+
+@simulated
+async def test_a_recovery_is_made_again_if_access_comes_back_while_it_runs(bench, monkeypatch):
+    began, may_go_on, load = anyio.Event(), anyio.Event(), recovery.load_policy
+
+    async def held(lease):
+        began.set()
+        await may_go_on.wait()
+        await load(lease)
+
+    monkeypatch.setattr(recovery, "load_policy", held)
+    await bench.submit([write("a", "1"), DONE], workspace=True)
+    await bench.command("stop", scope="all")
+    await bench.start_worker()
+    await began.wait()
+    await bench.command("send", text="go on")
+    await anyio.sleep(1)
+    may_go_on.set()
+
+    assert await bench.rest() == "completed"
+    assert contents(await bench.export(bench.task.files.snapshot)) == {"a": "1"}
