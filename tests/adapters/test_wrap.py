@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -190,23 +191,39 @@ def test_signals_and_the_exit_status_pass_through(rig):
     assert rig.show("u")["status"] == "waiting"
 
 
+# With a handler, Python misses a signal that comes just before it begins to read.
+TAKES_SIGNALS = """
+import sys
+from signal import *
+pthread_sigmask(SIG_BLOCK, {SIGINT, SIGUSR1})
+print("tty", sys.stdout.isatty())
+for _ in range(2):
+    print(sigwait({SIGINT, SIGUSR1}).name)
+print(input()[::-1])
+"""
+
+
 @slow
 def test_it_has_the_terminal_and_gets_one_ctrl_c(rig):
-    text = "import signal, sys; signal.signal(2, lambda *_: print('INT')); print('tty', sys.stdout.isatty());"
-    text += "print(input()[::-1])"
+    command = [sys.executable, "-m", "deadreckon", *map(str, wrap(rig, sys.executable, "-c", TAKES_SIGNALS))]
     process_id, terminal = pty.fork()
     if process_id == 0:
-        os.execve(
-            sys.executable,
-            [sys.executable, "-m", "deadreckon", *map(str, wrap(rig, sys.executable, "-c", text))],
-            rig.env,
-        )
-    screen = b""
-    for awaited, typed in ((b"tty True", b"\x03"), (b"INT\r", b"olleh\n"), (b"t: completed", b"")):
-        while awaited not in screen:
+        os.execve(sys.executable, command, rig.env)
+
+    def read_until(pattern):
+        screen = b""
+        while not (found := re.search(pattern, screen)):
             screen += os.read(terminal, 1024)
-        os.write(terminal, typed)
-    assert (os.waitpid(process_id, 0)[1], screen.count(b"INT\r"), b"hello" in screen) == (0, 1, True)
+        return found[0]
+
+    read_until(rb"tty True\r\n")
+    os.write(terminal, b"\x03")
+    assert read_until(rb"SIG\w+\r") == b"SIGINT\r"
+    os.kill(process_id, signal.SIGUSR1)  # a second Ctrl-C would be passed on before this
+    assert read_until(rb"SIG\w+\r") == b"SIGUSR1\r"
+    os.write(terminal, b"olleh\n")
+    read_until(rb"(?s)hello.*t: completed")
+    assert os.waitpid(process_id, 0)[1] == 0
     os.close(terminal)
 
 

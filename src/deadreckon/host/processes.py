@@ -46,7 +46,7 @@ _COPIER = 'trap "" TERM XFSZ; (ulimit -f "$1"; exec cat -u) || exec "$2" -P -c "
 # Without us a script would see each request fail, and go on as if it had been refused.
 _GUARD = 'read _ || { kill -STOP "$1"; exec "$2" -P -c "$3" "$4" "$1"; }'
 _END_OWNER = "import sys; from deadreckon.host import processes; processes.end(sys.argv[1])"
-_END_LEADER = f"{_END_OWNER[:-1]}, leader=int(sys.argv[2]))"
+_END_LEADER = "import sys; from deadreckon.host import processes; processes.end(sys.argv[1], leader=int(sys.argv[2]))"
 
 
 Launch = Callable[[], "subprocess.Popen[bytes]"]
