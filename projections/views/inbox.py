@@ -54,6 +54,10 @@ class Item(Struct, frozen=True, kw_only=True):
     attempt: int | None = None
     """The last attempt of an unknown operation, for a verdict to name."""
 
+    @property
+    def is_question(self) -> bool:
+        return self.kind not in ("failure", "unattended")
+
 
 _IF_IT_DIFFERS = (
     "Your answer holds for this method and path. Approve if the command now makes new writes there, and they are sent. "

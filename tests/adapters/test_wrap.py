@@ -197,7 +197,7 @@ import sys
 from signal import *
 pthread_sigmask(SIG_BLOCK, {SIGINT, SIGUSR1})
 print("tty", sys.stdout.isatty())
-for _ in range(2):
+for _ in range(3):
     print(sigwait({SIGINT, SIGUSR1}).name)
 print(input()[::-1])
 """
@@ -217,10 +217,13 @@ def test_it_has_the_terminal_and_gets_one_ctrl_c(rig):
         return found[0]
 
     read_until(rb"tty True\r\n")
+    os.kill(process_id, signal.SIGSTOP)  # or a second Ctrl-C could merge with the first
     os.write(terminal, b"\x03")
     assert read_until(rb"SIG\w+\r") == b"SIGINT\r"
-    os.kill(process_id, signal.SIGUSR1)  # a second Ctrl-C would be passed on before this
-    assert read_until(rb"SIG\w+\r") == b"SIGUSR1\r"
+    os.kill(process_id, signal.SIGCONT)
+    for _ in range(2):  # the first may overtake a Ctrl-C that is passed on
+        os.kill(process_id, signal.SIGUSR1)
+        assert read_until(rb"SIG\w+\r") == b"SIGUSR1\r"
     os.write(terminal, b"olleh\n")
     read_until(rb"(?s)hello.*t: completed")
     assert os.waitpid(process_id, 0)[1] == 0

@@ -129,7 +129,7 @@ async def _report(client: ControlClient, task: Task, as_json: bool, *, seen: boo
         terminal.print_json(summary)
     elif summary.answer and not seen:
         terminal.print_text(summary.answer)
-    needs = [item for item in summary.inbox if item.kind not in ("failure", "unattended")]
+    needs = [item for item in summary.inbox if item.is_question]
     failed_below = [item for item in summary.inbox if item.kind == "failure" and item.task != task.id]
     inform(f"{task.id}: {summary.status}" if needs and task.life.failure is None else views.headline(summary))
     for text in views.inbox_items(task.id, [*needs, *(failed_below if task.life.failure else ())]):

@@ -98,7 +98,7 @@ def start(args: str, **flags: Any) -> int:
 @_files
 @click.argument("command", nargs=-1, required=True)
 def wrap(**flags: Any) -> int:
-    """Protect a script, Pi or Codex: after a crash, the same command goes on and repeats no write.
+    """Protect a script, Pi or Codex: after a crash, the same command goes on, with its files and its ledger.
 
     Examples:
       deadreckon wrap --id nightly-7 --workspace . -- ./publish.sh

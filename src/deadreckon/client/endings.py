@@ -31,7 +31,7 @@ def how_to_go_on(task: Task) -> str:
 def next_steps(task: Task, summary: Summary, topmost_waiting: Task) -> Iterator[str]:
     """Apart from those of its inbox."""
     is_unfinished, resume = summary.status in ("failed", "waiting", "running"), f"deadreckon resume {task.id}"
-    asks_below = any(item.task != task.id and item.kind not in ("failure", "unattended") for item in summary.inbox)
+    asks_below = any(item.task != task.id and item.is_question for item in summary.inbox)
     if summary.status == "needs_decision" and task.setup.wrapped:
         yield f"Once that is answered, {_run_again(task)}"
     elif summary.status == "needs_decision" and task.setup.pool is None and asks_below:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from deadreckon.adapters.wrap.agent import Agent
 from deadreckon.errors import Damaged
@@ -25,6 +26,18 @@ def _entries(lines: Iterable[bytes]) -> Iterator[object]:
     for line in lines:
         with suppress(ValueError):
             yield json.loads(line)
+
+
+class Change(NamedTuple):
+    path: Path
+    data: bytes
+    """All of the file, up to its last whole line."""
+    start: int
+    """Where the new part begins. It is 0 also if the agent has rewritten the file."""
+
+    @property
+    def added(self) -> bytes:
+        return self.data[self.start :]
 
 
 class ConversationFiles:
@@ -47,35 +60,28 @@ class ConversationFiles:
         sessions = os.path.realpath(self._agent.sessions)
         return str(path.relative_to(sessions)) if path.is_relative_to(sessions) else path.name
 
-    def read(self) -> dict[Path, bytes]:
-        """The files that have changed, up to their last whole line."""
-        changed = {}
+    def read(self) -> list[Change]:
+        changed = []
         for path, committed in self._committed.items():
             with suppress(FileNotFoundError):  # an agent writes it only once there is something to keep
                 data = path.read_bytes()
                 if (data := data[: data.rfind(b"\n") + 1]) and data != committed:
-                    changed[path] = data
+                    changed.append(Change(path, data, len(committed) if data.startswith(committed) else 0))
         return changed
 
-    def added_in(self, changed: dict[Path, bytes]) -> Iterator[tuple[Path, bytes, bool]]:
-        """With whether the file begins anew, as it does if the agent has rewritten it."""
-        for path, data in changed.items():
-            start = len(self._committed[path]) if data.startswith(self._committed[path]) else 0
-            yield path, data[start:], start == 0
-
-    async def store(self, changed: dict[Path, bytes]) -> tuple[ev.ConversationPiece, ...]:
+    async def store(self, changed: list[Change]) -> tuple[ev.ConversationPiece, ...]:
         def put(repository: Repository) -> Iterator[ev.ConversationPiece]:
-            for path, added, is_first in self.added_in(changed):
-                masked: bytes = self._mask.value(added)
+            for change in changed:
+                masked: bytes = self._mask.value(change.added)
                 for at in range(0, len(masked), limits.VALUE_BYTES):
                     data = masked[at : at + limits.VALUE_BYTES]
                     blob = Blob(repository.put_blob(data), len(data), "reply")
-                    yield ev.ConversationPiece(self._name(path), blob, is_first and at == 0)
+                    yield ev.ConversationPiece(self._name(change.path), blob, change.start == at == 0)
 
         return await self._lease.with_repository(lambda repository: tuple(put(repository))) if changed else ()
 
-    def note_committed(self, changed: dict[Path, bytes]) -> None:
-        self._committed |= changed
+    def note_committed(self, changed: list[Change]) -> None:
+        self._committed |= {change.path: change.data for change in changed}
 
     async def bring_back(self) -> None:
         """As of the last commit, since the workspace may be no newer than that."""

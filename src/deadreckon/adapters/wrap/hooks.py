@@ -106,33 +106,33 @@ class Hooks:
         self._named.append(named and named[1].decode())
         # Calls run side by side, and nothing says which of them a request comes from.
         repeat_of = self._named[0] if len(set(self._named)) == 1 else None
-        return await self._kept(f"before a call of {shorten(report.tool_name, 100)}", repeat_of)
+        return await self._kept(f"before a call of {shorten(report.tool_name, 100)}", repeat_of, is_call=True)
 
     async def before_prompt(self) -> str | None:
         self._named.clear()
         return await self._kept("before a request to its model")
 
-    async def _kept(self, moment: str, repeat_of: str | None = None) -> str | None:
+    async def _kept(self, moment: str, repeat_of: str | None = None, *, is_call: bool = False) -> str | None:
         """If that fails, it says why, and the agent is ended."""
         try:
             async with self._one_at_a_time:
-                await self._commit(moment, repeat_of)
+                await self._commit(moment, repeat_of, is_call)
         except (Fenced, DeadreckonError, OSError) as error:
             self._give_up(why := str(error) or "its worker lost the task")
             return why
         return None
 
-    async def _commit(self, moment: str, repeat_of: str | None) -> None:
+    async def _commit(self, moment: str, repeat_of: str | None, is_call: bool) -> None:
         lease, state, session = self._lease, self._lease.state, self._session
         if session is None:
             raise Refused(f"the hooks of {self._agent.name} did not run, so its conversation cannot be kept")
         # ONE-COMMIT: it is read first, so that the files are never older than it.
         changed = await lease.context.machine.in_thread(self._files.read)
         if not changed and state.wrapping.conversation is None:
-            if moment.startswith("before a call"):
+            if is_call:
                 raise Refused(f"{self._agent.name} keeps no conversation in a file, so it could not be resumed")
             return
-        added = b"".join(each for _, each, _ in self._files.added_in(changed))
+        added = b"".join(each.added for each in changed)
         if (self.was_refused or self._files.shows_a_cut_off_call(added)) and self._run.traffic:
             self.was_refused = False
             await lease.append(ev.ReplyMissed(self._run.id))  # the model is likely to make that call again
