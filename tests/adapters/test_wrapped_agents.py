@@ -1,5 +1,6 @@
 """`wrap` with the real Pi and Codex. Run them with real_agents.sh."""
 
+import base64
 import shutil
 
 import pytest
@@ -11,6 +12,17 @@ from support.wrapping import answer, killed_at, requests, wrap
 pytestmark = pytest.mark.agents
 
 DONE = {"text": "All done."}
+PIS_OTHER_APIS = (
+    "anthropic-messages",
+    "azure-openai-responses",
+    "bedrock-converse-stream",
+    "google-generative-ai",
+    "google-vertex",
+    "mistral-conversations",
+    "openai-codex-responses",
+    "pi-messages",
+)
+CHATGPT_CLAIMS = b'{"https://api.openai.com/auth": {"chatgpt_account_id": "dummy"}}'
 
 
 @pytest.fixture
@@ -104,15 +116,53 @@ def test_no_login_is_stored_though_the_workspace_holds_the_agents_home(rig, agen
     assert "sk-a-key" not in agent.conversations()[0].read_text()
 
 
-def test_an_agent_whose_hooks_do_not_run_is_stopped_before_it_asks_its_model(rig, agent):
+def without_hooks(rig, agent):
     name, *rest = agent.command("Go.")
     real, stand_in = shutil.which(name), rig.root / name
     # It drops our flags. Codex still lists the hooks when it is asked.
     lists = f'case "$*" in *app-server|*--help) exec {real} "$@";; esac'
     stand_in.write_text(f"#!/bin/sh\n{lists}\nexec {real} {' '.join(rest)}\n")
     stand_in.chmod(0o755)
-    assert "did not run" in rig.cli(*wrap(rig, stand_in, *rest), status=1).err
+    return wrap(rig, stand_in, *rest)
+
+
+def test_an_agent_whose_hooks_do_not_run_is_stopped_before_it_asks_its_model(rig, agent):
+    assert "did not run" in rig.cli(*without_hooks(rig, agent), status=1).err
     assert (agent.model.requests, rig.show()["status"]) == ([], "failed")
+
+
+@pytest.mark.parametrize("agent", [Pi], indirect=True)
+@pytest.mark.parametrize("api", PIS_OTHER_APIS)
+def test_a_request_to_the_model_is_known_in_each_of_pis_apis(rig, agent, web, api):
+    agent.api, agent.model.url = api, web.url
+    agent.key = f"a.{base64.b64encode(CHATGPT_CLAIMS).decode()}.b" if api == "openai-codex-responses" else agent.key
+    agent.set_up()
+    assert "did not run" in rig.cli(*without_hooks(rig, agent), status=1).err
+    assert web.received == []
+
+
+def test_its_model_and_its_service_may_speak_tls(rig, agent):
+    rig.env["SSL_CERT_FILE"] = str(roots := rig.root / "roots.pem")
+    agent.model.speak_tls(roots)
+    agent.set_up()
+    with WebService(roots) as web:
+        fetch = f"""node -e 'fetch("{web.url}/tickets", {{method: "POST", body: "one"}}).then(() => {{}})'"""
+        run = wrap(rig, *agent.command("File the ticket."))
+        plays(agent, agent.shell(f"{fetch}; curl {web.url}/held"), agent.shell(f"curl {web.url}/tickets -d uno"), DONE)
+        killed_at(web.gate, rig, run, wipe=[rig.workspace])
+        assert "All done." in rig.cli(*run).out
+    assert ([each.body for each in web.writes], requests(rig)) == ([b"one"], [("op-2", "confirmed")])
+    assert [each["reached"]["connections"] for each in rig.show()["operations"] if each["tool"] == "shell"] == [[], []]
+
+
+@pytest.mark.parametrize("reply", [{"refusal": "I cannot help."}, {}, {"text": "Half", "cut": True}], ids=str)
+def test_a_reply_that_is_no_answer_completes_no_task(rig, agent, reply):
+    run = wrap(rig, *agent.command("Go."))
+    plays(agent, {"text": "I will look.", **agent.shell("true")}, reply, DONE)
+    rig.cli(*run, status=1)
+    assert rig.show()["status"] == "failed"
+    rig.cli(*run)
+    assert rig.show()["answer"] == "All done."
 
 
 @pytest.mark.parametrize("agent", [Codex], indirect=True)

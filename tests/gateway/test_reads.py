@@ -4,14 +4,19 @@ from contextlib import closing
 import pytest
 
 from deadreckon.gateway.messages import Request, RequestLine
-from deadreckon.gateway.reads import is_read
+from deadreckon.gateway.reads import asks_a_model, is_read
 from deadreckon.schemas.gateway import Address
 from deadreckon.schemas.values import Host
 
 
+def request_for(route, body):
+    request = Request(RequestLine(*route.encode().split(), b"HTTP/1.1"))
+    request._keep((body if isinstance(body, str) else json.dumps(body)).encode())
+    return closing(request)
+
+
 def reads(route, body="", host="service.test:443", **contract):
-    with closing(Request(RequestLine(*route.encode().split(), b"HTTP/1.1"))) as request:
-        request._keep((body if isinstance(body, str) else json.dumps(body)).encode())
+    with request_for(route, body) as request:
         return is_read(request, Address(host), Host(**contract))
 
 
@@ -64,3 +69,21 @@ def test_approval_outranks_reading():
 def test_graphql(body, expected):
     assert reads("POST /api/graphql", body) is expected
     assert not reads("POST /saved-searches", body)
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "expected"),
+    [
+        ("POST /v1beta/interactions:createPerUserQuota", {"model": "m", "input": []}, True),
+        ("POST /v1beta/models/m:streamGenerateContent?alt=sse", {"contents": []}, True),
+        ("POST /model/us.maker.m-v1%3A0/converse-stream", {"messages": []}, True),
+        ("POST /v1/messages", {"model": "m", "context": {"messages": []}}, True),
+        ("POST /v1/messages", {"messages": [{"to": "+41"}]}, False),
+        ("POST /crm/interactions", {"input": ["a call"]}, False),
+        ("POST /converse", {"text": "hi"}, False),
+        ("PUT /v1/responses", {"model": "m", "input": []}, False),
+    ],
+)
+def test_a_request_to_a_model(route, body, expected):
+    with request_for(route, body) as request:
+        assert asks_a_model(request) == expected

@@ -3,11 +3,24 @@
 import json
 import socket
 
+from deadreckon.gateway.certificates import Authority
 from support.model_server import ModelServer
 
 
 class AgentsModel(ModelServer):
     """The agents send fields and tools that our own agent never does, so only the script decides."""
+
+    context = None
+
+    def speak_tls(self, roots):
+        authority = Authority()
+        with roots.open("ab") as file:
+            file.write(authority.pem)
+        self.context, self.url = authority.context_for("localhost"), f"https://localhost:{self.server_port}"
+
+    def finish_request(self, request, client_address):
+        with self.context.wrap_socket(request, server_side=True) if self.context else request as connection:
+            super().finish_request(connection, client_address)
 
     def _rejection(self, api, body):
         return None
@@ -33,12 +46,14 @@ class RealAgent:
 
 
 class Pi(RealAgent):
+    api, key = "openai-completions", "dummy"
+
     @property
     def settings(self):
         return self.home / ".pi/agent/models.json"
 
     def settings_text(self):
-        provider = {"baseUrl": f"{self.model.url}/v1", "api": "openai-completions", "apiKey": "dummy"}
+        provider = {"baseUrl": f"{self.model.url}/v1", "api": self.api, "apiKey": self.key}
         return json.dumps({"providers": {"scripted": provider | {"models": [{"id": "m"}]}}})
 
     def command(self, prompt, *flags):

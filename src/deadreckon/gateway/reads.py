@@ -12,6 +12,7 @@ from deadreckon.schemas.values import Host
 
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 _GRAPHQL_BYTES = 1024 * 1024
+_LOGIN_BYTES = 64 * 1024
 _MODEL_BYTES = 32 * 1024 * 1024
 _ANYWHERE = (
     "PROPFIND *",
@@ -44,8 +45,13 @@ _BY_HOST = {
     "*aiplatform.googleapis.com": ("POST */publishers/*:rawPredict", "POST */publishers/*:streamRawPredict"),
     "api.osv.dev": ("POST /v1/query", "POST /v1/querybatch"),
 }
-_MODEL_PATH = re.compile(r"/(responses(/compact)?|messages|chat/completions)$")
-_MODEL_FIELDS = re.compile(rb'"model"\s*:\s*"'), re.compile(rb'"(input|messages)"\s*:\s*\[')
+_TURNS = rb'"(input|messages|contents)"\s*:\s*\['
+# How the path of a request to a model ends, and what its body has.
+_PROMPTS = {
+    r"/(responses(/compact)?|messages|chat/completions|interactions(:\w+)?)$": (rb'"model"\s*:\s*"', _TURNS),
+    r":(streamG|g)enerateContent$": (_TURNS,),
+    r"/converse(-stream)?$": (_TURNS,),
+}
 _OLLAMA_PORT = "11434"
 _OLLAMA = ("POST /api/chat", "POST /api/generate", "POST /api/embed", "POST /api/embeddings", "POST /api/show")
 
@@ -69,15 +75,16 @@ def _routes_at(address: Address, by_host: Mapping[str, tuple[str, ...]]) -> list
 
 def asks_a_model(request: Request) -> bool:
     """At any host. The path alone could be that of a text message, so the body must fit too."""
-    if request.method != "POST" or not _MODEL_PATH.search(request.path):
+    fields = next((fields for path, fields in _PROMPTS.items() if re.search(path, request.path)), None)
+    if request.method != "POST" or fields is None:
         return False
     body = request.start_of_body(_MODEL_BYTES)
-    return all(field.search(body) for field in _MODEL_FIELDS)
+    return all(re.search(field, body) for field in fields)
 
 
 def is_agents_own(request: Request, address: Address, routes: Mapping[str, tuple[str, ...]]) -> bool:
     """An OAuth token is a login, which must be neither stored nor given out again once it has expired."""
-    is_login = request.path.endswith("token") and b"grant_type" in request.start_of_body(_GRAPHQL_BYTES)
+    is_login = request.path.endswith("token") and b"grant_type" in request.start_of_body(_LOGIN_BYTES)
     return is_login or on_route(_routes_at(address, routes), request.method, request.path)
 
 

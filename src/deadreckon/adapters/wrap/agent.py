@@ -9,6 +9,7 @@ from deadreckon.errors import UsageError
 HOOKS_VARIABLE = "DR_HOOKS"
 """The folder through which `HOOK` reports."""
 HOOK = Path(__file__).with_name("hook.sh")
+NO_WORDS = "it was empty, or a refusal"
 
 
 def text_in(parts: list[object]) -> str:
@@ -55,7 +56,7 @@ class Agent:
 
     def failure_in(self, entry: object) -> str | None:
         """Why the model gave no whole reply, if this line says so and the agent's exit status may not."""
-        return None
+        raise NotImplementedError
 
     def result_in(self, entry: object) -> str | None:
         """The part of a tool's result in which the agent says how it ended, if this line has one."""

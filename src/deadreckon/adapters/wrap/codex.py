@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from deadreckon.adapters.wrap.agent import HOOK, Agent, Launch, Resumption, text_in
+from deadreckon.adapters.wrap.agent import HOOK, NO_WORDS, Agent, Launch, Resumption, text_in
 from deadreckon.config.settings import absolute
 from deadreckon.errors import Refused, UsageError
 
@@ -109,6 +109,12 @@ class Codex(Agent):
         match entry:
             case {"type": "response_item", "payload": {"role": "assistant", "content": list(parts)}}:
                 return text_in(parts)
+        return None
+
+    def failure_in(self, entry: object) -> str | None:
+        match entry:
+            case {"type": "event_msg", "payload": {"type": "task_complete", "last_agent_message": None}}:
+                return NO_WORDS
         return None
 
     def result_in(self, entry: object) -> str | None:

@@ -116,5 +116,7 @@ class ConversationFiles:
 
     def failure(self) -> str | None:
         """Of the model's last reply."""
-        replies = (entry for entry in self._latest_first() if self._agent.answer_in(entry) is not None)
-        return self._agent.failure_in(next(replies, None))
+        for entry in self._latest_first():
+            if (failure := self._agent.failure_in(entry)) or self._agent.answer_in(entry) is not None:
+                return failure
+        return None

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import pairwise, takewhile
 from pathlib import Path
 
-from deadreckon.adapters.wrap.agent import HOOK, Agent, Launch, Resumption, text_in
+from deadreckon.adapters.wrap.agent import HOOK, NO_WORDS, Agent, Launch, Resumption, text_in
 from deadreckon.config.settings import absolute
 from deadreckon.errors import UsageError
 
@@ -50,4 +50,6 @@ class Pi(Agent):
         match entry:
             case {"message": {"role": "assistant", "stopReason": "error" | "aborted" | "length" as why} as message}:
                 return str(message.get("errorMessage") or why)
+            case {"message": {"role": "assistant", "stopReason": "stop"}} if not (self.answer_in(entry) or "").strip():
+                return NO_WORDS
         return None
