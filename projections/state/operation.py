@@ -109,6 +109,8 @@ class Operation(Struct, gc=False):
     """It withdraws the tool's access, and is no call of the tool."""
     name: str | None = None
     """What the task's own loop calls it."""
+    epoch: int = 0
+    """Of the lease under which that loop called it."""
     digest: str = ""
     batch: str | None = None
     """The map that it is an item of."""

@@ -108,3 +108,32 @@ async def test_a_hold_does_not_send_a_call_that_was_held_back_from_the_path(benc
         await call(run, "left", send)
         await run.end(None, "done")
     assert (remote.effects, run.state.life.answer.text) == (["left"], "done")
+
+
+@simulated
+async def test_a_call_that_was_recorded_and_not_made_is_off_the_path_once_a_run_has_gone_another_way(bench):
+    remote = Remote(bench)
+    send = remote.tool("bare")
+    async with a_run(bench, send) as run:
+        await run.calls.record(NamedCall("left", Offer(send), {"text": "left"}, "left"))
+    async with a_run(bench, send) as run:
+        await call(run, "right", send)
+    async with a_run(bench, send) as run:
+        with pytest.raises(PathLeft, match="came to 'left' without 'right'"):
+            await call(run, "left", send)
+    assert remote.effects == ["right"]
+
+
+@simulated
+async def test_a_branch_that_was_slower_in_one_run_is_still_on_the_path(bench):
+    remote = Remote(bench)
+    send = remote.tool("bare")
+    async with a_run(bench, send) as run:
+        await run.calls.record(NamedCall("slow", Offer(send), {"text": "slow"}, "slow"))
+    async with a_run(bench, send) as run:
+        await call(run, "quick", send)
+    async with a_run(bench, send) as run, anyio.create_task_group() as branches:
+        branches.start_soon(call, run, "slow", send)
+        await anyio.sleep(1)
+        await call(run, "quick", send)
+    assert remote.effects == ["quick", "slow"]

@@ -14,6 +14,7 @@ def take_call(task: Task, body: ev.CallIntended, event: Event) -> None:
     turn = task.memory.turns or None
     op = Operation(body.op, body.key, body.tool, body.args, task.owner, event.at, turn, body.repeat_of)
     op.name, op.digest, op.guarded, op.batch = body.name, body.digest, body.guarded, body.batch
+    op.epoch = task.leases.epoch
     add(task, op)
     task.program.calls[body.name] = op
     task.life.drop_answer()

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
+from deadreckon.projections.decide.authority import is_promised
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
@@ -41,7 +42,9 @@ _within: ContextVar[tuple[Step, ...] | None] = ContextVar("within", default=None
 class PathProgress:
     def __init__(self, state: Task, monotonic: Callable[[], float]) -> None:
         self._state, self._monotonic, self._lock = state, monotonic, threading.Lock()
-        self._ahead = OrderedDict((name, n) for n, name in sorted(state.program.path.items()))
+        self._ahead = OrderedDict[str, int]()
+        for n, name in sorted(state.program.path.items()):
+            self._ahead.setdefault(name, n)  # a call that is made anew after a stop keeps its place
         self._earlier_failures = {name: list(each) for name, each in state.program.failures.items()}
         self._failures_met = Counter[str]()
         self._reached: set[str] = set()
@@ -80,12 +83,16 @@ class PathProgress:
     def missed_before(self, op: Operation) -> str | None:
         """The first name that an earlier run recorded before this call, and that this run has not come to."""
         with self._lock:
-            return next((name for name, n in islice(self._ahead.items(), 1) if n < op.intended_n), None)
+            missed = next((name for name, n in islice(self._ahead.items(), 1) if n < op.intended_n), None)
+        if missed is not None or op.epoch == self._state.leases.epoch or op.claimed_n or is_promised(op):
+            return missed
+        # It was recorded and never made, so a later run was free to take another action in its place.
+        return self.missed_action(after_epoch=op.epoch)
 
-    def missed_action(self) -> str | None:
-        calls = self._state.program.calls
+    def missed_action(self, after_epoch: int = -1) -> str | None:
         with self._lock:
-            return next((name for name in self._ahead if name in calls and calls[name].external), None)
+            calls = filter(None, map(self._state.program.calls.get, self._ahead))
+            return next((op.name for op in calls if op.external and op.epoch > after_epoch), None)
 
     def begin(self, name: str) -> Step:
         return Step(name, self._state.chain.n, self._monotonic())

@@ -6,6 +6,7 @@ from typing import Any
 import anyio
 
 from deadreckon.bus.ports import Stored
+from deadreckon.errors import OutcomeUnknown
 from deadreckon.projections.decide import status
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
@@ -59,6 +60,8 @@ class ProgramOracle:
         return [task for task in tasks if self.plan_of(task).above[0].name == root]
 
     def saw(self, name: str, value: Any) -> None:
+        if self._seen.get(name) == OutcomeUnknown.__name__:  # evidence may settle it at any time
+            del self._seen[name]
         if self._seen.setdefault(name, value) != value and not self._has_lost_history:
             self._breach("SAME-PATH", f"for {name!r} one run saw {self._seen[name]!r}, and another {value!r}")
 
