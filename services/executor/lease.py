@@ -273,7 +273,7 @@ async def keep_as_evidence(lease: Lease, op: Operation, attempt: int, outcome: O
             return bool(await task.append(ACTOR, lambda s: evidence if s.readable and is_known(s) else None))
         return False
 
-    async with lease.context.log.open(lease.state.id, fresh=False) as task:
+    async with lease.context.log.open(lease.state.id, must_exist=False, fresh=False) as task:
         while not await is_stored(task):
             await task.until(lambda state: state.readable or state.life.erasure is not None)
             if task.state.life.erasure is not None or not is_known(task.state):

@@ -178,6 +178,9 @@ class Folder:
         self._known(fresh=True)
         return upkeep.newest_intact(self.repository, request.candidates)
 
+    def _changed_meanwhile(self) -> WorkspaceError:
+        return WorkspaceError(f"{self._path} changed just before its restore. Leave it alone, and resume the task.")
+
     def _as_saved(self, saved: str | None, target: str | None) -> Manifest | None:
         """What is in the folder, provided that it is still what was saved."""
         self._check_fence()
@@ -188,7 +191,7 @@ class Folder:
         left = marker and marker.restoring and (marker.epochs[self.place.task], marker.snapshot)
         ours = left == (self.place.epoch, target)
         if (now := self._take()).entries and now.id != saved and not ours and now.id != target:
-            raise WorkspaceError(f"{self._path} keeps changing. End whatever writes to it, and resume the task.")
+            raise self._changed_meanwhile()
         return tree.load_manifest(self.repository, now.id)
 
     def _replace(self, target: Manifest, target_id: str | None, current: Manifest | None) -> list[str]:
@@ -211,7 +214,7 @@ class Folder:
         now = self._take().id
         since_saved = {change.path for change in self._differences(request.saved or now, now)}
         if only & since_saved & {change.path for change in self._differences(request.target, now)}:
-            raise WorkspaceError(f"{self._path} keeps changing. End whatever writes to it, and resume the task.")
+            raise self._changed_meanwhile()
         target, current = (tree.load_manifest(self.repository, each) for each in (request.target, now))
         cache, exclusions = self._known(), self._exclusions()
         return restore(self.repository, self._path, target, current, cache, exclusions, self.progress, only=only)

@@ -119,9 +119,17 @@ def replace_files_without_saving_them(monkeypatch):
     monkeypatch.setattr(Lease, "commit", without_the_pin)
 
 
-@pytest.mark.parametrize("seed", [4607, 6536], ids=["while a process looks for losses", "under late evidence"])
-def test_a_cut_leaves_no_stray_and_ends_no_worker(seed):
-    result = runner.run_one(seed)
+CUTS = {
+    "while a process looks for losses": 4607,
+    "under late evidence": 6536,
+    "of a claim whose acknowledgement is on its way": 11053,
+    "of a whole task whose tool is running": 11799,
+}
+
+
+@pytest.mark.parametrize("cut", CUTS)
+def test_a_cut_leaves_no_stray_and_ends_no_worker(cut):
+    result = runner.run_one(CUTS[cut])
     assert (result.breaches, result.counts["cut"]) == ([], 1)
 
 

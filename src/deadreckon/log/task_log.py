@@ -446,7 +446,10 @@ class TaskLog:
         """A writer may know of operations that the log has just lost, so it cannot simply decide again."""
         before, was_readable = self._setbacks, self.state.readable
         await self.refresh()
-        if self._setbacks != before and was_readable and self.state.life.erasure is None:
+        self._refuse_after_loss(before, was_readable)
+
+    def _refuse_after_loss(self, setbacks: int, was_readable: bool) -> None:
+        if self._setbacks != setbacks and was_readable and self.state.life.erasure is None:
             raise _lost_meanwhile(self.state.id)
 
     async def _announce(self, event: Event) -> None:
@@ -484,7 +487,7 @@ class TaskLog:
     async def _store(self, event: Event) -> bool:
         """True if the event is in the log, False if it never can be."""
         log, expected, backoff = self._log, self.state.chain.seq, Backoff(0.02, 1.0, first_at_once=True)
-        self._pending, setbacks = event, self._setbacks
+        self._pending, setbacks, was_readable = event, self._setbacks, self.state.readable
         while self.state.chain.seq == expected and self._setbacks == setbacks:
             try:
                 reconnections = log.bus.reconnections
@@ -501,4 +504,6 @@ class TaskLog:
                 await self._refresh_for_writer()
         log.trouble = None  # something was stored
         landed, self._pending = self._pending is None, None
+        if landed:  # and it may be gone again, if another part of this process has found a loss since
+            self._refuse_after_loss(setbacks, was_readable)
         return landed

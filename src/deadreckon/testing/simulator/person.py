@@ -16,6 +16,8 @@ from deadreckon.testing.simulator import awkward
 from deadreckon.testing.simulator.oracle import Oracle
 from deadreckon.testing.simulator.program import ScriptedProgram
 
+CHANGED_MEANWHILE = "changed just before its restore"
+
 
 class Circumstances(NamedTuple):
     """What the person knows of the run, and can do to it."""
@@ -112,12 +114,15 @@ class Person:
         elif item.kind == "unmade" and self._chance.random() < 0.2:
             await self.command(cmd.Deny, task.id, op=item.op)
         elif item.kind == "path" and truly and task.chain.era:  # a lost call may have to come before the known ones
-            self._run.programs[task.id].choose_branch([effect.text for effect in self._oracle.service.effects])
+            in_doubt = [op.name or "" for op in task.ledger.unsettled]  # these may yet be sent again
+            self._run.programs[task.id].choose_branch([each.text for each in self._oracle.service.effects] + in_doubt)
             await self.command(cmd.Accept, task.id)
         elif item.kind in ("held", "log") and (
             self._run.has_one_host or (truly and self._run.has_each_home_told(task))
         ):
             await self.command(cmd.Repair, task.id, note="looked")
+        elif item.kind == "failure" and CHANGED_MEANWHILE in item.text:
+            await self.command(cmd.Resume, task.id)
         elif item.kind == "workspace" and task.files.question is not None:
             await self.command(cmd.Resume, task.id, files=self._chance.choice(task.files.question.choices))
         elif item.kind == "unknown" and truly and (op := task.ledger.operations.get(item.op or "")):

@@ -47,7 +47,7 @@ class ScriptedProgram:
         self._entry = RunOptions(task, workspace, "go", offers, wait_for_person=chance.choice((0, 3)))
 
     def choose_branch(self, done: list[str]) -> None:
-        """From now on it takes one branch: the one that has taken effect, if any has."""
+        """From now on it takes one branch: the one that has or may have taken effect, if any."""
         actions = {text.partition("/")[0] for text in done}
         self._sides = [
             next((side for side in outside.SIDES if f"{self._branches_at}{side}" in actions), self._sides[0])

@@ -30,7 +30,7 @@ from deadreckon.testing.simulator.deployment import (
     RunResult,
 )
 from deadreckon.testing.simulator.faults import FaultyNetwork
-from deadreckon.testing.simulator.person import Circumstances, Person
+from deadreckon.testing.simulator.person import CHANGED_MEANWHILE, Circumstances, Person
 from deadreckon.testing.simulator.program import ScriptedProgram
 from deadreckon.testing.simulator.shell import SimulatedCommands, Surroundings
 from deadreckon.testing.simulator.slow_snapshots import Slowness, SlowSnapshotter
@@ -258,7 +258,7 @@ class Scenario(Deployment):
 
     def _has_failed(self, task: Task) -> bool:
         """A program's run ends on an error of its own or a full store, and the next goes on."""
-        if task.life.failure is None:
+        if task.life.failure is None or CHANGED_MEANWHILE in task.life.failure.reason:
             return False
         is_passing = task.life.failure.phase == "program" or "it is full" in task.life.failure.reason
         return not (task.id in self._programs and is_passing)
