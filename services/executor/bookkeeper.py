@@ -93,16 +93,23 @@ class Bookkeeper:
             return Passage(f"it could not be recorded: {error}", 503)
         return Passage()
 
-    async def _ask(self, request: Connect | Send) -> Answer:
-        ready = Ready()
+    async def _ask(self, request: Connect | Send, sending: Sending | None = None) -> Answer:
+        ready, context, own = Ready(), self._lease.context, ""
 
-        def decide(_: Task) -> ev.Body | None:
-            nonlocal ready
+        def decide(task: Task) -> ev.Body | None:
+            nonlocal ready, request, own
+            if isinstance(request, Send) and own and own not in task.ledger.open:  # as after a stop. Its key is spent
+                request, own = replace(request, key=context.new_key(), groundwork=None), ""
             ready = self._lease.advance(request)
             return ready.append
 
         while ready.answer is None:
-            await self._lease.decide(decide)
+            if (event := await self._lease.decide(decide)) and isinstance(event.body, ev.RequestIntended):
+                own = event.body.op
+            op = ready.answer.op if ready.answer is not None and ready.answer.kind == "compute" else None
+            if op is not None and sending is not None and isinstance(request, Send):
+                groundwork = await self._groundwork(op, sending, request.write)
+                request, ready = replace(request, groundwork=groundwork, clock=context.machine.clock()), Ready()
         if ready.answer.kind not in ("done", "invalid", "connection", "compute"):
             self.refused.add(request.command.id)
         return ready.answer
@@ -139,10 +146,7 @@ class Bookkeeper:
             return Passage("a job's writes are held until its task runs again.")
         if hosts.is_push(write.method, write.path) or self._state.setup.wrapped:
             await self._commit_files(command)
-        answer = await self._ask(wanted := self._wanted(command, write))
-        if answer.kind == "compute" and answer.op is not None:
-            groundwork = await self._groundwork(answer.op, request, write)
-            answer = await self._ask(replace(wanted, groundwork=groundwork, clock=lease.context.machine.clock()))
+        answer = await self._ask(self._wanted(command, write), request)
         if answer.kind == "replay" and answer.op is not None:
             return await self._replay(answer.op)
         if answer.kind != "done" or (op := answer.op) is None:

@@ -119,6 +119,12 @@ def replace_files_without_saving_them(monkeypatch):
     monkeypatch.setattr(Lease, "commit", without_the_pin)
 
 
+def test_a_request_that_is_recorded_anew_after_a_stop_has_another_key():
+    result = runner.run_one(16953, trace=True)
+    assert result.breaches == []
+    assert sum("request_intended" in line and "searched/u0b" in line for _, line in result.trace) > 1
+
+
 CUTS = {
     "while a process looks for losses": 4607,
     "under late evidence": 6536,

@@ -101,7 +101,7 @@ class Oracle:
         needs_lease = event.envelope.actor == "executor" and not (is_last_check or isinstance(body, _NEED_NO_LEASE))
         if needs_lease and writer.worker != holder:
             self.breach("FENCED", f"{task.id}: {event.envelope.type} was written by a worker with no lease")
-        if isinstance(body, ev.OperationEvent | ev.TaskHeld):
+        if isinstance(body, ev.OperationEvent | ev.TaskHeld | ev.HoldReleased):
             self._check_ledger(task)
         if isinstance(body, ev.ExchangeClosed) and body.status == "completed":
             confirmed = {op.key for op in task.ledger.operations.values() if op.has_acted}
@@ -120,7 +120,8 @@ class Oracle:
             denies = (
                 op.state in ("failed", "cancelled", "intended") and not op.partly and task.id not in self._not_yet_held
             )
-            if denies and happened:
+            may_be_told = op.state == "cancelled" and task.chain.hold is not None  # by the home that made its claim
+            if denies and happened and not may_be_told:
                 self.breach("UNKNOWN-STAYS", f"{task.id} {op.id} ({op.tool}) is {op.state}, and happened")
             if op.tool == awkward.batched.name or op.duplicates:
                 self._check_counts(task, op)

@@ -47,11 +47,10 @@ class ScriptedProgram:
         self._entry = RunOptions(task, workspace, "go", offers, wait_for_person=chance.choice((0, 3)))
 
     def choose_branch(self, done: list[str]) -> None:
-        """From now on it takes one branch: the one that has or may have taken effect, if any."""
-        actions = {text.partition("/")[0] for text in done}
-        self._sides = [
-            next((side for side in outside.SIDES if f"{self._branches_at}{side}" in actions), self._sides[0])
-        ]
+        """From now on it takes one branch: the first that is among these, if any is."""
+        sides = {f"{self._branches_at}{side}": side for side in outside.SIDES}
+        actions = (text.partition("/")[0] for text in done)
+        self._sides = [next((sides[action] for action in actions if action in sides), self._sides[0])]
 
     async def keep_running(
         self, context: Context, is_wanted: Callable[[], bool], *, task_status: TaskStatus[None]

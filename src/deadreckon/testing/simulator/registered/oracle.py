@@ -179,7 +179,10 @@ class ProgramOracle:
                     self._breach("HONEST-STATUS", f"{task_id} is completed, and {in_doubt[0]} below it has a doubt")
 
     def _check_effects(self, task: Task, plan: Plan) -> None:
-        """A call may be left out only if it was denied, failed or is in doubt, or if a stop took it from a model."""
+        """A call may be left out only if it was denied, failed or is in doubt.
+
+        A model's may also be taken from it by a stop or by the repeat guard.
+        """
         if any(task.ledger.operations[each].state == "unknown" for each in task.ledger.lost):
             return  # nothing says which call that was
         done = {effect.text for effect in self._oracle.service.effects if effect.task == task.id}
@@ -187,7 +190,7 @@ class ProgramOracle:
             op.args.value.get("text") or op.args.value.get("plan") or op.args.value.get("prompt")
             for op in task.ledger.operations.values()
             if op.state != "confirmed" and isinstance(op.args.value, dict)
-            if op.attempts or op.key in self._denied or (op.halted and plan.runner == AGENT)
+            if op.attempts or op.key in self._denied or ((op.halted or op.reworded) and plan.runner == AGENT)
         }
         for act in plan.single_acts:
             texts = {act.name} if act.kind in ("call", "child") else {act.name + side for side in outside.SIDES}
