@@ -75,6 +75,8 @@ class Bookkeeper:
     async def take(self, command: str, report: AnyReport) -> Passage:
         try:
             match report:
+                case Reaching() | Sending() if command not in self._state.ledger.operations:
+                    return Passage("the log has lost the command that it comes from.", 503)
                 case Reaching():
                     return await self._reach(self._state.ledger.operations[command], report)
                 case Sending():

@@ -130,6 +130,7 @@ CUTS = {
     "under late evidence": 6536,
     "of a claim whose acknowledgement is on its way": 11053,
     "of a whole task whose tool is running": 11799,
+    "of the start of a job that goes on writing": 26018,
 }
 
 
