@@ -40,7 +40,7 @@ class Child(Struct):
     endings: tuple[tuple[int, int], ...] = ()
     """Each time that its parent was told of its end: the parent's position then, and its own."""
     left_stopped: bool = False
-    """It was stopped with its parent, which was then rewound."""
+    """It was stopped with its parent, which was then rewound or had finished."""
 
     @property
     def status(self) -> Status:

@@ -158,9 +158,9 @@ class WorkerCommand:
         args = known.args if known and known.digest == hashed else await self._pack(command.args)
 
         declare = wants.Declare(tool, contract, command.reach, command.offers)
-        call = wants.Call(name, declare, args, hashed, self._context.new_key(), command.guarded, command.repeat_of)
 
         def plan(state: Task) -> ev.Body | Carry | Tell:
+            call = wants.Call(name, declare, args, hashed, self._context.new_key(), command.guarded, command.repeat_of)
             recording = self._advance(call).append
             return recording or instructions.for_call(state, state.program.calls[name], command, self._now())
 

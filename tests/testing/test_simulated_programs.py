@@ -27,6 +27,12 @@ def runs(first_seed, how_many):
     return map(runner.run_one, islice(filter(has_registered_programs, count(first_seed)), how_many))
 
 
+def test_a_finished_task_does_not_wait_for_a_failed_child_that_is_stopped_and_resumed():
+    result = runner.run_one(33671, trace=True)
+    assert result.breaches == []
+    assert any("> resume t--" in line for _, line in result.trace)
+
+
 def test_seeded_runs_keep_every_promise():
     results = list(runs(0, 10))
     assert {result.seed: result.breaches for result in results if result.breaches} == {}

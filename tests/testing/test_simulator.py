@@ -119,10 +119,11 @@ def replace_files_without_saving_them(monkeypatch):
     monkeypatch.setattr(Lease, "commit", without_the_pin)
 
 
-def test_a_request_that_is_recorded_anew_after_a_stop_has_another_key():
-    result = runner.run_one(16953, trace=True)
+@pytest.mark.parametrize(("seed", "what"), [(16953, "searched/u0b"), (33370, "t0 left")], ids=["request", "call"])
+def test_what_is_recorded_anew_after_a_stop_has_another_key(seed, what):
+    result = runner.run_one(seed, trace=True)
     assert result.breaches == []
-    assert sum("request_intended" in line and "searched/u0b" in line for _, line in result.trace) > 1
+    assert sum("_intended" in line and what in line for _, line in result.trace) > 1
 
 
 CUTS = {
@@ -131,6 +132,7 @@ CUTS = {
     "of a claim whose acknowledgement is on its way": 11053,
     "of a whole task whose tool is running": 11799,
     "of the start of a job that goes on writing": 26018,
+    "of a job whose end is being recorded": 31793,
 }
 
 

@@ -42,8 +42,10 @@ def leave_stopped(task: Task) -> None:
 
 def take_news(task: Task, body: ev.ChildChanged, event: Event) -> None:
     child = task.family.children[body.child]
+    # `stop --all` also reaches the failed children of a finished task, which nothing is going to continue.
+    is_left = child.left_stopped or (child.has_ended and task.life.answer is not None and not task.life.stopped)
     before, child.news = child.news, body
-    child.left_stopped = child.left_stopped and body.stopped_with_parent
+    child.left_stopped = is_left and body.stopped_with_parent
     if not child.has_ended:
         task.family.unfinished[child.id] = child
         return

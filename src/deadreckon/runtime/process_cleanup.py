@@ -24,19 +24,25 @@ def local_jobs(context: Context, task: Task) -> list[Job]:
     return [job for job in here if task.ledger.operations[job.op].state != "attempted"]
 
 
+def _still_runs(task: Task, job: Job) -> bool:
+    """While we looked, another service on this host may have ended it, or the log may have lost it."""
+    return job.ended is None and task.ledger.jobs.get(job.id) is job
+
+
 async def end_job(context: Context, task: TaskLog, job: Job, actor: str, ending: ev.JobEnded) -> None:
-    if job.host == context.home.host:
+    if job.host == context.home.host and task.state.ledger.jobs.get(job.id) is job:
         await context.machine.end_processes(job_owner(task.state, job))
 
-    def record(_: Task) -> ev.JobEnded | None:
-        # Another service on this host may have stopped it while we looked.
-        return None if job.ended else ev.JobEnded(job.id, "stopped") if job.stop_requested else ending
+    def record(state: Task) -> ev.JobEnded | None:
+        if not _still_runs(state, job):
+            return None
+        return ev.JobEnded(job.id, "stopped") if job.stop_requested else ending
 
     await task.append(actor, record)
 
 
 async def tend_jobs(context: Context, task: TaskLog, actor: str) -> None:
-    for job in local_jobs(context, task.state):
+    for job in (job for job in local_jobs(context, task.state) if _still_runs(task.state, job)):
         stem = context.home.spool(task.state.id) / job.id
         output = stem.with_suffix(".out")
         if job.stop_requested or (output.exists() and output.stat().st_size > limits.VALUE_BYTES):

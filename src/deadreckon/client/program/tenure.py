@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 import anyio
+from msgspec.structs import replace
 
 from deadreckon import errors
 from deadreckon.client.program import outcomes
@@ -11,10 +12,11 @@ from deadreckon.client.program.entering import RunOptions
 from deadreckon.client.program.path import PathProgress
 from deadreckon.log.task_log import Decide
 from deadreckon.projections.decide import calls
-from deadreckon.projections.decide.wants import Answer, Request
+from deadreckon.projections.decide.wants import Answer, Call, Request
 from deadreckon.projections.state.operation import Operation
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev
+from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.values import shorten
 from deadreckon.services.executor.lease import Fenced, Lease
 from deadreckon.services.executor.session import Session
@@ -53,20 +55,23 @@ class Tenure:
             f"this run no longer has {self.state.id}: its lease or its folder is gone. Run it again."
         )
 
-    async def append(self, decide: Decide) -> None:
+    async def append(self, decide: Decide) -> Event | None:
         def checked(state: Task) -> ev.Body | None:
             self.check()
             return decide(state)
 
         try:
-            await self._lease.decide(checked)
+            return await self._lease.decide(checked)
         except Fenced:
             raise self.lost() from None
 
     async def ask(self, request: Request) -> Answer | None:
         """Append what `advance` wants on record for this request, and give its answer."""
         while (ready := self._lease.advance(request)).append is not None:
-            await self.append(lambda _: self._lease.advance(request).append)
+            event = await self.append(lambda _: self._lease.advance(request).append)  # noqa: B023
+            is_recorded = event is not None and isinstance(event.body, ev.CallIntended)
+            if is_recorded and isinstance(request, Call) and request.name not in self.state.program.calls:
+                request = replace(request, key=self._context.new_key())  # a stop has cancelled the one with that key
         if ready.answer is not None and ready.answer.kind in ("invalid", "task stopped", "task failed"):
             raise outcomes.error_for(ready.answer)
         return ready.answer

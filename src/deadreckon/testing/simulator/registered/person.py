@@ -62,6 +62,8 @@ class Operator(Person):
         for task in [task for task in reversed(self._oracle.tasks.values()) if self._is_noticed(task)]:
             for item in inbox.items(task, self._client.context.machine.now()):
                 await self._answer_item(task, item, truly)
+            for child in [each for each in task.family.children.values() if each.left_stopped]:
+                await self.command(cmd.Send, child.id, text="go on")
 
     async def _answer_item(self, task: Task, item: inbox.Item, truly: bool) -> None:
         if item.kind == "parked":
