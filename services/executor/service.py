@@ -36,7 +36,9 @@ from deadreckon.tools.programs import Program
 _HEAD_START_SECONDS = 0.15
 _CHECKS_HEAD_START_SECONDS = 2.0
 _SUSPECTS_PAUSE_SECONDS = 0.5
-_WRITTEN_WITH_NO_LEASE = {kind.TYPE for kind in (ev.LeaseReleased, ev.EvidenceRecorded, ev.JobEnded, ev.WorkerEnded)}
+_WRITTEN_WITH_NO_LEASE = {
+    kind.TYPE for kind in (ev.LeaseReleased, ev.EvidenceRecorded, ev.JobEnded, ev.WorkerEnded, ev.LookupFinished)
+}
 
 
 class Berth(NamedTuple):

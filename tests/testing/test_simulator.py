@@ -126,6 +126,12 @@ def test_what_is_recorded_anew_after_a_stop_has_another_key(seed, what):
     assert sum("_intended" in line and what in line for _, line in result.trace) > 1
 
 
+def test_a_task_that_only_waited_for_its_last_check_is_taken_and_closed():
+    result = runner.run_one(39451, trace=True)
+    assert result.breaches == []
+    assert any("the last check, after the lag" in line for _, line in result.trace)
+
+
 CUTS = {
     "while a process looks for losses": 4607,
     "under late evidence": 6536,

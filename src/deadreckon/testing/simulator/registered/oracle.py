@@ -171,7 +171,8 @@ class ProgramOracle:
     def check_end(self, now: float) -> None:
         for name, task_id in self.task_of.items():
             if (task := self._oracle.tasks.get(task_id)) is None:
-                self._breach("ONE-CHILD", f"{name!r} was started as {task_id}, which does not exist")
+                if any(task_id in each.family.children for each in self._oracle.tasks.values()):  # else a cut took it
+                    self._breach("ONE-CHILD", f"{name!r} was started as {task_id}, which does not exist")
             elif (ending := status.standing(task, now).status) in ("completed", "completed_with_doubts"):
                 self._check_effects(task, self._plans[name])
                 in_doubt = [each.id for each in self.below(name) if each.ledger.doubts]
