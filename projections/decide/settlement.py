@@ -225,8 +225,8 @@ def _settle_by_lookup(op: Operation, contract: Contract, looks: list[Lookup], no
         evidence = f"a lookup found {nothing} {contract.settle_within:g} s after the attempt was over"
         blocked = _why_no_retry(op, contract)
         return Fail(f"{evidence}, and {blocked}") if blocked else _retry(op, now, evidence)
-    if conclusive:
-        return _keep_looking(op, conclusive, now, conclusive[-1].doubt or "")
+    if conclusive:  # the later ones may be from another host or boot. They prove nothing yet, but they set the pace
+        return _keep_looking(op, looks[looks.index(conclusive[0]) :], now, conclusive[-1].doubt or "")
     last = looks[-1]
     due = min(next_look(op, looks), max(settled_at, last.ended_at + (last.retry_after or 0.0)))
     if now >= due or op.look_now:

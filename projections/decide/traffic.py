@@ -160,6 +160,9 @@ def _hindrance(task: Task, wanted: Send, doubts: list[Operation], now: float) ->
     if like_it := [op for op in on_route if not _is_safe_repeat(task, op, write, now)]:
         latest = max(like_it, key=lambda op: op.changed_n)
         return None if unheard.is_named(latest, command.repeat_of) else _rival(latest)
+    of_jobs = (op for op in unheard.of_jobs_across_a_stop(task, command) if hosts.is_same_route(op.write, write))
+    if earlier := next((op for op in of_jobs if not _is_safe_repeat(task, op, write, now)), None):
+        return _rival(earlier) if earlier.has_acted else _held(earlier, command)
     connected = (op for op in task.ledger.unheard.get(unheard.COMMANDS, ()) if op.touches(write.address))
     return _rival(earlier) if (earlier := unheard.unmeant(task, command, connected)) else None
 

@@ -55,6 +55,16 @@ def since(task: Task, n: int) -> list[Operation]:
     return [op for op in operations.values() if (op.write or op.connections) and op.attempts and is_later(op)]
 
 
+def of_jobs_across_a_stop(task: Task, command: Operation) -> Iterator[Operation]:
+    """The writes of jobs that the model may take for stopped, and may be running again with this command."""
+    stop_n = task.family.stop[0] if task.family.stop else 0
+    for job in task.ledger.jobs.values() if 0 < stop_n < command.intended_n else ():
+        start = task.ledger.operations[job.op]
+        if start.intended_n < stop_n and not 0 < job.ended_n < command.intended_n:
+            sent = [op for op in requests_of(task, start) if _has_happened(op) or op.state == "attempted"]
+            yield from () if any(is_named(op, command.repeat_of) for op in sent) else sent
+
+
 def is_named(op: Operation, name: str | None) -> bool:
     """A command's id stands for all of its requests."""
     return name is not None and name in (op.id, op.parent)

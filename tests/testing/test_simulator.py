@@ -132,6 +132,12 @@ def test_a_task_that_only_waited_for_its_last_check_is_taken_and_closed():
     assert any("the last check, after the lag" in line for _, line in result.trace)
 
 
+def test_a_job_that_is_started_again_after_a_stop_repeats_no_write_of_the_one_that_runs_on():
+    result = runner.run_one(43994, trace=True)
+    assert result.breaches == []
+    assert any("job-2 exited with status 1. refused: 409" in line for _, line in result.trace)
+
+
 CUTS = {
     "while a process looks for losses": 4607,
     "under late evidence": 6536,

@@ -56,6 +56,32 @@ async def test_an_empty_lookup_counts_only_after_the_lag_has_really_passed(bench
 
 
 @simulated
+async def test_lookups_keep_their_pace_after_a_reboot(bench):
+    looked = []
+
+    @tool(settle_within=50)
+    def file():
+        raise Uncertain("no reply")
+
+    @file.lookup
+    def find(call: Call):
+        looked.append(real_time())
+        raise ConnectionError("down")
+
+    await bench.submit([use("file"), DONE], file)
+    await bench.start_worker()
+    await anyio.sleep(60)
+    bench.worker.kill()
+    bench.world.machine.boot, before = "another", len(looked)
+    await bench.command("resume")
+    await bench.start_worker()
+    await bench.until(lambda _: len(looked) > before)
+    await anyio.sleep(1)
+
+    assert len(looked) <= before + 2
+
+
+@simulated
 async def test_after_a_reboot_the_lag_is_waited_out_anew(bench):
     sent = []
 

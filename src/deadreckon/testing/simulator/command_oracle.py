@@ -58,6 +58,7 @@ class CommandOracle(Witness):
         if any(map(op.touches, self._not_passed[task.id])):
             return True
         waiting = [each for each in task.ledger.open.values() if each.state == "intended" and each.write is None]
+        waiting += [each for each in task.ledger.unsettled if not each.claimed_n]  # a cut has cast doubt on these
         if op.write is not None:
             return any(each.tool == "bare" for each in waiting)
         return bool(op.connections) and any(each.tool == op.tool for each in waiting)
