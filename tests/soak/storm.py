@@ -54,7 +54,7 @@ class Storm:
         self._calm, self._began = False, time.monotonic()
 
     async def play(self, kills, rate, tasks, deck):
-        self._log.on_event.append(lambda stored: self.record.shown.add(stored[:3]))
+        self._log.on_event.append(self._note_shown)
         async with self._log.following(), background_tasks() as background:
             background.start_soon(self._report)
             async with task_group() as group:
@@ -67,6 +67,9 @@ class Storm:
                 self.record.mishaps.append(f"{task.id} is stuck: {status.standing(task, time.time())}")
             await self._gather()
         self._counts["seconds"] = round(time.monotonic() - self._began)
+
+    def _note_shown(self, stored):
+        self.record.shown.add(stored[:3])
 
     async def _report(self):
         for tick in itertools.count(1):
@@ -227,6 +230,7 @@ class Storm:
                         record.mishaps.append(f"{name} cannot be restored: {error}")
                         break
                     await anyio.sleep(0.5)
+        self._log.on_event.remove(self._note_shown)  # a last check may still be appended after this read
         async for page in self._log.history(None):
             record.log += [stored[:3] for stored in page]
         logs = sorted((root / "logs").glob("*.log"))

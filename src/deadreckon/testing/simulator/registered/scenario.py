@@ -222,8 +222,8 @@ class PoolScenario(Deployment):
 
     async def _see_the_stop_through(self, seconds: float) -> None:
         def at_work() -> list[str]:
-            # A cut can bring back a stop. A child that it has put on hold shows the hold, though it is stopped too.
-            below = [task for task in self._programs.below(_ROOT) if not (task.chain.hold and task.life.stopped)]
+            # A cut can bring back a stop. A child that it has put on hold shows the hold, though it has ended too.
+            below = [task for task in self._programs.below(_ROOT) if not (task.chain.hold and task.life.is_over)]
             return [task.id for task in below if self._person.standing(task).status not in status.FINISHED]
 
         with anyio.move_on_after(seconds):

@@ -23,8 +23,8 @@ class Timetable:
         """`now` is the latest time that control's clock can have shown."""
         self._oracle, self._plans, self._chance, self._now = oracle, plans, chance, now
         self._runs: dict[str, str] = {}
-        self._lost_runs: set[str] = set()
-        """Those from before a cut of the schedules' log, of which it may no longer know."""
+        self._known_runs: set[str] = set()
+        """Those that the schedule has fired since its log was last cut."""
         self._runs_at_healing: int | None = None
         self._is_removed = False
         oracle.on_event.insert(0, self._on_event)
@@ -34,11 +34,12 @@ class Timetable:
         if isinstance(body, ev.ScheduleFired):
             if body.occasion.due.timestamp() > self._now():
                 breach("NEVER-EARLY", f"{body.run} was started before its time")
-            known = (run for run in self._runs.values() if run not in self._lost_runs)
+            known = (run for run in self._runs.values() if run in self._known_runs)
             if going := [run for run in known if not self._has_ended(self._oracle.tasks[run])]:
                 breach("ONE-RUN", f"{body.run} was started while {going[0]} had not ended")
+            self._known_runs.add(body.run)
         elif isinstance(body, ev.TaskHeld) and task.id == subjects.SCHEDULES:
-            self._lost_runs.update(self._runs.values())
+            self._known_runs.clear()
         elif isinstance(body, ev.TaskSubmitted) and body.occasion is not None:
             name = name_of_run(body.occasion)
             if self._runs.setdefault(name, task.id) != task.id:
