@@ -68,6 +68,7 @@ class Bookkeeper:
                 return _NO_LEASE
             except Exception as error:
                 logger.exception("a report of %s was not recorded", command)
+                self.refused.add(command)
                 return Passage(f"it could not be recorded ({type(error).__name__}).", 503)
 
         return account
@@ -92,6 +93,7 @@ class Bookkeeper:
         except (Fenced, WorkspaceGone):
             return _NO_LEASE
         except DeadreckonError as error:
+            self.refused.add(command)
             return Passage(f"it could not be recorded: {error}", 503)
         return Passage()
 

@@ -138,6 +138,12 @@ def test_a_job_that_is_started_again_after_a_stop_repeats_no_write_of_the_one_th
     assert any("job-2 exited with status 1. refused: 409" in line for _, line in result.trace)
 
 
+def test_a_command_whose_push_could_not_be_recorded_repeats_no_earlier_write():
+    result = runner.run_one(59730, trace=True)
+    assert result.breaches == []
+    assert any("it could not be recorded" in line for _, line in result.trace)
+
+
 CUTS = {
     "while a process looks for losses": 4607,
     "under late evidence": 6536,
