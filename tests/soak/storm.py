@@ -212,7 +212,8 @@ class Storm:
         if happened or not op.external or all(map(self._is_quiet, op.attempts)):
             note, verdict = f"looked for {op.id} at {task.chain.n}", "happened" if happened else "not-happened"
             retry = not happened and op.tool not in ("shell", "http.write")  # the model runs commands again itself
-            await self._command(cmd.Resolve, task.id, note, op=op.id, note=note, verdict=verdict, retry=retry)
+            answer = {"verdict": verdict, "retry": retry, "attempt": len(op.attempts)}
+            await self._command(cmd.Resolve, task.id, note, op=op.id, note=note, **answer)
             self._counts[f"questions_about_{op.tool}"] += 1
             self.record.questions.append((task.id, op.id))
 
