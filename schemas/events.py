@@ -635,6 +635,8 @@ class InheritedOperation(Value, frozen=True, kw_only=True):
     partly: bool = False
     size: Annotated[int, msgspec.Meta(ge=0, le=limits.BATCH_ITEMS)] = 0
     done: tuple[int, ...] = ()
+    rank: Index = 0
+    """Its place, from 1, in the order in which the parent's operations last changed."""
 
 
 class HistoryInherited(Body, frozen=True):

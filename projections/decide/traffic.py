@@ -158,7 +158,7 @@ def _hindrance(task: Task, wanted: Send, doubts: list[Operation], now: float) ->
             return Ready(answer=Answer("rival", memory.repeat_refusal(op), op))
     on_route = (op for op in unheard.on_route(task, write) if not _is_the_rest(op, write))
     if like_it := [op for op in on_route if not _is_safe_repeat(task, op, write, now)]:
-        latest = max(like_it, key=lambda op: op.changed_n)
+        latest = max(like_it, key=unheard.place)
         return None if unheard.is_named(latest, command.repeat_of) else _rival(latest)
     of_jobs = (op for op in unheard.of_jobs_across_a_stop(task, command) if hosts.is_same_route(op.write, write))
     if earlier := next((op for op in of_jobs if not _is_safe_repeat(task, op, write, now)), None):

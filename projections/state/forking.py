@@ -26,8 +26,9 @@ def bequest(parent: Task, n: int, below: Sequence[str] = ()) -> tuple[list[ev.Bo
     replies = [entry for entry in moment.memory if isinstance(entry, ev.ModelReplied)]
     remembered = {intent.op for reply in replies for intent in reply.intents}
     missed = {op.id for op in (*unheard.since(parent, n), *unheard.everything(parent))}
+    ranks = {op.id: rank for rank, op in enumerate(sorted(parent.ledger.operations.values(), key=unheard.place), 1)}
     operations = [
-        _handed_down(parent, op, moment.retold.get(op.id), missed=op.id in missed)
+        _handed_down(parent, op, moment.retold.get(op.id), ranks[op.id], missed=op.id in missed)
         for op in parent.ledger.operations.values()
         if op.id in remembered or op.external
     ]
@@ -69,7 +70,7 @@ def _unchanged(op: Operation | ev.InheritedOperation) -> dict[str, Any]:
     return {name: getattr(op, name) for name in (*_CALL, *_RESULT)}
 
 
-def _handed_down(parent: Task, op: Operation, retold: str | None, *, missed: bool) -> ev.InheritedOperation:
+def _handed_down(parent: Task, op: Operation, retold: str | None, rank: int, *, missed: bool) -> ev.InheritedOperation:
     owner, reason = op.owner or parent.id, op.reason
     state: ev.InheritedState
     if op.state == "intended" or (op.state in ("attempted", "unknown") and not op.external):
@@ -97,6 +98,7 @@ def _handed_down(parent: Task, op: Operation, retold: str | None, *, missed: boo
         connections=tuple(op.connections),
         missed=missed,
         done=tuple(sorted(op.done)),
+        rank=rank,
     )
 
 
@@ -108,6 +110,7 @@ def inherited(given: ev.InheritedOperation, n: int) -> Operation:
     return Operation(
         id=given.op,
         owner=given.owner,
+        rank=given.rank,
         **_unchanged(given),
         intended_at=given.intended.timestamp(),
         state=given.state,

@@ -117,6 +117,8 @@ class Operation(Struct, gc=False):
     guarded: bool = True
     owner: str | None = None
     """The task that it was inherited from, which alone may attempt or undo it."""
+    rank: int = 0
+    """Its place among those that were inherited with it."""
     state: State = "intended"
     changed_at: float = 0.0
     changed_n: int = 0

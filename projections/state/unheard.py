@@ -70,15 +70,20 @@ def is_named(op: Operation, name: str | None) -> bool:
     return name is not None and name in (op.id, op.parent)
 
 
-def _meant_up_to(task: Task, command: Operation) -> int:
-    named = (op.changed_n for op in everything(task) if is_named(op, command.repeat_of))
-    return max(named, default=0) if command.repeat_of else 0
+def place(op: Operation) -> tuple[int, int]:
+    """By when it last changed. What a fork has inherited, and not changed since, keeps its order from the parent."""
+    return (0, op.rank) if op.rank and op.changed_n == op.result_n else (op.changed_n, 0)
+
+
+def _meant_up_to(task: Task, command: Operation) -> tuple[int, int]:
+    named = everything(task) if command.repeat_of else ()
+    return max((place(op) for op in named if is_named(op, command.repeat_of)), default=(0, 0))
 
 
 def unmeant(task: Task, command: Operation, earlier: Iterable[Operation]) -> Operation | None:
     """Which to name, to get past all of these. A command names only one, so that stands for those before it too."""
-    latest = max((op for op in earlier if op is not command), key=lambda op: op.changed_n, default=None)
-    return latest if latest is not None and latest.changed_n > _meant_up_to(task, command) else None
+    latest = max((op for op in earlier if op is not command), key=place, default=None)
+    return latest if latest is not None and place(latest) > _meant_up_to(task, command) else None
 
 
 def invites_a_rerun(task: Task, command: Operation, *, was_refused: bool) -> bool:
@@ -257,7 +262,7 @@ def forget_repeated(task: Task, command: Operation) -> None:
     reached = {address.name: address for address in (*command.connections, *(each.address for each in writes))}
     up_to = _meant_up_to(task, command)
     for op in task.ledger.unheard.get(COMMANDS, ()):
-        if op.changed_n <= up_to and any(map(op.touches, reached.values())):
+        if place(op) <= up_to and any(map(op.touches, reached.values())):
             again.add(op.id)
     _forget(task, lambda op: op.id in again)
 

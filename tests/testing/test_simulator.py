@@ -145,6 +145,7 @@ def test_a_command_whose_push_could_not_be_recorded_repeats_no_earlier_write():
 
 
 CUTS = {
+    "of a first snapshot, before a rewind to the start": 62329,
     "while a process looks for losses": 4607,
     "under late evidence": 6536,
     "of a claim whose acknowledgement is on its way": 11053,

@@ -106,6 +106,8 @@ class FileOracle:
         held = expected if task.files.snapshot is None else self._read(task, task.files.snapshot)
         if isinstance(body, ev.WorkspaceRecovered) and held is not None and held in self._may_keep[task.id]:
             expected = held
+            if min(task.files.snapshots, default=0) == task.chain.n:  # the first snapshot stands for all before it
+                self._journals[task.id] = {0: held}
         self._journals[task.id][task.chain.n] = expected
         if held != expected:
             text = f"{task.id}: at event {task.chain.n} the files hold {held!r}, and the log {expected!r}"
