@@ -11,7 +11,7 @@ from deadreckon.bus.ports import Stored
 from deadreckon.errors import Damaged
 from deadreckon.host.home import process_of
 from deadreckon.host.trace_requests import Request
-from deadreckon.log.task_log import Log
+from deadreckon.log.stream_view import Log
 from deadreckon.projections.views.spans import Place, Span, SpanFold, span_id, trace_id
 from deadreckon.schemas import envelope, subjects
 from deadreckon.schemas import events as ev

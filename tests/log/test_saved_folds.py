@@ -12,7 +12,7 @@ from deadreckon.client.control import connected
 from deadreckon.config import settings
 from deadreckon.host.home import Home
 from deadreckon.log.saved_folds import SavedFolds
-from deadreckon.log.task_log import Log
+from deadreckon.log.stream_view import Log
 from deadreckon.projections.state import chain
 from deadreckon.projections.state.task import Task
 from deadreckon.services.projector.service import NEW_EVENTS

@@ -18,7 +18,8 @@ from deadreckon.errors import DeadreckonError, UsageError
 from deadreckon.host import background, processes
 from deadreckon.host.home import process_of
 from deadreckon.log import outages
-from deadreckon.log.task_log import Log, TaskLog
+from deadreckon.log.stream_view import Log
+from deadreckon.log.task_log import TaskLog
 from deadreckon.projections.decide import reconciliation, status
 from deadreckon.projections.decide.status import Standing
 from deadreckon.projections.state import memory

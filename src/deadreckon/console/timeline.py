@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from deadreckon.bus.ports import Stored
 from deadreckon.client.control import ControlClient
 from deadreckon.errors import DeadreckonError, NotFound
-from deadreckon.log.task_log import Log
+from deadreckon.log.stream_view import Log
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import path_fates, timeline
 from deadreckon.schemas import envelope, limits

@@ -20,7 +20,7 @@ from deadreckon.fleet.backup_file import End, Header, Key, Message
 from deadreckon.host.locks import Lock
 from deadreckon.host.nats_accounts import JANITOR
 from deadreckon.log import outages
-from deadreckon.log.task_log import Log
+from deadreckon.log.stream_view import Log
 from deadreckon.runtime import survey
 from deadreckon.runtime.connection import connect
 from deadreckon.runtime.context import Context

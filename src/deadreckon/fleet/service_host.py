@@ -25,7 +25,7 @@ from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
 from deadreckon.host.nats_accounts import JANITOR
 from deadreckon.log import outages
-from deadreckon.log.task_log import Log
+from deadreckon.log.stream_view import Log
 from deadreckon.runtime import discovery, survey
 from deadreckon.runtime.connection import connect
 from deadreckon.runtime.context import Context

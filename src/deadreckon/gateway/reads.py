@@ -12,7 +12,7 @@ from deadreckon.schemas.values import Host
 
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 _GRAPHQL_BYTES = 1024 * 1024
-_LOGIN_BYTES = 64 * 1024
+_LOGIN_BYTES = 1024 * 1024
 _MODEL_BYTES = 32 * 1024 * 1024
 _ANYWHERE = (
     "PROPFIND *",

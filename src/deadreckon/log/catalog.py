@@ -15,7 +15,7 @@ from deadreckon.concurrency.groups import task_group
 from deadreckon.config.settings import Settings
 from deadreckon.host.background import server_label
 from deadreckon.host.home import Home
-from deadreckon.log.task_log import Log
+from deadreckon.log.stream_view import Log
 from deadreckon.projections.state import chain
 from deadreckon.projections.state.task import Task
 from deadreckon.projections.views import listing

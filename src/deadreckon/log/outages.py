@@ -7,7 +7,7 @@ import anyio
 
 from deadreckon.bus.ports import LogRefused
 from deadreckon.errors import Refused, Unavailable
-from deadreckon.log.task_log import Log
+from deadreckon.log.stream_view import Log
 from deadreckon.schemas import subjects
 
 OUTAGE_SECONDS = 20.0

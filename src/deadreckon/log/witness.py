@@ -14,7 +14,7 @@ from deadreckon.schemas.envelope import Event
 from deadreckon.schemas.events import ChainRepaired, LostAttempt, TaskHeld, TaskSubmitted
 
 if TYPE_CHECKING:
-    from deadreckon.log.task_log import Log
+    from deadreckon.log.stream_view import Log
 
 
 class Witness:

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from functools import partial
 
-from deadreckon.log.task_log import Log
+from deadreckon.log.stream_view import Log
 from deadreckon.projections.decide import budget, tree
 from deadreckon.projections.state.task import Task
 from deadreckon.schemas import events as ev

@@ -23,7 +23,7 @@ from deadreckon.log import marks
 from deadreckon.log.jetstream import JetStream
 from deadreckon.log.masking import Mask
 from deadreckon.log.saved_folds import SavedFolds
-from deadreckon.log.task_log import Log
+from deadreckon.log.stream_view import Log
 from deadreckon.runtime.context import Context
 from deadreckon.runtime.machine import RealMachine
 from deadreckon.schemas import subjects

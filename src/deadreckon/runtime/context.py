@@ -12,7 +12,7 @@ from deadreckon.bus import rpc
 from deadreckon.bus.ports import Bus, Machine, Message
 from deadreckon.config.settings import Settings
 from deadreckon.host.home import Home
-from deadreckon.log.task_log import Log
+from deadreckon.log.stream_view import Log
 from deadreckon.runtime.access import Grants, OpenStore
 from deadreckon.schemas import limits, subjects
 from deadreckon.schemas.signals import Live

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from deadreckon.log.task_log import Log
+from deadreckon.log.stream_view import Log
 from deadreckon.projections.state.family import Child
 from deadreckon.projections.state.task import Task
 

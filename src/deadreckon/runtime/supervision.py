@@ -15,7 +15,8 @@ from deadreckon.concurrency.groups import task_group
 from deadreckon.errors import DeadreckonError
 from deadreckon.host import traces
 from deadreckon.host.home import Home
-from deadreckon.log.task_log import Log, TaskLog
+from deadreckon.log.stream_view import Log
+from deadreckon.log.task_log import TaskLog
 from deadreckon.schemas import envelope
 from deadreckon.schemas.events import Body, CleanupFinished, LeaseReleased, LookupFinished, TaskErased
 

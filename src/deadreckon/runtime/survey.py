@@ -13,7 +13,7 @@ from deadreckon.errors import Damaged
 from deadreckon.host import copies
 from deadreckon.log import outages
 from deadreckon.log.marks import Mark, Marks, mark_of
-from deadreckon.log.task_log import Log
+from deadreckon.log.stream_view import Log
 from deadreckon.projections.decide import status
 from deadreckon.projections.state.task import Task
 from deadreckon.runtime.context import Context

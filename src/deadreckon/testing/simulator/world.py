@@ -16,7 +16,7 @@ from deadreckon.config.settings import Settings
 from deadreckon.host.home import Home
 from deadreckon.host.locks import Lock
 from deadreckon.log import marks
-from deadreckon.log.task_log import Log
+from deadreckon.log.stream_view import Log
 from deadreckon.runtime import survey
 from deadreckon.runtime.access import OpenStore
 from deadreckon.runtime.context import Context
