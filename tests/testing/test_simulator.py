@@ -144,6 +144,11 @@ def test_a_command_whose_push_could_not_be_recorded_repeats_no_earlier_write():
     assert any("it could not be recorded" in line for _, line in result.trace)
 
 
+def test_a_run_that_meets_only_denied_calls_leaves_the_path_to_a_later_run():
+    result = runner.run_one(72557)
+    assert (result.breaches, result.counts["deny"]) == ([], 2)
+
+
 CUTS = {
     "of a first snapshot, before a rewind to the start": 62329,
     "while a process looks for losses": 4607,

@@ -74,7 +74,8 @@ class ScriptedProgram:
             except (DeadreckonError, NeedsDecision) as error:
                 await run.end(error, "")
             else:
-                self._sides = [taken]  # a block that ends cleanly closes its path, and a later one is free
+                if run.path.missed_action() is None:  # it closes its path, and a later block would be free
+                    self._sides = [taken]
                 await run.end(None, "done")
 
     async def _step(self, run: Run, text: str) -> None:
