@@ -85,7 +85,7 @@ class Bookkeeper:
                 case Answered() if report.op:
                     await self._answered(report)
                 case Missed() if report.op:
-                    await self._lease.decide(lambda task: answers.missed(task, report.op))
+                    await self._missed(command, report.op)
                 case Advertised():
                     write = await self._recordable(Sending(report.address, "https", "POST", report.path, "", 0))
                     while await self._lease.decide(lambda task: answers.pushed(task, write, report.refs)):
@@ -245,6 +245,11 @@ class Bookkeeper:
         except Fenced:
             await keep_as_evidence(lease, op, report.attempt, outcome)
             raise
+
+    async def _missed(self, command: str, op_id: str) -> None:
+        await self._lease.decide(lambda task: answers.missed(task, op_id))
+        if (op := self._state.ledger.operations.get(op_id)) and op.state in ("failed", "intended"):
+            self.refused.add(command)  # its client saw a timeout, and not the service's refusal
 
     def _kept_of(self, report: Answered) -> bytes:
         if self._state.setup.starts_anew:

@@ -149,6 +149,12 @@ def test_a_run_that_meets_only_denied_calls_leaves_the_path_to_a_later_run():
     assert (result.breaches, result.counts["deny"]) == ([], 2)
 
 
+def test_a_client_that_gives_up_while_a_refusal_is_recorded_repeats_no_earlier_write():
+    result = runner.run_one(78364, trace=True)
+    assert result.breaches == []
+    assert any("reply_missed         op-1 shell" in line for _, line in result.trace)
+
+
 CUTS = {
     "of a first snapshot, before a rewind to the start": 62329,
     "while a process looks for losses": 4607,
