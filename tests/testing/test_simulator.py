@@ -155,6 +155,12 @@ def test_a_client_that_gives_up_while_a_refusal_is_recorded_repeats_no_earlier_w
     assert any("reply_missed         op-1 shell" in line for _, line in result.trace)
 
 
+def test_the_servers_refs_settle_each_unknown_push_of_their_commit():
+    result = runner.run_one(80086, trace=True)
+    assert result.breaches == []
+    assert sum("the server has the refs that it pushed" in line for _, line in result.trace) >= 2
+
+
 CUTS = {
     "of a first snapshot, before a rewind to the start": 62329,
     "while a process looks for losses": 4607,

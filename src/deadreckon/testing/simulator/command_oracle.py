@@ -21,6 +21,7 @@ class CommandOracle(Witness):
         self.meant_again: set[str] = set()
         """The intents that a model has repeated on purpose."""
         self.under_way: set[str] = set()
+        self._pushed: set[tuple[str, str, str]] = set()
         self._connected: set[tuple[str, str]] = set()
         self._not_passed: dict[str, list[Address]] = defaultdict(list)
         """By task, the addresses that commands have asked for in vain, or are asking for."""
@@ -37,11 +38,17 @@ class CommandOracle(Witness):
             self._breach("CLAIM-FIRST", f"{command.task} {command.op} connected to {address.name} with no claim")
 
     def on_arrival(self, command: Call, key: str, arrival: Arrival) -> None:
+        self._pushed.update((command.task, ref.name, ref.new) for ref in arrival.request.refs)
         intent = arrival.request.body.split()[0]
         is_harmless = not arrival.is_effect or arrival.request.method == "PUT" or arrival.request.refs
         if is_harmless or intent in self.meant_again:
             intent += f" ({len(self._service.effects)})"
         self._service.record(outside.Effect(arrival.at, command.task, key, intent))
+
+    def has_pushed(self, task: Task, op: Operation) -> bool:
+        """Of two pushes of one commit, nothing tells which landed, and either leaves the server as both ask."""
+        refs = op.write.refs if op.write else ()
+        return bool(refs) and all((task.id, ref.name, ref.new) in self._pushed for ref in refs)
 
     def on_over(self, key: str) -> None:
         self.under_way.discard(key)

@@ -126,7 +126,7 @@ class Oracle:
             if op.tool == awkward.batched.name or op.duplicates:
                 self._check_counts(task, op)
             needs_effect = op.external and op.tool not in _COMMANDS and not op.starts_child
-            if op.state == "confirmed" and needs_effect and not happened:
+            if op.state == "confirmed" and needs_effect and not (happened or self.commands.has_pushed(task, op)):
                 self.breach("UNKNOWN-STAYS", f"{task.id} {op.id} ({op.tool}) is confirmed, and did not happen")
 
     def _check_counts(self, task: Task, op: Operation) -> None:
