@@ -63,7 +63,8 @@ class Commit:
                 raise
         except anyio.get_cancelled_exc_class():
             # A program that learns that it has lost the lease ends its run at once.
-            if op.external and (op.state == "attempted" or (op.state == "unknown" and not self._lease.held)):
+            is_open = op.state == "attempted" or (op.state == "unknown" and not self._lease.held)
+            if is_open and self._claim.contract.effect != "none":  # a folder in place waits to hear that it is over
                 with anyio.move_on_after(_LAST_WORDS_SECONDS, shield=True):
                     await self._keep()
                 if not self._kept:
@@ -301,7 +302,12 @@ class Operations:
             return replace(outcome, over=False) if bears_on_lookup and machine.has_children_since(began) else outcome
         # While its thread runs it may write, so nothing else may begin.
         late = asyncio.Queue[Outcome]()
-        outcome = await invoke(machine, invocation, timeout, self._stragglers, late.put)
+
+        async def on_over(ended: Outcome) -> None:
+            await keep_as_evidence(self._lease, op, claim.attempt, ended)  # a later lease may be waiting for this
+            await late.put(ended)
+
+        outcome = await invoke(machine, invocation, timeout, self._stragglers, on_over)
         if not outcome.over:
             await self._lease.stall("tools", TimeoutError(f"{op.id} ({op.tool}) is past its timeout, and still runs"))
         return outcome if outcome.over else await late.get()

@@ -161,6 +161,11 @@ def test_the_servers_refs_settle_each_unknown_push_of_their_commit():
     assert sum("the server has the refs that it pushed" in line for _, line in result.trace) >= 2
 
 
+def test_a_program_that_wakes_to_a_stop_does_not_wait_for_its_own_ended_tool():
+    result = runner.run_one(83937)
+    assert (result.breaches, result.counts["stop"]) == ([], 1)
+
+
 CUTS = {
     "of a first snapshot, before a rewind to the start": 62329,
     "while a process looks for losses": 4607,
