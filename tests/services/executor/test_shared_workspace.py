@@ -12,11 +12,13 @@ from contextlib import closing, suppress
 from contextvars import Context
 from pathlib import Path
 
+import anyio
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from deadreckon import Call, tool
+from deadreckon.host import folder_claim
 from deadreckon.snapshots.cache import TICK_NS
 from support.bench import simulate, simulated
 from support.rig import eventually
@@ -131,6 +133,9 @@ async def cut_off(bench, work, **setup):
     await bench.start_worker()
     bench.kill_at("before", "operation_confirmed")
     await bench.death()
+    # A real kill frees the folder at once, and a simulated one only when the worker has unwound.
+    while folder_claim.is_claimed(bench.worker.context.home, Path(bench.task.files.path)):
+        await anyio.sleep(0.1)
 
 
 def append(path, text="line\n"):
