@@ -67,6 +67,11 @@ def test_the_ledger_is_told_the_path_that_the_server_reads(sent):
     assert len(messages.requests(sent)) == 1
 
 
+def test_a_request_that_names_only_a_fragment_is_not_sent_to_the_root():
+    answer, forwarded, _ = wires.serve([TUNNEL + post(b"#pay")])
+    assert not any(forwarded) and b"HTTP/1.1 400" in answer and b"no path" in answer
+
+
 @pytest.mark.parametrize("odd", [b" ", b"\t", b"\v", b"\0"])
 def test_a_url_with_a_space_or_a_control_character_is_not_sent(odd):
     answer, forwarded, _ = wires.serve([post(b"http://a.test/pay" + odd)])

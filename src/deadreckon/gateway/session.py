@@ -120,7 +120,9 @@ class Session:
             raise malformed("it does not begin with a request line of HTTP/1.1")
         self._client.skip(match.end())
         method, target, version = match.groups()
-        return RequestLine(method, target.partition(b"#")[0] or b"/", version)  # urllib sends its proxy the fragment
+        if target.startswith(b"#"):
+            raise malformed("it names a fragment and no path")
+        return RequestLine(method, target.partition(b"#")[0], version)  # urllib sends its proxy the fragment
 
     def _serve_in_tunnel(self, line: RequestLine, upstream: Upstream) -> bool:
         with taking_turn(upstream.route.address.name, self._client) as turn:
