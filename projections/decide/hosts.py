@@ -122,12 +122,16 @@ def _on_route(routes: Iterable[str], method: str, path: str, readings: list[str]
     return any(map(matches, routes))
 
 
+def route_parts(route: str) -> list[str]:
+    """The path of a route with a contract, as it is matched: text and names by turns."""
+    return NAMED_SEGMENT.split(_spelt_out(posixpath.normpath("/" + route.split(None, 1)[1].lstrip("/"))))
+
+
 def segments(route: str, method: str, path: str) -> dict[str, str] | None:
     """What stands in a path for the `{names}` of a route with a contract. None if it is not on that route."""
     if not NAMED_SEGMENT.search(route):
         return {} if on_route([route], method, path) else None
-    its_method, its_path = route.split(None, 1)
-    parts = NAMED_SEGMENT.split(_spelt_out(posixpath.normpath("/" + its_path.lstrip("/"))))
+    its_method, parts = route.split()[0], route_parts(route)
     pattern = "([^/]+)".join(re.escape(part).replace(r"\*", ".*") for part in parts[::2])
     for reading in _as_routers_read(path):
         match = re.fullmatch(pattern, reading, re.I | re.S)

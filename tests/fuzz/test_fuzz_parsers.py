@@ -123,6 +123,11 @@ def test_a_route_matches_the_path_that_it_spells(route):
     assert texts.route(route.encode()) == route
 
 
+@pytest.mark.parametrize("route", [b"POST /{id}/..", b"POST /a/{box}/../{id}"])
+def test_a_route_whose_dots_take_a_name_away_is_refused(route):
+    assert isinstance(refusal := texts.check(b"route\n" + route), UsageError) and 'without ".."' in str(refusal)
+
+
 def test_a_character_with_thousands_of_digits_is_compared_as_text():
     assert placeholders.comparable(text := f"&#{DIGITS.decode()};") == text
 

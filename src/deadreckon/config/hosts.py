@@ -13,7 +13,7 @@ from deadreckon.config import contract_tables
 from deadreckon.config.files import as_struct, as_table
 from deadreckon.errors import UsageError
 from deadreckon.projections.decide import matching, placeholders, request_terms
-from deadreckon.projections.decide.hosts import NAMED_SEGMENT, as_glob, host_and_port, names
+from deadreckon.projections.decide.hosts import NAMED_SEGMENT, as_glob, host_and_port, names, route_parts
 from deadreckon.schemas.addresses import without_login
 from deadreckon.schemas.gateway import Address
 from deadreckon.schemas.values import Host, HostLookup, HostRoute, Policy
@@ -136,6 +136,8 @@ def _name_problem(name: str, host: Host) -> str | None:
         return 'this would match no request. Write * or a name in braces for an id, as in "POST /charges/{id}/refund".'
     if len(named := NAMED_SEGMENT.findall(name)) > len(set(named)):
         return "two of its segments have one name. Give each its own."
+    if lost := sorted(set(named) - set(route_parts(name)[1::2])):
+        return f'a ".." takes {{{lost[0]}}} out of its path. Write the path without "..".'
     if name in host.reads:
         return "it is among reads too, which are not recorded. Drop one of the two."
     return None
