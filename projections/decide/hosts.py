@@ -79,9 +79,13 @@ def _spelt_out(path: str) -> str:
     return re.sub(rb"%([0-9a-fA-F]{2})", lambda match: bytes([int(match[1], 16)]), data).decode(errors="replace")
 
 
+def _normalized(path: str) -> str:
+    return posixpath.normpath("/" + path.lstrip("/"))
+
+
 def plain_path(path: str) -> str:
     """As most servers read it: `/a//b/`, `/a/./b` and `/a/%62` are all `/a/b`."""
-    return posixpath.normpath("/" + unescaped(path).lstrip("/"))
+    return _normalized(unescaped(path))
 
 
 def is_same_route(earlier: Write | None, write: Write) -> bool:
@@ -97,7 +101,7 @@ def is_push(method: str, path: str) -> bool:
 def _as_routers_read(path: str) -> list[str]:
     """Escaped dots are a name. To some an escaped slash ends a segment, and to others it is a part: a NUL here."""
     spellings = re.sub("(?i)%2f", "\0", path), path
-    return [_spelt_out(posixpath.normpath("/" + each.lstrip("/"))) for each in spellings]
+    return [_spelt_out(_normalized(each)) for each in spellings]
 
 
 def on_route(routes: Iterable[str], method: str, path: str) -> bool:
@@ -124,7 +128,7 @@ def _on_route(routes: Iterable[str], method: str, path: str, readings: list[str]
 
 def route_parts(route: str) -> list[str]:
     """The path of a route with a contract, as it is matched: text and names by turns."""
-    return NAMED_SEGMENT.split(_spelt_out(posixpath.normpath("/" + route.split(None, 1)[1].lstrip("/"))))
+    return NAMED_SEGMENT.split(_spelt_out(_normalized(route.split(None, 1)[1])))
 
 
 def segments(route: str, method: str, path: str) -> dict[str, str] | None:
