@@ -8,8 +8,10 @@ import signal
 import subprocess
 import sys
 
+import httpx2
 import pytest
 
+from support.console import start_console
 from support.rig import eventually
 from support.web_service import WebService
 from support.wrapping import answer, killed_at, requests, wrap
@@ -97,6 +99,27 @@ def test_such_a_task_is_like_any_other_and_no_view_has_a_reply(rig, web):
     assert rig.sql("SELECT count(*) AS n FROM operations WHERE tool = 'http.write'") == [{"n": 3}]
     rig.cli("replay", "t")
     assert "program's own" in rig.cli("rewind", "t", "--to", "3", status=1).err
+
+
+@slow
+def test_the_console_shows_such_a_task_and_settles_its_write(rig, web):
+    run, web.next_mishaps = script(rig, SHELL), ["", "held"]
+    killed_at(web.gate, rig, run)
+    rig.cli(*run, status=3)
+    origin, _, token = start_console(rig)[1].partition("#token=")
+    with httpx2.Client(base_url=f"{origin}api", headers={"authorization": f"Bearer {token}"}, timeout=None) as console:
+
+        def page(path):
+            return console.get(path).raise_for_status()
+
+        assert "job.sh" in page("tasks/t").text
+        assert all("/tickets" in page(f"tasks/t/{part}").text for part in ("timeline", "ledger", "report"))
+        assert "receipt 1" not in "".join(page(f"tasks/t/{part}").text for part in ("transcript", "ledger", "files"))
+        (question,) = [each for each in page("inbox").json()["rows"] if each["op"]]
+        decision = {"op": question["op"], "verdict": "happened", "note": "checked"}
+        console.post("tasks/t/resolve", json=decision).raise_for_status()
+    rig.cli(*run)
+    assert bodies(web) == ['{"title": "one"}', '{"title": "two"}', "closing"]
 
 
 @slow
