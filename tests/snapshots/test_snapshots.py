@@ -5,7 +5,6 @@ import os
 import random
 import socket
 import sys
-import time
 
 import msgspec
 import pytest
@@ -13,12 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from deadreckon.errors import Damaged
-from deadreckon.snapshots.cache import TICK_NS
 from deadreckon.snapshots.exclusions import Exclusions
 from deadreckon.snapshots.tree import Entry, Manifest
 from deadreckon.storage.repository import PackWriter
-from support.engine import Engine
-from support.rig import eventually
+from support.engine import Engine, let_file_times_age
 from support.trees import names_by_inode, walk
 
 
@@ -66,7 +63,7 @@ def test_a_write_through_a_mapping_is_seen(engine):
     (path := engine.folder / "f").write_bytes(bytes(3))
     with open(path, "r+b") as file, mmap.mmap(file.fileno(), 3) as mapped:
         mapped[:] = b"one"
-        eventually(lambda: time.time_ns() > path.stat().st_ctime_ns + 2 * TICK_NS)
+        let_file_times_age()
         engine.take()
         mapped[:] = b"two"
 

@@ -13,13 +13,13 @@ import pytest
 
 from deadreckon import Call, tool
 from deadreckon.errors import StoreError
-from deadreckon.snapshots import cache, looking, scan, tree
+from deadreckon.snapshots import cache, looking, open_files, scan, tree
 from deadreckon.snapshots.cache import StatCache
 from deadreckon.snapshots.exclusions import Exclusions
 from deadreckon.snapshots.progress import Progress
 from deadreckon.snapshots.watching import LARGE_TREE_ENTRIES, Watch
 from support.bench import simulated
-from support.engine import Engine
+from support.engine import Engine, let_file_times_age
 from support.scripts import DONE, use
 from support.trees import names_by_inode, walk
 
@@ -178,6 +178,9 @@ async def test_a_task_has_a_watch_while_it_works_and_a_walk_before_it_rests(benc
     for n in range(2):
         (bench.workspace / f"folder-{n}").mkdir()
         (bench.workspace / f"folder-{n}/file").write_text("old")
+    # A file that is fresh, or has the number of an inode that any process holds, gets a stat, which would see the link.
+    let_file_times_age()
+    monkeypatch.setattr(open_files, "inodes", set)
     walks, real = [], looking.Look.walk
     monkeypatch.setattr(looking.Look, "walk", lambda *given, **named: walks.append(1) or real(*given, **named))
 

@@ -1,14 +1,23 @@
 """The snapshot engine on a folder of its own."""
 
+import time
+
 from deadreckon.snapshots import scan, tree
-from deadreckon.snapshots.cache import StatCache
+from deadreckon.snapshots.cache import TICK_NS, StatCache
 from deadreckon.snapshots.exclusions import Exclusions
 from deadreckon.snapshots.progress import Progress
 from deadreckon.snapshots.restore import restore
 from deadreckon.storage.repository import Repository
 from deadreckon.testing.simulator.store import MemoryStore
+from support.rig import eventually
 
 KEY = bytes(32)
+
+
+def let_file_times_age():
+    """A scan trusts only times that lie a tick back."""
+    since = time.time_ns()
+    eventually(lambda: time.time_ns() > since + TICK_NS * 1.3, pause=0.003)
 
 
 class Engine:

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from contextlib import closing, suppress
 from contextvars import Context
 from pathlib import Path
@@ -19,9 +18,8 @@ from hypothesis import strategies as st
 
 from deadreckon import Call, tool
 from deadreckon.host import folder_claim
-from deadreckon.snapshots.cache import TICK_NS
 from support.bench import simulate, simulated
-from support.rig import eventually
+from support.engine import let_file_times_age
 from support.scripts import DONE, use, write
 from support.trees import contents, git, walk, wipe
 
@@ -45,12 +43,6 @@ def change(root, kind, path, other, number):
             path.chmod(0o700 + number)
         else:
             {"remove": lambda _: path.unlink(), "rename": path.rename, "link": path.hardlink_to}[kind](other)
-
-
-def let_file_times_age():
-    """A scan trusts only times that lie a tick back."""
-    since = time.time_ns()
-    eventually(lambda: time.time_ns() > since + TICK_NS * 1.3, pause=0.003)
 
 
 @pytest.mark.slow
