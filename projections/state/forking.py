@@ -135,6 +135,8 @@ def objection(task: Task, body: ev.HistoryInherited | ev.TaskForked) -> str | No
         return "only a fork inherits, and only at its start"
     if isinstance(body, ev.TaskForked):
         return None if body.keep_from <= body.read <= len(task.memory.entries) else "part of its memory is missing"
+    if any((op := task.ledger.operations.get(given.op)) and op.owner is None for given in body.operations):
+        return "it would replace an operation of the task's own"
     called = (intent.op for entry in body.memory if entry.reply for intent in entry.reply.intents)
     known = task.ledger.operations.keys() | {given.op for given in body.operations}
     named = (given.undoes for given in body.operations if given.undoes)

@@ -77,6 +77,13 @@ def test_a_rewind_is_refused_when_no_files_are_kept():
     assert rewinding.objection(task, 4) == "t: the files of event 4 have expired"
 
 
+def test_an_inheritance_cannot_take_the_place_of_a_call_of_the_tasks_own():
+    submitted, _, _, part, *_ = logs.fork()
+    task = events.check(as_input(submitted, logs.reply(1, ("op-2", "shell")), part, ev.StopRequested("exchange")))
+    assert task.chain.skipped == [3]
+    assert task.ledger.operations["op-2"].state == "cancelled"
+
+
 def test_an_operation_that_a_later_release_began_can_be_read_about():
     later = msgspec.json.encode({"type": "later", "time": logs.START, "body": {}})
     log = b"\n".join([as_input(logs.WORK[0]), later, as_input(ev.OperationConfirmed("op-1", logs.TEXT))])
