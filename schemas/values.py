@@ -325,7 +325,8 @@ class Policy(Value, frozen=True):
 
 
 def as_time(at: float) -> datetime:
-    return datetime.fromtimestamp(at, UTC)
+    """A stated pause can reach past the end of the calendar."""
+    return datetime.fromtimestamp(min(at, datetime(9999, 1, 1, tzinfo=UTC).timestamp()), UTC)
 
 
 def shorten(text: str, limit: int = limits.NOTE_CHARS) -> str:

@@ -11,6 +11,7 @@ from msgspec import msgpack
 
 from deadreckon.errors import Damaged
 from deadreckon.projections.state import rewinding
+from deadreckon.projections.views import summary
 from deadreckon.schemas import events as ev
 from fuzz import bundles, events, logs, messages, records, snapshots, texts, traffic
 
@@ -82,6 +83,12 @@ def test_an_inheritance_cannot_take_the_place_of_a_call_of_the_tasks_own():
     task = events.check(as_input(submitted, logs.reply(1, ("op-2", "shell")), part, ev.StopRequested("exchange")))
     assert task.chain.skipped == [3]
     assert task.ledger.operations["op-2"].state == "cancelled"
+
+
+def test_a_pause_that_outlasts_the_calendar_is_shown_as_its_end():
+    busy = ev.LookupFinished("op-3", logs.START, error="busy", retry_after=1e308)
+    shown = summary.summarize(events.check(as_input(*logs.WORK, busy)), logs.START.timestamp() + 86_400, None)
+    assert shown.operations[-1].verdict_due == datetime(9999, 1, 1, tzinfo=UTC)
 
 
 def test_an_operation_that_a_later_release_began_can_be_read_about():
